@@ -1,0 +1,33 @@
+"""Train text models from plain files. Only the names in `__all__` are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from seqmill.errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    from seqmill.model import Model, load
+    from seqmill.tasks.base import Task
+    from seqmill.training.run import Run, train
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Model", "Run", "Task", "TrainingError", "load", "train"]
+
+# Imported on first use, since torch takes seconds to import and `--help` needs none of it.
+_HOMES = {
+    "Model": "model",
+    "load": "model",
+    "Task": "tasks.base",
+    "Run": "training.run",
+    "train": "training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'seqmill' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"seqmill.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from seqmill.cli.main import main
+
+main()

@@ -1,0 +1,100 @@
+"""A corpus: rows of text from paired line files or from tables, each with its place."""
+
+import glob
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from seqmill.data.tables import Columns, Rows, read_table
+from seqmill.errors import InputError
+from seqmill.files import checksum, fingerprint
+from seqmill.messages import counted
+from seqmill.recipe.schema import Files
+from seqmill.text import read_lines
+
+
+class Row(NamedTuple):
+    part: int
+    line: int
+    cells: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    key: str  # The recipe key that names it, for messages.
+    parts: list[tuple[Path, ...]]  # Each is one table, or one line file for each column.
+    columns: Columns
+    encoding: str
+
+    @classmethod
+    def find(cls, key: str, files: Files, columns: Columns, encoding: str) -> Self:
+        """Find the files that a recipe names, without reading them."""
+        if files.path is not None:
+            if files.source is not None or files.target is not None:
+                raise InputError(f"give {key} or {key}.source and {key}.target, not both")
+            return cls(key, [(path,) for path in _expand(key, files.path)], columns, encoding)
+        if files.source is None or files.target is None:
+            missing = "source" if files.source is None else "target"
+            raise InputError(f"{key}.{missing} is missing: line files come in pairs")
+        sources = _expand(f"{key}.source", files.source)
+        targets = _expand(f"{key}.target", files.target)
+        if len(sources) != len(targets):
+            raise InputError(
+                f"{key}.source matches {counted(len(sources), 'file')} "
+                f"but {key}.target matches {len(targets)}"
+            )
+        return cls(key, list(zip(sources, targets, strict=True)), columns, encoding)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the files' bytes or the way they are read, and not with their names."""
+        try:
+            sums = [[checksum(path) for path in part] for part in self.parts]
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
+        return fingerprint(sums, list(self.columns.values()), self.encoding)
+
+    def __iter__(self) -> Iterator[Row]:
+        for index, part in enumerate(self.parts):
+            line = 0
+            for line, cells in self._read(part):
+                yield Row(index, line, cells)
+            if not line:
+                raise InputError(f"{self.key}: {part[0]} holds no examples")
+
+    def where(self, part: int, line: int, column: int = 0) -> str:
+        """`file:line` of one cell."""
+        paths = self.parts[part]
+        return f"{paths[min(column, len(paths) - 1)]}:{line}"
+
+    def _read(self, part: tuple[Path, ...]) -> Rows:
+        if len(part) == 1:
+            yield from read_table(part[0], self.columns, self.encoding)
+            return
+        rows = zip_longest(*(read_lines(path, self.encoding) for path in part))
+        for number, cells in enumerate(rows, 1):
+            if None in cells:
+                first, second = (
+                    f"{path} has {counted(sum(1 for _ in read_lines(path, self.encoding)), 'line')}"
+                    for path in part
+                )
+                raise InputError(f"{self.key}: {first} but {second}; they must pair line for line")
+            yield number, cells
+
+
+def _expand(key: str, pattern: str) -> list[Path]:
+    path = Path(pattern).expanduser()
+    # A name that exists is that file, whatever brackets or stars it holds.
+    paths = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+    if not paths:
+        raise InputError(f"{key}: there is no file {pattern}")
+    for path in paths:
+        if not path.is_file():
+            kind = "a folder" if path.is_dir() else "not a regular file"
+            raise InputError(f"{key}: {path} is {kind}; name a file or a glob")
+        if path.stat().st_size == 0:
+            raise InputError(f"{key}: {path} is empty")
+    return paths

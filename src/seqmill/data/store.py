@@ -1,0 +1,115 @@
+"""The token store: a corpus tokenised once, on disk, and mapped into memory.
+
+A store is named after everything that decides its content, and appears under that name only
+when whole. A blank cell has no tokens.
+"""
+
+import hashlib
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqmill.data.corpus import Corpus
+from seqmill.data.sequences import Sequences
+from seqmill.data.tokenizer import Tokenizer
+from seqmill.errors import InputError
+from seqmill.files import discard, fingerprint, read_json, staged, write_json
+from seqmill.messages import log
+
+_FORMAT = 1
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Store:
+    corpus: Corpus
+    columns: list[Sequences]
+    places: NDArray[np.uint32]  # [rows, 2]: each row's part of the corpus, and line
+    digest: str  # Of the tokens alone: the same however the files were saved or split.
+    unknown: int  # How many tokens are the unknown marker.
+
+    def where(self, row: int, column: int) -> str:
+        part, line = self.places[row].tolist()
+        return self.corpus.where(part, line, column)
+
+
+def open_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> Store:
+    """The corpus as tokens, building the store if the cache has no whole one."""
+    folder = cache / f"tokens-{fingerprint(_FORMAT, corpus.fingerprint, tokenizer.fingerprint)}"
+    if folder.exists() and not _whole(folder):
+        log.warning("%s is damaged, and will be rebuilt", folder)
+        discard(folder)
+    if not folder.exists():
+        log.info("Tokenising %s", corpus.key)
+        try:
+            with staged(folder) as draft:
+                _build(draft, corpus, tokenizer)
+        except OSError:
+            if not _whole(folder):  # Else another run that shares the cache got there first.
+                raise
+    index = read_json(folder / "index.json")
+    columns = [
+        Sequences(_map(folder / f"{n}.tokens", index["dtype"]), _map(folder / f"{n}.ends", "<i8"))
+        for n in range(len(corpus.columns))
+    ]
+    places = _map(folder / "places", "<u4").reshape(-1, 2)
+    return Store(corpus, columns, places, index["digest"], index["unknown"])
+
+
+def encode_cells(tokenizer: Tokenizer, cells: list[str]) -> list[list[int]]:
+    """Like `Tokenizer.encode`, but white space alone is nothing."""
+    return tokenizer.encode([cell if cell.strip() else "" for cell in cells])
+
+
+def _build(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
+    folder.mkdir()
+    dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
+    columns = range(len(corpus.columns))
+    names = [f"{n}.{kind}" for n in columns for kind in ("tokens", "ends")]
+    digests = {name: hashlib.sha256() for name in [*names, "places"]}
+    totals, unknown = [0 for _ in columns], 0
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in digests}
+
+        def append(name: str, array: NDArray[np.integer]) -> None:
+            data = array.tobytes()
+            files[name].write(data)
+            digests[name].update(data)
+
+        for n in columns:
+            append(f"{n}.ends", np.zeros(1, "<i8"))
+        reader = iter(corpus)
+        while rows := list(islice(reader, _ROWS_AT_ONCE)):
+            append("places", np.array([(row.part, row.line) for row in rows], "<u4"))
+            for n in columns:
+                batch = Sequences.of(encode_cells(tokenizer, [row.cells[n] for row in rows]))
+                append(f"{n}.tokens", batch.tokens.astype(dtype))
+                append(f"{n}.ends", (batch.ends[1:] + totals[n]).astype("<i8"))
+                totals[n] += len(batch.tokens)
+                if tokenizer.unk is not None:
+                    unknown += int((batch.tokens == tokenizer.unk).sum())
+    index = {
+        "dtype": dtype,
+        "digest": fingerprint([digests[name].hexdigest() for name in names]),
+        "unknown": unknown,
+        "bytes": {name: (folder / name).stat().st_size for name in digests},
+    }
+    write_json(folder / "index.json", index)
+
+
+def _whole(folder: Path) -> bool:
+    try:
+        sizes = read_json(folder / "index.json")["bytes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (InputError, OSError, KeyError):
+        return False
+
+
+def _map(path: Path, dtype: str) -> np.ndarray:
+    if path.stat().st_size == 0:
+        return np.zeros(0, dtype)  # An empty file cannot be mapped.
+    return np.asarray(np.memmap(path, dtype, "r"))

@@ -1,0 +1,1 @@
+"""Searching for outputs, with any model that offers a `Decoding`."""

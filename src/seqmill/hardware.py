@@ -1,0 +1,122 @@
+"""Where and in what precision tensors are computed."""
+
+import ctypes
+import math
+import os
+import platform
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import torch
+
+from seqmill.errors import InputError
+from seqmill.messages import counted
+from seqmill.recipe.schema import Precision
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: Precision  # Never "auto". Weights are fp32 whatever this is.
+
+    @classmethod
+    def choose(cls, device: str = "auto", precision: Precision = "auto") -> Self:
+        if device == "auto":
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        present = ["cpu"] + ["mps"] * torch.backends.mps.is_available()
+        if gpus := torch.cuda.device_count():
+            present += ["cuda", *(f"cuda:{index}" for index in range(gpus))]
+        if device not in present:
+            raise InputError(f"there is no device {device} here, only {', '.join(present)}")
+        chosen = torch.device(device)
+        has_bf16 = chosen.type == "cuda" and torch.cuda.get_device_capability(chosen) >= (8, 0)
+        if precision == "auto":
+            precision = "bf16" if has_bf16 else "fp32"
+        elif precision == "bf16" and chosen.type == "cuda" and not has_bf16:
+            raise InputError(f"train.precision=bf16: the GPU {device} has no bf16; use fp32")
+        return cls(chosen, precision)
+
+    def __str__(self) -> str:
+        where = str(self.device)
+        if self.device.type == "cpu":
+            where += f" ({counted(torch.get_num_threads(), 'thread')})"
+        return f"{where}, {self.precision}"
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.precision == "fp32":
+            return nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16)
+
+    def stage(self, inputs: T) -> T:
+        """Pin host tensors, so that sending them to a GPU does not wait for the GPU."""
+        if self.device.type != "cuda":
+            return inputs
+        with torch.cuda.device(self.device):
+            return _each_tensor(inputs, lambda tensor: tensor.pin_memory())
+
+    def send(self, inputs: T) -> T:
+        """Move the tensors in any nest of tuples, lists and dictionaries to the device."""
+        asynchronous = self.device.type == "cuda"
+        return _each_tensor(inputs, lambda x: x.to(self.device, non_blocking=asynchronous))
+
+    def micro_tokens(self, bytes_per_token: int, parameters: int) -> int:
+        """A micro-batch size, as a power of two, from the activation memory of one token."""
+        if self.device.type == "cuda":
+            # Weights, gradients, two moments and a half-precision copy come first.
+            room, most = int(self.total_bytes() - 18 * parameters) // 2, 2**16
+        else:
+            # A CPU gains little beyond a thousand rows or two, so spare the memory.
+            room, most = 2**29, 2**11
+        fits = max(256, room // bytes_per_token)
+        return min(most, 1 << (fits.bit_length() - 1))
+
+    def total_bytes(self) -> float:
+        """The device's memory; infinite where that cannot be learnt."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        if sys.platform == "win32":
+            return math.inf
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def peak_megabytes(self) -> float | None:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device) / 1e6
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed tensors, instead of returning them and faulting them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        trim_threshold, mmap_threshold = -1, -3
+        libc.mallopt(mmap_threshold, 2**25)
+        libc.mallopt(trim_threshold, 2**30)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """CUDA has a class for this; the CPU and MPS allocators have only their words."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    signs = ("can't allocate memory", "not enough memory", "std::bad_alloc", "out of memory")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def _each_tensor(item: T, change: Any) -> T:
+    result: Any = item
+    if isinstance(item, torch.Tensor):
+        result = change(item)
+    elif isinstance(item, dict):
+        result = {key: _each_tensor(value, change) for key, value in item.items()}
+    elif isinstance(item, tuple | list):
+        parts = [_each_tensor(part, change) for part in item]
+        result = type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+    return result

@@ -1,0 +1,32 @@
+"""Messages for the person at the keyboard. They go to stderr through the `seqmill` logger."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up for each message, since the live display replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        with suppress(OSError):  # A closed terminal or pipe is no reason to lose a run.
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+log = logging.getLogger("seqmill")
+log.addHandler(_Stderr())
+log.setLevel(logging.INFO)
+log.propagate = False
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 line`, `2,000 lines`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def first_few(names: Sequence[str], total: int) -> str:
+    """`a, b, c and 9 more`, for the first `names` out of `total`."""
+    rest = total - len(names)
+    return ", ".join(names) + (f" and {rest:,} more" if rest else "")

@@ -1,0 +1,1 @@
+"""Architectures: the maths, with no knowledge of data, tasks or processes."""

@@ -1,0 +1,1 @@
+"""Building blocks over packed `[tokens, width]` activations."""

@@ -1,0 +1,109 @@
+"""Attention over whole packed sequences: variable-length on CUDA, padded elsewhere."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from seqmill.nn.attention import CrossAttention, SelfAttention
+from seqmill.nn.dropout import Dropout
+from seqmill.nn.layout import Layout
+
+
+class Memory(NamedTuple):
+    """What a decoder attends to: sequence i of its batch reads sequence i of this."""
+
+    states: Tensor  # [tokens, width]
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The `Scope` of whole sequences, none of which sees another."""
+
+    layout: Layout
+    memory: Memory | None = None
+
+    @property
+    def positions(self) -> Tensor:
+        return self.layout.positions
+
+    @property
+    def noise(self) -> Tensor | None:
+        return self.layout.noise
+
+    def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
+        if has_varlen_kernel(qkv) and not layer.dropout.active(self.noise):
+            q, k, v = qkv.unbind(1)
+            return self._varlen(q, k, v, self.layout, layer.causal)
+        q, k, v = self.layout.pad(qkv).unbind(2)
+        return self._padded(q, k, v, self.layout, layer.causal, layer.dropout)
+
+    def attend_memory(self, layer: CrossAttention, queries: Tensor) -> Tensor:
+        assert self.memory is not None, "a stack with cross-attention needs a memory"
+        kv, source = layer.project(self.memory.states), self.memory.layout
+        if has_varlen_kernel(kv) and not layer.dropout.active(self.noise):
+            k, v = kv.unbind(1)
+            return self._varlen(queries, k, v, source, causal=False)
+        k, v = source.pad(kv).unbind(2)
+        return self._padded(self.layout.pad(queries), k, v, source, False, layer.dropout)
+
+    def _varlen(self, q: Tensor, k: Tensor, v: Tensor, source: Layout, causal: bool) -> Tensor:
+        from torch.nn.attention import varlen  # Slow to import, and of no use on a CPU.
+
+        out = varlen.varlen_attn(
+            q,
+            k,
+            v,
+            self.layout.bounds,
+            source.bounds,
+            self.layout.longest,
+            source.longest,
+            window_size=(-1, 0) if causal else (-1, -1),
+        )
+        assert isinstance(out, Tensor)
+        return out
+
+    def _padded(
+        self, q: Tensor, k: Tensor, v: Tensor, source: Layout, causal: bool, dropout: Dropout
+    ) -> Tensor:
+        """`q`, `k` and `v` are `[sequences, length, heads, head_width]`."""
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        # Padding comes last, so a causal mask already hides it from every real query.
+        mask = None if causal else source.key_mask()
+        if self.noise is not None and dropout.active(self.noise):
+            kept = dropout.head_masks(self.noise, q.shape[1], source.longest)
+            weights = _weights(q, k, mask, causal) * self.layout.pad(kept).transpose(1, 2)
+            out = weights.to(v.dtype) @ v
+        else:
+            out = scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)
+        return self.layout.unpad(out.transpose(1, 2))
+
+
+def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    scores: Tensor = q @ k.mT * q.shape[-1] ** -0.5
+    if causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf)
+    return scores.softmax(-1)
+
+
+def has_varlen_kernel(x: Tensor) -> bool:
+    """Whether FlashAttention takes heads like those in the last dimension of `x`."""
+    return (
+        x.is_cuda
+        and x.dtype in (torch.float16, torch.bfloat16)
+        and x.shape[-1] % 8 == 0
+        and x.shape[-1] <= 128
+        and _has_flash(x.device)
+    )
+
+
+@cache
+def _has_flash(device: torch.device) -> bool:
+    built = torch.backends.cuda.is_flash_attention_available()
+    return built and torch.cuda.get_device_capability(device) >= (8, 0)

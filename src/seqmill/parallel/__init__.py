@@ -1,0 +1,1 @@
+"""Strategies: how gradients are made and applied. The loop says when."""

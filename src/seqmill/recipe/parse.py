@@ -1,0 +1,61 @@
+"""From flat settings to a checked recipe, with one clear message for what is wrong."""
+
+import difflib
+from collections.abc import Iterable
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from seqmill.errors import InputError
+from seqmill.recipe.schema import Section, nest
+from seqmill.recipe.sources import Settings
+
+S = TypeVar("S", bound=Section)
+
+
+def known_settings(schema: type[Section], settings: Settings) -> Settings:
+    """The settings under their full keys, less those that are None and so mean the default."""
+    keys = [key for key, _ in schema.walk()]
+    known = {}
+    for key, value in settings.items():
+        inner = [other for other in keys if other.startswith(f"{key}.")]
+        if key not in keys and not inner:
+            raise InputError(f"unknown key {key}{suggestion(key, keys)}")
+        if value is None:
+            continue
+        if inner and f"{key}.path" not in inner:
+            raise InputError(f"{key} is a group of keys; set one of them, such as {inner[0]}")
+        known[f"{key}.path" if inner else key] = value
+    return known
+
+
+def parse(schema: type[S], settings: Settings) -> S:
+    settings = known_settings(schema, settings)
+    try:
+        return schema.model_validate(nest(settings))
+    except ValidationError as error:
+        raise InputError(explain(error, settings)) from None
+
+
+def explain(error: ValidationError, settings: Settings | None = None) -> str:
+    """The first problem that pydantic found, as a sentence that names the key."""
+    problem = error.errors()[0]
+    place = ".".join(str(part) for part in problem["loc"])
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    for key, value in (settings or {}).items():
+        if place == key or place.startswith(f"{key}."):
+            return f"{key}={value}: {reason}"
+    return reason if problem["type"] == "value_error" else f"{place}: {reason}"
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """`; did you mean X?` for the nearest choice, if any is near."""
+    choices = list(choices)
+    groups = sorted({choice.rpartition(".")[0] for choice in choices} - {""})
+    last = word.rpartition(".")[2].replace("-", "_").lower()
+    near = (
+        difflib.get_close_matches(word, choices + groups, 1, 0.85)
+        or [choice for choice in choices if choice.rpartition(".")[2] == last]
+        or difflib.get_close_matches(word, choices + groups, 1, 0.4)
+    )
+    return f"; did you mean {near[0]}?" if near else ""

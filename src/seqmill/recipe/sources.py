@@ -1,0 +1,99 @@
+"""Settings as users give them: YAML, `KEY=VALUE` words, and Python mappings.
+
+Each becomes a flat dictionary by dotted key. Scalars stay text until the schema, which knows
+their types, reads them; so `out: 007` and a column called `no` mean what they say.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from seqmill.errors import InputError
+
+Settings = dict[str, Any]
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: dict[Any, Any] = {  # noqa: RUF012
+        first: [entry for entry in entries if entry[0].endswith((":null", ":merge"))]
+        for first, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value} is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def from_file(path: Path) -> Settings:
+    try:
+        content = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise InputError(f"cannot read the recipe {path}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not UTF-8 text; save the recipe as UTF-8") from error
+    if not isinstance(content, dict | None):
+        raise InputError(f"{path} should hold `key: value` lines, such as `task: seq2seq`")
+    return from_mapping(content or {})
+
+
+def from_words(words: Iterable[str]) -> Settings:
+    settings: Settings = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals or not key:
+            raise InputError(f"expected KEY=VALUE, not {word!r}")
+        if not value:
+            raise InputError(f"{key} has no value; write {key}=null for its default")
+        settings[key] = None if value == "null" else value
+    return settings
+
+
+def is_setting(word: str) -> bool:
+    """Whether a command-line word is `KEY=VALUE`, and not the name of a recipe file."""
+    return re.match(r"[\w.-]*=", word) is not None and not Path(word).is_file()
+
+
+def from_mapping(mapping: Mapping[Any, Any], prefix: str = "") -> Settings:
+    settings: Settings = {}
+    for name, value in mapping.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping):
+            found = from_mapping(value, f"{key}.")
+        else:
+            found = {key: os.fspath(value) if isinstance(value, os.PathLike) else value}
+        for twice in found.keys() & settings.keys():
+            raise InputError(f"the key {twice} is given twice")
+        settings |= found
+    return settings
+
+
+def merged(base: Settings, overrides: Settings) -> Settings:
+    """`overrides` laid over `base`.
+
+    `a.b` replaces `a.b.c`, and `a.b.c` replaces `a.b`. `a.b.path` is the long form of `a.b`.
+    """
+    news = [key if x is None else key.removesuffix(".path") for key, x in overrides.items()]
+
+    def replaced(key: str) -> bool:
+        old = key.removesuffix(".path")
+        return any(key.startswith(f"{new}.") or new.startswith(f"{old}.") for new in news)
+
+    return {key: value for key, value in base.items() if not replaced(key)} | overrides
+
+
+def to_yaml(tree: dict[str, Any]) -> str:
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,1 @@
+"""Tasks: what is learnt from which examples, and how it is judged."""

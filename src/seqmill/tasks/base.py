@@ -1,0 +1,116 @@
+"""The contract between a task and the engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from seqmill.data.sequences import Ids
+from seqmill.data.tokenizer import Tokenizer
+from seqmill.decode.output import Hypothesis, Search
+from seqmill.errors import InputError
+from seqmill.hardware import Hardware
+from seqmill.recipe.schema import Recipe
+
+
+class Batch(NamedTuple):
+    """The examples of one forward pass."""
+
+    inputs: Any  # Host tensors, in any nest of tuples, named tuples, lists and dictionaries.
+    counts: dict[str, int]  # For each sum that `Task.losses` gives, the number of things summed.
+
+
+class Examples(ABC):
+    """A numbered set of examples."""
+
+    sizes: NDArray[np.int32]  # Each example's tokens, as `train.batch_tokens` counts them.
+    costs: NDArray[np.int32]  # The same, as `train.micro_tokens` counts them.
+    digest: str  # Changes whenever the content does.
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @abstractmethod
+    def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Gather examples. This runs on a background thread, ahead of the model.
+
+        In training, `key` stands for the seed and the update, and anything random about an
+        example must come from `keys.mix(key, its id)`. In evaluation it is None.
+        """
+
+    def where(self, index: int) -> str:
+        """An example's place in the user's files, for messages."""
+        return f"example {index + 1}"
+
+
+class Setup(NamedTuple):
+    task: "Task"
+    recipe: Recipe  # With the task's own choices filled in. The engine fills in the rest.
+    train: Examples
+    valid: Examples | None
+
+
+class Task(ABC):
+    """A kind of model with its data, losses and metrics.
+
+    An instance holds what a model folder holds, less the weights. It never knows how an update is
+    cut up: it gives sums and counts, and the engine divides once.
+    """
+
+    recipe_type: ClassVar[type[Recipe]] = Recipe
+    # The metrics that may choose the best model, and whether higher is better for each.
+    metrics: ClassVar[Mapping[str, bool]] = {"loss": False}
+    # The weight of each sum that is minimised. Other sums are only reported.
+    objective: Mapping[str, float] = {"loss": 1.0}
+
+    def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
+        self.settings = settings  # Plain JSON: enough to build the model again.
+        self.tokenizer = tokenizer
+
+    @classmethod
+    @abstractmethod
+    def setup(cls, recipe: Any, cache: Path, origin: Self | None) -> Setup:
+        """Read and check the data, and settle the model's shape.
+
+        `origin` is the task of the weights that the run starts from (a checkpoint, or
+        `model.init`), whose tokenizer and shape must be kept.
+        """
+
+    @abstractmethod
+    def validation(self, recipe: Any) -> Examples:
+        """The examples of `data.valid`, up to `valid.max_examples`."""
+
+    @abstractmethod
+    def build_model(self) -> Any:
+        """A `torch.nn.Module` on the CPU. The engine seeds torch before it calls this."""
+
+    def initialise(self, model: Any, recipe: Any) -> None:  # noqa: B027
+        """Set the first weights of a model that is trained from scratch."""
+
+    @abstractmethod
+    def losses(self, model: Any, inputs: Any) -> dict[str, Tensor]:
+        """Scalar sums over a batch. None may depend on which examples share the batch."""
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        """The figures to log, `loss` among them, from each sum divided by its count."""
+        return means
+
+    def predict(
+        self, model: Any, examples: Any, ids: Ids, recipe: Any, hardware: Hardware
+    ) -> Sequence[Any]:
+        """One plain output for each of some validation examples, for `judge`."""
+        return [None] * len(ids)
+
+    def judge(self, examples: Any, outputs: list[Any]) -> dict[str, float]:
+        """Metrics that are not sums, from the outputs for all the examples in order."""
+        return {}
+
+    def generate(
+        self, model: Any, lines: Sequence[str], first_line: int, search: Search, hardware: Hardware
+    ) -> list[list[Hypothesis]]:
+        """The best outputs for each line. `first_line` numbers the lines in warnings."""
+        raise InputError(f"a {type(self).__name__} model does not generate text")

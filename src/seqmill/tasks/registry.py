@@ -1,0 +1,47 @@
+"""From a task's name to its class."""
+
+import importlib
+from importlib.metadata import entry_points
+
+from seqmill.errors import InputError
+from seqmill.recipe.parse import suggestion
+from seqmill.tasks.base import Task
+
+_BUILT_IN = {"seq2seq": "seqmill.tasks.seq2seq.task:Seq2Seq"}
+
+
+def task_named_by_user(name: object) -> type[Task]:
+    """The task of a `task=` setting, which may be `module:Class`."""
+    known = _known()
+    if name is None:
+        raise InputError(f"task is missing; set it to one of: {', '.join(known)}")
+    if not isinstance(name, str) or (name not in known and ":" not in name):
+        hint = suggestion(str(name), known) or f"; the tasks are: {', '.join(known)}"
+        raise InputError(f"task={name}: there is no such task{hint}")
+    return _import(known.get(name, name))
+
+
+def task_named_by_file(name: str, source: object) -> type[Task]:
+    """The task of a stored model. A file cannot choose what is imported."""
+    known = _known()
+    if name not in known and name not in known.values():
+        raise InputError(
+            f"{source} needs the task {name}, which is not installed; install it, or if you "
+            "trust its code, name it yourself with the task option"
+        )
+    return _import(known.get(name, name))
+
+
+def _known() -> dict[str, str]:
+    return {entry.name: entry.value for entry in entry_points(group="seqmill.tasks")} | _BUILT_IN
+
+
+def _import(target: str) -> type[Task]:
+    module, _, name = target.partition(":")
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise InputError(f"task={target}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise InputError(f"task={target}: not a subclass of seqmill.Task")
+    return found

@@ -1,0 +1,1 @@
+"""Translation, summarisation, and whatever else maps one text to another."""

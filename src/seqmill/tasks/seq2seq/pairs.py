@@ -1,0 +1,116 @@
+"""Source and target pairs as examples."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from seqmill import keys
+from seqmill.data.corpus import Corpus
+from seqmill.data.sequences import Ids, Sequences
+from seqmill.data.store import Store, encode_cells
+from seqmill.data.tokenizer import Tokenizer
+from seqmill.errors import InputError
+from seqmill.files import fingerprint
+from seqmill.messages import counted, first_few, log
+from seqmill.nn.layout import Layout
+from seqmill.tasks.base import Batch, Examples
+
+Where = Callable[[int, int], str]  # From a row and a column to `file:line`.
+_NAMED = 3
+
+
+class PairInputs(NamedTuple):
+    source: Tensor
+    source_layout: Layout
+    previous: Tensor  # The target one step late, after an end marker that starts the decoder.
+    target: Tensor
+    target_layout: Layout
+
+
+class Pairs(Examples):
+    """Some rows of a source and a target column. Both sides gain an end marker."""
+
+    def __init__(
+        self, columns: list[Sequences], rows: Ids, eos: int, digest: str, where: Where
+    ) -> None:
+        self.source, self.target = columns
+        self._rows, self._eos, self.digest, self._where = rows, eos, digest, where
+        self.source_sizes = self.source.lengths()[rows] + 1
+        self.sizes = self.target.lengths()[rows] + 1
+        self.costs = np.maximum(self.source_sizes, self.sizes)
+
+    def batch(self, ids: Ids, key: int | None) -> Batch:
+        source, source_lengths = self.source.pack(self._rows[ids], self._eos)
+        target, target_lengths = self.target.pack(self._rows[ids], self._eos)
+        noise = None if key is None else keys.mix(key, ids)
+        inputs = PairInputs(
+            source=torch.from_numpy(source),
+            source_layout=Layout.of(source_lengths, noise),
+            # Rolling puts the end marker of each target at the start of the next.
+            previous=torch.from_numpy(np.roll(target, 1)),
+            target=torch.from_numpy(target),
+            target_layout=Layout.of(target_lengths, noise),
+        )
+        return Batch(inputs, {"loss": len(target), "nll": len(target), "sentence_loss": len(ids)})
+
+    def where(self, index: int) -> str:
+        return self._where(int(self._rows[index]), 0)
+
+
+class ValidPairs(Pairs):
+    """Every pair of a corpus, cut to length where needed, with its reference as written."""
+
+    def __init__(
+        self, corpus: Corpus, tokenizer: Tokenizer, max_length: int, limit: int | None
+    ) -> None:
+        reader = iter(corpus)
+        rows = list(islice(reader, limit))
+        for _ in reader:
+            pass  # Files of unequal length are misaligned from who knows where.
+
+        def where(row: int, column: int) -> str:
+            return corpus.where(rows[row].part, rows[row].line, column)
+
+        texts = [[row.cells[side] for row in rows] for side in (0, 1)]
+        encoded = [encode_cells(tokenizer, side) for side in texts]
+        lengths = np.array([[len(ids) for ids in side] for side in encoded])
+        if not lengths.all(0).any():
+            raise InputError(f"{corpus.key}: every pair has an empty side, from {where(0, 0)} on")
+        _report(corpus.key, lengths == 0, "with an empty side, still scored", where)
+        too_long = f"over data.max_length={max_length}, cut to fit and still scored"
+        _report(corpus.key, lengths >= max_length, too_long, where)
+        encoded = [[ids[: max_length - 1] for ids in side] for side in encoded]
+        self.sources, self.references = encoded[0], texts[1]
+        columns = [Sequences.of(side) for side in encoded]
+        super().__init__(columns, np.arange(len(rows)), tokenizer.eos, fingerprint(texts), where)
+
+
+def training_pairs(store: Store, eos: int, max_length: int) -> Pairs:
+    """The pairs that have text on both sides and fit the length limit."""
+    key = store.corpus.key
+    lengths = np.stack([column.lengths() for column in store.columns])
+    empty = lengths == 0
+    too_long = (lengths >= max_length) & ~empty.any(0)
+    rows = np.flatnonzero(~(empty | too_long).any(0))
+    if not len(rows):
+        raise InputError(
+            f"{key}: no pair can be used, from {store.where(0, 0)} on: {empty.any(0).sum():,} "
+            f"have an empty side and {too_long.any(0).sum():,} exceed data.max_length={max_length}"
+        )
+    _report(key, empty, "with an empty side, left out", store.where)
+    _report(key, too_long, f"over data.max_length={max_length}, left out", store.where)
+    return Pairs(store.columns, rows, eos, store.digest, store.where)
+
+
+def _report(key: str, faulty: NDArray[np.bool_], problem: str, where: Where) -> None:
+    """`faulty` is `[sides, rows]`."""
+    rows = np.flatnonzero(faulty.any(0))
+    if len(rows):
+        names = [where(row, int(faulty[:, row].argmax())) for row in rows[:_NAMED].tolist()]
+        pairs = counted(len(rows), "pair")
+        log.warning("%s: %s %s: %s", key, pairs, problem, first_few(names, len(rows)))

@@ -1,0 +1,1 @@
+"""The engine: from a recipe to a run folder. Nothing here names a task."""

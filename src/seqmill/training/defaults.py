@@ -1,0 +1,59 @@
+"""The engine's choices for keys that the user and the task left open.
+
+They come from the data and the model's shape. Only the micro-batch size, which cannot change what
+is learnt, looks at the hardware.
+"""
+
+import math
+
+from torch import nn
+
+from seqmill.data.plan import Plan
+from seqmill.hardware import Hardware
+from seqmill.recipe.schema import Recipe, TrainSection
+from seqmill.tasks.base import Examples
+
+_RATE_AT_WIDTH_256 = {"muon": 6e-3, "adamw": 1e-3}
+_WARMUP_SHARE = {"muon": 0.04, "adamw": 0.1}
+_FINE_TUNING_RATE_SHARE = 0.25
+
+
+def choose_budget(recipe: Recipe, examples: Examples) -> Recipe:
+    """The size of an update, and the length of the run."""
+    tokens = int(examples.sizes.sum())
+    choices = {}
+    if recipe.train.batch_examples is None:
+        exponent = round(math.log2(3 * math.sqrt(tokens)))
+        choices["train.batch_tokens"] = 1 << min(max(exponent, 8), 15)
+    if recipe.train.steps is None:
+        # Small corpora need more passes to make enough updates.
+        choices["train.epochs"] = min(max(round(5000 / math.sqrt(tokens)), 8), 40)
+    return recipe.filled(choices)
+
+
+def total_steps(section: TrainSection, plan: Plan) -> int:
+    limits = [section.steps, section.epochs and plan.batches_in(section.epochs)]
+    return min(limit for limit in limits if limit)
+
+
+def choose_pace(recipe: Recipe, plan: Plan, model: nn.Module, hardware: Hardware) -> Recipe:
+    """The rate, its warm-up, the micro-batch size, and how often to validate and save."""
+    steps, optimiser = total_steps(recipe.train, plan), recipe.optim.name
+    linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    width = min((layer.in_features for layer in linears), default=256)
+    rate = _RATE_AT_WIDTH_256[optimiser] * math.sqrt(256 / max(width, 64))
+    if recipe.model.init is not None:
+        rate *= _FINE_TUNING_RATE_SHARE
+    # What backward keeps for a token is close to the inputs and outputs of the linear layers.
+    activation_bytes = 4 * sum(layer.in_features + layer.out_features for layer in linears)
+    parameters = sum(p.numel() for p in model.parameters())
+    epoch = plan.batches_in(recipe.train.curriculum + 1) - plan.batches_in(recipe.train.curriculum)
+    return recipe.filled(
+        {
+            "optim.lr": float(f"{rate:.2g}"),
+            "optim.warmup": min(round(_WARMUP_SHARE[optimiser] * steps), 4000),
+            "train.micro_tokens": hardware.micro_tokens(max(1, activation_bytes), parameters),
+            "valid.every": min(epoch * math.ceil(100 / epoch), 5000),
+            "checkpoint.every": min(max(100 * (steps // 2000), 100), 1000),
+        }
+    )

@@ -1,0 +1,111 @@
+"""The training loop: when to update, log, validate, save and stop."""
+
+import time
+from contextlib import closing, suppress
+
+from seqmill.training.checkpoints import Checkpoint, Checkpoints
+from seqmill.training.display import Display
+from seqmill.training.feed import Feed
+from seqmill.training.job import Job
+from seqmill.training.records import Records, Row
+from seqmill.training.run_folder import RunFolder
+from seqmill.training.state import Interval
+from seqmill.training.stopping import Interrupted, Stop
+from seqmill.training.update import update
+from seqmill.training.validation import validate
+
+
+class Loop:
+    def __init__(self, job: Job, folder: RunFolder, checkpoints: Checkpoints) -> None:
+        self.job, self.recipe, self.state = job, job.recipe, job.state
+        self.folder, self.checkpoints = folder, checkpoints
+
+    def run(self, stop: Stop) -> None:
+        """Train until the run is finished or `stop` asks, leaving a checkpoint either way."""
+        job, recipe, state = self.job, self.recipe, self.state
+        with (
+            closing(Feed(job.train, job.plan, recipe.seed, job.hardware)) as feed,
+            closing(Records(self.folder, state, recipe.log.tensorboard)) as records,
+            closing(Display(state.step, job.schedule.total_steps)) as display,
+        ):
+            while True:
+                # A resumed run may owe a validation that a signal cut short.
+                if not self._owes_validation():
+                    applied = update(state, feed, job.strategy, job.schedule, recipe.train.clip)
+                    due = (applied and self._every(recipe.log.every)) or self._at_end()
+                    self._log(due, records, display)
+                if self._owes_validation():
+                    with suppress(Interrupted):
+                        self._validate(stop, records, display)
+                    self._log(self.out_of_patience(), records, display)
+                leaving = self.finished() or stop.requested
+                if leaving or self._every(recipe.checkpoint.every) or state.best.step == state.step:
+                    state.metrics_bytes = records.sync()
+                    self.settle(self.checkpoints.save(job.identity, state, job.task, job.strategy))
+                if leaving:
+                    return
+
+    def finished(self) -> bool:
+        return self.out_of_patience() or (self._at_end() and not self._owes_validation())
+
+    def out_of_patience(self) -> bool:
+        patience = self.recipe.valid.patience
+        return patience is not None and self.state.best.stale >= patience
+
+    def settle(self, checkpoint: Checkpoint) -> None:
+        """What follows a save. It can be repeated, so resuming completes it after a crash."""
+        if self.state.best.step in (None, self.state.step) or not self.folder.model.exists():
+            self.folder.publish(checkpoint.model_files())
+        self.checkpoints.prune(self.recipe.checkpoint.keep)
+
+    def _at_end(self) -> bool:
+        steps, epochs = self.recipe.train.steps, self.recipe.train.epochs
+        out_of_data = epochs is not None and self.state.batches >= self.job.plan.batches_in(epochs)
+        return out_of_data or (steps is not None and self.state.step >= steps)
+
+    def _every(self, updates: int | None) -> bool:
+        return updates is not None and self.state.step > 0 and self.state.step % updates == 0
+
+    def _owes_validation(self) -> bool:
+        due = self._every(self.recipe.valid.every) or self._at_end()
+        return self.job.valid is not None and due and self.state.validated_step < self.state.step
+
+    def _log(self, due: bool, records: Records, display: Display) -> None:
+        job, interval = self.job, self.state.interval
+        if not interval.updates:
+            return
+        row = self._row("train") | job.task.summarise(interval.tally.means())
+        row |= {
+            "lr": job.schedule.rate(self.state.step),
+            "grad_norm": interval.norm_sum / interval.updates,
+            "clipped": interval.clipped / interval.updates,
+            "memory_mb": job.hardware.peak_megabytes(),
+        }
+        row |= interval.model_dump(include={"updates", "skipped", "tokens", "examples", "seconds"})
+        display.training(row, logged=due)
+        if due:
+            records.write(row)
+            self.state.interval = Interval()
+
+    def _validate(self, stop: Stop, records: Records, display: Display) -> None:
+        job, state, started = self.job, self.state, time.perf_counter()
+        assert job.valid is not None
+        metrics = validate(
+            job.task,
+            job.strategy.whole_model(),
+            job.valid,
+            job.recipe,
+            job.hardware,
+            state.micro_tokens,
+            stop.raise_if_signalled,
+        )
+        name = job.recipe.valid.metric
+        state.best.consider(state.step, metrics, name, higher=job.task.metrics[name])
+        state.validated_step = state.step
+        row = self._row("valid") | metrics | {"seconds": time.perf_counter() - started}
+        records.write(row)
+        display.validation(row, best=state.best.step == state.step)
+
+    def _row(self, split: str) -> Row:
+        epoch = round(self.job.plan.epochs_in(self.state.batches), 4)
+        return {"split": split, "step": self.state.step, "epoch": epoch}

@@ -1,0 +1,98 @@
+"""The run folder: claiming it, and the files in it that are not checkpoints or logs."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from seqmill.errors import InputError
+from seqmill.files import check_format, checksum, is_draft, read_json, staged, sweep, write_json
+from seqmill.recipe.schema import Recipe
+from seqmill.recipe.sources import to_yaml
+from seqmill.tasks.folder import WEIGHTS
+
+FORMAT = 1
+RECIPE = "recipe.yaml"
+_MARKER = "seqmill-run.json"
+_LOCK = ".seqmill-lock"
+# An empty folder may hold these: our lock, and what file systems and file managers leave.
+_LITTER = {_LOCK, "lost+found", ".DS_Store", "Thumbs.db", ".gitkeep"}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.cache = path / "cache"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.metrics = path / "metrics.jsonl"
+        self.tensorboard = path / "tensorboard"
+
+    def write_recipe(self, recipe: Recipe) -> None:
+        with staged(self.path / RECIPE) as draft:
+            draft.write_text(to_yaml(recipe.model_dump()), encoding="utf-8")
+
+    def publish(self, files: list[Path]) -> None:
+        """Make `model/` a copy of these files. Within a run, only the weights ever differ."""
+        if not self.model.exists():
+            with staged(self.model) as draft:
+                draft.mkdir()
+                for file in files:
+                    shutil.copy(file, draft)
+            return
+        for file in sorted(files, key=lambda file: file.name == WEIGHTS):
+            copy = self.model / file.name
+            if not copy.exists() or checksum(copy) != checksum(file):
+                with staged(copy) as draft:
+                    shutil.copy(file, draft)
+
+
+@contextmanager
+def claim(path: Path) -> Iterator[RunFolder]:
+    """Hold a new, empty or earlier run folder. A new run that is refused leaves nothing behind."""
+    made = [folder for folder in (path, *path.parents) if not folder.exists()]
+    lock = FileLock(path / _LOCK, timeout=0)
+    try:
+        _refuse_foreign(path)
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"out={path} is in use by another seqmill command") from None
+    except OSError as error:
+        raise InputError(f"out={path} cannot be written: {error.strerror}") from error
+    run = RunFolder(path)
+    new = not (path / _MARKER).exists()
+    try:
+        if new:
+            with staged(path / _MARKER) as draft:
+                write_json(draft, {"format": FORMAT})
+        check_format(read_json(path / _MARKER), FORMAT, path / _MARKER)
+        for folder in (path, run.cache, run.checkpoints, run.model):
+            sweep(folder)
+        yield run
+    except InputError:
+        if new and not (path / RECIPE).exists():
+            shutil.rmtree(run.cache, ignore_errors=True)
+            (path / _MARKER).unlink()
+            with suppress(OSError):
+                (path / _LOCK).unlink()
+                for folder in made:
+                    folder.rmdir()
+        raise
+    finally:
+        lock.release()
+
+
+def _refuse_foreign(path: Path) -> None:
+    if not path.exists() or (path / _MARKER).exists():
+        return
+    if not path.is_dir():
+        raise InputError(f"out={path} is a file; name a new or empty folder")
+    names = sorted(p.name for p in path.iterdir() if p.name not in _LITTER and not is_draft(p))
+    if names:
+        raise InputError(
+            f"out={path} holds files that are not a seqmill run, such as {names[0]}; "
+            "name a new or empty folder"
+        )

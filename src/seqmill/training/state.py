@@ -1,0 +1,64 @@
+"""All that changes during a run, besides weights and optimiser state."""
+
+import math
+from collections.abc import Mapping
+
+from pydantic import BaseModel
+
+
+class Tally(BaseModel):
+    """Sums with their counts, to be divided once."""
+
+    model_config = {"ser_json_inf_nan": "constants"}
+
+    sums: dict[str, float] = {}
+    counts: dict[str, int] = {}
+
+    def add(self, sums: Mapping[str, float], counts: Mapping[str, int]) -> None:
+        for name, value in sums.items():
+            self.sums[name] = self.sums.get(name, 0.0) + value
+            self.counts[name] = self.counts.get(name, 0) + counts[name]
+
+    def means(self) -> dict[str, float]:
+        return {name: value / max(1, self.counts[name]) for name, value in self.sums.items()}
+
+
+class Interval(BaseModel):
+    """The updates since the last training row."""
+
+    tally: Tally = Tally()
+    updates: int = 0
+    skipped: int = 0
+    clipped: int = 0
+    tokens: int = 0
+    examples: int = 0
+    norm_sum: float = 0.0
+    seconds: float = 0.0
+
+
+class Best(BaseModel):
+    """The best validation so far."""
+
+    step: int | None = None
+    metrics: dict[str, float] = {}
+    stale: int = 0  # Validations since the metric last improved.
+
+    def consider(self, step: int, metrics: dict[str, float], name: str, higher: bool) -> None:
+        """On a tie the later model wins, having trained for longer, but patience still drains."""
+        sign = 1 if higher else -1
+        best = sign * self.metrics[name] if self.step is not None else -math.inf
+        value = sign * metrics[name]
+        self.stale = 0 if value > best else self.stale + 1
+        if math.isfinite(value) and value >= best:
+            self.step, self.metrics = step, metrics
+
+
+class State(BaseModel):
+    step: int = 0  # Updates applied.
+    batches: int = 0  # Batches drawn. A skipped update advances only this.
+    skipped_in_a_row: int = 0
+    validated_step: int = 0
+    micro_tokens: int
+    metrics_bytes: int = 0  # How much of metrics.jsonl this state has written.
+    interval: Interval = Interval()
+    best: Best = Best()

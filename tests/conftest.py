@@ -1,0 +1,57 @@
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+from support import toy_recipe
+
+import seqmill
+from seqmill.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    """The settings of a run that takes a fraction of a second."""
+    return toy_recipe(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The settings of a finished run that has learnt the toy task."""
+    recipe = toy_recipe(tmp_path_factory.mktemp("trained"), train=3000, valid=50)
+    recipe |= {"model.width": 64, "model.ffn": 128, "model.heads": 4, "data.max_length": 40}
+    recipe |= {"train.steps": 400, "train.batch_tokens": 400, "valid.every": 100, "log.every": 50}
+    seqmill.train(recipe)
+    return recipe
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("SEQMILL_DATA"):
+        pytest.skip("SEQMILL_DATA does not name the folder of real data sets")
+    return Path(os.environ["SEQMILL_DATA"])
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command line in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["seqmill", *map(str, arguments)])
+        with pytest.raises(SystemExit) as leaving:
+            main()
+        return Result(leaving.value.code, *capsys.readouterr())
+
+    return run

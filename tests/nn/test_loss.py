@@ -1,0 +1,50 @@
+import pytest
+import torch
+from support import relative_error
+from torch.nn.functional import cross_entropy
+
+from seqmill.nn import loss as module
+from seqmill.nn.loss import projected_cross_entropy
+
+
+def problem(tokens, dtype, spread=1.0):
+    generator = torch.Generator().manual_seed(tokens)
+    hidden = (spread * torch.randn(tokens, 16, generator=generator)).to(dtype).requires_grad_()
+    weight = torch.randn(50, 16, generator=generator).to(dtype).requires_grad_()
+    return hidden, weight, torch.randint(50, (tokens,), generator=generator)
+
+
+def assert_matches_plain(hidden, weight, targets, smoothing, fused, tolerance):
+    logits = hidden @ weight.T
+    plain = cross_entropy(logits, targets, label_smoothing=smoothing, reduction="sum")
+    assert relative_error(fused[0].detach(), plain.detach()) < tolerance
+    assert (
+        relative_error(fused[1], cross_entropy(logits.detach(), targets, reduction="sum"))
+        < tolerance
+    )
+    ours, theirs = (torch.autograd.grad(0.37 * x, (hidden, weight)) for x in (fused[0], plain))
+    for found, expected in zip(ours, theirs, strict=True):
+        assert relative_error(found, expected) < tolerance
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("tokens", [1, 8, 37])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5)])
+@pytest.mark.parametrize("spread", [1.0, 100.0])
+def test_fused_equals_plain(monkeypatch, smoothing, tokens, dtype, tolerance, spread):
+    monkeypatch.setattr(module, "_CPU_CHUNK", 1)
+    monkeypatch.setattr(module, "_MIN_ROWS", 8)
+    inputs = problem(tokens, dtype, spread)
+    fused = projected_cross_entropy(*inputs, smoothing)
+    assert_matches_plain(*inputs, smoothing, fused, tolerance)
+    with torch.no_grad():
+        assert projected_cross_entropy(*inputs, smoothing) == fused
+
+
+def test_under_autocast_it_differs_only_by_rounding():
+    inputs = problem(37, torch.float32, 0.3)
+    with torch.autocast("cpu", torch.bfloat16):
+        fused = projected_cross_entropy(*inputs, 0.1)
+    assert fused[0].dtype == torch.float32
+    assert fused[0] != projected_cross_entropy(*inputs, 0.1)[0]
+    assert_matches_plain(*inputs, 0.1, fused, 0.02)

@@ -1,0 +1,55 @@
+import copy
+
+import pytest
+import torch
+from support import random_transformer, relative_error
+
+from seqmill.optim.muon import Muon, orthogonalise
+from seqmill.optim.optimiser import Optimiser
+from seqmill.recipe.schema import OptimSection
+
+SHAPES = [(12, 12), (36, 12), (12, 36), (12, 12)]
+
+
+def test_muon_follows_torchs_to_its_bf16_rounding():
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in SHAPES]
+    ours, theirs = copy.deepcopy(start), copy.deepcopy(start)
+    muon = Muon(ours, momentum=0.9, weight_decay=0.1)
+    muon.param_groups[0]["lr"] = 0.01
+    reference = torch.optim.Muon(theirs, 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        for first, second in zip(ours, theirs, strict=True):
+            first.grad = torch.randn_like(first)
+            second.grad = first.grad.clone()
+        muon.step()
+        reference.step()
+    for before, first, second in zip(start, ours, theirs, strict=True):
+        assert relative_error(first - before, second - before) < 0.04
+
+
+@pytest.mark.parametrize("shape", SHAPES[:3])
+def test_the_iteration_is_its_polynomial_on_the_singular_values(shape):
+    matrix = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    left, values, right = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    found, of_zero = orthogonalise(torch.stack((matrix, 0 * matrix)))
+    torch.testing.assert_close(found, left * values @ right)
+    assert not of_zero.any()
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_matrices_decay_and_norms_and_biases_do_not(name):
+    model = random_transformer().float()
+    before = copy.deepcopy(model.state_dict())
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    optimiser = Optimiser(model, OptimSection(name=name, weight_decay=0.5))
+    optimiser.step(0.1)
+    for key, value in model.state_dict().items():
+        exempt = "norm" in key or key.endswith("bias")
+        torch.testing.assert_close(value, before[key] * (1 if exempt else 0.95))
+    on_muon = {key[:-9] for key in optimiser.state() if key.endswith("/momentum")}
+    in_blocks = {key for key in before if ".layer." in key and key.endswith("weight")}
+    assert on_muon == (in_blocks if name == "muon" else set())

@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from seqmill.optim.schedules import Schedule
+from seqmill.recipe.schema import OptimSection
+
+
+def schedule(name, total=100, warmup=10):
+    return Schedule.of(OptimSection(schedule=name, lr=2.0, warmup=warmup), total)
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "options"),
+    [
+        ("linear", "linear", {}),
+        ("cosine", "cosine", {}),
+        ("wsd", "warmup_stable_decay", {"num_decay_steps": 60, "decay_type": "linear"}),
+    ],
+)
+def test_decay_equals_transformers(name, theirs, options):
+    from transformers import get_scheduler
+
+    optimiser = torch.optim.SGD([torch.zeros(1)], 2.0)
+    (factor,) = get_scheduler(theirs, optimiser, 10, 100, options).lr_lambdas
+    # transformers counts updates from 0, and so wastes its first on a rate of zero.
+    expected = [factor(n + 1) for n in range(10)] + [factor(n) for n in range(10, 100)]
+    assert [schedule(name).rate(n) / 2 for n in range(1, 101)] == pytest.approx(expected)
+
+
+def test_inverse_square_root():
+    assert [schedule("inverse_sqrt").rate(n) for n in (5, 10, 40, 90)] == [1, 2, 1, 2 / 3]
+
+
+def test_warmup_below_one_is_a_share():
+    assert schedule("linear", 200, 0.05) == schedule("linear", 200, 10)
+
+
+@pytest.mark.parametrize("name", ["linear", "cosine", "wsd", "inverse_sqrt"])
+@pytest.mark.parametrize(("total", "warmup"), [(1, 0), (2, 1), (5, 5), (5, 50), (100, 0)])
+def test_no_update_has_a_rate_of_zero_or_above_the_peak(name, total, warmup):
+    assert all(0 < schedule(name, total, warmup).rate(n + 1) <= 2 for n in range(total))
+
+
+@pytest.mark.parametrize(("name", "last"), [("wsd", 41), ("linear", 11), ("inverse_sqrt", 100)])
+def test_a_run_can_be_lengthened_until_its_decay_begins(name, last):
+    possible = [n for n in range(101) if schedule(name, 200).continues(schedule(name), n)]
+    assert possible == list(range(last + 1))

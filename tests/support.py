@@ -1,0 +1,158 @@
+"""What several test files share."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from seqmill import keys
+from seqmill.models.transformer import Transformer, TransformerConfig
+from seqmill.nn.layout import Layout
+from seqmill.recipe.sources import from_mapping
+from seqmill.training.job import assemble, read_request
+
+ENGLISH = "zero one two three four five six seven eight nine".split()  # noqa: SIM905
+GERMAN = "null eins zwei drei vier fünf sechs sieben acht neun".split()  # noqa: SIM905
+COMMAND = [sys.executable, "-m", "seqmill"]
+
+# One entry for each choice that the Transformer is composed of.
+VARIANTS = {
+    "default": {},
+    "post-learned-gelu": {"norm_place": "post", "positions": "learned", "activation": "gelu"},
+    "rms-rotary-swiglu": {"norm": "rms", "positions": "rotary", "activation": "swiglu"},
+    "untied-all-dropout": {
+        "tie_output": False,
+        "attention_dropout": 0.2,
+        "activation_dropout": 0.2,
+    },
+}
+
+
+def number_pairs(count, seed, longest=8):
+    """A toy translation task: digits spelt in English, and in German."""
+    rng = random.Random(seed)
+    numbers = [[rng.randrange(10) for _ in range(rng.randint(1, longest))] for _ in range(count)]
+    return [tuple(" ".join(side[n] for n in row) for side in (ENGLISH, GERMAN)) for row in numbers]
+
+
+def write_lines(path, lines):
+    path.write_bytes("".join(f"{line}\n" for line in lines).encode())
+    return path
+
+
+def write_pairs(folder, split, pairs):
+    """Write two line files, and give the settings that name them."""
+    return {
+        f"data.{split}.{side}": str(write_lines(folder / f"{split}.{side}", lines))
+        for side, lines in zip(("source", "target"), zip(*pairs, strict=True), strict=True)
+    }
+
+
+def toy_recipe(folder, train=60, valid=7):
+    return {
+        "task": "seq2seq",
+        "out": str(folder / "run"),
+        **write_pairs(folder, "train", number_pairs(train, 1)),
+        **write_pairs(folder, "valid", number_pairs(valid, 2)),
+        "model.layers": 1,
+        "model.width": 16,
+        "model.heads": 2,
+        "model.ffn": 32,
+        "train.batch_tokens": 100,
+        "train.steps": 6,
+        "train.device": "cpu",
+        "log.every": 1,
+        "log.tensorboard": False,
+    }
+
+
+def job_for(recipe):
+    request = read_request(from_mapping(recipe))
+    return assemble(request, request.out.with_name("cache"), None)
+
+
+def rows(run, split=None):
+    """The rows of metrics.jsonl, less the figures that depend on the machine."""
+    found = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
+    return [
+        {name: value for name, value in row.items() if name not in ("seconds", "memory_mb")}
+        for row in found
+        if split in (None, row["split"])
+    ]
+
+
+def newest_checkpoint(run):
+    return max((Path(run) / "checkpoints").glob("step-*"), key=lambda path: int(path.name[5:]))
+
+
+def assert_same_run(first, second):
+    """The same logs, and the same bytes of last weights, optimiser state and best weights."""
+    assert rows(first) == rows(second)
+    for name in ("model.safetensors", "optimiser.safetensors"):
+        ours, theirs = (newest_checkpoint(run) / name for run in (first, second))
+        assert ours.read_bytes() == theirs.read_bytes()
+    best = "model/model.safetensors"
+    assert (Path(first) / best).read_bytes() == (Path(second) / best).read_bytes()
+
+
+def assert_close_runs(first, second, tolerance):
+    """The same logs, up to rounding."""
+    for found, expected in zip(rows(first), rows(second), strict=True):
+        assert found.pop("split") == expected.pop("split")
+        assert found == pytest.approx(expected, rel=tolerance)
+
+
+def weights(folder):
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def snapshot(folder):
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return {path: path.read_bytes() for path in files if path.name != ".seqmill-lock"}
+
+
+def words(settings):
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def run_command(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, **options)
+
+
+def random_transformer(**changes):
+    """A small model in fp64 in which every parameter matters, biases and norms included."""
+    shape = {"vocab_size": 23, "max_length": 64, "width": 16, "heads": 2, "ffn": 24}
+    config = shape | {"encoder_layers": 2, "decoder_layers": 2, "dropout": 0.2} | changes
+    model = Transformer(TransformerConfig(**config))
+    model.initialise(1, zero_branches=False)
+    generator = torch.Generator().manual_seed(2)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.2 * torch.randn(parameter.shape, generator=generator)
+    return model.double()
+
+
+def random_sentences(lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(4, 23, length).tolist() for length in lengths]
+
+
+def pack(sentences, ids=None):
+    """Tokens and their layout. With example ids, dropout is on."""
+    noise = None if ids is None else keys.mix(7, np.array(ids))
+    lengths = np.array([len(sentence) for sentence in sentences])
+    return torch.tensor([t for sentence in sentences for t in sentence]), Layout.of(lengths, noise)
+
+
+def gradient(model):
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def relative_error(found, expected):
+    return float((found - expected).norm() / expected.norm())

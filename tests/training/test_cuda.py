@@ -1,0 +1,51 @@
+import pytest
+import torch
+from support import gradient, job_for, relative_error, rows
+
+import seqmill
+from seqmill.nn.packed import has_varlen_kernel
+from seqmill.training.feed import Feed
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+SHAPE = {"model.width": 64, "optim.name": "adamw", "train.micro_tokens": 40}
+
+
+def first_work(recipe, device, precision):
+    job = job_for(recipe | SHAPE | {"train.device": device, "train.precision": precision})
+    return job.strategy, Feed(job.train, job.plan, 1, job.hardware).get(0, 40)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("auto", 0.05)])
+def test_the_gradient_is_the_cpus_with_dropout_on(recipe, precision, tolerance):
+    gradients = []
+    for strategy, work in (
+        first_work(recipe, "cpu", "fp32"),
+        first_work(recipe, "cuda", precision),
+    ):
+        strategy.backward(work.batches, work.counts)
+        gradients.append(gradient(strategy.whole_model()).cpu())
+    assert relative_error(gradients[1], gradients[0]) < tolerance
+
+
+def test_micro_batches_use_the_varlen_kernel_and_never_wait_for_the_device(recipe):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs FlashAttention")
+    assert has_varlen_kernel(torch.zeros(1, 32, dtype=torch.bfloat16, device="cuda"))
+    strategy, work = first_work(recipe, "cuda", "bf16")
+    strategy.backward(work.batches, work.counts)  # Sends the dropout pool.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        strategy.backward(work.batches, work.counts)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_run_moves_from_cpu_to_gpu_and_generates_alike(recipe, trained, tmp_path):
+    expected = seqmill.train(recipe, {"out": tmp_path / "cpu"})
+    seqmill.train(recipe, {"train.minutes": 1e-9})
+    moved = seqmill.train(recipe, {"train.device": "cuda"})
+    losses = [[row["loss"] for row in rows(run.path)] for run in (moved, expected)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.02)
+    lines = ["one two three", "nine"]
+    models = [seqmill.load(trained["out"], device=device) for device in ("cpu", "cuda")]
+    assert models[0].generate(lines) == models[1].generate(lines)
