@@ -54,6 +54,7 @@ REFUSALS = {
     "all blank": (file_of(b"\n" * 60, SOURCE), "no pair can be used"),
     "all too long": ({"data.max_length": 2, "tokenizer.vocab_size": 260}, "60 exceed"),
     "unequal": (file_of(b"a\nb\n", TARGET), "source has 60 lines but .*target has 2 lines"),
+    "blank tail": (file_of(b"a\n" * 60 + b"\n", TARGET), r"61 lines \(1 blank at the end"),
     "unequal validation": (file_of(b"a\n" * 8, VALID), "has 7 lines but .* has 8 lines"),
     "undecodable": (file_of(b"a\n\xe4\n" * 30, TARGET), "train.target:2: .*data.encoding"),
     "undecodable validation": (file_of(b"\xe4\n" * 7, VALID), "valid.target:1: "),

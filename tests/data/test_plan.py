@@ -52,14 +52,25 @@ def test_any_batch_is_found_without_its_predecessors():
     assert len(walked.batch(10**12)) > 0
 
 
-def test_batches_are_full_of_like_lengths_and_change_with_epoch_and_seed():
+def test_batches_are_full_and_change_with_epoch_and_seed():
     first = epoch(plan(batch_tokens=200), 0)
     assert SIZES.sum() / len(first) > 0.85 * 200
-    assert SIZES.sum() / sum(len(batch) * SIZES[batch].max() for batch in first) > 0.9
     for other in (epoch(plan(batch_tokens=200), 1), epoch(plan(seed=2, batch_tokens=200), 0)):
         assert len(set(map(frozenset, first)) & set(map(frozenset, other))) < len(first) / 3
     means = [SIZES[batch].mean() for batch in first]
     assert abs(np.corrcoef(means, range(len(means)))[0, 1]) < 0.3
+
+
+def test_a_batch_spans_the_lengths_and_its_micro_batches_need_little_padding():
+    batches = epoch(plan(window=1000, batch_tokens=2000), 0)
+    assert np.std([SIZES[batch].mean() for batch in batches]) < SIZES.std() / 2
+    pieces = [piece for batch in batches for piece in split(np.array(batch), SIZES, 500)]
+    assert SIZES.sum() / sum(len(piece) * SIZES[piece].max() for piece in pieces) > 0.7
+
+
+def test_one_long_example_does_not_pad_many_short_ones():
+    costs = np.array([500] + [2] * 100)
+    assert [len(piece) for piece in split(np.arange(101), costs, 1000)] == [100, 1]
 
 
 def test_a_sorted_or_interleaved_corpus_is_still_mixed():

@@ -11,7 +11,7 @@ from seqmill import InputError
 from seqmill.data.tokenizer import learn_tokenizer, load_tokenizer
 from seqmill.text import read_lines
 
-TEXTS = [side for pair in number_pairs(300, 0) for side in pair] + ["</s> <pad> <s> <unk>"] * 50
+TEXTS = [side for pair in number_pairs(300, 0) for side in pair] + ["</s> <pad> <s> <unk> s/s"] * 50
 TYPED = "one </s> two<pad><s> [SEP] [MASK] __de__"
 LEARNT = learn_tokenizer(TEXTS, 400)
 

@@ -77,12 +77,17 @@ class Corpus:
         rows = zip_longest(*(read_lines(path, self.encoding) for path in part))
         for number, cells in enumerate(rows, 1):
             if None in cells:
-                first, second = (
-                    f"{path} has {counted(sum(1 for _ in read_lines(path, self.encoding)), 'line')}"
-                    for path in part
-                )
+                first, second = (_length(path, self.encoding) for path in part)
                 raise InputError(f"{self.key}: {first} but {second}; they must pair line for line")
             yield number, cells
+
+
+def _length(path: Path, encoding: str) -> str:
+    lines = last_with_text = 0
+    for lines, line in enumerate(read_lines(path, encoding), 1):
+        last_with_text = lines if line.strip() else last_with_text
+    blank = f" ({lines - last_with_text:,} blank at the end)" if last_with_text < lines else ""
+    return f"{path} has {counted(lines, 'line')}{blank}"
 
 
 def _expand(key: str, pattern: str) -> list[Path]:

@@ -2,9 +2,10 @@
 
 The examples are dealt once into windows, each a uniform sample of the corpus. A pass over the
 data visits the windows in a new order; inside one it sorts by length with ties broken afresh,
-cuts batches, and shuffles those. A window always holds the same lengths and so always gives the
-same number of batches. Finding any batch is therefore arithmetic, the length of a run is known
-before it starts, and the whole saved state is the number of batches drawn.
+joins slices of that order into batches, and shuffles those. A window always holds the same
+lengths and slices them alike, so it always gives the same number of batches. Finding any batch is
+therefore arithmetic, the length of a run is known before it starts, and the whole saved state is
+the number of batches drawn.
 """
 
 from bisect import bisect_right
@@ -19,7 +20,10 @@ from seqmill.data.sequences import Ids
 from seqmill.recipe.schema import TrainSection
 
 WINDOW = 2**18
+# A batch is about this many slices of the length order. One of a single length is a skewed sample
+# of the corpus, and learns less.
 _SLICES = 8
+_MOST_PADDED = 2  # A micro-batch's examples times its longest, in multiples of its limit.
 
 
 class Plan:
@@ -119,7 +123,7 @@ def cut(sizes: NDArray[np.integer], max_tokens: int | None, max_examples: int | 
 
 
 def split(ids: Ids, costs: NDArray[np.integer], max_tokens: int) -> list[Ids]:
-    """Sort examples by cost and part them into the fewest micro-batches, of even size."""
+    """Sort examples by cost and part them into few micro-batches, of even size."""
     ids = ids[np.argsort(costs[ids], kind="stable")]
     sizes = costs[ids]
     bounds = cut(sizes, max_tokens, None)
@@ -127,4 +131,11 @@ def split(ids: Ids, costs: NDArray[np.integer], max_tokens: int) -> list[Ids]:
         even = int(sizes.sum()) // (len(bounds) - 1) + int(sizes[-1])
         if even < max_tokens:
             bounds = cut(sizes, even, None)
-    return [ids[start:end] for start, end in pairwise(bounds)]
+    return [part for a, b in pairwise(bounds) for part in _alike(ids[a:b], costs, max_tokens)]
+
+
+def _alike(ids: Ids, costs: NDArray[np.integer], max_tokens: int) -> list[Ids]:
+    """Part sorted examples further where one long one would make attention pad all the rest."""
+    padded = np.arange(1, len(ids) + 1) * costs[ids]
+    count = max(1, int(padded.searchsorted(_MOST_PADDED * max_tokens, "right")))
+    return [ids] if count == len(ids) else [ids[:count], *_alike(ids[count:], costs, max_tokens)]

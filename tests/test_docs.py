@@ -1,0 +1,34 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import seqmill
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_key_reference_is_current():
+    script = runpy.run_path(str(ROOT / "docs/make_keys.py"))
+    assert script["PAGE"].read_text("utf-8") == script["render"](), "run docs/make_keys.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        text = (page.parent / file if file else page).read_text("utf-8")
+        headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings
+        ]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.name)
+def test_every_recipe_runs(path, real_data, tmp_path, monkeypatch):
+    (tmp_path / "data").symlink_to(real_data)
+    monkeypatch.chdir(tmp_path)
+    small = {"model.preset": "tiny", "train.steps": 2, "valid.max_examples": 5}
+    run = seqmill.train(path, small)
+    assert run.finished and run.metrics["loss"] > 0
