@@ -19,7 +19,7 @@ from pathlib import Path
 
 LAYERS, WIDTH, HEADS, FFN, VOCABULARY, BATCH_TOKENS = 3, 256, 4, 1024, 8000, 4096
 WARM_UP = 2
-# The Trainer gets its better way of making an update: in one pass, or in four.
+# An update in one pass is the usual way. Four are faster, since each is then padded less.
 TRAINER_PASSES = (1, 4)
 
 
@@ -162,7 +162,7 @@ def main():
         Path(folder, "result.json").write_text(json.dumps(result))
         return
 
-    speedups, shares, memory = [], [], []
+    speedups, shares, memory = {n: [] for n in TRAINER_PASSES}, [], []
     for number in range(1, arguments.rounds + 1):
         with tempfile.TemporaryDirectory() as folder:
             before = measure(matmul, arguments, folder)["rate"]
@@ -178,11 +178,15 @@ def main():
                 f"{result['rate'] * flops / peak:>6.0%} of matmul{result['megabytes']:>7,.0f} MB",
                 flush=True,
             )
-        speedups.append(ours["rate"] / max(result["rate"] for result in theirs.values()))
+        for passes, result in theirs.items():
+            speedups[passes].append(ours["rate"] / result["rate"])
         shares.append(ours["rate"] * flops / peak)
         memory.append(ours["megabytes"])
     for name, values, form, target in (
-        ("Against the faster Trainer", speedups, "{:.2f}x", "at least 2.5x"),
+        *(
+            (f"Against the Trainer, {n} x batch/{n}", ratios, "{:.2f}x", "at least 2.5x")
+            for n, ratios in speedups.items()
+        ),
         ("Share of the matmul rate", shares, "{:.0%}", "at least 70%"),
         ("Peak memory", memory, "{:.0f} MB", "under 900 MB"),
     ):

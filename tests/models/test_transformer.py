@@ -78,6 +78,13 @@ def test_packed_equals_padded_and_one_at_a_time_with_dropout(variant):
     assert relative_error(together, without) > 0.01
 
 
+def test_the_fused_kernel_for_long_sequences_equals_plain_products(monkeypatch):
+    model = random_transformer()
+    expected = loss_and_gradient(model, packed_loss(model, ALL))
+    monkeypatch.setattr(packed, "_SHORT", 0)
+    assert relative_error(loss_and_gradient(model, packed_loss(model, ALL)), expected) < 1e-10
+
+
 def test_the_variable_length_route_passes_the_right_arguments(monkeypatch):
     """The CUDA kernel is replaced by its documented meaning. test_cuda.py runs the real one."""
     calls = []

@@ -20,8 +20,8 @@ from seqmill.data.sequences import Ids
 from seqmill.recipe.schema import TrainSection
 
 WINDOW = 2**18
-# A batch is about this many slices of the length order. One of a single length is a skewed sample
-# of the corpus, and learns less.
+# A batch is about this many slices of the length order, since one of a single length is a skewed
+# sample of the corpus.
 _SLICES = 8
 _MOST_PADDED = 2  # A micro-batch's examples times its longest, in multiples of its limit.
 

@@ -24,10 +24,11 @@ class Cache:
         self._memory: dict[CrossAttention, Tensor] = {}  # the same, with a row for each sentence
         self._mask: Tensor | None = None
         if memory is not None:
-            self._mask = memory.layout.key_mask()
+            mask = memory.layout.key_mask()
+            self._mask = None if mask is None else mask[:, None]
             for layer in readers:
                 kv = memory.layout.pad(layer.project(memory.states))
-                self._memory[layer] = kv.permute(0, 2, 3, 1, 4).contiguous()
+                self._memory[layer] = kv.movedim(2, 0).contiguous()
 
     def advance(self, device: torch.device) -> None:
         """Begin the next step."""

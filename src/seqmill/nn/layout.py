@@ -46,34 +46,57 @@ class Layout(NamedTuple):
             noise=noise,
         )
 
-    @property
-    def ragged(self) -> bool:
-        return len(self.cell_of_token) != len(self.token_of_cell)
-
     def pad(self, packed: Tensor) -> Tensor:
-        """`[tokens, ...]` to `[sequences, longest, ...]`. The result must not depend on padding."""
-        if self.ragged:
-            packed = _Pad.apply(packed, self.token_of_cell, self.cell_of_token)
-        return packed.unflatten(0, (-1, self.longest))
+        """`[tokens, *heads, width]` to `[*heads, sequences, longest, width]`.
+
+        What is made of the result must not depend on its padding.
+        """
+        heads, width = packed.shape[1:-1], packed.shape[-1]
+        rows = _Pad.apply(packed.reshape(-1, width), *self._rows(heads.numel()))
+        return rows.view(*heads, -1, self.longest, width)
 
     def unpad(self, padded: Tensor) -> Tensor:
-        """`[sequences, longest, ...]` to `[tokens, ...]`."""
-        cells = padded.flatten(0, 1)
-        return cells.index_select(0, self.cell_of_token) if self.ragged else cells
+        """The inverse of `pad`."""
+        heads, width = padded.shape[:-3], padded.shape[-1]
+        rows = _Unpad.apply(padded.reshape(-1, width), self._rows(heads.numel())[1])
+        return rows.view(-1, *heads, width)
 
     def key_mask(self) -> Tensor | None:
-        """`[sequences, 1, 1, longest]`, true where attention may look; None if everywhere."""
-        return self.real[:, None, None, :] if self.ragged else None
+        """`[sequences, 1, longest]`, true where attention may look; None if everywhere."""
+        ragged = len(self.cell_of_token) != len(self.token_of_cell)
+        return self.real[:, None] if ragged else None
+
+    def _rows(self, heads: int) -> tuple[Tensor, Tensor]:
+        """For each padded row its packed row, and the reverse."""
+        head = torch.arange(heads, device=self.real.device)
+        return (
+            (self.token_of_cell * heads + head[:, None]).flatten(),
+            (self.cell_of_token[:, None] + head * len(self.token_of_cell)).flatten(),
+        )
 
 
 class _Pad(torch.autograd.Function):
     """A gather whose backward is a gather too, since no gradient reaches the padding."""
 
     @staticmethod
-    def forward(ctx: Any, packed: Tensor, token_of_cell: Tensor, cell_of_token: Tensor) -> Tensor:
-        ctx.save_for_backward(cell_of_token)
-        return packed.index_select(0, token_of_cell)
+    def forward(ctx: Any, packed: Tensor, packed_rows: Tensor, padded_rows: Tensor) -> Tensor:
+        ctx.save_for_backward(padded_rows)
+        return packed.index_select(0, packed_rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return grad.index_select(0, *ctx.saved_tensors), None, None
+
+
+class _Unpad(torch.autograd.Function):
+    """A gather of distinct rows, whose backward need not add."""
+
+    @staticmethod
+    def forward(ctx: Any, padded: Tensor, padded_rows: Tensor) -> Tensor:
+        ctx.save_for_backward(padded_rows)
+        ctx.shape = padded.shape
+        return padded.index_select(0, padded_rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.new_zeros(ctx.shape).index_copy_(0, *ctx.saved_tensors, grad), None

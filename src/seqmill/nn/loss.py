@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Logits in one chunk: small enough for a CPU's cache, large enough to keep a GPU busy.
-_CPU_CHUNK = 2**21
+# Logits in one chunk. BLAS repacks the matrix for each, so larger is faster; but on a CPU, only up
+# to the size that the allocator reuses.
+_CPU_CHUNK = 7 * 2**20
 _ACCELERATOR_CHUNK = 2**27
 _MIN_ROWS = 256
 
@@ -47,40 +48,45 @@ class _Fused(torch.autograd.Function):
         hidden = hidden.to(weight.dtype)
         inputs, matrix, targets = hidden.to(dtype), weight.to(dtype), targets[:, None]
         budget = _CPU_CHUNK if hidden.is_cpu else _ACCELERATOR_CHUNK
-        chunks = max(1, round(tokens / max(_MIN_ROWS, budget // vocabulary)))
+        chunks = max(1, -(-tokens // max(_MIN_ROWS, budget // vocabulary)))
         rows = max(1, -(-tokens // chunks))
         buffer = inputs.new_empty(rows, vocabulary)
         logit, log_prob = hidden.new_empty(2, tokens, 1)
         mean_vector = weight.mean(0)
         if wants_grad:
             grad_hidden = torch.empty_like(inputs)
-            grad_weight = (hidden.sum(0) * (-smoothing / vocabulary)).repeat(vocabulary, 1)
+            grad_weight = torch.empty_like(weight) if tokens else torch.zeros_like(weight)
             truth = hidden.new_full((rows, 1), smoothing - 1)
 
         for start in range(0, tokens, rows):
             part = slice(start, start + rows)
             x, y = inputs[part], targets[part]
             scores = torch.mm(x, matrix.T, out=buffer[: len(x)]).to(weight.dtype)
-            logit[part] = scores.gather(1, y)
-            torch.log_softmax(scores, 1, out=scores)
-            log_prob[part] = scores.gather(1, y)
+            logit[part], top = scores.gather(1, y), scores.amax(1, keepdim=True)
+            torch.softmax(scores, 1, out=scores)
+            # The target's probability may underflow, and the likeliest token's cannot.
+            log_prob[part] = logit[part] - top + scores.amax(1, keepdim=True).log()
             if wants_grad:
-                delta = scores.exp_().scatter_add_(1, y, truth[: len(x)]).to(dtype)
+                delta = scores.scatter_add_(1, y, truth[: len(x)]).to(dtype)
                 torch.mm(delta, matrix, out=grad_hidden[part])
                 if dtype == weight.dtype:
-                    grad_weight.addmm_(delta.T, x)
-                else:
+                    grad_weight.addmm_(delta.T, x, beta=int(start > 0))
+                elif start > 0:
                     grad_weight.add_(delta.T @ x)
+                else:
+                    grad_weight.copy_(delta.T @ x)
 
         nll = -log_prob.sum()
         # Mean over the vocabulary of -log p = -log p(target) + target's logit - mean logit.
         loss = nll + smoothing * (logit.sum() - hidden.sum(0) @ mean_vector)
         if wants_grad:
-            ctx.save_for_backward(grad_hidden - smoothing * mean_vector, grad_weight)
+            every_row = hidden.sum(0) * (-smoothing / vocabulary)
+            ctx.save_for_backward(grad_hidden - smoothing * mean_vector, grad_weight, every_row)
         ctx.mark_non_differentiable(nll)
         return loss, nll
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight = ctx.saved_tensors
-        return grad_hidden * scale, grad_weight * scale, None, None, None, None
+        grad_hidden, grad_weight, every_row = ctx.saved_tensors
+        grad_weight = torch.addcmul(every_row * scale, grad_weight, scale)
+        return grad_hidden * scale, grad_weight, None, None, None, None

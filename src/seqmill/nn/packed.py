@@ -12,6 +12,9 @@ from seqmill.nn.attention import CrossAttention, SelfAttention
 from seqmill.nn.dropout import Dropout
 from seqmill.nn.layout import Layout
 
+# Up to this many keys, a CPU does plain batched products faster than its fused kernel.
+_SHORT = 128
+
 
 class Memory(NamedTuple):
     """What a decoder attends to: sequence i of its batch reads sequence i of this."""
@@ -39,7 +42,7 @@ class Packed:
         if has_varlen_kernel(qkv) and not layer.dropout.active(self.noise):
             q, k, v = qkv.unbind(1)
             return self._varlen(q, k, v, self.layout, layer.causal)
-        q, k, v = self.layout.pad(qkv).unbind(2)
+        q, k, v = self.layout.pad(qkv)
         return self._padded(q, k, v, self.layout, layer.causal, layer.dropout)
 
     def attend_memory(self, layer: CrossAttention, queries: Tensor) -> Tensor:
@@ -48,7 +51,7 @@ class Packed:
         if has_varlen_kernel(kv) and not layer.dropout.active(self.noise):
             k, v = kv.unbind(1)
             return self._varlen(queries, k, v, source, causal=False)
-        k, v = source.pad(kv).unbind(2)
+        k, v = source.pad(kv)
         return self._padded(self.layout.pad(queries), k, v, source, False, layer.dropout)
 
     def _varlen(self, q: Tensor, k: Tensor, v: Tensor, source: Layout, causal: bool) -> Tensor:
@@ -70,26 +73,25 @@ class Packed:
     def _padded(
         self, q: Tensor, k: Tensor, v: Tensor, source: Layout, causal: bool, dropout: Dropout
     ) -> Tensor:
-        """`q`, `k` and `v` are `[sequences, length, heads, head_width]`."""
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        """`q`, `k` and `v` are `[heads, sequences, length, head_width]`."""
         # Padding comes last, so a causal mask already hides it from every real query.
         mask = None if causal else source.key_mask()
         if self.noise is not None and dropout.active(self.noise):
-            kept = dropout.head_masks(self.noise, q.shape[1], source.longest)
-            weights = _weights(q, k, mask, causal) * self.layout.pad(kept).transpose(1, 2)
-            out = weights.to(v.dtype) @ v
+            kept = self.layout.pad(dropout.head_masks(self.noise, len(q), source.longest))
+            out = (_weights(q, k, mask, causal) * kept).to(v.dtype) @ v
+        elif q.is_cpu and q.element_size() >= 4 and source.longest <= _SHORT:
+            out = _weights(q, k, mask, causal) @ v
         else:
+            mask = None if mask is None else mask[None]
             out = scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)
-        return self.layout.unpad(out.transpose(1, 2))
+        return self.layout.unpad(out)
 
 
 def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-    scores: Tensor = q @ k.mT * q.shape[-1] ** -0.5
     if causal:
-        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf)
-    return scores.softmax(-1)
+        mask = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
+    bias = q.new_zeros(()) if mask is None else torch.where(mask, q.new_zeros(()), -torch.inf)
+    return torch.add(bias, q @ k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1)
 
 
 def has_varlen_kernel(x: Tensor) -> bool:
