@@ -99,4 +99,5 @@ class _Unpad(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.new_zeros(ctx.shape).index_copy_(0, *ctx.saved_tensors, grad), None
+        (padded_rows,) = ctx.saved_tensors
+        return grad.new_zeros(ctx.shape).index_copy_(0, padded_rows, grad), None
