@@ -17,7 +17,19 @@ import tempfile
 import time
 from pathlib import Path
 
+from runs import parser_for, training_rows, translation
+
 LAYERS, WIDTH, HEADS, FFN, VOCABULARY, BATCH_TOKENS = 3, 256, 4, 1024, 8000, 4096
+REFERENCE = {
+    "tokenizer.vocab_size": VOCABULARY,
+    "model.layers": LAYERS,
+    "model.width": WIDTH,
+    "model.heads": HEADS,
+    "model.ffn": FFN,
+    "model.dropout": 0.1,
+    "train.batch_tokens": BATCH_TOKENS,
+    "optim.name": "adamw",
+}
 WARM_UP = 2
 # An update in one pass is the usual way. Four are faster, since each is then padded less.
 TRAINER_PASSES = (1, 4)
@@ -40,18 +52,8 @@ def seqmill(data, folder, updates, _):
     """Real target tokens a second, in an ordinary run from the raw text."""
     import seqmill
 
-    recipe = {
-        "task": "seq2seq",
-        "out": folder / "run",
-        "data.train": {"source": data / "train.en", "target": data / "train.de"},
-        "tokenizer.vocab_size": VOCABULARY,
-        "model": {"layers": LAYERS, "width": WIDTH, "heads": HEADS, "ffn": FFN, "dropout": 0.1},
-        "train": {"steps": WARM_UP + updates, "batch_tokens": BATCH_TOKENS, "device": "cpu"},
-        "optim.name": "adamw",
-        "log.every": 1,
-    }
-    lines = (seqmill.train(recipe).path / "metrics.jsonl").read_text().splitlines()
-    rows = [json.loads(line) for line in lines[WARM_UP:]]
+    own = {"out": folder / "run", "train.steps": WARM_UP + updates}
+    rows = training_rows(seqmill.train(translation(data, folder) | REFERENCE | own).path)[WARM_UP:]
     return {"rate": sum(row["tokens"] for row in rows) / sum(row["seconds"] for row in rows)}
 
 
@@ -134,7 +136,7 @@ def trainer(data, folder, updates, passes):
 def measure(contender, arguments, folder, passes=1):
     """Run one contender in a new process, and add that process's peak resident memory."""
     options = ["--updates", arguments.updates, "--only", contender.__name__, folder, passes]
-    command = [sys.executable, __file__, arguments.data, *map(str, options)]
+    command = [sys.executable, __file__, arguments.data.parent, *map(str, options)]
     with tempfile.TemporaryFile("w+") as output:
         child = subprocess.Popen(command, stdout=output, stderr=output)
         _, status, usage = os.wait4(child.pid, 0)
@@ -146,19 +148,15 @@ def measure(contender, arguments, folder, passes=1):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("data", help="the folder that holds multi30k/")
+    parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--updates", type=int, default=12, help="timed updates in each turn")
     parser.add_argument("--only", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    data = Path(arguments.data, "multi30k")
-    if not (data / "train.en").is_file():
-        parser.error(f"there is no {data / 'train.en'}")
     if arguments.only:
         name, folder, passes = arguments.only
         contender = {f.__name__: f for f in (matmul, seqmill, trainer)}[name]
-        result = contender(data, Path(folder), arguments.updates, int(passes))
+        result = contender(arguments.data, Path(folder), arguments.updates, int(passes))
         Path(folder, "result.json").write_text(json.dumps(result))
         return
 

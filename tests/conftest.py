@@ -20,6 +20,12 @@ def recipe(tmp_path):
     return toy_recipe(tmp_path)
 
 
+@pytest.fixture
+def unbroken(recipe, tmp_path):
+    """Runs the recipe, as it then stands, in one go."""
+    return lambda: seqmill.train(recipe, {"out": tmp_path / "unbroken"}).path
+
+
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """The settings of a finished run that has learnt the toy task."""

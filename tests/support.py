@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,18 @@ from safetensors.torch import load_file
 from seqmill import keys
 from seqmill.models.transformer import Transformer, TransformerConfig
 from seqmill.nn.layout import Layout
+from seqmill.parallel.group import Group
 from seqmill.recipe.sources import from_mapping
-from seqmill.training.job import assemble, read_request
+from seqmill.tasks.seq2seq.task import Seq2Seq
+from seqmill.training.job import prepare, start
+from seqmill.training.request import read_request
+from seqmill.training.update import find_gradient
 
 ENGLISH = "zero one two three four five six seven eight nine".split()  # noqa: SIM905
 GERMAN = "null eins zwei drei vier fünf sechs sieben acht neun".split()  # noqa: SIM905
 COMMAND = [sys.executable, "-m", "seqmill"]
+# The time is up at once, so each command makes one update.
+ONE_UPDATE = {"train.minutes": 1e-9}
 
 # One entry for each choice that the Transformer is composed of.
 VARIANTS = {
@@ -72,9 +79,45 @@ def toy_recipe(folder, train=60, valid=7):
     }
 
 
-def job_for(recipe):
-    request = read_request(from_mapping(recipe))
-    return assemble(request, request.out.with_name("cache"), None)
+def job_for(recipe, group=None):
+    group = group or Group()
+    request = read_request(from_mapping(recipe | {"parallel.processes": group.size}))
+    return start(prepare(request, request.out.with_name("cache"), None), group)
+
+
+def first_gradient(recipe, group=None):
+    """What the engine learns of the first update, and its gradient as one vector."""
+    # AdamW's initialisation, since with Muon's most gradients start at zero.
+    job = job_for(recipe | {"optim.name": "adamw"}, group)
+    with closing(job.feed()) as feed:
+        found = find_gradient(job.state, feed, job.strategy)
+    parts = [x.fetch().flatten().cpu() for _, x in sorted(job.strategy.gradients().items())]
+    return found, torch.cat(parts) / found.scale
+
+
+def tamper(monkeypatch, change):
+    """Pass each training forward pass's sums through `change(call number, inputs, sums)`."""
+    head, calls = Seq2Seq._head, iter(range(1, 10**6))
+
+    def tampered(self, model, states, inputs):
+        sums = head(self, model, states, inputs)
+        if model.training:
+            change(next(calls), inputs, sums)
+        return sums
+
+    monkeypatch.setattr(Seq2Seq, "_head", tampered)
+
+
+def poison(bad_calls):
+    def change(call, _, sums):
+        if call in bad_calls:
+            sums["loss"].register_hook(lambda grad: grad * torch.nan)
+
+    return change
+
+
+def exhaust(*_):
+    torch.empty(2**60, dtype=torch.uint8)
 
 
 def rows(run, split=None):
@@ -108,8 +151,8 @@ def assert_close_runs(first, second, tolerance):
         assert found == pytest.approx(expected, rel=tolerance)
 
 
-def weights(folder):
-    return load_file(Path(folder) / "model.safetensors")
+def weights(folder, name="model.safetensors"):
+    return load_file(Path(folder) / name)
 
 
 def snapshot(folder):

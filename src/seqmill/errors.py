@@ -10,3 +10,7 @@ class InputError(Exception):
 
 class TrainingError(RuntimeError):
     """A run cannot go on, though its inputs were accepted. Its checkpoints are intact."""
+
+
+class GroupError(TrainingError):
+    """These processes cannot go on together, though new ones can resume the run."""

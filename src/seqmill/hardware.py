@@ -16,6 +16,7 @@ from seqmill.messages import counted
 from seqmill.recipe.schema import Precision
 
 T = TypeVar("T")
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -24,20 +25,23 @@ class Hardware:
     precision: Precision  # Never "auto". Weights are fp32 whatever this is.
 
     @classmethod
-    def choose(cls, device: str = "auto", precision: Precision = "auto") -> Self:
+    def choose(cls, device: str = "auto", precision: Precision = "auto", turn: int = 0) -> Self:
+        """`turn` is this process's number among those on its machine, and picks its GPU."""
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
+        if device == "cuda" and torch.cuda.device_count() > 1:
+            device = f"cuda:{turn}"
         present = ["cpu"] + ["mps"] * torch.backends.mps.is_available()
         if gpus := torch.cuda.device_count():
             present += ["cuda", *(f"cuda:{index}" for index in range(gpus))]
         if device not in present:
             raise InputError(f"there is no device {device} here, only {', '.join(present)}")
-        chosen = torch.device(device)
+        chosen = torch.device("cuda:0" if device == "cuda" else device)
         has_bf16 = chosen.type == "cuda" and torch.cuda.get_device_capability(chosen) >= (8, 0)
         if precision == "auto":
-            precision = "bf16" if has_bf16 else "fp32"
+            precision = "bf16" if has_bf16 else "fp16" if chosen.type == "cuda" else "fp32"
         elif precision == "bf16" and chosen.type == "cuda" and not has_bf16:
-            raise InputError(f"train.precision=bf16: the GPU {device} has no bf16; use fp32")
+            raise InputError(f"train.precision=bf16: the GPU {device} has no bf16; use fp16")
         return cls(chosen, precision)
 
     def __str__(self) -> str:
@@ -49,7 +53,7 @@ class Hardware:
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":
             return nullcontext()
-        return torch.autocast(self.device.type, torch.bfloat16)
+        return torch.autocast(self.device.type, _HALVES[self.precision])
 
     def stage(self, inputs: T) -> T:
         """Pin host tensors, so that sending them to a GPU does not wait for the GPU."""
@@ -93,13 +97,14 @@ class Hardware:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(largest_bytes: int = 2**25) -> None:
     """Have glibc reuse freed tensors, instead of returning them and faulting them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(mmap_threshold, 2**25)
-        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, largest_bytes)
+        libc.mallopt(trim_threshold, 32 * largest_bytes)
+        libc.malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -107,7 +112,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     signs = ("can't allocate memory", "not enough memory", "std::bad_alloc", "out of memory")
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    if isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
 def _each_tensor(item: T, change: Any) -> T:

@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 
 class _Stderr(logging.Handler):
@@ -19,6 +19,17 @@ log = logging.getLogger("seqmill")
 log.addHandler(_Stderr())
 log.setLevel(logging.INFO)
 log.propagate = False
+
+
+@contextmanager
+def quiet(wanted: bool = True) -> Iterator[None]:
+    """Say nothing meanwhile."""
+    level = log.level
+    log.setLevel(logging.ERROR if wanted else level)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def counted(number: int, noun: str) -> str:

@@ -11,6 +11,9 @@ import torch
 from seqmill.decode.output import Hypothesis, Search, best_text
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware, keep_freed_memory
+from seqmill.parallel.data import Data
+from seqmill.parallel.group import Group
+from seqmill.parallel.strategy import Kit
 from seqmill.recipe import sources
 from seqmill.recipe.parse import known_settings, parse
 from seqmill.tasks.folder import ModelFolder, build_model
@@ -25,7 +28,8 @@ _EVALUATION_KEYS = (
     "data.valid.",
     "data.encoding",
     "data.columns.",
-    "valid.",
+    "valid.beam",
+    "valid.max_examples",
     "train.micro_tokens",
 )
 
@@ -84,7 +88,8 @@ class Model:
             )
         examples = self._task.validation(recipe)
         micro_tokens = recipe.train.micro_tokens or _EVALUATION_TOKENS
-        return validate(self._task, self._module, examples, recipe, self._hardware, micro_tokens)
+        alone = Data(Kit(self._task, self._module, self._hardware, Group(), recipe.parallel))
+        return validate(alone, examples, recipe, micro_tokens)
 
     def _stream(
         self, blocks: Iterable[Sequence[str]], search: Search

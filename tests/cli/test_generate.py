@@ -1,7 +1,10 @@
 import json
+import os
 import re
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from support import COMMAND, number_pairs, rows, snapshot, write_lines, write_pairs
@@ -103,3 +106,14 @@ def test_evaluate_on_other_data_agrees_with_generate(trained, files, cli):
 def test_evaluate_refuses_what_it_cannot_use(trained, cli, folder, word, message):
     result = cli("evaluate", f"{trained['out']}/{folder}", word)
     assert result.status == 2 and message in result.err
+
+
+@pytest.mark.parametrize("parent", [None, "/dev/shm"])
+def test_an_output_file_is_replaced_and_keeps_its_permissions(trained, cli, tmp_path, parent):
+    if parent and not os.access(parent, os.W_OK):
+        pytest.skip(f"needs {parent}")
+    source = write_lines(tmp_path / "in", ["one", "two"])
+    with tempfile.NamedTemporaryFile(dir=parent) as file:
+        output = write_lines(Path(file.name), ["old"])
+        assert cli("generate", trained["out"], "--input", source, "--output", output).status == 0
+        assert len(output.read_text().splitlines()) == 2 and output.stat().st_mode & 0o777 == 0o600

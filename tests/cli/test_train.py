@@ -94,7 +94,13 @@ def test_bad_input_gives_one_message_and_changes_nothing(recipe, tmp_path, cli, 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({}, "model.width would be 16, but .* have 64"), ({"tokenizer.vocab_size": 300}, "its own")],
+    [
+        ({}, "model.width would be 16, but .* have 64"),
+        (
+            {"model.width": 64, "model.heads": 4, "model.ffn": 128, "tokenizer.vocab_size": 300},
+            "its own",
+        ),
+    ],
 )
 def test_a_start_from_weights_that_do_not_fit_is_refused(recipe, trained, cli, change, message):
     result = cli("train", *words(recipe | change), f"model.init={trained['out']}")

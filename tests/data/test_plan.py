@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqmill.data.plan import Plan, split
+from seqmill.data.plan import Plan, deal, split
 from seqmill.recipe.schema import TrainSection
 
 SIZES = np.random.default_rng(0).integers(1, 30, 1000)
@@ -107,3 +107,12 @@ def test_splitting_keeps_every_example_and_the_limit(limit):
 
 def test_splitting_leaves_no_sliver():
     assert [len(piece) for piece in split(np.arange(101), np.full(101, 10), 1000)] == [51, 50]
+
+
+@given(st.integers(1, 300), st.integers(1, 8), st.integers(1, 500), st.integers(1, 6))
+def test_dealing_gives_each_example_once_and_the_shares_like_costs(count, shares, limit, least):
+    hands = deal(np.arange(count), SIZES, shares, limit, least)
+    assert len(hands) == shares
+    assert sorted(flat(flat(hands))) == list(range(count))
+    totals = [SIZES[flat(hand)].sum() if hand else 0 for hand in hands]
+    assert max(totals) - min(totals) <= SIZES.max()

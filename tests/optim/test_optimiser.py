@@ -4,8 +4,9 @@ import pytest
 import torch
 from support import random_transformer, relative_error
 
-from seqmill.optim.muon import Muon, orthogonalise
-from seqmill.optim.optimiser import Optimiser
+from seqmill.optim.muon import Muon, Shards, orthogonalise
+from seqmill.optim.optimiser import Optimiser, trained_parameters
+from seqmill.parallel.group import Group
 from seqmill.recipe.schema import OptimSection
 
 SHAPES = [(12, 12), (36, 12), (12, 36), (12, 12)]
@@ -15,14 +16,13 @@ def test_muon_follows_torchs_to_its_bf16_rounding():
     torch.manual_seed(0)
     start = [torch.randn(shape) for shape in SHAPES]
     ours, theirs = copy.deepcopy(start), copy.deepcopy(start)
-    muon = Muon(ours, momentum=0.9, weight_decay=0.1)
-    muon.param_groups[0]["lr"] = 0.01
+    muon = Muon(dict(zip("abcd", ours, strict=True)), 0.9, 0.1, Group(), Shards())
     reference = torch.optim.Muon(theirs, 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         for first, second in zip(ours, theirs, strict=True):
             first.grad = torch.randn_like(first)
             second.grad = first.grad.clone()
-        muon.step()
+        muon.step(0.01)
         reference.step()
     for before, first, second in zip(start, ours, theirs, strict=True):
         assert relative_error(first - before, second - before) < 0.04
@@ -45,7 +45,9 @@ def test_matrices_decay_and_norms_and_biases_do_not(name):
     before = copy.deepcopy(model.state_dict())
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    optimiser = Optimiser(model, OptimSection(name=name, weight_decay=0.5))
+    optimiser = Optimiser(
+        model, trained_parameters(model), OptimSection(name=name, weight_decay=0.5), Group()
+    )
     optimiser.step(0.1)
     for key, value in model.state_dict().items():
         exempt = "norm" in key or key.endswith("bias")

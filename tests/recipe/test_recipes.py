@@ -1,5 +1,6 @@
 import pytest
 
+import seqmill
 from seqmill import InputError
 from seqmill.recipe.parse import parse
 from seqmill.recipe.sources import from_file, from_mapping, from_words, merged, to_yaml
@@ -84,3 +85,12 @@ def test_a_bad_setting_is_named(word, message):
 def test_a_bad_file_is_named(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [("data.dev.source", "data.valid.source"), ("optim.learning_rate", "optim.lr")],
+)
+def test_other_trainers_words_lead_to_the_key_of_that_meaning(recipe, key, meant):
+    with pytest.raises(InputError, match=f"did you mean {meant}"):
+        seqmill.train(recipe, {key: "1"})

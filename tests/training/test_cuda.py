@@ -1,41 +1,41 @@
 import pytest
 import torch
-from support import gradient, job_for, relative_error, rows
+from support import first_gradient, job_for, relative_error, rows, run_command, words
 
 import seqmill
 from seqmill.nn.packed import has_varlen_kernel
-from seqmill.training.feed import Feed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 SHAPE = {"model.width": 64, "optim.name": "adamw", "train.micro_tokens": 40}
 
 
-def first_work(recipe, device, precision):
-    job = job_for(recipe | SHAPE | {"train.device": device, "train.precision": precision})
-    return job.strategy, Feed(job.train, job.plan, 1, job.hardware).get(0, 40)
-
-
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("auto", 0.05)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 1e-4), ("auto", 0.05), ("fp16", 0.02)]
+)
 def test_the_gradient_is_the_cpus_with_dropout_on(recipe, precision, tolerance):
-    gradients = []
-    for strategy, work in (
-        first_work(recipe, "cpu", "fp32"),
-        first_work(recipe, "cuda", precision),
-    ):
-        strategy.backward(work.batches, work.counts)
-        gradients.append(gradient(strategy.whole_model()).cpu())
-    assert relative_error(gradients[1], gradients[0]) < tolerance
+    _, expected = first_gradient(recipe | SHAPE)
+    _, found = first_gradient(
+        recipe | SHAPE | {"train.device": "cuda", "train.precision": precision}
+    )
+    assert relative_error(found, expected) < tolerance
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_every_layout_that_fits_the_gpus_verifies(recipe):
+    result = run_command("verify", *words(recipe | SHAPE | {"train.device": "cuda"}))
+    assert result.returncode == 0, result.stderr
 
 
 def test_micro_batches_use_the_varlen_kernel_and_never_wait_for_the_device(recipe):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs FlashAttention")
     assert has_varlen_kernel(torch.zeros(1, 32, dtype=torch.bfloat16, device="cuda"))
-    strategy, work = first_work(recipe, "cuda", "bf16")
-    strategy.backward(work.batches, work.counts)  # Sends the dropout pool.
+    job = job_for(recipe | SHAPE | {"train.device": "cuda"})
+    strategy, work = job.strategy, job.feed().get(0, 40)
+    strategy.backward(work.batches, work.counts, 1.0)  # Sends the dropout pool.
     torch.cuda.set_sync_debug_mode("error")
     try:
-        strategy.backward(work.batches, work.counts)
+        strategy.backward(work.batches, work.counts, 1.0)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support import (
     COMMAND,
+    ONE_UPDATE,
     assert_close_runs,
     assert_same_run,
     newest_checkpoint,
@@ -23,20 +24,11 @@ from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.training import checkpoints, defaults
 from seqmill.training.run_folder import claim
 
-# The time is up at once, so each command makes one update.
-ONE_UPDATE = {"train.minutes": 1e-9}
-
 
 def advance(recipe, updates):
     for _ in range(updates):
         run = seqmill.train(recipe, ONE_UPDATE)
     return run
-
-
-@pytest.fixture
-def unbroken(recipe, tmp_path):
-    """Runs the recipe, as it then stands, in one go."""
-    return lambda: seqmill.train(recipe, {"out": tmp_path / "unbroken"}).path
 
 
 @pytest.mark.parametrize(
@@ -168,6 +160,52 @@ def test_the_stored_recipe_resumes_the_run_and_repeats_it(recipe, unbroken, tmp_
     resumed = seqmill.train(stored, {"train.minutes": None})
     assert_same_run(resumed.path, unbroken())
     assert_same_run(resumed.path, again.path)
+
+
+def test_the_stored_recipe_follows_a_moved_run_and_leaves_the_first_command_good(
+    recipe, unbroken, tmp_path
+):
+    moved = advance(recipe, 2).path.rename(tmp_path / "moved")
+    assert seqmill.train(moved / "recipe.yaml").step == 3 and not (tmp_path / "run").exists()
+    assert_same_run(seqmill.train(recipe, {"out": moved}).path, unbroken())
+
+
+def test_a_lost_best_model_is_not_replaced_by_a_worse_one(recipe, tmp_path, capsys):
+    recipe |= write_pairs(tmp_path, "valid", [("one two", "QXZ KJY")])
+    recipe |= {"valid.every": 10, "valid.metric": "loss", "train.steps": 60}
+    run = seqmill.train(recipe)
+    assert run.metrics["loss"] < rows(run.path, "valid")[-1]["loss"]
+    shutil.rmtree(run.path / "model")
+    seqmill.train(recipe)
+    assert "is gone" in capsys.readouterr().err and not (run.path / "model").exists()
+
+
+def test_lengthening_a_run_does_not_move_its_early_stop(recipe, unbroken, tmp_path):
+    recipe |= write_pairs(tmp_path, "valid", [("one two", "QXZ KJY")])
+    recipe |= {"optim.schedule": "inverse_sqrt", "optim.warmup": 1, "valid.metric": "loss"}
+    recipe |= {"valid.every": 5, "valid.patience": 1, "train.steps": 200}
+    end = rows(unbroken())[-1]["step"]
+    assert seqmill.train(recipe, {"train.steps": end - 1}).finished
+    assert seqmill.train(recipe).step == end < 200
+
+
+def test_the_advice_to_start_from_the_old_weights_works(recipe, tmp_path):
+    old = seqmill.train(recipe).path
+    again = {"out": tmp_path / "new", "model.init": old, "optim.lr": 0.001}
+    assert seqmill.train(old / "recipe.yaml", again).finished
+    with pytest.raises(InputError, match="brings its own tokenizer"):
+        seqmill.train(recipe, again | {"out": tmp_path / "other", "tokenizer.vocab_size": 261})
+
+
+def test_a_refused_run_can_be_corrected_though_its_cache_is_in_out(recipe, tmp_path, capsys):
+    recipe["data.cache"] = tmp_path / "run/tokens"
+    with pytest.raises(InputError, match="there is no file"):
+        seqmill.train(recipe, {"data.train.source": "misspelt"})
+    advance(recipe, 1)
+    for file in recipe["data.cache"].glob("tokenizer-*"):
+        file.write_text("{")
+    assert seqmill.train(recipe, {"out": tmp_path / "second"}).finished
+    assert "is damaged, and will be rebuilt" in capsys.readouterr().err
 
 
 def test_new_defaults_do_not_disturb_a_run(recipe, unbroken, monkeypatch):

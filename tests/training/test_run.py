@@ -51,7 +51,7 @@ def test_perplexity_is_that_of_the_unsmoothed_loss(recipe):
     run = seqmill.train(recipe, {"loss.smoothing": 0.3})
     job = job_for(recipe | {"model.init": run.path, "loss.smoothing": 0})
     batch = job.valid.batch(torch.arange(7).numpy(), None)
-    plain = job.task.losses(job.strategy.whole_model(), batch.inputs)["loss"].item()
+    plain = job.task.losses(job.model, batch.inputs)["loss"].item()
     assert run.metrics["perplexity"] == pytest.approx(math.exp(plain / batch.counts["loss"]), 1e-5)
     assert run.metrics["loss"] != pytest.approx(run.metrics["nll"])
 

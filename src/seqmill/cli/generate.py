@@ -1,6 +1,7 @@
 """The files and streams of `seqmill generate`."""
 
 import io
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from seqmill.model import Model
 from seqmill.text import check_encoding, read_blocks, read_lines, stream_blocks
 
 _OPTION = "--encoding"
+_DESCRIPTORS = [Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")]
 
 
 class Lines:
@@ -81,11 +83,13 @@ def _opened(output: Path | None, inputs: list[Path | None]) -> Iterator[BinaryIO
     if output.is_file() and any(path is not None and output.samefile(path) for path in inputs):
         raise InputError(f"--output {output} is also an input; name another file")
     # /dev/stdout may lead to a regular file, which the shell has open and must not be replaced.
-    direct = output.is_relative_to("/dev") or (output.exists() and not output.is_file())
+    direct = output.parent in _DESCRIPTORS or (output.exists() and not output.is_file())
     with ExitStack() as stack:
         try:
             target = output if direct else stack.enter_context(staged(output.resolve()))
             file = stack.enter_context(target.open("ab"))
+            if not direct and output.exists():
+                shutil.copymode(output, target)
         except OSError as error:
             raise InputError(f"cannot write {output}: {error.strerror}") from error
         yield file

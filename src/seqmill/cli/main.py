@@ -25,6 +25,10 @@ app = typer.Typer(
 ModelPath = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run folder, model folder or checkpoint.")
 ]
+RecipeWords = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE ...]", help="Later settings win."),
+]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 OutsideTask = Annotated[
     str | None, typer.Option(help="module:Class, for a model whose task is not installed.")
@@ -55,12 +59,7 @@ def demo(out: Annotated[Path, typer.Option(help="Its folder.")] = Path("runs/dem
 
 
 @app.command()
-def train(
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE ...]", help="Later settings win."),
-    ] = None,
-) -> None:
+def train(words: RecipeWords = None) -> None:
     """Train a model. The same command again resumes it.
 
     \b
@@ -68,12 +67,33 @@ def train(
         data.train.source=train.en data.train.target=train.de \\
         data.valid.source=val.en data.valid.target=val.de
     """
+    recipe, overrides = _recipe_and_overrides(words)
+    seqmill.train(recipe, overrides)
+
+
+@app.command()
+def verify(
+    words: RecipeWords = None,
+    updates: Annotated[int, typer.Option(min=1, help="How many updates to compare.")] = 3,
+) -> None:
+    """Show that a recipe gives the same run on other layouts and through a kill.
+
+    Nothing is written to the recipe's `out`. Exits with 1 if a difference is too large.
+    """
+    from seqmill.training.request import gather
+    from seqmill.training.verify import table, verify
+
+    findings = verify(gather(*_recipe_and_overrides(words)), updates)
+    print(table(findings))
+    raise typer.Exit(0 if all(finding.passed for finding in findings) else 1)
+
+
+def _recipe_and_overrides(words: list[str] | None) -> tuple[str | None, dict[str, str | None]]:
     from seqmill.recipe.sources import from_words, is_setting
 
     words = list(words or [])
     recipe = words.pop(0) if words and not is_setting(words[0]) else None
-    overrides = from_words(words)
-    seqmill.train(recipe, overrides)
+    return recipe, from_words(words)
 
 
 @app.command()
@@ -105,7 +125,7 @@ def evaluate(
     model: ModelPath,
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE ...]", help="data.valid and valid.* keys."),
+        typer.Argument(metavar="[KEY=VALUE ...]", help="data.valid, valid.beam and the like."),
     ] = None,
     device: Device = "auto",
     task: OutsideTask = None,

@@ -122,13 +122,27 @@ def cut(sizes: NDArray[np.integer], max_tokens: int | None, max_examples: int | 
     return bounds
 
 
-def split(ids: Ids, costs: NDArray[np.integer], max_tokens: int) -> list[Ids]:
+def deal(
+    ids: Ids, costs: NDArray[np.integer], shares: int, max_tokens: int, least: int
+) -> list[list[Ids]]:
+    """Each share's micro-batches: about `least` or more, if it has that many examples.
+
+    Dealing there and back, from the costliest example down, gives the shares like costs.
+    """
+    ids = ids[np.argsort(-costs[ids], kind="stable")]
+    turn = np.arange(len(ids)) % (2 * shares)
+    owners = np.minimum(turn, 2 * shares - 1 - turn)
+    hands = [ids[owners == share] for share in range(shares)]
+    return [split(hand, costs, max_tokens, least) for hand in hands]
+
+
+def split(ids: Ids, costs: NDArray[np.integer], max_tokens: int, least: int = 1) -> list[Ids]:
     """Sort examples by cost and part them into few micro-batches, of even size."""
     ids = ids[np.argsort(costs[ids], kind="stable")]
     sizes = costs[ids]
     bounds = cut(sizes, max_tokens, None)
-    if len(bounds) > 2:
-        even = int(sizes.sum()) // (len(bounds) - 1) + int(sizes[-1])
+    if len(ids) and (count := max(len(bounds) - 1, least)) > 1:
+        even = int(sizes.sum()) // count + int(sizes[-1])
         if even < max_tokens:
             bounds = cut(sizes, even, None)
     return [part for a, b in pairwise(bounds) for part in _alike(ids[a:b], costs, max_tokens)]

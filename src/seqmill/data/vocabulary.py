@@ -6,6 +6,7 @@ from pathlib import Path
 
 from seqmill.data.corpus import Corpus
 from seqmill.data.tokenizer import Tokenizer, learn_tokenizer, load_tokenizer
+from seqmill.errors import InputError
 from seqmill.files import fingerprint, staged
 from seqmill.messages import log
 from seqmill.recipe.schema import TokenizerSection
@@ -19,7 +20,10 @@ def obtain_tokenizer(section: TokenizerSection, corpus: Corpus, cache: Path) -> 
         return load_tokenizer(Path(section.path).expanduser())
     path = cache / f"tokenizer-{fingerprint(_METHOD, corpus.fingerprint, section.vocab_size)}.json"
     if path.is_file():
-        return load_tokenizer(path)
+        try:
+            return load_tokenizer(path)
+        except InputError:
+            log.warning("%s is damaged, and will be rebuilt", path)
     characters = sum(len(cell) for row in corpus for cell in row.cells)
     size = section.vocab_size or default_size(characters)
     log.info("Learning a vocabulary of up to %s pieces", f"{size:,}")
@@ -28,6 +32,18 @@ def obtain_tokenizer(section: TokenizerSection, corpus: Corpus, cache: Path) -> 
     with staged(path) as draft:
         draft.write_bytes(tokenizer.content)
     return tokenizer
+
+
+def check_agrees(section: TokenizerSection, inherited: Tokenizer) -> None:
+    """Refuse tokenizer keys that ask for another than the one that `model.init` brings."""
+    path = section.path and Path(section.path).expanduser()
+    if path and path.exists() and load_tokenizer(path).fingerprint != inherited.fingerprint:
+        raise InputError("model.init brings its own tokenizer; leave out tokenizer.path")
+    if section.vocab_size is not None and section.vocab_size < inherited.size:
+        raise InputError(
+            f"model.init brings its own tokenizer, of {inherited.size:,} pieces; "
+            "leave out tokenizer.vocab_size"
+        )
 
 
 def default_size(characters: int) -> int:

@@ -70,11 +70,14 @@ class Stack(nn.Module):
         pre_norm = config.norm_place == "pre"
         self.norm = make_norm(config.norm, config.width) if pre_norm else nn.Identity()
 
-    def forward(self, vectors: Tensor, scope: Scope) -> Tensor:
+    def embed(self, vectors: Tensor, scope: Scope) -> Tensor:
         x = vectors * self.scale
         if self.positions is not None:
             x = x + self.positions(scope.positions)
-        x = self.dropout(x, scope.noise)
+        return self.dropout(x, scope.noise)
+
+    def forward(self, vectors: Tensor, scope: Scope) -> Tensor:
+        x = self.embed(vectors, scope)
         for block in self.blocks:
             x = block(x, scope)
         return self.norm(x)
@@ -114,9 +117,13 @@ class Transformer(nn.Module):
         name_sites(self)
 
     @property
+    def projection(self) -> nn.Embedding:
+        return self.embedding if self.config.tie_output else self.output
+
+    @property
     def output_weight(self) -> Tensor:
         """`[vocabulary, width]`: final states times its transpose are the logits."""
-        return (self.embedding if self.config.tie_output else self.output).weight
+        return self.projection.weight
 
     def encode(self, tokens: Tensor, layout: Layout) -> Memory:
         return Memory(self.encoder(self.embedding(tokens), Packed(layout)), layout)

@@ -1,11 +1,12 @@
 """Muon (Jordan et al. 2024): momentum, orthogonalised, for the matrices inside blocks.
 
 `torch.optim.Muon` iterates in bf16, which is some 40 times slower on a CPU without it, and
-magnifies rounding differences between hardware layouts. This one iterates in fp32.
+magnifies rounding differences between hardware layouts. This one iterates in fp32, on whole
+matrices, and shares the matrices out among processes that would otherwise repeat the work.
 """
 
 from collections import defaultdict
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +16,32 @@ _ITERATIONS = 5
 # Matrices of one shape are iterated together, up to this many elements at a time.
 _CPU_STACK = 2**20
 _ACCELERATOR_STACK = 2**26
+_MOST_STACKS_HELD = 8
+
+
+class Team(Protocol):
+    """The processes that make one and the same update."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def broadcast(self, tensor: Tensor, source: int) -> Tensor: ...
+
+
+class Shards:
+    """How the tensors that an optimiser holds relate to whole parameters. Here, they are whole."""
+
+    def shape(self, name: str, part: Tensor) -> tuple[int, ...]:
+        return tuple(part.shape)
+
+    def whole(self, name: str, part: Tensor) -> Tensor:
+        return part
+
+    def part(self, whole: Tensor) -> Tensor:
+        return whole
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -28,33 +55,41 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x.mT if tall else x
 
 
-class Muon(torch.optim.Optimizer):
+class Muon:
     """Its updates are scaled to the size of AdamW's, so that the two can share a rate."""
 
-    def __init__(self, matrices: list[Any], momentum: float, weight_decay: float) -> None:
-        super().__init__(matrices, {"lr": 0.0, "momentum": momentum, "weight_decay": weight_decay})
+    def __init__(
+        self, matrices: dict[str, Tensor], momentum: float, decay: float, team: Team, shards: Shards
+    ) -> None:
+        self._matrices, self._beta, self._decay = matrices, momentum, decay
+        self._team, self._shards = team, shards
+        self.momenta = {name: torch.zeros_like(matrix) for name, matrix in matrices.items()}
+        by_shape = defaultdict(list)
+        for name, matrix in matrices.items():
+            by_shape[shards.shape(name, matrix)].append(name)
+        self._stacks: list[list[str]] = []
+        for (rows, columns), names in sorted(by_shape.items(), key=lambda item: sorted(item[0])):
+            budget = _CPU_STACK if matrices[names[0]].is_cpu else _ACCELERATOR_STACK
+            count = -(-len(names) // max(1, budget // (rows * columns)))
+            count = min(len(names), count + -count % team.size)  # An even share for each process.
+            self._stacks += [names[start::count] for start in range(count)]
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            by_shape = defaultdict(list)
-            for weight in group["params"]:
-                by_shape[weight.shape].append(weight)
-            for shape, weights in by_shape.items():
-                budget = _CPU_STACK if weights[0].is_cpu else _ACCELERATOR_STACK
-                count = max(1, budget // shape.numel())
-                for start in range(0, len(weights), count):
-                    self._update(weights[start : start + count], group)
+    def step(self, rate: float) -> None:
+        at_once = min(self._team.size, _MOST_STACKS_HELD)
+        for start in range(0, len(self._stacks), at_once):
+            stacks = self._stacks[start : start + at_once]
+            updates = [torch.stack([self._direction(name) for name in names]) for names in stacks]
+            if self._team.rank < len(updates):
+                updates[self._team.rank] = orthogonalise(updates[self._team.rank]).contiguous()
+            for worker, (names, update) in enumerate(zip(stacks, updates, strict=True)):
+                size = rate * 0.2 * max(update.shape[1:]) ** 0.5
+                for name, whole in zip(names, self._team.broadcast(update, worker), strict=True):
+                    matrix = self._matrices[name].mul_(1 - rate * self._decay)
+                    matrix.add_(self._shards.part(whole), alpha=-size)
 
-    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
-        lr, momentum = group["lr"], group["momentum"]
-        directions = weights[0].new_empty(len(weights), *weights[0].shape)
-        for weight, direction in zip(weights, directions, strict=True):
-            state = self.state[weight]
-            if not state:
-                state["momentum"] = torch.zeros_like(weight)
-            state["momentum"].lerp_(weight.grad, 1 - momentum)
-            torch.lerp(weight.grad, state["momentum"], momentum, out=direction)
-        size = lr * 0.2 * max(weights[0].shape) ** 0.5
-        for weight, update in zip(weights, orthogonalise(directions), strict=True):
-            weight.mul_(1 - lr * group["weight_decay"]).add_(update, alpha=-size)
+    def _direction(self, name: str) -> Tensor:
+        grad = self._matrices[name].grad
+        assert grad is not None
+        momentum = self.momenta[name].lerp_(grad, 1 - self._beta)
+        return self._shards.whole(name, grad.lerp(momentum, self._beta))

@@ -1,53 +1,74 @@
-"""The optimiser of a whole model, with state that is named after its parameters."""
+"""The optimiser of this process's share of the parameters, with state named after them."""
 
 import torch
 from torch import Tensor, nn
 
-from seqmill.optim.muon import Muon
+from seqmill.optim.muon import Muon, Shards, Team
 from seqmill.recipe.schema import OptimSection
 
 
+def trained_parameters(model: nn.Module) -> dict[str, Tensor]:
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+
 class Optimiser:
-    def __init__(self, model: nn.Module, section: OptimSection) -> None:
-        self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        remaining = list(self._named.values())
-        self._parts: list[torch.optim.Optimizer] = []
-        if section.name == "muon" and (hidden := _hidden_matrices(model)):
-            matrices = [p for p in remaining if p in hidden]
-            remaining = [p for p in remaining if p not in hidden]
-            self._parts.append(Muon(matrices, section.momentum, section.weight_decay))
+    """`held` are the tensors to update, by their names in `model`. Each needs a `.grad`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        held: dict[str, Tensor],
+        section: OptimSection,
+        team: Team,
+        shards: Shards | None = None,
+    ) -> None:
+        self._held, self._shards = held, shards or Shards()
+        hidden = _hidden_matrices(model) if section.name == "muon" else set()
+        matrices = {name: value for name, value in held.items() if name in hidden}
+        self._muon = Muon(matrices, section.momentum, section.weight_decay, team, self._shards)
+        rest = [value for name, value in held.items() if name not in hidden]
         groups = [
-            {"params": [p for p in remaining if p.ndim > 1], "weight_decay": section.weight_decay},
-            {"params": [p for p in remaining if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": [p for p in rest if p.ndim > 1], "weight_decay": section.weight_decay},
+            {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},
         ]
         betas = (section.beta1, section.beta2)
-        self._parts.append(torch.optim.AdamW(groups, 0.0, betas, section.eps, fused=True))
+        self._adamw = torch.optim.AdamW(groups, 0.0, betas, section.eps, fused=True)
 
-    def step(self, rate: float) -> None:
-        for part in self._parts:
-            for group in part.param_groups:
-                group["lr"] = rate
-            part.step()
+    def step(self, rate: float, scale: float = 1.0) -> None:
+        """Apply the gradients, multiplied by `scale`."""
+        grads = [value.grad for value in self._held.values() if value.grad is not None]
+        if scale != 1 and grads:
+            torch._foreach_mul_(grads, scale)
+        self._muon.step(rate)
+        for group in self._adamw.param_groups:
+            group["lr"] = rate
+        self._adamw.step()
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor of state, as `parameter name/state name`."""
-        return {
+        return {f"{name}/momentum": value for name, value in self._muon.momenta.items()} | {
             f"{name}/{key}": value
-            for name, parameter in self._named.items()
-            for part in self._parts
-            for key, value in part.state.get(parameter, {}).items()
+            for name, parameter in self._held.items()
+            for key, value in self._adamw.state.get(parameter, {}).items()
         }
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        owners = {p: part for part in self._parts for g in part.param_groups for p in g["params"]}
-        for full_name, value in state.items():
+        """Take this optimiser's share of a whole model's state."""
+        for full_name, whole in state.items():
             name, _, key = full_name.rpartition("/")
-            parameter = self._named[name]
-            owners[parameter].state[parameter][key] = value.to(parameter.device, copy=True)
+            if name not in self._held:
+                continue
+            value = self._shards.part(whole) if whole.ndim else whole
+            if name in self._muon.momenta:
+                self._muon.momenta[name].copy_(value)
+            else:
+                parameter = self._held[name]
+                self._adamw.state[parameter][key] = value.to(parameter.device, copy=True)
 
 
-def _hidden_matrices(model: nn.Module) -> set[Tensor]:
+def _hidden_matrices(model: nn.Module) -> set[str]:
     """The weights of linear layers, less any that is also an embedding."""
     modules = list(model.modules())
-    linear = {m.weight for m in modules if isinstance(m, nn.Linear) and m.weight.requires_grad}
-    return linear - {m.weight for m in modules if isinstance(m, nn.Embedding)}
+    linear = {m.weight for m in modules if isinstance(m, nn.Linear)}
+    hidden = linear - {m.weight for m in modules if isinstance(m, nn.Embedding)}
+    return {name for name, parameter in model.named_parameters() if parameter in hidden}

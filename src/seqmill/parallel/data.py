@@ -1,60 +1,38 @@
-"""The `data` strategy: a whole copy of the model, with all its gradients in one buffer."""
+"""The `data` strategy: every process has the whole model, and their gradients are summed."""
 
-from collections.abc import Mapping, Sequence
+from torch import Tensor
 
-import torch
-from torch import Tensor, nn
-
-from seqmill.hardware import Hardware
-from seqmill.optim.optimiser import Optimiser
+from seqmill.optim.optimiser import Optimiser, trained_parameters
+from seqmill.parallel.gradients import GradientBuffer, norm_of
+from seqmill.parallel.group import Group
+from seqmill.parallel.strategy import Kit, Strategy
 from seqmill.recipe.schema import OptimSection
-from seqmill.tasks.base import Batch, Task
+from seqmill.tensors import Tensors, Whole
 
 
-class Replica:
-    """A `Strategy`. A parameter that a batch does not use has a gradient of zero."""
+class Data(Strategy):
+    def __init__(self, kit: Kit) -> None:
+        super().__init__(kit)
+        self._model.to(kit.hardware.device)
+        self._trained = trained_parameters(self._model)
+        self._peers: Group = kit.group  # The processes that make the same update as this one.
 
-    def __init__(
-        self, task: Task, model: nn.Module, optim: OptimSection, hardware: Hardware
-    ) -> None:
-        self._task, self._hardware = task, hardware
-        self._model = model.to(hardware.device)
-        trained = [p for p in model.parameters() if p.requires_grad]
-        sizes = [p.numel() for p in trained]
-        self._buffer = torch.zeros(sum(sizes), device=hardware.device)
-        self._grads = list(self._buffer.split(sizes))
-        for parameter, grad in zip(trained, self._grads, strict=True):
-            parameter.grad = grad.view_as(parameter)
-        self._optimiser = Optimiser(model, optim)
+    def prepare(self, section: OptimSection) -> None:
+        self._buffer = GradientBuffer(list(self._trained.values()))
+        self._optimiser = Optimiser(self._model, self._trained, section, self._peers)
 
-    def backward(self, batches: Sequence[Batch], counts: Mapping[str, int]) -> dict[str, Tensor]:
-        if not self._model.training:
-            self._model.train()
-        self._buffer.zero_()
-        weights = {name: w / max(1, counts[name]) for name, w in self._task.objective.items()}
-        totals: dict[str, Tensor] = {}
-        for batch in batches:
-            with self._hardware.autocast():
-                sums = self._task.losses(self._model, self._hardware.send(batch.inputs))
-            terms = [sums[name] * weight for name, weight in weights.items()]
-            torch.autograd.backward(sum(terms[1:], terms[0]))
-            for name, value in sums.items():
-                totals[name] = value.detach().float() + totals.get(name, 0)
-        return totals
+    def reduce(self) -> Tensor:
+        self._peers.sum(self._buffer.flat)
+        return norm_of([self._buffer.slice_for(self._peers.rank, self._peers.size)])
 
-    def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm(self._grads)
+    def weights(self) -> Tensors:
+        return {name: Whole.of(value) for name, value in self._model.state_dict().items()}
 
-    def step(self, rate: float, scale: float) -> None:
-        if scale != 1:
-            self._buffer.mul_(scale)
-        self._optimiser.step(rate)
+    def gradients(self) -> Tensors:
+        return {name: Whole.of(p.grad) for name, p in self._trained.items() if p.grad is not None}
 
-    def whole_model(self) -> nn.Module:
-        return self._model
+    def optimiser_state(self) -> Tensors:
+        return {name: Whole.of(value) for name, value in self._optimiser.state().items()}
 
-    def optimiser_state(self) -> dict[str, Tensor]:
-        return self._optimiser.state()
-
-    def restore_optimiser(self, state: dict[str, Tensor]) -> None:
-        self._optimiser.restore(state)
+    def _zero_gradients(self) -> None:
+        self._buffer.flat.zero_()

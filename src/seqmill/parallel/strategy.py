@@ -1,29 +1,183 @@
-"""What the loop asks of a strategy."""
+"""What the loop asks of a strategy, and what all strategies share."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from seqmill.tasks.base import Batch
+from seqmill.data.plan import deal
+from seqmill.data.sequences import Ids
+from seqmill.hardware import Hardware
+from seqmill.optim.optimiser import Optimiser
+from seqmill.parallel.group import Group
+from seqmill.recipe.schema import OptimSection, ParallelSection
+from seqmill.tasks.base import Batch, Task
+from seqmill.tasks.folder import build_model
+from seqmill.tensors import Tensors, Whole
+
+Sums = dict[str, Tensor]
+Weights = Mapping[str, float]  # What each of a task's sums is multiplied by in the objective.
 
 
-class Strategy(Protocol):
-    def backward(self, batches: Sequence[Batch], counts: Mapping[str, int]) -> dict[str, Tensor]:
-        """Set the gradient to that of the task's objective, and give the task's sums.
+@dataclass(frozen=True)
+class Kit:
+    """What a strategy is made from."""
+
+    task: Task
+    model: nn.Module  # Whole, on the CPU, and the same in every process.
+    hardware: Hardware
+    group: Group
+    section: ParallelSection
+    sample: Callable[[], Batch] | None = None  # A typical micro-batch, for measuring.
+
+
+class Strategy(ABC):
+    """How the processes of a group share a model and the work on it.
+
+    Unless it says otherwise, a method is collective. State crosses this interface as whole tensors
+    named after the model's parameters, so a checkpoint does not depend on who wrote it.
+    """
+
+    # Whether the model is divided, so that its passes involve other processes. None can then redo
+    # a pass alone, and all must make equally many.
+    divides_model: ClassVar[bool] = False
+    split: list[int] | None = None  # The parts in each pipeline stage.
+    _optimiser: Optimiser
+
+    def __init__(self, kit: Kit) -> None:
+        self.task, self.hardware, self.group = kit.task, kit.hardware, kit.group
+        self._model = kit.model
+        # Which share of each batch is this process's, and whether it is the one to report on it.
+        self._share, self._shares, self.reports = kit.group.rank, kit.group.size, True
+        self._least_passes = 1
+
+    @abstractmethod
+    def prepare(self, section: OptimSection) -> None:
+        """Make room for gradients, and an optimiser. Evaluation needs neither."""
+
+    def deal(self, ids: Ids, costs: NDArray[np.integer], micro_tokens: int) -> list[Ids]:
+        """This process's micro-batches, of which some may be empty. Not collective."""
+        shares = deal(ids, costs, self._shares, micro_tokens, self._least_passes)
+        own = shares[self._share]
+        if self.divides_model:
+            own += [ids[:0]] * (max(self._least_passes, *map(len, shares)) - len(own))
+        return own
+
+    def backward(self, batches: Sequence[Batch], counts: Mapping[str, int], scale: float) -> Sums:
+        """Set this process's part of `scale` times the objective's gradient, and give its sums.
 
         `counts` are those of the whole update. Nothing here waits for the device.
         """
+        if not self._model.training:
+            self._model.train()
+        self._zero_gradients()
+        objective = self.task.objective
+        return self._run(batches, {n: w * scale / max(1, counts[n]) for n, w in objective.items()})
 
-    def gradient_norm(self) -> Tensor: ...
+    def evaluate(self, batches: Sequence[Batch]) -> Sums:
+        """This process's sums. Only for use inside `evaluation`."""
+        with torch.no_grad():
+            return self._run(batches, None)
 
-    def step(self, rate: float, scale: float) -> None:
-        """Apply the gradient, multiplied by `scale`."""
+    @abstractmethod
+    def reduce(self) -> Tensor:
+        """Combine the processes' gradients. Give the norm of the part that this one answers for."""
 
-    def whole_model(self) -> nn.Module:
-        """The model with all its weights, for decoding and saving."""
+    def norm(self, parts: NDArray[np.float64]) -> float:
+        """The norm to clip by, from every process's result of `reduce`. Not collective."""
+        return math.hypot(*parts)
 
-    def optimiser_state(self) -> dict[str, Tensor]:
-        """Whole tensors by name, whatever the strategy."""
+    def step(self, number: int, rate: float, scale: float) -> None:
+        """Make update `number` with the gradient multiplied by `scale`."""
+        self._optimiser.step(rate, scale)
 
-    def restore_optimiser(self, state: dict[str, Tensor]) -> None: ...
+    @contextmanager
+    def evaluation(self) -> Iterator[nn.Module | None]:
+        """Turn dropout off. If the task decodes, give each process a whole model to do it with.
+
+        Outputs of uneven length would deadlock a divided one.
+        """
+        self._model.eval()
+        if not self.task.decodes:
+            yield None
+        elif not self.divides_model:
+            yield self._model
+        else:
+            self._release_gradients()
+            model = build_model(self.task, seed=0).to(self.hardware.device).eval()
+            state = model.state_dict()
+            for name, tensor in self.weights().items():
+                state[name].copy_(tensor.fetch())
+            yield model
+
+    @abstractmethod
+    def weights(self) -> Tensors: ...
+
+    @abstractmethod
+    def gradients(self) -> Tensors:
+        """As `reduce` left them."""
+
+    @abstractmethod
+    def optimiser_state(self) -> Tensors: ...
+
+    def process_state(self) -> Tensors:
+        """What only the same layout can resume from. Most strategies have none."""
+        return {}
+
+    def restore(self, optimiser: dict[str, Tensor], processes: dict[str, Tensor]) -> None:
+        """Take up `optimiser_state` and `process_state` from a checkpoint. Not collective."""
+        self._optimiser.restore(optimiser)
+
+    @abstractmethod
+    def _zero_gradients(self) -> None: ...
+
+    def _release_gradients(self) -> None:  # noqa: B027
+        """Free their memory until the next `_zero_gradients`."""
+
+    def _losses(self, inputs: object) -> Sums:
+        return self.task.losses(self._model, inputs)
+
+    def _run(self, batches: Sequence[Batch], weights: Weights | None) -> Sums:
+        """Pass each batch forward, and with `weights` backward."""
+        totals: Sums = {}
+        for batch in batches:
+            with self.hardware.autocast():
+                sums = self._losses(self.hardware.send(batch.inputs))
+            loss = account(batch, sums, weights or {}, totals)
+            if weights is not None:
+                torch.autograd.backward(loss)
+        return totals
+
+
+def account(batch: Batch, sums: Sums, weights: Weights, totals: Sums) -> Tensor:
+    """Add a batch's sums to the totals, and give its loss. A filler adds nothing to either."""
+    real = bool(batch.counts)
+    for name in batch.counts:
+        totals[name] = sums[name].detach().float() + totals.get(name, 0)
+    zero = torch.zeros((), device=next(iter(sums.values())).device)
+    return sum((sums[name] * (weight * real) for name, weight in weights.items()), zero)
+
+
+def scattered(held: Mapping[str, Tensor], group: Group, device: torch.device) -> Tensors:
+    """Tensors of which each is whole on some process, from those that this one holds."""
+
+    def fetch(name: str, holder: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if holder == group.rank:
+            return group.broadcast(held[name].detach().to(device).contiguous(), holder)
+        return group.broadcast(torch.empty(shape, dtype=dtype, device=device), holder)
+
+    own = {name: (x.shape, str(x.dtype).removeprefix("torch.")) for name, x in held.items()}
+    tensors = {}
+    for holder, described in reversed(list(enumerate(group.gather(own)))):
+        for name, (shape, dtype) in described.items():
+            kind = (tuple(shape), getattr(torch, dtype))
+            tensors[name] = Whole(*kind, partial(fetch, name, holder, *kind))
+    return dict(sorted(tensors.items()))

@@ -11,6 +11,9 @@ from seqmill.recipe.schema import Section, nest
 from seqmill.recipe.sources import Settings
 
 S = TypeVar("S", bound=Section)
+# Other trainers' words, whose nearest spelling here would mean something else.
+_SYNONYMS = dict.fromkeys(("dev", "val", "validation", "eval", "test"), "valid")
+_SYNONYMS |= {"learning_rate": "lr", "src": "source", "tgt": "target", "optimizer": "optim"}
 
 
 def known_settings(schema: type[Section], settings: Settings) -> Settings:
@@ -52,7 +55,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """`; did you mean X?` for the nearest choice, if any is near."""
     choices = list(choices)
     groups = sorted({choice.rpartition(".")[0] for choice in choices} - {""})
-    last = word.rpartition(".")[2].replace("-", "_").lower()
+    word = ".".join(_SYNONYMS.get(part, part) for part in word.replace("-", "_").lower().split("."))
+    last = word.rpartition(".")[2]
     near = (
         difflib.get_close_matches(word, choices + groups, 1, 0.85)
         or [choice for choice in choices if choice.rpartition(".")[2] == last]

@@ -24,7 +24,7 @@ from seqmill.text import check_encoding
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
 ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt"]
 
 
@@ -135,7 +135,7 @@ class TrainSection(Section):
         None, "Save and stop after this long; the same command goes on.", free=True
     )
     batch_tokens: PositiveInt | None = setting(
-        None, "Most target tokens in an update. Default: from the data."
+        None, "Most target tokens in an update, over all processes. Default: from the data."
     )
     batch_examples: PositiveInt | None = setting(
         None, "Most examples in an update. With `batch_tokens` too, both limits hold."
@@ -152,7 +152,9 @@ class TrainSection(Section):
     )
     clip: NonNegativeFloat = setting(1.0, "Limit on the gradient's norm; 0 turns clipping off.")
     precision: Precision = setting(
-        "auto", "`auto` is `bf16` on a GPU that has it, else `fp32`.", free=True
+        "auto",
+        "`auto` is `bf16` on a CUDA GPU that has it, `fp16` on an older one, else `fp32`.",
+        free=True,
     )
     device: str = setting("auto", "`auto`, `cpu`, `cuda`, `cuda:N` or `mps`.", free=True)
 
@@ -222,6 +224,45 @@ class LogSection(Section):
     tensorboard: bool = setting(True, "Also write TensorBoard events.", free=True)
 
 
+class ParallelSection(Section):
+    processes: PositiveInt = setting(
+        1, "Local processes to start. Ignored under torchrun, mpirun and srun.", free=True
+    )
+    strategy: Literal["data", "sharded", "pipeline", "local_sgd"] = setting(
+        "data", "How the processes share the work.", free=True
+    )
+    stages: PositiveInt | None = setting(
+        None, "Processes in each pipeline. Default: all of them.", free=True
+    )
+    split: list[PositiveInt] | None = setting(
+        None, "The model's parts in each stage, as in `4,5`. Default: by measured cost.", free=True
+    )
+    schedule: Literal["1f1b", "gpipe"] = setting(
+        "1f1b", "The order of a pipeline's passes.", free=True
+    )
+    average_every: PositiveInt = setting(4, "Updates between the averagings of `local_sgd`.")
+    timeout: PositiveFloat = setting(
+        300, "Seconds that a process waits for another before giving it up.", free=True
+    )
+    restarts: NonNegativeInt = setting(
+        3, "Most restarts of local processes in a row, with no new checkpoint between.", free=True
+    )
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _listed(cls, split: Any) -> Any:
+        return split.strip("[]").split(",") if isinstance(split, str) else split
+
+    @model_validator(mode="after")
+    def _one_stage_count(self) -> Self:
+        if self.split is not None and len(self.split) != (self.stages or max(1, len(self.split))):
+            raise ValueError("parallel.split needs one number for each of parallel.stages")
+        return self
+
+    def stage_count(self, processes: int) -> int:
+        return len(self.split) if self.split else self.stages or processes
+
+
 class Recipe(Section):
     task: Name | None = setting(None, "`seq2seq`, an installed task, or `module:Class`.")
     out: Name | None = setting(None, "The run folder.", free=True)
@@ -231,6 +272,7 @@ class Recipe(Section):
     model: ModelSection = ModelSection()
     train: TrainSection = TrainSection()
     optim: OptimSection = OptimSection()
+    parallel: ParallelSection = ParallelSection()
     valid: ValidSection = ValidSection()
     checkpoint: CheckpointSection = CheckpointSection()
     log: LogSection = LogSection()

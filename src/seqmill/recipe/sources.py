@@ -15,6 +15,7 @@ import yaml
 from seqmill.errors import InputError
 
 Settings = dict[str, Any]
+Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 class _Loader(yaml.SafeLoader):

@@ -1,13 +1,13 @@
 """The contract between a task and the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from seqmill.data.sequences import Ids
 from seqmill.data.tokenizer import Tokenizer
@@ -47,6 +47,22 @@ class Examples(ABC):
         return f"example {index + 1}"
 
 
+Carry = tuple[Tensor, ...]
+
+
+class Part(NamedTuple):
+    """One of the consecutive parts of a model, between which a pipeline may be cut."""
+
+    name: str
+    modules: list[nn.Module]  # Those whose parameters it uses. Parts may share some.
+    # From the fp32 carry of the part before (the first has none) and the batch's inputs, to the
+    # next carry. The last part gives the task's sums instead.
+    run: Callable[[Carry, Any], Carry | dict[str, Tensor]]
+    shapes: Callable[[Any], list[tuple[int, ...]]]  # Of the carry that it gets, from the inputs.
+    # A module that it calls and no other part uses, which need only be whole while it runs.
+    block: nn.Module | None = None
+
+
 class Setup(NamedTuple):
     task: "Task"
     recipe: Recipe  # With the task's own choices filled in. The engine fills in the rest.
@@ -64,6 +80,7 @@ class Task(ABC):
     recipe_type: ClassVar[type[Recipe]] = Recipe
     # The metrics that may choose the best model, and whether higher is better for each.
     metrics: ClassVar[Mapping[str, bool]] = {"loss": False}
+    decodes: ClassVar[bool] = False  # Whether validation uses `predict` and `judge`.
     # The weight of each sum that is minimised. Other sums are only reported.
     objective: Mapping[str, float] = {"loss": 1.0}
 
@@ -95,6 +112,10 @@ class Task(ABC):
     def losses(self, model: Any, inputs: Any) -> dict[str, Tensor]:
         """Scalar sums over a batch. None may depend on which examples share the batch."""
 
+    def parts(self, model: Any) -> list[Part]:
+        """`losses` in consecutive parts. Without them, a model cannot be sharded or pipelined."""
+        return []
+
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         """The figures to log, `loss` among them, from each sum divided by its count."""
         return means
@@ -102,12 +123,12 @@ class Task(ABC):
     def predict(
         self, model: Any, examples: Any, ids: Ids, recipe: Any, hardware: Hardware
     ) -> Sequence[Any]:
-        """One plain output for each of some validation examples, for `judge`."""
-        return [None] * len(ids)
+        """One JSON value for each of some validation examples, for `judge`."""
+        raise NotImplementedError
 
     def judge(self, examples: Any, outputs: list[Any]) -> dict[str, float]:
         """Metrics that are not sums, from the outputs for all the examples in order."""
-        return {}
+        raise NotImplementedError
 
     def generate(
         self, model: Any, lines: Sequence[str], first_line: int, search: Search, hardware: Hardware

@@ -1,7 +1,6 @@
 """The model folder: `config.json`, `model.safetensors` and a tokenizer file."""
 
 import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,8 +8,8 @@ from typing import Self
 import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from safetensors.torch import load_file
+from torch import nn
 
 from seqmill.data.tokenizer import load_tokenizer
 from seqmill.errors import InputError
@@ -24,20 +23,10 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
 
-def write_model(folder: Path, name: str, task: Task, weights: dict[str, Tensor]) -> None:
-    """Fill an existing folder. `name` is the task's name, as the recipe gave it."""
+def write_description(folder: Path, name: str, task: Task) -> None:
+    """Write all but the weights. `name` is the task's name, as the recipe gave it."""
     write_json(folder / CONFIG, {"format": FORMAT, "task": name, "settings": task.settings})
     task.tokenizer.save(folder)
-    write_tensors(folder / WEIGHTS, weights, like=folder / CONFIG)
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor], like: Path) -> None:
-    """Write safetensors with the permissions of the file `like`; its own are private."""
-    try:
-        save_file({name: value.contiguous() for name, value in tensors.items()}, path)
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path.name}: {error}") from error
-    shutil.copymode(like, path)
 
 
 def build_model(task: Task, seed: int) -> nn.Module:

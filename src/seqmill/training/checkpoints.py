@@ -6,6 +6,7 @@ own. Every format keeps that envelope, so that damage is never mistaken for a ne
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +26,14 @@ from seqmill.files import (
 )
 from seqmill.messages import log
 from seqmill.parallel.strategy import Strategy
-from seqmill.tasks.base import Task
-from seqmill.tasks.folder import CONFIG, write_model, write_tensors
+from seqmill.tasks.folder import WEIGHTS, write_description
+from seqmill.tensors import Whole, write_tensors
 from seqmill.training.state import State
 
 FORMAT = 1
 _INDEX = "checkpoint.json"
 _OPTIMISER = "optimiser.safetensors"
+_PROCESSES = "processes.safetensors"
 
 
 class Identity(BaseModel):
@@ -42,6 +44,7 @@ class Identity(BaseModel):
     data: dict[str, str | None]  # A digest of each corpus, by key.
     total_steps: int
     device_type: str
+    processes: int = 1
 
 
 @dataclass(frozen=True)
@@ -52,27 +55,36 @@ class Checkpoint:
     state: State
 
     def model_files(self) -> list[Path]:
-        return [self.path / name for name in self.files if name != _OPTIMISER]
+        return [self.path / name for name in self.files if name not in (_OPTIMISER, _PROCESSES)]
 
-    def optimiser_state(self) -> dict[str, Tensor]:
-        return load_file(self.path / _OPTIMISER)
+    def restore(self, strategy: Strategy) -> None:
+        processes = load_file(self.path / _PROCESSES) if _PROCESSES in self.files else {}
+        strategy.restore(load_file(self.path / _OPTIMISER), processes)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Read one that is known to be whole."""
+    index = read_json(path / _INDEX)
+    return Checkpoint(path, index["files"], Identity(**index["identity"]), State(**index["state"]))
 
 
 class Checkpoints:
-    """The `checkpoints/` folder of a run."""
+    """The `checkpoints/` folder of a run. Only `save` is for any process but the leader."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._damaged: list[Path] = []
         self.newest: Checkpoint | None = None
-        for path in reversed(self._all()):
-            self.newest = _read(path)
-            if self.newest is not None:
-                break
+
+    def find_newest(self) -> None:
+        for path in reversed(self.all()):
+            if _whole(path):
+                self.newest = read_checkpoint(path)
+                return
             self._damaged.append(path)
-        if self._damaged and self.newest is None:
+        if self._damaged:
             raise InputError(
-                f"every checkpoint in {folder} is damaged, so the run cannot be resumed; "
+                f"every checkpoint in {self._folder} is damaged, so the run cannot be resumed; "
                 "choose a new out, with model.init set to this run if its model is whole"
             )
 
@@ -80,33 +92,34 @@ class Checkpoints:
         while self._damaged:
             discard(self._damaged.pop())
 
-    def save(self, identity: Identity, state: State, task: Task, strategy: Strategy) -> Checkpoint:
+    def save(self, identity: Identity, state: State, strategy: Strategy) -> Checkpoint:
+        """Collective. The leader writes, while the others hand it their parts."""
         path = self._folder / f"step-{state.step}"
         state = state.model_copy(deep=True)
+        files = {}
         if self.newest is not None and self.newest.path == path:
-            # The tensors are the same as long as the step is.
-            files = self.newest.files
-            with staged(path / _INDEX) as draft:
-                _write_index(draft, files, identity, state)
-        else:
-            weights = strategy.whole_model().state_dict()
-            if not all(value.isfinite().all() for value in weights.values()):
-                raise TrainingError(f"update {state.step} left weights that are not finite")
+            files = self.newest.files  # The tensors are the same as long as the step is.
+            if strategy.group.leads:
+                with staged(path / _INDEX) as draft:
+                    _write_index(draft, files, identity, state)
+        elif strategy.group.leads:
             self._folder.mkdir(exist_ok=True)
             with staged(path) as draft:
                 draft.mkdir()
-                write_model(draft, identity.recipe["task"], task, weights)
-                write_tensors(draft / _OPTIMISER, strategy.optimiser_state(), like=draft / CONFIG)
+                write_description(draft, identity.recipe["task"], strategy.task)
+                _write_tensor_files(draft, strategy, state.step)
                 files = {file.name: checksum(file) for file in sorted(draft.iterdir())}
                 _write_index(draft / _INDEX, files, identity, state)
+        else:
+            _write_tensor_files(None, strategy, state.step)
         self.newest = Checkpoint(path, files, identity, state)
         return self.newest
 
     def prune(self, keep: int) -> None:
-        for path in self._all()[:-keep]:
+        for path in self.all()[:-keep]:
             discard(path)
 
-    def _all(self) -> list[Path]:
+    def all(self) -> list[Path]:
         paths = [p for p in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
         return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
 
@@ -121,8 +134,22 @@ def _write_index(path: Path, files: dict[str, str], identity: Identity, state: S
     write_json(path, content | {"checksum": fingerprint(content)})
 
 
-def _read(path: Path) -> Checkpoint | None:
-    """The checkpoint, or None with a warning if it is damaged."""
+def _write_tensor_files(folder: Path | None, strategy: Strategy, step: int) -> None:
+    def finite(tensor: Whole) -> Tensor:
+        value = tensor.fetch()
+        if not value.isfinite().all():
+            raise TrainingError(f"update {step} left weights that are not finite")
+        return value
+
+    weights = {n: x._replace(fetch=partial(finite, x)) for n, x in strategy.weights().items()}
+    write_tensors(folder and folder / WEIGHTS, weights)
+    write_tensors(folder and folder / _OPTIMISER, strategy.optimiser_state())
+    if processes := strategy.process_state():
+        write_tensors(folder and folder / _PROCESSES, processes)
+
+
+def _whole(path: Path) -> bool:
+    """Check a checkpoint's every byte, and warn if it is damaged."""
     try:
         index = read_json(path / _INDEX)
     except InputError as error:
@@ -139,6 +166,4 @@ def _read(path: Path) -> Checkpoint | None:
         ]
     if broken:
         log.warning("%s is damaged or missing, so that checkpoint is passed over", path / broken[0])
-        return None
-    identity, state = Identity(**index["identity"]), State(**index["state"])
-    return Checkpoint(path, index["files"], identity, state)
+    return not broken

@@ -1,47 +1,55 @@
-"""Turning the plan into tensors on a background thread, one update ahead."""
+"""Turning this process's share of the plan into tensors, on a thread, one update ahead."""
 
-from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from seqmill import keys
-from seqmill.data.plan import Plan, split
+from seqmill.data.plan import Plan
 from seqmill.data.sequences import Ids
-from seqmill.hardware import Hardware
+from seqmill.parallel.strategy import Strategy
 from seqmill.tasks.base import Batch, Examples
 
 
 class Work(NamedTuple):
-    """The data of one update."""
-
-    pieces: list[Ids]
+    ids: Ids  # The examples of all the processes.
+    pieces: list[Ids]  # This process's, by micro-batch.
     batches: list[Batch]  # One for each piece.
-    counts: dict[str, int]
-    tokens: int
+    counts: dict[str, int]  # Of those that this process reports on, in name order.
+
+
+def share_of(
+    strategy: Strategy, examples: Examples, ids: Ids, key: int | None, micro_tokens: int
+) -> Work:
+    """An empty micro-batch becomes a filler: the shortest example, with nothing counted."""
+    pieces = strategy.deal(ids, examples.costs, micro_tokens)
+    batches = [examples.batch(piece, key) for piece in pieces if len(piece)]
+    spare = examples.batch(ids[[examples.costs[ids].argmin()]], key)
+    counts = {
+        name: sum(batch.counts[name] for batch in batches) * strategy.reports
+        for name in sorted(spare.counts)
+    }
+    batches += [Batch(spare.inputs, {})] * (len(pieces) - len(batches))
+    return Work(ids, pieces, strategy.hardware.stage(batches), counts)
 
 
 class Feed:
-    def __init__(self, examples: Examples, plan: Plan, seed: int, hardware: Hardware) -> None:
-        self.examples, self._plan, self._seed, self._hardware = examples, plan, seed, hardware
+    def __init__(self, examples: Examples, plan: Plan, seed: int, strategy: Strategy) -> None:
+        self.examples, self._plan, self._seed, self._strategy = examples, plan, seed, strategy
         self._thread = ThreadPoolExecutor(1, "seqmill-feed")
         self._ahead: dict[tuple[int, int], Future[Work]] = {}
 
     def get(self, number: int, micro_tokens: int) -> Work:
         """The data of a batch. Any number may be asked for; the next one is merely quickest."""
         wanted, following = (number, micro_tokens), (number + 1, micro_tokens)
-        future = self._ahead.get(wanted) or self._thread.submit(self._prepare, *wanted)
-        self._ahead = {following: self._thread.submit(self._prepare, *following)}
-        return future.result()
+        self._ahead = {
+            request: self._ahead.get(request) or self._thread.submit(self._prepare, *request)
+            for request in (wanted, following)
+        }
+        return self._ahead[wanted].result()
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
     def _prepare(self, number: int, micro_tokens: int) -> Work:
-        ids = self._plan.batch(number)
         key = keys.key(self._seed, "batch", number)
-        pieces = split(ids, self.examples.costs, micro_tokens)
-        batches = [self._hardware.stage(self.examples.batch(piece, key)) for piece in pieces]
-        counts: Counter[str] = Counter()
-        for batch in batches:
-            counts.update(batch.counts)
-        return Work(pieces, batches, dict(counts), int(self.examples.sizes[ids].sum()))
+        return share_of(self._strategy, self.examples, self._plan.batch(number), key, micro_tokens)

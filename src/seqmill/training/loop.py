@@ -3,14 +3,13 @@
 import time
 from contextlib import closing, suppress
 
+from seqmill.parallel.stopping import Interrupted, Stop
 from seqmill.training.checkpoints import Checkpoint, Checkpoints
 from seqmill.training.display import Display
-from seqmill.training.feed import Feed
 from seqmill.training.job import Job
-from seqmill.training.records import Records, Row
+from seqmill.training.records import NoRecords, Records, Row
 from seqmill.training.run_folder import RunFolder
 from seqmill.training.state import Interval
-from seqmill.training.stopping import Interrupted, Stop
 from seqmill.training.update import update
 from seqmill.training.validation import validate
 
@@ -23,9 +22,11 @@ class Loop:
     def run(self, stop: Stop) -> None:
         """Train until the run is finished or `stop` asks, leaving a checkpoint either way."""
         job, recipe, state = self.job, self.recipe, self.state
+        leads = job.strategy.group.leads
+        records = Records(self.folder, state, recipe.log.tensorboard) if leads else NoRecords()
         with (
-            closing(Feed(job.train, job.plan, recipe.seed, job.hardware)) as feed,
-            closing(Records(self.folder, state, recipe.log.tensorboard)) as records,
+            closing(records),
+            closing(job.feed()) as feed,
             closing(Display(state.step, job.schedule.total_steps)) as display,
         ):
             while True:
@@ -38,10 +39,10 @@ class Loop:
                     with suppress(Interrupted):
                         self._validate(stop, records, display)
                     self._log(self.out_of_patience(), records, display)
-                leaving = self.finished() or stop.requested
+                leaving = stop.requested() or self.finished()
                 if leaving or self._every(recipe.checkpoint.every) or state.best.step == state.step:
                     state.metrics_bytes = records.sync()
-                    self.settle(self.checkpoints.save(job.identity, state, job.task, job.strategy))
+                    self.settle(self.checkpoints.save(job.identity, state, job.strategy))
                 if leaving:
                     return
 
@@ -54,7 +55,9 @@ class Loop:
 
     def settle(self, checkpoint: Checkpoint) -> None:
         """What follows a save. It can be repeated, so resuming completes it after a crash."""
-        if self.state.best.step in (None, self.state.step) or not self.folder.model.exists():
+        if not self.job.strategy.group.leads:
+            return
+        if self.state.best.step in (None, self.state.step):
             self.folder.publish(checkpoint.model_files())
         self.checkpoints.prune(self.recipe.checkpoint.keep)
 
@@ -70,37 +73,39 @@ class Loop:
         due = self._every(self.recipe.valid.every) or self._at_end()
         return self.job.valid is not None and due and self.state.validated_step < self.state.step
 
-    def _log(self, due: bool, records: Records, display: Display) -> None:
+    def _log(self, due: bool, records: NoRecords, display: Display) -> None:
         job, interval = self.job, self.state.interval
         if not interval.updates:
             return
+        memory = job.hardware.peak_megabytes()
         row = self._row("train") | job.task.summarise(interval.tally.means())
         row |= {
             "lr": job.schedule.rate(self.state.step),
             "grad_norm": interval.norm_sum / interval.updates,
             "clipped": interval.clipped / interval.updates,
-            "memory_mb": job.hardware.peak_megabytes(),
+            "memory_mb": memory and float(job.strategy.group.collect([memory]).max()),
         }
         row |= interval.model_dump(include={"updates", "skipped", "tokens", "examples", "seconds"})
+        if job.hardware.precision == "fp16":
+            row |= {"loss_scale": self.state.loss_scale, "overflows": interval.overflows}
         display.training(row, logged=due)
         if due:
             records.write(row)
             self.state.interval = Interval()
 
-    def _validate(self, stop: Stop, records: Records, display: Display) -> None:
+    def _validate(self, stop: Stop, records: NoRecords, display: Display) -> None:
         job, state, started = self.job, self.state, time.perf_counter()
         assert job.valid is not None
         metrics = validate(
-            job.task,
-            job.strategy.whole_model(),
+            job.strategy,
             job.valid,
             job.recipe,
-            job.hardware,
             state.micro_tokens,
             stop.raise_if_signalled,
         )
         name = job.recipe.valid.metric
-        state.best.consider(state.step, metrics, name, higher=job.task.metrics[name])
+        regular = self._every(job.recipe.valid.every)
+        state.best.consider(state.step, metrics, name, job.task.metrics[name], regular)
         state.validated_step = state.step
         row = self._row("valid") | metrics | {"seconds": time.perf_counter() - started}
         records.write(row)

@@ -11,17 +11,30 @@ from seqmill.training.state import State
 Row = dict[str, Any]
 
 
-class Records:
+class NoRecords:
+    """The records of every process but the leader."""
+
+    def write(self, row: Row) -> None:
+        pass
+
+    def sync(self) -> int:
+        return 0
+
+    def close(self) -> None:
+        pass
+
+
+class Records(NoRecords):
     """Opens the logs as they were at `state`, dropping rows that will be written again."""
 
     def __init__(self, run: RunFolder, state: State, tensorboard: bool) -> None:
-        self._file = run.metrics.open("ab", buffering=0)
+        self._file = run.metrics.open("ab")
         self._file.truncate(min(state.metrics_bytes, run.metrics.stat().st_size))
         self._board = None
         if tensorboard:
-            from torch.utils.tensorboard import SummaryWriter  # Slow to import.
+            from seqmill.training.board import Board  # Slow to import.
 
-            self._board = SummaryWriter(run.tensorboard, purge_step=state.step + 1)
+            self._board = Board(run.tensorboard, state.step + 1)
 
     def write(self, row: Row) -> None:
         # JSON has no NaN or infinity.
@@ -29,16 +42,14 @@ class Records:
             k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
         }
         self._file.write(json.dumps(row).encode() + b"\n")
+        self._file.flush()
         if self._board is not None:
-            for name, value in row.items():
-                if name not in ("split", "step") and value is not None:
-                    self._board.add_scalar(f"{row['split']}/{name}", value, row["step"])
+            split, step = row.pop("split"), row.pop("step")
+            self._board.write(step, {f"{split}/{k}": v for k, v in row.items() if v is not None})
 
     def sync(self) -> int:
         """Make the rows durable, and give the size of `metrics.jsonl`."""
         os.fsync(self._file.fileno())
-        if self._board is not None:
-            self._board.flush()
         return os.fstat(self._file.fileno()).st_size
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Whether a command continues the run in its `out` folder, or asks for a different one."""
 
 from seqmill.errors import InputError
+from seqmill.messages import log
 from seqmill.optim.schedules import Schedule
 from seqmill.recipe.parse import parse
 from seqmill.recipe.schema import Recipe
@@ -18,6 +19,14 @@ def inherit(given: Settings, schema: type[Recipe], past: Identity) -> Settings:
     known = {key for key, _ in schema.walk()}
     kept = {key: value for key, value in past.recipe.items() if key in known - fresh}
     return kept | given
+
+
+def users_own(given: Settings, recipe: Recipe, checkpoint: Checkpoint | None) -> list[str]:
+    """The keys that the user set. Repeating a run's own choice does not make it the user's."""
+    if checkpoint is None:
+        return sorted(given)
+    past, values = checkpoint.identity, recipe.flat()
+    return sorted(k for k in given if k in past.given or values[k] != past.recipe.get(k))
 
 
 def check_settings(recipe: Recipe, past: Identity, *, resolved: bool) -> None:
@@ -63,4 +72,10 @@ def state_for(identity: Identity, checkpoint: Checkpoint) -> State:
     """The saved state. Its micro-batch size holds unless the setting or the device has changed."""
     past, wanted = checkpoint.identity, identity.recipe["train.micro_tokens"]
     same = (past.recipe["train.micro_tokens"], past.device_type) == (wanted, identity.device_type)
+    if _local_processes(past) != _local_processes(identity):
+        log.warning("local_sgd learns differently on each layout, and this run's has changed")
     return checkpoint.state.model_copy(update={} if same else {"micro_tokens": wanted}, deep=True)
+
+
+def _local_processes(identity: Identity) -> int:
+    return identity.processes if identity.recipe.get("parallel.strategy") == "local_sgd" else 1

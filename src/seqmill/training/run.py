@@ -1,21 +1,30 @@
 """`seqmill.train`: one run, from its settings to its folder."""
 
-import os
-from collections.abc import Mapping
+import errno
+import json
+import signal
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seqmill.errors import InputError
-from seqmill.hardware import keep_freed_memory
-from seqmill.messages import counted, log
-from seqmill.recipe import sources
-from seqmill.training.checkpoints import Checkpoints
-from seqmill.training.display import describe
-from seqmill.training.job import Job, assemble, read_request
+from seqmill.errors import InputError, TrainingError
+from seqmill.hardware import is_out_of_memory, keep_freed_memory
+from seqmill.messages import quiet
+from seqmill.parallel.cluster import Seat, find_seat, joined, share_cores
+from seqmill.parallel.group import Group
+from seqmill.parallel.launch import launch
+from seqmill.parallel.stopping import Stop
+from seqmill.recipe.sources import Source
+from seqmill.training.announce import announce, conclude
+from seqmill.training.checkpoints import Checkpoints, read_checkpoint
+from seqmill.training.job import Blueprint, Job, prepare, start
 from seqmill.training.loop import Loop
-from seqmill.training.run_folder import RECIPE, claim
-from seqmill.training.stopping import Stop
+from seqmill.training.request import Request, gather, read_request
+from seqmill.training.run_folder import RunFolder, claim
+from seqmill.training.update import MemoryRestart
 
 
 @dataclass(frozen=True)
@@ -28,72 +37,123 @@ class Run:
     metrics: dict[str, float]  # The validation of the best model; empty if there was none.
 
 
-def train(
-    recipe: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-    overrides: Mapping[str, Any] | None = None,
-) -> Run:
+def train(recipe: Source = None, overrides: Mapping[str, Any] | None = None) -> Run:
     """Train a model, or resume training it.
 
     `recipe` is a YAML file or a mapping, and `overrides` are laid over it. Mappings may be nested
     or use dotted keys. Raises `InputError`, before the first update, if anything cannot be used.
     """
-    if isinstance(recipe, str | os.PathLike):
-        settings = sources.from_file(Path(recipe))
+    seat = find_seat()
+    request = read_request(gather(recipe, overrides), seat)
+    minutes, values = request.recipe.train.minutes, request.recipe.flat()
+    order = {
+        "settings": {key: values[key] for key in request.given},
+        "deadline": minutes and time.time() + 60 * minutes,
+    }
+    if seat is not None or request.processes == 1:
+        outcome = work(order, seat)
     else:
-        settings = sources.from_mapping(recipe or {})
-    request = read_request(sources.merged(settings, sources.from_mapping(overrides or {})))
-    stop = Stop(request.recipe.train.minutes)
-    keep_freed_memory()
-    with claim(request.out) as folder:
+        folder = RunFolder(request.out)
+
+        def progress() -> object:
+            return Checkpoints(folder.checkpoints).all()[-1:], folder.micro_token_limits()
+
+        outcome = launch(work, order, request.processes, request.recipe.parallel.restarts, progress)
+    if number := outcome.pop("signal"):
+        signal.raise_signal(number)  # All is saved, so let it do what it would have done.
+    return Run(request.out, **outcome)
+
+
+def work(order: dict[str, Any], seat: Seat | None) -> dict[str, Any]:
+    """What each process of a run does."""
+    request = read_request(order["settings"], seat)
+    with _explaining_shortages(request.out), session(request, seat) as group, ExitStack() as held:
+        folder = RunFolder(request.out)
         checkpoints = Checkpoints(folder.checkpoints)
-        if checkpoints.newest is None and folder.model.exists():
-            raise InputError(
-                f"out={request.out} holds a trained model but no checkpoint to resume from; "
-                f"choose a new out, and to start from that model add model.init={request.out}"
-            )
-        job = assemble(request, folder.cache, checkpoints.newest)
-        loop = Loop(job, folder, checkpoints)
+        job = _begin(request, group, folder, checkpoints, held)
+        loop, stop = Loop(job, folder, checkpoints), Stop(group, order["deadline"])
         if checkpoints.newest is not None:
             checkpoints.drop_damaged()
             loop.settle(checkpoints.newest)
         if not loop.finished():
-            folder.write_recipe(job.recipe)
-            _announce(job, folder.path)
-            with stop:
-                loop.run(stop)
-        _conclude(loop)
-    stop.pass_on()
-    return Run(request.out, job.state.step, loop.finished(), job.state.best.metrics)
+            if group.leads:
+                folder.write_recipe(job.recipe)
+            announce(job, folder.path)
+            try:
+                with stop:
+                    loop.run(stop)
+                    group.lead(lambda: None)  # Nobody leaves before the last save is whole.
+            except MemoryRestart as shortage:
+                folder.limit_micro_tokens(_layout(job), shortage.micro_tokens)
+                raise
+        conclude(loop)
+    outcome = {"step": job.state.step, "finished": loop.finished(), "signal": stop.signal}
+    return outcome | {"metrics": job.state.best.metrics}
 
 
-def _announce(job: Job, out: Path) -> None:
-    recipe, schedule = job.recipe, job.schedule
-    parameters = sum(p.numel() for p in job.strategy.whole_model().parameters())
-    keys = ("init", "preset", "layers", "width", "heads", "ffn", "dropout")
-    shape = [f"{key} {value}" for key in keys if (value := getattr(recipe.model, key, None))]
-    log.info(f"Model: {', '.join([f'{parameters:,} parameters', *shape])}")
-    limits = {"token": recipe.train.batch_tokens, "example": recipe.train.batch_examples}
-    size = " and ".join(counted(limit, unit) for unit, limit in limits.items() if limit)
-    log.info(
-        f"Run: {counted(schedule.total_steps, 'update')} of up to {size} "
-        f"({job.plan.epochs_in(schedule.total_steps):.3g} epochs); {recipe.optim.name} at rate "
-        f"{schedule.peak:g}, {schedule.name} schedule, {schedule.warmup_steps:,} to warm up"
-    )
-    log.info(f"Hardware: {job.hardware}, micro-batches of up to {job.state.micro_tokens:,} tokens")
-    log.info(f"Every setting is in {out / RECIPE}")
-    if job.state.batches:
-        log.info(f"Resuming after update {job.state.step:,}")
+@contextmanager
+def session(request: Request, seat: Seat | None) -> Iterator[Group]:
+    """Join the other processes. Only the leader speaks."""
+    keep_freed_memory()
+    if seat is not None:
+        share_cores(seat)
+    device, seconds = request.hardware.device, request.recipe.parallel.timeout
+    with joined(seat, device, seconds) as group, quiet(not group.leads):
+        yield group
 
 
-def _conclude(loop: Loop) -> None:
-    state, best = loop.state, loop.state.best
-    if not loop.finished():
-        log.info(f"Saved and stopped after update {state.step:,}; the same command resumes")
-        return
-    early = f" early, as {loop.recipe.valid.metric} stopped improving," * loop.out_of_patience()
-    log.info(f"The run finished{early} after update {state.step:,}")
-    if best.step is None:
-        log.info(f"The model is in {loop.folder.model}")
-    else:
-        log.info(f"The best model, of update {best.step:,}, is in {loop.folder.model}")
-        log.info(f"Its validation: {describe(best.metrics)}")
+@contextmanager
+def _explaining_shortages(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise TrainingError(
+            f"out={out}: {error.strerror}; make room, and the same command resumes the run"
+        ) from error
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, TrainingError) or not is_out_of_memory(error):
+            raise
+        raise TrainingError(
+            "memory ran out outside an update's passes; lower train.micro_tokens or valid.beam, "
+            "or divide the model with parallel.strategy=sharded"
+        ) from error
+
+
+def _begin(
+    request: Request, group: Group, folder: RunFolder, checkpoints: Checkpoints, held: ExitStack
+) -> Job:
+    """The leader claims the folder and prepares the data; the others then find it ready."""
+    blueprints: list[Blueprint] = []
+
+    def go_first() -> tuple[str | None, dict[str, int]]:
+        held.enter_context(claim(folder.path))
+        checkpoints.find_newest()
+        if checkpoints.newest is None and folder.model.exists():
+            raise InputError(
+                f"out={folder.path} holds a trained model but no checkpoint to resume from; "
+                f"choose a new out, and to start from that model add model.init={folder.path}"
+            )
+        blueprints.append(prepare(request, folder.cache, checkpoints.newest))
+        newest = checkpoints.newest
+        return newest.path.name if newest else None, folder.micro_token_limits()
+
+    newest, limits = group.lead(go_first)
+    with group.jointly():
+        if not group.leads:
+            if not folder.is_marked():
+                raise InputError(f"out={folder.path} must be on storage that every machine shares")
+            checkpoints.newest = read_checkpoint(folder.checkpoints / newest) if newest else None
+            blueprints.append(prepare(request, folder.cache, checkpoints.newest))
+    job = start(blueprints[0], group)
+    job.state.micro_tokens = min(job.state.micro_tokens, limits.get(_layout(job), 2**62))
+    return job
+
+
+def _layout(job: Job) -> str:
+    """What decides how much memory a micro-batch has."""
+    recipe, where = job.recipe, job.identity
+    parallel = recipe.parallel.model_dump(include={"strategy", "stages", "split", "schedule"})
+    size = recipe.train.micro_tokens
+    return json.dumps([where.device_type, where.processes, size, *parallel.values()])

@@ -16,6 +16,7 @@ from seqmill.tasks.folder import WEIGHTS
 FORMAT = 1
 RECIPE = "recipe.yaml"
 _MARKER = "seqmill-run.json"
+_LIMIT = "micro-tokens.json"
 _LOCK = ".seqmill-lock"
 # An empty folder may hold these: our lock, and what file systems and file managers leave.
 _LITTER = {_LOCK, "lost+found", ".DS_Store", "Thumbs.db", ".gitkeep"}
@@ -33,6 +34,17 @@ class RunFolder:
     def write_recipe(self, recipe: Recipe) -> None:
         with staged(self.path / RECIPE) as draft:
             draft.write_text(to_yaml(recipe.model_dump()), encoding="utf-8")
+
+    def limit_micro_tokens(self, layout: str, micro_tokens: int) -> None:
+        """Leave word for the next processes of this layout, which ran out of memory."""
+        with staged(self.path / _LIMIT) as draft:
+            write_json(draft, {layout: micro_tokens})
+
+    def micro_token_limits(self) -> dict[str, int]:
+        return read_json(self.path / _LIMIT) if (self.path / _LIMIT).exists() else {}
+
+    def is_marked(self) -> bool:
+        return (self.path / _MARKER).exists()
 
     def publish(self, files: list[Path]) -> None:
         """Make `model/` a copy of these files. Within a run, only the weights ever differ."""
@@ -63,7 +75,7 @@ def claim(path: Path) -> Iterator[RunFolder]:
     except OSError as error:
         raise InputError(f"out={path} cannot be written: {error.strerror}") from error
     run = RunFolder(path)
-    new = not (path / _MARKER).exists()
+    new = not run.is_marked()
     try:
         if new:
             with staged(path / _MARKER) as draft:
@@ -75,11 +87,13 @@ def claim(path: Path) -> Iterator[RunFolder]:
     except InputError:
         if new and not (path / RECIPE).exists():
             shutil.rmtree(run.cache, ignore_errors=True)
-            (path / _MARKER).unlink()
-            with suppress(OSError):
-                (path / _LOCK).unlink()
-                for folder in made:
-                    folder.rmdir()
+            # Anything else, such as a `data.cache` in here, must not look like a stranger's.
+            if {item.name for item in path.iterdir()} <= {_MARKER, *_LITTER}:
+                with suppress(OSError):
+                    (path / _MARKER).unlink()
+                    (path / _LOCK).unlink()
+                    for folder in made:
+                        folder.rmdir()
         raise
     finally:
         lock.release()

@@ -29,6 +29,7 @@ class Interval(BaseModel):
     tally: Tally = Tally()
     updates: int = 0
     skipped: int = 0
+    overflows: int = 0
     clipped: int = 0
     tokens: int = 0
     examples: int = 0
@@ -41,15 +42,23 @@ class Best(BaseModel):
 
     step: int | None = None
     metrics: dict[str, float] = {}
-    stale: int = 0  # Validations since the metric last improved.
+    bar: float | None = None  # What a validation must beat to count as an improvement.
+    stale: int = 0  # Validations since one did.
 
-    def consider(self, step: int, metrics: dict[str, float], name: str, higher: bool) -> None:
-        """On a tie the later model wins, having trained for longer, but patience still drains."""
+    def consider(
+        self, step: int, metrics: dict[str, float], name: str, higher: bool, regular: bool = True
+    ) -> None:
+        """On a tie the later model wins, having trained for longer, but patience still drains.
+
+        The extra validation at a run's end is not `regular`. It leaves patience alone, so that the
+        run stops where it would have done if it is lengthened.
+        """
         sign = 1 if higher else -1
-        best = sign * self.metrics[name] if self.step is not None else -math.inf
         value = sign * metrics[name]
-        self.stale = 0 if value > best else self.stale + 1
-        if math.isfinite(value) and value >= best:
+        if regular:
+            improved = math.isfinite(value) and (self.bar is None or value > self.bar)
+            self.bar, self.stale = (value, 0) if improved else (self.bar, self.stale + 1)
+        if math.isfinite(value) and (self.step is None or value >= sign * self.metrics[name]):
             self.step, self.metrics = step, metrics
 
 
@@ -59,6 +68,9 @@ class State(BaseModel):
     skipped_in_a_row: int = 0
     validated_step: int = 0
     micro_tokens: int
+    split: list[int] | None = None  # The parts in each pipeline stage.
+    loss_scale: float = 2.0**14  # Used in fp16 alone.
+    steps_at_scale: int = 0
     metrics_bytes: int = 0  # How much of metrics.jsonl this state has written.
     interval: Interval = Interval()
     best: Best = Best()

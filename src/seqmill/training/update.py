@@ -1,42 +1,70 @@
-"""One update: its gradient, through any shortage of memory, and then its step or its skipping."""
+"""One update: its gradient, through any shortage of memory or range, and then its step.
+
+Whatever could differ between processes is collected from all before any of them acts on it.
+"""
 
 import math
 import time
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from seqmill.errors import TrainingError
+from seqmill.errors import GroupError, TrainingError
 from seqmill.hardware import is_out_of_memory
 from seqmill.messages import log
 from seqmill.optim.schedules import Schedule
-from seqmill.parallel.strategy import Strategy
+from seqmill.parallel.strategy import Strategy, Sums
 from seqmill.training.feed import Feed, Work
 from seqmill.training.state import State
 
 MAX_SKIPS_IN_A_ROW = 10
+SCALE_GROWTH_STEPS = 2000
+_MAX_SCALE = 2.0**24
+
+
+class MemoryRestart(GroupError):  # noqa: N818
+    """A divided model ran out of memory part-way through a pass that others were waiting on."""
+
+    def __init__(self, step: int, micro_tokens: int) -> None:
+        super().__init__(step, micro_tokens)
+        self.step, self.micro_tokens = step, micro_tokens
+
+    def __str__(self) -> str:
+        return (
+            f"update {self.step} ran out of memory, and will be redone with "
+            f"train.micro_tokens={self.micro_tokens} when the run resumes"
+        )
+
+
+class Gradient(NamedTuple):
+    """What is known of the gradient that the strategy now holds. All is over all processes."""
+
+    work: Work
+    sums: dict[str, float]
+    counts: dict[str, int]
+    norm: float  # Of the objective's own gradient.
+    scale: float  # The strategy holds this multiple of it.
+    finite: bool
 
 
 def update(state: State, feed: Feed, strategy: Strategy, schedule: Schedule, clip: float) -> bool:
     """Draw the next batch and learn from it. False if the gradient was not finite."""
-    started = time.perf_counter()
-    work, sums = _backward(state, feed, strategy)
-    # The one point in an update at which the host waits for the device.
-    norm, *values = torch.stack([strategy.gradient_norm(), *sums.values()]).tolist()
+    started, interval = time.perf_counter(), state.interval
+    gradient = find_gradient(state, feed, strategy)
     state.batches += 1
-    interval = state.interval
-    finite = all(math.isfinite(value) for value in (norm, *values))
-    if finite:
-        clipped = 0 < clip < norm
+    if gradient.finite:
+        clipped = 0 < clip < gradient.norm
         state.step += 1
         state.skipped_in_a_row = 0
-        strategy.step(schedule.rate(state.step), clip / norm if clipped else 1.0)
-        interval.tally.add(dict(zip(sums, values, strict=True)), work.counts)
+        factor = (clip / gradient.norm if clipped else 1.0) / gradient.scale
+        strategy.step(state.step, schedule.rate(state.step), factor)
+        interval.tally.add(gradient.sums, gradient.counts)
         interval.updates += 1
         interval.clipped += clipped
-        interval.norm_sum += norm
-        interval.tokens += work.tokens
-        interval.examples += sum(len(piece) for piece in work.pieces)
+        interval.norm_sum += gradient.norm
+        interval.tokens += int(feed.examples.sizes[gradient.work.ids].sum())
+        interval.examples += len(gradient.work.ids)
     else:
         state.skipped_in_a_row += 1
         interval.skipped += 1
@@ -47,29 +75,73 @@ def update(state: State, feed: Feed, strategy: Strategy, schedule: Schedule, cli
             )
         log.warning("update %d: the gradient is not finite; skipping its batch", state.step + 1)
     interval.seconds += time.perf_counter() - started
-    return finite
+    return gradient.finite
 
 
-def _backward(state: State, feed: Feed, strategy: Strategy) -> tuple[Work, dict[str, Tensor]]:
-    while True:
-        work = feed.get(state.batches, state.micro_tokens)
-        try:
-            return work, strategy.backward(work.batches, work.counts)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        # Outside the handler, the failed pass's tensors have been let go.
-        costs = feed.examples.costs
-        shared = [int(costs[piece].sum()) for piece in work.pieces if len(piece) > 1]
-        if not shared:
-            longest = int(work.pieces[-1][0])
-            raise TrainingError(
-                f"{feed.examples.where(longest)}: this example of {costs[longest]:,} tokens does "
-                "not fit in memory even alone; lower data.max_length or use a smaller model"
-            )
-        state.micro_tokens = max(1, max(shared) // 2)
+def find_gradient(state: State, feed: Feed, strategy: Strategy) -> Gradient:
+    """The gradient of the next batch.
+
+    In fp16, an overflow halves the loss scale and the same batch is tried again, so that which
+    examples are learnt from does not depend on rounding.
+    """
+    if strategy.hardware.precision != "fp16":
+        return _attempt(state, feed, strategy, 1.0)
+    if state.steps_at_scale >= SCALE_GROWTH_STEPS:
+        state.loss_scale, state.steps_at_scale = min(2 * state.loss_scale, _MAX_SCALE), 0
+    scale = state.loss_scale
+    while not (gradient := _attempt(state, feed, strategy, scale)).finite:
+        if scale <= 1 or not all(map(math.isfinite, gradient.sums.values())):
+            return gradient  # The scale is not to blame, and stays as it was.
+        scale /= 2
+        state.interval.overflows += 1
+    state.steps_at_scale = state.steps_at_scale + 1 if scale == state.loss_scale else 1
+    state.loss_scale = scale
+    return gradient
+
+
+def _attempt(state: State, feed: Feed, strategy: Strategy, scale: float) -> Gradient:
+    group, micro_tokens = strategy.group, state.micro_tokens
+    work = feed.get(state.batches, micro_tokens)
+    totals = group.collect(list(work.counts.values())).sum(0)
+    counts = {name: int(total) for name, total in zip(work.counts, totals, strict=True)}
+    while (sums := _backward(strategy, work, counts, scale)) is None:
+        micro_tokens = _smaller(work, feed)
+        if strategy.divides_model:
+            raise MemoryRestart(state.step + 1, micro_tokens)
+        work = feed.get(state.batches, micro_tokens)
+
+    part = strategy.reduce()
+    # The one point in an update at which the host waits for the device.
+    own = torch.stack([part, *(sums.get(name, torch.zeros_like(part)) for name in counts)]).tolist()
+    table = group.collect([micro_tokens, *own])
+    if (least := int(table[:, 0].min())) < state.micro_tokens:
+        state.micro_tokens = least
         log.warning(
-            "update %d ran out of memory; redoing it with train.micro_tokens=%d",
-            state.step + 1,
-            state.micro_tokens,
+            f"update {state.step + 1} ran out of memory, and was redone with "
+            f"train.micro_tokens={least}"
         )
+    values = dict(zip(counts, table[:, 2:].sum(0).tolist(), strict=True))
+    norm = strategy.norm(table[:, 1]) / scale
+    return Gradient(work, values, counts, norm, scale, bool(np.isfinite(table).all()))
+
+
+def _backward(strategy: Strategy, work: Work, counts: dict[str, int], scale: float) -> Sums | None:
+    """None if memory ran out. Returning lets go of the failed pass's tensors."""
+    try:
+        return strategy.backward(work.batches, counts, scale)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
+def _smaller(work: Work, feed: Feed) -> int:
+    """Half the largest micro-batch that can be divided."""
+    costs = feed.examples.costs
+    if shared := [int(costs[piece].sum()) for piece in work.pieces if len(piece) > 1]:
+        return max(1, max(shared) // 2)
+    longest = int(work.ids[costs[work.ids].argmax()])
+    raise TrainingError(
+        f"{feed.examples.where(longest)}: this example of {costs[longest]:,} tokens does not fit "
+        "in memory even alone; lower data.max_length or use a smaller model"
+    )

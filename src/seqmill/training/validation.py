@@ -1,39 +1,47 @@
-"""Scoring a model on a set of examples, each exactly once."""
+"""Scoring a model on a set of examples, each exactly once, shared among the processes."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from seqmill.data.plan import split
-from seqmill.hardware import Hardware
+from seqmill.parallel.strategy import Strategy
 from seqmill.recipe.schema import Recipe
-from seqmill.tasks.base import Examples, Task
+from seqmill.tasks.base import Examples
+from seqmill.training.feed import share_of
 from seqmill.training.state import Tally
 
 
 def validate(
-    task: Task,
-    model: nn.Module,
+    strategy: Strategy,
     examples: Examples,
     recipe: Recipe,
-    hardware: Hardware,
     micro_tokens: int,
     between_batches: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
-    """The task's metrics. `between_batches` may raise, to abandon the work."""
-    model.eval()
-    tally = Tally()
-    outputs: list[Any] = [None] * len(examples)
-    with torch.no_grad(), hardware.autocast():
-        for ids in split(np.arange(len(examples)), examples.costs, micro_tokens):
+    """The task's metrics, in every process. `between_batches` may raise, to abandon the work."""
+    task, group, hardware = strategy.task, strategy.group, strategy.hardware
+    tally, outputs = Tally(), list[tuple[int, Any]]()
+    with strategy.evaluation() as model:
+        for ids in split(np.arange(len(examples)), examples.costs, micro_tokens * group.size):
             between_batches()
-            batch = examples.batch(ids, None)
-            sums = task.losses(model, hardware.send(batch.inputs))
-            tally.add({name: value.item() for name, value in sums.items()}, batch.counts)
-            predictions = task.predict(model, examples, ids, recipe, hardware)
-            for index, output in zip(ids, predictions, strict=True):
-                outputs[index] = output
-    return task.summarise(tally.means()) | task.judge(examples, outputs)
+            work = share_of(strategy, examples, ids, None, micro_tokens)
+            sums = strategy.evaluate(work.batches)
+            values = [float(sums.get(name, 0)) for name in work.counts]
+            table = group.collect([*values, *work.counts.values()]).sum(0).reshape(2, -1)
+            tally.add(
+                dict(zip(work.counts, table[0].tolist(), strict=True)),
+                dict(zip(work.counts, map(int, table[1]), strict=True)),
+            )
+            if task.decodes and len(own := ids[group.rank :: group.size]):
+                with torch.no_grad(), hardware.autocast():
+                    predictions = task.predict(model, examples, own, recipe, hardware)
+                outputs += zip(own.tolist(), predictions, strict=True)
+    metrics = task.summarise(tally.means())
+    if task.decodes:
+        by_example = dict(pair for part in group.gather(outputs) for pair in part)
+        in_order = [by_example[index] for index in range(len(examples))]
+        metrics |= group.lead(lambda: task.judge(examples, in_order))
+    return metrics

@@ -1,8 +1,8 @@
 """The recipe keys of `task=seq2seq`."""
 
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt
 
 from seqmill.recipe.schema import DataSection, Name, Rate, Recipe, Section, ValidSection, setting
 from seqmill.tasks.shape import TransformerSection
@@ -38,9 +38,3 @@ class Seq2SeqRecipe(Recipe):
     model: TransformerSection = TransformerSection()
     valid: DecodingValidSection = DecodingValidSection()
     loss: LossSection = LossSection()
-
-    @model_validator(mode="after")
-    def _one_tokenizer(self) -> Self:
-        if self.model.init and (self.tokenizer.path or self.tokenizer.vocab_size):
-            raise ValueError("model.init brings its own tokenizer; leave out the tokenizer keys")
-        return self

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -16,7 +17,7 @@ from seqmill.data.plan import cut
 from seqmill.data.sequences import Ids, Sequences
 from seqmill.data.store import encode_cells, open_store
 from seqmill.data.tokenizer import Tokenizer
-from seqmill.data.vocabulary import obtain_tokenizer
+from seqmill.data.vocabulary import check_agrees, obtain_tokenizer
 from seqmill.decode.beam import beam_search
 from seqmill.decode.metrics import text_scores
 from seqmill.decode.output import Hypothesis, Search, best_text, one_line
@@ -27,7 +28,8 @@ from seqmill.models.transformer import Transformer, TransformerConfig
 from seqmill.nn.layout import Layout
 from seqmill.nn.loss import projected_cross_entropy
 from seqmill.recipe.schema import Files
-from seqmill.tasks.base import Setup, Task
+from seqmill.tasks.base import Part, Setup, Task
+from seqmill.tasks.parts import Side, transformer_parts
 from seqmill.tasks.seq2seq.pairs import PairInputs, ValidPairs, training_pairs
 from seqmill.tasks.seq2seq.recipe import Seq2SeqRecipe
 
@@ -51,6 +53,7 @@ class Stored(BaseModel):
 
 class Seq2Seq(Task):
     recipe_type = Seq2SeqRecipe
+    decodes = True
     metrics: ClassVar[Mapping[str, bool]] = {
         "chrf": True,
         "bleu": True,
@@ -75,9 +78,17 @@ class Seq2Seq(Task):
             _corpus("data.valid", recipe.data.valid, recipe) if recipe.data.valid.given else None
         )
         max_length = _max_length(recipe, origin.config if origin else None)
-        tokenizer = (
-            origin.tokenizer if origin else obtain_tokenizer(recipe.tokenizer, corpus, cache)
-        )
+        # Cheap checks first, since tokenising a large corpus takes minutes.
+        if origin or recipe.model.width or recipe.model.preset:
+            recipe.model.resolved(0, origin.config if origin else None)
+        for _ in valid or ():
+            pass
+        if origin is None:
+            tokenizer = obtain_tokenizer(recipe.tokenizer, corpus, cache)
+        else:
+            tokenizer = origin.tokenizer
+            if recipe.model.init is not None:
+                check_agrees(recipe.tokenizer, tokenizer)
         store = open_store(corpus, tokenizer, cache)
         train = training_pairs(store, tokenizer.eos, max_length)
         model = recipe.model.resolved(int(train.sizes.sum()), origin.config if origin else None)
@@ -127,7 +138,18 @@ class Seq2Seq(Task):
 
     def losses(self, model: Transformer, inputs: PairInputs) -> dict[str, Tensor]:
         memory = model.encode(inputs.source, inputs.source_layout)
-        states = model.decode(inputs.previous, inputs.target_layout, memory)
+        return self._head(
+            model, model.decode(inputs.previous, inputs.target_layout, memory), inputs
+        )
+
+    def parts(self, model: Transformer) -> list[Part]:
+        sides: list[Side] = [
+            lambda inputs: (inputs.source, inputs.source_layout),
+            lambda inputs: (inputs.previous, inputs.target_layout),
+        ]
+        return transformer_parts(model, sides, partial(self._head, model), [model.projection])
+
+    def _head(self, model: Transformer, states: Tensor, inputs: PairInputs) -> dict[str, Tensor]:
         loss, nll = projected_cross_entropy(
             states, model.output_weight, inputs.target, self.stored.smoothing
         )

@@ -6,6 +6,8 @@ import time
 from types import FrameType
 from typing import Any, Self
 
+from seqmill.parallel.group import Group
+
 _SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 ]
@@ -16,12 +18,16 @@ class Interrupted(Exception):  # noqa: N818
 
 
 class Stop:
-    """While entered, turns signals into a request. A second Ctrl-C acts at once."""
+    """While entered, turns signals into a request. A second Ctrl-C acts at once.
 
-    def __init__(self, minutes: float | None) -> None:
-        self._deadline = None if minutes is None else time.monotonic() + 60 * minutes
+    Its questions are collective: what one process has heard, all act on.
+    """
+
+    def __init__(self, group: Group, deadline: float | None = None) -> None:
+        self._group, self._deadline = group, deadline
         self._previous: dict[int, Any] = {}
-        self.signal: int | None = None
+        self._interrupts = 0
+        self.signal = 0
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -33,21 +39,22 @@ class Stop:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
-    @property
     def requested(self) -> bool:
-        late = self._deadline is not None and time.monotonic() >= self._deadline
-        return late or self.signal is not None
+        return any(self._agree())
 
     def raise_if_signalled(self) -> None:
-        if self.signal is not None:
+        if self._agree()[0]:
             raise Interrupted
 
-    def pass_on(self) -> None:
-        """Once all is saved, let the signal do what it would have done."""
-        if self.signal is not None:
-            signal.raise_signal(self.signal)
+    def _agree(self) -> tuple[int, bool]:
+        late = self._deadline is not None and time.time() >= self._deadline
+        number, late = self._group.collect([self.signal, late]).max(0)
+        if number:
+            self.signal = int(number)
+        return int(number), bool(late)
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        if self.signal == number == signal.SIGINT:
+        self._interrupts += number == signal.SIGINT
+        if self._interrupts > 1:
             raise KeyboardInterrupt
         self.signal = number

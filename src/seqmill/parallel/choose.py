@@ -1,0 +1,52 @@
+"""From `parallel.strategy` to a strategy, or to the reason why it cannot be used."""
+
+import importlib
+
+from torch import nn
+
+from seqmill.errors import InputError
+from seqmill.hardware import Hardware
+from seqmill.parallel.strategy import Strategy
+from seqmill.recipe.schema import ParallelSection
+from seqmill.tasks.base import Task
+
+# Imported on use, since FSDP and pipelining are slow to import.
+_CLASSES = {"data": "Data", "sharded": "Sharded", "pipeline": "Pipeline", "local_sgd": "LocalSgd"}
+
+
+def strategy_type(section: ParallelSection, processes: int) -> type[Strategy]:
+    """With one process or one stage there is nothing to divide, whatever was asked for."""
+    name = section.strategy
+    if processes == 1 or (name == "pipeline" and section.stage_count(processes) == 1):
+        name = "data"
+    return getattr(importlib.import_module(f"seqmill.parallel.{name}"), _CLASSES[name])
+
+
+def check_layout(
+    section: ParallelSection, processes: int, task: Task, model: nn.Module, hardware: Hardware
+) -> None:
+    """Refuse a layout that this model cannot run in. The model may be on the meta device."""
+    divided = strategy_type(section, processes).divides_model
+    parts = task.parts(model)
+    if divided and not parts:
+        raise InputError(
+            f"parallel.strategy={section.strategy} needs a model that its task can divide into "
+            f"consecutive parts, and {type(task).__name__} cannot; use data or local_sgd"
+        )
+    copies = 1 if not divided else 1 / processes
+    if divided and section.strategy == "pipeline":
+        stages, names = section.stage_count(processes), ", ".join(part.name for part in parts)
+        copies = 1 / stages
+        if processes % stages:
+            raise InputError(f"{processes} processes cannot form pipelines of {stages} stages")
+        if stages > len(parts) or sum(section.split or [len(parts)]) != len(parts):
+            key = "parallel.split must add up to" if section.split else "parallel.stages is at most"
+            raise InputError(f"{key} {len(parts)}, the number of the model's parts: {names}")
+    parameters = sum(p.numel() for p in model.parameters())
+    needed = 12 * parameters * copies  # A weight, its gradient and at least one moment, in fp32.
+    if needed > hardware.total_bytes():
+        raise InputError(
+            f"a model of {parameters:,} parameters needs at least {needed / 1e9:,.0f} GB of memory "
+            f"and {hardware.device} has {hardware.total_bytes() / 1e9:,.0f}; choose a smaller "
+            "shape, or divide it among more processes with parallel.strategy=sharded"
+        )

@@ -1,0 +1,53 @@
+"""What a run says as it begins and ends."""
+
+from pathlib import Path
+
+from seqmill.messages import counted, log
+from seqmill.training.display import describe
+from seqmill.training.job import Job
+from seqmill.training.loop import Loop
+from seqmill.training.run_folder import RECIPE
+
+
+def announce(job: Job, out: Path) -> None:
+    recipe, schedule = job.recipe, job.schedule
+    keys = ("init", "preset", "layers", "width", "heads", "ffn", "dropout")
+    shape = [f"{key} {value}" for key in keys if (value := getattr(recipe.model, key, None))]
+    log.info(f"Model: {', '.join([f'{job.parameters:,} parameters', *shape])}")
+    limits = {"token": recipe.train.batch_tokens, "example": recipe.train.batch_examples}
+    size = " and ".join(counted(limit, unit) for unit, limit in limits.items() if limit)
+    log.info(
+        f"Run: {counted(schedule.total_steps, 'update')} of up to {size} "
+        f"({job.plan.epochs_in(schedule.total_steps):.3g} epochs); {recipe.optim.name} at rate "
+        f"{schedule.peak:g}, {schedule.name} schedule, {schedule.warmup_steps:,} to warm up"
+    )
+    if schedule.warmup_steps > schedule.total_steps:
+        log.warning("optim.warmup is longer than the run, so optim.lr will never be reached")
+    log.info(f"Hardware: {job.hardware}, micro-batches of up to {job.state.micro_tokens:,} tokens")
+    if (processes := job.identity.processes) > 1:
+        split = job.strategy.split
+        stages = f", parallel.split={','.join(map(str, split))}" if split else ""
+        how = f"parallel.strategy={recipe.parallel.strategy}{stages}"
+        log.info(f"Processes: {processes} like that, {how}")
+    log.info(f"Every setting is in {out / RECIPE}")
+    if job.state.batches:
+        log.info(f"Resuming after update {job.state.step:,}")
+
+
+def conclude(loop: Loop) -> None:
+    state, best = loop.state, loop.state.best
+    if not loop.finished():
+        log.info(f"Saved and stopped after update {state.step:,}; the same command resumes")
+        return
+    early = f" early, as {loop.recipe.valid.metric} stopped improving," * loop.out_of_patience()
+    log.info(f"The run finished{early} after update {state.step:,}")
+    if best.step is None:
+        log.info(f"The model is in {loop.folder.model}")
+    elif not loop.folder.model.exists():
+        log.warning(
+            f"{loop.folder.model}, which held the best model, is gone; the last weights are in "
+            f"{loop.folder.checkpoints / f'step-{state.step}'}"
+        )
+    else:
+        log.info(f"The best model, of update {best.step:,}, is in {loop.folder.model}")
+        log.info(f"Its validation: {describe(best.metrics)}")

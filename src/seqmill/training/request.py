@@ -1,0 +1,79 @@
+"""What the user asked for, checked as far as it can be without reading a file."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from seqmill.errors import InputError
+from seqmill.hardware import Hardware
+from seqmill.messages import counted
+from seqmill.parallel.cluster import Seat
+from seqmill.recipe.parse import known_settings, parse
+from seqmill.recipe.schema import Recipe
+from seqmill.recipe.sources import Settings, Source, from_file, from_mapping, merged
+from seqmill.tasks.base import Task
+from seqmill.tasks.registry import task_named_by_user
+from seqmill.training.run_folder import RECIPE, RunFolder
+
+
+@dataclass(frozen=True)
+class Request:
+    task_type: type[Task]
+    given: Settings
+    recipe: Recipe
+    out: Path
+    hardware: Hardware
+    processes: int  # Over all machines.
+
+
+def gather(recipe: Source, overrides: Mapping[str, Any] | None) -> Settings:
+    """A recipe file or mapping, with the overrides laid over it."""
+    if not isinstance(recipe, str | os.PathLike):
+        return merged(from_mapping(recipe or {}), from_mapping(overrides or {}))
+    path = Path(recipe)
+    base = from_file(path)
+    if path.name == RECIPE and RunFolder(path.parent).is_marked():
+        base["out"] = str(path.parent)  # The run may have moved since it wrote this.
+    return merged(base, from_mapping(overrides or {}))
+
+
+def read_request(settings: Settings, seat: Seat | None = None) -> Request:
+    if "task" not in settings:  # Perhaps it is misspelt.
+        known_settings(Recipe, {key: None for key in settings if "." not in key})
+    task_type = task_named_by_user(settings.get("task"))
+    given = known_settings(task_type.recipe_type, settings)
+    recipe = parse(task_type.recipe_type, given)
+    if not recipe.data.train.given:
+        raise InputError(
+            "data.train is missing; name a file, or set data.train.source and data.train.target"
+        )
+    if recipe.out is None:
+        raise InputError("out is missing; name a folder for the run, as in out=runs/first")
+    if recipe.valid.metric not in task_type.metrics:
+        choices = ", ".join(task_type.metrics)
+        raise InputError(f"valid.metric={recipe.valid.metric}: should be one of {choices}")
+    if recipe.valid.patience and not recipe.data.valid.given:
+        raise InputError("valid.patience needs data.valid")
+    processes = seat.size if seat else recipe.parallel.processes
+    hardware = _hardware(recipe, seat, processes)
+    return Request(task_type, given, recipe, Path(recipe.out).expanduser(), hardware, processes)
+
+
+def _hardware(recipe: Recipe, seat: Seat | None, processes: int) -> Hardware:
+    device, gpus = recipe.train.device, torch.cuda.device_count()
+    if processes > 1 and device not in ("auto", "cpu", "cuda"):
+        raise InputError(
+            f"train.device={device} is one device, and there are {processes} processes; "
+            "use cpu or cuda, and choose GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    # An outside launcher may show each process only its own GPU.
+    if seat is None and device != "cpu" and 0 < gpus < processes:
+        raise InputError(
+            f"parallel.processes={processes} needs a GPU for each, and this machine has "
+            f"{counted(gpus, 'GPU')}; use fewer, or train.device=cpu"
+        )
+    return Hardware.choose(device, recipe.train.precision, seat.local_rank if seat else 0)

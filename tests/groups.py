@@ -1,0 +1,152 @@
+"""Running a test's function in a real group of processes, in a fraction of a second.
+
+The processes are forked from a server that has imported torch already.
+"""
+
+import multiprocessing
+import pickle
+import runpy
+import signal
+import subprocess
+import tempfile
+import time
+import traceback
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+from support import COMMAND, words
+
+from seqmill.parallel.cluster import Seat, joined
+from seqmill.training.run import work
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["pytest", "seqmill.training.run", "seqmill.parallel.sharded", "seqmill.parallel.pipeline"]
+)
+_PATIENCE_SECONDS = 120
+
+
+def layout(processes, strategy="data", **more):
+    keys = {"processes": processes, "strategy": strategy} | more
+    return {f"parallel.{key}": value for key, value in keys.items()}
+
+
+LAYOUTS = {
+    "2-data": layout(2),
+    "3-data": layout(3),
+    "2-sharded": layout(2, "sharded"),
+    "3-sharded": layout(3, "sharded"),
+    "2-stages": layout(2, "pipeline"),
+    "3-stages": layout(3, "pipeline"),
+    "3-stages-gpipe": layout(3, "pipeline", schedule="gpipe"),
+    "2x2-stages": layout(4, "pipeline", stages=2),
+}
+
+
+def outcomes(size, function, *arguments):
+    """What `function(seat, *arguments)` returns or raises in each process.
+
+    The function must stand at the top level of its file.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        where = (function.__code__.co_filename, function.__name__)
+        seats = [Seat(rank, size, rank, size, file=f"{folder}/store") for rank in range(size)]
+        members = [_CONTEXT.Process(target=_member, args=(*where, x, arguments)) for x in seats]
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for member in members:
+            member.start()
+        for member in members:
+            member.join(max(0, deadline - time.monotonic()))
+        hung = [rank for rank, member in enumerate(members) if member.is_alive()]
+        for member in members:
+            member.kill()
+        assert not hung, f"processes {hung} hung"
+        return [pickle.loads(Path(f"{seat.file}.{seat.rank}").read_bytes()) for seat in seats]
+
+
+def results(size, function, *arguments):
+    """The same, where none should raise."""
+    found = outcomes(size, function, *arguments)
+    if errors := [item for item in found if isinstance(item, Exception)]:
+        raise ExceptionGroup("in the group", errors)
+    return found
+
+
+def _member(file, name, seat, arguments):
+    torch.set_num_threads(1)
+    try:
+        outcome = runpy.run_path(file)[name](seat, *arguments)
+    except Exception as error:
+        outcome = error
+        error.add_note(traceback.format_exc())
+    Path(f"{seat.file}.{seat.rank}").write_bytes(pickle.dumps(outcome))
+
+
+def group_at(seat):
+    return joined(seat, torch.device("cpu"), 30)
+
+
+def train_as(seat, recipe, one_update=False):
+    """Take one seat in a run."""
+    return work({"settings": recipe, "deadline": 0.0 if one_update else None}, seat)
+
+
+def train_together(recipe, one_update=False):
+    """Like `seqmill.train`, without the launcher. Every process must report the same."""
+    first, *others = results(recipe["parallel.processes"], train_as, recipe, one_update)
+    assert all(other == first for other in others)
+    return first
+
+
+@contextmanager
+def started(command, **options):
+    """A child whose messages can be read, and which is gone afterwards with all that it began."""
+
+    def hear_ctrl_c():  # A shell's background jobs ignore it, and children inherit that.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c, **options
+    ) as child:
+        try:
+            yield child
+        finally:
+            kill_tree(child)
+
+
+def training(recipe, **options):
+    return started([*COMMAND, "train", *words(recipe)], **options)
+
+
+def family(child):
+    return psutil.Process(child.pid).children(recursive=True)
+
+
+def kill_tree(child):
+    if child.poll() is None:
+        for process in [*family(child), child]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def read_until(child, text):
+    """What the child says, up to a line that holds the text."""
+    said = ""
+    for line in child.stderr:
+        said += line
+        if text in line:
+            return said
+    raise AssertionError(f"it ended without saying {text!r}:\n{said}")
+
+
+def all_gone(processes, seconds=5):
+    def alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + seconds
+    while any(map(alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return not any(map(alive, processes))

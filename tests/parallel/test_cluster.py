@@ -1,0 +1,129 @@
+"""Launchers other than our own."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+from groups import kill_tree, layout, read_until, started, train_together, training
+from support import COMMAND, assert_same_run, words
+
+from seqmill import InputError
+from seqmill.parallel.cluster import find_seat
+
+
+def slurm(rank, **changes):
+    """What srun sets, for two tasks on one node."""
+    values = {"PROCID": rank, "LOCALID": rank, "NODEID": 0, "JOB_ID": 77, "STEP_ID": 0}
+    values |= {"STEP_NUM_TASKS": 2, "STEP_TASKS_PER_NODE": 2, "STEP_NODELIST": "node1"} | changes
+    return {f"SLURM_{name}": str(value) for name, value in values.items()}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+@pytest.fixture
+def expected(recipe, tmp_path, monkeypatch):
+    """Makes the same run on two processes of our own."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+    def run():
+        train_together(recipe | layout(2) | {"out": str(tmp_path / "expected")})
+        return tmp_path / "expected"
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("gpu[03-05,9],cpu1", "gpu03"), ("a,b[1-3]", "a"), ("r[1-2]n[07,09]", "r1n07")],
+)
+def test_slurm_names_the_first_node(nodes, first):
+    tasks = {"STEP_NUM_TASKS": 7, "STEP_TASKS_PER_NODE": "2(x3),1", "STEP_NODELIST": nodes}
+    seat = find_seat(slurm(6, NODEID=3, LOCALID=0, **tasks))
+    assert (seat.rank, seat.size, seat.local_rank, seat.local_size) == (6, 7, 0, 1)
+    assert (seat.host, seat.port) == (first, find_seat(slurm(0)).port)
+
+
+def test_a_batch_script_or_a_single_task_is_no_group():
+    assert find_seat({"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_JOB_ID": "7"}) is None
+    assert find_seat(slurm(0, STEP_NUM_TASKS=1, STEP_TASKS_PER_NODE=1)) is None
+
+
+def test_mpirun_across_machines_asks_for_an_address():
+    values = {"RANK": 0, "SIZE": 2, "LOCAL_RANK": 0, "LOCAL_SIZE": 1}
+    with pytest.raises(InputError, match="-x MASTER_ADDR"):
+        find_seat({f"OMPI_COMM_WORLD_{name}": str(value) for name, value in values.items()})
+
+
+def test_slurms_variables(recipe, expected):
+    shared = os.environ | {"MASTER_PORT": free_port()}
+    with training(recipe, env=shared | slurm(0)) as a, training(recipe, env=shared | slurm(1)) as b:
+        assert "The run finished" in a.stderr.read() and not b.stderr.read()
+        assert a.wait() == b.wait() == 0
+    assert_same_run(recipe["out"], expected())
+
+
+@pytest.mark.skipif(not shutil.which("ompi_info"), reason="needs Open MPI")
+def test_mpirun(recipe, expected):
+    options = ["--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
+    options += ["--allow-run-as-root"] * (os.geteuid() == 0)
+    with started(["mpirun", "-np", "2", *options, *COMMAND, "train", *words(recipe)]) as child:
+        assert child.stderr.read().count("The run finished") == 1 and child.wait() == 0
+    assert_same_run(recipe["out"], expected())
+
+
+@pytest.fixture
+def machines():
+    """Two network namespaces, 10.0.0.1 and 10.0.0.2, with a cable between them."""
+    names = [f"seqmill-{os.getpid()}-{n}" for n in (1, 2)]
+
+    def ip(command):
+        subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+    with ExitStack() as stack:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+            ip(f"link add eth0 netns {names[0]} type veth peer name eth0 netns {names[1]}")
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("needs iproute2, and the right to make network namespaces")
+        for number, name in enumerate(names, 1):
+            ip(f"-n {name} address add 10.0.0.{number}/24 dev eth0")
+            ip(f"-n {name} link set lo up")
+            ip(f"-n {name} link set eth0 up")
+        yield names, ip
+
+
+def test_two_machines_finish_after_one_is_lost_and_comes_back(recipe, expected, machines):
+    names, ip = machines
+    recipe |= {"train.steps": 120, "checkpoint.every": 7, "parallel.timeout": 5}
+
+    def torchrun(number):
+        command = ["ip", "netns", "exec", names[number], sys.executable]
+        command += ["-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3"]
+        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=10.0.0.1:29400", "--rdzv-id=test"]
+        command += [f"--local-addr=10.0.0.{number + 1}"]
+        command += [f"--rdzv-conf=is_host={1 - number},keep_alive_interval=1"]
+        command += ["-m", "seqmill", "train", *words(recipe)]
+        variables = {"GLOO_SOCKET_IFNAME": "eth0", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        return started(command, env=os.environ | variables)
+
+    with torchrun(0) as first:
+        with torchrun(1) as second:
+            read_until(first, "update 20/")
+            # Unplugged first, so that nothing tells the survivor.
+            ip(f"-n {names[1]} link set eth0 down")
+            kill_tree(second)
+        read_until(first, "lost contact with another")
+        ip(f"-n {names[1]} link set eth0 up")
+        with torchrun(1) as second:
+            assert "Resuming after update" in read_until(first, "The run finished")
+            assert first.wait() == second.wait() == 0
+    assert_same_run(recipe["out"], expected())

@@ -1,0 +1,158 @@
+"""Trouble that befalls one process of several."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+from groups import LAYOUTS, layout, outcomes, results, train_as, train_together
+from support import (
+    assert_close_runs,
+    assert_same_run,
+    exhaust,
+    newest_checkpoint,
+    poison,
+    rows,
+    tamper,
+    weights,
+)
+
+from seqmill import InputError, TrainingError
+from seqmill.errors import GroupError
+from seqmill.tasks.seq2seq import task as seq2seq
+
+# In each, the last process computes a loss. A given split spares the passes that measure one.
+STRATEGIES = {
+    "data": LAYOUTS["2-data"],
+    "sharded": LAYOUTS["2-sharded"],
+    "pipeline": layout(2, "pipeline", split=[2, 3]),
+}
+
+
+def troubled(seat, recipe, trouble):
+    """Train, with something going wrong in the last process's passes."""
+
+    def short_of_memory(call, inputs, sums):
+        if call > 2 and len(inputs.target) > 15:
+            exhaust() if trouble == "forward" else sums["loss"].register_hook(exhaust)
+
+    changes = {
+        "forward": short_of_memory,
+        "backward": short_of_memory,
+        "no room": exhaust,
+        "one bad gradient": poison({9}),
+        "bad gradients": poison(range(9, 1000)),
+        "signal": lambda call, *_: call == 3 and signal.raise_signal(signal.SIGUSR1),
+        "silence": lambda call, *_: call == 3 and time.sleep(3),
+    }
+    if seat.rank == seat.size - 1:
+        tamper(pytest.MonkeyPatch(), changes[trouble])
+    return train_as(seat, recipe)
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_one_replica_running_out_of_memory_redoes_its_share(recipe, unbroken, where):
+    results(2, troubled, recipe | layout(2), where)
+    assert_close_runs(recipe["out"], unbroken(), 1e-4)
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+@pytest.mark.parametrize("strategy", ["sharded", "pipeline"])
+def test_a_divided_model_out_of_memory_restarts_in_smaller_pieces(
+    recipe, unbroken, strategy, where
+):
+    attempts = 0
+    while isinstance(
+        (last := outcomes(2, troubled, recipe | STRATEGIES[strategy], where)[1]), GroupError
+    ):
+        assert "ran out of memory" in str(last) and (attempts := attempts + 1) < 5
+    assert attempts and last["finished"]
+    assert_close_runs(recipe["out"], unbroken(), 1e-4)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_an_example_that_fits_nowhere_is_named(recipe, strategy):
+    recipe |= STRATEGIES[strategy] | {"train.micro_tokens": 1}
+    first, second = outcomes(2, troubled, recipe, "no room")
+    assert type(second) is TrainingError and "train.source:" in str(second)
+    assert isinstance(first, TrainingError)
+
+
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "local_sgd"])
+def test_all_skip_a_gradient_that_is_not_finite_on_one(recipe, tmp_path, strategy):
+    # Every batch is the whole corpus, so losing one must leave no trace but the count.
+    recipe |= {"train.batch_tokens": 10**6, "train.shuffle": False, "model.dropout": 0}
+    recipe |= STRATEGIES.get(strategy, layout(2, strategy)) | {"train.micro_tokens": 100}
+    train_together(recipe | {"out": str(tmp_path / "clean")})
+    results(2, troubled, recipe, "one bad gradient")
+    assert sum(row["skipped"] for row in rows(recipe["out"], "train")) == 1
+    for name in ("model.safetensors", "optimiser.safetensors"):
+        ours, clean = (weights(newest_checkpoint(tmp_path / run), name) for run in ("run", "clean"))
+        torch.testing.assert_close(ours, clean, rtol=0, atol=0)
+
+
+def test_lasting_bad_gradients_on_one_stop_all(recipe):
+    recipe |= layout(2) | {"train.steps": 20, "checkpoint.every": 5}
+    for error in outcomes(2, troubled, recipe, "bad gradients"):
+        assert type(error) is TrainingError and "update 9: the gradient" in str(error)
+    assert newest_checkpoint(recipe["out"]).name == "step-5"
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_an_overflow_on_one_halves_the_scale_of_all(recipe, unbroken, strategy):
+    recipe |= {"train.precision": "fp16", "train.micro_tokens": 20}
+    results(2, troubled, recipe | STRATEGIES[strategy], "one bad gradient")
+    ours, alone = rows(recipe["out"], "train"), rows(unbroken(), "train")
+    assert ours[-1]["loss_scale"] == alone[-1]["loss_scale"] / 2
+    for name in ("loss", "grad_norm", "tokens"):
+        assert [row[name] for row in ours] == pytest.approx([row[name] for row in alone], rel=0.01)
+
+
+def test_a_signal_to_one_saves_and_stops_all(recipe, tmp_path):
+    recipe |= layout(3)
+    first, *others = results(3, troubled, recipe, "signal")
+    assert others == [first, first] and first["signal"] == signal.SIGUSR1 and not first["finished"]
+    assert newest_checkpoint(recipe["out"]).name == f"step-{first['step']}"
+    train_together(recipe)
+    train_together(recipe | {"out": str(tmp_path / "unbroken")})
+    assert_same_run(recipe["out"], tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_silent_peer_is_given_up(recipe, strategy):
+    recipe |= STRATEGIES[strategy] | {"parallel.timeout": 2}
+    error, _ = outcomes(2, troubled, recipe, "silence")
+    assert isinstance(error, GroupError) and "parallel.timeout=2 " in str(error)
+
+
+def slow_to_tokenise(seat, recipe):
+    def slowly(*arguments):
+        built = any(path.is_dir() for path in arguments[-1].iterdir())
+        time.sleep(0 if built else 4)
+        calls.append(built)
+        return open_store(*arguments)
+
+    open_store, calls = seq2seq.open_store, []
+    seq2seq.open_store = slowly
+    return train_as(seat, recipe)["finished"], calls
+
+
+def test_data_is_prepared_once_and_may_take_longer_than_the_timeout(recipe):
+    found = results(2, slow_to_tokenise, recipe | layout(2, timeout=2))
+    assert found == [(True, [False]), (True, [True])]
+
+
+def elsewhere(seat, recipe, folder):
+    os.chdir(folder / str(seat.rank))
+    return train_as(seat, recipe)
+
+
+def test_bad_input_on_any_process_is_the_error_of_all(recipe, tmp_path):
+    for rank in "01":
+        (tmp_path / rank).mkdir()
+    for error in outcomes(2, elsewhere, recipe | layout(2) | {"out": "unshared"}, tmp_path):
+        assert isinstance(error, InputError) and "storage that every machine shares" in str(error)
+    for error in outcomes(2, train_as, recipe | layout(2) | {"data.valid.source": "absent.txt"}):
+        assert isinstance(error, InputError) and "absent.txt" in str(error)
+    assert not (tmp_path / "run").exists()
