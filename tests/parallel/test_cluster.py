@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 from groups import kill_tree, layout, read_until, started, train_together, training
-from support import COMMAND, assert_same_run, words
+from support import ONE_UPDATE, assert_same_run, words
 
 from seqmill import InputError
 from seqmill.parallel.cluster import find_seat
@@ -73,7 +73,8 @@ def test_slurms_variables(recipe, expected):
 def test_mpirun(recipe, expected):
     options = ["--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
     options += ["--allow-run-as-root"] * (os.geteuid() == 0)
-    with started(["mpirun", "-np", "2", *options, *COMMAND, "train", *words(recipe)]) as child:
+    twice = f"import seqmill; seqmill.train({recipe | ONE_UPDATE}); seqmill.train({recipe})"
+    with started(["mpirun", "-np", "2", *options, sys.executable, "-c", twice]) as child:
         assert child.stderr.read().count("The run finished") == 1 and child.wait() == 0
     assert_same_run(recipe["out"], expected())
 

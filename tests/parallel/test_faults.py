@@ -12,10 +12,12 @@ from support import (
     assert_same_run,
     exhaust,
     newest_checkpoint,
+    number_pairs,
     poison,
     rows,
     tamper,
     weights,
+    write_pairs,
 )
 
 from seqmill import InputError, TrainingError
@@ -156,3 +158,35 @@ def test_bad_input_on_any_process_is_the_error_of_all(recipe, tmp_path):
     for error in outcomes(2, train_as, recipe | layout(2) | {"data.valid.source": "absent.txt"}):
         assert isinstance(error, InputError) and "absent.txt" in str(error)
     assert not (tmp_path / "run").exists()
+
+
+def disagreeing(seat, recipe, change):
+    return train_as(seat, recipe | (change if seat.rank else {}))
+
+
+def test_processes_that_were_given_different_runs_are_refused(recipe, tmp_path):
+    (tmp_path / "stale").mkdir()
+    for change, message in (
+        ({"seed": 2}, "seed is 1 in process 0 and 2 in process 1"),
+        ({"train.precision": "bf16"}, "train.precision is fp32 in process 0 and bf16"),
+        (write_pairs(tmp_path / "stale", "train", number_pairs(61, 1)), "digest of data.train"),
+    ):
+        for error in outcomes(2, disagreeing, recipe | layout(2), change):
+            assert isinstance(error, InputError) and message in str(error)
+    results(2, disagreeing, recipe | layout(2, "sharded"), {"train.micro_tokens": 20})
+
+
+def measuring_with_little_memory(seat, recipe):
+    def change(_, inputs, __):
+        sizes.append(len(inputs.target))
+        if len(inputs.target) > 15 and seat.rank == 0:
+            exhaust()
+
+    sizes = []
+    tamper(pytest.MonkeyPatch(), change)
+    return train_as(seat, recipe)["finished"], sizes
+
+
+def test_a_split_is_measured_on_as_much_as_fits(recipe):
+    (finished, sizes), _ = results(2, measuring_with_little_memory, recipe | layout(2, "pipeline"))
+    assert finished and sizes[0] > 15 >= sizes[-1]

@@ -54,7 +54,12 @@ def hungry(recipe, tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [layout(1), layout(2), layout(2, "sharded"), layout(2, "pipeline", split=[1, 4])],
+    [
+        layout(1),
+        layout(2),
+        layout(2, "sharded"),
+        layout(2, "pipeline", split=[1, 4], schedule="gpipe"),
+    ],
     ids=["alone", "data", "sharded", "pipeline"],
 )
 def test_real_exhaustion_changes_only_the_micro_batch(hungry, unbroken, settings):

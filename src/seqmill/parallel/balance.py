@@ -1,23 +1,31 @@
 """Dividing a model's parts among pipeline stages, by their measured cost."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from seqmill.hardware import Hardware
+from seqmill.hardware import Hardware, is_out_of_memory
 from seqmill.tasks.base import Batch, Carry, Part
 
 _REPEATS = 3
 
 
-def measure(parts: Sequence[Part], batch: Batch, hardware: Hardware) -> list[float]:
-    """Seconds for each part's forward and backward pass, with one part on the device at a time.
+def measure(parts: Sequence[Part], batches: Iterable[Batch], hardware: Hardware) -> list[float]:
+    """Each part's cost on the first batch that fits in memory; if none does, equal costs."""
+    for batch in batches:
+        try:
+            return _seconds(parts, batch, hardware)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+    return [1.0] * len(parts)
 
-    The parameters' gradients are left as they were.
-    """
+
+def _seconds(parts: Sequence[Part], batch: Batch, hardware: Hardware) -> list[float]:
+    """Forward and backward, with one part on the device at a time. No `.grad` is touched."""
     inputs, seconds = hardware.send(batch.inputs), []
     carry: Carry = ()
     for part in parts:

@@ -24,8 +24,11 @@ def strategy_type(section: ParallelSection, processes: int) -> type[Strategy]:
 
 def check_layout(
     section: ParallelSection, processes: int, task: Task, model: nn.Module, hardware: Hardware
-) -> None:
-    """Refuse a layout that this model cannot run in. The model may be on the meta device."""
+) -> float:
+    """Refuse a layout that this model cannot run in, or give the share of it in each process.
+
+    The model may be on the meta device.
+    """
     divided = strategy_type(section, processes).divides_model
     parts = task.parts(model)
     if divided and not parts:
@@ -50,3 +53,12 @@ def check_layout(
             f"and {hardware.device} has {hardware.total_bytes() / 1e9:,.0f}; choose a smaller "
             "shape, or divide it among more processes with parallel.strategy=sharded"
         )
+    return copies
+
+
+def idle_keys(section: ParallelSection, processes: int) -> list[str]:
+    """The keys that are set, and that this layout has no use for."""
+    used = {"Pipeline": {"stages", "split", "schedule"}, "LocalSgd": {"average_every"}}
+    ignored = {"processes", "timeout", "restarts", *["strategy"] * (processes > 1)}
+    ignored |= used.get(strategy_type(section, processes).__name__, set())
+    return [f"parallel.{key}" for key in section.model_dump(exclude_defaults=True, exclude=ignored)]

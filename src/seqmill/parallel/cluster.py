@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,7 @@ from seqmill.parallel.group import Group, naming_lost_peers
 
 _LOOPBACK = "127.0.0.1"
 # Starting up is slow on a busy file system, however promptly running processes answer.
-_MEETING_SECONDS = 120
+_PATIENCE = timedelta(minutes=5)
 
 
 @dataclass(frozen=True)
@@ -101,9 +102,9 @@ def joined(seat: Seat | None, device: torch.device, seconds: float) -> Iterator[
     if device.type == "cuda":
         torch.cuda.set_device(device)
         backend = "cpu:gloo,cuda:nccl"
-    timeout, patience = timedelta(seconds=seconds), timedelta(seconds=seconds + _MEETING_SECONDS)
+    timeout = timedelta(seconds=seconds)
     with naming_lost_peers(seat.rank, timeout):
-        store = _fresh_part(_open_store(seat, patience), seat, patience)
+        store = _fresh_part(_open_store(seat), seat, timeout + _PATIENCE)
         hook = sys.excepthook
         dist.init_process_group(backend, None, timeout, seat.size, seat.rank, store)
         sys.excepthook = hook
@@ -115,11 +116,12 @@ def joined(seat: Seat | None, device: torch.device, seconds: float) -> Iterator[
                 dist.destroy_process_group()
 
 
-def _open_store(seat: Seat, patience: timedelta) -> dist.Store:
+@cache  # A script may train more than once, and the first store would still hold the port.
+def _open_store(seat: Seat) -> dist.Store:
     if seat.file is not None:
         return dist.FileStore(seat.file, -1)
     if seat.served or seat.rank > 0:
-        return dist.TCPStore(seat.host, seat.port, timeout=patience)
+        return dist.TCPStore(seat.host, seat.port, timeout=_PATIENCE)
     descriptor = None
     if seat.host == _LOOPBACK:  # Left to itself, the store listens on every interface.
         try:
@@ -127,7 +129,7 @@ def _open_store(seat: Seat, patience: timedelta) -> dist.Store:
         except OSError as error:
             raise InputError(f"port {seat.port} is taken; set MASTER_PORT to another") from error
     return dist.TCPStore(
-        seat.host, seat.port, None, True, patience, False, master_listen_fd=descriptor
+        seat.host, seat.port, None, True, _PATIENCE, False, master_listen_fd=descriptor
     )
 
 

@@ -49,8 +49,7 @@ class Pipeline(Strategy):
         self._schedule = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}[kit.section.schedule]
 
         def balanced() -> list[int]:
-            assert kit.sample is not None
-            return partition(measure(parts, kit.sample(), kit.hardware), self._stages)
+            return partition(measure(parts, kit.samples(), kit.hardware), self._stages)
 
         self.split = kit.section.split or group.lead(balanced)
         stages = [parts[a:b] for a, b in pairwise(accumulate(self.split, initial=0))]

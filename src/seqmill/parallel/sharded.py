@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
@@ -63,7 +63,7 @@ class Sharded(Strategy):
         if sum(p.numel() for p in kit.model.parameters()) > _LARGE_MODEL:
             # Gathering and freeing its blocks would fragment the heap by more than sharding saves.
             keep_freed_memory(2**20)
-        mesh = init_device_mesh(kit.hardware.device.type, (kit.group.size,))
+        mesh = DeviceMesh.from_group(kit.group.handle, kit.hardware.device.type)
         self._root: Any = _Root(kit.task, kit.model)
         blocks = [part.block for part in kit.task.parts(kit.model) if part.block is not None]
         for module in [*blocks, self._root]:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -36,7 +36,8 @@ class Kit:
     hardware: Hardware
     group: Group
     section: ParallelSection
-    sample: Callable[[], Batch] | None = None  # A typical micro-batch, for measuring.
+    # For measuring: a typical micro-batch, and then ever smaller ones.
+    samples: Callable[[], Iterable[Batch]] = tuple
 
 
 class Strategy(ABC):

@@ -240,7 +240,9 @@ class ParallelSection(Section):
     schedule: Literal["1f1b", "gpipe"] = setting(
         "1f1b", "The order of a pipeline's passes.", free=True
     )
-    average_every: PositiveInt = setting(4, "Updates between the averagings of `local_sgd`.")
+    average_every: PositiveInt = setting(
+        4, "Updates between the averagings of `local_sgd`.", free=True
+    )
     timeout: PositiveFloat = setting(
         300, "Seconds that a process waits for another before giving it up.", free=True
     )

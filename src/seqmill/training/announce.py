@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from seqmill.messages import counted, log
+from seqmill.parallel.choose import idle_keys
 from seqmill.training.display import describe
 from seqmill.training.job import Job
 from seqmill.training.loop import Loop
@@ -29,6 +30,9 @@ def announce(job: Job, out: Path) -> None:
         stages = f", parallel.split={','.join(map(str, split))}" if split else ""
         how = f"parallel.strategy={recipe.parallel.strategy}{stages}"
         log.info(f"Processes: {processes} like that, {how}")
+    if idle := idle_keys(recipe.parallel, processes):
+        where = f"under parallel.strategy={recipe.parallel.strategy}"
+        log.warning(f"{', '.join(idle)}: unused {where if processes > 1 else 'in one process'}")
     log.info(f"Every setting is in {out / RECIPE}")
     if job.state.batches:
         log.info(f"Resuming after update {job.state.step:,}")

@@ -36,8 +36,13 @@ def total_steps(section: TrainSection, plan: Plan) -> int:
     return min(limit for limit in limits if limit)
 
 
-def choose_pace(recipe: Recipe, plan: Plan, model: nn.Module, hardware: Hardware) -> Recipe:
-    """The rate, its warm-up, the micro-batch size, and how often to validate and save."""
+def choose_pace(
+    recipe: Recipe, plan: Plan, model: nn.Module, hardware: Hardware, share: float
+) -> Recipe:
+    """The rate, its warm-up, the micro-batch size, and how often to validate and save.
+
+    `share` is how much of the model one process holds.
+    """
     steps, optimiser = total_steps(recipe.train, plan), recipe.optim.name
     linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     width = min((layer.in_features for layer in linears), default=256)
@@ -46,7 +51,7 @@ def choose_pace(recipe: Recipe, plan: Plan, model: nn.Module, hardware: Hardware
         rate *= _FINE_TUNING_RATE_SHARE
     # What backward keeps for a token is close to the inputs and outputs of the linear layers.
     activation_bytes = 4 * sum(layer.in_features + layer.out_features for layer in linears)
-    parameters = sum(p.numel() for p in model.parameters())
+    parameters = round(share * sum(p.numel() for p in model.parameters()))
     epoch = plan.batches_in(recipe.train.curriculum + 1) - plan.batches_in(recipe.train.curriculum)
     return recipe.filled(
         {

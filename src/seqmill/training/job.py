@@ -1,5 +1,6 @@
 """Everything that a run is made of, assembled from a recipe and checked before update 1."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,11 +70,11 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
     task, recipe, train, valid = setup
     with torch.device("meta"):
         outline = task.build_model()
-    check_layout(recipe.parallel, request.processes, task, outline, hardware)
+    share = check_layout(recipe.parallel, request.processes, task, outline, hardware)
 
     recipe = choose_budget(recipe, train)
     plan = Plan(train.sizes, train.costs, recipe.train, recipe.seed)
-    recipe = choose_pace(recipe, plan, outline, hardware)
+    recipe = choose_pace(recipe, plan, outline, hardware, share)
     identity = Identity(
         recipe=recipe.flat(),
         given=resuming.users_own(request.given, recipe, checkpoint),
@@ -116,11 +117,19 @@ def start(blueprint: Blueprint, group: Group) -> Job:
         # Measuring again might give another split, and so other rounding.
         section = section.model_copy(update={"split": section.split or state.split})
 
-    def sample() -> Batch:
-        pieces = split(blueprint.plan.batch(0), train.costs, state.micro_tokens, group.size)
-        return train.batch(pieces[len(pieces) // 2], 0)
+    if state.micro_tokens < (blueprint.recipe.train.micro_tokens or 0):
+        # GPipe holds all the micro-batches at once, so halving them would not help it.
+        section = section.model_copy(update={"schedule": "1f1b"})
+    if blueprint.checkpoint is None:
+        for tensor in blueprint.model.state_dict().values():
+            group.broadcast(tensor, 0)  # Another kind of processor may have drawn other weights.
 
-    kit = Kit(blueprint.task, blueprint.model, blueprint.hardware, group, section, sample)
+    def samples() -> Iterator[Batch]:
+        pieces = split(blueprint.plan.batch(0), train.costs, state.micro_tokens, group.size)
+        ids = pieces[len(pieces) // 2]
+        return (train.batch(ids[: len(ids) >> n], 0) for n in range(len(ids).bit_length()))
+
+    kit = Kit(blueprint.task, blueprint.model, blueprint.hardware, group, section, samples)
     strategy = strategy_type(section, group.size)(kit)
     strategy.prepare(blueprint.recipe.optim)
     if blueprint.checkpoint is not None:

@@ -72,10 +72,12 @@ def state_for(identity: Identity, checkpoint: Checkpoint) -> State:
     """The saved state. Its micro-batch size holds unless the setting or the device has changed."""
     past, wanted = checkpoint.identity, identity.recipe["train.micro_tokens"]
     same = (past.recipe["train.micro_tokens"], past.device_type) == (wanted, identity.device_type)
-    if _local_processes(past) != _local_processes(identity):
+    if _local_layout(past) != _local_layout(identity):
         log.warning("local_sgd learns differently on each layout, and this run's has changed")
     return checkpoint.state.model_copy(update={} if same else {"micro_tokens": wanted}, deep=True)
 
 
-def _local_processes(identity: Identity) -> int:
-    return identity.processes if identity.recipe.get("parallel.strategy") == "local_sgd" else 1
+def _local_layout(identity: Identity) -> tuple[int, int] | None:
+    if identity.processes == 1 or identity.recipe["parallel.strategy"] != "local_sgd":
+        return None
+    return identity.processes, identity.recipe["parallel.average_every"]

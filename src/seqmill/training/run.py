@@ -18,6 +18,7 @@ from seqmill.parallel.group import Group
 from seqmill.parallel.launch import launch
 from seqmill.parallel.stopping import Stop
 from seqmill.recipe.sources import Source
+from seqmill.training.agreement import agree
 from seqmill.training.announce import announce, conclude
 from seqmill.training.checkpoints import Checkpoints, read_checkpoint
 from seqmill.training.job import Blueprint, Job, prepare, start
@@ -146,12 +147,13 @@ def _begin(
                 raise InputError(f"out={folder.path} must be on storage that every machine shares")
             checkpoints.newest = read_checkpoint(folder.checkpoints / newest) if newest else None
             blueprints.append(prepare(request, folder.cache, checkpoints.newest))
-    job = start(blueprints[0], group)
-    job.state.micro_tokens = min(job.state.micro_tokens, limits.get(_layout(job), 2**62))
-    return job
+    (blueprint,), state = blueprints, blueprints[0].state
+    state.micro_tokens = min(state.micro_tokens, limits.get(_layout(blueprint), 2**62))
+    agree(blueprint, group)
+    return start(blueprint, group)
 
 
-def _layout(job: Job) -> str:
+def _layout(job: Blueprint) -> str:
     """What decides how much memory a micro-batch has."""
     recipe, where = job.recipe, job.identity
     parallel = recipe.parallel.model_dump(include={"strategy", "stages", "split", "schedule"})

@@ -47,6 +47,7 @@ class Finding:
     gradient: float | None = None
     weights: float | None = None
     limit: float = 0.0
+    reference: bool = False
     skipped: str | None = None  # Why, if it could not be tried.
 
     @property
@@ -126,6 +127,7 @@ def _compare_layouts(
                 yield Finding(name, skipped=result)
             elif reference is None:
                 reference = result
+                yield Finding(name, reference=True)
             else:
                 pairs = zip(result["losses"], reference["losses"], strict=True)
                 loss = _worst([abs(ours - theirs) / (abs(theirs) or 1) for ours, theirs in pairs])
@@ -213,7 +215,7 @@ def _worst(values: list[float]) -> float:
 def table(findings: list[Finding]) -> str:
     width = max(len(finding.layout) for finding in findings)
     lines = [
-        "The largest differences, relative to one process or to the unbroken run:\n",
+        "The largest differences, relative to the reference or to the unbroken run:\n",
         f"{'':<{width}}"
         + "".join(f"{name:>10}" for name in ("loss", "gradient", "weights", "limit")),
     ]
@@ -221,8 +223,7 @@ def table(findings: list[Finding]) -> str:
         values = (finding.loss, finding.gradient, finding.weights, finding.limit)
         cells = "".join(f"{'' if x is None else f'{x:.1e}' if x else '0':>10}" for x in values)
         verdict = f"{cells}  {'ok' if finding.passed else 'TOO LARGE'}"
-        lines.append(
-            f"{finding.layout:<{width}}"
-            + (f"  not tried: {finding.skipped}" if finding.skipped else verdict)
-        )
+        if finding.reference or finding.skipped:
+            verdict = "  the reference" if finding.reference else f"  not tried: {finding.skipped}"
+        lines.append(f"{finding.layout:<{width}}{verdict}")
     return "\n".join(lines)
