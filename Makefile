@@ -9,7 +9,7 @@ demo: .venv/demo.installed
 	$(BIN)/seqmill demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -1,9 +1,11 @@
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 from hypothesis import settings
 from support import toy_recipe
 
@@ -12,6 +14,11 @@ from seqmill.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# Tests run side by side, and idle OpenMP threads would spin.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+# A shell's background jobs ignore Ctrl-C, and their children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

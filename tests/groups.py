@@ -6,7 +6,6 @@ The processes are forked from a server that has imported torch already.
 import multiprocessing
 import pickle
 import runpy
-import signal
 import subprocess
 import tempfile
 import time
@@ -103,13 +102,7 @@ def train_together(recipe, one_update=False):
 @contextmanager
 def started(command, **options):
     """A child whose messages can be read, and which is gone afterwards with all that it began."""
-
-    def hear_ctrl_c():  # A shell's background jobs ignore it, and children inherit that.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c, **options
-    ) as child:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as child:
         try:
             yield child
         finally:

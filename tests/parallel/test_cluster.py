@@ -28,9 +28,8 @@ def free_port():
 
 
 @pytest.fixture
-def expected(recipe, tmp_path, monkeypatch):
+def expected(recipe, tmp_path):
     """Makes the same run on two processes of our own."""
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
     def run():
         train_together(recipe | layout(2) | {"out": str(tmp_path / "expected")})
@@ -104,7 +103,7 @@ def machines():
 
 def test_two_machines_finish_after_one_is_lost_and_comes_back(recipe, expected, machines):
     names, ip = machines
-    recipe |= {"train.steps": 120, "checkpoint.every": 7, "parallel.timeout": 5}
+    recipe |= {"train.steps": 120, "checkpoint.every": 7, "parallel.timeout": 10}
 
     def torchrun(number):
         command = ["ip", "netns", "exec", names[number], sys.executable]

@@ -46,7 +46,7 @@ def troubled(seat, recipe, trouble):
         "one bad gradient": poison({9}),
         "bad gradients": poison(range(9, 1000)),
         "signal": lambda call, *_: call == 3 and signal.raise_signal(signal.SIGUSR1),
-        "silence": lambda call, *_: call == 3 and time.sleep(3),
+        "silence": lambda call, *_: call == 3 and time.sleep(5),
     }
     if seat.rank == seat.size - 1:
         tamper(pytest.MonkeyPatch(), changes[trouble])
@@ -123,15 +123,15 @@ def test_a_signal_to_one_saves_and_stops_all(recipe, tmp_path):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_silent_peer_is_given_up(recipe, strategy):
-    recipe |= STRATEGIES[strategy] | {"parallel.timeout": 2}
+    recipe |= STRATEGIES[strategy] | {"parallel.timeout": 3}
     error, _ = outcomes(2, troubled, recipe, "silence")
-    assert isinstance(error, GroupError) and "parallel.timeout=2 " in str(error)
+    assert isinstance(error, GroupError) and "parallel.timeout=3 " in str(error)
 
 
 def slow_to_tokenise(seat, recipe):
     def slowly(*arguments):
         built = any(path.is_dir() for path in arguments[-1].iterdir())
-        time.sleep(0 if built else 4)
+        time.sleep(0 if built else 6)
         calls.append(built)
         return open_store(*arguments)
 
@@ -141,7 +141,7 @@ def slow_to_tokenise(seat, recipe):
 
 
 def test_data_is_prepared_once_and_may_take_longer_than_the_timeout(recipe):
-    found = results(2, slow_to_tokenise, recipe | layout(2, timeout=2))
+    found = results(2, slow_to_tokenise, recipe | layout(2, timeout=4))
     assert found == [(True, [False]), (True, [True])]
 
 

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from support import (
     COMMAND,
     ONE_UPDATE,
@@ -47,6 +48,13 @@ def test_stopping_after_any_update_of_three_epochs_changes_no_bit(recipe, unbrok
         steps.append(run.step)
     assert steps == list(range(1, run.step)) and run.step >= 9
     assert_same_run(run.path, unbroken())
+
+
+def test_two_threads_resume_exactly_too(recipe, unbroken, request):
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    recipe |= {"model.width": 128, "model.ffn": 512, "train.batch_tokens": 300, "train.steps": 3}
+    assert_same_run(advance(recipe, 3).path, unbroken())
 
 
 def test_restarts_change_neither_the_early_stop_nor_the_best_model(recipe, unbroken, tmp_path):
