@@ -73,8 +73,8 @@ class Hardware:
             # Weights, gradients, two moments and a half-precision copy come first.
             room, most = int(self.total_bytes() - 18 * parameters) // 2, 2**16
         else:
-            # A CPU gains little beyond a thousand rows or two, so spare the memory.
-            room, most = 2**29, 2**11
+            # More than a thousand rows for each thread only spill out of the cache.
+            room, most = 2**29, 2**10 * min(2, torch.get_num_threads())
         fits = max(256, room // bytes_per_token)
         return min(most, 1 << (fits.bit_length() - 1))
 
