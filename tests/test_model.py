@@ -22,7 +22,7 @@ def test_batch_size_and_order_do_not_change_an_nbest_list(model):
     shuffled = random.Random(0).sample(LINES, len(LINES))
     for lines, size in ((LINES, 5), (LINES, 64), (shuffled, 64)):
         for line, found in zip(lines, model.search(lines, nbest=3, batch_size=size), strict=True):
-            texts, scores = zip(*expected[line], strict=True)
+            texts, scores = zip(*((x.text, x.score) for x in expected[line]), strict=True)
             assert tuple(item.text for item in found) == texts and len(texts) == 3
             assert [item.score for item in found] == pytest.approx(scores, abs=1e-4)
 

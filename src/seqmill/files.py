@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,25 @@ def staged(path: Path) -> Iterator[Path]:
         _sync(path.parent)
     finally:
         _remove(draft)
+
+
+def check_new_folder(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"--out {path} exists already; name a new or empty folder")
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder, which becomes `path` once it is filled without an error."""
+    check_new_folder(path)
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = stack.enter_context(staged(path.resolve()))
+            draft.mkdir()
+        except OSError as error:
+            raise InputError(f"--out {path} cannot be written: {error.strerror}") from error
+        yield draft
 
 
 def discard(path: Path) -> None:

@@ -5,6 +5,8 @@ import math
 import os
 import platform
 import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -16,6 +18,8 @@ from seqmill.messages import counted
 from seqmill.recipe.schema import Precision
 
 T = TypeVar("T")
+U = TypeVar("U")
+_MOST_BATCHES_AT_ONCE = 8
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -54,6 +58,31 @@ class Hardware:
         if self.precision == "fp32":
             return nullcontext()
         return torch.autocast(self.device.type, _HALVES[self.precision])
+
+    def for_inference(self, model: torch.nn.Module) -> torch.nn.Module:
+        """Move a model to the device, with the weights that autocast would convert converted."""
+        for layer in model.modules():
+            if self.precision != "fp32" and isinstance(layer, torch.nn.Linear):
+                layer.to(_HALVES[self.precision])
+        return model.to(self.device)
+
+    def infer_each(self, function: Callable[[T], U], batches: Sequence[T]) -> list[U]:
+        """A CPU takes several batches at once, since a decoding step is too small to share well."""
+
+        def infer(batch: T) -> U:
+            with torch.inference_mode(), self.autocast():
+                return function(batch)
+
+        threads = torch.get_num_threads()
+        workers = min(threads, len(batches), _MOST_BATCHES_AT_ONCE)
+        if self.device.type != "cpu" or workers < 2:
+            return [*map(infer, batches)]
+        pool = ThreadPoolExecutor(workers, "seqmill-infer", _use_threads, (threads // workers,))
+        try:
+            return [*pool.map(infer, batches)]
+        finally:
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(threads)
 
     def stage(self, inputs: T) -> T:
         """Pin host tensors, so that sending them to a GPU does not wait for the GPU."""
@@ -95,6 +124,11 @@ class Hardware:
 
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def _use_threads(count: int) -> None:
+    torch.get_num_threads()  # A thread's first call takes up the default, and would undo ours.
+    torch.set_num_threads(count)
 
 
 def keep_freed_memory(largest_bytes: int = 2**25) -> None:

@@ -1,14 +1,14 @@
 """`seqmill.load`: a trained model, ready for use."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
-from seqmill.decode.output import Hypothesis, Search, best_text
+from seqmill.decode.output import Hypothesis, Prompt, Scored, best_text
+from seqmill.decode.search import Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware, keep_freed_memory
 from seqmill.parallel.data import Data
@@ -16,7 +16,8 @@ from seqmill.parallel.group import Group
 from seqmill.parallel.strategy import Kit
 from seqmill.recipe import sources
 from seqmill.recipe.parse import known_settings, parse
-from seqmill.tasks.folder import ModelFolder, build_model
+from seqmill.recipe.schema import Precision
+from seqmill.tasks.folder import ModelFolder
 from seqmill.tasks.registry import task_named_by_user
 from seqmill.training.run_folder import RECIPE
 from seqmill.training.validation import validate
@@ -35,41 +36,47 @@ _EVALUATION_KEYS = (
 
 
 class Model:
-    """Made by `load`."""
+    """Made by `load`. The `options` of its methods are those of `seqmill generate`."""
 
-    def __init__(self, folder: ModelFolder, hardware: Hardware, recipe: Path | None) -> None:
-        self._task, self._hardware, self._recipe = folder.task, hardware, recipe
-        self._module = build_model(folder.task, seed=0)
-        folder.load_weights(self._module)
-        self._module.to(hardware.device).eval()
+    def __init__(self, folders: list[ModelFolder], hardware: Hardware, recipe: Path | None) -> None:
+        self._task, self._hardware, self._recipe = folders[0].task, hardware, recipe
+        for other in folders[1:]:
+            same = other.task.tokenizer.fingerprint == self._task.tokenizer.fingerprint
+            if not same or type(other.task) is not type(self._task):
+                raise InputError(
+                    f"{folders[0].path} and {other.path} cannot form an ensemble: their "
+                    f"{'tasks' if same else 'vocabularies'} differ"
+                )
+        self._modules = [hardware.for_inference(folder.load()) for folder in folders]
 
-    def generate(
-        self, lines: Iterable[str], *, beam: int = Search.beam, batch_size: int = Search.batch_size
-    ) -> list[str]:
+    def generate(self, lines: Iterable[str], **options: Any) -> list[str]:
         """One output for each line, in order. A blank line gives an empty string."""
-        return [best_text(found) for found in self.search(lines, beam=beam, batch_size=batch_size)]
+        return [best_text(found) for found in self.search(lines, **options)]
 
     def search(
         self,
         lines: Iterable[str],
         *,
-        beam: int = Search.beam,
-        nbest: int = Search.nbest,
-        batch_size: int = Search.batch_size,
+        prefixes: Iterable[str] | None = None,
+        references: Iterable[str] | None = None,
+        **options: Any,
     ) -> list[list[Hypothesis]]:
         """The `nbest` outputs of each line with their scores, best first; none for a blank line."""
-        if isinstance(lines, str):
-            raise InputError("expected a list of lines, not one string")
-        reader = iter(lines)
-        blocks = iter(lambda: list(islice(reader, _LINES_AT_ONCE)), [])
-        results = self._stream(blocks, Search(beam, nbest, batch_size))
-        return [found for _, block in results for found in block]
+        return self._each("generate", _prompts(lines, references, prefixes), Search.of(options))
+
+    def score(
+        self, lines: Iterable[str], references: Iterable[str], *, alignment: bool = False
+    ) -> list[Scored]:
+        """How likely the model finds each reference, given its line."""
+        return self._each("score", _prompts(lines, references, None), Search(alignment=alignment))
 
     def evaluate(self, settings: Mapping[str, Any] | None = None) -> dict[str, float]:
         """The task's validation metrics, on the `data.valid` of `settings`.
 
         A model that was loaded from a run folder falls back on that run's settings.
         """
+        if len(self._modules) > 1:
+            raise InputError("evaluate takes one model; for an ensemble, use generate or score")
         schema = self._task.recipe_type
         given = sources.from_mapping(settings or {})
         for key in known_settings(schema, given):
@@ -88,33 +95,52 @@ class Model:
             )
         examples = self._task.validation(recipe)
         micro_tokens = recipe.train.micro_tokens or _EVALUATION_TOKENS
-        alone = Data(Kit(self._task, self._module, self._hardware, Group(), recipe.parallel))
+        alone = Data(Kit(self._task, self._modules[0], self._hardware, Group(), recipe.parallel))
         return validate(alone, examples, recipe, micro_tokens)
 
-    def _stream(
-        self, blocks: Iterable[Sequence[str]], search: Search
-    ) -> Iterator[tuple[Sequence[str], list[list[Hypothesis]]]]:
-        """Each block of lines with its results, as soon as they are ready."""
-        first_line = 1
-        for block in blocks:
-            for start in range(0, len(block), _LINES_AT_ONCE):
-                lines = block[start : start + _LINES_AT_ONCE]
-                with torch.inference_mode(), self._hardware.autocast():
-                    found = self._task.generate(
-                        self._module, lines, first_line, search, self._hardware
-                    )
-                yield lines, found
-                first_line += len(lines)
+    def _each(self, verb: str, prompts: Sequence[Prompt], search: Search) -> list[Any]:
+        results = []
+        for start in range(0, len(prompts), _LINES_AT_ONCE):
+            block = prompts[start : start + _LINES_AT_ONCE]
+            with torch.inference_mode(), self._hardware.autocast():
+                results += getattr(self._task, verb)(self._modules, block, search, self._hardware)
+        return results
 
 
-def load(path: str | os.PathLike[str], *, device: str = "auto", task: str | None = None) -> Model:
-    """Load a run folder's best model, a model folder, or a checkpoint.
+def _prompts(
+    lines: Iterable[str], references: Iterable[str] | None, prefixes: Iterable[str] | None
+) -> list[Prompt]:
+    columns: list[Sequence[Any]] = []
+    for name, given in (("lines", lines), ("references", references), ("prefixes", prefixes)):
+        if isinstance(given, str):
+            raise InputError(f"expected a list of {name}, not one string")
+        columns.append([None] * len(columns[0]) if given is None else list(given))
+        if len(columns[-1]) != len(columns[0]):
+            raise InputError(f"there are {len(columns[0])} lines but {len(columns[-1])} {name}")
+    return [Prompt(number, *row) for number, row in enumerate(zip(*columns, strict=True), 1)]
 
-    No code that the folder names is run. For a task that is neither built in nor installed,
+
+def load(
+    path: str | os.PathLike[str],
+    *others: str | os.PathLike[str],
+    device: str = "auto",
+    precision: Precision = "fp32",
+    task: str | None = None,
+) -> Model:
+    """Load a run folder's best model, a model folder, or a checkpoint; or several, as an ensemble.
+
+    No code that a folder names is run. For a task that is neither built in nor installed,
     say `task="module:Class"` yourself.
     """
-    hardware = Hardware.choose(device, "fp32")
-    folder = ModelFolder.open(path, task_named_by_user(task) if task else None)
+    if precision not in get_args(Precision):
+        raise InputError(
+            f"precision={precision}: should be one of {', '.join(get_args(Precision))}"
+        )
+    hardware, task_type = (
+        Hardware.choose(device, precision),
+        task_named_by_user(task) if task else None,
+    )
+    folders = [ModelFolder.open(location, task_type) for location in (path, *others)]
     recipe = Path(path).expanduser() / RECIPE
     keep_freed_memory()
-    return Model(folder, hardware, recipe if recipe.is_file() else None)
+    return Model(folders, hardware, recipe if recipe.is_file() else None)

@@ -37,12 +37,14 @@ def check_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
-def read_lines(path: Path, encoding: str = "utf-8", option: str = "data.encoding") -> Iterator[str]:
+def read_lines(
+    path: Path, encoding: str = "utf-8", option: str | None = "data.encoding"
+) -> Iterator[str]:
     """The lines of a file, without their ends. `option` is how the user names an encoding."""
     return chain.from_iterable(read_blocks(path, encoding, option))
 
 
-def read_blocks(path: Path, encoding: str, option: str) -> Iterator[list[str]]:
+def read_blocks(path: Path, encoding: str, option: str | None) -> Iterator[list[str]]:
     try:
         file = path.open("rb")
     except OSError as error:
@@ -52,18 +54,22 @@ def read_blocks(path: Path, encoding: str, option: str) -> Iterator[list[str]]:
 
 
 def stream_blocks(
-    stream: io.BufferedReader, name: str, encoding: str, option: str
+    stream: io.BufferedReader, name: str, encoding: str, option: str | None
 ) -> Iterator[list[str]]:
     """Lines in blocks, each as soon as it has arrived, so that a pipe gets prompt answers."""
     lines_read = 0
     pending: list[str] = []
+
+    def advice(example: str) -> str:
+        return f"name it, as in {option}={example}" if option else "save it as UTF-8"
+
     try:
         for text in _decoded(_chunks(stream), encoding):
             if "\0" in text:
                 line = lines_read + text.count("\n", 0, text.index("\0")) + 1
                 raise InputError(
                     f"{name}:{line}: holds a NUL byte, so it is not text in this encoding; "
-                    f"for UTF-16 without a byte-order mark, set {option}=utf-16-le"
+                    f"if it is UTF-16 without a byte-order mark, {advice('utf-16-le')}"
                 )
             pending.append(text)
             if "\n" in text:
@@ -77,11 +83,10 @@ def stream_blocks(
         line = (lines_read + before.count("\n") or before.count("\r")) + 1
         raise InputError(
             f"{name}:{line}: byte 0x{error.object[error.start]:02x} is not valid here in "
-            f"{used}; if the file has another encoding, "
-            f"name it, as in {option}=cp1252"
+            f"{used}; if the file has another encoding, {advice('cp1252')}"
         ) from None
     except UnicodeError as error:
-        raise InputError(f"{name}: {error}; check {option}") from None
+        raise InputError(f"{name}: {error}; check {option or encoding}") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{name}: cannot be read beyond line {lines_read}: {error}") from error
     if rest := "".join(pending):

@@ -1,5 +1,6 @@
 import json
 import os
+import pty
 import re
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import COMMAND, number_pairs, rows, snapshot, write_lines, write_pairs
+from support import COMMAND, number_pairs, rows, run_command, snapshot, write_lines, write_pairs
 
 import seqmill
 
@@ -117,3 +118,67 @@ def test_an_output_file_is_replaced_and_keeps_its_permissions(trained, cli, tmp_
         output = write_lines(Path(file.name), ["old"])
         assert cli("generate", trained["out"], "--input", source, "--output", output).status == 0
         assert len(output.read_text().splitlines()) == 2 and output.stat().st_mode & 0o777 == 0o600
+
+
+def test_shards_together_are_the_whole(trained, files, cli):
+    command = ["generate", trained["out"], "--input", files[0], "--reference", files[1]]
+    command += ["--format", "jsonl", "--sample", "--temperature", 2]
+
+    def outputs(*more):
+        records = map(json.loads, cli(*command, *more).out.splitlines())
+        return [(x["line"], x["reference"], [h["text"] for h in x["hypotheses"]]) for x in records]
+
+    shards = [outputs("--shard", f"{number}/3") for number in (1, 2, 3)]
+    assert shards == [outputs()[start::3] for start in range(3)]
+    assert cli(*command, "--shard", "30/30").status == 0
+
+
+def test_fairseqs_format_has_an_h_line_for_every_input(trained, files, cli):
+    lines = cli("generate", trained["out"], "--input", files[0], "--format", "fairseq").out
+    texts = [line.split("\t")[2] for line in lines.splitlines() if line.startswith("D-")]
+    assert texts == cli("generate", trained["out"], "--input", files[0]).out.splitlines()
+    assert len(lines.splitlines()) == 4 * len(PAIRS)
+
+
+def test_quiet_prints_the_summary_alone_and_rouge_is_the_librarys(trained, files, cli):
+    from rouge_score.rouge_scorer import RougeScorer
+
+    options = ["--input", files[0], "--reference", files[1], "--quiet", "--metric", "rouge"]
+    result = cli("generate", trained["out"], *options)
+    outputs = seqmill.load(trained["out"]).generate(source for source, _ in PAIRS)
+    scorer = RougeScorer(["rougeL"], use_stemmer=True)
+    scores = [
+        scorer.score(b, a)["rougeL"].fmeasure for a, (_, b) in zip(outputs, PAIRS, strict=True)
+    ]
+    assert not result.out and "tokens/s" in result.err and "BLEU" not in result.err
+    assert f"ROUGE-L {100 * sum(scores) / len(scores):.2f}" in result.err
+
+
+def test_scores_means_are_over_tokens_and_agree_with_evaluate(trained, files, cli):
+    result = cli("score", trained["out"], "--input", files[0], "--reference", files[1])
+    records = [json.loads(line) for line in result.out.splitlines()]
+    assert [record["text"] for record in records] == [target for _, target in PAIRS]
+    other = [f"data.valid.source={files[0]}", f"data.valid.target={files[1]}"]
+    nll = json.loads(cli("evaluate", trained["out"], *other).out)["nll"]
+    assert float(re.search(r"log-probability (\S+)", result.err)[1]) == pytest.approx(
+        -nll, abs=2e-4
+    )
+    sizes = [len(record["log_probs"]) for record in records]
+    rank = sum(n * record["rank"] for n, record in zip(sizes, records, strict=True)) / sum(sizes)
+    assert f"rank {rank:.4f}" in result.err
+
+
+@pytest.mark.parametrize("count", [1, 30])
+def test_a_pipe_of_another_length_than_the_references_is_an_error(trained, files, count):
+    result = run_command("score", trained["out"], "--reference", files[1], input=b"one\n" * count)
+    assert result.returncode == 2
+    assert re.search(f"stdin has {count} lines? but .* has 22 lines", result.stderr.decode())
+
+
+def test_a_terminal_gets_a_prompt_and_an_answer_for_each_line(trained):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"one two\nsix\n\x04")
+    result = run_command("generate", trained["out"], stdin=terminal, text=True)
+    os.close(keyboard), os.close(terminal)
+    assert result.stdout.splitlines() == seqmill.load(trained["out"]).generate(["one two", "six"])
+    assert result.returncode == 0 and result.stderr.count("> ") == 3

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from support import number_pairs
 
 from seqmill import InputError
-from seqmill.data.tokenizer import learn_tokenizer, load_tokenizer
+from seqmill.data.tokenizer import learn_tokenizer
+from seqmill.data.vocabulary import load_tokenizer
 from seqmill.text import read_lines
 
 TEXTS = [side for pair in number_pairs(300, 0) for side in pair] + ["</s> <pad> <s> <unk> s/s"] * 50

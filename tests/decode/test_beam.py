@@ -1,9 +1,12 @@
 from itertools import product
 
 import pytest
+import torch
 from support import VARIANTS, pack, random_sentences, random_transformer
 
-from seqmill.decode.beam import beam_search
+from seqmill.decode.beam import _best, beam_search
+from seqmill.decode.rules import Rules
+from seqmill.decode.search import Search
 
 EOS, BANNED = 2, {0, 1, 2, 3}
 SOURCES = random_sentences([5, 1, 12, 7, 7, 3, 9], seed=3)
@@ -20,8 +23,8 @@ def ending_model(**changes):
 
 
 def search(model, sources, limits, beam, banned=BANNED):
-    decoding = model.begin(model.encode(*pack(sources)))
-    return beam_search(decoding, limits, beam=beam, eos=EOS, banned=banned, device="cpu")
+    rules = Rules(Search(beam), limits, [[]] * len(sources), EOS, None, banned)
+    return beam_search(model.begin(model.encode(*pack(sources))), rules, "cpu")
 
 
 def log_probs(model, source, prefix):
@@ -82,3 +85,16 @@ def test_a_beam_wider_than_the_space_finds_all_of_it():
     ]
     (found,) = search(model, [source], [3], 40, banned=set(range(23)) - {4, 5})
     assert_same(found, sorted(scored, key=lambda item: -item[1]))
+
+
+@pytest.mark.parametrize("vocabulary", [1280, 1281, 2047])
+def test_ranking_by_blocks_equals_ranking_everything(vocabulary):
+    generator = torch.Generator().manual_seed(vocabulary)
+    log_probs = torch.randn(9, 5, vocabulary, generator=generator)
+    log_probs[0, 0, -1] = 9
+    log_probs[1, 2, 64:80] += 9
+    scores = torch.randn(9, 5, generator=generator)
+    totals, places = (log_probs + scores[:, :, None]).flatten(1).topk(10)
+    expected = totals, places // vocabulary, places % vocabulary
+    for layout in (log_probs, log_probs.movedim(2, 0).contiguous().movedim(0, 2)):
+        assert all(map(torch.equal, _best(layout, scores, 10), expected))

@@ -50,10 +50,11 @@ def test_stopping_after_any_update_of_three_epochs_changes_no_bit(recipe, unbrok
     assert_same_run(run.path, unbroken())
 
 
-def test_two_threads_resume_exactly_too(recipe, unbroken, request):
+def test_two_threads_resume_exactly_too(recipe, unbroken, tmp_path, request):
     request.addfinalizer(lambda: torch.set_num_threads(1))
     torch.set_num_threads(2)
     recipe |= {"model.width": 128, "model.ffn": 512, "train.batch_tokens": 300, "train.steps": 3}
+    recipe |= write_pairs(tmp_path, "valid", number_pairs(70, 2)) | {"valid.every": 1}
     assert_same_run(advance(recipe, 3).path, unbroken())
 
 

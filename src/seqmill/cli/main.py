@@ -1,7 +1,5 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
-import json
-import math
 import os
 import sys
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Annotated
 import typer
 
 import seqmill
-from seqmill.decode.output import Format, Search
+from seqmill.cli import converting, using
 from seqmill.errors import InputError, TrainingError
 
 app = typer.Typer(
@@ -22,16 +20,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-ModelPath = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run folder, model folder or checkpoint.")
-]
 RecipeWords = Annotated[
     list[str] | None,
     typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE ...]", help="Later settings win."),
-]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
-OutsideTask = Annotated[
-    str | None, typer.Option(help="module:Class, for a model whose task is not installed.")
 ]
 
 
@@ -96,46 +87,11 @@ def _recipe_and_overrides(words: list[str] | None) -> tuple[str | None, dict[str
     return recipe, from_words(words)
 
 
-@app.command()
-def generate(
-    model: ModelPath,
-    input: Annotated[Path | None, typer.Option(help="One source a line. [default: stdin]")] = None,
-    output: Annotated[Path | None, typer.Option(help="[default: stdout]")] = None,
-    reference: Annotated[
-        Path | None, typer.Option(help="Score the output against these lines: BLEU and chrF.")
-    ] = None,
-    beam: Annotated[int, typer.Option(help="1 is greedy search.")] = Search.beam,
-    nbest: Annotated[int, typer.Option(help="Outputs for each input line.")] = Search.nbest,
-    format: Annotated[Format, typer.Option(help="jsonl adds scores.")] = "text",
-    batch_size: Annotated[int, typer.Option(help="Lines searched at once.")] = Search.batch_size,
-    encoding: Annotated[str, typer.Option(help="Of the input and the reference.")] = "utf-8",
-    device: Device = "auto",
-    task: OutsideTask = None,
-) -> None:
-    """Generate an output for each input line, in order."""
-    from seqmill.cli.generate import Lines, generate_file
-
-    search = Search(beam, nbest, batch_size)
-    lines = Lines(input, reference, encoding)
-    generate_file(seqmill.load(model, device=device, task=task), lines, output, search, format)
-
-
-@app.command()
-def evaluate(
-    model: ModelPath,
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE ...]", help="data.valid, valid.beam and the like."),
-    ] = None,
-    device: Device = "auto",
-    task: OutsideTask = None,
-) -> None:
-    """Print a model's metrics as JSON, on its run's validation data or on other data."""
-    from seqmill.recipe.sources import from_words
-
-    settings = from_words(words or [])
-    metrics = seqmill.load(model, device=device, task=task).evaluate(settings)
-    print(json.dumps({name: x if math.isfinite(x) else None for name, x in metrics.items()}))
+for command in (using.generate, using.score, using.evaluate, converting.average, converting.export):
+    app.command()(command)
+importing = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+importing.command()(converting.fairseq)
+app.add_typer(importing, name="import", help="Make a model from another library's files.")
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from seqmill.data.tables import Columns, Rows, read_table
+from seqmill.data.tokenizer import Tokenizer
 from seqmill.errors import InputError
 from seqmill.files import checksum, fingerprint
 from seqmill.messages import counted
@@ -64,6 +65,9 @@ class Corpus:
                 yield Row(index, line, cells)
             if not line:
                 raise InputError(f"{self.key}: {part[0]} holds no examples")
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Refuse one that cannot take these cells. Any can take text."""
 
     def where(self, part: int, line: int, column: int = 0) -> str:
         """`file:line` of one cell."""

@@ -67,7 +67,7 @@ def encode_cells(tokenizer: Tokenizer, cells: list[str]) -> list[list[int]]:
 
 def _build(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
     folder.mkdir()
-    dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
+    dtype = "<u2" if max(tokenizer.size, tokenizer.source.size) <= 2**16 else "<u4"
     columns = range(len(corpus.columns))
     names = [f"{n}.{kind}" for n in columns for kind in ("tokens", "ends")]
     digests = {name: hashlib.sha256() for name in [*names, "places"]}
@@ -86,7 +86,8 @@ def _build(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
         while rows := list(islice(reader, _ROWS_AT_ONCE)):
             append("places", np.array([(row.part, row.line) for row in rows], "<u4"))
             for n in columns:
-                batch = Sequences.of(encode_cells(tokenizer, [row.cells[n] for row in rows]))
+                own = tokenizer if n else tokenizer.source
+                batch = Sequences.of(encode_cells(own, [row.cells[n] for row in rows]))
                 append(f"{n}.tokens", batch.tokens.astype(dtype))
                 append(f"{n}.ends", (batch.ends[1:] + totals[n]).astype("<i8"))
                 totals[n] += len(batch.tokens)

@@ -16,19 +16,32 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from seqmill.errors import InputError
 
 # fairseq's order, which M2M100 shares.
-_MARKERS = ["<s>", "<pad>", "</s>", "<unk>"]
+MARKERS = ["<s>", "<pad>", "</s>", "<unk>"]
 _END_MARKERS = ["</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>", "[SEP]"]
 # A word keeps its combining marks, so that Indic scripts are not cut at every vowel.
 _WORDS = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 
 
+class Pieces(str):
+    """Text that is cut up already: a dictionary's symbols, with a space between each."""
+
+
 class Tokenizer(ABC):
-    filename: str
-    content: bytes  # The whole file.
     size: int
     eos: int  # Ends every sequence, and starts the decoder.
     unk: int | None  # None if any text can be encoded.
     control: frozenset[int]  # Ids that stand for no text.
+    takes_tokens = False  # Whether its text is itself tokens, as another program cut them.
+
+    @property
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """What a model folder holds of it, by file name."""
+
+    @property
+    def source(self) -> "Tokenizer":
+        """The tokenizer of a pair's first side, which may have a vocabulary of its own."""
+        return self
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -37,12 +50,28 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
+    @abstractmethod
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The ids' names in the vocabulary."""
+
+    @abstractmethod
+    def split(self, text: str) -> list[str]:
+        """The pieces of a text, with each unknown one as it was written."""
+
+    @abstractmethod
+    def join(self, pieces: Sequence[str]) -> str:
+        """The inverse of `split`."""
+
+    def plain(self, text: str) -> str:
+        return self.join(self.split(text)) if isinstance(text, Pieces) else text
+
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.content).hexdigest()
+        return hashlib.sha256(b"\0".join(self.files.values())).hexdigest()
 
     def save(self, folder: Path) -> None:
-        (folder / self.filename).write_bytes(self.content)
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
 
 
 class JsonTokenizer(Tokenizer):
@@ -70,12 +99,30 @@ class JsonTokenizer(Tokenizer):
         self.control = frozenset(index for index in special.values() if index != self.unk)
         self.size = max(inner.get_vocab().values()) + 1
 
+    @property
+    def files(self) -> dict[str, bytes]:
+        return {self.filename: self.content}
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
         return [self._spell_markers(item.ids) for item in encoded]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=False)
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return [self._inner.id_to_token(index) or f"<unused{index}>" for index in ids]
+
+    def split(self, text: str) -> list[str]:
+        encoded, pieces = self._inner.encode(text, add_special_tokens=False), list[str]()
+        for index, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
+            spelt = self.pieces(self._spell_markers([index]))
+            pieces += [text[start:end]] if index == self.unk else spelt
+        return pieces
+
+    def join(self, pieces: Sequence[str]) -> str:
+        decoder = self._inner.decoder
+        return decoder.decode(list(pieces)) if decoder else " ".join(pieces)
 
     def _spell_markers(self, ids: list[int]) -> list[int]:
         """Unigram and word-level models hold their markers as ordinary pieces, and match them."""
@@ -103,21 +150,30 @@ class SentencePieceTokenizer(Tokenizer):
         self.unk = inner.unk_id()
         self.control = frozenset({self.eos, *filter(inner.is_control, range(pieces))})
 
+    @property
+    def files(self) -> dict[str, bytes]:
+        return {self.filename: self.content}
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self._inner.encode(list(texts))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids))
 
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        own = self._inner.get_piece_size()
+        return [self._inner.id_to_piece(index) if index < own else "</s>" for index in ids]
 
-def load_tokenizer(path: Path) -> Tokenizer:
-    """Read a tokenizer file of either kind, or the one in a model or run folder."""
-    if path.is_dir():
-        names = (JsonTokenizer.filename, SentencePieceTokenizer.filename)
-        found = [folder / name for folder in (path, path / "model") for name in names]
-        if not (found := [file for file in found if file.is_file()]):
-            raise InputError(f"{path} holds neither {names[0]} nor {names[1]}")
-        path = found[0]
+    def split(self, text: str) -> list[str]:
+        return self._inner.encode(text, out_type=str)
+
+    def join(self, pieces: Sequence[str]) -> str:
+        # It leaves the mark in any piece that it does not know.
+        return self._inner.decode_pieces(list(pieces)).replace("▁", " ") if pieces else ""
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    """Read a tokenizer file of either kind."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -131,7 +187,7 @@ def load_tokenizer(path: Path) -> Tokenizer:
         raise InputError(f"{path} is neither a tokenizer.json nor a SentencePiece model") from error
 
 
-def learn_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+def learn_tokenizer(texts: Iterable[str], vocab_size: int) -> JsonTokenizer:
     """Learn byte-level BPE, which gives any text back unchanged.
 
     Every text gains one leading space and loses it on decoding, so a sentence's first word has
@@ -149,7 +205,7 @@ def learn_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,
-        special_tokens=_MARKERS,
+        special_tokens=MARKERS,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         max_token_length=64,
         show_progress=False,

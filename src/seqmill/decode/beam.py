@@ -5,78 +5,84 @@ if it ranks among the first `beam`, and the best `beam` of the others go on. A s
 the batch once it has `beam` finished hypotheses. Nothing depends on the other sentences.
 """
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
-
 import torch
+from torch import Tensor
 
+from seqmill.decode.rules import Found, Rules
 from seqmill.models.decoding import Decoding
 
-
-class Found(NamedTuple):
-    tokens: list[int]  # Without the end marker.
-    score: float  # Mean log-probability in nats, the end marker included.
+_BLOCK = 64
 
 
-def beam_search(
-    decoding: Decoding,
-    limits: Sequence[int],
-    *,
-    beam: int,
-    eos: int,
-    banned: Collection[int],
-    device: torch.device,
-) -> list[list[Found]]:
-    """Up to `beam` hypotheses for each sentence, best first, of 1 to `limits[i]` tokens.
-
-    The decoder's first input is `eos`, and no `banned` token is ever chosen.
-    """
-    found: list[list[Found]] = [[] for _ in limits]
-    alive = list(range(len(limits)))
-    tokens = torch.full((len(alive), 1), eos, device=device)  # [hypotheses, length]
+def beam_search(decoding: Decoding, rules: Rules, device: torch.device) -> list[list[Found]]:
+    """Up to `beam` hypotheses for each sentence, best first."""
+    beam, eos = rules.search.beam, rules.eos
+    found: list[list[Found]] = [[] for _ in rules.limits]
+    alive = list(range(len(found)))
+    tokens = torch.full((len(alive), 1), eos, device=device)  # [hypotheses, 1 + length]
+    history = torch.zeros(len(alive), 0, device=device)  # [hypotheses, length]: log-probabilities
     scores = torch.zeros(len(alive), 1, device=device)  # [sentences, hypotheses of each]
-    never = torch.tensor([index for index in banned if index != eos], dtype=torch.long).to(device)
 
-    for length in range(max(limits) + 1):
-        log_probs = decoding.step(tokens[:, -1]).index_fill_(1, never, -torch.inf)
-        log_probs = log_probs.unflatten(0, scores.shape)  # [sentences, hypotheses, vocabulary]
-        _, hypotheses, vocabulary = log_probs.shape
-        if length == 0:
-            log_probs[:, :, eos] = -torch.inf
-        if full := [row for row, sentence in enumerate(alive) if limits[sentence] == length]:
-            log_probs[full, :, :eos] = -torch.inf
-            log_probs[full, :, eos + 1 :] = -torch.inf
-
-        totals = log_probs.add_(scores[:, :, None]).flatten(1)
-        totals, choices = totals.topk(min(2 * beam, totals.shape[1]))
-        first_parent = hypotheses * torch.arange(len(alive), device=device)[:, None]
-        parents, words = first_parent + choices // vocabulary, choices % vocabulary
+    while True:
+        log_probs = decoding.step(tokens[:, -1]).unflatten(0, scores.shape)
+        rules.apply(log_probs, tokens[:, 1:], alive)
+        totals, owners, words = _best(log_probs, scores, 2 * beam)
+        places = torch.arange(len(alive), device=device)[:, None]
+        steps, parents = log_probs[places, owners, words], places * scores.shape[1] + owners
         ends = words == eos
 
         rows, ranks = (ends & (totals > -torch.inf))[:, :beam].nonzero(as_tuple=True)
-        ended = tokens[parents[rows, ranks], 1:].tolist()
-        for row, ids, total in zip(rows.tolist(), ended, totals[rows, ranks].tolist(), strict=True):
+        ended = parents[rows, ranks]
+        paths = torch.cat((history[ended], steps[rows, ranks, None]), 1).tolist()
+        for row, ids, path in zip(rows.tolist(), tokens[ended, 1:].tolist(), paths, strict=True):
             if len(found[alive[row]]) < beam:
-                found[alive[row]].append(Found(ids, total / (length + 1)))
+                found[alive[row]].append(Found.of(ids, path, rules.search.length_penalty))
 
-        staying = [
-            row
-            for row, sentence in enumerate(alive)
-            if len(found[sentence]) < beam and length < limits[sentence]
-        ]
-        if not staying:
-            break
         ranks = ends.to(torch.uint8).argsort(dim=1, stable=True)[:, :beam]
         scores = totals.masked_fill(ends, -torch.inf).gather(1, ranks)
-        parents, words = parents.gather(1, ranks), words.gather(1, ranks)
+        possible = (scores[:, 0] > -torch.inf).tolist()
+        staying = [row for row, n in enumerate(alive) if possible[row] and len(found[n]) < beam]
+        if not staying:
+            return [sorted(finished, key=lambda item: -item.score) for finished in found]
+        parents, words, steps = (x.gather(1, ranks) for x in (parents, words, steps))
         sentences = None
         if len(staying) < len(alive):
             sentences = torch.tensor(staying, device=device)
-            scores, parents, words = scores[sentences], parents[sentences], words[sentences]
+            scores, parents, words, steps = (x[sentences] for x in (scores, parents, words, steps))
             alive = [alive[row] for row in staying]
         if beam > 1 or sentences is not None:
-            tokens = tokens[parents.flatten()]
+            tokens, history = tokens[parents.flatten()], history[parents.flatten()]
             decoding.select(parents.flatten(), sentences)
         tokens = torch.cat((tokens, words.reshape(-1, 1)), 1)
+        history = torch.cat((history, steps.reshape(-1, 1)), 1)
 
-    return [sorted(finished, key=lambda item: -item.score) for finished in found]
+
+def _best(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sentence's best extensions: their totals, hypotheses and tokens.
+
+    They all lie in the `count` blocks of the vocabulary whose maxima are highest, and a maximum
+    is many times cheaper than `topk`.
+    """
+    sentences, _, vocabulary = log_probs.shape
+    if vocabulary < 2 * count * _BLOCK:
+        totals = (log_probs + scores[:, :, None]).flatten(1)
+        totals, places = totals.topk(min(count, totals.shape[1]))
+        return totals, places // vocabulary, places % vocabulary
+    by_token, whole = log_probs.movedim(2, 0), vocabulary - vocabulary % _BLOCK
+    if log_probs.is_contiguous():  # Reducing is quick only if it keeps the order in memory.
+        maxima = log_probs.unfold(2, _BLOCK, _BLOCK).amax(3)
+    else:
+        maxima = by_token[:whole].unflatten(0, (-1, _BLOCK)).amax(1).movedim(0, 2)
+    if whole < vocabulary:
+        maxima = torch.cat((maxima, log_probs[:, :, whole:].amax(2, keepdim=True)), 2)
+    blocks = (maxima + scores[:, :, None]).flatten(1).topk(count, sorted=False).indices
+    owners, starts = blocks // maxima.shape[2], blocks % maxima.shape[2] * _BLOCK
+    words = starts[:, :, None] + torch.arange(_BLOCK, device=starts.device)
+    rows = torch.arange(sentences, device=starts.device)[:, None, None]
+    totals = log_probs[rows, owners[:, :, None], words.clamp_max(vocabulary - 1)]
+    totals = (totals + scores.gather(1, owners)[:, :, None]).masked_fill(
+        words >= vocabulary, -torch.inf
+    )
+    totals, places = totals.flatten(1).topk(count)
+    words = words.flatten(1).gather(1, places).clamp_max(vocabulary - 1)
+    return totals, owners.gather(1, places // _BLOCK), words

@@ -13,7 +13,10 @@ class Decoding(Protocol):
     """
 
     def step(self, tokens: Tensor) -> Tensor:
-        """Append `[hypotheses]` tokens; give `[hypotheses, vocabulary]` fp32 log-probabilities."""
+        """Append `[hypotheses]` tokens; give `[hypotheses, vocabulary]` fp32 log-probabilities.
+
+        They are the caller's to change, and need not be contiguous.
+        """
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         """Go on from these hypotheses, which belong to these sentences (None: to all)."""

@@ -12,7 +12,8 @@ from seqmill.nn.blocks import Activation, Block, FeedForward, Norm, NormPlace, R
 from seqmill.nn.cache import Cache
 from seqmill.nn.dropout import Dropout, name_sites
 from seqmill.nn.layout import Layout
-from seqmill.nn.packed import Memory, Packed
+from seqmill.nn.logits import projected_log_softmax
+from seqmill.nn.packed import Memory, Packed, Watched
 from seqmill.nn.positions import Sinusoids
 
 Positions = Literal["sinusoidal", "learned", "rotary"]
@@ -35,6 +36,9 @@ class TransformerConfig(BaseModel):
     positions: Positions = "sinusoidal"
     activation: Activation = "relu"
     tie_output: bool = True
+    source_vocab_size: PositiveInt | None = None  # Gives the encoder embeddings of its own.
+    scale_embedding: bool = True  # By the root of the width.
+    embedding_norm: bool = False
     dropout: float = 0.0
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
@@ -59,12 +63,14 @@ class Stack(nn.Module):
 
     def __init__(self, config: TransformerConfig, layers: int, causal: bool, cross: bool) -> None:
         super().__init__()
-        self.scale = config.width**0.5
+        self.scale = config.width**0.5 if config.scale_embedding else 1.0
         self.positions: nn.Module | None = None
         if config.positions == "sinusoidal":
             self.positions = Sinusoids(config.width)
         elif config.positions == "learned":
             self.positions = nn.Embedding(config.max_length, config.width)
+        normed = config.embedding_norm
+        self.embedding_norm = make_norm(config.norm, config.width) if normed else nn.Identity()
         self.dropout = Dropout(config.dropout)
         self.blocks = nn.ModuleList(_block(config, causal, cross) for _ in range(layers))
         pre_norm = config.norm_place == "pre"
@@ -74,7 +80,7 @@ class Stack(nn.Module):
         x = vectors * self.scale
         if self.positions is not None:
             x = x + self.positions(scope.positions)
-        return self.dropout(x, scope.noise)
+        return self.dropout(self.embedding_norm(x), scope.noise)
 
     def forward(self, vectors: Tensor, scope: Scope) -> Tensor:
         x = self.embed(vectors, scope)
@@ -107,6 +113,8 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         self.embedding = nn.Embedding(config.vocab_size, config.width)
+        if config.source_vocab_size:
+            self.source_embedding = nn.Embedding(config.source_vocab_size, config.width)
         if config.encoder_layers:
             self.encoder = Stack(config, config.encoder_layers, causal=False, cross=False)
         if config.decoder_layers:
@@ -115,6 +123,10 @@ class Transformer(nn.Module):
         if not config.tie_output:
             self.output = nn.Embedding(config.vocab_size, config.width)
         name_sites(self)
+
+    def embedding_of(self, stack: Stack) -> nn.Embedding:
+        own = self.config.source_vocab_size and stack is self.encoder
+        return self.source_embedding if own else self.embedding
 
     @property
     def projection(self) -> nn.Embedding:
@@ -126,11 +138,20 @@ class Transformer(nn.Module):
         return self.projection.weight
 
     def encode(self, tokens: Tensor, layout: Layout) -> Memory:
-        return Memory(self.encoder(self.embedding(tokens), Packed(layout)), layout)
+        return Memory(self.encoder(self.embedding_of(self.encoder)(tokens), Packed(layout)), layout)
 
     def decode(self, tokens: Tensor, layout: Layout, memory: Memory | None = None) -> Tensor:
         """`[tokens, width]`: the state from which each token's successor is predicted."""
         return self.decoder(self.embedding(tokens), Packed(layout, memory))
+
+    def log_probs(self, states: Tensor) -> Tensor:
+        return projected_log_softmax(states, self.output_weight)
+
+    def attention(self, tokens: Tensor, layout: Layout, memory: Memory) -> Tensor:
+        """`[sequences, longest, longest source]`: the last layer's, averaged over its heads."""
+        scope = Watched(layout, memory)
+        self.decoder(self.embedding(tokens), scope)
+        return scope.seen[-1]
 
     def begin(self, memory: Memory | None = None) -> "TransformerDecoding":
         return TransformerDecoding(self, memory)
@@ -166,9 +187,9 @@ class TransformerDecoding:
         self._model, self._cache = model, Cache(memory, readers)
 
     def step(self, tokens: Tensor) -> Tensor:
-        self._cache.advance(tokens.device)
+        self._cache.advance(len(tokens), tokens.device)
         states = self._model.decoder(self._model.embedding(tokens), self._cache)
-        return nn.functional.linear(states, self._model.output_weight).float().log_softmax(1)
+        return self._model.log_probs(states)
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         self._cache.select(hypotheses, sentences)

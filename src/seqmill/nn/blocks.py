@@ -1,6 +1,7 @@
 """The parts that a Transformer block is composed of."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional
 from seqmill.nn.attention import Scope
 from seqmill.nn.dropout import Dropout
 
-Activation = Literal["relu", "gelu", "swiglu"]
+Activation = Literal["relu", "gelu", "gelu_tanh", "swiglu"]
 Norm = Literal["layer", "rms"]
 NormPlace = Literal["pre", "post"]
 
@@ -23,6 +24,7 @@ def _swiglu(x: Tensor) -> Tensor:
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
     "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "swiglu": _swiglu,
 }
 

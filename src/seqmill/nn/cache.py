@@ -7,21 +7,25 @@ from torch.nn.functional import scaled_dot_product_attention
 from seqmill.nn.attention import CrossAttention, SelfAttention
 from seqmill.nn.packed import Memory
 
+_SPARE_STEPS = 8  # The least room that is made at once.
+
 
 class Cache:
     """The `Scope` of one decoding step.
 
-    Its tokens are hypotheses: the same number for each sentence, sentence by sentence. All the
-    hypotheses of a sentence share one copy of the memory's keys and values.
+    Its tokens are hypotheses: the same number for each sentence, sentence by sentence. They share
+    the sentence's keys and values: the memory's, and those of every hypothesis that it has had. A
+    mask shows each its own ancestors, so reordering a beam copies nothing but the mask.
     """
 
     noise = None
     positions: Tensor
 
     def __init__(self, memory: Memory | None, readers: list[CrossAttention]) -> None:
-        self._length = 0
-        self._past: dict[SelfAttention, Tensor] = {}  # [hypotheses, 2, heads, length, head_width]
-        self._memory: dict[CrossAttention, Tensor] = {}  # the same, with a row for each sentence
+        self._length = self._sentences = self._used = 0
+        self._past: dict[SelfAttention, Tensor] = {}  # [sentences, 2, heads, room, head_width]
+        self._memory: dict[CrossAttention, Tensor] = {}  # the same, for the source
+        self._ancestors = torch.empty(0)  # [hypotheses, used]
         self._mask: Tensor | None = None
         if memory is not None:
             mask = memory.layout.key_mask()
@@ -30,30 +34,45 @@ class Cache:
                 kv = memory.layout.pad(layer.project(memory.states))
                 self._memory[layer] = kv.movedim(2, 0).contiguous()
 
-    def advance(self, device: torch.device) -> None:
-        """Begin the next step."""
+    def advance(self, hypotheses: int, device: torch.device) -> None:
+        """Begin the next step. At the first, each sentence has one hypothesis."""
+        self._sentences = self._sentences or hypotheses
+        each = hypotheses // self._sentences
+        own = torch.eye(each, dtype=torch.bool, device=device).repeat(self._sentences, 1)
+        self._ancestors = torch.cat((self._ancestors, own), 1) if self._length else own
         self.positions = torch.full((1,), self._length, device=device)
-        self._length += 1
+        self._length, self._used = self._length + 1, self._used + each
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         """Go on from these hypotheses, which belong to these sentences (None: to all)."""
-        self._past = {layer: kv.index_select(0, hypotheses) for layer, kv in self._past.items()}
+        self._ancestors = self._ancestors.index_select(0, hypotheses)
         if sentences is not None:
-            self._memory = {
-                layer: kv.index_select(0, sentences) for layer, kv in self._memory.items()
-            }
+            self._sentences = len(sentences)
+            self._past = {x: kv.index_select(0, sentences) for x, kv in self._past.items()}
+            self._memory = {x: kv.index_select(0, sentences) for x, kv in self._memory.items()}
             if self._mask is not None:
                 self._mask = self._mask.index_select(0, sentences)
 
     def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
-        kv = qkv[:, 1:, :, None]
-        if layer in self._past:
-            kv = torch.cat((self._past[layer], kv), 3)
-        self._past[layer] = kv
-        return scaled_dot_product_attention(qkv[:, 0, :, None], kv[:, 0], kv[:, 1])[:, :, 0]
+        new = qkv[:, 1:].unflatten(0, (self._sentences, -1)).movedim(1, 3)
+        each, kv = new.shape[3], self._past.get(layer, new[:, :, :, :0])
+        start = self._used - each
+        if kv.shape[3] < self._used:
+            room = start + max(_SPARE_STEPS * each, start // 2)
+            old, kv = kv, new.new_empty(*new.shape[:3], room, new.shape[4])
+            kv[:, :, :, :start] = old[:, :, :, :start]
+            self._past[layer] = kv
+        kv[:, :, :, start : self._used] = new
+        mask = self._ancestors.view(self._sentences, 1, each, -1)
+        return _attend(
+            qkv[:, 0], kv[:, :, :, : self._used], mask if self._used > self._length else None
+        )
 
     def attend_memory(self, layer: CrossAttention, queries: Tensor) -> Tensor:
-        kv = self._memory[layer]
-        queries = queries.unflatten(0, (len(kv), -1)).transpose(1, 2)
-        out = scaled_dot_product_attention(queries, kv[:, 0], kv[:, 1], attn_mask=self._mask)
-        return out.transpose(1, 2).flatten(0, 1)
+        return _attend(queries, self._memory[layer], self._mask)
+
+
+def _attend(queries: Tensor, kv: Tensor, mask: Tensor | None) -> Tensor:
+    queries = queries.unflatten(0, (len(kv), -1)).transpose(1, 2)
+    out = scaled_dot_product_attention(queries, kv[:, 0], kv[:, 1], attn_mask=mask)
+    return out.transpose(1, 2).flatten(0, 1)

@@ -1,6 +1,6 @@
 """Attention over whole packed sequences: variable-length on CUDA, padded elsewhere."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
@@ -85,6 +85,21 @@ class Packed:
             mask = None if mask is None else mask[None]
             out = scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)
         return self.layout.unpad(out)
+
+
+@dataclass(frozen=True)
+class Watched(Packed):
+    """Also keeps each cross-attention layer's `[sequences, longest, longest source]` weights."""
+
+    seen: list[Tensor] = field(default_factory=list)
+
+    def attend_memory(self, layer: CrossAttention, queries: Tensor) -> Tensor:
+        assert self.memory is not None
+        source = self.memory.layout
+        k, v = source.pad(layer.project(self.memory.states))
+        weights = _weights(self.layout.pad(queries), k, source.key_mask(), causal=False)
+        self.seen.append(weights.float().mean(0))
+        return self.layout.unpad(weights.to(v.dtype) @ v)
 
 
 def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from seqmill.optim.moving_average import MovingAverage
 from seqmill.optim.muon import Muon, Shards, Team
 from seqmill.recipe.schema import OptimSection
 
@@ -33,6 +34,7 @@ class Optimiser:
         ]
         betas = (section.beta1, section.beta2)
         self._adamw = torch.optim.AdamW(groups, 0.0, betas, section.eps, fused=True)
+        self._average = MovingAverage(held if section.average else {}, section.average)
 
     def step(self, rate: float, scale: float = 1.0) -> None:
         """Apply the gradients, multiplied by `scale`."""
@@ -44,9 +46,19 @@ class Optimiser:
             group["lr"] = rate
         self._adamw.step()
 
+    def average(self, number: int) -> None:
+        """Add the weights after update `number` to their moving average, if one is kept."""
+        self._average.update(number)
+
+    def swap(self) -> None:
+        """Exchange the weights with that average. `state` is for use between two swaps."""
+        self._average.swap()
+
     def state(self) -> dict[str, Tensor]:
         """Every tensor of state, as `parameter name/state name`."""
-        return {f"{name}/momentum": value for name, value in self._muon.momenta.items()} | {
+        own = {f"{name}/momentum": value for name, value in self._muon.momenta.items()}
+        own |= {f"{name}/trained": value for name, value in self._average.others.items()}
+        return own | {
             f"{name}/{key}": value
             for name, parameter in self._held.items()
             for key, value in self._adamw.state.get(parameter, {}).items()
@@ -59,7 +71,9 @@ class Optimiser:
             if name not in self._held:
                 continue
             value = self._shards.part(whole) if whole.ndim else whole
-            if name in self._muon.momenta:
+            if key == "trained":
+                self._average.others[name].copy_(value)
+            elif name in self._muon.momenta:
                 self._muon.momenta[name].copy_(value)
             else:
                 parameter = self._held[name]

@@ -99,6 +99,16 @@ class Strategy(ABC):
     def step(self, number: int, rate: float, scale: float) -> None:
         """Make update `number` with the gradient multiplied by `scale`."""
         self._optimiser.step(rate, scale)
+        self._optimiser.average(number)
+
+    @contextmanager
+    def published(self) -> Iterator[None]:
+        """Meanwhile the model holds the weights that are validated and saved. Not collective."""
+        self._optimiser.swap()
+        try:
+            yield
+        finally:
+            self._optimiser.swap()
 
     @contextmanager
     def evaluation(self) -> Iterator[nn.Module | None]:
@@ -136,6 +146,7 @@ class Strategy(ABC):
     def restore(self, optimiser: dict[str, Tensor], processes: dict[str, Tensor]) -> None:
         """Take up `optimiser_state` and `process_state` from a checkpoint. Not collective."""
         self._optimiser.restore(optimiser)
+        self._optimiser.swap()  # It was saved while `published`.
 
     @abstractmethod
     def _zero_gradients(self) -> None: ...

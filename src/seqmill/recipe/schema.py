@@ -192,6 +192,9 @@ class OptimSection(Section):
     beta2: Rate = setting(0.98, "AdamW's second-moment decay.")
     eps: PositiveFloat = setting(1e-8, "AdamW's denominator floor.")
     momentum: Rate = setting(0.9, "Muon's momentum.")
+    average: Rate = setting(
+        0.0, "Decay of a moving average of the weights, which is validated and saved; 0 is none."
+    )
 
     @field_validator("warmup")
     @classmethod

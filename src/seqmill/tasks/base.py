@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from seqmill.data.sequences import Ids
 from seqmill.data.tokenizer import Tokenizer
-from seqmill.decode.output import Hypothesis, Search
+from seqmill.decode.output import Hypothesis, Prompt, Scored
+from seqmill.decode.search import Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
 from seqmill.recipe.schema import Recipe
@@ -131,7 +132,13 @@ class Task(ABC):
         raise NotImplementedError
 
     def generate(
-        self, model: Any, lines: Sequence[str], first_line: int, search: Search, hardware: Hardware
+        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[list[Hypothesis]]:
-        """The best outputs for each line. `first_line` numbers the lines in warnings."""
+        """The best outputs for each prompt. Several models are an ensemble."""
         raise InputError(f"a {type(self).__name__} model does not generate text")
+
+    def score(
+        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+    ) -> list[Scored]:
+        """How likely each prompt's reference is."""
+        raise InputError(f"a {type(self).__name__} model does not score text")

@@ -1,22 +1,24 @@
 """The model folder: `config.json`, `model.safetensors` and a tokenizer file."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
-from seqmill.data.tokenizer import load_tokenizer
+from seqmill.data.vocabulary import load_tokenizer
 from seqmill.errors import InputError
-from seqmill.files import check_format, read_json, write_json
+from seqmill.files import check_format, new_folder, read_json, write_json
 from seqmill.recipe.parse import explain
 from seqmill.tasks.base import Task
 from seqmill.tasks.registry import task_named_by_file
+from seqmill.tensors import Whole, write_tensors
 
 FORMAT = 1
 CONFIG = "config.json"
@@ -27,6 +29,13 @@ def write_description(folder: Path, name: str, task: Task) -> None:
     """Write all but the weights. `name` is the task's name, as the recipe gave it."""
     write_json(folder / CONFIG, {"format": FORMAT, "task": name, "settings": task.settings})
     task.tokenizer.save(folder)
+
+
+def write_model(out: Path, name: str, task: Task, weights: Mapping[str, Tensor]) -> None:
+    """Make a new model folder."""
+    with new_folder(out) as draft:
+        write_description(draft, name, task)
+        write_tensors(draft / WEIGHTS, {key: Whole.of(value) for key, value in weights.items()})
 
 
 def build_model(task: Task, seed: int) -> nn.Module:
@@ -47,7 +56,8 @@ class ModelFolder:
         """Read all but the weights, from a run, model or checkpoint folder."""
         path = Path(location).expanduser()
         if not path.is_dir():
-            raise InputError(f"{location} is not a run folder or a model folder")
+            advice = "; for fairseq's checkpoints, use seqmill import" * (path.suffix == ".pt")
+            raise InputError(f"{location} is not a run folder or a model folder{advice}")
         if (path / "model" / CONFIG).is_file():
             path /= "model"
         if not (path / CONFIG).is_file():
@@ -62,6 +72,12 @@ class ModelFolder:
         except ValueError as error:
             reason = explain(error) if isinstance(error, ValidationError) else error
             raise InputError(f"{path / CONFIG}: {reason}") from error
+
+    def load(self) -> Any:
+        """The model with its weights, on the CPU."""
+        model = build_model(self.task, seed=0)
+        self.load_weights(model)
+        return model.eval()
 
     def load_weights(self, model: nn.Module) -> None:
         path = self.path / WEIGHTS

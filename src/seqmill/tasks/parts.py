@@ -35,9 +35,10 @@ def transformer_parts(
         def run(carry: Carry, inputs: Any) -> Carry:
             tokens, layout = sides[index](inputs)
             memory = [norm(x) for norm, x in zip(finish, carry, strict=True)]
-            return stack.embed(model.embedding(tokens), Packed(layout)), *memory
+            return stack.embed(model.embedding_of(stack)(tokens), Packed(layout)), *memory
 
-        modules = [model.embedding, *finish, *filter(None, [stack.positions])]
+        modules = [model.embedding_of(stack), stack.embedding_norm, *finish]
+        modules += filter(None, [stack.positions])
         return Part(f"{name}.embedding", modules, run, shapes(index - 1))
 
     def block(index: int, number: int) -> Part:

@@ -65,9 +65,14 @@ class TransformerSection(ModelSection):
             raise InputError(str(error)) from None
         return section
 
-    def config(self, **rest: int) -> TransformerConfig:
+    def config(self, **rest: int | None) -> TransformerConfig:
         """The architecture of a resolved section, given what only its task knows."""
         return TransformerConfig(**self.model_dump(exclude={"init", "preset", "layers"}), **rest)
+
+    def adapt(self, origin: TransformerConfig, max_length: int) -> TransformerConfig:
+        """The architecture of some weights, with what a new run may change."""
+        changes = self.model_dump(include=set(_DROPOUT)) | {"max_length": max_length}
+        return origin.model_copy(update=changes)
 
     def _inherit(self, origin: TransformerConfig) -> "TransformerSection":
         fixed = {name: getattr(origin, name) for name in ("width", "heads", "ffn", *_PARTS)}

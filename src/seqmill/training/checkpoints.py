@@ -78,7 +78,7 @@ class Checkpoints:
 
     def find_newest(self) -> None:
         for path in reversed(self.all()):
-            if _whole(path):
+            if is_whole(path):
                 self.newest = read_checkpoint(path)
                 return
             self._damaged.append(path)
@@ -141,14 +141,15 @@ def _write_tensor_files(folder: Path | None, strategy: Strategy, step: int) -> N
             raise TrainingError(f"update {step} left weights that are not finite")
         return value
 
-    weights = {n: x._replace(fetch=partial(finite, x)) for n, x in strategy.weights().items()}
-    write_tensors(folder and folder / WEIGHTS, weights)
-    write_tensors(folder and folder / _OPTIMISER, strategy.optimiser_state())
-    if processes := strategy.process_state():
-        write_tensors(folder and folder / _PROCESSES, processes)
+    with strategy.published():
+        weights = {n: x._replace(fetch=partial(finite, x)) for n, x in strategy.weights().items()}
+        write_tensors(folder and folder / WEIGHTS, weights)
+        write_tensors(folder and folder / _OPTIMISER, strategy.optimiser_state())
+        if processes := strategy.process_state():
+            write_tensors(folder and folder / _PROCESSES, processes)
 
 
-def _whole(path: Path) -> bool:
+def is_whole(path: Path) -> bool:
     """Check a checkpoint's every byte, and warn if it is damaged."""
     try:
         index = read_json(path / _INDEX)

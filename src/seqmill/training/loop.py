@@ -96,13 +96,10 @@ class Loop:
     def _validate(self, stop: Stop, records: NoRecords, display: Display) -> None:
         job, state, started = self.job, self.state, time.perf_counter()
         assert job.valid is not None
-        metrics = validate(
-            job.strategy,
-            job.valid,
-            job.recipe,
-            state.micro_tokens,
-            stop.raise_if_signalled,
-        )
+        with job.strategy.published():
+            metrics = validate(
+                job.strategy, job.valid, job.recipe, state.micro_tokens, stop.raise_if_signalled
+            )
         name = job.recipe.valid.metric
         regular = self._every(job.recipe.valid.every)
         state.best.consider(state.step, metrics, name, job.task.metrics[name], regular)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from seqmill.errors import InputError, TrainingError
 from seqmill.hardware import is_out_of_memory, keep_freed_memory
 from seqmill.messages import quiet
@@ -96,6 +98,8 @@ def work(order: dict[str, Any], seat: Seat | None) -> dict[str, Any]:
 def session(request: Request, seat: Seat | None) -> Iterator[Group]:
     """Join the other processes. Only the leader speaks."""
     keep_freed_memory()
+    # Setting the count also fixes how BLAS divides its work, which must not change after a search.
+    torch.set_num_threads(torch.get_num_threads())
     if seat is not None:
         share_cores(seat)
     device, seconds = request.hardware.device, request.recipe.parallel.timeout

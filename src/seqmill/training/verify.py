@@ -33,8 +33,8 @@ from seqmill.training.request import Request, read_request
 from seqmill.training.run import session, train
 from seqmill.training.update import find_gradient
 
-# Rounding alone gives about 1e-6 in fp32. A ReLU whose input it carries across zero can add
-# several 1e-4, while a wrong count or mask gives 1e-2 or more.
+# Rounding alone gives about 1e-7 in fp32. But if it carries one of n ReLU inputs across zero, the
+# gradient moves by about 1 / sqrt(n), which is several 1e-4 for a small model's update.
 _LIMITS = {"fp32": 2e-3, "bf16": 5e-2, "fp16": 2e-2}
 
 

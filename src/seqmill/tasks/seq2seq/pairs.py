@@ -77,7 +77,7 @@ class ValidPairs(Pairs):
             return corpus.where(rows[row].part, rows[row].line, column)
 
         texts = [[row.cells[side] for row in rows] for side in (0, 1)]
-        encoded = [encode_cells(tokenizer, side) for side in texts]
+        encoded = [encode_cells(tokenizer.source, texts[0]), encode_cells(tokenizer, texts[1])]
         lengths = np.array([[len(ids) for ids in side] for side in encoded])
         if not lengths.all(0).any():
             raise InputError(f"{corpus.key}: every pair has an empty side, from {where(0, 0)} on")
@@ -85,7 +85,7 @@ class ValidPairs(Pairs):
         too_long = f"over data.max_length={max_length}, cut to fit and still scored"
         _report(corpus.key, lengths >= max_length, too_long, where)
         encoded = [[ids[: max_length - 1] for ids in side] for side in encoded]
-        self.sources, self.references = encoded[0], texts[1]
+        self.sources, self.references = encoded[0], [*map(tokenizer.plain, texts[1])]
         columns = [Sequences.of(side) for side in encoded]
         super().__init__(columns, np.arange(len(rows)), tokenizer.eos, fingerprint(texts), where)
 

@@ -3,38 +3,33 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import numpy as np
-import torch
-from pydantic import BaseModel, ConfigDict, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from seqmill.data.binarised import Binarised
 from seqmill.data.corpus import Corpus
-from seqmill.data.plan import cut
-from seqmill.data.sequences import Ids, Sequences
-from seqmill.data.store import encode_cells, open_store
+from seqmill.data.sequences import Ids
+from seqmill.data.store import open_store
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.data.vocabulary import check_agrees, obtain_tokenizer
-from seqmill.decode.beam import beam_search
 from seqmill.decode.metrics import text_scores
-from seqmill.decode.output import Hypothesis, Search, best_text, one_line
+from seqmill.decode.output import Hypothesis, Prompt, Scored
+from seqmill.decode.search import Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
 from seqmill.messages import counted, log
 from seqmill.models.transformer import Transformer, TransformerConfig
-from seqmill.nn.layout import Layout
 from seqmill.nn.loss import projected_cross_entropy
-from seqmill.recipe.schema import Files
 from seqmill.tasks.base import Part, Setup, Task
 from seqmill.tasks.parts import Side, transformer_parts
+from seqmill.tasks.seq2seq.generation import Generator, Limits
 from seqmill.tasks.seq2seq.pairs import PairInputs, ValidPairs, training_pairs
 from seqmill.tasks.seq2seq.recipe import Seq2SeqRecipe
 
 _DEFAULT_MAX_LENGTH = 1024
-_SEARCH_BATCH_TOKENS = 8192
 _LENGTH_RATIO = 2
 _LENGTH_MARGIN = 10
 
@@ -49,6 +44,8 @@ class Stored(BaseModel):
     # An output has at most `length_ratio` x source tokens + `length_slack` tokens.
     length_ratio: NonNegativeInt
     length_slack: NonNegativeInt
+    # A source's and a target's limits, where an imported model has lower ones than `max_length`.
+    side_lengths: tuple[PositiveInt, PositiveInt] | None = None
 
 
 class Seq2Seq(Task):
@@ -66,17 +63,15 @@ class Seq2Seq(Task):
         super().__init__(settings, tokenizer)
         self.stored = Stored.model_validate(settings)
         self.config = self.stored.transformer
-        if tokenizer.size != self.config.vocab_size:
-            raise ValueError(
-                f"the model has {self.config.vocab_size} pieces and its tokenizer {tokenizer.size}"
-            )
+        sizes = self.config.vocab_size, self.config.source_vocab_size or self.config.vocab_size
+        for size, own in zip(sizes, (tokenizer, tokenizer.source), strict=True):
+            if size != own.size:
+                raise ValueError(f"the model has {size} pieces and its tokenizer {own.size}")
 
     @classmethod
     def setup(cls, recipe: Seq2SeqRecipe, cache: Path, origin: Self | None) -> Setup:
-        corpus = _corpus("data.train", recipe.data.train, recipe)
-        valid = (
-            _corpus("data.valid", recipe.data.valid, recipe) if recipe.data.valid.given else None
-        )
+        corpus = _corpus("train", recipe)
+        valid = _corpus("valid", recipe) if recipe.data.valid.given else None
         max_length = _max_length(recipe, origin.config if origin else None)
         # Cheap checks first, since tokenising a large corpus takes minutes.
         if origin or recipe.model.width or recipe.model.preset:
@@ -89,6 +84,7 @@ class Seq2Seq(Task):
             tokenizer = origin.tokenizer
             if recipe.model.init is not None:
                 check_agrees(recipe.tokenizer, tokenizer)
+        corpus.check_tokenizer(tokenizer)
         store = open_store(corpus, tokenizer, cache)
         train = training_pairs(store, tokenizer.eos, max_length)
         model = recipe.model.resolved(int(train.sizes.sum()), origin.config if origin else None)
@@ -97,13 +93,18 @@ class Seq2Seq(Task):
         # Search may go a little beyond anything that the training pairs needed.
         overshoot = int((train.sizes - _LENGTH_RATIO * train.source_sizes).max()) + _LENGTH_RATIO
         slack = max(0, overshoot) + _LENGTH_MARGIN
-        stored = Stored(
-            transformer=model.config(
+        if origin is None:
+            config = model.config(
                 vocab_size=tokenizer.size,
+                source_vocab_size=None if tokenizer.source is tokenizer else tokenizer.source.size,
                 max_length=max_length,
                 encoder_layers=model.layers,
                 decoder_layers=model.layers,
-            ),
+            )
+        else:
+            config = model.adapt(origin.config, max_length)
+        stored = Stored(
+            transformer=config,
             smoothing=recipe.loss.smoothing,
             length_ratio=_LENGTH_RATIO,
             length_slack=max(slack, origin.stored.length_slack if origin else 0),
@@ -113,7 +114,7 @@ class Seq2Seq(Task):
             task.objective = {"sentence_loss": 1.0}
 
         choices = {"data.max_length": max_length}
-        if recipe.tokenizer.path is None and recipe.model.init is None:
+        if not (recipe.tokenizer.path or recipe.model.init or isinstance(corpus, Binarised)):
             choices["tokenizer.vocab_size"] = tokenizer.size
         recipe = recipe.model_copy(update={"model": model}).filled(choices)
         valid_pairs = task.validation(recipe) if valid else None
@@ -127,7 +128,8 @@ class Seq2Seq(Task):
         return Setup(task, recipe, train, valid_pairs)
 
     def validation(self, recipe: Seq2SeqRecipe) -> ValidPairs:
-        corpus = _corpus("data.valid", recipe.data.valid, recipe)
+        corpus = _corpus("valid", recipe)
+        corpus.check_tokenizer(self.tokenizer)
         return ValidPairs(corpus, self.tokenizer, self.config.max_length, recipe.valid.max_examples)
 
     def build_model(self) -> Transformer:
@@ -167,61 +169,36 @@ class Seq2Seq(Task):
         recipe: Seq2SeqRecipe,
         hardware: Hardware,
     ) -> list[str]:
-        sources = [examples.sources[index] for index in ids]
-        found = self._search(model, sources, Search(beam=recipe.valid.beam), hardware)
-        return [best_text(hypotheses) for hypotheses in found]
+        generator = self.generator([model], Search(beam=recipe.valid.beam), hardware)
+        found = generator.find([examples.sources[index] for index in ids])
+        return [generator.text(own[0]) if own else "" for own in found]
 
     def judge(self, examples: ValidPairs, outputs: list[str]) -> dict[str, float]:
-        scores = text_scores(outputs, examples.references)
-        return {name: score for name, (score, _) in scores.items()}
+        return text_scores(outputs, examples.references)
 
     def generate(
-        self,
-        model: Transformer,
-        lines: Sequence[str],
-        first_line: int,
-        search: Search,
-        hardware: Hardware,
+        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[list[Hypothesis]]:
-        sources = encode_cells(self.tokenizer, list(lines))
-        most = self.config.max_length - 1
-        for number, ids in enumerate(sources, first_line):
-            if len(ids) > most:
-                log.warning(f"line {number} has {len(ids):,} tokens; using the first {most:,}")
-        return self._search(model, [ids[:most] for ids in sources], search, hardware)
+        return self.generator(models, search, hardware).generate(prompts)
 
-    def _search(
-        self, model: Transformer, sources: list[list[int]], search: Search, hardware: Hardware
-    ) -> list[list[Hypothesis]]:
-        """Search in batches of like length. An empty source has no hypotheses."""
-        sequences, eos = Sequences.of(sources), self.tokenizer.eos
-        lengths = sequences.lengths()
-        order = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]
-        limits = self.stored.length_ratio * lengths + self.stored.length_slack
-        limits = limits.clip(1, self.config.max_length - 1)
-        results: list[list[Hypothesis]] = [[] for _ in sources]
-        bounds = cut(lengths[order], _SEARCH_BATCH_TOKENS, search.batch_size)
-        for start, end in pairwise(bounds):
-            ids = order[start:end]
-            tokens, sizes = sequences.pack(ids, eos)
-            memory = model.encode(*hardware.send((torch.from_numpy(tokens), Layout.of(sizes))))
-            found = beam_search(
-                model.begin(memory),
-                limits[ids].tolist(),
-                beam=search.beam,
-                eos=eos,
-                banned=self.tokenizer.control,
-                device=hardware.device,
-            )
-            for index, hypotheses in zip(ids, found, strict=True):
-                results[index] = [
-                    Hypothesis(one_line(self.tokenizer.decode(item.tokens)), item.score)
-                    for item in hypotheses[: search.nbest]
-                ]
-        return results
+    def score(
+        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+    ) -> list[Scored]:
+        return self.generator(models, search, hardware).score(prompts)
+
+    def generator(
+        self, models: Sequence[Transformer], search: Search, hardware: Hardware
+    ) -> Generator:
+        stored, shortest = self.stored, min(model.config.max_length for model in models)
+        source, target = (min(n, shortest) - 1 for n in stored.side_lengths or (shortest, shortest))
+        limits = Limits(source, target, stored.length_ratio, stored.length_slack)
+        return Generator(models, self.tokenizer, hardware, search, limits)
 
 
-def _corpus(key: str, files: Files, recipe: Seq2SeqRecipe) -> Corpus:
+def _corpus(split: str, recipe: Seq2SeqRecipe) -> Corpus:
+    key, files = f"data.{split}", getattr(recipe.data, split)
+    if files.path and (binarised := Binarised.at(key, files.path, split)):
+        return binarised
     return Corpus.find(key, files, recipe.data.columns.model_dump(), recipe.data.encoding)
 
 

@@ -1,0 +1,51 @@
+"""The commands that make one model from another."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+Out = Annotated[Path, Option(help="A new or empty folder.")]
+
+
+def average(
+    run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
+    last: Annotated[int, Option(min=1, help="How many checkpoints.")],
+    out: Out,
+) -> None:
+    """Average the weights of a run's last checkpoints."""
+    from seqmill.training import averaging
+
+    averaging.average(run, last, out)
+
+
+def fairseq(
+    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="A Transformer's .pt file.")],
+    dict_dir: Annotated[Path, Option(help="The folder of dict.LANGUAGE.txt files.")],
+    out: Out,
+    words: Annotated[
+        list[str] | None,
+        Argument(metavar="[KEY=VALUE ...]", help="Override stored settings, by fairseq's names."),
+    ] = None,
+    spm: Annotated[Path | None, Option(help="Its SentencePiece model, to take raw text.")] = None,
+) -> None:
+    """Import a fairseq checkpoint. Nothing that the file names is run."""
+    from seqmill.interop.fairseq import import_fairseq
+    from seqmill.recipe.sources import from_words
+
+    import_fairseq(checkpoint, dict_dir, spm, out, from_words(words or []))
+
+
+def export(
+    model: Annotated[str, Argument(metavar="MODEL", help="A run, model or checkpoint folder.")],
+    to: Annotated[Literal["transformers", "ctranslate2"], Option(help="The library.")],
+    out: Out,
+    int8: Annotated[bool, Option("--int8", help="Quantise, for CTranslate2.")] = False,
+    input: Annotated[
+        Path | None, Option(help="Compare on its first 100 lines, not on made-up ones.")
+    ] = None,
+) -> None:
+    """Write a model for another library, and check that it gives the same outputs there."""
+    from seqmill.interop import export
+
+    export.export(model, to, out, int8, input)

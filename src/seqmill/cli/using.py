@@ -1,0 +1,148 @@
+"""The commands that put a model to work."""
+
+import json
+import math
+import re
+from dataclasses import fields
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+import seqmill
+from seqmill.decode.search import Marks, Search
+from seqmill.errors import InputError
+
+Models = Annotated[
+    list[str],
+    Argument(metavar="MODEL...", help="Run, model or checkpoint folders; several are an ensemble."),
+]
+Input = Annotated[
+    Path | None, Option(help="One source a line, or a fairseq DATA-BIN/SPLIT. [default: stdin]")
+]
+Output = Annotated[Path | None, Option(help="[default: stdout]")]
+Quiet = Annotated[bool, Option("--quiet", help="Print only the closing summary.")]
+Shard = Annotated[str | None, Option(metavar="I/N", help="Take every Nth line, from line I.")]
+Alignment = Annotated[bool, Option("--alignment", help="Add each token's most attended source.")]
+RemoveMarks = Annotated[Marks | None, Option(help="Join subwords: `@@ `, or SentencePiece's.")]
+Encoding = Annotated[str, Option(help="Of the files that are read.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
+Precision = Annotated[Literal["fp32", "bf16", "fp16"], Option(help="Of the matrix products.")]
+OutsideTask = Annotated[
+    str | None, Option(help="module:Class, for a model whose task is not installed.")
+]
+MetricName = StrEnum("MetricName", ["bleu", "chrf", "token-bleu", "rouge"])
+
+
+def generate(
+    context: typer.Context,
+    models: Models,
+    input: Input = None,
+    output: Output = None,
+    reference: Annotated[Path | None, Option(help="Score the output against these lines.")] = None,
+    metric: Annotated[
+        list[MetricName] | None, Option(help="May be repeated. [default: bleu, chrf]")
+    ] = None,
+    format: Annotated[Literal["text", "jsonl", "fairseq"], Option(help="Of the output.")] = "text",
+    quiet: Quiet = False,
+    beam: Annotated[int, Option(help="1 is greedy search.")] = Search.beam,
+    nbest: Annotated[int, Option(help="Outputs for each input line.")] = Search.nbest,
+    length_penalty: Annotated[
+        float, Option(help="Scores are divided by length to this power.")
+    ] = Search.length_penalty,
+    unknown_penalty: Annotated[
+        float, Option(help="Nats taken from the unknown token.")
+    ] = Search.unknown_penalty,
+    min_length: Annotated[int, Option(help="Fewest tokens in an output.")] = Search.min_length,
+    max_length: Annotated[int | None, Option(help="Most tokens. [default: the model's]")] = None,
+    max_length_ratio: Annotated[
+        float | None, Option(help="Allow this many more for each source token.")
+    ] = None,
+    no_repeat: Annotated[int, Option(metavar="N", help="Repeat no N-gram of tokens.")] = 0,
+    sample: Annotated[bool, Option("--sample", help="Draw outputs at random.")] = False,
+    temperature: Annotated[float, Option(help="Divides the logits.")] = Search.temperature,
+    top_k: Annotated[int | None, Option(help="Sample among the K likeliest tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample among the likeliest that hold P.")] = None,
+    seed: Annotated[int, Option(help="Of the samples.")] = Search.seed,
+    mbr: Annotated[bool, Option("--mbr", help="Choose among --beam candidates by chrF.")] = False,
+    prefix: Annotated[Path | None, Option(help="How each output must begin, a line each.")] = None,
+    prefix_tokens: Annotated[int, Option(help="Begin with this many of the reference's.")] = 0,
+    alignment: Alignment = False,
+    replace_unknown: Annotated[
+        bool, Option("--replace-unknown", help="Copy the most attended source word instead.")
+    ] = False,
+    dictionary: Annotated[
+        Path | None, Option(help="Lines of `source target`, to translate the copied words.")
+    ] = None,
+    remove_marks: RemoveMarks = None,
+    shard: Shard = None,
+    batch_size: Annotated[int, Option(help="Lines searched at once.")] = Search.batch_size,
+    encoding: Encoding = "utf-8",
+    device: Device = "auto",
+    precision: Precision = "fp32",
+    task: OutsideTask = None,
+) -> None:
+    """Generate an output for each input line, in order."""
+    from seqmill.cli.streams import Prompts, read_replacements
+
+    prompts = Prompts(input, reference, prefix, encoding, shard)
+    options = {field.name: context.params[field.name] for field in fields(Search)}
+    if dictionary is not None:
+        options["dictionary"] = read_replacements(dictionary, encoding)
+        prompts.files.append(dictionary)
+    try:
+        search = Search.of(options)
+    except InputError as error:
+        names = r"\b(" + "|".join(options) + r")\b"
+        flagged = re.sub(names, lambda name: "--" + name[0].replace("_", "-"), str(error))
+        raise InputError(flagged) from None
+    if replace_unknown and prompts.binarised:
+        raise InputError("--replace-unknown needs the source as text, with its unknown words")
+    from seqmill.cli.answering import Answering
+
+    model = seqmill.load(*models, device=device, precision=precision, task=task)
+    Answering(model, prompts, search, format, output, quiet).generate(metric or [])
+
+
+def score(
+    models: Models,
+    input: Input = None,
+    reference: Annotated[Path | None, Option(help="The lines to score.")] = None,
+    output: Output = None,
+    format: Annotated[Literal["jsonl", "fairseq"], Option(help="Of the output.")] = "jsonl",
+    quiet: Quiet = False,
+    alignment: Alignment = False,
+    remove_marks: RemoveMarks = None,
+    shard: Shard = None,
+    encoding: Encoding = "utf-8",
+    device: Device = "auto",
+    precision: Precision = "fp32",
+    task: OutsideTask = None,
+) -> None:
+    """Give each reference's token log-probabilities, mean rank and entropy."""
+    from seqmill.cli.answering import Answering
+    from seqmill.cli.streams import Prompts
+
+    prompts = Prompts(input, reference, None, encoding, shard)
+    search = Search(alignment=alignment, remove_marks=remove_marks)
+    model = seqmill.load(*models, device=device, precision=precision, task=task)
+    Answering(model, prompts, search, format, output, quiet).score()
+
+
+def evaluate(
+    model: Annotated[str, Argument(metavar="MODEL", help="A run, model or checkpoint folder.")],
+    words: Annotated[
+        list[str] | None,
+        Argument(metavar="[KEY=VALUE ...]", help="data.valid, valid.beam and so on."),
+    ] = None,
+    device: Device = "auto",
+    task: OutsideTask = None,
+) -> None:
+    """Print a model's metrics as JSON, on its run's validation data or on other data."""
+    from seqmill.recipe.sources import from_words
+
+    settings = from_words(words or [])
+    metrics = seqmill.load(model, device=device, task=task).evaluate(settings)
+    print(json.dumps({name: x if math.isfinite(x) else None for name, x in metrics.items()}))

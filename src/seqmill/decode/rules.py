@@ -1,0 +1,61 @@
+"""Which tokens may come next, whatever the search."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from seqmill.decode.search import Search
+
+
+class Found(NamedTuple):
+    tokens: list[int]  # Without the end marker.
+    score: float
+    log_probs: list[float]  # With the end marker's.
+
+    @classmethod
+    def of(cls, tokens: list[int], log_probs: list[float], length_penalty: float) -> Self:
+        return cls(tokens, sum(log_probs) / len(log_probs) ** length_penalty, log_probs)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """For one batch of sentences. The decoder's first input is `eos`."""
+
+    search: Search
+    limits: Sequence[int]  # The most tokens in each sentence's output.
+    prefixes: Sequence[Sequence[int]]  # What each must begin with; it may end with `eos`.
+    eos: int
+    unk: int | None
+    banned: Collection[int]  # Never chosen, unless it is `eos`.
+
+    def apply(self, log_probs: Tensor, tokens: Tensor, alive: list[int]) -> Tensor:
+        """Change `[sentences, hypotheses, vocabulary]` in place. Nothing is normalised again.
+
+        `tokens` is `[sentences x hypotheses, length so far]`, and `alive` numbers the sentences.
+        """
+        search, length = self.search, tokens.shape[1]
+        forced = {
+            row: self.eos if length >= self.limits[n] else self.prefixes[n][length]
+            for row, n in enumerate(alive)
+            if length >= self.limits[n] or length < len(self.prefixes[n])
+        }
+        rows, words = list(forced), list(forced.values())
+        kept = log_probs[rows, :, words] if forced else None
+
+        log_probs[:, :, [index for index in self.banned if index != self.eos]] = -torch.inf
+        if search.unknown_penalty and self.unk is not None:
+            log_probs[:, :, self.unk] -= search.unknown_penalty
+        if length < search.min_length:
+            log_probs[:, :, self.eos] = -torch.inf
+        if 0 < search.no_repeat <= length:
+            grams = tokens.unfold(1, search.no_repeat, 1)
+            begun = (grams[:, :, :-1] == tokens[:, None, length - search.no_repeat + 1 :]).all(2)
+            penalties = torch.where(begun, -torch.inf, 0.0).to(log_probs.dtype)
+            log_probs.flatten(0, 1).scatter_add_(1, grams[:, :, -1], penalties)
+        if kept is not None:
+            log_probs[rows] = -torch.inf
+            log_probs[rows, :, words] = kept
+        return log_probs

@@ -1,0 +1,1 @@
+"""Models in from other libraries, and out to them."""
