@@ -44,7 +44,7 @@ SAVED = {
     "utf-16-le": codecs.BOM_UTF16_LE + TEXT.replace("\n", "\r\n").encode("utf-16-le"),
     "utf-16-be": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
     "utf-32": TEXT.encode("utf-32"),
-    "gzip": gzip.compress(TEXT.encode("utf-16")),
+    "gzip": gzip.compress(TEXT.encode("utf-16"), mtime=0),
     "xz": lzma.compress(TEXT.encode()),
     "bzip2": bz2.compress(TEXT.encode()),
 }
@@ -91,7 +91,7 @@ def test_bad_bytes_are_named_by_line_with_the_key(size):
         (b"a\rb\r\xe4\r", "utf-8", "f:3: byte 0xe4"),
         ("a\nb\n".encode("utf-16")[:-1], "utf-8", "f:2: "),
         ("a\nb\n".encode("utf-16-le"), "utf-8", "f:1: .*data.encoding=utf-16-le"),
-        (gzip.compress(TEXT.encode())[:-9], "utf-8", "f: cannot be read"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:-9], "utf-8", "f: cannot be read"),
     ],
 )
 def test_what_is_not_text_is_refused(content, encoding, message):
