@@ -2,21 +2,34 @@
 
 import argparse
 import json
+import multiprocessing
+import statistics
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 
-def parser_for(description):
-    def multi30k(folder):
-        path = Path(folder, "multi30k")
-        if not (path / "train.en").is_file():
-            raise argparse.ArgumentTypeError(f"there is no {path / 'train.en'}")
+def parser_for(description, corpus="multi30k"):
+    def within(folder):
+        if not (path := Path(folder, corpus)).is_dir():
+            raise argparse.ArgumentTypeError(f"there is no {path}")
         return path
 
     parser = argparse.ArgumentParser(description=description.partition("\n")[0])
-    parser.add_argument("data", type=multi30k, help="the folder that holds multi30k/")
+    parser.add_argument("data", type=within, help=f"the folder that holds {corpus}/")
     return parser
+
+
+def spread(values, form="{:.2f}x"):
+    middle, low, high = (form.format(f(values)) for f in (statistics.median, min, max))
+    return f"{middle} (from {low} to {high})"
+
+
+def apart(function, *arguments):
+    """Call a function in a new process, so that no contender inherits another's memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def translation(data, folder):

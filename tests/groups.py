@@ -22,7 +22,7 @@ from seqmill.training.run import work
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["pytest", "seqmill.training.run", "seqmill.parallel.sharded", "seqmill.parallel.pipeline"]
+    ["pytest", "seqmill.training.verify", "seqmill.parallel.sharded", "seqmill.parallel.pipeline"]
 )
 _PATIENCE_SECONDS = 120
 
@@ -85,6 +85,15 @@ def _member(file, name, seat, arguments):
 
 def group_at(seat):
     return joined(seat, torch.device("cpu"), 30)
+
+
+def _launched(seat, function, order):
+    return function(order, seat)
+
+
+def launch_quickly(function, order, processes):
+    """In the place of `parallel.launch.launch`."""
+    return results(processes, _launched, function, order)[0]
 
 
 def train_as(seat, recipe, one_update=False):

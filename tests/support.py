@@ -12,8 +12,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from seqmill import keys
-from seqmill.models.transformer import Transformer, TransformerConfig
+from seqmill import InputError, keys
+from seqmill.hub.download import download
+from seqmill.models.config import TransformerConfig
+from seqmill.models.transformer import Transformer
 from seqmill.nn.layout import Layout
 from seqmill.parallel.group import Group
 from seqmill.recipe.sources import from_mapping
@@ -77,6 +79,50 @@ def toy_recipe(folder, train=60, valid=7):
         "log.every": 1,
         "log.tensorboard": False,
     }
+
+
+def counting_documents(count, seed):
+    """Each counts on from some digit, in one language, through sentences of a few words."""
+    rng, documents = random.Random(seed), []
+    for _ in range(count):
+        names, at, lines = rng.choice([ENGLISH, GERMAN]), rng.randrange(10), []
+        for _ in range(rng.randint(1, 9)):
+            size = rng.randint(1, 7)
+            lines.append(" ".join(names[(at + n) % 10] for n in range(size)) + ".")
+            at += size
+        documents.append(lines)
+    return documents
+
+
+def write_documents(path, documents):
+    return str(write_lines(path, [line for lines in documents for line in (*lines, "")]))
+
+
+def document_recipe(folder, task, train=30, valid=5):
+    recipe = {key: x for key, x in toy_recipe(folder).items() if not key.startswith("data.")}
+    return recipe | {
+        "task": task,
+        "data.train": write_documents(folder / "train.txt", counting_documents(train, 1)),
+        "data.valid": write_documents(folder / "valid.txt", counting_documents(valid, 2)),
+        "data.max_length": 24,
+    }
+
+
+# For each built-in task, from a folder to the settings of a run that takes a fraction of a second.
+TOY_RECIPES = {
+    "seq2seq": toy_recipe,
+    "causal_lm": lambda folder: document_recipe(folder, "causal_lm"),
+    "bert": lambda folder: document_recipe(folder, "bert"),
+}
+
+
+def hub_folder(name):
+    try:
+        return download(name)
+    except InputError as error:
+        if "check the network" not in str(error) and "HTTP 403" not in str(error):
+            raise
+        pytest.skip(f"the hub does not serve {name} here")
 
 
 def job_for(recipe, group=None):

@@ -3,8 +3,10 @@ import runpy
 from pathlib import Path
 
 import pytest
+from support import hub_folder
 
 import seqmill
+from seqmill.recipe.sources import from_file
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,5 +32,8 @@ def test_every_recipe_runs(path, real_data, tmp_path, monkeypatch):
     (tmp_path / "data").symlink_to(real_data)
     monkeypatch.chdir(tmp_path)
     small = {"model.preset": "tiny", "train.steps": 2, "valid.max_examples": 5}
+    if "model.init" in (settings := from_file(path)):
+        hub_folder(settings["model.init"])
+        small |= {"model.preset": None, "train.batch_examples": 1, "valid.max_examples": 1}
     run = seqmill.train(path, small)
     assert run.finished and run.metrics["loss"] > 0

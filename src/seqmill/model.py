@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
 import torch
 
 from seqmill.decode.output import Hypothesis, Prompt, Scored, best_text
+from seqmill.decode.pooling import Embedded, How, Pooling
 from seqmill.decode.search import Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware, keep_freed_memory
@@ -24,15 +26,6 @@ from seqmill.training.validation import validate
 
 _LINES_AT_ONCE = 2048
 _EVALUATION_TOKENS = 2048
-# The keys that bear on an evaluation, by prefix.
-_EVALUATION_KEYS = (
-    "data.valid.",
-    "data.encoding",
-    "data.columns.",
-    "valid.beam",
-    "valid.max_examples",
-    "train.micro_tokens",
-)
 
 
 class Model:
@@ -65,10 +58,31 @@ class Model:
         return self._each("generate", _prompts(lines, references, prefixes), Search.of(options))
 
     def score(
-        self, lines: Iterable[str], references: Iterable[str], *, alignment: bool = False
+        self, lines: Iterable[str], references: Iterable[str] | None = None, **options: Any
     ) -> list[Scored]:
-        """How likely the model finds each reference, given its line."""
-        return self._each("score", _prompts(lines, references, None), Search(alignment=alignment))
+        """How likely the model finds each reference, given its line.
+
+        A language model can do without references, and then scores the lines.
+        """
+        if references is None and not self._task.scores_lines:
+            raise InputError("references are missing; give the texts to score")
+        return self._each("score", _prompts(lines, references, None), Search.of(options))
+
+    def embed(
+        self,
+        lines: Iterable[str],
+        *,
+        pooling: How = "mean",
+        layer: int | str = "top",
+        normalise: bool = False,
+    ) -> Any:
+        """`[lines, width]` in float32; with `pooling="none"`, a list of `[tokens, width]`.
+
+        `layer="all"` puts the layers after the lines.
+        """
+        found = self._embed(_prompts(lines, None, None), Pooling(pooling, layer, normalise))
+        vectors = [item.vectors for item in found]
+        return vectors if pooling == "none" else np.array(vectors, np.float32)
 
     def evaluate(self, settings: Mapping[str, Any] | None = None) -> dict[str, float]:
         """The task's validation metrics, on the `data.valid` of `settings`.
@@ -80,10 +94,12 @@ class Model:
         schema = self._task.recipe_type
         given = sources.from_mapping(settings or {})
         for key in known_settings(schema, given):
-            if not key.startswith(_EVALUATION_KEYS):
+            if not key.startswith(schema.evaluation_keys):
                 raise InputError(f"{key} has no effect on an evaluation")
         stored = sources.from_file(self._recipe) if self._recipe else {}
-        stored = {key: value for key, value in stored.items() if key.startswith(_EVALUATION_KEYS)}
+        stored = {
+            key: value for key, value in stored.items() if key.startswith(schema.evaluation_keys)
+        }
         if any(key.startswith("data.valid") for key in given):
             # Other data is scored whole, and is not half replaced.
             dropped = ("data.valid.", "valid.max_examples")
@@ -97,6 +113,12 @@ class Model:
         micro_tokens = recipe.train.micro_tokens or _EVALUATION_TOKENS
         alone = Data(Kit(self._task, self._modules[0], self._hardware, Group(), recipe.parallel))
         return validate(alone, examples, recipe, micro_tokens)
+
+    def _embed(self, prompts: Sequence[Prompt], pooling: Pooling) -> list[Embedded]:
+        if len(self._modules) > 1:
+            raise InputError("embed takes one model")
+        with torch.inference_mode(), self._hardware.autocast():
+            return self._task.embed(self._modules[0], prompts, pooling, self._hardware)
 
     def _each(self, verb: str, prompts: Sequence[Prompt], search: Search) -> list[Any]:
         results = []
@@ -127,7 +149,9 @@ def load(
     precision: Precision = "fp32",
     task: str | None = None,
 ) -> Model:
-    """Load a run folder's best model, a model folder, or a checkpoint; or several, as an ensemble.
+    """Load a run folder's best model, a model folder, a checkpoint or a hub model.
+
+    Several make an ensemble.
 
     No code that a folder names is run. For a task that is neither built in nor installed,
     say `task="module:Class"` yourself.

@@ -41,6 +41,25 @@ def test_fused_equals_plain(monkeypatch, smoothing, tokens, dtype, tolerance, sp
         assert projected_cross_entropy(*inputs, smoothing) == fused
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_bias_and_the_count_of_hits(monkeypatch, frozen):
+    monkeypatch.setattr(module, "_CPU_CHUNK", 1)
+    monkeypatch.setattr(module, "_MIN_ROWS", 8)
+    hidden, weight, targets = problem(37, torch.float64)
+    bias = weight.detach()[:, 0].clone().requires_grad_()
+    logits = hidden @ weight.requires_grad_(not frozen).T + bias
+    targets[:9] = logits.argmax(1)[:9]
+    fused = projected_cross_entropy(hidden, weight, targets, 0.1, bias)
+    plain = cross_entropy(logits, targets, label_smoothing=0.1, reduction="sum")
+    learnt = [x for x in (hidden, weight, bias) if x.requires_grad]
+    ours, theirs = ([x, *torch.autograd.grad(x, learnt)] for x in (fused.loss, plain))
+    torch.testing.assert_close(ours, theirs)
+    assert fused.hits == (logits.argmax(1) == targets).sum() >= 9
+    torch.testing.assert_close(
+        module.cross_entropy(logits, targets, 0.1), fused, check_dtype=False, rtol=1e-5, atol=0
+    )
+
+
 def test_under_autocast_it_differs_only_by_rounding():
     inputs = problem(37, torch.float32, 0.3)
     with torch.autocast("cpu", torch.bfloat16):

@@ -137,7 +137,7 @@ def test_local_sgd_is_separate_runs_that_are_averaged(recipe):
             with closing(job.feed()) as feed:
                 work = feed.get(step - 1, job.state.micro_tokens)
             job.strategy.backward(work.batches, work.counts, 1.0)
-            job.strategy.step(step, job.schedule.rate(step), 1.0)
+            job.strategy.step(step, job.course.rate(step), 1.0)
         if step in (2, 4, 5):
             for first, second in zip(*(job.model.state_dict().values() for job in jobs)):  # noqa: B905
                 second.copy_(first.lerp_(second, 0.5))

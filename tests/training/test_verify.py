@@ -1,8 +1,11 @@
-import os
 from pathlib import Path
 
 import pytest
+from groups import launch_quickly
 from support import run_command, words
+
+from seqmill.parallel.strategy import Strategy
+from seqmill.training import feed, verify
 
 # Each is planted when its module is imported, which every process does to find the task.
 FAULTS = {
@@ -26,27 +29,32 @@ feed.share_of = share_of
 }
 
 
-def verdicts(recipe, **options):
-    result = run_command("verify", *words(recipe), "--updates", 2, text=True, **options)
-    lines = [line for line in result.stdout.splitlines() if line.endswith(("ok", "TOO LARGE"))]
-    assert lines, result.stderr
-    return result.returncode, {line.partition("  ")[0]: line.endswith("ok") for line in lines}
+def verdicts(status, out, err):
+    lines = [line for line in out.splitlines() if line.endswith(("ok", "TOO LARGE"))]
+    assert lines, err
+    return status, {line.partition("  ")[0]: line.endswith("ok") for line in lines}
 
 
 def test_a_sound_engine_passes_and_out_is_left_alone(recipe):
-    status, found = verdicts(recipe)
+    result = run_command("verify", *words(recipe), "--updates", 2, text=True)
+    status, found = verdicts(result.returncode, result.stdout, result.stderr)
     assert status == 0 and len(found) == 8 and all(found.values())
     assert not Path(recipe["out"]).exists()
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_fails_the_layouts_that_it_touches(recipe, tmp_path, fault):
+def test_a_planted_fault_fails_the_layouts_that_it_touches(
+    recipe, tmp_path, fault, cli, monkeypatch
+):
     source = FAULTS[fault] + "from seqmill.tasks.seq2seq.task import Seq2Seq\n"
-    (tmp_path / "faulty.py").write_text(source)
-    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
-    status, found = verdicts(
-        recipe | {"task": "faulty:Seq2Seq"}, env=os.environ | {"PYTHONPATH": path}
-    )
+    module = fault.replace(" ", "_")
+    (tmp_path / f"{module}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(verify, "launch", launch_quickly)
+    for owner, name in ((Strategy, "backward"), (feed, "share_of")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # To have it put back.
+    recipe["task"] = f"{module}:Seq2Seq"
+    status, found = verdicts(*cli("verify", *words(recipe), "--updates", 2))
     assert status == 1
     assert [name for name, passed in found.items() if not passed] == [
         "2 processes, data",

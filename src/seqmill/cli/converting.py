@@ -37,7 +37,7 @@ def fairseq(
 
 
 def export(
-    model: Annotated[str, Argument(metavar="MODEL", help="A run, model or checkpoint folder.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A run or model folder, or a hub name.")],
     to: Annotated[Literal["transformers", "ctranslate2"], Option(help="The library.")],
     out: Out,
     int8: Annotated[bool, Option("--int8", help="Quantise, for CTranslate2.")] = False,

@@ -22,7 +22,9 @@ class Formats:
     search: Search
 
     def text(self, _: Prompt, found: Sequence[Hypothesis]) -> str:
-        return "".join(f"{item.text}\n" for item in found) + "\n" * (self.search.nbest - len(found))
+        return "".join(f"{one_line(item.text)}\n" for item in found) + "\n" * (
+            self.search.nbest - len(found)
+        )
 
     def jsonl(self, prompt: Prompt, found: Sequence[Hypothesis]) -> str:
         record: dict[str, Any] = {"line": prompt.line}

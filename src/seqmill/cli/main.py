@@ -87,7 +87,14 @@ def _recipe_and_overrides(words: list[str] | None) -> tuple[str | None, dict[str
     return recipe, from_words(words)
 
 
-for command in (using.generate, using.score, using.evaluate, converting.average, converting.export):
+for command in (
+    using.generate,
+    using.score,
+    using.embed,
+    using.evaluate,
+    converting.average,
+    converting.export,
+):
     app.command()(command)
 importing = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 importing.command()(converting.fairseq)

@@ -17,7 +17,9 @@ from seqmill.errors import InputError
 
 Models = Annotated[
     list[str],
-    Argument(metavar="MODEL...", help="Run, model or checkpoint folders; several are an ensemble."),
+    Argument(
+        metavar="MODEL...", help="Run or model folders, or hub names; several are an ensemble."
+    ),
 ]
 Input = Annotated[
     Path | None, Option(help="One source a line, or a fairseq DATA-BIN/SPLIT. [default: stdin]")
@@ -27,6 +29,11 @@ Quiet = Annotated[bool, Option("--quiet", help="Print only the closing summary."
 Shard = Annotated[str | None, Option(metavar="I/N", help="Take every Nth line, from line I.")]
 Alignment = Annotated[bool, Option("--alignment", help="Add each token's most attended source.")]
 RemoveMarks = Annotated[Marks | None, Option(help="Join subwords: `@@ `, or SentencePiece's.")]
+OneModel = Annotated[str, Argument(metavar="MODEL", help="A run or model folder, or a hub name.")]
+SourcePrefix = Annotated[
+    str | None, Option(help="Text to put before each line. [default: the model's]")
+]
+Tag = Annotated[str | None, Option(help="That side's language. [default: the model's]")]
 Encoding = Annotated[str, Option(help="Of the files that are read.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Precision = Annotated[Literal["fp32", "bf16", "fp16"], Option(help="Of the matrix products.")]
@@ -77,6 +84,12 @@ def generate(
         Path | None, Option(help="Lines of `source target`, to translate the copied words.")
     ] = None,
     remove_marks: RemoveMarks = None,
+    source_prefix: SourcePrefix = None,
+    source_tag: Tag = None,
+    target_tag: Tag = None,
+    blank: Annotated[
+        str | None, Option(help="What task=bert fills. [default: [MASK] and <mask>]")
+    ] = None,
     shard: Shard = None,
     batch_size: Annotated[int, Option(help="Lines searched at once.")] = Search.batch_size,
     encoding: Encoding = "utf-8",
@@ -109,12 +122,17 @@ def generate(
 def score(
     models: Models,
     input: Input = None,
-    reference: Annotated[Path | None, Option(help="The lines to score.")] = None,
+    reference: Annotated[
+        Path | None, Option(help="The lines to score. [default for a language model: the input]")
+    ] = None,
     output: Output = None,
     format: Annotated[Literal["jsonl", "fairseq"], Option(help="Of the output.")] = "jsonl",
     quiet: Quiet = False,
     alignment: Alignment = False,
     remove_marks: RemoveMarks = None,
+    source_prefix: SourcePrefix = None,
+    source_tag: Tag = None,
+    target_tag: Tag = None,
     shard: Shard = None,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
@@ -126,13 +144,47 @@ def score(
     from seqmill.cli.streams import Prompts
 
     prompts = Prompts(input, reference, None, encoding, shard)
-    search = Search(alignment=alignment, remove_marks=remove_marks)
+    search = Search(
+        alignment=alignment,
+        remove_marks=remove_marks,
+        source_prefix=source_prefix,
+        source_tag=source_tag,
+        target_tag=target_tag,
+    )
     model = seqmill.load(*models, device=device, precision=precision, task=task)
     Answering(model, prompts, search, format, output, quiet).score()
 
 
+def embed(
+    model: OneModel,
+    input: Annotated[Path | None, Option(help="One text a line. [default: stdin]")] = None,
+    output: Annotated[
+        Path | None, Option(help="NumPy if it ends in .npy, else JSON Lines. [default: stdout]")
+    ] = None,
+    pooling: Annotated[
+        Literal["mean", "first", "none"], Option(help="Over a line's tokens; first is [CLS].")
+    ] = "mean",
+    layer: Annotated[str, Option(help="top, average, all, or a number from 0.")] = "top",
+    normalise: Annotated[bool, Option("--normalise", help="Scale to length 1.")] = False,
+    shard: Shard = None,
+    encoding: Encoding = "utf-8",
+    device: Device = "auto",
+    precision: Precision = "fp32",
+    task: OutsideTask = None,
+) -> None:
+    """Write a vector for each input line, in order."""
+    from seqmill.cli.streams import Prompts
+    from seqmill.cli.vectors import write_vectors
+    from seqmill.decode.pooling import Pooling
+
+    prompts, how = Prompts(input, None, None, encoding, shard), Pooling(pooling, layer, normalise)
+    write_vectors(
+        seqmill.load(model, device=device, precision=precision, task=task), prompts, how, output
+    )
+
+
 def evaluate(
-    model: Annotated[str, Argument(metavar="MODEL", help="A run, model or checkpoint folder.")],
+    model: OneModel,
     words: Annotated[
         list[str] | None,
         Argument(metavar="[KEY=VALUE ...]", help="data.valid, valid.beam and so on."),

@@ -1,12 +1,12 @@
 """A corpus: rows of text from paired line files or from tables, each with its place."""
 
 import glob
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from seqmill.data.tables import Columns, Rows, read_table
 from seqmill.data.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ from seqmill.text import read_lines
 class Row(NamedTuple):
     part: int
     line: int
-    cells: tuple[str, ...]
+    cells: tuple[Any, ...]  # Texts, unless the corpus has an `encode` of its own.
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Corpus:
     parts: list[tuple[Path, ...]]  # Each is one table, or one line file for each column.
     columns: Columns
     encoding: str
+    prefix: str = field(default="", kw_only=True)  # Goes before every first cell that has text.
 
     @classmethod
     def find(cls, key: str, files: Files, columns: Columns, encoding: str) -> Self:
@@ -36,12 +37,12 @@ class Corpus:
         if files.path is not None:
             if files.source is not None or files.target is not None:
                 raise InputError(f"give {key} or {key}.source and {key}.target, not both")
-            return cls(key, [(path,) for path in _expand(key, files.path)], columns, encoding)
+            return cls(key, [(path,) for path in expand(key, files.path)], columns, encoding)
         if files.source is None or files.target is None:
             missing = "source" if files.source is None else "target"
             raise InputError(f"{key}.{missing} is missing: line files come in pairs")
-        sources = _expand(f"{key}.source", files.source)
-        targets = _expand(f"{key}.target", files.target)
+        sources = expand(f"{key}.source", files.source)
+        targets = expand(f"{key}.target", files.target)
         if len(sources) != len(targets):
             raise InputError(
                 f"{key}.source matches {counted(len(sources), 'file')} "
@@ -56,15 +57,24 @@ class Corpus:
             sums = [[checksum(path) for path in part] for part in self.parts]
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
-        return fingerprint(sums, list(self.columns.values()), self.encoding)
+        return fingerprint(
+            sums, list(self.columns.values()), self.encoding, *filter(None, [self.prefix])
+        )
 
     def __iter__(self) -> Iterator[Row]:
         for index, part in enumerate(self.parts):
             line = 0
             for line, cells in self._read(part):
+                if self.prefix and cells[0].strip():
+                    cells = (self.prefix + cells[0], *cells[1:])
                 yield Row(index, line, cells)
             if not line:
                 raise InputError(f"{self.key}: {part[0]} holds no examples")
+
+    def encode(
+        self, tokenizer: Tokenizer, column: int, cells: list[Any]
+    ) -> Sequence[Sequence[int]]:
+        return encode_cells(tokenizer if column else tokenizer.source, cells)
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Refuse one that cannot take these cells. Any can take text."""
@@ -86,6 +96,11 @@ class Corpus:
             yield number, cells
 
 
+def encode_cells(tokenizer: Tokenizer, cells: list[str]) -> list[list[int]]:
+    """Like `Tokenizer.encode`, but white space alone is nothing."""
+    return tokenizer.encode([cell if cell.strip() else "" for cell in cells])
+
+
 def _length(path: Path, encoding: str) -> str:
     lines = last_with_text = 0
     for lines, line in enumerate(read_lines(path, encoding), 1):
@@ -94,7 +109,7 @@ def _length(path: Path, encoding: str) -> str:
     return f"{path} has {counted(lines, 'line')}{blank}"
 
 
-def _expand(key: str, pattern: str) -> list[Path]:
+def expand(key: str, pattern: str) -> list[Path]:
     path = Path(pattern).expanduser()
     # A name that exists is that file, whatever brackets or stars it holds.
     paths = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))

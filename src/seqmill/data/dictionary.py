@@ -52,7 +52,6 @@ class Dictionary(Tokenizer):
     ) -> None:
         self.symbols, self.segmenter, self._source = symbols, segmenter, source or self
         self.size, self.takes_tokens = len(symbols), segmenter is None
-        self._ids = {symbol: index for index, symbol in enumerate(symbols)}
         self._typed = {
             symbol: index for symbol, index in self._ids.items() if index >= len(MARKERS)
         }
@@ -73,6 +72,12 @@ class Dictionary(Tokenizer):
     def files(self) -> dict[str, bytes]:
         dictionaries = {SOURCE_FILE: self._source._written(), TARGET_FILE: self._written()}
         return dictionaries | (self.segmenter.files if self.segmenter else {})
+
+    def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> Tokenizer:
+        raise InputError(
+            "tokenizer.add_tokens and tokenizer.add_tags cannot extend a fairseq dictionary; "
+            "export the model to transformers, and start from that"
+        )
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         tables = (self._ids if isinstance(text, Pieces) else self._typed for text in texts)

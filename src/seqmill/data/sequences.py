@@ -27,13 +27,20 @@ class Sequences:
     def lengths(self) -> NDArray[np.int32]:
         return np.diff(self.ends).astype(np.int32)
 
-    def pack(self, ids: Ids, end_marker: int) -> tuple[Ids, Ids]:
-        """The chosen sequences back to back, each followed by the marker; and their lengths."""
+    def pack(self, ids: Ids, end_marker: int, tag: int | None = None) -> tuple[Ids, Ids]:
+        """The chosen sequences back to back, each between tag and marker; and their lengths."""
         starts = self.ends[ids]
         lengths = self.ends[ids + 1] - starts
-        owner = np.repeat(np.arange(len(ids)), lengths)
-        index = np.arange(len(owner))
-        shift = starts - (np.cumsum(lengths) - lengths)
-        packed = np.full(len(owner) + len(ids), end_marker, np.int64)
-        packed[index + owner] = self.tokens[index + shift[owner]]
-        return packed, lengths + 1
+        lead = int(tag is not None)
+        sizes = lead + lengths + 1
+        places = np.cumsum(sizes) - sizes
+        packed = np.full(sizes.sum(), end_marker, np.int64)
+        packed[spans(places + lead, lengths)] = self.tokens[spans(starts, lengths)]
+        if tag is not None:
+            packed[places] = tag
+        return packed, sizes
+
+
+def spans(starts: Ids, lengths: Ids) -> Ids:
+    """The indices of some ranges, back to back."""
+    return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)

@@ -5,15 +5,15 @@ when whole. A blank cell has no tokens.
 """
 
 import hashlib
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from seqmill.data.corpus import Corpus
+from seqmill.data.corpus import Corpus, Row
 from seqmill.data.sequences import Sequences
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.errors import InputError
@@ -22,6 +22,7 @@ from seqmill.messages import log
 
 _FORMAT = 1
 _ROWS_AT_ONCE = 4096
+_CHARACTERS_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,33 @@ def open_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> Store:
     return Store(corpus, columns, places, index["digest"], index["unknown"])
 
 
-def encode_cells(tokenizer: Tokenizer, cells: list[str]) -> list[list[int]]:
-    """Like `Tokenizer.encode`, but white space alone is nothing."""
-    return tokenizer.encode([cell if cell.strip() else "" for cell in cells])
+def hold(corpus: Corpus, tokenizer: Tokenizer) -> Store:
+    """The same in memory, for a small corpus."""
+    rows = list(corpus)
+    columns = [_encoded(corpus, tokenizer, n, rows) for n in range(len(corpus.columns))]
+    digest = hashlib.sha256(b"".join(x.tokens.tobytes() + x.ends.tobytes() for x in columns))
+    unknown = sum(int((column.tokens == tokenizer.unk).sum()) for column in columns)
+    return Store(corpus, columns, _places(rows), digest.hexdigest()[:24], unknown)
+
+
+def _encoded(corpus: Corpus, tokenizer: Tokenizer, column: int, rows: list[Row]) -> Sequences:
+    return Sequences.of(corpus.encode(tokenizer, column, [row.cells[column] for row in rows]))
+
+
+def _places(rows: list[Row]) -> NDArray[np.uint32]:
+    return np.array([(row.part, row.line) for row in rows], "<u4")
+
+
+def _blocks(corpus: Corpus) -> Iterator[list[Row]]:
+    rows, size = [], 0
+    for row in corpus:
+        rows.append(row)
+        size += len(row.cells[0])
+        if len(rows) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
+            yield rows
+            rows, size = [], 0
+    if rows:
+        yield rows
 
 
 def _build(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
@@ -82,12 +107,10 @@ def _build(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
 
         for n in columns:
             append(f"{n}.ends", np.zeros(1, "<i8"))
-        reader = iter(corpus)
-        while rows := list(islice(reader, _ROWS_AT_ONCE)):
-            append("places", np.array([(row.part, row.line) for row in rows], "<u4"))
+        for rows in _blocks(corpus):
+            append("places", _places(rows))
             for n in columns:
-                own = tokenizer if n else tokenizer.source
-                batch = Sequences.of(encode_cells(own, [row.cells[n] for row in rows]))
+                batch = _encoded(corpus, tokenizer, n, rows)
                 append(f"{n}.tokens", batch.tokens.astype(dtype))
                 append(f"{n}.ends", (batch.ends[1:] + totals[n]).astype("<i8"))
                 totals[n] += len(batch.tokens)

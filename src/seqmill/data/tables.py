@@ -10,6 +10,7 @@ from seqmill.text import COMPRESSED_SUFFIXES, read_lines
 
 Rows = Iterator[tuple[int, tuple[str, ...]]]
 Columns = Mapping[str, str]  # From a field of the task to the file's name for it.
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 def read_table(path: Path, columns: Columns, encoding: str) -> Rows:
@@ -19,11 +20,22 @@ def read_table(path: Path, columns: Columns, encoding: str) -> Rows:
     first = next(lines, None)
     if first is None:
         return iter(())
-    name = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
-    suffix = name.suffix.lower()
-    if suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".tsv" and _is_object(first[1])):
+    if (suffix := _suffix(path)) in _JSON_SUFFIXES or (suffix != ".tsv" and _is_object(first[1])):
         return _json_rows(path, chain([first], lines), columns)
     return _tsv_rows(path, first, lines, columns)
+
+
+def is_table(path: Path, encoding: str) -> bool:
+    """Whether a file is a table, where it might also be running text."""
+    if _suffix(path) in (*_JSON_SUFFIXES, ".tsv"):
+        return True
+    first = next(filter(str.strip, read_lines(path, encoding)), "")
+    return _suffix(path) != ".txt" and _is_object(first)
+
+
+def _suffix(path: Path) -> str:
+    name = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
+    return name.suffix.lower()
 
 
 def _is_object(line: str) -> bool:

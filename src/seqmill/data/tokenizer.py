@@ -6,8 +6,10 @@ Text is only ever text: `</s>` typed in a sentence never becomes the end marker.
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 import tokenizers
@@ -31,6 +33,8 @@ class Tokenizer(ABC):
     eos: int  # Ends every sequence, and starts the decoder.
     unk: int | None  # None if any text can be encoded.
     control: frozenset[int]  # Ids that stand for no text.
+    # What transformers keeps beside the vocabulary, to be handed back in an export.
+    companions: Mapping[str, bytes] = {}
     takes_tokens = False  # Whether its text is itself tokens, as another program cut them.
 
     @property
@@ -62,6 +66,38 @@ class Tokenizer(ABC):
     def join(self, pieces: Sequence[str]) -> str:
         """The inverse of `split`."""
 
+    @abstractmethod
+    def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "Tokenizer":
+        """A copy with new ids: `tokens` are found in text, and `tags` are control tokens."""
+
+    def id_of(self, *names: str) -> int | None:
+        """Of the first of these pieces that the vocabulary has."""
+        return next((self._ids[name] for name in names if name in self._ids), None)
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {piece: index for index, piece in enumerate(self.pieces(range(self.size)))}
+
+    def markers(self, pair: bool = False) -> list[int | None]:
+        """The ids that its own library would put around one text or two, each shown as None."""
+        return [None, None] if pair else [None]
+
+    def encode_onward(self, text: str) -> list[int]:
+        """The ids of a text that goes on from another, and so gains no space at its start."""
+        for stem in ("a", "."):
+            head, whole = self.encode([stem, stem + text])
+            if whole[: len(head)] == head:
+                return whole[len(head) :]
+        return self.encode([text])[0]
+
+    def decode_onward(self, ids: Sequence[int]) -> str:
+        """The inverse: it begins with a space if the ids begin a word."""
+        return self.decode([*self._stem, *ids]).removeprefix(self.decode(self._stem))
+
+    @cached_property
+    def _stem(self) -> list[int]:
+        return self.encode(["a"])[0]
+
     def plain(self, text: str) -> str:
         return self.join(self.split(text)) if isinstance(text, Pieces) else text
 
@@ -77,8 +113,8 @@ class Tokenizer(ABC):
 class JsonTokenizer(Tokenizer):
     filename = "tokenizer.json"
 
-    def __init__(self, content: bytes) -> None:
-        self.content = content
+    def __init__(self, content: bytes, companions: Mapping[str, bytes] | None = None) -> None:
+        self.content, self.companions = content, companions or {}
         self._inner = inner = tokenizers.Tokenizer.from_buffer(content)
         inner.no_padding()
         inner.no_truncation()
@@ -87,7 +123,8 @@ class JsonTokenizer(Tokenizer):
             inner.model.dropout = None
         added = inner.get_added_tokens_decoder()
         special = {token.content: index for index, token in added.items() if token.special}
-        end = next((name for name in _END_MARKERS if name in special), None)
+        names = [named_marker(self.companions, "eos"), *_END_MARKERS]
+        end = next((name for name in names if name in special), None)
         if end is None:
             end = "</s>"
             inner.add_special_tokens([end])
@@ -101,7 +138,28 @@ class JsonTokenizer(Tokenizer):
 
     @property
     def files(self) -> dict[str, bytes]:
-        return {self.filename: self.content}
+        return {self.filename: self.content, **self.companions}
+
+    def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "JsonTokenizer":
+        inner = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        # Some drop the space before an added token, which must then bring its own.
+        bare = self._inner.encode("a ", add_special_tokens=False).ids == self._stem
+        glues = bare and not self.join(["a", "b"]).count(" ")
+        inner.add_tokens([f" {token}" if glues else token for token in tokens])
+        inner.add_special_tokens(list(tags))
+        return JsonTokenizer(inner.to_str().encode(), self.companions)
+
+    def markers(self, pair: bool = False) -> list[int | None]:
+        found = self._inner.encode("a", "a" if pair else None)
+        marked = [
+            n if is_marker else None
+            for n, is_marker in zip(found.ids, found.special_tokens_mask, strict=True)
+        ]
+        return [
+            n
+            for place, n in enumerate(marked)
+            if n is not None or not place or marked[place - 1] is not None
+        ]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
@@ -154,6 +212,19 @@ class SentencePieceTokenizer(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return {self.filename: self.content}
 
+    def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "SentencePieceTokenizer":
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        model, kinds = ModelProto.FromString(self.content), ModelProto.SentencePiece
+        if self.eos == len(model.pieces):
+            model.trainer_spec.eos_piece = "</s>"
+            model.pieces.add(piece="</s>", type=kinds.CONTROL)
+        for token in tokens:
+            model.pieces.add(piece=token.replace(" ", "▁"), type=kinds.USER_DEFINED)
+        for tag in tags:
+            model.pieces.add(piece=tag, type=kinds.CONTROL)
+        return SentencePieceTokenizer(model.SerializeToString())
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self._inner.encode(list(texts))
 
@@ -172,6 +243,18 @@ class SentencePieceTokenizer(Tokenizer):
         return self._inner.decode_pieces(list(pieces)).replace("▁", " ") if pieces else ""
 
 
+def library_settings(companions: Mapping[str, bytes]) -> dict[str, Any]:
+    """What transformers' files say of a tokenizer."""
+    names = ("special_tokens_map.json", "tokenizer_config.json")
+    each = [json.loads(companions[name]) for name in names if name in companions]
+    return {key: value for own in each for key, value in own.items() if value is not None}
+
+
+def named_marker(companions: Mapping[str, bytes], role: str) -> str | None:
+    found = library_settings(companions).get(f"{role}_token")
+    return found.get("content") if isinstance(found, dict) else found
+
+
 def read_tokenizer(path: Path) -> Tokenizer:
     """Read a tokenizer file of either kind."""
     try:
@@ -187,7 +270,9 @@ def read_tokenizer(path: Path) -> Tokenizer:
         raise InputError(f"{path} is neither a tokenizer.json nor a SentencePiece model") from error
 
 
-def learn_tokenizer(texts: Iterable[str], vocab_size: int) -> JsonTokenizer:
+def learn_tokenizer(
+    texts: Iterable[str], vocab_size: int, tags: Sequence[str] = ()
+) -> JsonTokenizer:
     """Learn byte-level BPE, which gives any text back unchanged.
 
     Every text gains one leading space and loses it on decoding, so a sentence's first word has
@@ -205,7 +290,7 @@ def learn_tokenizer(texts: Iterable[str], vocab_size: int) -> JsonTokenizer:
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,
-        special_tokens=MARKERS,
+        special_tokens=[*MARKERS, *tags],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         max_token_length=64,
         show_progress=False,

@@ -19,7 +19,7 @@ def beam_search(decoding: Decoding, rules: Rules, device: torch.device) -> list[
     beam, eos = rules.search.beam, rules.eos
     found: list[list[Found]] = [[] for _ in rules.limits]
     alive = list(range(len(found)))
-    tokens = torch.full((len(alive), 1), eos, device=device)  # [hypotheses, 1 + length]
+    tokens = rules.start(device)  # [hypotheses, 1 + length]
     history = torch.zeros(len(alive), 0, device=device)  # [hypotheses, length]: log-probabilities
     scores = torch.zeros(len(alive), 1, device=device)  # [sentences, hypotheses of each]
 

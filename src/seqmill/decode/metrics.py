@@ -11,6 +11,7 @@ from sacrebleu.tokenizers.tokenizer_re import TokenizerRegexp
 from seqmill.extras import require
 
 _LINES_AT_ONCE = 256
+ROUGES = ("rouge1", "rouge2", "rougeL")
 
 
 class Metric(Protocol):
@@ -60,7 +61,7 @@ class Rouge:
     """The mean F-measure over the lines, with Porter stemming."""
 
     def __init__(self) -> None:
-        self._sums, self._lines = {"rouge1": 0.0, "rouge2": 0.0, "rougeL": 0.0}, 0
+        self._sums, self._lines = dict.fromkeys(ROUGES, 0.0), 0
         module = require("rouge_score.rouge_scorer", "ROUGE", "rouge")
         self._scorer = module.RougeScorer(list(self._sums), use_stemmer=True)
 
@@ -70,9 +71,11 @@ class Rouge:
             for name, score in self._scorer.score(reference, output).items():
                 self._sums[name] += score.fmeasure
 
+    def result(self) -> dict[str, float]:
+        return {name: 100 * total / self._lines for name, total in self._sums.items()}
+
     def describe(self) -> str:
-        means = (f"ROUGE-{name[-1]} {100 * x / self._lines:.2f}" for name, x in self._sums.items())
-        return "  ".join(means)
+        return "  ".join(f"ROUGE-{name[-1]} {x:.2f}" for name, x in self.result().items())
 
 
 # `force` only silences a warning about text that looks tokenised.

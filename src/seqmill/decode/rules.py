@@ -1,8 +1,8 @@
 """Which tokens may come next, whatever the search."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True)
 class Rules:
-    """For one batch of sentences. The decoder's first input is `eos`."""
+    """For some sentences."""
 
     search: Search
     limits: Sequence[int]  # The most tokens in each sentence's output.
@@ -30,6 +30,18 @@ class Rules:
     eos: int
     unk: int | None
     banned: Collection[int]  # Never chosen, unless it is `eos`.
+    first: Sequence[int] | None = None  # Each one's first input to the decoder. Default: `eos`.
+    open_ended: bool = False  # Whether an output may stop at its limit without predicting `eos`.
+
+    def of(self, sentences: Sequence[int]) -> Self:
+        """The rules for some of the sentences."""
+        own = {"limits": self.limits, "prefixes": self.prefixes, "first": self.first}
+        picked: Any = {name: x and [x[n] for n in sentences] for name, x in own.items()}
+        return replace(self, **picked)
+
+    def start(self, device: torch.device) -> Tensor:
+        """`[sentences, 1]`: the first inputs."""
+        return torch.tensor(self.first or [self.eos] * len(self.limits), device=device)[:, None]
 
     def apply(self, log_probs: Tensor, tokens: Tensor, alive: list[int]) -> Tensor:
         """Change `[sentences, hypotheses, vocabulary]` in place. Nothing is normalised again.
@@ -44,6 +56,8 @@ class Rules:
         }
         rows, words = list(forced), list(forced.values())
         kept = log_probs[rows, :, words] if forced else None
+        if kept is not None and self.open_ended:
+            kept[[length >= self.limits[alive[row]] for row in rows]] = 0
 
         log_probs[:, :, [index for index in self.banned if index != self.eos]] = -torch.inf
         if search.unknown_penalty and self.unk is not None:

@@ -22,7 +22,7 @@ def sample(
     owners, numbers = np.divmod(np.arange(len(found) * count), count)
     rows = torch.from_numpy(owners).to(device)  # Where each sample's distribution is.
     alive = list(range(len(found)))
-    tokens = torch.full((len(found), 1), rules.eos, device=device)
+    tokens = rules.start(device)
     history = torch.zeros(len(found), 0, device=device)
 
     while True:

@@ -10,9 +10,13 @@ from seqmill.errors import InputError
 
 Marks = Literal["bpe", "sentencepiece"]
 
+# The options that need a source and a target.
+PAIR_OPTIONS = ["prefix_tokens", "alignment", "replace_unknown", "remove_marks"]
+PAIR_OPTIONS += ["source_prefix", "source_tag", "target_tag"]
 # The least value of each whole number.
 _WHOLE = {"beam": 1, "nbest": 1, "batch_size": 1, "min_length": 0, "max_length": 0}
 _WHOLE |= {"no_repeat": 0, "top_k": 1, "seed": 0, "prefix_tokens": 0}
+_TEXTS = ("source_prefix", "source_tag", "target_tag", "blank")
 _REAL = {
     "length_penalty": ("a number from -10 to 10", lambda x: abs(x) <= 10),
     "unknown_penalty": ("a number, or inf", lambda x: x > -math.inf),
@@ -44,6 +48,10 @@ class Search:
     replace_unknown: bool = False
     dictionary: Mapping[str, str] | None = None
     remove_marks: Marks | None = None
+    source_prefix: str | None = None
+    source_tag: str | None = None
+    target_tag: str | None = None
+    blank: str | None = None
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
@@ -62,6 +70,10 @@ class Search:
                 )
             if name in _REAL and not (isinstance(value, Real) and _REAL[name][1](value)):
                 raise InputError(f"{name} must be {_REAL[name][0]}, not {value!r}")
+            if name in _TEXTS and not isinstance(value, str):
+                raise InputError(f"{name} must be a text, not {value!r}")
+        if self.blank is not None and not self.blank.strip():
+            raise InputError("blank must hold more than white space")
         if self.nbest > self.candidates:
             raise InputError(f"nbest ({self.nbest}) cannot be larger than beam ({self.beam})")
         if not self.sample and (self.top_k or self.top_p):
@@ -75,6 +87,12 @@ class Search:
                 raise InputError(
                     f"min_length ({self.min_length}) is above max_length ({self.max_length})"
                 )
+
+    def refuse(self, task: str, *names: str) -> None:
+        """Raise if one of these options, which the task has no use for, is set."""
+        for name in names:
+            if getattr(self, name) != getattr(Search, name):
+                raise InputError(f"the option {name.replace('_', '-')} is not for task={task}")
 
     @property
     def candidates(self) -> int:

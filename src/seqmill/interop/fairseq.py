@@ -13,10 +13,11 @@ from seqmill.data.binarised import Binarised
 from seqmill.data.dictionary import Dictionary
 from seqmill.errors import InputError
 from seqmill.files import check_new_folder
+from seqmill.hub.families import FAIRSEQ, FAIRSEQ_SPARE_POSITIONS
+from seqmill.hub.weights import their_names
 from seqmill.interop.fairseq_checkpoint import read_checkpoint
-from seqmill.interop.names import POSITION_OFFSET, foreign_names
 from seqmill.messages import first_few, log
-from seqmill.models.transformer import TransformerConfig
+from seqmill.models.config import TransformerConfig
 from seqmill.nn.blocks import Activation
 from seqmill.recipe.parse import suggestion
 from seqmill.recipe.schema import Rate
@@ -154,7 +155,7 @@ def _config(settings: Settings, weights: dict[str, Tensor]) -> TransformerConfig
 def _side_lengths(settings: Settings, weights: dict[str, Tensor]) -> tuple[int, int]:
     def least(side: str, limit: int) -> int:
         table = weights.get(f"{side}.embed_positions.weight")
-        return limit if table is None else min(limit, len(table) - POSITION_OFFSET)
+        return limit if table is None else min(limit, len(table) - FAIRSEQ_SPARE_POSITIONS)
 
     source = least("encoder", settings.max_source_positions)
     return source, least("decoder", settings.max_target_positions)
@@ -199,20 +200,19 @@ def _convert(weights: dict[str, Tensor], task: Seq2Seq) -> dict[str, Tensor]:
     """Every weight must find its place, or the model would silently be another."""
     with torch.device("meta"):
         wanted = task.build_model().state_dict()
-    used = {name for ours in wanted for name in foreign_names(ours)}
+    sources = {ours: [own[0] for own in their_names(FAIRSEQ, ours)] for ours in wanted}
+    used = {name for names in sources.values() for name in names}
     if spare := sorted(weights.keys() - used - {_SOURCE, _OUTPUT}):
         raise ValueError(f"it has parts that are not supported: {first_few(spare[:3], len(spare))}")
     if missing := sorted(used - weights.keys()):
         raise ValueError(f"it lacks {first_few(missing[:3], len(missing))}")
     converted = {}
     for ours, like in wanted.items():
-        value = torch.cat([weights[name] for name in foreign_names(ours)])
+        value = torch.cat([weights[name] for name in sources[ours]])
         if ours.endswith("positions.weight"):
-            value = value[POSITION_OFFSET:][: len(like)]
+            value = value[FAIRSEQ_SPARE_POSITIONS:][: len(like)]
             value = torch.cat((value, value.new_zeros(len(like) - len(value), *value.shape[1:])))
         if value.shape != like.shape:
-            raise ValueError(
-                f"{foreign_names(ours)[0]} does not have the shape of the other layers"
-            )
+            raise ValueError(f"{sources[ours][0]} does not have the shape of the other layers")
         converted[ours] = value
     return converted

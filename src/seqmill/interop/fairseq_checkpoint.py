@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from seqmill.errors import InputError
-from seqmill.interop.pickles import is_tensor, open_saved, unwrapped
+from seqmill.pickles import is_tensor, open_saved, unwrapped
 
 # Bookkeeping, and the unused second copies that 0.12 keeps for its encoder's fast path.
 _NOT_WEIGHTS = re.compile(r"\.version$|\._float_tensor$|^encoder\.layers\.\d+\.\w+_(weight|bias)$")

@@ -9,11 +9,18 @@ from torch import nn
 
 from seqmill.data.tokenizer import JsonTokenizer, SentencePieceTokenizer
 from seqmill.extras import require
-from seqmill.interop.target import Target, vocabulary
-from seqmill.models.transformer import Stack, Transformer
+from seqmill.interop.target import Writer, vocabulary
+from seqmill.models.transformer import Stack
+from seqmill.tasks.seq2seq.frame import Framing
 from seqmill.tasks.seq2seq.task import Seq2Seq
 
-_ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "swiglu": "SWISH"}
+_ACTIVATIONS = {
+    "relu": "RELU",
+    "gelu": "GELU",
+    "gelu_tanh": "GELUTanh",
+    "silu": "SWISH",
+    "swiglu": "SWISH",
+}
 # For the model card: setting up, cutting `text` into pieces, and joining `found`.
 _TOKENIZING = {
     JsonTokenizer.filename: (
@@ -32,10 +39,15 @@ _TOKENIZING = {
 }
 
 
-class ToCtranslate2(Target):
+class ToCtranslate2(Writer):
     library = "CTranslate2"
 
-    def __init__(self, task: Seq2Seq, model: Transformer, int8: bool = False) -> None:
+    def __init__(self, task: Any, model: Any, int8: bool = False) -> None:
+        if not isinstance(task, Seq2Seq) or task.stored.hub or task.stored.framing != Framing():
+            raise ValueError(
+                "seqmill writes it only for seq2seq models without tags or a prefix, that did not "
+                "come from the hub; export to transformers, and run ct2-transformers-converter"
+            )
         super().__init__(task, model)
         self._ct2 = require("ctranslate2", "this export", "ctranslate2")
         self.exact, self._pieces = not int8, vocabulary(self.tokenizer)
@@ -62,7 +74,7 @@ class ToCtranslate2(Target):
         spec.decoder.projection.weight = model.output_weight.clone()
         self._fill(spec.encoder, model.encoder)
         self._fill(spec.decoder, model.decoder)
-        spec.config.layer_norm_epsilon, spec.config.add_source_eos = 1e-5, True
+        spec.config.layer_norm_epsilon, spec.config.add_source_eos = ours.norm_eps, True
         end = pieces[self.tokenizer.eos]
         spec.config.eos_token = spec.config.decoder_start_token = spec.config.bos_token = end
         # It adds an unknown marker of its own to a vocabulary that lacks the one named.

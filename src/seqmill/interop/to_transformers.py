@@ -1,182 +1,284 @@
-"""A model as a stock transformers class with a stock tokenizer."""
+"""A model as a stock transformers class with a stock tokenizer: one class here for each task."""
 
-import tempfile
 import warnings
+from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 import torch
-from torch import Tensor
 
-from seqmill.data.dictionary import Dictionary
-from seqmill.data.tokenizer import JsonTokenizer, SentencePieceTokenizer
+from seqmill.data.piece_table import PieceTable
+from seqmill.data.tokenizer import JsonTokenizer
 from seqmill.extras import require
 from seqmill.files import write_json
-from seqmill.interop.names import POSITION_OFFSET, foreign_names
-from seqmill.interop.target import Target, vocabulary
-from seqmill.models.transformer import Transformer
-from seqmill.tasks.seq2seq.task import Seq2Seq
+from seqmill.hardware import Hardware
+from seqmill.interop import stock_tokenizer
+from seqmill.interop.stock_model import stock_type, write_stock_model
+from seqmill.interop.target import Target, Writer
+from seqmill.models.foreign import AUTO_CLASSES
+from seqmill.tasks.generation import packed, unwritable
+from seqmill.tasks.seq2seq.frame import LANGUAGE_TAG
 
-# By the norms' place, the positions, and whether the embeddings are normalised.
-_FAMILIES = {
-    ("pre", "sinusoidal", False): "M2M100",
-    ("post", "sinusoidal", False): "FSMT",
-    ("pre", "learned", False): "Blenderbot",
-    ("pre", "learned", True): "MBart",
-    ("post", "learned", True): "Bart",
-}
-_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh"}
 _PAD = 1  # M2M100 and FSMT count positions from the padding's id.
 
 
 class ToTransformers(Target):
     library = "transformers"
 
-    def __init__(self, task: Seq2Seq, model: Transformer) -> None:
+    def __init__(self, task: Any, model: Any) -> None:
         super().__init__(task, model)
-        config, tokenizer = self.config, self.tokenizer
         self._hf = require("transformers", "this export", "transformers")
-        self._family = _FAMILIES.get((config.norm_place, config.positions, config.embedding_norm))
-        if config.norm != "layer" or config.activation not in _ACTIVATIONS or not self._family:
-            parts = config.model_dump(include={"norm", "norm_place", "positions", "activation"})
-            shown = ", ".join(f"model.{name}={value}" for name, value in parts.items())
+        self._hub, self._auto = task.stored.hub, AUTO_CLASSES[task.kind]
+        self._stock_class: str | None = None
+        stock_type(task)
+        tokenizer = self.tokenizer
+        pad = tokenizer.id_of("<pad>", "[PAD]")
+        self._pad = tokenizer.eos if pad is None else pad
+        foreign_pieces = stock_tokenizer.has_sentencepiece(tokenizer) or isinstance(
+            tokenizer, PieceTable
+        )
+        if foreign_pieces and task.kind != "seq2seq":
             raise ValueError(
-                f"no stock class has {shown}" + " and normalised embeddings" * config.embedding_norm
+                "no stock tokenizer puts this task's markers around SentencePiece's ids"
             )
-        if tokenizer.source is not tokenizer:
-            if self._family != "FSMT":
-                raise ValueError(
-                    f"its class, {self._family}, has one vocabulary and this model two"
-                )
-            if tokenizer.takes_tokens:
-                raise ValueError("no stock tokenizer has two dictionaries without SentencePiece")
-        if _PAD not in tokenizer.control - {tokenizer.eos}:
-            raise ValueError(f"its classes pad with id {_PAD}, which this tokenizer needs itself")
 
     def write(self, folder: Path) -> None:
-        hf, ours, eos = self._hf, self.config, self.tokenizer.eos
-        hf.logging.disable_progress_bar()
-        markers = {"pad_token_id": _PAD, "bos_token_id": eos, "eos_token_id": eos}
-        markers["decoder_start_token_id"] = eos
-        sizes: dict[str, Any] = {"vocab_size": ours.vocab_size}
-        if self._family == "FSMT":
-            sizes = {
-                "src_vocab_size": self.tokenizer.source.size,
-                "tgt_vocab_size": ours.vocab_size,
-            }
-            sizes["langs"] = ["source", "target"]
-        for side in ("encoder", "decoder"):
-            sizes |= {f"{side}_attention_heads": ours.heads, f"{side}_ffn_dim": ours.ffn}
-            sizes |= {f"{side}_layers": getattr(ours, f"{side}_layers"), f"{side}_layerdrop": 0.0}
-        config = getattr(hf, f"{self._family}Config")(
-            d_model=ours.width,
-            max_position_embeddings=ours.max_length,
-            activation_function=_ACTIVATIONS[ours.activation],
-            scale_embedding=ours.scale_embedding,
-            tie_word_embeddings=ours.tie_output and not ours.source_vocab_size,
-            **ours.model_dump(include={"dropout", "attention_dropout", "activation_dropout"}),
-            **sizes,
-            **markers,
+        self._hf.logging.disable_progress_bar()
+        write_stock_model(folder, self.task, self.model, self._markers(), self._stock_class)
+        self._write_rest(folder)
+
+    def reload(self, folder: Path) -> None:
+        level = self._hf.logging.get_verbosity()
+        self._hf.logging.set_verbosity_error()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._stock = getattr(self._hf, self._auto).from_pretrained(
+                    folder, trust_remote_code=False
+                )
+                self._tokenize = self._hf.AutoTokenizer.from_pretrained(
+                    folder, trust_remote_code=False
+                )
+        finally:
+            self._hf.logging.set_verbosity(level)
+
+    def _loading(self) -> str:
+        return (
+            f"from transformers import {self._auto}, AutoTokenizer\n\n"
+            "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
+            f"model = {self._auto}.from_pretrained(folder)\n"
         )
-        stock = getattr(hf, f"{self._family}ForConditionalGeneration")(config)
-        stock.load_state_dict(self._weights(stock.state_dict()))
-        stock.generation_config = hf.GenerationConfig(
-            num_beams=5,
-            early_stopping=True,
-            max_length=ours.max_length,
-            min_length=2,  # The start counts.
-            suppress_tokens=sorted(self.tokenizer.control - {eos}),
-            **markers,
+
+    def _ids_problem(self, text: str, ours: list[int]) -> str | None:
+        theirs = self._tokenize(text)["input_ids"]
+        return None if theirs == ours else f"its tokenizer gives {theirs} and ours {ours}"
+
+    @abstractmethod
+    def _markers(self) -> dict[str, int]: ...
+
+    @abstractmethod
+    def _write_rest(self, folder: Path) -> None:
+        """The tokenizer, and the settings of generation."""
+
+
+class _Generating(ToTransformers, Writer):
+    _lead = ""  # What the user must type before a text.
+
+    def check_tokenizer(self, text: str, source: list[int], target: list[int]) -> str | None:
+        known = [index for index in target if index != self.tokenizer.unk]
+        decoded = self._tokenize.decode(
+            known, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-        stock.save_pretrained(folder)
-        with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as scratch:
-            self._stock_tokenizer(Path(scratch)).save_pretrained(folder)
+        if "".join(decoded.split()) != "".join(self.tokenizer.decode(known).split()):
+            return f"its tokenizer writes {decoded!r} for {self.tokenizer.decode(known)!r}"
+        return self._ids_problem(self._lead + text, self.generator.framed(source))
+
+    def _greedy(self, limit: int, **inputs: Any) -> list[int]:
+        """By our rules, and not by those that the model came with."""
+        self._stock.generation_config = self._hf.GenerationConfig(
+            max_new_tokens=limit,
+            min_new_tokens=1,
+            suppress_tokens=self._banned(),
+            **self._markers(),
+        )
+        given = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
+        found = self._stock.generate(**inputs)[0, given:].tolist()
+        return [index for index in found if index != self.tokenizer.eos]
+
+    def _inputs(self, text: str) -> dict[str, Any]:
+        found = self._tokenize([self._lead + text], return_tensors="pt")
+        return {name: found[name] for name in ("input_ids", "attention_mask")}
+
+    def _banned(self) -> list[int]:
+        return sorted(set(unwritable(self.tokenizer, self.model)) - {self.tokenizer.eos})
+
+
+class Seq2SeqToTransformers(_Generating):
+    def __init__(self, task: Any, model: Any) -> None:
+        super().__init__(task, model)
+        tokenizer, self._frame = self.tokenizer, self.generator.frame
+        tag = self._frame.source_tag
+        self._tag = "" if tag is None else tokenizer.source.pieces([tag])[0]
+        # Marian's tokenizer looks for its tag in the text.
+        typed = self._tag.startswith(">>") and not isinstance(tokenizer, JsonTokenizer)
+        self._lead = f"{self._tag} " * typed + self._frame.prefix
+        if tokenizer.source is not tokenizer and tokenizer.takes_tokens:
+            raise ValueError("no stock tokenizer has two dictionaries without SentencePiece")
+        if not self._hub and stock_type(task) in ("m2m_100", "fsmt"):
+            if _PAD not in tokenizer.control - {tokenizer.eos}:
+                raise ValueError(
+                    f"its classes pad with id {_PAD}, which this tokenizer needs itself"
+                )
+            self._pad = _PAD
 
     def usage(self) -> str:
+        text = f"{self._lead!r} + text" if self._lead else "text"
         return (
-            "from transformers import AutoModelForSeq2SeqLM, AutoTokenizer\n\n"
-            "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
-            "model = AutoModelForSeq2SeqLM.from_pretrained(folder)\n"
-            'ids = model.generate(**tokenizer([text], return_tensors="pt"))\n'
+            f'{self._loading()}ids = model.generate(**tokenizer([{text}], return_tensors="pt"))\n'
             "output = tokenizer.decode(ids[0], skip_special_tokens=True)\n"
         )
 
-    def reload(self, folder: Path) -> None:
-        self._stock = self._hf.AutoModelForSeq2SeqLM.from_pretrained(folder)
-        with warnings.catch_warnings(action="ignore"):
-            self._tokenize = self._hf.AutoTokenizer.from_pretrained(folder)
-
     def log_probs(self, text: str, target: list[int]) -> list[float]:
-        ids = torch.tensor([[self.tokenizer.eos, *target]])
-        inputs = self._tokenize([text], return_tensors="pt")
-        logits = self._stock(**inputs, decoder_input_ids=ids, use_cache=False).logits
-        return logits[0].log_softmax(1).gather(1, ids.roll(-1).T).flatten().tolist()
+        prompt = self._frame.prompt
+        ids = torch.tensor([[*prompt, *target, self.tokenizer.eos]])
+        logits = self._stock(
+            **self._inputs(text), decoder_input_ids=ids[:, :-1], use_cache=False
+        ).logits
+        return (
+            logits[0].log_softmax(1).gather(1, ids[:, 1:].T).flatten().tolist()[len(prompt) - 1 :]
+        )
 
     def greedy(self, text: str, limit: int) -> list[int]:
-        inputs = self._tokenize([text], return_tensors="pt")
-        found = self._stock.generate(
-            **inputs, num_beams=1, early_stopping=False, max_length=limit + 1
+        return self._greedy(
+            limit, **self._inputs(text), decoder_input_ids=torch.tensor([self._frame.prompt])
         )
-        return [index for index in found[0].tolist() if index != self.tokenizer.eos]
 
-    def check_tokenizer(self, text: str, target: list[int]) -> str | None:
-        ours = [*self.tokenizer.source.encode([text])[0], self.tokenizer.eos]
-        if (theirs := self._tokenize(text)["input_ids"]) != ours:
-            return f"its tokenizer gives {theirs} and ours {ours}"
-        known = [index for index in target if index != self.tokenizer.unk]
-        decoded = self._tokenize.decode(known, skip_special_tokens=True)
-        if decoded.split() != self.tokenizer.decode(known).split():
-            return f"its tokenizer writes {decoded!r} for {self.tokenizer.decode(known)!r}"
-        return None
+    def _markers(self) -> dict[str, int]:
+        eos, start = self.tokenizer.eos, self._frame.start
+        return {
+            "pad_token_id": self._pad,
+            "bos_token_id": start,
+            "eos_token_id": eos,
+            "decoder_start_token_id": start,
+        }
 
-    def _weights(self, like: dict[str, Tensor]) -> dict[str, Tensor]:
-        model, found = self.model, dict[str, Tensor]()
-        for name, value in model.state_dict().items():
-            names = foreign_names(name)
-            found |= {f"model.{n}": x for n, x in zip(names, value.chunk(len(names)), strict=True)}
-            if name.endswith("positions.weight") and self._family != "Blenderbot":
-                found[f"model.{names[0]}"] = torch.nn.functional.pad(
-                    value, (0, 0, POSITION_OFFSET, 0)
-                )
-        found["model.encoder.embed_tokens.weight"] = model.embedding_of(model.encoder).weight
-        found["model.shared.weight"] = model.embedding.weight
-        found["lm_head.weight"] = found["model.decoder.output_projection.weight"] = (
-            model.output_weight
-        )
-        fixed = ("final_logits_bias", "embed_positions.weight")  # Zeros, and sinusoids.
-        return {n: found.get(n, x) if n.endswith(fixed) else found[n] for n, x in like.items()}
-
-    def _stock_tokenizer(self, scratch: Path) -> Any:
-        ours, pieces = self.tokenizer, vocabulary(self.tokenizer)
-        options = {"pad_token": pieces[_PAD], "eos_token": pieces[ours.eos]}
-        options |= {} if ours.unk is None else {"unk_token": pieces[ours.unk]}
-        common: dict[str, Any] = {"model_max_length": self.config.max_length}
-        common |= {"split_special_tokens": True, "clean_up_tokenization_spaces": False}
-        if spm := ours.files.get(SentencePieceTokenizer.filename):
-            # Marian's is the stock tokenizer that maps SentencePiece's pieces by a table.
-            (scratch / "spm").write_bytes(spm)
-            for name, own in (("source", ours.source), ("target", ours)):
-                write_json(scratch / name, {x: n for n, x in enumerate(vocabulary(own))})
-            files = [str(scratch / name) for name in ("spm", "spm", "source", "target")]
-            two = ours.source is not ours
-            return self._hf.MarianTokenizer(
-                *files[: 3 + two], separate_vocabs=two, **options, **common
-            )
-        if isinstance(ours, JsonTokenizer):
-            inner = tokenizers.Tokenizer.from_buffer(ours.content)
-            inner.no_padding()
-            inner.no_truncation()
+    def _write_rest(self, folder: Path) -> None:
+        tokenizer, frame = self.tokenizer, self._frame
+        tags = {} if frame.target_tag is None else {"forced_bos_token_id": frame.target_tag}
+        if self._hub and (self._hub.generation or not tags):
+            generation = self._hub.generation
         else:
-            assert isinstance(ours, Dictionary)
-            table = {piece: index for index, piece in enumerate(pieces)}
-            inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(table, pieces[ours.unk]))
-            inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-            options["bos_token"] = pieces[0]
-        inner.post_processor = tokenizers.processors.TemplateProcessing(
-            ["$A", pieces[ours.eos]], special_tokens=[(pieces[ours.eos], ours.eos)]
+            generation = {
+                "num_beams": 5,
+                "early_stopping": True,
+                "max_length": self.config.max_length,
+            }
+            generation |= {"min_length": len(frame.prompt) + 1, **self._markers()}
+            generation["suppress_tokens"] = [x for x in self._banned() if x != frame.target_tag]
+        if generation:
+            write_json(folder / "generation_config.json", generation | tags)
+
+        control = tokenizer.pieces(sorted(tokenizer.control))
+        languages = self._hub and sum(bool(LANGUAGE_TAG.fullmatch(x)) for x in control) > 1
+        usual = self._hub and tokenizer.markers()[0] == frame.source_tag
+        if languages or usual or isinstance(tokenizer, PieceTable):
+            language = self._tag.strip("_") if isinstance(tokenizer, PieceTable) else self._tag
+            stock_tokenizer.write_as_it_came(
+                folder, tokenizer, {"src_lang": language} if languages else {}
+            )
+        else:
+            single = [*([] if frame.source_tag is None else [frame.source_tag]), "$A", frame.eos]
+            options = {"model_max_length": self.config.max_length, "split_special_tokens": True}
+            stock_tokenizer.write_new(
+                folder, tokenizer, {"pad": self._pad, "eos": frame.eos}, single, None, **options
+            )
+
+
+class CausalToTransformers(_Generating):
+    def usage(self) -> str:
+        return (
+            f'{self._loading()}inputs = tokenizer([text], return_tensors="pt")\n'
+            "ids = model.generate(**inputs, max_new_tokens=64)\n"
+            "output = tokenizer.decode(ids[0], skip_special_tokens=True)\n"
         )
-        names = ["input_ids", "attention_mask"]
-        return self._hf.PreTrainedTokenizerFast(
-            tokenizer_object=inner, model_input_names=names, **options, **common
+
+    def log_probs(self, text: str, target: list[int]) -> list[float]:
+        ids = torch.tensor([[*self._tokenize(text)["input_ids"], *target, self.tokenizer.eos]])
+        logits = self._stock(input_ids=ids[:, :-1], use_cache=False).logits
+        return (
+            logits[0].log_softmax(1).gather(1, ids[:, 1:].T).flatten().tolist()[-len(target) - 1 :]
         )
+
+    def greedy(self, text: str, limit: int) -> list[int]:
+        return self._greedy(limit, **self._inputs(text))
+
+    def _markers(self) -> dict[str, int]:
+        return {
+            "pad_token_id": self._pad,
+            "bos_token_id": self.task.stored.start,
+            "eos_token_id": self.tokenizer.eos,
+        }
+
+    def _write_rest(self, folder: Path) -> None:
+        generation = self._hub.generation if self._hub else {"suppress_tokens": self._banned()}
+        write_json(folder / "generation_config.json", self._markers() | generation)
+        if self._hub:
+            stock_tokenizer.write_as_it_came(folder, self.tokenizer, {})
+        else:
+            roles = {"pad": self._pad, "bos": self.task.stored.start, "eos": self.tokenizer.eos}
+            options = {"model_max_length": self.config.max_length, "split_special_tokens": True}
+            stock_tokenizer.write_new(
+                folder, self.tokenizer, roles, [roles["bos"], "$A"], None, **options
+            )
+
+
+class MaskedToTransformers(ToTransformers):
+    def __init__(self, task: Any, model: Any) -> None:
+        super().__init__(task, model)
+        if task.stored.next_sentence:
+            self._stock_class = "BertForPreTraining"
+        elif not task.predicts_tokens:
+            raise ValueError("it has no head for masked tokens, and is in that format already")
+
+    def usage(self) -> str:
+        return (
+            f"{self._loading()}"
+            'inputs = tokenizer([f"{text} {tokenizer.mask_token}"], return_tensors="pt")\n'
+            "output = tokenizer.decode(model(**inputs).logits[0, -2].argmax())\n"
+        )
+
+    def compare(self, texts: list[str], bound: float) -> str:
+        markers, errors = self.task.stored.markers, []
+        for text, ids in zip(texts, self.tokenizer.encode(texts), strict=True):
+            if problem := self._ids_problem(text, ids := markers.around(ids)):
+                raise self.disagreement(problem, text)
+            ids[len(ids) // 2] = markers.mask
+            states = self.model.read(*packed([ids], Hardware.choose("cpu")), torch.arange(len(ids)))
+            theirs = self._stock(input_ids=torch.tensor([ids])).logits[0].log_softmax(1)
+            errors.append((self.model.log_probs(self.model.guess(states)) - theirs).abs().max())
+        error = float(torch.stack(errors).max())
+        gap = f"log-probabilities differ by {error:.1e} at most"
+        if not error <= bound:
+            raise self.disagreement(gap)
+        return gap
+
+    def _markers(self) -> dict[str, int]:
+        return {"pad_token_id": self._pad}
+
+    def _write_rest(self, folder: Path) -> None:
+        if self._hub:
+            stock_tokenizer.write_as_it_came(folder, self.tokenizer, {})
+            return
+        markers = self.task.stored.markers
+        roles = {"pad": self._pad} | markers.model_dump(exclude={"between"})
+        single = [markers.cls, "$A", markers.sep]
+        pair = [*single, *[markers.sep] * (markers.between - 1), "$B", markers.sep]
+        stock_tokenizer.write_new(
+            folder, self.tokenizer, roles, single, pair, model_max_length=self.config.max_length
+        )
+
+
+BY_KIND: dict[str, type[ToTransformers]] = {
+    "seq2seq": Seq2SeqToTransformers,
+    "causal": CausalToTransformers,
+    "masked": MaskedToTransformers,
+}

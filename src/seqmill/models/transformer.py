@@ -1,61 +1,21 @@
 """One Transformer that serves as an encoder, a decoder, or both."""
 
-from typing import Literal, Self
+from collections.abc import Iterator
 
 import torch
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from seqmill import keys
+from seqmill.models.config import TransformerConfig
 from seqmill.nn.attention import CrossAttention, Scope, SelfAttention
-from seqmill.nn.blocks import Activation, Block, FeedForward, Norm, NormPlace, Residual, make_norm
+from seqmill.nn.blocks import Block, FeedForward, Residual, make_norm
 from seqmill.nn.cache import Cache
 from seqmill.nn.dropout import Dropout, name_sites
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import projected_log_softmax
-from seqmill.nn.packed import Memory, Packed, Watched
-from seqmill.nn.positions import Sinusoids
-
-Positions = Literal["sinusoidal", "learned", "rotary"]
-
-
-class TransformerConfig(BaseModel):
-    """The defaults are M2M100's architecture. Stored models rely on them: never change one."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    vocab_size: PositiveInt
-    max_length: PositiveInt
-    encoder_layers: NonNegativeInt
-    decoder_layers: NonNegativeInt
-    width: PositiveInt
-    heads: PositiveInt
-    ffn: PositiveInt
-    norm: Norm = "layer"
-    norm_place: NormPlace = "pre"
-    positions: Positions = "sinusoidal"
-    activation: Activation = "relu"
-    tie_output: bool = True
-    source_vocab_size: PositiveInt | None = None  # Gives the encoder embeddings of its own.
-    scale_embedding: bool = True  # By the root of the width.
-    embedding_norm: bool = False
-    dropout: float = 0.0
-    attention_dropout: float = 0.0
-    activation_dropout: float = 0.0
-
-    @model_validator(mode="after")
-    def _possible(self) -> Self:
-        check_heads(self.width, self.heads, self.positions)
-        return self
-
-
-def check_heads(width: int, heads: int, positions: Positions) -> None:
-    if width % heads:
-        raise ValueError(f"model.width ({width}) must be a multiple of model.heads ({heads})")
-    if positions == "rotary" and width // heads % 2:
-        raise ValueError(
-            f"rotary positions need model.width / model.heads to be even, not {width // heads}"
-        )
+from seqmill.nn.loss import CrossEntropy, projected_cross_entropy
+from seqmill.nn.packed import Memory, Packed, Remembered, Watched
+from seqmill.nn.positions import Rotary, Sinusoids
 
 
 class Stack(nn.Module):
@@ -66,44 +26,73 @@ class Stack(nn.Module):
         self.scale = config.width**0.5 if config.scale_embedding else 1.0
         self.positions: nn.Module | None = None
         if config.positions == "sinusoidal":
-            self.positions = Sinusoids(config.width)
+            self.positions = Sinusoids(config.width, config.sinusoids)
         elif config.positions == "learned":
             self.positions = nn.Embedding(config.max_length, config.width)
-        normed = config.embedding_norm
-        self.embedding_norm = make_norm(config.norm, config.width) if normed else nn.Identity()
+        self.segments = nn.Embedding(config.segments, config.width) if config.segments else None
+        self.embedding_norm = norm_of(config) if config.embedding_norm else nn.Identity()
         self.dropout = Dropout(config.dropout)
         self.blocks = nn.ModuleList(_block(config, causal, cross) for _ in range(layers))
-        pre_norm = config.norm_place == "pre"
-        self.norm = make_norm(config.norm, config.width) if pre_norm else nn.Identity()
+        self.norm = norm_of(config) if config.norm_place == "pre" else nn.Identity()
 
     def embed(self, vectors: Tensor, scope: Scope) -> Tensor:
         x = vectors * self.scale
         if self.positions is not None:
             x = x + self.positions(scope.positions)
+        if self.segments is not None:
+            single = scope.segments is None or self.segments.num_embeddings == 1
+            x = x + (self.segments.weight[0] if single else self.segments(scope.segments))
         return self.dropout(self.embedding_norm(x), scope.noise)
 
-    def forward(self, vectors: Tensor, scope: Scope) -> Tensor:
+    def forward(self, vectors: Tensor, scope: Scope, rows: Tensor | None = None) -> Tensor:
+        """With `rows`, the final states of those tokens alone."""
+        x = self.embed(vectors, scope)
+        *earlier, last = self.blocks
+        for block in earlier:
+            x = block(x, scope)
+        return self.norm(last(x, scope, rows))
+
+    def layers(self, vectors: Tensor, scope: Scope) -> Iterator[Tensor]:
+        """The embeddings, and then each block's output. The last is the final states."""
         x = self.embed(vectors, scope)
         for block in self.blocks:
+            yield x
             x = block(x, scope)
-        return self.norm(x)
+        yield self.norm(x)
+
+
+def norm_of(config: TransformerConfig) -> nn.Module:
+    return make_norm(config.norm, config.width, config.norm_eps)
 
 
 def _block(config: TransformerConfig, causal: bool, cross: bool) -> Block:
-    width, heads, dropout = config.width, config.heads, config.attention_dropout
-    rotary = config.positions == "rotary"
+    width, heads, dropout = config.width, config.self_attention, config.attention_dropout
+    rotary = None
+    if config.positions == "rotary":
+        rotary = Rotary(heads.width, config.rotary_base, config.rotary_stretch)
+    biases = config.qkv_bias, config.attention_out_bias
     layers: dict[str, nn.Module] = {
-        "attention": SelfAttention(width, heads, dropout, causal, rotary)
+        "attention": SelfAttention(width, heads, dropout, causal, rotary, biases)
     }
     if cross:
-        layers["cross"] = CrossAttention(width, heads, dropout)
-    layers["ffn"] = FeedForward(width, config.ffn, config.activation, config.activation_dropout)
+        layers["cross"] = CrossAttention(width, config.heads, dropout)
+    layers["ffn"] = FeedForward(
+        width, config.ffn, config.activation, config.activation_dropout, config.ffn_bias
+    )
     return Block(
         {
-            name: Residual(layer, make_norm(config.norm, width), config.norm_place, config.dropout)
+            name: Residual(layer, norm_of(config), config.norm_place, config.dropout)
             for name, layer in layers.items()
         }
     )
+
+
+class Bias(nn.Module):
+    """A bias of the logits, or none. It is a module so that a `Part` can name it."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(size)) if size else None
 
 
 class Transformer(nn.Module):
@@ -122,6 +111,7 @@ class Transformer(nn.Module):
             self.decoder = Stack(config, config.decoder_layers, causal=True, cross=cross)
         if not config.tie_output:
             self.output = nn.Embedding(config.vocab_size, config.width)
+        self.logits = Bias(config.vocab_size * config.output_bias)
         name_sites(self)
 
     def embedding_of(self, stack: Stack) -> nn.Embedding:
@@ -131,6 +121,10 @@ class Transformer(nn.Module):
     @property
     def projection(self) -> nn.Embedding:
         return self.embedding if self.config.tie_output else self.output
+
+    @property
+    def output_modules(self) -> list[nn.Module]:
+        return [self.projection, self.logits]
 
     @property
     def output_weight(self) -> Tensor:
@@ -145,7 +139,11 @@ class Transformer(nn.Module):
         return self.decoder(self.embedding(tokens), Packed(layout, memory))
 
     def log_probs(self, states: Tensor) -> Tensor:
-        return projected_log_softmax(states, self.output_weight)
+        return projected_log_softmax(states, self.output_weight, self.logits.bias)
+
+    def cross_entropy(self, states: Tensor, targets: Tensor, smoothing: float) -> CrossEntropy:
+        weight, bias = self.output_weight, self.logits.bias
+        return projected_cross_entropy(states, weight, targets, smoothing, bias)
 
     def attention(self, tokens: Tensor, layout: Layout, memory: Memory) -> Tensor:
         """`[sequences, longest, longest source]`: the last layer's, averaged over its heads."""
@@ -153,8 +151,11 @@ class Transformer(nn.Module):
         self.decoder(self.embedding(tokens), scope)
         return scope.seen[-1]
 
-    def begin(self, memory: Memory | None = None) -> "TransformerDecoding":
-        return TransformerDecoding(self, memory)
+    def begin(
+        self, memory: Memory | None = None, prompts: tuple[Tensor, Layout] | None = None
+    ) -> "TransformerDecoding":
+        """The first step must be given each prompt's last token."""
+        return TransformerDecoding(self, memory, prompts)
 
     @torch.no_grad()
     def initialise(self, seed: int, zero_branches: bool) -> None:
@@ -168,8 +169,10 @@ class Transformer(nn.Module):
             if isinstance(module, nn.Embedding):
                 module.weight.normal_(0, self.config.width**-0.5, generator=generator)
             elif isinstance(module, nn.Linear):
-                nn.init.xavier_uniform_(module.weight, generator=generator)
-                module.bias.zero_()
+                gain = 0.1 if hasattr(module, "is_output") else 1.0
+                nn.init.xavier_uniform_(module.weight, gain, generator)
+                if module.bias is not None:
+                    module.bias.zero_()
                 if zero_branches and name.endswith(".out"):
                     module.weight.zero_()
         if self.config.tie_output and self.config.decoder_layers:
@@ -182,9 +185,15 @@ class Transformer(nn.Module):
 class TransformerDecoding:
     """A `models.decoding.Decoding` with a key/value cache."""
 
-    def __init__(self, model: Transformer, memory: Memory | None) -> None:
+    def __init__(
+        self, model: Transformer, memory: Memory | None, prompts: tuple[Tensor, Layout] | None
+    ) -> None:
         readers = [layer for layer in model.decoder.modules() if isinstance(layer, CrossAttention)]
         self._model, self._cache = model, Cache(memory, readers)
+        if prompts is not None and prompts[1].longest > 1:
+            tokens, scope = prompts[0], Remembered(prompts[1], memory)
+            model.decoder(model.embedding(tokens), scope, rows=tokens[:0])
+            self._cache.resume(scope)
 
     def step(self, tokens: Tensor) -> Tensor:
         self._cache.advance(len(tokens), tokens.device)

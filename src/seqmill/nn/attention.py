@@ -1,7 +1,8 @@
 """Attention layers. They project; a `Scope` decides which keys each query meets."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from seqmill.nn.dropout import Dropout
@@ -19,6 +20,10 @@ class Scope(Protocol):
         """`[tokens]`: each token's place in its sequence."""
 
     @property
+    def segments(self) -> Tensor | None:
+        """`[tokens]`: which text of a pair each token belongs to. None means the first."""
+
+    @property
     def noise(self) -> Tensor | None:
         """`[tokens]`: dropout keys."""
 
@@ -29,17 +34,44 @@ class Scope(Protocol):
         """`[tokens, heads, head_width]` to the same shape."""
 
 
+class Heads(NamedTuple):
+    queries: int
+    keys: int  # If fewer, each serves a group of query heads.
+    width: int
+
+    @property
+    def rows(self) -> list[int]:
+        """Of the query, key and value matrices."""
+        return [count * self.width for count in (self.queries, self.keys, self.keys)]
+
+
 class SelfAttention(nn.Module):
-    def __init__(self, width: int, heads: int, dropout: float, causal: bool, rotary: bool) -> None:
+    spread: Tensor | None  # For each head of the queries, keys and values, the projected one.
+
+    def __init__(
+        self,
+        width: int,
+        heads: Heads,
+        dropout: float,
+        causal: bool,
+        rotary: Rotary | None,
+        biases: tuple[bool, bool],
+    ) -> None:
         super().__init__()
-        self.heads, self.causal = heads, causal
-        self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
-        self.dropout = Dropout(dropout)
-        self.rotary = Rotary(width // heads) if rotary else None
+        self.heads, self.head_width, self.causal = heads.queries, heads.width, causal
+        self.qkv = nn.Linear(width, sum(heads.rows), biases[0])
+        self.out = nn.Linear(heads.rows[0], width, biases[1])
+        self.dropout, self.rotary = Dropout(dropout), rotary
+        own = torch.arange(heads.queries)
+        shared = heads.queries + own // (heads.queries // heads.keys)
+        spread = torch.cat((own, shared, shared + heads.keys))
+        self.register_buffer("spread", spread if heads.keys < heads.queries else None, False)
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        qkv = self.qkv(x).unflatten(1, (3, self.heads, -1))
+        qkv = self.qkv(x).unflatten(1, (-1, self.head_width))
+        if self.spread is not None:
+            qkv = qkv.index_select(1, self.spread)
+        qkv = qkv.unflatten(1, (3, -1))
         if self.rotary is not None:
             qkv = self.rotary(qkv, scope.positions)
         return self.out(scope.attend_self(self, qkv).flatten(1))

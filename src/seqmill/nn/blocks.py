@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch.nn import functional
 from seqmill.nn.attention import Scope
 from seqmill.nn.dropout import Dropout
 
-Activation = Literal["relu", "gelu", "gelu_tanh", "swiglu"]
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu"]
 Norm = Literal["layer", "rms"]
 NormPlace = Literal["pre", "post"]
 
@@ -21,24 +21,27 @@ def _swiglu(x: Tensor) -> Tensor:
     return functional.silu(gate) * value
 
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
     "swiglu": _swiglu,
 }
 
 
-def make_norm(kind: Norm, width: int) -> nn.Module:
-    return nn.LayerNorm(width, eps=1e-5) if kind == "layer" else nn.RMSNorm(width, eps=1e-5)
+def make_norm(kind: Norm, width: int, eps: float) -> nn.Module:
+    return nn.LayerNorm(width, eps) if kind == "layer" else nn.RMSNorm(width, eps)
 
 
 class FeedForward(nn.Module):
-    def __init__(self, width: int, hidden: int, activation: Activation, dropout: float) -> None:
+    def __init__(
+        self, width: int, hidden: int, activation: Activation, dropout: float, bias: bool
+    ) -> None:
         super().__init__()
-        self.activation = _ACTIVATIONS[activation]
-        self.up = nn.Linear(width, 2 * hidden if activation == "swiglu" else hidden)
-        self.out = nn.Linear(hidden, width)
+        self.activation = ACTIVATIONS[activation]
+        self.up = nn.Linear(width, 2 * hidden if activation == "swiglu" else hidden, bias)
+        self.out = nn.Linear(hidden, width, bias)
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
@@ -59,10 +62,21 @@ class Residual(nn.Module):
         return x if self.pre_norm else self.norm(x)
 
 
-class Block(nn.ModuleDict):
-    """Named sub-layers, applied in order."""
+class _Picked(NamedTuple):
+    """All that a feed-forward layer asks of its scope."""
 
-    def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        for sublayer in self.values():
+    noise: Tensor | None
+
+
+class Block(nn.ModuleDict):
+    """Named sub-layers, applied in order. The last treats each token by itself."""
+
+    def forward(self, x: Tensor, scope: Scope, rows: Tensor | None = None) -> Tensor:
+        """With `rows`, only those tokens are finished, which saves most of the work."""
+        *mixing, last = self.values()
+        for sublayer in mixing:
             x = sublayer(x, scope)
-        return x
+        if rows is None:
+            return last(x, scope)
+        picked = _Picked(None if scope.noise is None else scope.noise[rows])
+        return last(x.index_select(0, rows), cast(Scope, picked))

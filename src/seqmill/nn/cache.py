@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from seqmill.nn.attention import CrossAttention, SelfAttention
-from seqmill.nn.packed import Memory
+from seqmill.nn.packed import Memory, Remembered
 
 _SPARE_STEPS = 8  # The least room that is made at once.
 
@@ -18,7 +18,7 @@ class Cache:
     mask shows each its own ancestors, so reordering a beam copies nothing but the mask.
     """
 
-    noise = None
+    noise = segments = None
     positions: Tensor
 
     def __init__(self, memory: Memory | None, readers: list[CrossAttention]) -> None:
@@ -27,6 +27,7 @@ class Cache:
         self._memory: dict[CrossAttention, Tensor] = {}  # the same, for the source
         self._ancestors = torch.empty(0)  # [hypotheses, used]
         self._mask: Tensor | None = None
+        self._starts: Tensor | None = None  # [sentences]: the first step's positions
         if memory is not None:
             mask = memory.layout.key_mask()
             self._mask = None if mask is None else mask[:, None]
@@ -34,13 +35,23 @@ class Cache:
                 kv = memory.layout.pad(layer.project(memory.states))
                 self._memory[layer] = kv.movedim(2, 0).contiguous()
 
+    def resume(self, prompts: Remembered) -> None:
+        """Start from whole prompts, less each one's last token, which the first step takes."""
+        layout = prompts.layout
+        self._past, self._starts = dict(prompts.kept), layout.real.sum(1) - 1
+        self._sentences, self._used = layout.real.shape
+        places = torch.arange(self._used, device=layout.real.device)
+        self._ancestors = places < self._starts[:, None]
+
     def advance(self, hypotheses: int, device: torch.device) -> None:
         """Begin the next step. At the first, each sentence has one hypothesis."""
         self._sentences = self._sentences or hypotheses
         each = hypotheses // self._sentences
         own = torch.eye(each, dtype=torch.bool, device=device).repeat(self._sentences, 1)
-        self._ancestors = torch.cat((self._ancestors, own), 1) if self._length else own
+        self._ancestors = torch.cat((self._ancestors, own), 1) if self._used else own
         self.positions = torch.full((1,), self._length, device=device)
+        if self._starts is not None:
+            self.positions = self.positions + self._starts.repeat_interleave(each)
         self._length, self._used = self._length + 1, self._used + each
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
@@ -52,6 +63,8 @@ class Cache:
             self._memory = {x: kv.index_select(0, sentences) for x, kv in self._memory.items()}
             if self._mask is not None:
                 self._mask = self._mask.index_select(0, sentences)
+            if self._starts is not None:
+                self._starts = self._starts.index_select(0, sentences)
 
     def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
         new = qkv[:, 1:].unflatten(0, (self._sentences, -1)).movedim(1, 3)

@@ -23,6 +23,7 @@ class Layout(NamedTuple):
     cell_of_token: Tensor  # [tokens]: index into the flattened grid
     token_of_cell: Tensor  # [sequences * longest]: padding repeats its sequence's last token
     noise: Tensor | None  # [tokens], int64: each token's dropout key; None turns dropout off
+    segments: Tensor | None = None  # [tokens]: 1 in the second text of a pair
 
     @classmethod
     def of(cls, lengths: NDArray[np.integer], sequence_keys: keys.Keys | None = None) -> Self:
@@ -60,6 +61,10 @@ class Layout(NamedTuple):
         heads, width = padded.shape[:-3], padded.shape[-1]
         rows = _Unpad.apply(padded.reshape(-1, width), self._rows(heads.numel())[1])
         return rows.view(-1, *heads, width)
+
+    def grid(self, values: Tensor) -> Tensor:
+        """`[tokens, ...]` to `[sequences, longest, ...]`, for code that knows only padding."""
+        return values[self.token_of_cell].unflatten(0, self.real.shape)
 
     def key_mask(self) -> Tensor | None:
         """`[sequences, 1, longest]`, true where attention may look; None if everywhere."""

@@ -5,7 +5,7 @@ rows are at hand. The smoothing term needs no pass over the logits: their mean i
 state times the mean output vector.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,20 +17,37 @@ _ACCELERATOR_CHUNK = 2**27
 _MIN_ROWS = 256
 
 
-def projected_cross_entropy(
-    hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float
-) -> tuple[Tensor, Tensor]:
-    """The summed smoothed loss, and the summed negative log-likelihood (without gradient).
+class CrossEntropy(NamedTuple):
+    """Sums over the tokens. Only `loss` has a gradient."""
 
-    `hidden` is `[tokens, width]`, `weight` is `[vocabulary, width]` and `targets` is `[tokens]`.
+    loss: Tensor
+    nll: Tensor  # Without smoothing.
+    hits: Tensor  # How many targets were the likeliest token.
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float) -> CrossEntropy:
+    """The plain way, for `[tokens, classes]` logits that exist already."""
+    log_probs = logits.float().log_softmax(1)
+    loss = nll = -log_probs.gather(1, targets[:, None]).sum()
+    if smoothing:
+        loss = (1 - smoothing) * nll - smoothing * log_probs.mean(1).sum()
+    return CrossEntropy(loss, nll.detach(), (logits.argmax(1) == targets).sum())
+
+
+def projected_cross_entropy(
+    hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float, bias: Tensor | None = None
+) -> CrossEntropy:
+    """`hidden` is `[tokens, width]`, `weight` is `[vocabulary, width]` and `targets` is `[tokens]`.
+
     Under autocast the products are in half precision and the softmax is not.
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    wants_grad = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    learns = any(x is not None and x.requires_grad for x in (hidden, weight, bias))
+    wants_grad = torch.is_grad_enabled() and learns
     with torch.autocast(device, enabled=False):
-        loss, nll = _Fused.apply(hidden, weight, targets, smoothing, dtype, wants_grad)
-    return loss, nll
+        sums = _Fused.apply(hidden, weight, bias, targets, smoothing, dtype, wants_grad)
+    return CrossEntropy(*sums)
 
 
 class _Fused(torch.autograd.Function):
@@ -39,11 +56,12 @@ class _Fused(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
         targets: Tensor,
         smoothing: float,
         dtype: torch.dtype,
         wants_grad: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         tokens, vocabulary = len(hidden), len(weight)
         hidden = hidden.to(weight.dtype)
         inputs, matrix, targets = hidden.to(dtype), weight.to(dtype), targets[:, None]
@@ -51,24 +69,31 @@ class _Fused(torch.autograd.Function):
         chunks = max(1, -(-tokens // max(_MIN_ROWS, budget // vocabulary)))
         rows = max(1, -(-tokens // chunks))
         buffer = inputs.new_empty(rows, vocabulary)
-        logit, log_prob = hidden.new_empty(2, tokens, 1)
+        logit, top, log_prob = hidden.new_empty(3, tokens, 1)
         mean_vector = weight.mean(0)
         if wants_grad:
             grad_hidden = torch.empty_like(inputs)
             grad_weight = torch.empty_like(weight) if tokens else torch.zeros_like(weight)
+            grad_bias = weight.new_full((vocabulary,), -smoothing * tokens / vocabulary)
             truth = hidden.new_full((rows, 1), smoothing - 1)
 
         for start in range(0, tokens, rows):
             part = slice(start, start + rows)
             x, y = inputs[part], targets[part]
             scores = torch.mm(x, matrix.T, out=buffer[: len(x)]).to(weight.dtype)
-            logit[part], top = scores.gather(1, y), scores.amax(1, keepdim=True)
+            if bias is not None:
+                scores += bias
+            logit[part], top[part] = scores.gather(1, y), scores.amax(1, keepdim=True)
             torch.softmax(scores, 1, out=scores)
             # The target's probability may underflow, and the likeliest token's cannot.
-            log_prob[part] = logit[part] - top + scores.amax(1, keepdim=True).log()
+            log_prob[part] = logit[part] - top[part] + scores.amax(1, keepdim=True).log()
             if wants_grad:
                 delta = scores.scatter_add_(1, y, truth[: len(x)]).to(dtype)
                 torch.mm(delta, matrix, out=grad_hidden[part])
+                if bias is not None:
+                    grad_bias += scores.sum(0)
+                if not ctx.needs_input_grad[1]:
+                    continue
                 if dtype == weight.dtype:
                     grad_weight.addmm_(delta.T, x, beta=int(start > 0))
                 elif start > 0:
@@ -76,17 +101,20 @@ class _Fused(torch.autograd.Function):
                 else:
                     grad_weight.copy_(delta.T @ x)
 
-        nll = -log_prob.sum()
+        nll, hits = -log_prob.sum(), (logit >= top).sum()
         # Mean over the vocabulary of -log p = -log p(target) + target's logit - mean logit.
-        loss = nll + smoothing * (logit.sum() - hidden.sum(0) @ mean_vector)
+        mean_logits = hidden.sum(0) @ mean_vector + (0 if bias is None else tokens * bias.mean())
+        loss = nll + smoothing * (logit.sum() - mean_logits)
         if wants_grad:
             every_row = hidden.sum(0) * (-smoothing / vocabulary)
-            ctx.save_for_backward(grad_hidden - smoothing * mean_vector, grad_weight, every_row)
-        ctx.mark_non_differentiable(nll)
-        return loss, nll
+            grad_hidden = grad_hidden - smoothing * mean_vector
+            ctx.save_for_backward(grad_hidden, grad_weight, every_row, grad_bias)
+        ctx.mark_non_differentiable(nll, hits)
+        return loss, nll, hits
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight, every_row = ctx.saved_tensors
-        grad_weight = torch.addcmul(every_row * scale, grad_weight, scale)
-        return grad_hidden * scale, grad_weight, None, None, None, None
+    def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, grad_weight, every_row, grad_bias = ctx.saved_tensors
+        weight, bias = ctx.needs_input_grad[1:3]
+        grad_weight = torch.addcmul(every_row * scale, grad_weight, scale) if weight else None
+        return grad_hidden * scale, grad_weight, grad_bias * scale if bias else None, *[None] * 4

@@ -35,6 +35,10 @@ class Packed:
         return self.layout.positions
 
     @property
+    def segments(self) -> Tensor | None:
+        return self.layout.segments
+
+    @property
     def noise(self) -> Tensor | None:
         return self.layout.noise
 
@@ -100,6 +104,18 @@ class Watched(Packed):
         weights = _weights(self.layout.pad(queries), k, source.key_mask(), causal=False)
         self.seen.append(weights.float().mean(0))
         return self.layout.unpad(weights.to(v.dtype) @ v)
+
+
+@dataclass(frozen=True)
+class Remembered(Packed):
+    """Also keeps each self-attention layer's `[sequences, 2, heads, longest, head_width]` keys
+    and values."""
+
+    kept: dict[SelfAttention, Tensor] = field(default_factory=dict)
+
+    def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
+        self.kept[layer] = self.layout.pad(qkv[:, 1:]).movedim(2, 0)
+        return super().attend_self(layer, qkv)
 
 
 def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:

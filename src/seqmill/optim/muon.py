@@ -43,6 +43,10 @@ class Shards:
     def part(self, whole: Tensor) -> Tensor:
         return whole
 
+    def total(self, value: Tensor) -> Tensor:
+        """The sum, over a parameter's parts, of a value that comes from each."""
+        return value
+
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Move the singular values of each of `[count, rows, columns]` to near 1."""

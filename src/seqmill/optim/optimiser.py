@@ -1,8 +1,11 @@
 """The optimiser of this process's share of the parameters, with state named after them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from seqmill.optim.bert import BertAdam, Lamb
 from seqmill.optim.moving_average import MovingAverage
 from seqmill.optim.muon import Muon, Shards, Team
 from seqmill.recipe.schema import OptimSection
@@ -24,6 +27,7 @@ class Optimiser:
         shards: Shards | None = None,
     ) -> None:
         self._held, self._shards = held, shards or Shards()
+        section = section.completed()
         hidden = _hidden_matrices(model) if section.name == "muon" else set()
         matrices = {name: value for name, value in held.items() if name in hidden}
         self._muon = Muon(matrices, section.momentum, section.weight_decay, team, self._shards)
@@ -32,8 +36,7 @@ class Optimiser:
             {"params": [p for p in rest if p.ndim > 1], "weight_decay": section.weight_decay},
             {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        betas = (section.beta1, section.beta2)
-        self._adamw = torch.optim.AdamW(groups, 0.0, betas, section.eps, fused=True)
+        self._rest = _elementwise(groups, section, self._shards)
         self._average = MovingAverage(held if section.average else {}, section.average)
 
     def step(self, rate: float, scale: float = 1.0) -> None:
@@ -42,9 +45,9 @@ class Optimiser:
         if scale != 1 and grads:
             torch._foreach_mul_(grads, scale)
         self._muon.step(rate)
-        for group in self._adamw.param_groups:
+        for group in self._rest.param_groups:
             group["lr"] = rate
-        self._adamw.step()
+        self._rest.step()
 
     def average(self, number: int) -> None:
         """Add the weights after update `number` to their moving average, if one is kept."""
@@ -61,7 +64,7 @@ class Optimiser:
         return own | {
             f"{name}/{key}": value
             for name, parameter in self._held.items()
-            for key, value in self._adamw.state.get(parameter, {}).items()
+            for key, value in self._rest.state.get(parameter, {}).items()
         }
 
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -77,12 +80,25 @@ class Optimiser:
                 self._muon.momenta[name].copy_(value)
             else:
                 parameter = self._held[name]
-                self._adamw.state[parameter][key] = value.to(parameter.device, copy=True)
+                self._rest.state[parameter][key] = value.to(parameter.device, copy=True)
+
+
+def _elementwise(
+    groups: list[dict[str, Any]], section: OptimSection, shards: Shards
+) -> torch.optim.Optimizer:
+    """The optimiser of all that is not Muon's."""
+    assert section.beta2 is not None and section.eps is not None
+    betas = (section.beta1, section.beta2)
+    if section.name == "bertadam":
+        return BertAdam(groups, betas, section.eps)
+    if section.name == "lamb":
+        return Lamb(groups, betas, section.eps, section.bias_correction, shards.total)
+    return torch.optim.AdamW(groups, 0.0, betas, section.eps, fused=True)
 
 
 def _hidden_matrices(model: nn.Module) -> set[str]:
-    """The weights of linear layers, less any that is also an embedding."""
+    """The weights of linear layers, less outputs and any that is also an embedding."""
     modules = list(model.modules())
-    linear = {m.weight for m in modules if isinstance(m, nn.Linear)}
+    linear = {m.weight for m in modules if isinstance(m, nn.Linear) and not hasattr(m, "is_output")}
     hidden = linear - {m.weight for m in modules if isinstance(m, nn.Embedding)}
     return {name for name, parameter in model.named_parameters() if parameter in hidden}

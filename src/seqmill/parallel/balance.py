@@ -41,7 +41,7 @@ def _seconds(parts: Sequence[Part], batch: Batch, hardware: Hardware) -> list[fl
                 torch.autograd.grad(ends, wanted, [*map(torch.ones_like, ends)], allow_unused=True)
             timings.append(_clock(hardware) - started)
         seconds.append(min(timings))
-        carry = tuple(x.detach().requires_grad_() for x in outputs)
+        carry = tuple(x.detach().requires_grad_(x.is_floating_point()) for x in outputs)
         for module in part.modules:
             module.cpu()
     return seconds

@@ -126,6 +126,7 @@ class Pipeline(Strategy):
                         return account(batches[index], result, weights or {}, totals)[None]
                     carry = result
             filler = torch.zeros(size_out - sum(x.numel() for x in carry), device=device)
+            filler.requires_grad_(training)  # The first stages may be wholly frozen.
             return torch.cat([*(x.flatten() for x in carry), filler])
 
         training = weights is not None

@@ -18,6 +18,7 @@ from seqmill.hardware import keep_freed_memory
 from seqmill.optim.muon import Shards
 from seqmill.optim.optimiser import Optimiser, trained_parameters
 from seqmill.parallel.gradients import norm_of
+from seqmill.parallel.group import Group
 from seqmill.parallel.strategy import Kit, Strategy, Sums, Weights
 from seqmill.recipe.schema import OptimSection
 from seqmill.tasks.base import Batch, Task
@@ -38,8 +39,8 @@ class _Root(nn.Module):
 
 
 class _Rows(Shards):
-    def __init__(self, parameters: dict[str, Any], rank: int, size: int) -> None:
-        self._parameters, self._rank, self._size = parameters, rank, size
+    def __init__(self, parameters: dict[str, Any], group: Group) -> None:
+        self._parameters, self._group = parameters, group
 
     def shape(self, name: str, part: Tensor) -> tuple[int, ...]:
         return tuple(self._parameters[name].shape)
@@ -51,8 +52,11 @@ class _Rows(Shards):
         ).full_tensor()
 
     def part(self, whole: Tensor) -> Tensor:
-        rows = -(-len(whole) // self._size)
-        return whole[self._rank * rows :][:rows]
+        rows = -(-len(whole) // self._group.size)
+        return whole[self._group.rank * rows :][:rows]
+
+    def total(self, value: Tensor) -> Tensor:
+        return self._group.sum(value)
 
 
 class Sharded(Strategy):
@@ -73,7 +77,7 @@ class Sharded(Strategy):
             unit.set_force_sum_reduction_for_comms(True)
         # While a module runs, FSDP swaps these for gathered ones.
         self._sharded: dict[str, Any] = dict(kit.model.named_parameters(remove_duplicate=False))
-        self._rows = _Rows(self._sharded, kit.group.rank, kit.group.size)
+        self._rows = _Rows(self._sharded, kit.group)
 
     def prepare(self, section: OptimSection) -> None:
         self._own = {name: self._local(name) for name in trained_parameters(self._model)}

@@ -7,7 +7,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from seqmill.errors import InputError
-from seqmill.recipe.schema import Section, nest
+from seqmill.recipe.schema import Section, Stage, nest
 from seqmill.recipe.sources import Settings
 
 S = TypeVar("S", bound=Section)
@@ -20,7 +20,7 @@ def known_settings(schema: type[Section], settings: Settings) -> Settings:
     """The settings under their full keys, less those that are None and so mean the default."""
     keys = [key for key, _ in schema.walk()]
     known = {}
-    for key, value in settings.items():
+    for key, value in _with_stages_listed(settings).items():
         inner = [other for other in keys if other.startswith(f"{key}.")]
         if key not in keys and not inner:
             raise InputError(f"unknown key {key}{suggestion(key, keys)}")
@@ -30,6 +30,21 @@ def known_settings(schema: type[Section], settings: Settings) -> Settings:
             raise InputError(f"{key} is a group of keys; set one of them, such as {inner[0]}")
         known[f"{key}.path" if inner else key] = value
     return known
+
+
+def _with_stages_listed(settings: Settings) -> Settings:
+    """`stages.1.a`, `stages.2.a` and so on as one list."""
+    stages: dict[int, Settings] = {}
+    for key in (key for key in settings if key.startswith("stages.")):
+        number, _, name = key.removeprefix("stages.").partition(".")
+        if not number.isdecimal() or name not in Stage.model_fields:
+            names = ", ".join(Stage.model_fields)
+            raise InputError(f"unknown key {key}; write stages.NUMBER. and one of {names}")
+        stages.setdefault(int(number), {})[name] = settings[key]
+    if sorted(stages) != list(range(1, len(stages) + 1)):
+        raise InputError(f"stages are numbered 1, 2, 3 and so on, not {sorted(stages)}")
+    rest = {key: value for key, value in settings.items() if not key.startswith("stages.")}
+    return rest | ({"stages": [stages[n] for n in sorted(stages)]} if stages else {})
 
 
 def parse(schema: type[S], settings: Settings) -> S:
@@ -45,6 +60,9 @@ def explain(error: ValidationError, settings: Settings | None = None) -> str:
     problem = error.errors()[0]
     place = ".".join(str(part) for part in problem["loc"])
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if place.startswith("stages.") and len(problem["loc"]) > 2:
+        _, index, name, *_ = problem["loc"]
+        return f"stages.{int(index) + 1}.{name}={problem['input']}: {reason}"
     for key, value in (settings or {}).items():
         if place == key or place.startswith(f"{key}."):
             return f"{key}={value}: {reason}"

@@ -5,14 +5,17 @@ A value of None is either "off" or "chosen from the data"; each description says
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -24,8 +27,19 @@ from seqmill.text import check_encoding
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(lambda x: x.split(",") if isinstance(x, str) else x)]
+Length = Annotated[int, Field(ge=2, le=2**16)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt"]
+
+
+def _updates_or_share(value: float) -> float:
+    if value < 0 or (value > 1 and value % 1):
+        raise ValueError("should be a whole number of updates, or a share below 1")
+    return int(value) if value % 1 == 0 else value
+
+
+Span = Annotated[float, AfterValidator(_updates_or_share), PlainSerializer(lambda x: x)]
 
 
 def setting(default: Any, description: str, *, free: bool = False) -> Any:
@@ -54,14 +68,17 @@ class Section(BaseModel):
             if isinstance(value, Section):
                 values |= {f"{name}.{key}": item for key, item in value.flat().items()}
             else:
-                values[name] = value
+                values[name] = self.model_dump(include={name})[name]
         return values
+
+    def changed(self, values: dict[str, Any]) -> Self:
+        """A copy with these values, by dotted key."""
+        return self.model_validate(nest(self.flat() | values))
 
     def filled(self, choices: dict[str, Any]) -> Self:
         """A copy with the choices, by dotted key, in place of the values that are None."""
         current = self.flat()
-        chosen = {key: value for key, value in choices.items() if current[key] is None}
-        return self.model_validate(nest(current | chosen))
+        return self.changed({key: value for key, value in choices.items() if current[key] is None})
 
 
 def nest(flat: dict[str, Any]) -> dict[str, Any]:
@@ -79,8 +96,10 @@ def nest(flat: dict[str, Any]) -> dict[str, Any]:
 class Files(Section):
     """One corpus. On resuming, its content is compared and not its names."""
 
-    path: Name | None = setting(None, "A TSV or JSON Lines file, or a glob.", free=True)
-    source: Name | None = setting(None, "A file or glob with one source a line.", free=True)
+    path: Name | None = setting(None, "A file or a glob.", free=True)
+    source: Name | None = setting(
+        None, "For pairs, instead: files with one source a line.", free=True
+    )
     target: Name | None = setting(None, "The targets, line for line.", free=True)
 
     @property
@@ -92,8 +111,8 @@ class DataSection(Section):
     train: Files = Files()
     valid: Files = Files()
     encoding: Name = setting("utf-8", "Encoding of files without a byte-order mark.", free=True)
-    max_length: Annotated[int, Field(ge=2, le=2**16)] | None = setting(
-        None, "Most tokens in a sequence, its end marker included. Default: 1,024."
+    max_length: Length | None = setting(
+        None, "Most tokens in a sequence, markers included. Default: the task's."
     )
     cache: Name | None = setting(
         None, "Folder for tokenised data, which runs can share. Default: `OUT/cache`.", free=True
@@ -110,8 +129,16 @@ class TokenizerSection(Section):
         None, "Most pieces to learn, 256 bytes and 4 markers included. Default: from the data."
     )
     path: Name | None = setting(
-        None, "Use this `tokenizer.json`, SentencePiece model or model folder instead."
+        None,
+        "Use this `tokenizer.json`, SentencePiece model, `vocab.txt`, GluonNLP vocabulary or "
+        "model folder instead.",
     )
+    add_tokens: Names | None = setting(None, "Texts that become one new token each, as in `a,b`.")
+    add_tags: Names | None = setting(None, "New markers, which no text ever becomes.")
+
+    @property
+    def extends(self) -> bool:
+        return bool(self.add_tokens or self.add_tags)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -122,7 +149,10 @@ class TokenizerSection(Section):
 
 class ModelSection(Section):
     init: Name | None = setting(
-        None, "Start from the weights, shape and tokenizer of this run or model folder."
+        None, "Start from the weights, shape and tokenizer of this folder or hub model."
+    )
+    freeze: Names | None = setting(
+        None, "Parameters to leave as they are, by pattern, as in `embedding,*.blocks.[0-3]`."
     )
 
 
@@ -135,7 +165,8 @@ class TrainSection(Section):
         None, "Save and stop after this long; the same command goes on.", free=True
     )
     batch_tokens: PositiveInt | None = setting(
-        None, "Most target tokens in an update, over all processes. Default: from the data."
+        None,
+        "Most tokens in an update, over all processes. Default: from the data.",
     )
     batch_examples: PositiveInt | None = setting(
         None, "Most examples in an update. With `batch_tokens` too, both limits hold."
@@ -144,6 +175,9 @@ class TrainSection(Section):
         None,
         "Most tokens in one forward pass; a longer example runs alone. Default: from the shape.",
         free=True,
+    )
+    recompute: bool = setting(
+        False, "Activation checkpointing: save memory by running each block twice.", free=True
     )
     shuffle: bool = setting(True, "If false, examples come in file order.")
     curriculum: NonNegativeInt = setting(0, "This many first epochs go from short to long.")
@@ -176,32 +210,48 @@ class TrainSection(Section):
 
 
 class OptimSection(Section):
-    name: Literal["muon", "adamw"] = setting(
-        "muon", "`muon` updates the blocks' matrices and leaves the rest to AdamW."
+    name: Literal["muon", "adamw", "bertadam", "lamb"] | None = setting(
+        None, "Default: `muon`, and `adamw` for a model from the hub."
     )
     lr: PositiveFloat | None = setting(None, "Peak rate. Default: from optimiser and width.")
     schedule: ScheduleName = setting("wsd", "What follows the warm-up; `wsd` holds, then decays.")
-    warmup: int | float | None = setting(
+    warmup: Span | None = setting(
         None, "Updates, or below 1 a share of the run. Default: from optimiser and run length."
     )
     decay_share: Annotated[float, Field(ge=0, le=1)] = setting(
         0.6, "The share of the run over which `wsd` falls to zero."
     )
     weight_decay: NonNegativeFloat = setting(0.01, "Decoupled; never on norms and biases.")
-    beta1: Rate = setting(0.9, "AdamW's first-moment decay.")
-    beta2: Rate = setting(0.98, "AdamW's second-moment decay.")
-    eps: PositiveFloat = setting(1e-8, "AdamW's denominator floor.")
+    beta1: Rate = setting(0.9, "Decay of the first moment.")
+    beta2: Rate | None = setting(None, "Of the second. Default: 0.98; BERTAdam and LAMB, 0.999.")
+    eps: PositiveFloat | None = setting(
+        None, "Floor of the denominator. Default: 1e-8; BERTAdam and LAMB, 1e-6."
+    )
+    bias_correction: bool = setting(True, "Which of its two forms LAMB takes.")
     momentum: Rate = setting(0.9, "Muon's momentum.")
     average: Rate = setting(
         0.0, "Decay of a moving average of the weights, which is validated and saved; 0 is none."
     )
 
-    @field_validator("warmup")
-    @classmethod
-    def _updates_or_share(cls, warmup: float | None) -> float | None:
-        if warmup is not None and (warmup < 0 or (warmup > 1 and warmup % 1)):
-            raise ValueError("should be a whole number of updates, or a share below 1")
-        return warmup
+    def completed(self) -> Self:
+        """With the optimiser's own constants."""
+        beta2, eps = (0.999, 1e-6) if self.name in ("bertadam", "lamb") else (0.98, 1e-8)
+        return self.filled({"name": "muon", "beta2": beta2, "eps": eps})
+
+
+class Stage(Section):
+    """What a stage leaves out, it takes from the recipe."""
+
+    steps: Span | None = setting(
+        None, "Updates, or below 1 a share of `train.steps`. The last stage takes the rest."
+    )
+    max_length: Length | None = setting(None, "Its `data.max_length`.")
+    data: Name | None = setting(None, "Its `data.train`.")
+    batch_tokens: PositiveInt | None = setting(None, "Its `train.batch_tokens`.")
+    batch_examples: PositiveInt | None = setting(None, "Its `train.batch_examples`.")
+    lr: PositiveFloat | None = setting(None, "Its `optim.lr`.")
+    warmup: Span | None = setting(None, "Its `optim.warmup`; a share is one of the stage.")
+    schedule: ScheduleName | None = setting(None, "Its `optim.schedule`.")
 
 
 class ValidSection(Section):
@@ -269,7 +319,9 @@ class ParallelSection(Section):
 
 
 class Recipe(Section):
-    task: Name | None = setting(None, "`seq2seq`, an installed task, or `module:Class`.")
+    task: Name | None = setting(
+        None, "`seq2seq`, `causal_lm`, `bert`, an installed task, or `module:Class`."
+    )
     out: Name | None = setting(None, "The run folder.", free=True)
     seed: NonNegativeInt = setting(1, "The one source of randomness.")
     data: DataSection = DataSection()
@@ -281,6 +333,16 @@ class Recipe(Section):
     valid: ValidSection = ValidSection()
     checkpoint: CheckpointSection = CheckpointSection()
     log: LogSection = LogSection()
+    stages: list[Stage] | None = setting(None, "Parts of the run, each with its own schedule.")
+
+    # The keys that bear on an evaluation, by prefix.
+    evaluation_keys: ClassVar[tuple[str, ...]] = (
+        "data.valid.",
+        "data.encoding",
+        "data.columns.",
+        "valid.max_examples",
+        "train.micro_tokens",
+    )
 
     @classmethod
     def free_keys(cls) -> set[str]:

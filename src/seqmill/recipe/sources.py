@@ -72,6 +72,8 @@ def from_mapping(mapping: Mapping[Any, Any], prefix: str = "") -> Settings:
     settings: Settings = {}
     for name, value in mapping.items():
         key = f"{prefix}{name}"
+        if isinstance(value, list) and value and all(isinstance(x, Mapping) for x in value):
+            value = dict(enumerate(value, 1))  # So that `a.2.b=...` can override one of them.
         if isinstance(value, Mapping):
             found = from_mapping(value, f"{key}.")
         else:

@@ -1,20 +1,24 @@
 """The contract between a task and the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from seqmill.data.sequences import Ids
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.decode.output import Hypothesis, Prompt, Scored
+from seqmill.decode.pooling import Embedded, Pooling
 from seqmill.decode.search import Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
+from seqmill.hub.pretrained import Pretrained
 from seqmill.recipe.schema import Recipe
 
 
@@ -81,6 +85,7 @@ class Task(ABC):
     recipe_type: ClassVar[type[Recipe]] = Recipe
     # The metrics that may choose the best model, and whether higher is better for each.
     metrics: ClassVar[Mapping[str, bool]] = {"loss": False}
+    scores_lines: ClassVar[bool] = False  # Whether `score` can do without references.
     decodes: ClassVar[bool] = False  # Whether validation uses `predict` and `judge`.
     # The weight of each sum that is minimised. Other sums are only reported.
     objective: Mapping[str, float] = {"loss": 1.0}
@@ -98,6 +103,11 @@ class Task(ABC):
         `model.init`), whose tokenizer and shape must be kept.
         """
 
+    @classmethod
+    def from_hub(cls, pretrained: Pretrained) -> Self:
+        """The task that a model in transformers' format is, as it stands."""
+        raise InputError(f"{pretrained.location} is a hub model, which this task cannot start from")
+
     @abstractmethod
     def validation(self, recipe: Any) -> Examples:
         """The examples of `data.valid`, up to `valid.max_examples`."""
@@ -108,6 +118,20 @@ class Task(ABC):
 
     def initialise(self, model: Any, recipe: Any) -> None:  # noqa: B027
         """Set the first weights of a model that is trained from scratch."""
+
+    def inherit(self, model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Set them instead from those of `model.init`."""
+        model.load_state_dict(dict(weights))
+
+    def recompute(self, model: Any) -> None:
+        """Have the backward pass run each block again, instead of keeping its activations."""
+        blocks = [part.block for part in self.parts(model) if part.block is not None]
+        if not blocks:
+            raise InputError(f"train.recompute: a {type(self).__name__} model has no blocks")
+        for block in blocks:
+            # Dropout is keyed, so there is no generator's state to keep.
+            options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+            vars(block)["forward"] = partial(checkpoint, block.forward, **options)
 
     @abstractmethod
     def losses(self, model: Any, inputs: Any) -> dict[str, Tensor]:
@@ -142,3 +166,9 @@ class Task(ABC):
     ) -> list[Scored]:
         """How likely each prompt's reference is."""
         raise InputError(f"a {type(self).__name__} model does not score text")
+
+    def embed(
+        self, model: Any, prompts: Sequence[Prompt], pooling: Pooling, hardware: Hardware
+    ) -> list[Embedded]:
+        """The vectors of each prompt."""
+        raise InputError(f"a {type(self).__name__} model does not embed text")

@@ -1,8 +1,9 @@
 """The model folder: `config.json`, `model.safetensors` and a tokenizer file."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,14 +16,17 @@ from torch import Tensor, nn
 from seqmill.data.vocabulary import load_tokenizer
 from seqmill.errors import InputError
 from seqmill.files import check_format, new_folder, read_json, write_json
+from seqmill.hub.download import could_be_on_hub, download
+from seqmill.hub.pretrained import open_pretrained
 from seqmill.recipe.parse import explain
 from seqmill.tasks.base import Task
-from seqmill.tasks.registry import task_named_by_file
+from seqmill.tasks.registry import BUILT_IN, FOR_HUB_MODELS, task_named_by_file, task_named_by_user
 from seqmill.tensors import Whole, write_tensors
 
 FORMAT = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+Shapes = Mapping[str, torch.Size]
 
 
 def write_description(folder: Path, name: str, task: Task) -> None:
@@ -50,28 +54,41 @@ def build_model(task: Task, seed: int) -> nn.Module:
 class ModelFolder:
     path: Path
     task: Task
+    _read: Callable[[Shapes], Iterable[tuple[str, Tensor]]]
 
     @classmethod
     def open(cls, location: str | os.PathLike[str], task_type: type[Task] | None = None) -> Self:
-        """Read all but the weights, from a run, model or checkpoint folder."""
-        path = Path(location).expanduser()
-        if not path.is_dir():
-            advice = "; for fairseq's checkpoints, use seqmill import" * (path.suffix == ".pt")
-            raise InputError(f"{location} is not a run folder or a model folder{advice}")
-        if (path / "model" / CONFIG).is_file():
-            path /= "model"
-        if not (path / CONFIG).is_file():
-            raise InputError(f"{location} holds no model: it has no {CONFIG} or model/{CONFIG}")
+        """Read all but the weights: of a run, model or checkpoint folder, or of a hub model."""
+        path = _locate(os.fspath(location))
         config = read_json(path / CONFIG)
-        if not isinstance(config.get("task"), str) or "settings" not in config:
-            raise InputError(f"{path / CONFIG} does not describe a seqmill model")
-        check_format(config, FORMAT, path / CONFIG)
-        task_type = task_type or task_named_by_file(config["task"], path)
         try:
-            return cls(path, task_type(config["settings"], load_tokenizer(path)))
+            if isinstance(config.get("model_type"), str):
+                pretrained = open_pretrained(path, os.fspath(location))
+                task_type = task_type or task_named_by_user(FOR_HUB_MODELS[pretrained.kind])
+                return cls(path, task_type.from_hub(pretrained), pretrained.tensors)
+            if not isinstance(name := config.get("task"), str) or "settings" not in config:
+                raise InputError(
+                    f"{path / CONFIG} describes no model of seqmill's or transformers'"
+                )
+            check_format(config, FORMAT, path / CONFIG)
+            if (
+                task_type
+                and name in BUILT_IN
+                and not issubclass(task_type, task_named_by_user(name))
+            ):
+                raise InputError(f"{location} is a model of task={name}, and not of this task")
+            task_type = task_type or task_named_by_file(name, path)
+            task = task_type(config["settings"], load_tokenizer(path))
+            return cls(path, task, partial(_read_weights, path / WEIGHTS))
         except ValueError as error:
             reason = explain(error) if isinstance(error, ValidationError) else error
             raise InputError(f"{path / CONFIG}: {reason}") from error
+
+    def weights(self) -> Iterable[tuple[str, Tensor]]:
+        """By name. They are checked against the task's model."""
+        with torch.device("meta"):
+            outline = self.task.build_model()
+        return self._read({name: value.shape for name, value in outline.state_dict().items()})
 
     def load(self) -> Any:
         """The model with its weights, on the CPU."""
@@ -80,17 +97,36 @@ class ModelFolder:
         return model.eval()
 
     def load_weights(self, model: nn.Module) -> None:
-        path = self.path / WEIGHTS
-        try:
-            weights = load_file(path)
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"cannot read {path}: {error}") from error
-        wanted = {name: list(value.shape) for name, value in model.state_dict().items()}
-        found = {name: list(value.shape) for name, value in weights.items()}
-        for name in sorted(wanted | found):
-            if wanted.get(name) != found.get(name):
-                raise InputError(
-                    f"{path} does not fit {CONFIG}: {name} is {found.get(name, 'missing')} "
-                    f"and should be {wanted.get(name, 'absent')}"
-                )
-        model.load_state_dict(weights)
+        state = model.state_dict()
+        for name, value in self._read({name: value.shape for name, value in state.items()}):
+            state[name].copy_(value)
+
+
+def _locate(location: str) -> Path:
+    path = Path(location).expanduser()
+    if not path.exists() and could_be_on_hub(location):
+        return download(location)
+    if not path.is_dir():
+        advice = "; for fairseq's checkpoints, use seqmill import" * (path.suffix == ".pt")
+        raise InputError(f"{location} is not a run folder or a model folder{advice}")
+    if (path / "model" / CONFIG).is_file():
+        path /= "model"
+    if not (path / CONFIG).is_file():
+        raise InputError(f"{location} holds no model: it has no {CONFIG} or model/{CONFIG}")
+    return path
+
+
+def _read_weights(path: Path, shapes: Shapes) -> Iterable[tuple[str, Tensor]]:
+    try:
+        weights = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    wanted = {name: list(shape) for name, shape in shapes.items()}
+    found = {name: list(value.shape) for name, value in weights.items()}
+    for name in sorted(wanted | found):
+        if wanted.get(name) != found.get(name):
+            raise InputError(
+                f"{path} does not fit {CONFIG}: {name} is {found.get(name, 'missing')} "
+                f"and should be {wanted.get(name, 'absent')}"
+            )
+    return weights.items()

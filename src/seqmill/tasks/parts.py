@@ -38,7 +38,7 @@ def transformer_parts(
             return stack.embed(model.embedding_of(stack)(tokens), Packed(layout)), *memory
 
         modules = [model.embedding_of(stack), stack.embedding_norm, *finish]
-        modules += filter(None, [stack.positions])
+        modules += filter(None, [stack.positions, stack.segments])
         return Part(f"{name}.embedding", modules, run, shapes(index - 1))
 
     def block(index: int, number: int) -> Part:

@@ -7,7 +7,13 @@ from seqmill.errors import InputError
 from seqmill.recipe.parse import suggestion
 from seqmill.tasks.base import Task
 
-_BUILT_IN = {"seq2seq": "seqmill.tasks.seq2seq.task:Seq2Seq"}
+_BUILT_IN = {
+    "seq2seq": "seqmill.tasks.seq2seq.task:Seq2Seq",
+    "causal_lm": "seqmill.tasks.causal_lm.task:CausalLm",
+    "bert": "seqmill.tasks.bert.task:Bert",
+}
+BUILT_IN = tuple(_BUILT_IN)
+FOR_HUB_MODELS = {"seq2seq": "seq2seq", "causal": "causal_lm", "masked": "bert"}
 
 
 def task_named_by_user(name: object) -> type[Task]:

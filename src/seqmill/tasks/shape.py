@@ -1,63 +1,70 @@
 """The `model.*` keys of the tasks that train a Transformer, and how they become a shape."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt
 
 from seqmill.errors import InputError
-from seqmill.models.transformer import Positions, TransformerConfig, check_heads
+from seqmill.models.config import Positions, TransformerConfig, check_heads
+from seqmill.models.foreign import ForeignConfig
 from seqmill.nn.blocks import Activation, Norm, NormPlace
 from seqmill.nn.dropout import MAX_WIDTH
 from seqmill.recipe.schema import ModelSection, Rate, setting
 
-Preset = Literal["tiny", "small", "medium", "base", "big"]
+Config = TransformerConfig | ForeignConfig
+PresetName = Literal["tiny", "small", "medium", "base", "big"]
 Width = Annotated[int, Field(ge=2, le=MAX_WIDTH)]
 
-PRESETS: dict[Preset, dict[str, Any]] = {
-    "tiny": {"layers": 2, "width": 128, "heads": 4, "ffn": 512},
-    "small": {"layers": 3, "width": 256, "heads": 4, "ffn": 1024},
-    "medium": {"layers": 6, "width": 512, "heads": 4, "ffn": 1024},
-    "base": {"layers": 6, "width": 512, "heads": 8, "ffn": 2048},
-    "big": {"layers": 6, "width": 1024, "heads": 16, "ffn": 4096},
-}
-_PRESET_FROM_TOKENS: dict[Preset, float] = {
-    "tiny": 0,
-    "small": 1.5e5,
-    "medium": 3e6,
-    "base": 3e7,
-    "big": 3e8,
-}
 _DROPOUT = {"dropout": 0.1, "attention_dropout": 0.0, "activation_dropout": 0.0}
+_SIZES = ("layers", "width", "heads", "ffn")
 _PARTS = ("norm", "norm_place", "positions", "activation", "tie_output")
 
 
+class Preset(NamedTuple):
+    layers: int
+    width: int
+    heads: int
+    ffn: int
+    tokens: float  # The least corpus that it is chosen for.
+
+
 class TransformerSection(ModelSection):
-    preset: Preset | None = setting(None, "Sets the next four keys. Default: from the data.")
+    presets: ClassVar[Mapping[PresetName, Preset]]
+    standard: ClassVar[
+        Mapping[str, Any]
+    ] = {}  # Where the task's parts are not `TransformerConfig`'s.
+
+    preset: PresetName | None = setting(None, "Sets the next four keys. Default: from the data.")
     layers: PositiveInt | None = setting(None, "Blocks in each stack.")
     width: Width | None = setting(None, "Width of the embeddings and the blocks.")
     heads: PositiveInt | None = setting(None, "Attention heads; must divide `width`.")
     ffn: Width | None = setting(None, "Hidden width of the feed-forward layers.")
-    norm: Norm | None = setting(None, "Default: `layer`.")
-    norm_place: NormPlace | None = setting(None, "Around each sub-layer. Default: `pre`.")
-    positions: Positions | None = setting(None, "Default: `sinusoidal`.")
-    activation: Activation | None = setting(None, "Default: `relu`.")
+    norm: Norm | None = setting(None, "Default: the task's.")
+    norm_place: NormPlace | None = setting(None, "Around each sub-layer. Default: the task's.")
+    positions: Positions | None = setting(None, "Default: the task's.")
+    activation: Activation | None = setting(None, "Default: the task's.")
     tie_output: bool | None = setting(None, "Project with the embedding matrix. Default: true.")
     dropout: Rate | None = setting(None, "On embeddings and sub-layer outputs. Default: 0.1.")
     attention_dropout: Rate | None = setting(None, "Takes a slower attention path. Default: 0.")
     activation_dropout: Rate | None = setting(None, "Inside feed-forward layers. Default: 0.")
 
-    def resolved(self, tokens: int, origin: TransformerConfig | None) -> "TransformerSection":
+    def resolved(self, tokens: int, origin: Config | None) -> Self:
         """Every key filled in: as given, else by the preset, the origin, or the corpus size."""
+        if isinstance(origin, ForeignConfig):
+            for name in self.model_dump(exclude_none=True).keys() - {"init", "freeze", "dropout"}:
+                raise InputError(f"model.{name} cannot be set for a model that transformers runs")
+            return self
         section = self
         if origin is None:
-            fitting = [name for name, least in _PRESET_FROM_TOKENS.items() if tokens >= least]
+            fitting = [name for name, preset in self.presets.items() if tokens >= preset.tokens]
             section = section.filled({"preset": fitting[-1]})
         if section.preset is not None:
-            section = section.filled(PRESETS[section.preset])
+            section = section.filled(dict(zip(_SIZES, self.presets[section.preset], strict=False)))
         if origin is not None:
-            section = section._inherit(origin)
-        standard = {name: TransformerConfig.model_fields[name].default for name in _PARTS}
-        section = section.filled(standard | _DROPOUT)
+            return section._inherit(origin)
+        usual = {name: TransformerConfig.model_fields[name].default for name in _PARTS}
+        section = section.filled(usual | dict(self.standard) | _DROPOUT)
         assert section.width and section.heads and section.positions
         try:
             check_heads(section.width, section.heads, section.positions)
@@ -65,17 +72,21 @@ class TransformerSection(ModelSection):
             raise InputError(str(error)) from None
         return section
 
-    def config(self, **rest: int | None) -> TransformerConfig:
+    def config(self, **rest: Any) -> TransformerConfig:
         """The architecture of a resolved section, given what only its task knows."""
-        return TransformerConfig(**self.model_dump(exclude={"init", "preset", "layers"}), **rest)
+        return TransformerConfig(
+            **self.model_dump(include={*_SIZES[1:], *_PARTS, *_DROPOUT}), **rest
+        )
 
-    def adapt(self, origin: TransformerConfig, max_length: int) -> TransformerConfig:
+    def adapt(self, origin: Config, vocab_size: int, max_length: int) -> Config:
         """The architecture of some weights, with what a new run may change."""
-        changes = self.model_dump(include=set(_DROPOUT)) | {"max_length": max_length}
+        changes = self.model_dump(include=set(_DROPOUT), exclude_none=True)
+        changes["vocab_size"] = max(origin.vocab_size, vocab_size)
+        changes["max_length"] = max(origin.max_length, max_length)
         return origin.model_copy(update=changes)
 
-    def _inherit(self, origin: TransformerConfig) -> "TransformerSection":
-        fixed = {name: getattr(origin, name) for name in ("width", "heads", "ffn", *_PARTS)}
+    def _inherit(self, origin: TransformerConfig) -> Self:
+        fixed = {name: getattr(origin, name) for name in (*_SIZES[1:], *_PARTS)}
         fixed["layers"] = origin.decoder_layers or origin.encoder_layers
         for name, value in fixed.items():
             if getattr(self, name) not in (None, value):

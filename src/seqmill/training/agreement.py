@@ -10,6 +10,7 @@ _LOCAL = (
     "data.train.",
     "data.valid.",
     "data.cache",
+    "data.vocabulary",
     "tokenizer.path",
     "model.init",
     "train.device",

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from seqmill.messages import counted, log
 from seqmill.parallel.choose import idle_keys
+from seqmill.training.course import Leg
 from seqmill.training.display import describe
 from seqmill.training.job import Job
 from seqmill.training.loop import Loop
@@ -11,19 +12,14 @@ from seqmill.training.run_folder import RECIPE
 
 
 def announce(job: Job, out: Path) -> None:
-    recipe, schedule = job.recipe, job.schedule
+    recipe = job.recipe
     keys = ("init", "preset", "layers", "width", "heads", "ffn", "dropout")
     shape = [f"{key} {value}" for key in keys if (value := getattr(recipe.model, key, None))]
     log.info(f"Model: {', '.join([f'{job.parameters:,} parameters', *shape])}")
-    limits = {"token": recipe.train.batch_tokens, "example": recipe.train.batch_examples}
-    size = " and ".join(counted(limit, unit) for unit, limit in limits.items() if limit)
-    log.info(
-        f"Run: {counted(schedule.total_steps, 'update')} of up to {size} "
-        f"({job.plan.epochs_in(schedule.total_steps):.3g} epochs); {recipe.optim.name} at rate "
-        f"{schedule.peak:g}, {schedule.name} schedule, {schedule.warmup_steps:,} to warm up"
-    )
-    if schedule.warmup_steps > schedule.total_steps:
-        log.warning("optim.warmup is longer than the run, so optim.lr will never be reached")
+    if job.frozen:
+        log.info(f"model.freeze leaves {job.frozen:,} of them as they are")
+    for number, leg in enumerate(job.course.legs, 1):
+        _announce_leg(f"Stage {number}" if recipe.stages else "Run", leg)
     log.info(f"Hardware: {job.hardware}, micro-batches of up to {job.state.micro_tokens:,} tokens")
     if (processes := job.identity.processes) > 1:
         split = job.strategy.split
@@ -36,6 +32,19 @@ def announce(job: Job, out: Path) -> None:
     log.info(f"Every setting is in {out / RECIPE}")
     if job.state.batches:
         log.info(f"Resuming after update {job.state.step:,}")
+
+
+def _announce_leg(name: str, leg: Leg) -> None:
+    recipe, schedule = leg.recipe, leg.schedule
+    limits = {"token": recipe.train.batch_tokens, "example": recipe.train.batch_examples}
+    size = " and ".join(counted(limit, unit) for unit, limit in limits.items() if limit)
+    log.info(
+        f"{name}: {counted(schedule.total_steps, 'update')} of up to {size} "
+        f"({leg.plan.epochs_in(schedule.total_steps):.3g} epochs); {recipe.optim.name} at rate "
+        f"{schedule.peak:g}, {schedule.name} schedule, {schedule.warmup_steps:,} to warm up"
+    )
+    if schedule.warmup_steps > schedule.total_steps:
+        log.warning("optim.warmup is longer than the run, so optim.lr will never be reached")
 
 
 def conclude(loop: Loop) -> None:

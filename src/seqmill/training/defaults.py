@@ -13,8 +13,8 @@ from seqmill.hardware import Hardware
 from seqmill.recipe.schema import Recipe, TrainSection
 from seqmill.tasks.base import Examples
 
-_RATE_AT_WIDTH_256 = {"muon": 6e-3, "adamw": 1e-3}
-_WARMUP_SHARE = {"muon": 0.04, "adamw": 0.1}
+_RATE_AT_WIDTH_256 = {"muon": 6e-3, "adamw": 1e-3, "bertadam": 5e-4, "lamb": 1e-2}
+_WARMUP_SHARE = {"muon": 0.04, "adamw": 0.1, "bertadam": 0.1, "lamb": 0.1}
 _FINE_TUNING_RATE_SHARE = 0.25
 
 
@@ -43,7 +43,9 @@ def choose_pace(
 
     `share` is how much of the model one process holds.
     """
-    steps, optimiser = total_steps(recipe.train, plan), recipe.optim.name
+    recipe = recipe.model_copy(update={"optim": recipe.optim.completed()})
+    steps, optimiser = total_steps(recipe.train, plan), str(recipe.optim.name)
+    warmup = _WARMUP_SHARE[optimiser]
     linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     width = min((layer.in_features for layer in linears), default=256)
     rate = _RATE_AT_WIDTH_256[optimiser] * math.sqrt(256 / max(width, 64))
@@ -56,7 +58,7 @@ def choose_pace(
     return recipe.filled(
         {
             "optim.lr": float(f"{rate:.2g}"),
-            "optim.warmup": min(round(_WARMUP_SHARE[optimiser] * steps), 4000),
+            "optim.warmup": warmup if recipe.stages else min(round(warmup * steps), 4000),
             "train.micro_tokens": hardware.micro_tokens(max(1, activation_bytes), parameters),
             "valid.every": min(epoch * math.ceil(100 / epoch), 5000),
             "checkpoint.every": min(max(100 * (steps // 2000), 100), 1000),

@@ -29,10 +29,10 @@ class Display:
             self._live = Live(console=console, refresh_per_second=2, redirect_stdout=False)
             self._live.start()
 
-    def training(self, row: Row, logged: bool) -> None:
-        """Show the figures of the updates since the last logged row."""
+    def training(self, row: Row, own: dict[str, float], logged: bool) -> None:
+        """Show the figures of the updates since the last logged row. `own` are the task's."""
         place = f"update {row['step']:,}/{self._total_steps:,}  epoch {row['epoch']:.2f}"
-        figures, left = _figures(row), f"{self._time_left(row['step'])} left"
+        figures, left = _figures(row, own), f"{self._time_left(row['step'])} left"
         if self._live is not None:
             top = Table.grid(padding=(0, 2))
             top.add_row(place, ProgressBar(self._total_steps, row["step"], width=24), left)
@@ -59,14 +59,12 @@ def describe(metrics: dict[str, float]) -> str:
     return "  ".join(f"{_LABELS.get(name, name)} {value:.4g}" for name, value in metrics.items())
 
 
-def _figures(row: Row) -> dict[str, str]:
-    figures: dict[str, str] = {
-        name: f"{row[name]:.4g}" for name in ("loss", "perplexity") if name in row
-    }
+def _figures(row: Row, own: dict[str, float]) -> dict[str, str]:
+    figures = {name: f"{value:.4g}" for name, value in own.items()}
     figures |= {
         "tokens/s": f"{row['tokens'] / row['seconds']:,.0f}",
         "tokens/update": f"{row['tokens'] / row['updates']:,.0f}",
-        "sentences/update": f"{row['examples'] / row['updates']:,.0f}",
+        "examples/update": f"{row['examples'] / row['updates']:,.0f}",
         "rate": f"{row['lr']:.2e}",
         "norm": f"{row['grad_norm']:.2f}",
         "clipped": f"{row['clipped']:.0%}",

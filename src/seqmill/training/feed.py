@@ -4,10 +4,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from seqmill import keys
-from seqmill.data.plan import Plan
 from seqmill.data.sequences import Ids
 from seqmill.parallel.strategy import Strategy
 from seqmill.tasks.base import Batch, Examples
+from seqmill.training.course import Course
 
 
 class Work(NamedTuple):
@@ -33,8 +33,9 @@ def share_of(
 
 
 class Feed:
-    def __init__(self, examples: Examples, plan: Plan, seed: int, strategy: Strategy) -> None:
-        self.examples, self._plan, self._seed, self._strategy = examples, plan, seed, strategy
+    def __init__(self, course: Course, seed: int, strategy: Strategy) -> None:
+        self.course, self.examples = course, course.examples
+        self._seed, self._strategy = seed, strategy
         self._thread = ThreadPoolExecutor(1, "seqmill-feed")
         self._ahead: dict[tuple[int, int], Future[Work]] = {}
 
@@ -52,4 +53,4 @@ class Feed:
 
     def _prepare(self, number: int, micro_tokens: int) -> Work:
         key = keys.key(self._seed, "batch", number)
-        return share_of(self._strategy, self.examples, self._plan.batch(number), key, micro_tokens)
+        return share_of(self._strategy, self.examples, self.course.batch(number), key, micro_tokens)

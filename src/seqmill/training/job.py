@@ -11,18 +11,19 @@ from seqmill import keys
 from seqmill.data.plan import Plan, split
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
-from seqmill.optim.schedules import Schedule
 from seqmill.parallel.choose import check_layout, strategy_type
 from seqmill.parallel.group import Group
 from seqmill.parallel.strategy import Kit, Strategy
 from seqmill.recipe.parse import parse
 from seqmill.recipe.schema import Recipe
-from seqmill.tasks.base import Batch, Examples, Task
+from seqmill.tasks.base import Batch, Task
 from seqmill.tasks.folder import ModelFolder, build_model
 from seqmill.training import resuming
 from seqmill.training.checkpoints import Checkpoint, Identity
-from seqmill.training.defaults import choose_budget, choose_pace, total_steps
+from seqmill.training.course import Course, chart, spanning_stages
+from seqmill.training.defaults import choose_budget, choose_pace
 from seqmill.training.feed import Feed
+from seqmill.training.freezing import freeze
 from seqmill.training.request import Request
 from seqmill.training.state import State
 
@@ -37,10 +38,8 @@ class Blueprint:
     task: Task
     model: nn.Module
     parameters: int
-    train: Examples
-    valid: Examples | None
-    plan: Plan
-    schedule: Schedule
+    frozen: int
+    course: Course
     state: State
     checkpoint: Checkpoint | None
 
@@ -52,7 +51,7 @@ class Job(Blueprint):
     strategy: Strategy
 
     def feed(self) -> Feed:
-        return Feed(self.train, self.plan, self.recipe.seed, self.strategy)
+        return Feed(self.course, self.recipe.seed, self.strategy)
 
 
 def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None) -> Blueprint:
@@ -62,6 +61,7 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
         schema = type(recipe)
         recipe = parse(schema, resuming.inherit(request.given, schema, checkpoint.identity))
         resuming.check_settings(recipe, checkpoint.identity, resolved=False)
+    recipe = spanning_stages(recipe)
     source = checkpoint.path if checkpoint else recipe.model.init
     origin = ModelFolder.open(source, request.task_type) if source else None
 
@@ -75,11 +75,12 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
     recipe = choose_budget(recipe, train)
     plan = Plan(train.sizes, train.costs, recipe.train, recipe.seed)
     recipe = choose_pace(recipe, plan, outline, hardware, share)
+    course = chart(recipe, setup, plan, lambda stage: request.task_type.setup(stage, cache, task))
     identity = Identity(
         recipe=recipe.flat(),
         given=resuming.users_own(request.given, recipe, checkpoint),
-        data={"data.train": train.digest, "data.valid": valid.digest if valid else None},
-        total_steps=total_steps(recipe.train, plan),
+        data={"data.train": course.examples.digest, "data.valid": valid.digest if valid else None},
+        total_steps=course.total_steps,
         device_type=hardware.device.type,
         processes=request.processes,
     )
@@ -92,8 +93,13 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
     model = build_model(task, keys.key(recipe.seed, "model"))
     if origin is None:
         task.initialise(model, recipe)
+    elif checkpoint is None:
+        task.inherit(model, origin.weights())
     else:
         origin.load_weights(model)
+    freeze(model, recipe.model.freeze or ())
+    if recipe.train.recompute:
+        task.recompute(model)
     return Blueprint(
         recipe=recipe,
         identity=identity,
@@ -101,10 +107,8 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
         task=task,
         model=model,
         parameters=sum(p.numel() for p in model.parameters()),
-        train=train,
-        valid=valid,
-        plan=plan,
-        schedule=Schedule.of(recipe.optim, identity.total_steps),
+        frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),
+        course=course,
         state=state,
         checkpoint=checkpoint,
     )
@@ -112,7 +116,7 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
 
 def start(blueprint: Blueprint, group: Group) -> Job:
     """Share the model among the processes. Collective."""
-    section, state, train = blueprint.recipe.parallel, blueprint.state, blueprint.train
+    section, state, train = blueprint.recipe.parallel, blueprint.state, blueprint.course.examples
     if state.split and len(state.split) == section.stage_count(group.size):
         # Measuring again might give another split, and so other rounding.
         section = section.model_copy(update={"split": section.split or state.split})
@@ -125,7 +129,7 @@ def start(blueprint: Blueprint, group: Group) -> Job:
             group.broadcast(tensor, 0)  # Another kind of processor may have drawn other weights.
 
     def samples() -> Iterator[Batch]:
-        pieces = split(blueprint.plan.batch(0), train.costs, state.micro_tokens, group.size)
+        pieces = split(blueprint.course.batch(0), train.costs, state.micro_tokens, group.size)
         ids = pieces[len(pieces) // 2]
         return (train.batch(ids[: len(ids) >> n], 0) for n in range(len(ids).bit_length()))
 

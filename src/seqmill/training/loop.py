@@ -9,7 +9,7 @@ from seqmill.training.display import Display
 from seqmill.training.job import Job
 from seqmill.training.records import NoRecords, Records, Row
 from seqmill.training.run_folder import RunFolder
-from seqmill.training.state import Interval
+from seqmill.training.state import Best, Interval
 from seqmill.training.update import update
 from seqmill.training.validation import validate
 
@@ -27,12 +27,12 @@ class Loop:
         with (
             closing(records),
             closing(job.feed()) as feed,
-            closing(Display(state.step, job.schedule.total_steps)) as display,
+            closing(Display(state.step, job.course.total_steps)) as display,
         ):
             while True:
                 # A resumed run may owe a validation that a signal cut short.
                 if not self._owes_validation():
-                    applied = update(state, feed, job.strategy, job.schedule, recipe.train.clip)
+                    applied = update(state, feed, job.strategy, recipe.train.clip)
                     due = (applied and self._every(recipe.log.every)) or self._at_end()
                     self._log(due, records, display)
                 if self._owes_validation():
@@ -63,7 +63,8 @@ class Loop:
 
     def _at_end(self) -> bool:
         steps, epochs = self.recipe.train.steps, self.recipe.train.epochs
-        out_of_data = epochs is not None and self.state.batches >= self.job.plan.batches_in(epochs)
+        plan = self.job.course.legs[0].plan  # A run of several stages has no epochs.
+        out_of_data = epochs is not None and self.state.batches >= plan.batches_in(epochs)
         return out_of_data or (steps is not None and self.state.step >= steps)
 
     def _every(self, updates: int | None) -> bool:
@@ -71,16 +72,19 @@ class Loop:
 
     def _owes_validation(self) -> bool:
         due = self._every(self.recipe.valid.every) or self._at_end()
-        return self.job.valid is not None and due and self.state.validated_step < self.state.step
+        due = due or self.state.step in self.job.course.bounds[1:-1]
+        validates = self.job.course.legs[0].valid is not None
+        return validates and due and self.state.validated_step < self.state.step
 
     def _log(self, due: bool, records: NoRecords, display: Display) -> None:
         job, interval = self.job, self.state.interval
         if not interval.updates:
             return
         memory = job.hardware.peak_megabytes()
-        row = self._row("train") | job.task.summarise(interval.tally.means())
+        figures = job.task.summarise(interval.tally.means())
+        row = self._row("train") | figures
         row |= {
-            "lr": job.schedule.rate(self.state.step),
+            "lr": job.course.rate(self.state.step),
             "grad_norm": interval.norm_sum / interval.updates,
             "clipped": interval.clipped / interval.updates,
             "memory_mb": memory and float(job.strategy.group.collect([memory]).max()),
@@ -88,18 +92,22 @@ class Loop:
         row |= interval.model_dump(include={"updates", "skipped", "tokens", "examples", "seconds"})
         if job.hardware.precision == "fp16":
             row |= {"loss_scale": self.state.loss_scale, "overflows": interval.overflows}
-        display.training(row, logged=due)
+        display.training(row, figures, logged=due)
         if due:
             records.write(row)
             self.state.interval = Interval()
 
     def _validate(self, stop: Stop, records: NoRecords, display: Display) -> None:
         job, state, started = self.job, self.state, time.perf_counter()
-        assert job.valid is not None
+        stage = job.course.stage_of(state.step)
+        examples = job.course.legs[stage].valid
+        assert examples is not None
         with job.strategy.published():
             metrics = validate(
-                job.strategy, job.valid, job.recipe, state.micro_tokens, stop.raise_if_signalled
+                job.strategy, examples, job.recipe, state.micro_tokens, stop.raise_if_signalled
             )
+        if job.course.stage_of(state.best.step or state.step) < stage:
+            state.best = Best()  # Each stage is validated at its own length.
         name = job.recipe.valid.metric
         regular = self._every(job.recipe.valid.every)
         state.best.consider(state.step, metrics, name, job.task.metrics[name], regular)
@@ -109,5 +117,5 @@ class Loop:
         display.validation(row, best=state.best.step == state.step)
 
     def _row(self, split: str) -> Row:
-        epoch = round(self.job.plan.epochs_in(self.state.batches), 4)
+        epoch = round(self.job.course.epochs_in(self.state.batches), 4)
         return {"split": split, "step": self.state.step, "epoch": epoch}

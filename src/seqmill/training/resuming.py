@@ -54,7 +54,8 @@ def check_run(recipe: Recipe, identity: Identity, checkpoint: Checkpoint) -> Non
         if digest != past.data.get(key):
             raise InputError(f"{key} has changed since the run in {recipe.out} began. {advice}")
     before = Schedule.of(parse(type(recipe), past.recipe).optim, past.total_steps)
-    if not Schedule.of(recipe.optim, identity.total_steps).continues(before, done):
+    now = Schedule.of(recipe.optim, identity.total_steps)
+    if not (now == before if recipe.stages else now.continues(before, done)):
         raise InputError(
             f"the run in {recipe.out} has made {done:,} of its {past.total_steps:,} updates; "
             f"train.steps and train.epochs now ask for {identity.total_steps:,}, which would "

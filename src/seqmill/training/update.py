@@ -13,7 +13,6 @@ import torch
 from seqmill.errors import GroupError, TrainingError
 from seqmill.hardware import is_out_of_memory
 from seqmill.messages import log
-from seqmill.optim.schedules import Schedule
 from seqmill.parallel.strategy import Strategy, Sums
 from seqmill.training.feed import Feed, Work
 from seqmill.training.state import State
@@ -48,7 +47,7 @@ class Gradient(NamedTuple):
     finite: bool
 
 
-def update(state: State, feed: Feed, strategy: Strategy, schedule: Schedule, clip: float) -> bool:
+def update(state: State, feed: Feed, strategy: Strategy, clip: float) -> bool:
     """Draw the next batch and learn from it. False if the gradient was not finite."""
     started, interval = time.perf_counter(), state.interval
     gradient = find_gradient(state, feed, strategy)
@@ -58,7 +57,7 @@ def update(state: State, feed: Feed, strategy: Strategy, schedule: Schedule, cli
         state.step += 1
         state.skipped_in_a_row = 0
         factor = (clip / gradient.norm if clipped else 1.0) / gradient.scale
-        strategy.step(state.step, schedule.rate(state.step), factor)
+        strategy.step(state.step, feed.course.rate(state.step), factor)
         interval.tally.add(gradient.sums, gradient.counts)
         interval.updates += 1
         interval.clipped += clipped

@@ -69,6 +69,12 @@ def verify(settings: Settings, updates: int) -> list[Finding]:
         plain = {"data.valid": None, "valid.patience": None, "log.tensorboard": False}
         settings = merged(settings, short | plain)
         settings["data.cache"] = settings.get("data.cache") or str(folder / "cache")
+        if stages := read_request(settings).given.get("stages"):
+            steps = [max(1, updates + 2 - len(stages)), *[1] * updates]
+            settings = merged(
+                settings,
+                {"stages": [x | {"steps": n} for x, n in zip(stages, steps, strict=False)]},
+            )
         request = read_request(settings)
         values = request.recipe.flat()
         settings = {key: values[key] for key in request.given}
@@ -89,7 +95,7 @@ def _layouts(request: Request, blueprint: Blueprint) -> dict[str, Settings]:
         values = {"processes": processes, "strategy": strategy, "stages": stages, "split": None}
         return {f"parallel.{key}": value for key, value in values.items()}
 
-    tokens = int(blueprint.train.costs[blueprint.plan.batch(1)].sum())
+    tokens = int(blueprint.course.examples.costs[blueprint.course.batch(1)].sum())
     small = max(1, min(tokens, blueprint.state.micro_tokens) // 3)
     layouts = {
         "1 process": layout(1),

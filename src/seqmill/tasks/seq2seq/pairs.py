@@ -10,15 +10,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from seqmill import keys
-from seqmill.data.corpus import Corpus
+from seqmill.data.corpus import Corpus, encode_cells
 from seqmill.data.sequences import Ids, Sequences
-from seqmill.data.store import Store, encode_cells
+from seqmill.data.store import Store
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.errors import InputError
 from seqmill.files import fingerprint
 from seqmill.messages import counted, first_few, log
 from seqmill.nn.layout import Layout
 from seqmill.tasks.base import Batch, Examples
+from seqmill.tasks.seq2seq.frame import Frame
 
 Where = Callable[[int, int], str]  # From a row and a column to `file:line`.
 _NAMED = 3
@@ -27,32 +28,34 @@ _NAMED = 3
 class PairInputs(NamedTuple):
     source: Tensor
     source_layout: Layout
-    previous: Tensor  # The target one step late, after an end marker that starts the decoder.
+    previous: Tensor  # The target one step late, after the token that starts the decoder.
     target: Tensor
     target_layout: Layout
 
 
 class Pairs(Examples):
-    """Some rows of a source and a target column. Both sides gain an end marker."""
+    """Some rows of a source and a target column. Both sides gain their frame."""
 
     def __init__(
-        self, columns: list[Sequences], rows: Ids, eos: int, digest: str, where: Where
+        self, columns: list[Sequences], rows: Ids, frame: Frame, digest: str, where: Where
     ) -> None:
         self.source, self.target = columns
-        self._rows, self._eos, self.digest, self._where = rows, eos, digest, where
-        self.source_sizes = self.source.lengths()[rows] + 1
-        self.sizes = self.target.lengths()[rows] + 1
+        self._rows, self.frame, self.digest, self._where = rows, frame, digest, where
+        self.source_sizes = self.source.lengths()[rows] + frame.leads[0] + 1
+        self.sizes = self.target.lengths()[rows] + frame.leads[1] + 1
         self.costs = np.maximum(self.source_sizes, self.sizes)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
-        source, source_lengths = self.source.pack(self._rows[ids], self._eos)
-        target, target_lengths = self.target.pack(self._rows[ids], self._eos)
+        rows, frame = self._rows[ids], self.frame
+        source, source_lengths = self.source.pack(rows, frame.eos, frame.source_tag)
+        target, target_lengths = self.target.pack(rows, frame.eos, frame.target_tag)
+        previous = np.roll(target, 1)
+        previous[np.cumsum(target_lengths) - target_lengths] = frame.start
         noise = None if key is None else keys.mix(key, ids)
         inputs = PairInputs(
             source=torch.from_numpy(source),
             source_layout=Layout.of(source_lengths, noise),
-            # Rolling puts the end marker of each target at the start of the next.
-            previous=torch.from_numpy(np.roll(target, 1)),
+            previous=torch.from_numpy(previous),
             target=torch.from_numpy(target),
             target_layout=Layout.of(target_lengths, noise),
         )
@@ -65,8 +68,10 @@ class Pairs(Examples):
 class ValidPairs(Pairs):
     """Every pair of a corpus, cut to length where needed, with its reference as written."""
 
+    wants_rouge = False
+
     def __init__(
-        self, corpus: Corpus, tokenizer: Tokenizer, max_length: int, limit: int | None
+        self, corpus: Corpus, tokenizer: Tokenizer, frame: Frame, max_length: int, limit: int | None
     ) -> None:
         reader = iter(corpus)
         rows = list(islice(reader, limit))
@@ -83,19 +88,22 @@ class ValidPairs(Pairs):
             raise InputError(f"{corpus.key}: every pair has an empty side, from {where(0, 0)} on")
         _report(corpus.key, lengths == 0, "with an empty side, still scored", where)
         too_long = f"over data.max_length={max_length}, cut to fit and still scored"
-        _report(corpus.key, lengths >= max_length, too_long, where)
-        encoded = [[ids[: max_length - 1] for ids in side] for side in encoded]
+        room = _room(frame, max_length)
+        _report(corpus.key, lengths > room, too_long, where)
+        encoded = [
+            [ids[:most] for ids in side] for side, (most,) in zip(encoded, room, strict=True)
+        ]
         self.sources, self.references = encoded[0], [*map(tokenizer.plain, texts[1])]
         columns = [Sequences.of(side) for side in encoded]
-        super().__init__(columns, np.arange(len(rows)), tokenizer.eos, fingerprint(texts), where)
+        super().__init__(columns, np.arange(len(rows)), frame, fingerprint(texts), where)
 
 
-def training_pairs(store: Store, eos: int, max_length: int) -> Pairs:
+def training_pairs(store: Store, frame: Frame, max_length: int) -> Pairs:
     """The pairs that have text on both sides and fit the length limit."""
     key = store.corpus.key
     lengths = np.stack([column.lengths() for column in store.columns])
     empty = lengths == 0
-    too_long = (lengths >= max_length) & ~empty.any(0)
+    too_long = (lengths > _room(frame, max_length)) & ~empty.any(0)
     rows = np.flatnonzero(~(empty | too_long).any(0))
     if not len(rows):
         raise InputError(
@@ -104,7 +112,12 @@ def training_pairs(store: Store, eos: int, max_length: int) -> Pairs:
         )
     _report(key, empty, "with an empty side, left out", store.where)
     _report(key, too_long, f"over data.max_length={max_length}, left out", store.where)
-    return Pairs(store.columns, rows, eos, store.digest, store.where)
+    return Pairs(store.columns, rows, frame, store.digest, store.where)
+
+
+def _room(frame: Frame, max_length: int) -> NDArray[np.int64]:
+    """`[sides, 1]`: the most tokens of text."""
+    return max_length - 1 - np.array(frame.leads)[:, None]
 
 
 def _report(key: str, faulty: NDArray[np.bool_], problem: str, where: Where) -> None:

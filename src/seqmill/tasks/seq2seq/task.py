@@ -1,12 +1,12 @@
 """`task=seq2seq`: an encoder-decoder Transformer trained by teacher forcing."""
 
-import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from seqmill.data.binarised import Binarised
@@ -14,171 +14,154 @@ from seqmill.data.corpus import Corpus
 from seqmill.data.sequences import Ids
 from seqmill.data.store import open_store
 from seqmill.data.tokenizer import Tokenizer
-from seqmill.data.vocabulary import check_agrees, obtain_tokenizer
-from seqmill.decode.metrics import text_scores
+from seqmill.decode.metrics import ROUGES, Rouge, text_scores
 from seqmill.decode.output import Hypothesis, Prompt, Scored
 from seqmill.decode.search import Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
+from seqmill.hub.pretrained import Pretrained
 from seqmill.messages import counted, log
-from seqmill.models.transformer import Transformer, TransformerConfig
-from seqmill.nn.loss import projected_cross_entropy
-from seqmill.tasks.base import Part, Setup, Task
+from seqmill.models.transformer import Transformer
+from seqmill.tasks.base import Part, Setup
 from seqmill.tasks.parts import Side, transformer_parts
+from seqmill.tasks.seq2seq.frame import Frame, Framing, hub_framing
 from seqmill.tasks.seq2seq.generation import Generator, Limits
 from seqmill.tasks.seq2seq.pairs import PairInputs, ValidPairs, training_pairs
-from seqmill.tasks.seq2seq.recipe import Seq2SeqRecipe
+from seqmill.tasks.seq2seq.recipe import PairDataSection, Seq2SeqRecipe
+from seqmill.tasks.shape import TransformerSection
+from seqmill.tasks.transformer import (
+    Network,
+    TransformerSettings,
+    TransformerTask,
+    describe_vocabulary,
+    perplexity,
+)
 
-_DEFAULT_MAX_LENGTH = 1024
-_LENGTH_RATIO = 2
-_LENGTH_MARGIN = 10
+_LENGTH_RATIO, _LENGTH_MARGIN, _HUB_LENGTH_SLACK = 2, 10, 50
 
 
-class Stored(BaseModel):
-    """The task's part of a model folder's `config.json`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    transformer: TransformerConfig
+class Stored(TransformerSettings):
     smoothing: float
     # An output has at most `length_ratio` x source tokens + `length_slack` tokens.
     length_ratio: NonNegativeInt
     length_slack: NonNegativeInt
-    # A source's and a target's limits, where an imported model has lower ones than `max_length`.
+    # A source's and a target's limits, where they are lower than the model's `max_length`.
     side_lengths: tuple[PositiveInt, PositiveInt] | None = None
+    framing: Framing = Framing()
 
 
-class Seq2Seq(Task):
-    recipe_type = Seq2SeqRecipe
+class Seq2Seq(TransformerTask):
+    recipe_type, settings_type, kind, default_length = Seq2SeqRecipe, Stored, "seq2seq", 1024
     decodes = True
-    metrics: ClassVar[Mapping[str, bool]] = {
-        "chrf": True,
-        "bleu": True,
-        "loss": False,
-        "nll": False,
-        "perplexity": False,
-    }
-
-    def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
-        super().__init__(settings, tokenizer)
-        self.stored = Stored.model_validate(settings)
-        self.config = self.stored.transformer
-        sizes = self.config.vocab_size, self.config.source_vocab_size or self.config.vocab_size
-        for size, own in zip(sizes, (tokenizer, tokenizer.source), strict=True):
-            if size != own.size:
-                raise ValueError(f"the model has {size} pieces and its tokenizer {own.size}")
+    metrics: ClassVar[Mapping[str, bool]] = dict.fromkeys(
+        ("chrf", "bleu", *ROUGES), True
+    ) | dict.fromkeys(("loss", "nll", "perplexity"), False)
+    stored: Stored
 
     @classmethod
     def setup(cls, recipe: Seq2SeqRecipe, cache: Path, origin: Self | None) -> Setup:
-        corpus = _corpus("train", recipe)
-        valid = _corpus("valid", recipe) if recipe.data.valid.given else None
-        max_length = _max_length(recipe, origin.config if origin else None)
-        # Cheap checks first, since tokenising a large corpus takes minutes.
-        if origin or recipe.model.width or recipe.model.preset:
-            recipe.model.resolved(0, origin.config if origin else None)
-        for _ in valid or ():
-            pass
-        if origin is None:
-            tokenizer = obtain_tokenizer(recipe.tokenizer, corpus, cache)
-        else:
-            tokenizer = origin.tokenizer
-            if recipe.model.init is not None:
-                check_agrees(recipe.tokenizer, tokenizer)
-        corpus.check_tokenizer(tokenizer)
-        store = open_store(corpus, tokenizer, cache)
-        train = training_pairs(store, tokenizer.eos, max_length)
-        model = recipe.model.resolved(int(train.sizes.sum()), origin.config if origin else None)
-        assert model.layers is not None
+        framing = (origin.stored.framing if origin else Framing()).under(recipe.data)
+        splits = ["train", *["valid"] * recipe.data.valid.given]
+        corpora = [_corpus(split, recipe, framing.source_prefix or "") for split in splits]
+        max_length = cls._max_length(recipe, origin)
+        tokenizer = cls._tokenizer(recipe, corpora, cache, origin)
+        frame = framing.frame(tokenizer, bool(origin and origin.stored.hub))
+        corpora[0].check_tokenizer(tokenizer)
+        store = open_store(corpora[0], tokenizer, cache)
+        train = training_pairs(store, frame, max_length)
+        recipe, settings = cls._settle(recipe, origin, tokenizer, int(train.sizes.sum()))
 
         # Search may go a little beyond anything that the training pairs needed.
         overshoot = int((train.sizes - _LENGTH_RATIO * train.source_sizes).max()) + _LENGTH_RATIO
         slack = max(0, overshoot) + _LENGTH_MARGIN
-        if origin is None:
-            config = model.config(
-                vocab_size=tokenizer.size,
-                source_vocab_size=None if tokenizer.source is tokenizer else tokenizer.source.size,
-                max_length=max_length,
-                encoder_layers=model.layers,
-                decoder_layers=model.layers,
-            )
-        else:
-            config = model.adapt(origin.config, max_length)
-        stored = Stored(
-            transformer=config,
-            smoothing=recipe.loss.smoothing,
-            length_ratio=_LENGTH_RATIO,
-            length_slack=max(slack, origin.stored.length_slack if origin else 0),
-        )
-        task = cls(stored.model_dump(), tokenizer)
+        settings |= {
+            "smoothing": recipe.loss.smoothing,
+            "length_ratio": _LENGTH_RATIO,
+            "length_slack": max(slack, origin.stored.length_slack if origin else 0),
+            "side_lengths": (max_length, max_length),
+            "framing": framing,
+        }
+        task = cls(settings, tokenizer)
         if recipe.loss.per == "sentence":
             task.objective = {"sentence_loss": 1.0}
-
-        choices = {"data.max_length": max_length}
-        if not (recipe.tokenizer.path or recipe.model.init or isinstance(corpus, Binarised)):
-            choices["tokenizer.vocab_size"] = tokenizer.size
-        recipe = recipe.model_copy(update={"model": model}).filled(choices)
-        valid_pairs = task.validation(recipe) if valid else None
-
-        total = sum(len(column.tokens) for column in store.columns)
-        unknown = "" if tokenizer.unk is None else f", {store.unknown / total:.3%} of them unknown"
+        valid = task.validation(recipe) if corpora[1:] else None
         log.info(
             f"Data: {counted(len(train), 'pair')} of {train.source_sizes.sum():,} source and "
-            f"{train.sizes.sum():,} target tokens{unknown}; a vocabulary of {tokenizer.size:,}"
+            f"{train.sizes.sum():,} target tokens{describe_vocabulary(store, tokenizer)}"
         )
-        return Setup(task, recipe, train, valid_pairs)
+        return Setup(task, recipe, train, valid)
+
+    @classmethod
+    def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
+        source = None if tokenizer.source is tokenizer else tokenizer.source.size
+        return dict.fromkeys(("encoder_layers", "decoder_layers"), model.layers) | {
+            "source_vocab_size": source
+        }
+
+    @classmethod
+    def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
+        lengths = {"length_ratio": _LENGTH_RATIO, "length_slack": _HUB_LENGTH_SLACK}
+        return {"smoothing": 0.0, "framing": hub_framing(pretrained), **lengths}
+
+    @property
+    def length(self) -> int:
+        return min(self.stored.side_lengths or [self.config.max_length])
 
     def validation(self, recipe: Seq2SeqRecipe) -> ValidPairs:
-        corpus = _corpus("valid", recipe)
+        frame = self._frame(recipe.data)
+        corpus = _corpus("valid", recipe, frame.prefix)
         corpus.check_tokenizer(self.tokenizer)
-        return ValidPairs(corpus, self.tokenizer, self.config.max_length, recipe.valid.max_examples)
+        max_length = max(self.stored.side_lengths or [self.config.max_length])
+        pairs = ValidPairs(corpus, self.tokenizer, frame, max_length, recipe.valid.max_examples)
+        if recipe.valid.metric in ROUGES:
+            pairs.wants_rouge = bool(Rouge())  # Now is the time to find its library missing.
+        return pairs
 
-    def build_model(self) -> Transformer:
-        return Transformer(self.config)
-
-    def initialise(self, model: Transformer, recipe: Seq2SeqRecipe) -> None:
-        model.initialise(recipe.seed, zero_branches=recipe.optim.name == "muon")
-
-    def losses(self, model: Transformer, inputs: PairInputs) -> dict[str, Tensor]:
+    def losses(self, model: Network, inputs: PairInputs) -> dict[str, Tensor]:
         memory = model.encode(inputs.source, inputs.source_layout)
         return self._head(
             model, model.decode(inputs.previous, inputs.target_layout, memory), inputs
         )
 
-    def parts(self, model: Transformer) -> list[Part]:
+    def _parts(self, model: Transformer) -> list[Part]:
         sides: list[Side] = [
             lambda inputs: (inputs.source, inputs.source_layout),
             lambda inputs: (inputs.previous, inputs.target_layout),
         ]
-        return transformer_parts(model, sides, partial(self._head, model), [model.projection])
+        return transformer_parts(model, sides, partial(self._head, model), model.output_modules)
 
-    def _head(self, model: Transformer, states: Tensor, inputs: PairInputs) -> dict[str, Tensor]:
-        loss, nll = projected_cross_entropy(
-            states, model.output_weight, inputs.target, self.stored.smoothing
-        )
+    def _head(self, model: Network, states: Tensor, inputs: PairInputs) -> dict[str, Tensor]:
+        loss, nll, _ = model.cross_entropy(states, inputs.target, self.stored.smoothing)
         return {"loss": loss, "nll": nll, "sentence_loss": loss}
 
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
-        nll = means["nll"]
-        return {"loss": means["loss"], "nll": nll, "perplexity": math.exp(min(nll, 700))}
+        return {"loss": means["loss"], "nll": means["nll"], "perplexity": perplexity(means["nll"])}
 
     def predict(
         self,
-        model: Transformer,
+        model: Network,
         examples: ValidPairs,
         ids: Ids,
         recipe: Seq2SeqRecipe,
         hardware: Hardware,
     ) -> list[str]:
-        generator = self.generator([model], Search(beam=recipe.valid.beam), hardware)
+        generator = self.generator(
+            [model], Search(beam=recipe.valid.beam), hardware, examples.frame
+        )
         found = generator.find([examples.sources[index] for index in ids])
         return [generator.text(own[0]) if own else "" for own in found]
 
     def judge(self, examples: ValidPairs, outputs: list[str]) -> dict[str, float]:
-        return text_scores(outputs, examples.references)
+        scores = text_scores(outputs, examples.references)
+        if examples.wants_rouge:
+            (rouge := Rouge()).add(outputs, examples.references)
+            scores |= rouge.result()
+        return scores
 
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[list[Hypothesis]]:
+        search.refuse("seq2seq", "blank")
         return self.generator(models, search, hardware).generate(prompts)
 
     def score(
@@ -187,27 +170,28 @@ class Seq2Seq(Task):
         return self.generator(models, search, hardware).score(prompts)
 
     def generator(
-        self, models: Sequence[Transformer], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Network],
+        search: Search,
+        hardware: Hardware,
+        frame: Frame | None = None,
     ) -> Generator:
-        stored, shortest = self.stored, min(model.config.max_length for model in models)
-        source, target = (min(n, shortest) - 1 for n in stored.side_lengths or (shortest, shortest))
+        stored, frame = self.stored, frame or self._frame(search)
+        shortest = min(model.config.max_length for model in models)
+        sides = zip(stored.side_lengths or (shortest, shortest), frame.leads, strict=True)
+        source, target = (min(most, shortest) - 1 - lead for most, lead in sides)
         limits = Limits(source, target, stored.length_ratio, stored.length_slack)
-        return Generator(models, self.tokenizer, hardware, search, limits)
+        return Generator(models, self.tokenizer, hardware, search, limits, frame)
+
+    def _frame(self, given: PairDataSection | Search) -> Frame:
+        return self.stored.framing.under(given).frame(self.tokenizer, bool(self.stored.hub))
 
 
-def _corpus(split: str, recipe: Seq2SeqRecipe) -> Corpus:
+def _corpus(split: str, recipe: Seq2SeqRecipe, prefix: str) -> Corpus:
     key, files = f"data.{split}", getattr(recipe.data, split)
     if files.path and (binarised := Binarised.at(key, files.path, split)):
+        if prefix:
+            raise InputError(f"data.source_prefix needs text, and {key} holds fairseq's tokens")
         return binarised
-    return Corpus.find(key, files, recipe.data.columns.model_dump(), recipe.data.encoding)
-
-
-def _max_length(recipe: Seq2SeqRecipe, origin: TransformerConfig | None) -> int:
-    if origin is None:
-        return recipe.data.max_length or _DEFAULT_MAX_LENGTH
-    if origin.positions == "learned" and recipe.data.max_length not in (None, origin.max_length):
-        raise InputError(
-            f"data.max_length={recipe.data.max_length}, but the weights that the run starts from "
-            f"have {origin.max_length} learned positions"
-        )
-    return recipe.data.max_length or origin.max_length
+    corpus = Corpus.find(key, files, recipe.data.columns.model_dump(), recipe.data.encoding)
+    return replace(corpus, prefix=prefix)

@@ -1,4 +1,4 @@
-"""Reading what `torch.save` wrote, without importing or calling anything that it names.
+"""Reading pickles and what `torch.save` wrote, without importing or calling anything they name.
 
 Every class and function in the pickle becomes an inert record of how it was to be used. Settings
 are then read out of those records, and tensors are built from them by us, only when asked for.
@@ -64,9 +64,9 @@ class _Storage(NamedTuple):
     offset: int  # Old files may hold views of storages.
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, encoding="utf-8", errors="replace")
+class Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], encoding: str = "utf-8") -> None:
+        super().__init__(file, encoding=encoding, errors="replace")
         self.dtypes: dict[str, torch.dtype] = {}
 
     def find_class(self, module: str, name: str) -> type[Record]:
@@ -129,17 +129,17 @@ def open_saved(path: Path) -> Iterator[Saved]:
 def _from_zip(file: IO[bytes]) -> Saved:
     archive = zipfile.ZipFile(file)
     root = archive.namelist()[0].partition("/")[0]
-    content = _Unpickler(archive.open(f"{root}/data.pkl")).load()
+    content = Unpickler(archive.open(f"{root}/data.pkl")).load()
     return Saved(content, lambda key: archive.read(f"{root}/data/{key}"))
 
 
 def _from_stream(file: IO[bytes]) -> Saved:
     """The format before PyTorch 1.6: five pickles, and then each storage after its length."""
-    if _Unpickler(file).load() != _LEGACY_MAGIC:
+    if Unpickler(file).load() != _LEGACY_MAGIC:
         raise ValueError("it does not begin as one does")
-    _, _, content = ((reader := _Unpickler(file)).load() for _ in range(3))
+    _, _, content = ((reader := Unpickler(file)).load() for _ in range(3))
     places = {}
-    for key in _Unpickler(file).load():
+    for key in Unpickler(file).load():
         size = int.from_bytes(file.read(8), "little") * reader.dtypes[key].itemsize
         places[key] = (file.tell(), size)
         file.seek(size, 1)

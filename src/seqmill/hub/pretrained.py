@@ -1,0 +1,189 @@
+"""A folder in transformers' format, read as our Transformer if it can be and else adapted."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ConfigDict, ValidationError
+from torch import Tensor
+
+from seqmill.data.tokenizer import JsonTokenizer, Tokenizer, library_settings
+from seqmill.data.vocabulary import COMPANIONS, load_tokenizer
+from seqmill.errors import InputError
+from seqmill.extras import require
+from seqmill.files import read_json
+from seqmill.hub.families import FAMILIES, Family
+from seqmill.hub.settings import Settings, UnsupportedError, read_settings
+from seqmill.hub.weights import StoredWeights, weight_files
+from seqmill.messages import first_few, log
+from seqmill.models.config import TransformerConfig
+from seqmill.models.foreign import (
+    AUTO_CLASSES,
+    ForeignConfig,
+    Kind,
+    library_config,
+    tied_names,
+    without_code,
+)
+
+_USUAL_LENGTH, _NO_LIMIT = 1024, 10**7
+_MAPPINGS = {"seq2seq": "SEQ_TO_SEQ_CAUSAL_LM", "masked": "MASKED_LM", "causal": "CAUSAL_LM"}
+
+
+class Provenance(BaseModel):
+    """The files that a model came with, from which an export gives it back in the same form."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    config: dict[str, Any]
+    generation: dict[str, Any]
+
+    def marker(self, role: str) -> int | None:
+        """An id that either file names, as `ROLE_token_id`."""
+        values = (own.get(f"{role}_token_id") for own in (self.generation, self.config))
+        return next((value for value in values if isinstance(value, int)), None)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    location: str
+    kind: Kind
+    provenance: Provenance
+    tokenizer: Tokenizer
+    config: TransformerConfig | ForeignConfig
+    has: Callable[[str], bool]  # Whether it has a weight, by our name.
+    tensors: Callable[[Mapping[str, torch.Size]], Iterator[tuple[str, Tensor]]]
+
+
+def open_pretrained(folder: Path, location: str) -> Pretrained:
+    settings, generation = read_json(folder / "config.json"), folder / "generation_config.json"
+    if settings.get("quantization_config"):
+        raise InputError(f"{location} is quantised; use the model that it was made from")
+    provenance = Provenance(
+        config=without_code(settings),
+        generation=read_json(generation) if generation.is_file() else {},
+    )
+    family = FAMILIES.get(settings["model_type"])
+    if family is not None and _claimed_kind(settings) in (None, family.kind):
+        try:
+            return _native(folder, location, family, provenance)
+        except UnsupportedError as reason:
+            log.info(f"{location} runs through transformers, since {reason}")
+        except ValidationError as error:
+            first = error.errors()[0]
+            keys = "".join(f"{family.settings.get(str(key), key)}: " for key in first["loc"][:1])
+            raise InputError(f"{folder / 'config.json'}: {keys}{first['msg']}") from error
+    return _foreign(folder, location, provenance)
+
+
+def _claimed_kind(settings: Settings) -> Kind | None:
+    name = (settings.get("architectures") or [""])[0]
+    if name.endswith(("ForCausalLM", "LMHeadModel")):
+        return "causal"
+    return "masked" if name.endswith("ForMaskedLM") else None
+
+
+def _native(folder: Path, location: str, family: Family, provenance: Provenance) -> Pretrained:
+    config = read_settings(family, provenance.config)
+    weights = StoredWeights(folder, family, location)
+    changes: Settings = {"attention_dropout": 0.0}  # It would take the slow path.
+    if family.kind == "masked":
+        changes["output_bias"] = weights.has("heads.dense.weight")
+        changes["tie_output"] = config.tie_output or not changes["output_bias"]
+    elif weights.has("logits.bias"):
+        changes["output_bias"] = bool(weights.get("logits.bias").any())
+    if not config.tie_output and weights.has("source_embedding.weight"):
+        source = weights.get("source_embedding.weight")
+        if not torch.equal(source, weights.get("embedding.weight")):
+            changes["source_vocab_size"] = len(source)
+    config, tokenizer = config.model_copy(update=changes), _tokenizer(folder, location, provenance)
+    return Pretrained(
+        location, family.kind, provenance, tokenizer, config, weights.has, weights.each
+    )
+
+
+def _foreign(folder: Path, location: str, provenance: Provenance) -> Pretrained:
+    name = provenance.config["model_type"]
+    hf = require("transformers", f"{location}, a {name} model,", "transformers")
+    if name not in hf.CONFIG_MAPPING:
+        raise InputError(
+            f"{location} is a {name} model, which transformers {hf.__version__} does not have; "
+            "code that comes with a model is never run"
+        )
+    kinds: list[Kind] = [x for x in AUTO_CLASSES if _has_head(name, x)]
+    if not kinds:
+        raise InputError(f"{location} is a {name} model, which has no language-modelling head")
+    claimed = _claimed_kind(provenance.config)
+    kind = claimed if claimed in kinds else next(x for x in _MAPPINGS if x in kinds)
+    weight_files(folder, location)
+    tokenizer, level = _tokenizer(folder, location, provenance), hf.logging.get_verbosity()
+    hf.logging.set_verbosity_error()
+    try:
+        model, report = getattr(hf, AUTO_CLASSES[kind]).from_pretrained(
+            folder,
+            config=library_config(provenance.config),
+            dtype=torch.float32,
+            trust_remote_code=False,
+            local_files_only=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except Exception as error:  # It has no class of its own for a bad folder.
+        raise InputError(f"transformers cannot load {location}: {error}") from error
+    finally:
+        hf.logging.set_verbosity(level)
+    for key, found, wanted in sorted(report["mismatched_keys"])[:1]:
+        raise InputError(
+            f"{location} does not fit its config.json: {key} gives the shape {list(found)} where "
+            f"{list(wanted)} is needed"
+        )
+    if missing := sorted(report["missing_keys"]):
+        log.warning(f"{location} lacks {first_few(missing[:2], len(missing))}; these are random")
+
+    text = model.config.get_text_config()
+    positions = getattr(text, "max_position_embeddings", None)
+    usual = library_settings(tokenizer.companions).get("model_max_length", _NO_LIMIT)
+    limit = min(usual, positions if positions and positions > 0 else _NO_LIMIT)
+    config = ForeignConfig(
+        kind=kind,
+        library=provenance.config,
+        vocab_size=text.vocab_size,
+        max_length=limit if limit < _NO_LIMIT else _USUAL_LENGTH,
+        bounded=bool(positions),
+        width=text.hidden_size,
+        tied=tied_names(model),
+    )
+
+    def tensors(shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
+        state = model.state_dict(prefix="inner.")
+        return ((key, state[key]) for key in shapes)
+
+    return Pretrained(location, kind, provenance, tokenizer, config, lambda _: False, tensors)
+
+
+def _has_head(model_type: str, kind: Kind) -> bool:
+    auto = require("transformers.models.auto.modeling_auto", "it", "transformers")
+    return model_type in getattr(auto, f"MODEL_FOR_{_MAPPINGS[kind]}_MAPPING_NAMES")
+
+
+def _tokenizer(folder: Path, location: str, provenance: Provenance) -> Tokenizer:
+    """transformers converts the older kinds of file, if it is installed."""
+    older = ("merges.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model")
+    ours = (JsonTokenizer.filename, "vocab.txt")
+    if provenance.config["model_type"] in ("m2m_100", "marian"):
+        ours += ("vocab.json",)  # type: ignore[assignment]
+    if any((folder / name).is_file() for name in ours) or not any(
+        (folder / x).is_file() for x in older
+    ):
+        return load_tokenizer(folder)
+    hf = require("transformers", f"{location}, which has no tokenizer.json,", "transformers")
+    try:
+        converted = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        content = converted.backend_tokenizer.to_str().encode()
+    except Exception as error:
+        raise InputError(f"the tokenizer of {location} cannot become a tokenizer.json") from error
+    return JsonTokenizer(
+        content, {x: (folder / x).read_bytes() for x in COMPANIONS if (folder / x).is_file()}
+    )

@@ -1,0 +1,86 @@
+"""The choices that a Transformer is composed of."""
+
+from typing import Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from seqmill.nn.attention import Heads
+from seqmill.nn.blocks import Activation, Norm, NormPlace
+from seqmill.nn.positions import SinusoidStyle, Stretch
+
+Positions = Literal["sinusoidal", "learned", "rotary"]
+
+
+class TransformerConfig(BaseModel):
+    """The defaults are M2M100's architecture. Stored models rely on them: never change one."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    vocab_size: PositiveInt
+    max_length: PositiveInt
+    encoder_layers: NonNegativeInt
+    decoder_layers: NonNegativeInt
+    width: PositiveInt
+    heads: PositiveInt
+    ffn: PositiveInt
+    norm: Norm = "layer"
+    norm_place: NormPlace = "pre"
+    positions: Positions = "sinusoidal"
+    activation: Activation = "relu"
+    tie_output: bool = True
+    source_vocab_size: PositiveInt | None = None  # Gives the encoder embeddings of its own.
+    scale_embedding: bool = True  # By the root of the width.
+    embedding_norm: bool = False
+    norm_eps: PositiveFloat = 1e-5
+    segments: NonNegativeInt = 0  # Rows in the encoder's table of segment embeddings.
+    key_heads: PositiveInt | None = None  # In self-attention. Default: `heads`.
+    head_width: PositiveInt | None = None  # Likewise. Default: `width` / `heads`.
+    qkv_bias: bool = True
+    attention_out_bias: bool = True
+    ffn_bias: bool = True
+    output_bias: bool = False
+    sinusoids: SinusoidStyle = "fairseq"
+    rotary_base: PositiveFloat = 1e4
+    rotary_stretch: Stretch | None = None
+    windowed: bool = False  # Whether its attention was trained to reach only `max_length` tokens.
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    activation_dropout: float = 0.0
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        heads = self.self_attention
+        check_heads(
+            heads.queries * heads.width if self.head_width else self.width,
+            self.heads,
+            self.positions,
+        )
+        if heads.queries % heads.keys:
+            raise ValueError(f"{heads.keys} heads of keys cannot serve {heads.queries} of queries")
+        return self
+
+    @property
+    def self_attention(self) -> Heads:
+        width = self.head_width or self.width // self.heads
+        return Heads(self.heads, self.key_heads or self.heads, width)
+
+    @property
+    def bounded(self) -> bool:
+        """Whether further training cannot raise `max_length`."""
+        return self.positions == "learned" or self.windowed
+
+
+def check_heads(width: int, heads: int, positions: Positions) -> None:
+    if width % heads:
+        raise ValueError(f"model.width ({width}) must be a multiple of model.heads ({heads})")
+    if positions == "rotary" and width // heads % 2:
+        raise ValueError(
+            f"rotary positions need model.width / model.heads to be even, not {width // heads}"
+        )

@@ -1,0 +1,75 @@
+"""The optimisers that BERT was pre-trained with: BERTAdam, and LAMB (You et al. 2020)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_WEIGHT_NORM_RANGE = 1e-3, 10.0  # GluonNLP's, where it does not correct the moments.
+
+
+class BertAdam(torch.optim.Optimizer):
+    """Adam with decoupled decay, and without bias correction."""
+
+    def __init__(
+        self, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float
+    ) -> None:
+        super().__init__(groups, {"lr": 0.0})
+        self._betas, self._eps = betas, eps
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                update = self._direction(self._moments(weight))
+                update.add_(weight, alpha=group["weight_decay"])
+                weight.add_(self._scaled(weight, update), alpha=-group["lr"])
+
+    def _moments(self, weight: Tensor) -> dict[str, Tensor]:
+        state, grad, (first, second) = self.state[weight], weight.grad, self._betas
+        assert grad is not None
+        if not state:
+            state["step"] = weight.new_zeros(())
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(grad), torch.zeros_like(grad)
+        state["step"] += 1
+        state["exp_avg"].lerp_(grad, 1 - first)
+        state["exp_avg_sq"].mul_(second).addcmul_(grad, grad, value=1 - second)
+        return state
+
+    def _direction(self, state: dict[str, Tensor]) -> Tensor:
+        return state["exp_avg"] / state["exp_avg_sq"].sqrt().add_(self._eps)
+
+    def _scaled(self, weight: Tensor, update: Tensor) -> Tensor:
+        return update
+
+
+class Lamb(BertAdam):
+    """Each tensor's update is scaled to that tensor's norm.
+
+    `total` adds a value up over the processes that hold a tensor's parts.
+    """
+
+    def __init__(
+        self,
+        groups: list[dict[str, Any]],
+        betas: tuple[float, float],
+        eps: float,
+        corrected: bool,
+        total: Callable[[Tensor], Tensor],
+    ) -> None:
+        super().__init__(groups, betas, eps)
+        self._corrected, self._total = corrected, total
+
+    def _direction(self, state: dict[str, Tensor]) -> Tensor:
+        if not self._corrected:
+            return super()._direction(state)
+        first, second = (1 - beta ** state["step"] for beta in self._betas)
+        return (state["exp_avg"] / first).mul_(
+            (state["exp_avg_sq"] / second).add_(self._eps).rsqrt_()
+        )
+
+    def _scaled(self, weight: Tensor, update: Tensor) -> Tensor:
+        norms = self._total(torch.stack((weight.square().sum(), update.square().sum()))).sqrt()
+        size = norms[0] if self._corrected else norms[0].clamp(*_WEIGHT_NORM_RANGE)
+        return update.mul_(torch.where(norms.amin() > 0, size / norms[1], 1.0))

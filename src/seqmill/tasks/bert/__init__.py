@@ -1,0 +1,1 @@
+"""`task=bert`: predicting masked tokens, and whether one text follows another."""

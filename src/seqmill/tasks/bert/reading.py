@@ -1,0 +1,54 @@
+"""From a recipe's files to segments: documents, or GluonNLP's shards."""
+
+from pathlib import Path
+
+from seqmill.data.corpus import Corpus, expand
+from seqmill.data.documents import Texts
+from seqmill.data.shards import Shards
+from seqmill.data.store import Store
+from seqmill.data.tokenizer import Tokenizer
+from seqmill.data.vocabulary import load_tokenizer
+from seqmill.errors import InputError
+from seqmill.messages import counted, log
+from seqmill.tasks.bert.examples import Markers
+from seqmill.tasks.bert.recipe import BertDataSection
+from seqmill.tasks.bert.segments import DocumentSegments, Segments, ShardSegments
+
+
+def has_shards(data: BertDataSection, split: str) -> bool:
+    kinds = {path.suffix == ".npz" for path in expand(f"data.{split}", data.pattern(split))}
+    if len(kinds) > 1:
+        raise InputError(f"data.{split} names both .npz shards and other files")
+    return kinds.pop()
+
+
+def corpus_of(data: BertDataSection, split: str, tokenizer: Tokenizer, markers: Markers) -> Corpus:
+    documents = data.corpus(split, sentences=True)
+    if not has_shards(data, split):
+        return documents
+    ids = list(range(tokenizer.size))
+    if data.vocabulary is not None:
+        theirs = load_tokenizer(Path(data.vocabulary).expanduser())
+        ids = []
+        for piece in theirs.pieces(range(theirs.size)):
+            if (index := tokenizer.id_of(piece)) is None:
+                raise InputError(f"data.vocabulary has {piece}, and the model's vocabulary has not")
+            ids.append(index)
+    columns, ends = {"tokens": "", "notes": ""}, (markers.cls, markers.sep)
+    return Shards(documents.key, documents.parts, columns, "", tuple(ids), ends)
+
+
+def segments_of(
+    store: Store, markers: Markers, max_length: int, pairs: bool, short_share: float, seed: int
+) -> Segments:
+    shards = isinstance(store.corpus, Shards)
+    room = max_length - 2 - markers.between * (pairs or shards)
+    if room < 2:
+        raise InputError(f"data.max_length={max_length} leaves no room between the markers")
+    if not shards:
+        return DocumentSegments(Texts(store), room, pairs, short_share, seed)
+    segments = ShardSegments(store, room)
+    if segments.cut:
+        cut = counted(segments.cut, "example")
+        log.warning(f"{store.corpus.key}: {cut} over data.max_length={max_length}, cut to fit")
+    return segments

@@ -1,0 +1,1 @@
+"""`task=causal_lm`: predicting each next token of a document."""

@@ -1,0 +1,42 @@
+"""The recipe keys of `task=causal_lm`."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from seqmill.recipe.schema import Name, Recipe, ValidSection, setting
+from seqmill.tasks.documents import DocumentDataSection
+from seqmill.tasks.shape import Preset, PresetName, TransformerSection
+from seqmill.tasks.transformer import TransformerRecipe
+
+
+class CausalModelSection(TransformerSection):
+    presets: ClassVar[Mapping[PresetName, Preset]] = {
+        "tiny": Preset(2, 128, 4, 384, 0),
+        "small": Preset(4, 256, 4, 704, 5e5),
+        "medium": Preset(8, 512, 8, 1408, 3e7),
+        "base": Preset(12, 768, 12, 2048, 3e8),
+        "big": Preset(24, 1024, 16, 2816, 3e9),
+    }
+    standard: ClassVar[Mapping[str, Any]] = {
+        "norm": "rms",
+        "positions": "rotary",
+        "activation": "swiglu",
+    }
+
+
+class CausalValidSection(ValidSection):
+    metric: Name = setting(
+        "loss", "Chooses the best model: `loss`, `perplexity` or `bits_per_byte`."
+    )
+
+
+class CausalLmRecipe(TransformerRecipe):
+    data: DocumentDataSection = DocumentDataSection()
+    model: CausalModelSection = CausalModelSection()
+    valid: CausalValidSection = CausalValidSection()
+
+    evaluation_keys: ClassVar[tuple[str, ...]] = (
+        *Recipe.evaluation_keys,
+        "data.document",
+        "data.max_length",
+    )

@@ -1,0 +1,116 @@
+"""`task=causal_lm`: a decoder that predicts each next token of a document."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import NonNegativeInt
+from torch import Tensor
+
+from seqmill.data.documents import Texts
+from seqmill.data.store import hold, open_store
+from seqmill.data.tokenizer import Tokenizer
+from seqmill.decode.output import Hypothesis, Prompt, Scored
+from seqmill.decode.search import PAIR_OPTIONS, Search
+from seqmill.hardware import Hardware
+from seqmill.hub.pretrained import Pretrained
+from seqmill.messages import log
+from seqmill.models.transformer import Transformer
+from seqmill.tasks.base import Part, Setup
+from seqmill.tasks.causal_lm.generation import Continuer
+from seqmill.tasks.causal_lm.recipe import CausalLmRecipe
+from seqmill.tasks.causal_lm.windows import ValidWindows, WindowInputs, Windows
+from seqmill.tasks.documents import describe_texts
+from seqmill.tasks.parts import Side, transformer_parts
+from seqmill.tasks.shape import TransformerSection
+from seqmill.tasks.transformer import Network, TransformerSettings, TransformerTask, perplexity
+
+
+class Stored(TransformerSettings):
+    start: NonNegativeInt  # What a document's first token is predicted from.
+    starts_prompts: bool = True  # Whether a prompt is given it too. GPT-2's are not.
+
+
+class CausalLm(TransformerTask):
+    recipe_type, settings_type, kind, default_length = CausalLmRecipe, Stored, "causal", 256
+    metrics: ClassVar[Mapping[str, bool]] = dict.fromkeys(
+        ("loss", "perplexity", "bits_per_byte"), False
+    )
+    scores_lines = True
+    stored: Stored
+
+    @classmethod
+    def setup(cls, recipe: CausalLmRecipe, cache: Path, origin: Self | None) -> Setup:
+        splits = ["train", *["valid"] * recipe.data.valid.given]
+        corpora = [recipe.data.corpus(split, sentences=False) for split in splits]
+        max_length = cls._max_length(recipe, origin)
+        tokenizer = cls._tokenizer(recipe, corpora, cache, origin)
+        texts = Texts(open_store(corpora[0], tokenizer, cache))
+        recipe, settings = cls._settle(recipe, origin, tokenizer, len(texts.tokens))
+        task = cls((origin.settings if origin else {"start": tokenizer.eos}) | settings, tokenizer)
+        train = Windows(texts, task.stored.start, tokenizer.eos, max_length)
+        valid = task.validation(recipe) if corpora[1:] else None
+        log.info(describe_texts(texts, len(train), max_length, tokenizer))
+        return Setup(task, recipe, train, valid)
+
+    @classmethod
+    def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
+        """Llama's, or with layer norm GPT-2's."""
+        biases = dict.fromkeys(
+            ("qkv_bias", "attention_out_bias", "ffn_bias"), model.norm == "layer"
+        )
+        scaled = model.positions == "sinusoidal"
+        return {
+            "encoder_layers": 0,
+            "decoder_layers": model.layers,
+            "scale_embedding": scaled,
+            **biases,
+        }
+
+    @classmethod
+    def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
+        lead, tokenizer = pretrained.tokenizer.markers()[0], pretrained.tokenizer
+        start = next(
+            x
+            for x in (lead, pretrained.provenance.marker("bos"), tokenizer.eos)
+            if x in tokenizer.control
+        )
+        return {"start": start, "starts_prompts": lead is not None}
+
+    def validation(self, recipe: CausalLmRecipe) -> ValidWindows:
+        texts = Texts(hold(recipe.data.corpus("valid", sentences=False), self.tokenizer))
+        max_length, limit = self._max_length(recipe, self), recipe.valid.max_examples
+        return ValidWindows(texts, self.stored.start, self.tokenizer.eos, max_length, limit)
+
+    def losses(self, model: Network, inputs: WindowInputs) -> dict[str, Tensor]:
+        return self._head(model, model.decode(inputs.previous, inputs.layout), inputs)
+
+    def _parts(self, model: Transformer) -> list[Part]:
+        sides: list[Side] = [lambda inputs: (inputs.previous, inputs.layout)]
+        return transformer_parts(model, sides, partial(self._head, model), model.output_modules)
+
+    def _head(self, model: Network, states: Tensor, inputs: WindowInputs) -> dict[str, Tensor]:
+        loss, nll, _ = model.cross_entropy(states, inputs.target, 0.0)
+        return {"loss": loss, "bits_per_byte": nll / math.log(2)}
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        return {"loss": means["loss"], "perplexity": perplexity(means["loss"])} | means
+
+    def generate(
+        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+    ) -> list[list[Hypothesis]]:
+        return self.generator(models, search, hardware).generate(prompts)
+
+    def score(
+        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+    ) -> list[Scored]:
+        return self.generator(models, search, hardware).score(prompts)
+
+    def generator(self, models: Sequence[Network], search: Search, hardware: Hardware) -> Continuer:
+        search.refuse("causal_lm", "blank", *PAIR_OPTIONS)
+        stored = self.stored
+        return Continuer(
+            models, self.tokenizer, hardware, search, stored.start, stored.starts_prompts
+        )

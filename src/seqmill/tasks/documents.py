@@ -1,0 +1,42 @@
+"""The `data.*` keys of the tasks that learn from documents."""
+
+from pathlib import Path
+from typing import Literal
+
+from seqmill.data.corpus import expand
+from seqmill.data.documents import Documents, Texts
+from seqmill.data.tokenizer import Tokenizer
+from seqmill.errors import InputError
+from seqmill.messages import counted
+from seqmill.recipe.schema import DataSection, Name, Section, setting
+from seqmill.tasks.transformer import describe_vocabulary
+
+
+class TextColumnSection(Section):
+    text: Name = setting("text", "In a table, the field or column of the documents.", free=True)
+
+
+class DocumentDataSection(DataSection):
+    columns: TextColumnSection = TextColumnSection()
+    document: Literal["block", "line"] = setting(
+        "block", "In running text, a document is the lines between blank ones, or each line."
+    )
+
+    def pattern(self, split: str) -> str:
+        files = getattr(self, split)
+        if files.source is not None or files.target is not None:
+            raise InputError(f"this task has no pairs; name its documents as data.{split}=FILE")
+        return files.path
+
+    def corpus(self, split: str, sentences: bool) -> Documents:
+        key, columns = f"data.{split}", self.columns.model_dump()
+        parts: list[tuple[Path, ...]] = [(path,) for path in expand(key, self.pattern(split))]
+        return Documents(key, parts, columns, self.encoding, self.document == "line", sentences)
+
+
+def describe_texts(texts: Texts, sequences: int, max_length: int, tokenizer: Tokenizer) -> str:
+    return (
+        f"Data: {counted(len(texts.documents) - 1, 'document')}, as "
+        f"{counted(sequences, 'sequence')} of up to {max_length:,}; "
+        f"{counted(len(texts.tokens), 'token')}{describe_vocabulary(texts.store, tokenizer)}"
+    )

@@ -1,0 +1,72 @@
+import gzip
+import json
+
+import pytest
+from support import counting_documents, write_documents, write_lines
+
+from seqmill import InputError
+from seqmill.data import documents
+from seqmill.data.documents import Texts
+from seqmill.data.store import hold, open_store
+from seqmill.data.tokenizer import learn_tokenizer
+from seqmill.tasks.documents import DocumentDataSection
+
+DOCUMENTS = [*counting_documents(5, 1), ["  {indented} [MASK]\tand </s>", "x\u2028y"]]
+TOKENIZER = learn_tokenizer([line for lines in DOCUMENTS for line in lines], 300)
+
+
+def texts_of(path, sentences=False, **settings):
+    section = DocumentDataSection(train={"path": str(path)}, **settings)
+    return Texts(hold(section.corpus("train", sentences), TOKENIZER))
+
+
+def decoded(texts):
+    bounds = texts.documents.tolist()
+    return [TOKENIZER.decode(texts.tokens[a:b]) for a, b in zip(bounds, bounds[1:], strict=False)]  # noqa: RUF007
+
+
+@pytest.mark.parametrize("sentences", [False, True])
+def test_every_way_of_saving_them_gives_the_same_tokens(tmp_path, sentences):
+    expected = texts_of(write_documents(tmp_path / "clean.txt", DOCUMENTS), sentences)
+    whole = ["\n".join(lines) for lines in DOCUMENTS]
+    records = "\n".join(json.dumps({"id": 1, "text": text}) for text in ["", *whole])
+    forms = {
+        "gaps": ("\n \n" + "\n\n\t\n\n".join(whole)).encode(),
+        "windows.txt": "\n\n".join(whole).replace("\n", "\r\n").encode("utf-16"),
+        "a.jsonl.gz": gzip.compress(records.encode()),
+        "unnamed": records.replace("\\n", "\\r\\n").encode(),
+    }
+    for name, content in forms.items():
+        (tmp_path / name).write_bytes(content)
+        assert texts_of(tmp_path / name, sentences).store.digest == expected.store.digest, name
+    for number, lines in enumerate(DOCUMENTS):
+        write_lines(tmp_path / f"part-{number}", lines)
+    assert texts_of(tmp_path / "part-*", sentences).store.digest == expected.store.digest
+    stored = Texts(open_store(expected.store.corpus, TOKENIZER, tmp_path))
+    assert decoded(stored) == decoded(expected) == (decoded(stored) if sentences else whole)
+
+
+def test_each_line_can_be_a_document(tmp_path):
+    path = write_documents(tmp_path / "a.txt", DOCUMENTS)
+    assert decoded(texts_of(path, document="line")) == [x for lines in DOCUMENTS for x in lines]
+
+
+def test_a_long_document_is_tokenised_in_parts_and_stays_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "_ROW_CHARACTERS", 30)
+    texts = texts_of(write_documents(tmp_path / "a.txt", DOCUMENTS))
+    rows = [row.cells[0] or "|" for row in texts.store.corpus]
+    assert len(rows) > 2 * len(DOCUMENTS) == 2 * (len(texts.documents) - 1)
+    assert "".join(rows) == "".join("\n".join(lines) + "|" for lines in DOCUMENTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "\n \n", "holds no examples"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', r"a\.jsonl:2: .* data\.columns\.text names"),
+    ],
+)
+def test_what_holds_no_documents_is_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        texts_of(tmp_path / name)

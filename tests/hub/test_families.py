@@ -1,0 +1,268 @@
+"""Every family, and the adapter, against transformers itself."""
+
+import json
+import math
+import warnings
+
+import pytest
+import torch
+import transformers as hf
+from stock import FOREIGN, NATIVE, write_stock
+from support import ONE_UPDATE, TOY_RECIPES, assert_close_runs, assert_same_run, hub_folder, pack
+
+import seqmill
+from seqmill.models.foreign import Foreign
+from seqmill.tasks.folder import ModelFolder
+from seqmill.tasks.registry import FOR_HUB_MODELS
+from seqmill.training.job import prepare
+from seqmill.training.request import read_request
+
+pytestmark = pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
+SOURCES = ["one two three four five six seven eight nine.", "two", "nine one one."]
+TARGETS = ["eins zwei.", "zwei drei vier sechs sieben acht", "neun"]
+LANGUAGES = {"m2m100": ("en", "de"), "nllb": ("eng_Latn", "deu_Latn")}
+
+
+def tags(name, prefix=""):
+    return dict(
+        zip((f"{prefix}source_tag", f"{prefix}target_tag"), LANGUAGES.get(name, ()), strict=False)
+    )
+
+
+def logits(model, states):
+    if isinstance(model, Foreign):
+        return states
+    return torch.nn.functional.linear(states, model.output_weight, model.logits.bias)
+
+
+@torch.no_grad()
+def largest_error(location, stock, tokenizer, sources=SOURCES, targets=TARGETS):
+    """Ours take all the texts packed, and theirs one at a time."""
+    folder = ModelFolder.open(location)
+    model, kind, errors = folder.load(), folder.task.kind, []
+    pairs = (sources, targets) if kind == "masked" else (sources,)
+    encoded = tokenizer(*pairs)
+    tokens, layout = pack(encoded["input_ids"])
+    each = [
+        {name: torch.tensor([x[n]]) for name, x in encoded.items()} for n in range(len(sources))
+    ]
+    if kind == "masked":
+        if "token_type_ids" in encoded and folder.task.stored.hub.config["model_type"] == "bert":
+            layout = layout._replace(segments=pack(encoded["token_type_ids"])[0])
+        else:
+            each = [{"input_ids": inputs["input_ids"]} for inputs in each]
+        states = model.read(tokens, layout, torch.arange(len(tokens)))
+        ours = logits(model, model.guess(states))
+        if folder.task.stored.next_sentence:
+            theirs = torch.cat([stock(**inputs).seq_relationship_logits for inputs in each])
+            errors.append(model.next_sentence(states[layout.bounds[:-1]]) - theirs)
+    elif kind == "causal":
+        ours = logits(model, model.decode(tokens, layout))
+    else:
+        previous = [
+            [stock.config.decoder_start_token_id, *ids] for ids in tokenizer(targets)["input_ids"]
+        ]
+        each = [
+            x | {"decoder_input_ids": torch.tensor([ids])}
+            for x, ids in zip(each, previous, strict=True)
+        ]
+        ours = logits(model, model.decode(*pack(previous), model.encode(tokens, layout)))
+    errors.append(ours - torch.cat([stock(**inputs)[0][0] for inputs in each]))
+    return max(float(error.abs().max()) for error in errors)
+
+
+def recipe_for(name, folder, tmp_path):
+    task = FOR_HUB_MODELS[ModelFolder.open(folder).task.kind]
+    recipe = {
+        key: x for key, x in TOY_RECIPES[task](tmp_path).items() if not key.startswith("model.")
+    }
+    return (
+        recipe
+        | {"model.init": str(folder), "train.steps": 3, "optim.lr": 1e-3}
+        | tags(name, "data.")
+    )
+
+
+@pytest.mark.parametrize("name", NATIVE | FOREIGN)
+def test_logits_and_ids_are_transformers_before_and_after_a_run_and_its_export(name, tmp_path, cli):
+    stock, tokenizer = write_stock(name, folder := tmp_path / "stock")
+    opened = ModelFolder.open(folder)
+    assert isinstance(opened.load(), Foreign) == (name in FOREIGN)
+    assert largest_error(folder, stock, tokenizer) < 1e-4
+    ours = opened.task.tokenizer
+    assert ours.source.encode(SOURCES) == tokenizer(SOURCES, add_special_tokens=False)["input_ids"]
+
+    run = seqmill.train(recipe_for(name, folder, tmp_path))
+    result = cli("export", run.path, "--to", "transformers", "--out", out := tmp_path / "out")
+    assert result.status == 0, result.err
+    tuned, report = type(stock).from_pretrained(out, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    assert (
+        largest_error(run.path, tuned, tokenizer) < 1e-4 < largest_error(run.path, stock, tokenizer)
+    )
+    there, back = (ModelFolder.open(x).load().state_dict() for x in (run.path, out))
+    torch.testing.assert_close(there, back, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["bart", "marian", "m2m100", "nllb", "t5", "uneven-bart"])
+def test_a_pair_is_framed_and_scored_as_transformers_trains_on_it(name, tmp_path):
+    stock, tokenizer = write_stock(name, folder := tmp_path / "stock")
+    if name in LANGUAGES:
+        tokenizer.src_lang, tokenizer.tgt_lang = LANGUAGES[name]
+    model = seqmill.load(folder)
+    for source, target in zip(SOURCES, TARGETS, strict=True):
+        inputs = tokenizer([source], text_target=[target], return_tensors="pt")
+        found = stock(**inputs)
+        (tmp_path / "pair.jsonl").write_text(json.dumps({"source": source, "target": target}))
+        metrics = model.evaluate({"data.valid": tmp_path / "pair.jsonl"} | tags(name, "data."))
+        assert metrics["nll"] == pytest.approx(found.loss.item(), abs=1e-4)
+        each = found.logits[0].log_softmax(1).gather(1, inputs["labels"].T).flatten().tolist()
+        (scored,) = model.score([source], [target], **tags(name))
+        assert scored.log_probs == pytest.approx(each[-len(scored.tokens) - 1 :], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama-3", "gpt2", "neox", "t5", "nllb"])
+@pytest.mark.parametrize("options", [{"beam": 3, "nbest": 3}, {"sample": True, "nbest": 2}])
+def test_a_batched_search_has_the_scores_of_a_whole_pass(name, options, tmp_path):
+    write_stock(name, folder := tmp_path / "stock")
+    model, search = seqmill.load(folder), seqmill.model.Search(**tags(name))
+    generator = model._task.generator(model._modules, search, model._hardware)
+    found = model.search(SOURCES, max_length_ratio=1, max_length=2, **options, **tags(name))
+    for source, own in zip(generator.tokenizer.encode(SOURCES), found, strict=True):
+        with torch.no_grad():
+            targets = [[*map(generator.tokenizer.id_of, item.tokens)] for item in own]
+            forced = generator.force([source] * len(own), targets)
+        for item, figures in zip(own, forced, strict=True):
+            assert item.log_probs == pytest.approx(
+                figures[: len(item.log_probs), 0].tolist(), abs=1e-4
+            )
+
+
+@pytest.mark.parametrize("name", ["t5", "neox", "electra"])
+def test_an_adapted_model_resumes_exactly_and_without_dropout_ignores_the_layout(name, tmp_path):
+    write_stock(name, folder := tmp_path / "stock")
+    recipe = recipe_for(name, folder, tmp_path)
+    whole = seqmill.train(recipe, {"out": tmp_path / "whole"})
+    while not seqmill.train(recipe, ONE_UPDATE | {"train.recompute": True}).finished:
+        pass
+    assert_same_run(recipe["out"], whole.path)
+    runs = [
+        seqmill.train(
+            recipe, {"out": tmp_path / str(n), "model.dropout": 0, "train.micro_tokens": n}
+        )
+        for n in (10, 1000)
+    ]
+    assert_close_runs(runs[0].path, runs[1].path, 1e-3)
+    for changes, message in [
+        ({"parallel.processes": 2, "parallel.strategy": "sharded"}, "use data or local_sgd"),
+        ({"model.layers": 3}, "model.layers cannot be set"),
+    ]:
+        with pytest.raises(seqmill.InputError, match=message):
+            prepare(read_request(recipe | changes), tmp_path / "cache", None)
+
+
+@pytest.mark.parametrize("name", ["bert", "xlm-roberta", "llama", "bart", "marian", "t5"])
+def test_added_tokens_are_single_tokens_here_and_in_the_export(name, tmp_path, cli):
+    write_stock(name, folder := tmp_path / "stock")
+    new = ["covid", "zero one", "mrna", "two"]
+    recipe = recipe_for(name, folder, tmp_path) | {"tokenizer.add_tokens": new, "optim.lr": 1e-9}
+    seqmill.train(recipe, ONE_UPDATE)
+    before, after = ModelFolder.open(folder), ModelFolder.open(seqmill.train(recipe).path)
+    ours, text = after.task.tokenizer.source, "two covid zero one mrna"
+    ids = ours.encode([text])[0]
+    assert (
+        sum(n >= before.task.tokenizer.size for n in ids) >= 3
+        and ours.decode(ids).split() == text.split()
+    )
+    old, grown = (next(iter(x.load().state_dict().values())) for x in (before, after))
+    if name != "t5":
+        torch.testing.assert_close(
+            grown, torch.cat((old, old.mean(0).expand(len(grown) - len(old), -1)))
+        )
+    result = cli("export", after.path, "--to", "transformers", "--out", tmp_path / "out")
+    assert result.status == 0, result.err
+    theirs = hf.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert theirs(text, add_special_tokens=False)["input_ids"] == ids
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "tag"),
+    [
+        ("nllb", "source", "frr_Latn"),
+        ("nllb", "target", "frr_Latn"),
+        ("m2m100", "target", "__frr__"),
+        ("marian", "source", ">>frr<<"),
+        ("bart", "source", "<frr>"),
+    ],
+)
+def test_a_new_language_tag_is_trained_used_and_exported(name, side, tag, tmp_path, cli):
+    write_stock(name, folder := tmp_path / "stock")
+    recipe = recipe_for(name, folder, tmp_path) | {f"data.{side}_tag": tag}
+    with pytest.raises(seqmill.InputError, match=f"no tag {tag} .*tokenizer.add_tags"):
+        seqmill.train(recipe)
+    run = seqmill.train(recipe, {"tokenizer.add_tags": tag})
+    model = seqmill.load(run.path)
+    index = model._task.tokenizer.id_of(tag)
+    assert index not in model._task.tokenizer.source.encode([f"{tag} one"])[0]
+    result = cli("export", run.path, "--to", "transformers", "--out", out := tmp_path / "out")
+    assert result.status == 0, result.err
+    code = (out / "README.md").read_text().split("```")[1].split("\n", 2)[2]
+    names = {"folder": str(out), "text": SOURCES[2]}
+    with warnings.catch_warnings(action="ignore"):
+        exec(code, names)
+    assert (names["ids"][0, 1] == index) == (side == "target")
+
+
+def test_a_multilingual_model_must_be_told_its_languages(tmp_path):
+    write_stock("nllb", folder := tmp_path / "stock")
+    model = seqmill.load(folder)
+    with pytest.raises(
+        seqmill.InputError, match=r"needs a language, by data.target_tag or --target-tag"
+    ):
+        model.generate(SOURCES, source_tag="eng_Latn")
+    with pytest.raises(seqmill.InputError, match="did you mean deu_Latn"):
+        model.generate(SOURCES, source_tag="eng_Latn", target_tag="de_Latn")
+
+
+def test_a_prefix_is_the_same_as_typing_it(tmp_path):
+    write_stock("bart", folder := tmp_path / "stock")
+    recipe = recipe_for("bart", folder, tmp_path)
+    run = seqmill.train(recipe, {"data.source_prefix": "zero: ", "valid.metric": "rougeL"})
+    for split in ("train", "valid"):
+        path = tmp_path / f"{split}.source"
+        path.write_text("".join(f"zero: {line}" for line in path.open()))
+    typed = seqmill.train(recipe, {"out": tmp_path / "typed", "valid.metric": "rougeL"})
+    assert_same_run(run.path, typed.path)
+    assert math.isfinite(run.metrics["rougeL"])
+    ours, theirs = seqmill.load(run.path), seqmill.load(typed.path)
+    assert ours.search(SOURCES) == theirs.search([f"zero: {line}" for line in SOURCES])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "line", "output"),
+    [
+        (
+            "google-bert/bert-base-uncased",
+            "BertForPreTraining",
+            "The capital of France is [MASK].",
+            "The capital of France is paris.",
+        ),
+        (
+            "FacebookAI/roberta-base",
+            "RobertaForMaskedLM",
+            "The capital of France is <mask>.",
+            "The capital of France is Paris.",
+        ),
+        ("distilbert/distilgpt2", "GPT2LMHeadModel", "The President of the United", " States"),
+    ],
+)
+def test_real_models(name, kind, line, output):
+    folder = hub_folder(name)
+    stock, tokenizer = (
+        getattr(hf, kind).from_pretrained(folder),
+        hf.AutoTokenizer.from_pretrained(folder),
+    )
+    texts = ["The quick brown fox, naïve as ever, jumps over 12 lazy dogs.", "Hello!"]
+    assert largest_error(name, stock, tokenizer, texts, texts[::-1]) < 1e-4
+    options = {"max_length": 1} if kind == "GPT2LMHeadModel" else {}
+    assert seqmill.load(name).generate([line], **options) == [output]

@@ -1,0 +1,93 @@
+"""What holds for every built-in task. A new one joins by way of `support.TOY_RECIPES`."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from groups import launch_quickly, layout, train_together
+from support import (
+    ONE_UPDATE,
+    TOY_RECIPES,
+    assert_close_runs,
+    assert_same_run,
+    first_gradient,
+    job_for,
+    weights,
+    words,
+)
+
+import seqmill
+from seqmill.tasks.registry import BUILT_IN
+from seqmill.training import verify
+
+
+@pytest.fixture(params=BUILT_IN)
+def recipe(request, tmp_path):
+    return TOY_RECIPES[request.param](tmp_path)
+
+
+def test_it_passes_verify(recipe, cli, monkeypatch):
+    monkeypatch.setattr(verify, "launch", launch_quickly)
+    result = cli("verify", *words(recipe), "--updates", 2)
+    passed = [line.partition("  ")[0] for line in result.out.splitlines() if line.endswith("ok")]
+    assert result.status == 0 and "not tried" not in result.out, result
+    assert {f"2 processes, {name}" for name in ("data", "sharded", "pipeline")} < set(passed)
+
+
+def test_stopping_after_any_update_changes_no_bit(recipe, unbroken):
+    recipe["valid.every"] = 2
+    while not seqmill.train(recipe, ONE_UPDATE).finished:
+        pass
+    assert_same_run(recipe["out"], unbroken())
+
+
+def test_validation_is_the_same_on_any_layout_and_afterwards(recipe):
+    metrics = train_together(recipe | layout(3) | {"train.micro_tokens": 20})["metrics"]
+    again = seqmill.load(recipe["out"]).evaluate({"train.micro_tokens": 500})
+    assert metrics == pytest.approx(again, rel=1e-5)
+
+
+def test_recomputing_keeps_less_and_gives_the_same_gradient(recipe):
+    def kept(settings):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: sizes.append(x.numel()) or x, lambda x: x
+        ):
+            return first_gradient(recipe | settings | {"model.layers": 3})[1], sum(sizes)
+
+    (plain, usual), (recomputed, less) = kept({}), kept({"train.recompute": True})
+    assert torch.equal(plain, recomputed) and less < usual / 2
+
+
+@pytest.mark.parametrize("strategy", ["sharded", "pipeline"])
+def test_a_divided_model_can_be_frozen_recomputed_and_stepped_by_lamb(recipe, unbroken, strategy):
+    frozen = ("embedding", "*coder.positions", "*.segments", "*.embedding_norm", "*.0.attention")
+    start = job_for(recipe | {"optim.name": "lamb"}).model.state_dict()
+    patterns = [
+        x for x in frozen if any(f".{x.rpartition('.')[2]}." in f".{name}" for name in start)
+    ]
+    recipe |= {"model.freeze": patterns, "optim.name": "lamb", "optim.eps": 1e-4}
+    divided = layout(2, strategy) | {"train.recompute": True}
+    if strategy == "pipeline":  # Its first stage has nothing to train.
+        divided["parallel.split"] = [1, len((job := job_for(recipe)).task.parts(job.model)) - 1]
+    train_together(recipe | divided)
+    assert_close_runs(recipe["out"], unbroken(), 1e-4)
+    end = weights(Path(recipe["out"], "model"))
+    same = {name for name in start if torch.equal(start[name], end[name])}
+    assert same == {x for x in start if any(f".{p.rpartition('.')[2]}." in f".{x}" for p in frozen)}
+
+
+def test_a_pattern_that_matches_nothing_is_refused_with_the_names(recipe):
+    with pytest.raises(seqmill.InputError, match=r"layer\.0 matches no .* embedding, .*blocks\.N"):
+        seqmill.train(recipe, {"model.freeze": "embedding,layer.0"})
+    with pytest.raises(seqmill.InputError, match="nothing to train"):
+        seqmill.train(recipe, {"model.freeze": "*"})
+
+
+def test_it_starts_from_its_own_kind_of_model_alone(recipe, trained, tmp_path):
+    first = seqmill.train(recipe)
+    again = {"model.init": first.path, "out": tmp_path / "again", "optim.lr": 1e-9}
+    assert seqmill.train(recipe, again).metrics == pytest.approx(first.metrics, rel=1e-4)
+    if recipe["task"] != "seq2seq":
+        with pytest.raises(seqmill.InputError, match="is a model of task=seq2seq"):
+            seqmill.train(recipe, {"model.init": trained["out"], "out": tmp_path / "other"})
