@@ -77,7 +77,7 @@ def edit(change):
         (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "holds neither"),
         (lambda folder: (folder / "model.safetensors").write_text("cut"), "cannot read"),
-        (edit(lambda config: config.pop("task")), "does not describe a seqmill model"),
+        (edit(lambda config: config.pop("task")), "describes no model of"),
         (edit(lambda config: config.update(format=2)), "has format 2"),
         (edit(lambda config: config["settings"].pop("smoothing")), "config.json: smoothing"),
         (edit(lambda config: config["settings"]["transformer"].update(ffn=8)), "does not fit"),
