@@ -140,7 +140,7 @@ def test_defaults_are_chosen_from_real_corpora_and_recorded(real_data, tmp_path,
     assert (stored["train"]["batch_tokens"], stored["optim"]["lr"]) == (2048, 0.006)
 
     summaries = job_for(recipe | {"data.train": real_data / "scitldr/train.jsonl"})
-    assert (len(summaries.train), summaries.recipe.model.preset) == (1992, "tiny")
+    assert (len(summaries.course.examples), summaries.recipe.model.preset) == (1992, "tiny")
 
 
 def test_tensorboard_holds_the_logged_figures(recipe):
