@@ -5,7 +5,7 @@ from typing import Any
 
 from seqmill.errors import InputError
 
-_PACKAGES = {"rouge": "rouge-score"}
+_PACKAGES = {"rouge": "rouge-score", "rerank": "bm25s ir-measures"}
 
 
 def require(module: str, feature: str, extra: str) -> Any:

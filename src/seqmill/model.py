@@ -8,7 +8,7 @@ from typing import Any, get_args
 import numpy as np
 import torch
 
-from seqmill.decode.output import Hypothesis, Prompt, Scored, best_text
+from seqmill.decode.output import Hypothesis, Prompt, Ranked, Scored, best_text
 from seqmill.decode.pooling import Embedded, How, Pooling
 from seqmill.decode.search import Search
 from seqmill.errors import InputError
@@ -21,6 +21,7 @@ from seqmill.recipe.parse import known_settings, parse
 from seqmill.recipe.schema import Precision
 from seqmill.tasks.folder import ModelFolder
 from seqmill.tasks.registry import task_named_by_user
+from seqmill.tasks.rerank.task import Rerank
 from seqmill.training.run_folder import RECIPE
 from seqmill.training.validation import validate
 
@@ -84,6 +85,15 @@ class Model:
         vectors = [item.vectors for item in found]
         return vectors if pooling == "none" else np.array(vectors, np.float32)
 
+    def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
+        """Each document's `index` and `score`, best first."""
+        if isinstance(documents, str) or not isinstance(query, str):
+            raise InputError("rerank takes one query, and a list of documents")
+        scores = self._reranker().score_texts(
+            self._modules[0], query, list(documents), self._hardware
+        )
+        return sorted(map(Ranked, range(len(scores)), scores), key=lambda item: -item.score)
+
     def evaluate(self, settings: Mapping[str, Any] | None = None) -> dict[str, float]:
         """The task's validation metrics, on the `data.valid` of `settings`.
 
@@ -105,7 +115,7 @@ class Model:
             dropped = ("data.valid.", "valid.max_examples")
             stored = {key: value for key, value in stored.items() if not key.startswith(dropped)}
         recipe = parse(schema, sources.merged(stored, given))
-        if not recipe.data.valid.given:
+        if not recipe.data.validates:
             raise InputError(
                 "data.valid is missing; name a file, or set data.valid.source and data.valid.target"
             )
@@ -113,6 +123,13 @@ class Model:
         micro_tokens = recipe.train.micro_tokens or _EVALUATION_TOKENS
         alone = Data(Kit(self._task, self._modules[0], self._hardware, Group(), recipe.parallel))
         return validate(alone, examples, recipe, micro_tokens)
+
+    def _reranker(self) -> Rerank:
+        if not isinstance(self._task, Rerank) or len(self._modules) > 1:
+            raise InputError(
+                "rerank takes one model with a scoring head; task=rerank trains one on any encoder"
+            )
+        return self._task
 
     def _embed(self, prompts: Sequence[Prompt], pooling: Pooling) -> list[Embedded]:
         if len(self._modules) > 1:

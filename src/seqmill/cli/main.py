@@ -91,6 +91,7 @@ for command in (
     using.generate,
     using.score,
     using.embed,
+    using.rerank,
     using.evaluate,
     converting.average,
     converting.export,

@@ -40,10 +40,7 @@ class Prompts:
         encoding: str,
         shard: str | None,
     ) -> None:
-        try:
-            check_encoding(encoding)
-        except ValueError as error:
-            raise InputError(f"{_OPTION}={encoding}: {error}") from None
+        known_encoding(encoding)
         self.files = [path for path in (source, reference, prefix) if path is not None]
         self._shard, self._shards = _parse_shard(shard)
         self.binarised = Binarised.at("--input", source, "test") if source else None
@@ -81,6 +78,13 @@ class Prompts:
             f"{self._source.name} has {counted(count, 'line')} but {other.name} has "
             f"{counted(other_count, 'line')}; they must pair line for line"
         )
+
+
+def known_encoding(encoding: str) -> str:
+    try:
+        return check_encoding(encoding)
+    except ValueError as error:
+        raise InputError(f"{_OPTION}={encoding}: {error}") from None
 
 
 def _lines(path: Path | None, encoding: str) -> _Column:

@@ -183,6 +183,46 @@ def embed(
     )
 
 
+def rerank(
+    model: OneModel,
+    queries: Annotated[str, Option(metavar="FILE", help="Ids and texts.")],
+    docs: Annotated[str, Option(metavar="FILE", help="The same, or a glob.")],
+    run: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Candidates, or a list of queries. [default: BM25's]"),
+    ] = None,
+    qrels: Annotated[str | None, Option(metavar="FILE", help="Measure against these.")] = None,
+    output: Output = None,
+    depth: Annotated[
+        int | None,
+        Option(min=1, help="Candidates a query. [default: all of a run's; 100 of BM25's]"),
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        Option(help="May be repeated. [default: ndcg@20, map, mrr, p@10, recall@20]"),
+    ] = None,
+    encoding: Encoding = "utf-8",
+    device: Device = "auto",
+    precision: Precision = "fp32",
+    task: OutsideTask = None,
+) -> None:
+    """Put each query's candidate documents in order, as a TREC run."""
+    from seqmill.cli import reranking
+    from seqmill.cli.streams import known_encoding
+    from seqmill.data.corpus import expand
+    from seqmill.data.retrieval.pools import Library
+    from seqmill.tasks.rerank.measures import USUAL, check_measures
+
+    if metric and not qrels:
+        raise InputError("--metric needs --qrels")
+    measures = check_measures([x.lower() for x in metric or USUAL], "--metric") if qrels else []
+    given = {"--queries": queries, "--docs": docs, "--qrels": qrels, "--run": run}
+    asked, texts, judged, candidates = (expand(key, x) if x else [] for key, x in given.items())
+    library = Library(asked, texts, judged, known_encoding(encoding), None)
+    loaded = seqmill.load(model, device=device, precision=precision, task=task)
+    reranking.rerank(loaded, library, candidates, depth, measures, output)
+
+
 def evaluate(
     model: OneModel,
     words: Annotated[

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from seqmill.data.tables import Columns, Rows, read_table
 from seqmill.data.tokenizer import Tokenizer
@@ -30,6 +30,9 @@ class Corpus:
     columns: Columns
     encoding: str
     prefix: str = field(default="", kw_only=True)  # Goes before every first cell that has text.
+
+    text_columns: ClassVar[int | None] = None  # How many first columns are text, if not all.
+    may_be_empty: ClassVar[bool] = False  # Whether a file may give no row.
 
     @classmethod
     def find(cls, key: str, files: Files, columns: Columns, encoding: str) -> Self:
@@ -68,7 +71,7 @@ class Corpus:
                 if self.prefix and cells[0].strip():
                     cells = (self.prefix + cells[0], *cells[1:])
                 yield Row(index, line, cells)
-            if not line:
+            if not line and not self.may_be_empty:
                 raise InputError(f"{self.key}: {part[0]} holds no examples")
 
     def encode(

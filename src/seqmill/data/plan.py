@@ -50,6 +50,11 @@ class Plan:
         early = min(epochs, self._section.curriculum)
         return early * self._curriculum_pass + (epochs - early) * sum(self._counts)
 
+    @property
+    def epoch(self) -> int:
+        """How many batches an epoch holds, once any curriculum is over."""
+        return self._section.epoch_batches or sum(self._counts)
+
     def epochs_in(self, batches: int) -> float:
         """The inverse of `batches_in`."""
         if self._section.epoch_batches:

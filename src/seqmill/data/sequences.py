@@ -24,6 +24,9 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.ends) - 1
 
+    def __getitem__(self, index: int) -> NDArray[np.integer]:
+        return self.tokens[self.ends[index] : self.ends[index + 1]]
+
     def lengths(self) -> NDArray[np.int32]:
         return np.diff(self.ends).astype(np.int32)
 

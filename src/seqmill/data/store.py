@@ -66,7 +66,9 @@ def hold(corpus: Corpus, tokenizer: Tokenizer) -> Store:
     rows = list(corpus)
     columns = [_encoded(corpus, tokenizer, n, rows) for n in range(len(corpus.columns))]
     digest = hashlib.sha256(b"".join(x.tokens.tobytes() + x.ends.tobytes() for x in columns))
-    unknown = sum(int((column.tokens == tokenizer.unk).sum()) for column in columns)
+    unknown = sum(
+        int((column.tokens == tokenizer.unk).sum()) for column in columns[: corpus.text_columns]
+    )
     return Store(corpus, columns, _places(rows), digest.hexdigest()[:24], unknown)
 
 
@@ -75,7 +77,7 @@ def _encoded(corpus: Corpus, tokenizer: Tokenizer, column: int, rows: list[Row])
 
 
 def _places(rows: list[Row]) -> NDArray[np.uint32]:
-    return np.array([(row.part, row.line) for row in rows], "<u4")
+    return np.array([(row.part, row.line) for row in rows], "<u4").reshape(-1, 2)
 
 
 def _blocks(corpus: Corpus) -> Iterator[list[Row]]:
@@ -114,7 +116,7 @@ def _build(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
                 append(f"{n}.tokens", batch.tokens.astype(dtype))
                 append(f"{n}.ends", (batch.ends[1:] + totals[n]).astype("<i8"))
                 totals[n] += len(batch.tokens)
-                if tokenizer.unk is not None:
+                if n in columns[: corpus.text_columns]:
                     unknown += int((batch.tokens == tokenizer.unk).sum())
     index = {
         "dtype": dtype,

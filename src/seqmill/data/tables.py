@@ -20,9 +20,15 @@ def read_table(path: Path, columns: Columns, encoding: str) -> Rows:
     first = next(lines, None)
     if first is None:
         return iter(())
-    if (suffix := _suffix(path)) in _JSON_SUFFIXES or (suffix != ".tsv" and _is_object(first[1])):
+    if is_json(path, first[1]):
         return _json_rows(path, chain([first], lines), columns)
     return _tsv_rows(path, first, lines, columns)
+
+
+def is_json(path: Path, first_line: str) -> bool:
+    return (suffix := _suffix(path)) in _JSON_SUFFIXES or (
+        suffix != ".tsv" and _is_object(first_line)
+    )
 
 
 def is_table(path: Path, encoding: str) -> bool:
@@ -43,6 +49,14 @@ def _is_object(line: str) -> bool:
 
 
 def _json_rows(path: Path, lines: Iterator[tuple[int, str]], columns: Columns) -> Rows:
+    for number, record in json_records(path, lines):
+        where = f"{path}:{number}"
+        yield number, tuple(json_cell(record, *column, where) for column in columns.items())
+
+
+def json_records(
+    path: Path, lines: Iterator[tuple[int, str]]
+) -> Iterator[tuple[int, dict[str, object]]]:
     for number, line in lines:
         try:
             # Numbers are text like any other cell, spelt as the file spells them.
@@ -54,11 +68,10 @@ def _json_rows(path: Path, lines: Iterator[tuple[int, str]], columns: Columns) -
             ) from None
         if not isinstance(record, dict):
             raise InputError(f"{path}:{number}: each line must be one JSON object")
-        where = f"{path}:{number}"
-        yield number, tuple(_json_cell(record, *column, where) for column in columns.items())
+        yield number, record
 
 
-def _json_cell(record: dict[str, object], field: str, name: str, where: str) -> str:
+def json_cell(record: dict[str, object], field: str, name: str, where: str) -> str:
     value: object = record
     for part in [name] if name in record else name.split("."):
         if not isinstance(value, dict) or part not in value:

@@ -33,6 +33,11 @@ class Scored(Hypothesis):
     entropy: float  # Of the model's whole distribution, in nats.
 
 
+class Ranked(NamedTuple):
+    index: int  # type: ignore[assignment]
+    score: float
+
+
 def one_line(text: str) -> str:
     """Replace whatever any reader might take for a line end."""
     return LINE_BREAKS.sub(" ", text)

@@ -26,6 +26,9 @@ class Family:
     spare_positions: int = 0  # Unused rows at the start of its table of positions.
     transposed: bool = False  # Whether its blocks keep their matrices as `[in, out]`.
 
+    def serves(self, kind: Kind) -> bool:
+        return kind == self.kind or (kind, self.kind) == ("scoring", "masked")
+
 
 def _blocks(stack: str, theirs: str, parts: dict[str, str]) -> dict[str, str]:
     return {f"{stack}.blocks.#.{ours}": f"{theirs}.#.{name}" for ours, name in parts.items()}
@@ -82,6 +85,7 @@ _BERT = Family(
         "logits": "/cls.predictions.decoder|/cls.predictions",
         "heads.pooler": "pooler.dense",
         "heads.next_sentence": "/cls.seq_relationship",
+        "heads.score": "/classifier",
     },
     defaults={"layer_norm_eps": 1e-12, "type_vocab_size": 2, "hidden_act": "gelu"},
     required={"position_embedding_type": "absolute", "is_decoder": False},
@@ -96,6 +100,8 @@ _ROBERTA = replace(
         "heads.norm": "/lm_head.layer_norm",
         "output": "/lm_head.decoder",
         "logits": "/lm_head.decoder|/lm_head",
+        "heads.pooler": "/classifier.dense",
+        "heads.score": "/classifier.out_proj",
     },
     required=_BERT.required | {"pad_token_id": 1, "hidden_act": "gelu"},
     spare_positions=2,
@@ -123,6 +129,8 @@ _DISTILBERT = Family(
         "heads.norm": "/vocab_layer_norm",
         "output": "/vocab_projector",
         "logits": "/vocab_projector",
+        "heads.pooler": "/pre_classifier",
+        "heads.score": "/classifier",
     },
     defaults={"activation": "gelu"},
 )

@@ -29,7 +29,13 @@ from seqmill.models.foreign import (
 )
 
 _USUAL_LENGTH, _NO_LIMIT = 1024, 10**7
-_MAPPINGS = {"seq2seq": "SEQ_TO_SEQ_CAUSAL_LM", "masked": "MASKED_LM", "causal": "CAUSAL_LM"}
+_MAPPINGS: dict[Kind, str] = {
+    "seq2seq": "SEQ_TO_SEQ_CAUSAL_LM",
+    "masked": "MASKED_LM",
+    "causal": "CAUSAL_LM",
+    "scoring": "SEQUENCE_CLASSIFICATION",
+}
+ONE_LABEL = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "num_labels": 1}
 
 
 class Provenance(BaseModel):
@@ -57,7 +63,8 @@ class Pretrained:
     tensors: Callable[[Mapping[str, torch.Size]], Iterator[tuple[str, Tensor]]]
 
 
-def open_pretrained(folder: Path, location: str) -> Pretrained:
+def open_pretrained(folder: Path, location: str, wanted: Kind | None = None) -> Pretrained:
+    """`wanted` chooses among the heads that the model could have. Default: the one that it has."""
     settings, generation = read_json(folder / "config.json"), folder / "generation_config.json"
     if settings.get("quantization_config"):
         raise InputError(f"{location} is quantised; use the model that it was made from")
@@ -65,32 +72,44 @@ def open_pretrained(folder: Path, location: str) -> Pretrained:
         config=without_code(settings),
         generation=read_json(generation) if generation.is_file() else {},
     )
-    family = FAMILIES.get(settings["model_type"])
-    if family is not None and _claimed_kind(settings) in (None, family.kind):
+    family, claimed = FAMILIES.get(settings["model_type"]), _claimed_kind(settings)
+    if family is not None and (claimed in (None, "scoring") or family.serves(claimed)):
+        kind = next(x for x in (wanted, claimed, family.kind) if x and family.serves(x))
         try:
-            return _native(folder, location, family, provenance)
+            return _native(folder, location, family, provenance, kind)
         except UnsupportedError as reason:
             log.info(f"{location} runs through transformers, since {reason}")
         except ValidationError as error:
             first = error.errors()[0]
             keys = "".join(f"{family.settings.get(str(key), key)}: " for key in first["loc"][:1])
             raise InputError(f"{folder / 'config.json'}: {keys}{first['msg']}") from error
-    return _foreign(folder, location, provenance)
+    return _foreign(folder, location, provenance, wanted)
+
+
+def scoring_labels(settings: Settings) -> int:
+    """The outputs of its scoring head: one, or two whose difference is the score; else zero."""
+    labels = len(settings.get("id2label") or range(settings.get("num_labels", 2)))
+    name = (settings.get("architectures") or [""])[0]
+    return labels if name.endswith("ForSequenceClassification") and labels <= 2 else 0
 
 
 def _claimed_kind(settings: Settings) -> Kind | None:
     name = (settings.get("architectures") or [""])[0]
     if name.endswith(("ForCausalLM", "LMHeadModel")):
         return "causal"
+    if scoring_labels(settings):
+        return "scoring"
     return "masked" if name.endswith("ForMaskedLM") else None
 
 
-def _native(folder: Path, location: str, family: Family, provenance: Provenance) -> Pretrained:
+def _native(
+    folder: Path, location: str, family: Family, provenance: Provenance, kind: Kind
+) -> Pretrained:
     config = read_settings(family, provenance.config)
     weights = StoredWeights(folder, family, location)
     changes: Settings = {"attention_dropout": 0.0}  # It would take the slow path.
     if family.kind == "masked":
-        changes["output_bias"] = weights.has("heads.dense.weight")
+        changes["output_bias"] = kind == "masked" and weights.has("heads.dense.weight")
         changes["tie_output"] = config.tie_output or not changes["output_bias"]
     elif weights.has("logits.bias"):
         changes["output_bias"] = bool(weights.get("logits.bias").any())
@@ -99,12 +118,22 @@ def _native(folder: Path, location: str, family: Family, provenance: Provenance)
         if not torch.equal(source, weights.get("embedding.weight")):
             changes["source_vocab_size"] = len(source)
     config, tokenizer = config.model_copy(update=changes), _tokenizer(folder, location, provenance)
-    return Pretrained(
-        location, family.kind, provenance, tokenizer, config, weights.has, weights.each
-    )
+
+    def has(name: str) -> bool:
+        ranks = scoring_labels(provenance.config) or not name.startswith("heads.score")
+        return bool(ranks) and weights.has(name)
+
+    def tensors(shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
+        return weights.each(
+            {n: x for n, x in shapes.items() if has(n) or not n.startswith("heads.")}
+        )
+
+    return Pretrained(location, kind, provenance, tokenizer, config, has, tensors)
 
 
-def _foreign(folder: Path, location: str, provenance: Provenance) -> Pretrained:
+def _foreign(
+    folder: Path, location: str, provenance: Provenance, wanted: Kind | None
+) -> Pretrained:
     name = provenance.config["model_type"]
     hf = require("transformers", f"{location}, a {name} model,", "transformers")
     if name not in hf.CONFIG_MAPPING:
@@ -112,18 +141,25 @@ def _foreign(folder: Path, location: str, provenance: Provenance) -> Pretrained:
             f"{location} is a {name} model, which transformers {hf.__version__} does not have; "
             "code that comes with a model is never run"
         )
-    kinds: list[Kind] = [x for x in AUTO_CLASSES if _has_head(name, x)]
+    kinds: list[Kind] = [x for x in _MAPPINGS if _has_head(name, x)]
+    if "masked" not in kinds:  # A pair of texts is framed as an encoder takes it.
+        kinds = [x for x in kinds if x != "scoring"]
     if not kinds:
         raise InputError(f"{location} is a {name} model, which has no language-modelling head")
     claimed = _claimed_kind(provenance.config)
-    kind = claimed if claimed in kinds else next(x for x in _MAPPINGS if x in kinds)
+    kind = claimed if claimed in kinds else kinds[0]
+    if "scoring" in (kind, wanted) and kinds[0] == "masked" and wanted in kinds:
+        kind = wanted
+    settings = provenance.config
+    if kind == "scoring" and not scoring_labels(settings):
+        settings = settings | ONE_LABEL
     weight_files(folder, location)
     tokenizer, level = _tokenizer(folder, location, provenance), hf.logging.get_verbosity()
     hf.logging.set_verbosity_error()
     try:
         model, report = getattr(hf, AUTO_CLASSES[kind]).from_pretrained(
             folder,
-            config=library_config(provenance.config),
+            config=library_config(settings),
             dtype=torch.float32,
             trust_remote_code=False,
             local_files_only=True,
@@ -134,13 +170,18 @@ def _foreign(folder: Path, location: str, provenance: Provenance) -> Pretrained:
         raise InputError(f"transformers cannot load {location}: {error}") from error
     finally:
         hf.logging.set_verbosity(level)
-    for key, found, wanted in sorted(report["mismatched_keys"])[:1]:
-        raise InputError(
-            f"{location} does not fit its config.json: {key} gives the shape {list(found)} where "
-            f"{list(wanted)} is needed"
+    absent = set(report["missing_keys"])
+    for key, found, needed in sorted(report["mismatched_keys"]):
+        if settings is provenance.config or "classifier" not in key:
+            raise InputError(
+                f"{location} does not fit its config.json: {key} gives the shape {list(found)} "
+                f"where {list(needed)} is needed"
+            )
+        absent.add(key)
+    if absent and kind != "scoring":
+        log.warning(
+            f"{location} lacks {first_few(sorted(absent)[:2], len(absent))}; these are random"
         )
-    if missing := sorted(report["missing_keys"]):
-        log.warning(f"{location} lacks {first_few(missing[:2], len(missing))}; these are random")
 
     text = model.config.get_text_config()
     positions = getattr(text, "max_position_embeddings", None)
@@ -148,7 +189,7 @@ def _foreign(folder: Path, location: str, provenance: Provenance) -> Pretrained:
     limit = min(usual, positions if positions and positions > 0 else _NO_LIMIT)
     config = ForeignConfig(
         kind=kind,
-        library=provenance.config,
+        library=settings,
         vocab_size=text.vocab_size,
         max_length=limit if limit < _NO_LIMIT else _USUAL_LENGTH,
         bounded=bool(positions),
@@ -158,7 +199,7 @@ def _foreign(folder: Path, location: str, provenance: Provenance) -> Pretrained:
 
     def tensors(shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
         state = model.state_dict(prefix="inner.")
-        return ((key, state[key]) for key in shapes)
+        return ((key, state[key]) for key in shapes if key.removeprefix("inner.") not in absent)
 
     return Pretrained(location, kind, provenance, tokenizer, config, lambda _: False, tensors)
 

@@ -89,7 +89,7 @@ def model_type_for(kind: Kind, config: TransformerConfig) -> str | None:
     ignored = _DROPOUT | _OF_WEIGHTS
     for name, family in FAMILIES.items():
         try:
-            if family.kind == kind:
+            if family.serves(kind):
                 again = read_settings(family, write_settings(family, config))
                 if again.model_dump(exclude=ignored) == config.model_dump(exclude=ignored):
                     return name

@@ -1,9 +1,11 @@
 """`seqmill export`: write a model for another library, and check it there before keeping it."""
 
 import math
+from collections.abc import Callable
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +13,10 @@ import torch
 from seqmill import keys
 from seqmill.errors import InputError
 from seqmill.files import check_new_folder, new_folder
+from seqmill.interop.encoders import MaskedToTransformers, ScoringToTransformers
 from seqmill.interop.target import EXACT_LIMIT, Target
 from seqmill.interop.to_ctranslate2 import ToCtranslate2
-from seqmill.interop.to_transformers import BY_KIND
+from seqmill.interop.to_transformers import CausalToTransformers, Seq2SeqToTransformers
 from seqmill.messages import counted, log
 from seqmill.tasks.folder import ModelFolder
 from seqmill.tasks.transformer import TransformerTask
@@ -21,10 +24,17 @@ from seqmill.text import read_lines
 
 _MADE_UP_LINES, _MOST_LINES = 12, 100
 _ROUNDED_LIMIT = 0.05  # In nats, for the mean over the tokens.
+_TO_TRANSFORMERS: dict[str, Callable[[Any, Any], Target]] = {
+    "seq2seq": Seq2SeqToTransformers,
+    "causal": CausalToTransformers,
+    "masked": MaskedToTransformers,
+    "scoring": ScoringToTransformers,
+}
 _KINDS = {
     "seq2seq": ("An encoder-decoder Transformer", "text2text-generation"),
     "causal": ("A causal language model", "text-generation"),
     "masked": ("A masked language model", "fill-mask"),
+    "scoring": ("A cross-encoder", "text-ranking"),
 }
 
 
@@ -40,7 +50,7 @@ def export(location: str, library: str, out: Path, int8: bool, lines: Path | Non
         target = (
             ToCtranslate2(task, model, int8)
             if library == "ctranslate2"
-            else BY_KIND[task.kind](task, model)
+            else _TO_TRANSFORMERS[task.kind](task, model)
         )
     except ValueError as error:
         raise InputError(f"{location} cannot be exported to {library}: {error}") from error
@@ -76,7 +86,10 @@ def _probes(task: TransformerTask, lines: Path | None) -> list[str]:
         texts[-1] += " " + tokenizer.join(pieces[-1:])  # If tokens were added, it is one of them.
     sizes = zip(texts, map(len, tokenizer.encode(texts)), strict=True)
     texts = [text for text, size in sizes if text.strip() and 0 < size < task.length // 2]
-    if task.stored.hub or task.kind == "masked":  # Their tokenizers take typed markers for markers.
+    if task.stored.hub or task.kind in (
+        "masked",
+        "scoring",
+    ):  # Their tokenizers take typed markers for markers.
         texts = [text for text in texts if not any(marker in text for marker in reserved)]
     if not texts:
         raise InputError(f"{lines} begins with no line that the model can take")

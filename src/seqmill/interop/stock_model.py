@@ -35,10 +35,10 @@ def write_stock_model(
     folder: Path,
     task: TransformerTask,
     model: Any,
-    markers: Mapping[str, int],
+    markers: Mapping[str, Any],
     stock_class: str | None,
 ) -> None:
-    """`markers` are the ids for a new `config.json`. `stock_class` replaces the family's usual."""
+    """`markers` are settings for a new `config.json`. `stock_class` replaces the family's usual."""
     config, name, hub = task.config, stock_type(task), task.stored.hub
     if not isinstance(config, TransformerConfig):
         model.inner.save_pretrained(folder)

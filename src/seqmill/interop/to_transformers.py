@@ -1,4 +1,4 @@
-"""A model as a stock transformers class with a stock tokenizer: one class here for each task."""
+"""A model as a stock transformers class with a stock tokenizer."""
 
 import warnings
 from abc import abstractmethod
@@ -11,12 +11,11 @@ from seqmill.data.piece_table import PieceTable
 from seqmill.data.tokenizer import JsonTokenizer
 from seqmill.extras import require
 from seqmill.files import write_json
-from seqmill.hardware import Hardware
 from seqmill.interop import stock_tokenizer
 from seqmill.interop.stock_model import stock_type, write_stock_model
 from seqmill.interop.target import Target, Writer
 from seqmill.models.foreign import AUTO_CLASSES
-from seqmill.tasks.generation import packed, unwritable
+from seqmill.tasks.generation import unwritable
 from seqmill.tasks.seq2seq.frame import LANGUAGE_TAG
 
 _PAD = 1  # M2M100 and FSMT count positions from the padding's id.
@@ -229,56 +228,3 @@ class CausalToTransformers(_Generating):
             stock_tokenizer.write_new(
                 folder, self.tokenizer, roles, [roles["bos"], "$A"], None, **options
             )
-
-
-class MaskedToTransformers(ToTransformers):
-    def __init__(self, task: Any, model: Any) -> None:
-        super().__init__(task, model)
-        if task.stored.next_sentence:
-            self._stock_class = "BertForPreTraining"
-        elif not task.predicts_tokens:
-            raise ValueError("it has no head for masked tokens, and is in that format already")
-
-    def usage(self) -> str:
-        return (
-            f"{self._loading()}"
-            'inputs = tokenizer([f"{text} {tokenizer.mask_token}"], return_tensors="pt")\n'
-            "output = tokenizer.decode(model(**inputs).logits[0, -2].argmax())\n"
-        )
-
-    def compare(self, texts: list[str], bound: float) -> str:
-        markers, errors = self.task.stored.markers, []
-        for text, ids in zip(texts, self.tokenizer.encode(texts), strict=True):
-            if problem := self._ids_problem(text, ids := markers.around(ids)):
-                raise self.disagreement(problem, text)
-            ids[len(ids) // 2] = markers.mask
-            states = self.model.read(*packed([ids], Hardware.choose("cpu")), torch.arange(len(ids)))
-            theirs = self._stock(input_ids=torch.tensor([ids])).logits[0].log_softmax(1)
-            errors.append((self.model.log_probs(self.model.guess(states)) - theirs).abs().max())
-        error = float(torch.stack(errors).max())
-        gap = f"log-probabilities differ by {error:.1e} at most"
-        if not error <= bound:
-            raise self.disagreement(gap)
-        return gap
-
-    def _markers(self) -> dict[str, int]:
-        return {"pad_token_id": self._pad}
-
-    def _write_rest(self, folder: Path) -> None:
-        if self._hub:
-            stock_tokenizer.write_as_it_came(folder, self.tokenizer, {})
-            return
-        markers = self.task.stored.markers
-        roles = {"pad": self._pad} | markers.model_dump(exclude={"between"})
-        single = [markers.cls, "$A", markers.sep]
-        pair = [*single, *[markers.sep] * (markers.between - 1), "$B", markers.sep]
-        stock_tokenizer.write_new(
-            folder, self.tokenizer, roles, single, pair, model_max_length=self.config.max_length
-        )
-
-
-BY_KIND: dict[str, type[ToTransformers]] = {
-    "seq2seq": Seq2SeqToTransformers,
-    "causal": CausalToTransformers,
-    "masked": MaskedToTransformers,
-}

@@ -1,4 +1,4 @@
-"""Any transformers model with a language-modelling head, behind our Transformer's methods.
+"""Any transformers model with a language-modelling or scoring head, behind our Transformer's methods.
 
 It pads, and it computes whole logits, which stand where our models have final states.
 """
@@ -20,11 +20,12 @@ from seqmill.nn.logits import as_output
 from seqmill.nn.loss import CrossEntropy, cross_entropy
 from seqmill.nn.packed import Memory
 
-Kind = Literal["seq2seq", "causal", "masked"]
+Kind = Literal["seq2seq", "causal", "masked", "scoring"]
 AUTO_CLASSES: dict[Kind, str] = {
     "seq2seq": "AutoModelForSeq2SeqLM",
     "causal": "AutoModelForCausalLM",
     "masked": "AutoModelForMaskedLM",
+    "scoring": "AutoModelForSequenceClassification",
 }
 # Keys by which a configuration can name code, or a kernel to fetch.
 _NAMES_CODE = re.compile(r"auto_map|custom_pipelines|.*_implementation.*|.*kernel_config.*")
@@ -80,7 +81,8 @@ class Foreign(nn.Module):
             value = self.inner.get_parameter(config.tied.get(name, name))
             value = value if name in config.tied else nn.Parameter(value.detach().clone())
             setattr(self.inner.get_submodule(owner), field, value)
-        as_output(self.inner.get_output_embeddings())
+        if (output := self.inner.get_output_embeddings()) is not None:
+            as_output(output)
         self.accepts = set(inspect.signature(self.inner.forward).parameters)
         self.register_state_dict_post_hook(_drop_tied)
         self.register_load_state_dict_pre_hook(_repeat_tied)
@@ -110,6 +112,14 @@ class Foreign(nn.Module):
         with _seeded(layout.noise, 0):
             logits = self.inner(**_padded(tokens, layout)).logits
         return logits.flatten(0, 1)[layout.cell_of_token[rows]]
+
+    def classify(self, tokens: Tensor, layout: Layout, layers: bool) -> tuple[Tensor, list[Tensor]]:
+        inputs = _padded(tokens, layout)
+        if layout.segments is not None and self.config.library.get("type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = layout.grid(layout.segments)
+        with _seeded(layout.noise, 0):
+            found = self.inner(**inputs, output_hidden_states=layers)
+        return found.logits.float(), [_packed(x, layout) for x in found.hidden_states or ()]
 
     def guess(self, states: Tensor) -> Tensor:
         return states

@@ -29,12 +29,21 @@ class Optimiser:
         self._held, self._shards = held, shards or Shards()
         section = section.completed()
         hidden = _hidden_matrices(model) if section.name == "muon" else set()
+        factors = {name: section.rate_factor(name) for name in held}
+        hidden = {name for name in hidden if factors.get(name) == 1}
         matrices = {name: value for name, value in held.items() if name in hidden}
         self._muon = Muon(matrices, section.momentum, section.weight_decay, team, self._shards)
-        rest = [value for name, value in held.items() if name not in hidden]
+        rest = {name: value for name, value in held.items() if name not in hidden}
         groups = [
-            {"params": [p for p in rest if p.ndim > 1], "weight_decay": section.weight_decay},
-            {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},
+            {
+                "params": [
+                    x for n, x in rest.items() if (factors[n], x.ndim > 1) == (factor, decays)
+                ],
+                "weight_decay": section.weight_decay * decays,
+                "factor": factor,
+            }
+            for factor in sorted({1.0, *factors.values()})
+            for decays in (True, False)
         ]
         self._rest = _elementwise(groups, section, self._shards)
         self._average = MovingAverage(held if section.average else {}, section.average)
@@ -46,7 +55,7 @@ class Optimiser:
             torch._foreach_mul_(grads, scale)
         self._muon.step(rate)
         for group in self._rest.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["factor"]
         self._rest.step()
 
     def average(self, number: int) -> None:
@@ -89,6 +98,8 @@ def _elementwise(
     """The optimiser of all that is not Muon's."""
     assert section.beta2 is not None and section.eps is not None
     betas = (section.beta1, section.beta2)
+    if section.name == "sgd":
+        return torch.optim.SGD(groups, 0.0, section.momentum)
     if section.name == "bertadam":
         return BertAdam(groups, betas, section.eps)
     if section.name == "lamb":

@@ -6,6 +6,8 @@ from typing import Self
 
 from seqmill.recipe.schema import OptimSection, ScheduleName
 
+_ONE_CYCLE_ENDS = 1 / 25, 1 / 250_000  # As shares of the peak. They are PyTorch's.
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -14,28 +16,24 @@ class Schedule:
     warmup_steps: int
     total_steps: int
     decay_share: float
+    epoch_steps: int = 1
+    epoch_decay: float = 1.0
+    restarts: bool = False  # Whether it begins again with each epoch.
 
     @classmethod
-    def of(cls, section: OptimSection, total_steps: int) -> Self:
+    def of(cls, section: OptimSection, total_steps: int, epoch_steps: int = 1) -> Self:
         assert section.lr is not None and section.warmup is not None, "the recipe is not resolved"
-        warmup = section.warmup * total_steps if section.warmup < 1 else section.warmup
-        return cls(section.schedule, section.lr, round(warmup), total_steps, section.decay_share)
+        restarts = section.cycle == "epoch"
+        span = epoch_steps if restarts else total_steps
+        warmup = round(section.warmup * span if section.warmup < 1 else section.warmup)
+        epochs = epoch_steps, section.epoch_decay, restarts
+        return cls(section.schedule, section.lr, warmup, total_steps, section.decay_share, *epochs)
 
     def rate(self, step: int) -> float:
-        """The rate of update `step`, counted from 1.
-
-        Warm-up reaches the peak at its last update. Decay would reach zero one update after the
-        run, so that no update is wasted on a rate of zero.
-        """
-        if step <= self.warmup_steps:
-            return self.peak * step / self.warmup_steps
-        if self.name == "inverse_sqrt":
-            return self.peak * math.sqrt(max(1, self.warmup_steps) / step)
-        decay_steps = self.total_steps - self.warmup_steps
-        if self.name == "wsd":
-            decay_steps = min(decay_steps, round(self.decay_share * self.total_steps))
-        left = min(1.0, (self.total_steps - step + 1) / max(1, decay_steps))
-        return self.peak * (math.sin(left * math.pi / 2) ** 2 if self.name == "cosine" else left)
+        """The rate of update `step`, counted from 1."""
+        epoch, within = divmod(step - 1, self.epoch_steps)
+        place = (within + 1, self.epoch_steps) if self.restarts else (step, self.total_steps)
+        return self._rate(*place) * self.epoch_decay**epoch
 
     def continues(self, other: "Schedule", steps_done: int) -> bool:
         """Whether the two gave the same rates to the updates made so far."""
@@ -43,3 +41,24 @@ class Schedule:
             steps_done <= self.total_steps
             and all(self.rate(step) == other.rate(step) for step in range(1, steps_done + 1))
         )
+
+    def _rate(self, step: int, span: int) -> float:
+        """Warm-up reaches the peak at its last update. Decay would reach zero one update after the
+        span, so that no update is wasted on a rate of zero."""
+        warmup = self.warmup_steps
+        if self.name == "one_cycle":
+            top = max(1, warmup)
+            end = _ONE_CYCLE_ENDS[step > top]
+            way = (top - step) / max(1, top - 1) if step <= top else (step - top) / (span - top)
+            return self.peak * (1 + (end - 1) * way)
+        if step <= warmup:
+            return self.peak * step / warmup
+        if self.name == "constant":
+            return self.peak
+        if self.name == "inverse_sqrt":
+            return self.peak * math.sqrt(max(1, warmup) / step)
+        decay_steps = span - warmup
+        if self.name == "wsd":
+            decay_steps = min(decay_steps, round(self.decay_share * span))
+        left = min(1.0, (span - step + 1) / max(1, decay_steps))
+        return self.peak * (math.sin(left * math.pi / 2) ** 2 if self.name == "cosine" else left)

@@ -23,14 +23,21 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
+from seqmill.errors import InputError
 from seqmill.text import check_encoding
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[Name], BeforeValidator(lambda x: x.split(",") if isinstance(x, str) else x)]
 Length = Annotated[int, Field(ge=2, le=2**16)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt"]
+ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt", "one_cycle", "constant"]
+
+
+def _split(value: Any) -> Any:
+    return str(value).split(",") if isinstance(value, str | int) else value
+
+
+Names = Annotated[list[Name], BeforeValidator(_split)]
 
 
 def _updates_or_share(value: float) -> float:
@@ -117,6 +124,17 @@ class DataSection(Section):
     cache: Name | None = setting(
         None, "Folder for tokenised data, which runs can share. Default: `OUT/cache`.", free=True
     )
+
+    @property
+    def validates(self) -> bool:
+        return self.valid.given
+
+    def check_given(self) -> None:
+        """Refuse a run that lacks what it needs to train on."""
+        if not self.train.given:
+            raise InputError(
+                "data.train is missing; name a file, or set data.train.source and data.train.target"
+            )
 
     @field_validator("encoding")
     @classmethod
@@ -210,7 +228,7 @@ class TrainSection(Section):
 
 
 class OptimSection(Section):
-    name: Literal["muon", "adamw", "bertadam", "lamb"] | None = setting(
+    name: Literal["muon", "adamw", "bertadam", "lamb", "sgd"] | None = setting(
         None, "Default: `muon`, and `adamw` for a model from the hub."
     )
     lr: PositiveFloat | None = setting(None, "Peak rate. Default: from optimiser and width.")
@@ -221,17 +239,27 @@ class OptimSection(Section):
     decay_share: Annotated[float, Field(ge=0, le=1)] = setting(
         0.6, "The share of the run over which `wsd` falls to zero."
     )
-    weight_decay: NonNegativeFloat = setting(0.01, "Decoupled; never on norms and biases.")
+    cycle: Literal["run", "epoch"] = setting("run", "What one warm-up and its schedule span.")
+    epoch_decay: Annotated[float, Field(gt=0, le=1)] = setting(
+        1.0, "The rate is multiplied by this after each epoch."
+    )
+    weight_decay: NonNegativeFloat = setting(
+        0.01, "Decoupled, except in SGD; never on norms and biases."
+    )
     beta1: Rate = setting(0.9, "Decay of the first moment.")
     beta2: Rate | None = setting(None, "Of the second. Default: 0.98; BERTAdam and LAMB, 0.999.")
     eps: PositiveFloat | None = setting(
         None, "Floor of the denominator. Default: 1e-8; BERTAdam and LAMB, 1e-6."
     )
     bias_correction: bool = setting(True, "Which of its two forms LAMB takes.")
-    momentum: Rate = setting(0.9, "Muon's momentum.")
+    momentum: Rate = setting(0.9, "Muon's and SGD's momentum.")
     average: Rate = setting(
         0.0, "Decay of a moving average of the weights, which is validated and saved; 0 is none."
     )
+
+    def rate_factor(self, parameter: str) -> float:
+        """A parameter's own rate over `lr`. A task's section may set some apart."""
+        return 1.0
 
     def completed(self) -> Self:
         """With the optimiser's own constants."""
@@ -258,6 +286,11 @@ class ValidSection(Section):
     every: PositiveInt | None = setting(
         None, "Updates between validations. Default: an epoch, within limits."
     )
+    epochs: PositiveInt | None = setting(None, "The same in epochs.")
+    at: Annotated[list[PositiveInt], BeforeValidator(_split)] | None = setting(
+        None, "Also validate after these updates, as in `100,500`; alone, only then and at the end."
+    )
+    snapshots: bool = setting(False, "Keep the model of every validation.", free=True)
     metric: Name = setting("loss", "Chooses the best model.")
     patience: PositiveInt | None = setting(
         None, "Stop after this many validations in a row without a better metric."
@@ -274,6 +307,7 @@ class CheckpointSection(Section):
 
 class LogSection(Section):
     every: PositiveInt = setting(20, "Updates in each training row of the logs.", free=True)
+    gradients: bool = setting(False, "Add each parameter's gradient norm to them.", free=True)
     tensorboard: bool = setting(True, "Also write TensorBoard events.", free=True)
 
 
@@ -320,7 +354,7 @@ class ParallelSection(Section):
 
 class Recipe(Section):
     task: Name | None = setting(
-        None, "`seq2seq`, `causal_lm`, `bert`, an installed task, or `module:Class`."
+        None, "`seq2seq`, `causal_lm`, `bert`, `rerank`, an installed task, or `module:Class`."
     )
     out: Name | None = setting(None, "The run folder.", free=True)
     seed: NonNegativeInt = setting(1, "The one source of randomness.")

@@ -19,6 +19,7 @@ from seqmill.decode.search import Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
 from seqmill.hub.pretrained import Pretrained
+from seqmill.models.foreign import Kind
 from seqmill.recipe.schema import Recipe
 
 
@@ -87,6 +88,9 @@ class Task(ABC):
     metrics: ClassVar[Mapping[str, bool]] = {"loss": False}
     scores_lines: ClassVar[bool] = False  # Whether `score` can do without references.
     decodes: ClassVar[bool] = False  # Whether validation uses `predict` and `judge`.
+    validates_losses: ClassVar[bool] = True  # Whether it uses `losses`.
+    starts_from: ClassVar[tuple[str, ...]] = ()  # Other tasks whose models `model.init` may name.
+    kind: ClassVar[Kind | None] = None  # The head that it wants of a hub model.
     # The weight of each sum that is minimised. Other sums are only reported.
     objective: Mapping[str, float] = {"loss": 1.0}
 
@@ -125,13 +129,15 @@ class Task(ABC):
 
     def recompute(self, model: Any) -> None:
         """Have the backward pass run each block again, instead of keeping its activations."""
-        blocks = [part.block for part in self.parts(model) if part.block is not None]
-        if not blocks:
+        if not (blocks := self._blocks(model)):
             raise InputError(f"train.recompute: a {type(self).__name__} model has no blocks")
         for block in blocks:
             # Dropout is keyed, so there is no generator's state to keep.
             options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
             vars(block)["forward"] = partial(checkpoint, block.forward, **options)
+
+    def _blocks(self, model: Any) -> list[nn.Module]:
+        return [part.block for part in self.parts(model) if part.block is not None]
 
     @abstractmethod
     def losses(self, model: Any, inputs: Any) -> dict[str, Tensor]:
@@ -154,6 +160,10 @@ class Task(ABC):
     def judge(self, examples: Any, outputs: list[Any]) -> dict[str, float]:
         """Metrics that are not sums, from the outputs for all the examples in order."""
         raise NotImplementedError
+
+    def reports(self, examples: Any, outputs: list[Any]) -> dict[str, str]:
+        """Texts made from the same, which the run keeps; by the ending of their file's name."""
+        return {}
 
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware

@@ -63,7 +63,9 @@ class ModelFolder:
         config = read_json(path / CONFIG)
         try:
             if isinstance(config.get("model_type"), str):
-                pretrained = open_pretrained(path, os.fspath(location))
+                pretrained = open_pretrained(
+                    path, os.fspath(location), task_type and task_type.kind
+                )
                 task_type = task_type or task_named_by_user(FOR_HUB_MODELS[pretrained.kind])
                 return cls(path, task_type.from_hub(pretrained), pretrained.tensors)
             if not isinstance(name := config.get("task"), str) or "settings" not in config:
@@ -71,6 +73,8 @@ class ModelFolder:
                     f"{path / CONFIG} describes no model of seqmill's or transformers'"
                 )
             check_format(config, FORMAT, path / CONFIG)
+            if task_type and name in task_type.starts_from:
+                task_type = None
             if (
                 task_type
                 and name in BUILT_IN

@@ -11,9 +11,15 @@ _BUILT_IN = {
     "seq2seq": "seqmill.tasks.seq2seq.task:Seq2Seq",
     "causal_lm": "seqmill.tasks.causal_lm.task:CausalLm",
     "bert": "seqmill.tasks.bert.task:Bert",
+    "rerank": "seqmill.tasks.rerank.task:Rerank",
 }
 BUILT_IN = tuple(_BUILT_IN)
-FOR_HUB_MODELS = {"seq2seq": "seq2seq", "causal": "causal_lm", "masked": "bert"}
+FOR_HUB_MODELS = {
+    "seq2seq": "seq2seq",
+    "causal": "causal_lm",
+    "masked": "bert",
+    "scoring": "rerank",
+}
 
 
 def task_named_by_user(name: object) -> type[Task]:

@@ -52,7 +52,8 @@ class TransformerSection(ModelSection):
     def resolved(self, tokens: int, origin: Config | None) -> Self:
         """Every key filled in: as given, else by the preset, the origin, or the corpus size."""
         if isinstance(origin, ForeignConfig):
-            for name in self.model_dump(exclude_none=True).keys() - {"init", "freeze", "dropout"}:
+            fixed = ("preset", *_SIZES, *_PARTS, "attention_dropout", "activation_dropout")
+            for name in (x for x in fixed if getattr(self, x) is not None):
                 raise InputError(f"model.{name} cannot be set for a model that transformers runs")
             return self
         section = self

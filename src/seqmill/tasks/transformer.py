@@ -19,6 +19,7 @@ from seqmill.messages import first_few, log
 from seqmill.models.config import TransformerConfig
 from seqmill.models.foreign import Foreign, ForeignConfig, Kind
 from seqmill.models.transformer import Transformer
+from seqmill.nn.blocks import Block
 from seqmill.recipe.schema import Recipe
 from seqmill.tasks.base import Part, Task
 from seqmill.tasks.registry import FOR_HUB_MODELS
@@ -94,6 +95,9 @@ class TransformerTask(Task):
 
     def recompute(self, model: Network) -> None:
         return model.recompute() if isinstance(model, Foreign) else super().recompute(model)
+
+    def _blocks(self, model: Transformer) -> list[nn.Module]:
+        return [module for module in model.modules() if isinstance(module, Block)]
 
     def parts(self, model: Network) -> list[Part]:
         return [] if isinstance(model, Foreign) else self._parts(model)
@@ -183,8 +187,10 @@ class TransformerTask(Task):
 
 def describe_vocabulary(store: Store, tokenizer: Tokenizer) -> str:
     """How a line about the data's tokens ends."""
-    total = sum(len(column.tokens) for column in store.columns)
-    unknown = "" if tokenizer.unk is None else f", {store.unknown / total:.3%} of them unknown"
+    total = sum(len(column.tokens) for column in store.columns[: store.corpus.text_columns])
+    unknown = (
+        "" if tokenizer.unk is None else f", {store.unknown / max(1, total):.3%} of them unknown"
+    )
     return f"{unknown}; a vocabulary of {tokenizer.size:,}"
 
 

@@ -98,7 +98,7 @@ def spanning_stages(recipe: Recipe) -> Recipe:
 def chart(recipe: Recipe, whole: Setup, plan: Plan, set_up: Callable[[Recipe], Setup]) -> Course:
     """From a resolved recipe with its own data and plan, and a way to get a stage's data."""
     if not recipe.stages:
-        schedule = Schedule.of(recipe.optim, total_steps(recipe.train, plan))
+        schedule = Schedule.of(recipe.optim, total_steps(recipe.train, plan), plan.epoch)
         return Course([Leg(recipe, whole.train, whole.valid, plan, schedule)])
     legs: list[Leg] = []
     for stage, steps in zip(recipe.stages, _stage_steps(recipe), strict=True):
@@ -116,7 +116,7 @@ def chart(recipe: Recipe, whole: Setup, plan: Plan, set_up: Callable[[Recipe], S
         own = recipe.changed(changes | {"stages": None, "train.steps": steps})
         _, _, train, valid = whole if own.data == recipe.data else set_up(own)
         plan = Plan(train.sizes, train.costs, own.train, own.seed + len(legs))
-        legs.append(Leg(own, train, valid, plan, Schedule.of(own.optim, steps)))
+        legs.append(Leg(own, train, valid, plan, Schedule.of(own.optim, steps, plan.epoch)))
     return Course(legs)
 
 

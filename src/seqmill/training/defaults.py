@@ -13,8 +13,9 @@ from seqmill.hardware import Hardware
 from seqmill.recipe.schema import Recipe, TrainSection
 from seqmill.tasks.base import Examples
 
-_RATE_AT_WIDTH_256 = {"muon": 6e-3, "adamw": 1e-3, "bertadam": 5e-4, "lamb": 1e-2}
-_WARMUP_SHARE = {"muon": 0.04, "adamw": 0.1, "bertadam": 0.1, "lamb": 0.1}
+_RATE_AT_WIDTH_256 = {"muon": 6e-3, "adamw": 1e-3, "bertadam": 5e-4, "lamb": 1e-2, "sgd": 1e-2}
+_WARMUP_SHARE = {"muon": 0.04}
+_USUAL_WARMUP_SHARE = 0.1
 _FINE_TUNING_RATE_SHARE = 0.25
 
 
@@ -45,7 +46,9 @@ def choose_pace(
     """
     recipe = recipe.model_copy(update={"optim": recipe.optim.completed()})
     steps, optimiser = total_steps(recipe.train, plan), str(recipe.optim.name)
-    warmup = _WARMUP_SHARE[optimiser]
+    warmup = _WARMUP_SHARE.get(optimiser, _USUAL_WARMUP_SHARE)
+    if not recipe.stages and recipe.optim.cycle == "run":
+        warmup = min(round(warmup * steps), 4000)
     linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     width = min((layer.in_features for layer in linears), default=256)
     rate = _RATE_AT_WIDTH_256[optimiser] * math.sqrt(256 / max(width, 64))
@@ -54,13 +57,13 @@ def choose_pace(
     # What backward keeps for a token is close to the inputs and outputs of the linear layers.
     activation_bytes = 4 * sum(layer.in_features + layer.out_features for layer in linears)
     parameters = round(share * sum(p.numel() for p in model.parameters()))
-    epoch = plan.batches_in(recipe.train.curriculum + 1) - plan.batches_in(recipe.train.curriculum)
+    every = None if recipe.valid.at else min(plan.epoch * math.ceil(100 / plan.epoch), 5000)
     return recipe.filled(
         {
             "optim.lr": float(f"{rate:.2g}"),
-            "optim.warmup": warmup if recipe.stages else min(round(warmup * steps), 4000),
+            "optim.warmup": warmup,
             "train.micro_tokens": hardware.micro_tokens(max(1, activation_bytes), parameters),
-            "valid.every": min(epoch * math.ceil(100 / epoch), 5000),
+            "valid.every": recipe.valid.epochs * plan.epoch if recipe.valid.epochs else every,
             "checkpoint.every": min(max(100 * (steps // 2000), 100), 1000),
         }
     )

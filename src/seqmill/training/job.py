@@ -87,7 +87,7 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
     assert recipe.train.micro_tokens is not None
     state = State(micro_tokens=recipe.train.micro_tokens)
     if checkpoint is not None:
-        resuming.check_run(recipe, identity, checkpoint)
+        resuming.check_run(recipe, identity, checkpoint, plan.epoch)
         state = resuming.state_for(identity, checkpoint)
 
     model = build_model(task, keys.key(recipe.seed, "model"))

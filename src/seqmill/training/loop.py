@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing, suppress
+from functools import partial
 
 from seqmill.parallel.stopping import Interrupted, Stop
 from seqmill.training.checkpoints import Checkpoint, Checkpoints
@@ -32,7 +33,8 @@ class Loop:
             while True:
                 # A resumed run may owe a validation that a signal cut short.
                 if not self._owes_validation():
-                    applied = update(state, feed, job.strategy, recipe.train.clip)
+                    norms = recipe.log.gradients and self._logs_next()
+                    applied = update(state, feed, job.strategy, recipe.train.clip, norms)
                     due = (applied and self._every(recipe.log.every)) or self._at_end()
                     self._log(due, records, display)
                 if self._owes_validation():
@@ -40,7 +42,8 @@ class Loop:
                         self._validate(stop, records, display)
                     self._log(self.out_of_patience(), records, display)
                 leaving = stop.requested() or self.finished()
-                if leaving or self._every(recipe.checkpoint.every) or state.best.step == state.step:
+                kept = state.best.step == state.step or self._owes_snapshot()
+                if leaving or kept or self._every(recipe.checkpoint.every):
                     state.metrics_bytes = records.sync()
                     self.settle(self.checkpoints.save(job.identity, state, job.strategy))
                 if leaving:
@@ -58,7 +61,9 @@ class Loop:
         if not self.job.strategy.group.leads:
             return
         if self.state.best.step in (None, self.state.step):
-            self.folder.publish(checkpoint.model_files())
+            self.folder.publish(checkpoint.model_files(), self.folder.model)
+        if self._owes_snapshot():
+            self.folder.publish(checkpoint.model_files(), self.folder.snapshot(self.state.step))
         self.checkpoints.prune(self.recipe.checkpoint.keep)
 
     def _at_end(self) -> bool:
@@ -70,8 +75,20 @@ class Loop:
     def _every(self, updates: int | None) -> bool:
         return updates is not None and self.state.step > 0 and self.state.step % updates == 0
 
+    def _logs_next(self) -> bool:
+        step = self.state.step + 1
+        return step % self.recipe.log.every == 0 or step == self.job.course.total_steps
+
+    def _owes_snapshot(self) -> bool:
+        return self.recipe.valid.snapshots and self.state.validated_step == self.state.step
+
+    def _planned_validation(self) -> bool:
+        return self._every(self.recipe.valid.every) or self.state.step in (
+            self.recipe.valid.at or ()
+        )
+
     def _owes_validation(self) -> bool:
-        due = self._every(self.recipe.valid.every) or self._at_end()
+        due = self._planned_validation() or self._at_end()
         due = due or self.state.step in self.job.course.bounds[1:-1]
         validates = self.job.course.legs[0].valid is not None
         return validates and due and self.state.validated_step < self.state.step
@@ -90,6 +107,7 @@ class Loop:
             "memory_mb": memory and float(job.strategy.group.collect([memory]).max()),
         }
         row |= interval.model_dump(include={"updates", "skipped", "tokens", "examples", "seconds"})
+        row |= {f"grad_norm/{name}": norm for name, norm in interval.norms.items()}
         if job.hardware.precision == "fp16":
             row |= {"loss_scale": self.state.loss_scale, "overflows": interval.overflows}
         display.training(row, figures, logged=due)
@@ -102,14 +120,13 @@ class Loop:
         stage = job.course.stage_of(state.step)
         examples = job.course.legs[stage].valid
         assert examples is not None
+        hooks = stop.raise_if_signalled, partial(self.folder.keep_outputs, state.step)
         with job.strategy.published():
-            metrics = validate(
-                job.strategy, examples, job.recipe, state.micro_tokens, stop.raise_if_signalled
-            )
+            metrics = validate(job.strategy, examples, job.recipe, state.micro_tokens, *hooks)
         if job.course.stage_of(state.best.step or state.step) < stage:
             state.best = Best()  # Each stage is validated at its own length.
         name = job.recipe.valid.metric
-        regular = self._every(job.recipe.valid.every)
+        regular = self._planned_validation()
         state.best.consider(state.step, metrics, name, job.task.metrics[name], regular)
         state.validated_step = state.step
         row = self._row("valid") | metrics | {"seconds": time.perf_counter() - started}

@@ -47,16 +47,13 @@ def read_request(settings: Settings, seat: Seat | None = None) -> Request:
     task_type = task_named_by_user(settings.get("task"))
     given = known_settings(task_type.recipe_type, settings)
     recipe = parse(task_type.recipe_type, given)
-    if not recipe.data.train.given:
-        raise InputError(
-            "data.train is missing; name a file, or set data.train.source and data.train.target"
-        )
+    recipe.data.check_given()
     if recipe.out is None:
         raise InputError("out is missing; name a folder for the run, as in out=runs/first")
     if recipe.valid.metric not in task_type.metrics:
         choices = ", ".join(task_type.metrics)
         raise InputError(f"valid.metric={recipe.valid.metric}: should be one of {choices}")
-    if recipe.valid.patience and not recipe.data.valid.given:
+    if recipe.valid.patience and not recipe.data.validates:
         raise InputError("valid.patience needs data.valid")
     processes = seat.size if seat else recipe.parallel.processes
     hardware = _hardware(recipe, seat, processes)

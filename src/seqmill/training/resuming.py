@@ -45,7 +45,7 @@ def check_settings(recipe: Recipe, past: Identity, *, resolved: bool) -> None:
         )
 
 
-def check_run(recipe: Recipe, identity: Identity, checkpoint: Checkpoint) -> None:
+def check_run(recipe: Recipe, identity: Identity, checkpoint: Checkpoint, epoch: int) -> None:
     """Refuse other settings, other data, or a length that would have changed a past rate."""
     past, done = checkpoint.identity, checkpoint.state.step
     check_settings(recipe, past, resolved=True)
@@ -53,8 +53,8 @@ def check_run(recipe: Recipe, identity: Identity, checkpoint: Checkpoint) -> Non
     for key, digest in identity.data.items():
         if digest != past.data.get(key):
             raise InputError(f"{key} has changed since the run in {recipe.out} began. {advice}")
-    before = Schedule.of(parse(type(recipe), past.recipe).optim, past.total_steps)
-    now = Schedule.of(recipe.optim, identity.total_steps)
+    before = Schedule.of(parse(type(recipe), past.recipe).optim, past.total_steps, epoch)
+    now = Schedule.of(recipe.optim, identity.total_steps, epoch)
     if not (now == before if recipe.stages else now.continues(before, done)):
         raise InputError(
             f"the run in {recipe.out} has made {done:,} of its {past.total_steps:,} updates; "

@@ -28,6 +28,8 @@ class RunFolder:
         self.cache = path / "cache"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.snapshots = path / "snapshots"
+        self.validation = path / "validation"
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
 
@@ -46,16 +48,25 @@ class RunFolder:
     def is_marked(self) -> bool:
         return (self.path / _MARKER).exists()
 
-    def publish(self, files: list[Path]) -> None:
-        """Make `model/` a copy of these files. Within a run, only the weights ever differ."""
-        if not self.model.exists():
-            with staged(self.model) as draft:
+    def snapshot(self, step: int) -> Path:
+        return self.snapshots / f"step-{step}"
+
+    def keep_outputs(self, step: int, ending: str, text: str) -> None:
+        self.validation.mkdir(exist_ok=True)
+        with staged(self.validation / f"step-{step}.{ending}") as draft:
+            draft.write_bytes(text.encode())
+
+    def publish(self, files: list[Path], model: Path) -> None:
+        """Make a model folder a copy of these files. Within a run, only the weights ever differ."""
+        if not model.exists():
+            model.parent.mkdir(exist_ok=True)
+            with staged(model) as draft:
                 draft.mkdir()
                 for file in files:
                     shutil.copy(file, draft)
             return
         for file in sorted(files, key=lambda file: file.name == WEIGHTS):
-            copy = self.model / file.name
+            copy = model / file.name
             if not copy.exists() or checksum(copy) != checksum(file):
                 with staged(copy) as draft:
                     shutil.copy(file, draft)
@@ -81,7 +92,7 @@ def claim(path: Path) -> Iterator[RunFolder]:
             with staged(path / _MARKER) as draft:
                 write_json(draft, {"format": FORMAT})
         check_format(read_json(path / _MARKER), FORMAT, path / _MARKER)
-        for folder in (path, run.cache, run.checkpoints, run.model):
+        for folder in (path, run.cache, run.checkpoints, run.model, run.snapshots, run.validation):
             sweep(folder)
         yield run
     except InputError:

@@ -35,6 +35,7 @@ class Interval(BaseModel):
     examples: int = 0
     norm_sum: float = 0.0
     seconds: float = 0.0
+    norms: dict[str, float] = {}  # By parameter, in the last update that was asked for them.
 
 
 class Best(BaseModel):

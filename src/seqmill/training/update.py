@@ -47,12 +47,15 @@ class Gradient(NamedTuple):
     finite: bool
 
 
-def update(state: State, feed: Feed, strategy: Strategy, clip: float) -> bool:
+def update(state: State, feed: Feed, strategy: Strategy, clip: float, norms: bool = False) -> bool:
     """Draw the next batch and learn from it. False if the gradient was not finite."""
     started, interval = time.perf_counter(), state.interval
     gradient = find_gradient(state, feed, strategy)
     state.batches += 1
     if gradient.finite:
+        if norms:
+            each = sorted(strategy.gradients().items())
+            interval.norms = {n: float(x.fetch().norm()) / gradient.scale for n, x in each}
         clipped = 0 < clip < gradient.norm
         state.step += 1
         state.skipped_in_a_row = 0

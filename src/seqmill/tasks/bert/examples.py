@@ -23,6 +23,11 @@ NAMES = {
 }
 
 
+def with_markers(tokenizer: Tokenizer) -> Tokenizer:
+    missing = [names[0] for names in NAMES.values() if tokenizer.id_of(*names) is None]
+    return tokenizer.adding([], missing) if missing else tokenizer
+
+
 class Markers(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 

@@ -21,7 +21,7 @@ from seqmill.models.config import TransformerConfig
 from seqmill.models.masked import MaskedLm
 from seqmill.nn.loss import cross_entropy
 from seqmill.tasks.base import Part, Setup
-from seqmill.tasks.bert.examples import NAMES, BertInputs, Markers, MaskedExamples
+from seqmill.tasks.bert.examples import NAMES, BertInputs, Markers, MaskedExamples, with_markers
 from seqmill.tasks.bert.masking import Masker
 from seqmill.tasks.bert.reading import corpus_of, has_shards, segments_of
 from seqmill.tasks.bert.recipe import BertRecipe
@@ -88,9 +88,7 @@ class Bert(TransformerTask):
             corpora.append(data.corpus("valid", sentences=True))
         if not (origin or recipe.tokenizer.path) and has_shards(data, "train"):
             raise InputError("data.vocabulary is missing; name the shards' vocabulary file")
-        tokenizer = cls._tokenizer(recipe, corpora, cache, origin, NAMES["mask"][:1])
-        missing = [names[0] for names in NAMES.values() if tokenizer.id_of(*names) is None]
-        return tokenizer.adding([], missing) if missing else tokenizer
+        return with_markers(cls._tokenizer(recipe, corpora, cache, origin, NAMES["mask"][:1]))
 
     @classmethod
     def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -1,0 +1,19 @@
+# Fine-tune a hub cross-encoder on Cranfield, with BM25 as the first stage.
+# It expects data/cranfield/{queries.tsv,docs.tsv,qrels.txt}, and needs the `rerank` extra.
+# Every fifth query is in recipes/cranfield/test.txt, and has no part in the run.
+task: rerank
+out: runs/cranfield
+model.init: cross-encoder/ms-marco-MiniLM-L6-v2
+data:
+  queries: data/cranfield/queries.tsv
+  docs: data/cranfield/docs.tsv
+  qrels: data/cranfield/qrels.txt
+  train: recipes/cranfield/train.txt
+  valid: recipes/cranfield/valid.txt
+  depth: 40
+  positives: judged
+loss.negatives: 4
+train:
+  epochs: 4
+  batch_examples: 4
+valid.epochs: 2

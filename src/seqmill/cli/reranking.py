@@ -1,0 +1,66 @@
+"""What `seqmill rerank` does with its files."""
+
+import json
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from seqmill.cli.streams import opened
+from seqmill.data.retrieval.pools import Library
+from seqmill.data.retrieval.runs import Ranking, listed_queries, run_lines
+from seqmill.messages import counted, log
+from seqmill.model import Model
+from seqmill.tasks.rerank.examples import Rankings, report_cuts
+from seqmill.tasks.rerank.measures import paired_interval, per_query
+
+
+def rerank(
+    model: Model,
+    library: Library,
+    run: list[Path],
+    depth: int | None,
+    measures: list[str],
+    output: Path | None,
+) -> None:
+    task, inputs = model._reranker(), [*library.queries, *library.docs, *library.judgements, *run]
+    with (
+        opened(output, inputs) as file,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+    ):
+        library = replace(library, cache=Path(scratch))
+        pools = library.pools(run or library.judged(), depth, task.tokenizer)
+        if run and library.qrels and not listed_queries(run, library.encoding):
+            pools = pools._replace(qrels={name: library.qrels[name] for name in library.judged()})
+        report_cuts(pools, task.stored.pairing)
+        examples = Rankings(pools, task.stored.pairing, measures)
+        examples.report_gaps()
+        log.info(f"Scoring {counted(len(examples), 'candidate')}")
+        started = time.perf_counter()
+        scores = task.score_all(
+            model._modules[0],
+            examples.costs,
+            lambda ids: examples.batch(ids, None).inputs,
+            model._hardware,
+        )
+        seconds = time.perf_counter() - started
+        ranking, before = examples.ranking(scores), examples.ranking()
+        file.writelines(line.encode() for line in run_lines(ranking, "seqmill"))
+    log.info(f"That took {seconds:.1f} s ({len(examples) / seconds:,.1f} pairs/s)")
+    if examples.qrels:
+        metrics = _compare(examples, ranking, before)
+        if output is not None:
+            print(json.dumps(metrics))
+
+
+def _compare(examples: Rankings, ranking: Ranking, before: Ranking) -> dict[str, float]:
+    metrics = {}
+    log.info(
+        f"{f'{len(examples.qrels):,} judged':<14}{'model':>8}{'first stage':>13}   the difference, at 95%"
+    )
+    for name in examples.measures:
+        ours, theirs = (per_query(name, x, examples.qrels) for x in (ranking, before))
+        low, high = paired_interval(ours - theirs)
+        log.info(f"{name:<14}{ours.mean():>8.4f}{theirs.mean():>13.4f}   {low:+.4f} to {high:+.4f}")
+        metrics |= {name: ours.mean(), f"first_stage_{name}": theirs.mean()}
+    return metrics

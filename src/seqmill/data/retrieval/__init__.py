@@ -1,0 +1,1 @@
+"""The files of retrieval: queries, documents, judgements and runs. Ids are always text."""

@@ -1,0 +1,123 @@
+"""Candidates in, as TREC runs or CEDR's pairs; and rankings out, as TREC runs.
+
+Documents are known here by 64-bit hashes of their ids, so that a run of any size is a few arrays.
+"""
+
+import hashlib
+import math
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqmill.data.retrieval.qrels import is_header
+from seqmill.data.retrieval.records import numbered_lines
+from seqmill.data.sequences import Ids, spans
+from seqmill.errors import InputError
+from seqmill.keys import Keys
+from seqmill.messages import counted, log
+
+Ranking = dict[str, dict[str, float]]  # Scores, by query and document.
+_PAIR_FIELDS, _RUN_FIELDS = 2, 6
+
+
+def hash_of(name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little")
+
+
+def hashes_of(names: Iterable[str]) -> Keys:
+    return np.fromiter(map(hash_of, names), np.uint64)
+
+
+@dataclass(frozen=True)
+class Candidates:
+    queries: list[str]
+    bounds: Ids  # [queries + 1]
+    documents: Keys  # Each query's, best first.
+    scores: NDArray[np.float32]
+
+    def of(self, query: int) -> slice:
+        return slice(self.bounds[query], self.bounds[query + 1])
+
+
+def listed_queries(paths: list[Path], encoding: str) -> list[str] | None:
+    """The queries of a list of ids, or of a file of judgements; None for candidates."""
+    names: dict[str, None] = {}
+    for path, number, fields in _fields(paths, encoding):
+        if len(fields) in (_PAIR_FIELDS, _RUN_FIELDS) and not names:
+            return None
+        if len(fields) not in (1, 3, 4):
+            raise InputError(
+                f"{path}:{number}: expected a TREC run's six fields, a query and a document, "
+                "a judgement, or a query's id alone; and the same on every line"
+            )
+        names[fields[0]] = None
+    if not names:
+        raise InputError(f"{paths[0]} holds no queries")
+    return list(names)
+
+
+def read_candidates(paths: list[Path], encoding: str, depth: int | None) -> Candidates:
+    """A run's `depth` best for each query. Pairs have no scores: all are kept, in their order."""
+    numbers: dict[str, int] = {}
+    owners, documents, scores, width = array("i"), array("Q"), array("f"), 0
+    for path, number, fields in _fields(paths, encoding):
+        width = width or len(fields)
+        try:
+            score = float(fields[4]) if width == len(fields) == _RUN_FIELDS else 0.0
+        except ValueError:
+            score = math.nan
+        if len(fields) != width or math.isnan(score):
+            form = "query Q0 document rank score tag" if width == _RUN_FIELDS else "query document"
+            raise InputError(f"{path}:{number}: expected `{form}`")
+        owners.append(numbers.setdefault(fields[0], len(numbers)))
+        documents.append(hash_of(fields[2 if width == _RUN_FIELDS else 1]))
+        scores.append(score)
+    counts = np.bincount(np.frombuffer(owners, np.int32), minlength=len(numbers))
+    order = np.argsort(np.frombuffer(owners, np.int32), kind="stable")
+    hashes, values = np.frombuffer(documents, np.uint64), np.frombuffer(scores, np.float32)
+    kept, repeats = np.zeros_like(counts), 0
+    starts = np.cumsum(counts) - counts
+    for query, (start, count) in enumerate(zip(starts.tolist(), counts.tolist(), strict=True)):
+        own = order[start : start + count]
+        best = own[np.argsort(-values[own], kind="stable")]
+        best = best[np.sort(np.unique(hashes[best], return_index=True)[1])]
+        repeats += count - len(best)
+        if width == _PAIR_FIELDS:
+            values[best] = -np.arange(len(best))
+        kept[query] = len(best[: depth if width == _RUN_FIELDS else None])
+        own[: kept[query]] = best[: kept[query]]
+    if repeats:
+        log.warning(f"{paths[0]}: {counted(repeats, 'repeated candidate')}, passed over")
+    order = order if kept.sum() == len(order) else order[spans(starts, kept)]
+    return Candidates(list(numbers), np.cumsum([0, *kept]), hashes[order], values[order])
+
+
+def first_mention(paths: list[Path], encoding: str, document: int) -> str:
+    """`file:line: the document ID`, for a message."""
+    for path, number, fields in _fields(paths, encoding):
+        if hash_of(name := fields[2 if len(fields) == _RUN_FIELDS else 1]) == document:
+            return f"{path}:{number}: the document {name}"
+    raise AssertionError("it was read from these files")
+
+
+def in_order(scores: Mapping[str, float]) -> list[tuple[str, float]]:
+    """As trec_eval sorts them: by score and then by id, both falling."""
+    return sorted(scores.items(), key=lambda item: (item[1], item[0]), reverse=True)
+
+
+def run_lines(ranking: Ranking, tag: str) -> Iterator[str]:
+    """Nine digits keep every float32 apart, and those are what trec_eval compares."""
+    for query, scores in ranking.items():
+        for rank, (document, score) in enumerate(in_order(scores), 1):
+            yield f"{query} Q0 {document} {rank} {score:.9g} {tag}\n"
+
+
+def _fields(paths: list[Path], encoding: str) -> Iterator[tuple[Path, int, list[str]]]:
+    for path in paths:
+        for place, (number, line) in enumerate(numbered_lines(path, encoding)):
+            if not is_header(fields := line.split()) or place:
+                yield path, number, fields

@@ -1,0 +1,1 @@
+"""`task=rerank`: scoring how well a document answers a query."""

@@ -1,0 +1,152 @@
+"""To train on, a query with a positive and some negatives; to validate, every candidate."""
+
+import hashlib
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqmill import keys
+from seqmill.data.retrieval.pools import Pools
+from seqmill.data.retrieval.runs import Ranking, hashes_of
+from seqmill.data.sequences import Ids
+from seqmill.errors import InputError
+from seqmill.files import fingerprint
+from seqmill.messages import counted, first_few, log
+from seqmill.tasks.base import Batch, Examples
+from seqmill.tasks.rerank.pairs import Pairing, PairInputs
+
+
+class GroupInputs(NamedTuple):
+    pairs: PairInputs
+    real: Tensor  # [groups, 1 + negatives]: the cells that the pairs fill. The positive is first.
+
+
+class Groups(Examples):
+    """One example for each query that has both classes. Each visit draws its documents afresh.
+
+    So an example's size is not known in advance, and all are given the mean.
+    """
+
+    def __init__(
+        self, pools: Pools, pairing: Pairing, negatives: int, listwise: bool, judged: bool
+    ) -> None:
+        self._pools, self._pairing, self._negatives = pools, pairing, negatives
+        self._listwise, self._judged, self.digest = listwise, judged, _digest(pools)
+        candidates, usable, sizes = pools.candidates, [], []
+        for query in range(len(candidates.queries)):
+            positives, others = self._classes(query)
+            if len(positives) and len(others):
+                usable.append(query)
+                lengths = [pools.collection.lengths(rows) for rows in (positives, others)]
+                first, rest = (
+                    pairing.sizes(np.array(len(pools.queries[query])), x)[1].mean() for x in lengths
+                )
+                sizes.append(first + rest * min(negatives, len(others)))
+        if not usable:
+            raise InputError(
+                "data.train: no query has both a relevant document and another among its "
+                "candidates; raise data.depth, or set data.positives=judged"
+            )
+        used = {candidates.queries[query] for query in usable}
+        if unused := [name for name in pools.asked if name not in used]:
+            log.warning(
+                f"data.train: {len(unused):,} of the queries lack a positive or a negative, and "
+                f"are left out: {first_few(unused[:3], len(unused))}"
+            )
+        self._queries = np.array(usable)
+        self.sizes = self.costs = np.full(len(usable), round(np.mean(sizes)), np.int32)
+
+    def batch(self, ids: Ids, key: int | None) -> Batch:
+        pools, pairs, noise, counts = self._pools, [], [], []
+        for index, query in zip(ids.tolist(), self._queries[ids].tolist(), strict=True):
+            rows = []
+            for name, own, wanted in zip(
+                ("positive", "negative"), self._classes(query), (1, self._negatives), strict=True
+            ):
+                rows += own[keys.permutation(len(own), key or 0, index, name)[:wanted]].tolist()
+            pairs += [(pools.queries[query], pools.collection.tokens(row)) for row in rows]
+            noise.append(keys.mix(key or 0, index, np.arange(len(rows))))
+            counts.append(len(rows))
+        real = torch.arange(1 + self._negatives) < torch.tensor(counts)[:, None]
+        inputs = GroupInputs(self._pairing.pack(pairs, np.concatenate(noise)), real)
+        comparisons = len(pairs) - len(ids)
+        return Batch(
+            inputs, {"loss": len(ids) if self._listwise else comparisons, "accuracy": comparisons}
+        )
+
+    def where(self, index: int) -> str:
+        return f"the query {self._pools.candidates.queries[self._queries[index]]}"
+
+    def _classes(self, query: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of its positives and of its negatives. What is not judged is not relevant."""
+        pools, own = self._pools, self._pools.candidates.of(query)
+        grades = pools.qrels.get(pools.candidates.queries[query], {})
+        relevant = hashes_of(sorted(name for name, grade in grades.items() if grade > 0))
+        found = np.isin(pools.candidates.documents[own], relevant)
+        positives = pools.collection.rows(relevant) if self._judged else pools.rows[own][found]
+        return positives, pools.rows[own][~found]
+
+
+class Rankings(Examples):
+    """One example for each candidate of the first `limit` queries."""
+
+    def __init__(
+        self, pools: Pools, pairing: Pairing, measures: list[str], limit: int | None = None
+    ) -> None:
+        self._pools, self._pairing, self.measures = pools, pairing, measures
+        self._bounds, self.digest = pools.candidates.bounds[: limit and limit + 1], _digest(pools)
+        self._names = pools.candidates.queries[:limit]
+        self._owners = np.repeat(np.arange(len(self._names)), np.diff(self._bounds))
+        self._rows = pools.rows[: len(self._owners)]
+        lengths = pools.queries.lengths()[self._owners], pools.collection.lengths(self._rows)
+        self.sizes = self.costs = pairing.sizes(*lengths)[1].astype(np.int32)
+        beyond = set(pools.candidates.queries[len(self._names) :])
+        self.qrels = {name: own for name, own in pools.qrels.items() if name not in beyond}
+
+    def batch(self, ids: Ids, key: int | None) -> Batch:
+        queries, collection = self._pools.queries, self._pools.collection
+        pairs = [(queries[self._owners[n]], collection.tokens(self._rows[n])) for n in ids]
+        return Batch(self._pairing.pack(pairs), {})
+
+    def ranking(self, scores: list[float] | None = None) -> Ranking:
+        """By these scores of the examples, or else by the first stage's."""
+        values = self._pools.candidates.scores.tolist() if scores is None else scores
+        name = self._pools.collection.name
+        return {
+            query: dict(zip(map(name, self._rows[start:end]), values[start:end], strict=True))
+            for query, (start, end) in zip(self._names, pairwise(self._bounds), strict=True)
+        }
+
+    def report_gaps(self) -> None:
+        ranked = set(self._names)
+        if absent := [name for name in self.qrels if name not in ranked]:
+            some = first_few(absent[:3], len(absent))
+            log.warning(
+                f"{len(absent):,} of the judged queries have no candidate, and count as 0: {some}"
+            )
+        if self.qrels and (unjudged := [name for name in self._names if name not in self.qrels]):
+            some = first_few(unjudged[:3], len(unjudged))
+            log.warning(
+                f"{len(unjudged):,} of the queries have no judgement, and are not counted: {some}"
+            )
+
+
+def report_cuts(pools: Pools, pairing: Pairing) -> None:
+    long = np.flatnonzero(pools.queries.lengths() > pairing.query_length)
+    if len(long):
+        some = first_few([pools.candidates.queries[n] for n in long[:3]], len(long))
+        log.warning(f"queries over data.query_length={pairing.query_length} are cut to it: {some}")
+    long = np.flatnonzero(pools.collection.store.columns[0].lengths() > pairing.doc_length)
+    if len(long):
+        some = first_few([*map(pools.collection.name, long[:3])], len(long))
+        documents = counted(len(long), "document")
+        log.warning(f"{documents} over data.doc_length={pairing.doc_length}, cut to it: {some}")
+
+
+def _digest(pools: Pools) -> str:
+    arrays = pools.candidates.bounds, pools.rows, pools.queries.tokens, pools.queries.ends
+    sums = [hashlib.sha256(array.data).hexdigest() for array in arrays]
+    return fingerprint(pools.collection.store.digest, sums, pools.asked, pools.qrels)

@@ -1,0 +1,129 @@
+"""The recipe keys of `task=rerank`."""
+
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from seqmill.data.corpus import expand
+from seqmill.data.retrieval.pools import USUAL_DEPTH, Library
+from seqmill.errors import InputError
+from seqmill.models.cedr import HeadName
+from seqmill.recipe.schema import (
+    DataSection,
+    Name,
+    Names,
+    OptimSection,
+    Recipe,
+    Section,
+    ValidSection,
+    setting,
+)
+from seqmill.tasks.bert.recipe import BertModelSection
+from seqmill.tasks.transformer import TransformerRecipe
+
+_HEADS = ("heads.score.", "cedr.", "inner.classifier.")
+_HELD_OUT = 5
+
+
+class RerankDataSection(DataSection):
+    queries: Name | None = setting(None, "The queries' ids and texts.", free=True)
+    docs: Name | None = setting(None, "The documents'.", free=True)
+    qrels: Name | None = setting(None, "The judgements.", free=True)
+    depth: PositiveInt = setting(USUAL_DEPTH, "Candidates for each query, of a run or of BM25.")
+    positives: Literal["candidates", "judged"] = setting(
+        "candidates", "Whether relevant documents that are no candidates are drawn too."
+    )
+    query_length: PositiveInt | None = setting(None, "Most tokens of a query. Default: 64.")
+    doc_length: PositiveInt | None = setting(
+        None, "Most tokens of a document, over all its chunks. Default: 4,096."
+    )
+
+    @property
+    def validates(self) -> bool:
+        return self.valid.given or not self.train.given
+
+    def check_given(self) -> None:
+        for key in ("queries", "docs", "qrels"):
+            if getattr(self, key) is None:
+                raise InputError(
+                    f"data.{key} is missing; task=rerank needs queries, docs and qrels"
+                )
+
+    def library(self, cache: Path | None) -> Library:
+        self.check_given()
+        queries, docs, qrels = (
+            expand(f"data.{x}", getattr(self, x)) for x in ("queries", "docs", "qrels")
+        )
+        return Library(queries, docs, qrels, self.encoding, cache)
+
+    def choice(self, split: str, library: Library) -> list[Path] | list[str]:
+        """What is not given comes from the judged queries, of which every fifth may validate."""
+        files = getattr(self, split)
+        if files.source or files.target:
+            raise InputError(f"this task has no pairs; name a run or a list as data.{split}=FILE")
+        if files.path:
+            return expand(f"data.{split}", files.path)
+        judged = library.judged()
+        if self.valid.path:
+            held = set(library.names_in(expand("data.valid", self.valid.path)))
+        else:
+            held = set(judged[_HELD_OUT - 1 :: _HELD_OUT] or judged[-1:])
+        if not (chosen := [name for name in judged if (name in held) == (split == "valid")]):
+            raise InputError("every judged query is for validation; name others as data.train")
+        return chosen
+
+
+class RerankModelSection(BertModelSection):
+    head: HeadName | None = setting(None, "Default: `plain`, or that of `model.init`.")
+    chunks: Literal["best", "mean"] | None = setting(
+        None, "How a long document's chunks make one score. Default: `best`."
+    )
+
+
+class RerankLossSection(Section):
+    name: Literal["listwise", "pairwise_softmax", "pairwise_margin"] = setting(
+        "listwise", "The loss."
+    )
+    negatives: PositiveInt | None = setting(
+        None, "For each positive. Default: 7 for `listwise`, else 1."
+    )
+    margin: NonNegativeFloat = setting(1.0, "Of `pairwise_margin`.")
+
+
+class RerankOptimSection(OptimSection):
+    head_lr: PositiveFloat | None = setting(
+        None, "The heads' peak rate. Default: 0.001 for a new head on a trained encoder, else `lr`."
+    )
+
+    def rate_factor(self, parameter: str) -> float:
+        return (
+            self.head_lr / self.lr
+            if self.head_lr and self.lr and parameter.startswith(_HEADS)
+            else 1.0
+        )
+
+
+class RerankValidSection(ValidSection):
+    metric: Name = setting(
+        "ndcg@20", "Chooses the best model: `map`, `mrr`, `mrr@K`, `ndcg@K`, `p@K` or `recall@K`."
+    )
+    report: Names | None = setting(
+        None, "Others to report. Default: `map,mrr,p@10,recall@20`.", free=True
+    )
+    depth: PositiveInt | None = setting(None, "Candidates for each query. Default: `data.depth`.")
+    max_examples: PositiveInt | None = setting(None, "Validate on only this many first queries.")
+
+
+class RerankRecipe(TransformerRecipe):
+    data: RerankDataSection = RerankDataSection()
+    model: RerankModelSection = RerankModelSection()
+    optim: RerankOptimSection = RerankOptimSection()
+    valid: RerankValidSection = RerankValidSection()
+    loss: RerankLossSection = RerankLossSection()
+
+    evaluation_keys: ClassVar[tuple[str, ...]] = (
+        *Recipe.evaluation_keys,
+        *("data.queries", "data.docs", "data.qrels", "data.depth", "data.train."),
+        *("valid.metric", "valid.report", "valid.depth"),
+    )
