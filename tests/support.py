@@ -108,11 +108,37 @@ def document_recipe(folder, task, train=30, valid=5):
     }
 
 
+def retrieval_recipe(folder, queries=20):
+    """A query is two digits in English. Its documents are those that begin with them in German."""
+    rng = random.Random(1)
+    asked = [divmod(n, 10) for n in rng.sample(range(100), queries)]
+    documents, qrels, run = [], [], []
+    for query, digits in enumerate(asked):
+        for place in range(5):
+            begun = digits if place < 1 + query % 2 else rng.sample(range(10), 2)
+            rest = [rng.randrange(10) for _ in range(rng.choice([0, 3, 9, 30]))]
+            documents.append(f"d{query}-{place}\t" + " ".join(GERMAN[n] for n in (*begun, *rest)))
+            qrels += [f"q{query} 0 d{query}-{place} {2 - place}"] * (begun is digits)
+            run.append(f"q{query} Q0 d{query}-{place} 0 {rng.random():.3f} toy")
+    files = {
+        "queries": [f"q{n}\t{ENGLISH[a]} {ENGLISH[b]}" for n, (a, b) in enumerate(asked)],
+        "docs": documents,
+        "qrels": qrels,
+        "train": run[25:],
+        "valid": run[:25],
+    }
+    recipe = {key: x for key, x in toy_recipe(folder).items() if not key.startswith("data.")}
+    recipe |= {f"data.{name}": str(write_lines(folder / name, x)) for name, x in files.items()}
+    sizes = {"data.max_length": 24, "train.batch_tokens": 300, "loss.negatives": 2}
+    return recipe | sizes | {"task": "rerank"}
+
+
 # For each built-in task, from a folder to the settings of a run that takes a fraction of a second.
 TOY_RECIPES = {
     "seq2seq": toy_recipe,
     "causal_lm": lambda folder: document_recipe(folder, "causal_lm"),
     "bert": lambda folder: document_recipe(folder, "bert"),
+    "rerank": retrieval_recipe,
 }
 
 

@@ -65,7 +65,7 @@ class Model:
 
         A language model can do without references, and then scores the lines.
         """
-        if references is None and not self._task.scores_lines:
+        if references is None and self._task.needs_references:
             raise InputError("references are missing; give the texts to score")
         return self._each("score", _prompts(lines, references, None), Search.of(options))
 
@@ -107,6 +107,8 @@ class Model:
             if not key.startswith(schema.evaluation_keys):
                 raise InputError(f"{key} has no effect on an evaluation")
         stored = sources.from_file(self._recipe) if self._recipe else {}
+        if stages := known_settings(schema, stored).get("stages"):
+            stored["data.max_length"] = stages[-1].get("max_length") or stored["data.max_length"]
         stored = {
             key: value for key, value in stored.items() if key.startswith(schema.evaluation_keys)
         }

@@ -153,6 +153,8 @@ def test_an_adapted_model_resumes_exactly_and_without_dropout_ignores_the_layout
         for n in (10, 1000)
     ]
     assert_close_runs(runs[0].path, runs[1].path, 1e-3)
+    noisy = seqmill.train(recipe, {"out": tmp_path / "noisy", "model.dropout": 0.5})
+    assert noisy.metrics != pytest.approx(runs[1].metrics, rel=1e-5)
     for changes, message in [
         ({"parallel.processes": 2, "parallel.strategy": "sharded"}, "use data or local_sgd"),
         ({"model.layers": 3}, "model.layers cannot be set"),
@@ -166,6 +168,8 @@ def test_added_tokens_are_single_tokens_here_and_in_the_export(name, tmp_path, c
     write_stock(name, folder := tmp_path / "stock")
     new = ["covid", "zero one", "mrna", "two"]
     recipe = recipe_for(name, folder, tmp_path) | {"tokenizer.add_tokens": new, "optim.lr": 1e-9}
+    with pytest.raises(seqmill.InputError, match="where new tokens are learnt"):
+        seqmill.train(recipe, {"model.freeze": "shared" if name == "t5" else "embedding"})
     seqmill.train(recipe, ONE_UPDATE)
     before, after = ModelFolder.open(folder), ModelFolder.open(seqmill.train(recipe).path)
     ours, text = after.task.tokenizer.source, "two covid zero one mrna"
@@ -174,6 +178,7 @@ def test_added_tokens_are_single_tokens_here_and_in_the_export(name, tmp_path, c
         sum(n >= before.task.tokenizer.size for n in ids) >= 3
         and ours.decode(ids).split() == text.split()
     )
+    assert name == "marian" or len(ids) == len(ours.encode(["two"])[0]) + 3
     old, grown = (next(iter(x.load().state_dict().values())) for x in (before, after))
     if name != "t5":
         torch.testing.assert_close(
@@ -224,7 +229,7 @@ def test_a_multilingual_model_must_be_told_its_languages(tmp_path):
         model.generate(SOURCES, source_tag="eng_Latn", target_tag="de_Latn")
 
 
-def test_a_prefix_is_the_same_as_typing_it(tmp_path):
+def test_a_prefix_is_the_same_as_typing_it(tmp_path, cli):
     write_stock("bart", folder := tmp_path / "stock")
     recipe = recipe_for("bart", folder, tmp_path)
     run = seqmill.train(recipe, {"data.source_prefix": "zero: ", "valid.metric": "rougeL"})
@@ -236,6 +241,8 @@ def test_a_prefix_is_the_same_as_typing_it(tmp_path):
     assert math.isfinite(run.metrics["rougeL"])
     ours, theirs = seqmill.load(run.path), seqmill.load(typed.path)
     assert ours.search(SOURCES) == theirs.search([f"zero: {line}" for line in SOURCES])
+    cli("export", run.path, "--to", "transformers", "--out", tmp_path / "out")
+    assert seqmill.load(tmp_path / "out").score(SOURCES, TARGETS) == ours.score(SOURCES, TARGETS)
 
 
 @pytest.mark.parametrize(

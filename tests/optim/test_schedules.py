@@ -45,3 +45,20 @@ def test_no_update_has_a_rate_of_zero_or_above_the_peak(name, total, warmup):
 def test_a_run_can_be_lengthened_until_its_decay_begins(name, last):
     possible = [n for n in range(101) if schedule(name, 200).continues(schedule(name), n)]
     assert possible == list(range(last + 1))
+
+
+def test_one_cycle_is_pytorchs_and_can_repeat_each_epoch_with_a_lower_peak():
+    optimiser = torch.optim.SGD([torch.zeros(1)], 0.1)
+    theirs = torch.optim.lr_scheduler.OneCycleLR(
+        optimiser, 0.1, 20, pct_start=0.25, anneal_strategy="linear"
+    )
+    expected = []
+    for _ in range(20):
+        expected += theirs.get_last_lr()
+        optimiser.step()
+        theirs.step()
+    section = OptimSection(
+        lr=0.1, warmup=0.25, schedule="one_cycle", cycle="epoch", epoch_decay=0.5
+    )
+    rates = [*map(Schedule.of(section, 40, 20).rate, range(1, 41))]
+    assert rates == pytest.approx([*expected, *(x / 2 for x in expected)])

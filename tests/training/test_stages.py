@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from groups import LAYOUTS, train_together
 from support import (
@@ -41,6 +42,15 @@ def test_each_stage_has_its_own_lengths_batches_and_schedule(recipe):
     assert seqmill.load(run.path).evaluate() == pytest.approx(run.metrics)
 
 
+def test_a_short_stage_of_bert_trains_every_position(recipe):
+    short, long = (leg.train for leg in job_for(recipe).course.legs)
+    layout = short.batch(np.arange(len(short)), 1).inputs.layout
+    assert set(layout.positions.tolist()) == set(range(30))
+    for positions in layout.positions.split(short.sizes.tolist()):
+        assert positions[0] == 0 and set(positions[1:].diff().tolist()) == {1}
+    assert long.batch(np.array([0]), 1).inputs.layout.positions.tolist() == [*range(long.sizes[0])]
+
+
 def test_the_first_stage_is_the_run_that_it_would_be_alone(recipe, tmp_path):
     recipe |= {"task": "causal_lm", "data.valid": None}  # Rotary positions need no table.
     alone = {"train.steps": 4, "data.max_length": 10, "optim.lr": 0.004, "optim.warmup": 2}
@@ -49,9 +59,10 @@ def test_the_first_stage_is_the_run_that_it_would_be_alone(recipe, tmp_path):
 
 
 def test_the_model_is_the_last_stages_even_if_an_earlier_one_scored_better(recipe):
-    run = seqmill.train(recipe, {"stages.2.lr": 3})
+    run = seqmill.train(recipe, {"stages.2.lr": 3, "stages.2.max_length": 8})
     first, last = rows(run.path, "valid")
     assert run.metrics["mlm_loss"] == last["mlm_loss"] > first["mlm_loss"]
+    assert seqmill.load(run.path).evaluate() == pytest.approx(run.metrics)
 
 
 def test_it_resumes_anywhere_and_from_its_own_recipe(recipe, unbroken, tmp_path):
@@ -88,6 +99,8 @@ def test_the_command_line_can_give_stages(recipe, cli, unbroken):
         ({"stages.1.steps": None, "train.steps": 9}, r"stages\.1\.steps is missing"),
         ({"stages.2.steps": None}, r"train\.steps is missing"),
         ({"train.steps": 8}, "do not add up to train.steps=8"),
+        ({"stages.2.max_length": None}, r"stages\.2\.max_length is missing"),
+        ({"stages.2.data": "absent"}, "in stage 2, .* no file absent"),
         ({"train.epochs": 2}, "cannot be combined with stages"),
         ({"data.max_length": 10}, "a stage asks for 30"),
         ({"stages.2.rate": 1}, r"unknown key stages\.2\.rate"),

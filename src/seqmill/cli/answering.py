@@ -51,7 +51,7 @@ class Answering:
             log.info(metric.describe())
 
     def score(self) -> None:
-        if not self.prompts.has_references and not self.model._task.scores_lines:
+        if not self.prompts.has_references and self.model._task.needs_references:
             raise InputError("--reference is missing; name the lines to score")
         totals = np.zeros(4)
         for _, results in self._answers("score"):

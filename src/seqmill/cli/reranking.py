@@ -54,10 +54,8 @@ def rerank(
 
 
 def _compare(examples: Rankings, ranking: Ranking, before: Ranking) -> dict[str, float]:
-    metrics = {}
-    log.info(
-        f"{f'{len(examples.qrels):,} judged':<14}{'model':>8}{'first stage':>13}   the difference, at 95%"
-    )
+    metrics, judged = dict[str, float](), f"{len(examples.qrels):,} judged"
+    log.info(f"{judged:<14}{'model':>8}{'first stage':>13}   the difference, at 95%")
     for name in examples.measures:
         ours, theirs = (per_query(name, x, examples.qrels) for x in (ranking, before))
         low, high = paired_interval(ours - theirs)

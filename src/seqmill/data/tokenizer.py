@@ -141,11 +141,12 @@ class JsonTokenizer(Tokenizer):
         return {self.filename: self.content, **self.companions}
 
     def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "JsonTokenizer":
-        inner = tokenizers.Tokenizer.from_str(self._inner.to_str())
-        # Some drop the space before an added token, which must then bring its own.
-        bare = self._inner.encode("a ", add_special_tokens=False).ids == self._stem
-        glues = bare and not self.join(["a", "b"]).count(" ")
-        inner.add_tokens([f" {token}" if glues else token for token in tokens])
+        trial, inner = (tokenizers.Tokenizer.from_str(self._inner.to_str()) for _ in range(2))
+        trial.add_tokens(["zq"])
+        ids = trial.encode("a zq", add_special_tokens=False).ids
+        # Most would drop the space before a new token, or spend a token on it.
+        spaced = len(ids) > len(self._stem) + 1 or trial.decode(ids) != "a zq"
+        inner.add_tokens([" " * spaced + token for token in tokens])
         inner.add_special_tokens(list(tags))
         return JsonTokenizer(inner.to_str().encode(), self.companions)
 

@@ -24,6 +24,8 @@ class Family:
         default_factory=dict
     )  # Its settings that we have no choice of.
     spare_positions: int = 0  # Unused rows at the start of its table of positions.
+    window: tuple[str, int] | None = None  # Its setting that limits attention, with the default.
+    exported: dict[str, Any] = field(default_factory=dict)  # What else a new model's settings say.
     transposed: bool = False  # Whether its blocks keep their matrices as `[in, out]`.
 
     def serves(self, kind: Kind) -> bool:
@@ -260,12 +262,15 @@ _M2M100 = Family(
     weights=FAIRSEQ | {"embedding": "decoder.embed_tokens|shared", "output": "/lm_head"},
     defaults={"scale_embedding": True},
     required={"pad_token_id": 1},
+    exported={"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0},
 )
 _FSMT = replace(
     _M2M100,
     stock_class="FSMTForConditionalGeneration",
     fixed={"norm_place": "post"},
-    settings=_M2M100.settings | {"vocab_size": "tgt_vocab_size"},
+    settings=_M2M100.settings
+    | {"vocab_size": "tgt_vocab_size", "source_vocab_size": "src_vocab_size"},
+    exported=_M2M100.exported | {"langs": ["source", "target"]},
     weights=FAIRSEQ,
     defaults={"scale_embedding": True, "tie_word_embeddings": False},
 )
@@ -293,7 +298,7 @@ FAMILIES = {
     "distilbert": _DISTILBERT,
     "gpt2": _GPT2,
     "llama": _LLAMA,
-    "mistral": _MISTRAL,
+    "mistral": replace(_MISTRAL, window=("sliding_window", 4096)),
     "qwen2": _QWEN2,
     "m2m_100": _M2M100,
     "fsmt": _FSMT,

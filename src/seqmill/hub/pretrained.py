@@ -211,6 +211,12 @@ def _has_head(model_type: str, kind: Kind) -> bool:
 
 def _tokenizer(folder: Path, location: str, provenance: Provenance) -> Tokenizer:
     """transformers converts the older kinds of file, if it is installed."""
+    if (
+        not any(folder.glob("*[tT]okeniz*"))
+        and not any(folder.glob("vocab.*"))
+        and not any(folder.glob("*.model"))
+    ):
+        raise InputError(f"{location} holds no tokenizer; copy its tokenizer.json there")
     older = ("merges.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model")
     ours = (JsonTokenizer.filename, "vocab.txt")
     if provenance.config["model_type"] in ("m2m_100", "marian"):

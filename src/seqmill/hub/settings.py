@@ -45,8 +45,9 @@ def read_settings(family: Family, stored: Settings) -> TransformerConfig:
     config = TransformerConfig(**ours)
 
     changes: Settings = {"max_length": config.max_length - _counted_positions(family)}
-    if family is FAMILIES["mistral"] and (window := stored.get("sliding_window", 4096)):
+    if family.window and (window := stored.get(*family.window)):
         changes = {"max_length": min(config.max_length, window), "windowed": True}
+    changes["source_vocab_size"] = None  # The weights show whether there are two tables.
     if config.key_heads == config.heads:
         changes["key_heads"] = None
     if config.head_width == config.width / config.heads:
@@ -60,17 +61,13 @@ def write_settings(family: Family, config: TransformerConfig) -> Settings:
         "max_length": config.max_length + _counted_positions(family),
         "activation": _ACTIVATIONS.get(config.activation, config.activation),
         "tie_output": config.tie_output and not config.source_vocab_size,
+        "source_vocab_size": config.source_vocab_size or config.vocab_size,
         "key_heads": heads.keys,
         "head_width": heads.width,
         "rotary_stretch": stretch and dict(zip(_STRETCH, stretch, strict=True), rope_type="llama3"),
     }
-    theirs = {key: ours[name] for name, keys in family.settings.items() for key in keys.split(",")}
-    if family.kind == "seq2seq":
-        theirs |= {"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0}
-    if family is FAMILIES["fsmt"]:
-        theirs["src_vocab_size"] = config.source_vocab_size or config.vocab_size
-        theirs["langs"] = ["source", "target"]
-    return theirs
+    own = {key: ours[name] for name, keys in family.settings.items() for key in keys.split(",")}
+    return own | family.exported
 
 
 def revised(family: Family, stored: Settings, config: TransformerConfig) -> Settings:

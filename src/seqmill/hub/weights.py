@@ -20,7 +20,7 @@ _NOT_WEIGHTS = re.compile(r"\.(attn\.bias|masked_bias|inv_freq)$")
 
 
 def their_names(table: Mapping[str, str], name: str) -> list[list[str]]:
-    """The tensors that are stacked to make one of ours, each by all its names. None if unlisted."""
+    """The tensors that are stacked to make one of ours, each by all its names."""
     number = re.search(r"(?<=\.)\d+(?=\.)", name)
     general = name.replace(f".{number[0]}.", ".#.", 1) if number else name
     module, _, field = general.rpartition(".")

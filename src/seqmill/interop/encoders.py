@@ -63,6 +63,11 @@ class MaskedToTransformers(_Encoder):
             "output = tokenizer.decode(model(**inputs).logits[0, -2].argmax())\n"
         )
 
+    def _load(self, folder: Path) -> None:
+        super()._load(folder)
+        if self.task.stored.next_sentence:
+            self._judge = self._hf.BertForNextSentencePrediction.from_pretrained(folder)
+
     def compare(self, texts: list[str], bound: float) -> str:
         model, errors = self.model, []
         for text, ids in zip(
@@ -74,6 +79,11 @@ class MaskedToTransformers(_Encoder):
             states = model.read(*packed([ids], Hardware.choose("cpu")), torch.arange(len(ids)))
             theirs = self._stock(input_ids=torch.tensor([ids])).logits[0].log_softmax(1)
             errors.append(model.log_probs(model.guess(states)) - theirs)
+            if self.task.stored.next_sentence:
+                theirs = self._judge(input_ids=torch.tensor([ids])).logits
+                errors.append(
+                    model.next_sentence(states[:1]).log_softmax(1) - theirs.log_softmax(1)
+                )
         return self._verdict("log-probabilities", errors, bound)
 
 

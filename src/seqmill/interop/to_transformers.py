@@ -10,13 +10,13 @@ import torch
 from seqmill.data.piece_table import PieceTable
 from seqmill.data.tokenizer import JsonTokenizer
 from seqmill.extras import require
-from seqmill.files import write_json
+from seqmill.files import read_json, write_json
 from seqmill.interop import stock_tokenizer
 from seqmill.interop.stock_model import stock_type, write_stock_model
 from seqmill.interop.target import Target, Writer
 from seqmill.models.foreign import AUTO_CLASSES
 from seqmill.tasks.generation import unwritable
-from seqmill.tasks.seq2seq.frame import LANGUAGE_TAG
+from seqmill.tasks.seq2seq.frame import LANGUAGE_TAG, PREFIX_KEY
 
 _PAD = 1  # M2M100 and FSMT count positions from the padding's id.
 
@@ -51,14 +51,13 @@ class ToTransformers(Target):
         self._hf.logging.set_verbosity_error()
         try:
             with warnings.catch_warnings(action="ignore"):
-                self._stock = getattr(self._hf, self._auto).from_pretrained(
-                    folder, trust_remote_code=False
-                )
-                self._tokenize = self._hf.AutoTokenizer.from_pretrained(
-                    folder, trust_remote_code=False
-                )
+                self._load(folder)
         finally:
             self._hf.logging.set_verbosity(level)
+
+    def _load(self, folder: Path) -> None:
+        self._stock = getattr(self._hf, self._auto).from_pretrained(folder, trust_remote_code=False)
+        self._tokenize = self._hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def _loading(self) -> str:
         return (
@@ -162,6 +161,9 @@ class Seq2SeqToTransformers(_Generating):
 
     def _write_rest(self, folder: Path) -> None:
         tokenizer, frame = self.tokenizer, self._frame
+        settings = read_json(folder / "config.json")
+        if frame.prefix or PREFIX_KEY in settings:
+            write_json(folder / "config.json", settings | {PREFIX_KEY: frame.prefix})
         tags = {} if frame.target_tag is None else {"forced_bos_token_id": frame.target_tag}
         if self._hub and (self._hub.generation or not tags):
             generation = self._hub.generation

@@ -1,4 +1,4 @@
-"""Any transformers model with a language-modelling or scoring head, behind our Transformer's methods.
+"""Any transformers model with a head that a task can use, behind our Transformer's methods.
 
 It pads, and it computes whole logits, which stand where our models have final states.
 """
@@ -70,9 +70,9 @@ class Foreign(nn.Module):
         super().__init__()
         self.config, settings = config, library_config(config.library)
         settings.get_text_config().vocab_size = config.vocab_size
-        for name, value in settings.to_dict().items():
-            if config.dropout is not None and _DROPOUT.fullmatch(name) and value:
-                setattr(settings, name, config.dropout)
+        if config.dropout is not None:
+            _set_dropout(settings, config.dropout)
+            _set_dropout(settings.get_text_config(), config.dropout)
         auto = getattr(require("transformers", "it", "transformers"), AUTO_CLASSES[config.kind])
         self.inner: Any = auto.from_config(settings, trust_remote_code=False, dtype=torch.float32)
         # transformers decides from the weights, and not the settings, whether some are tied.
@@ -176,6 +176,13 @@ class ForeignDecoding:
         self._tokens, self._real = self._tokens[hypotheses], self._real[hypotheses]
         if self._past is not None:
             self._past.reorder_cache(hypotheses)
+
+
+def _set_dropout(settings: Any, rate: float) -> None:
+    """Whole layers are never dropped more often than they were."""
+    for name, value in settings.to_dict().items():
+        if _DROPOUT.fullmatch(name) and type(value) in (int, float):
+            setattr(settings, name, min(rate, value) if name.endswith("layerdrop") else rate)
 
 
 def _padded(tokens: Tensor, layout: Layout) -> dict[str, Any]:

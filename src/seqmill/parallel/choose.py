@@ -34,7 +34,7 @@ def check_layout(
     if divided and not parts:
         raise InputError(
             f"parallel.strategy={section.strategy} needs a model that its task can divide into "
-            f"consecutive parts, and {type(task).__name__} cannot; use data or local_sgd"
+            f"consecutive parts, and {task.why_whole}; use data or local_sgd"
         )
     copies = 1 if not divided else 1 / processes
     if divided and section.strategy == "pipeline":

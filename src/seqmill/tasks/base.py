@@ -86,13 +86,15 @@ class Task(ABC):
     recipe_type: ClassVar[type[Recipe]] = Recipe
     # The metrics that may choose the best model, and whether higher is better for each.
     metrics: ClassVar[Mapping[str, bool]] = {"loss": False}
-    scores_lines: ClassVar[bool] = False  # Whether `score` can do without references.
+    needs_references: ClassVar[bool] = False  # Whether `score` does.
     decodes: ClassVar[bool] = False  # Whether validation uses `predict` and `judge`.
     validates_losses: ClassVar[bool] = True  # Whether it uses `losses`.
     starts_from: ClassVar[tuple[str, ...]] = ()  # Other tasks whose models `model.init` may name.
     kind: ClassVar[Kind | None] = None  # The head that it wants of a hub model.
     # The weight of each sum that is minimised. Other sums are only reported.
     objective: Mapping[str, float] = {"loss": 1.0}
+
+    why_whole = "this task cannot"  # Why it gives no `parts`, if it gives none.
 
     def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
         self.settings = settings  # Plain JSON: enough to build the model again.
@@ -169,16 +171,16 @@ class Task(ABC):
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[list[Hypothesis]]:
         """The best outputs for each prompt. Several models are an ensemble."""
-        raise InputError(f"a {type(self).__name__} model does not generate text")
+        raise InputError("this model's task does not generate text")
 
     def score(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[Scored]:
         """How likely each prompt's reference is."""
-        raise InputError(f"a {type(self).__name__} model does not score text")
+        raise InputError("this model's task does not score lines")
 
     def embed(
         self, model: Any, prompts: Sequence[Prompt], pooling: Pooling, hardware: Hardware
     ) -> list[Embedded]:
         """The vectors of each prompt."""
-        raise InputError(f"a {type(self).__name__} model does not embed text")
+        raise InputError("this model does not embed text, as a bert model does")

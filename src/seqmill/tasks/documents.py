@@ -31,6 +31,8 @@ class DocumentDataSection(DataSection):
     def corpus(self, split: str, sentences: bool) -> Documents:
         key, columns = f"data.{split}", self.columns.model_dump()
         parts: list[tuple[Path, ...]] = [(path,) for path in expand(key, self.pattern(split))]
+        if tables := [path for (path,) in parts if ".csv" in path.suffixes]:
+            raise InputError(f"{key}: {tables[0]} is CSV; save it as TSV or JSON Lines")
         return Documents(key, parts, columns, self.encoding, self.document == "line", sentences)
 
 

@@ -64,7 +64,7 @@ class ModelFolder:
         try:
             if isinstance(config.get("model_type"), str):
                 pretrained = open_pretrained(
-                    path, os.fspath(location), task_type and task_type.kind
+                    path, os.fspath(location), task_type.kind if task_type else None
                 )
                 task_type = task_type or task_named_by_user(FOR_HUB_MODELS[pretrained.kind])
                 return cls(path, task_type.from_hub(pretrained), pretrained.tensors)

@@ -53,8 +53,10 @@ class TransformerSection(ModelSection):
         """Every key filled in: as given, else by the preset, the origin, or the corpus size."""
         if isinstance(origin, ForeignConfig):
             fixed = ("preset", *_SIZES, *_PARTS, "attention_dropout", "activation_dropout")
-            for name in (x for x in fixed if getattr(self, x) is not None):
-                raise InputError(f"model.{name} cannot be set for a model that transformers runs")
+            if given := [name for name in fixed if getattr(self, name) is not None]:
+                raise InputError(
+                    f"model.{given[0]} cannot be set for a model that transformers runs"
+                )
             return self
         section = self
         if origin is None:
@@ -91,8 +93,9 @@ class TransformerSection(ModelSection):
         fixed["layers"] = origin.decoder_layers or origin.encoder_layers
         for name, value in fixed.items():
             if getattr(self, name) not in (None, value):
+                preset = f" under model.preset={self.preset}" if self.preset else ""
                 raise InputError(
-                    f"model.{name} would be {getattr(self, name)}, "
+                    f"model.{name} would be {getattr(self, name)}{preset}, "
                     f"but the weights that the run starts from have {value}"
                 )
         return self.filled(fixed | {name: getattr(origin, name) for name in _DROPOUT})

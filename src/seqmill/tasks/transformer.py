@@ -53,6 +53,8 @@ class TransformerTask(Task):
         self.stored: Any = self.settings_type.model_validate(settings)
         super().__init__(self.stored.model_dump(mode="json"), tokenizer)
         self.config: Config = self.stored.transformer
+        if isinstance(self.config, ForeignConfig):
+            self.why_whole = "transformers runs this one"
         source = getattr(self.config, "source_vocab_size", None) or self.config.vocab_size
         for size, own in ((self.config.vocab_size, tokenizer), (source, tokenizer.source)):
             # Hub models often round their tables up.
@@ -83,9 +85,12 @@ class TransformerTask(Task):
     def inherit(self, model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
         """A new token starts as the mean of the old ones, which leaves their odds as they were."""
         state = model.state_dict()
+        frozen = {name for name, x in model.named_parameters() if not x.requires_grad}
         for name, value in weights:
             if (own := state.pop(name, None)) is not None:
                 for axis in (n for n in range(own.ndim) if own.shape[n] != value.shape[n]):
+                    if name in frozen:
+                        raise InputError(f"model.freeze holds {name}, where new tokens are learnt")
                     own.copy_(value.mean(axis, keepdim=True))
                 own[tuple(map(slice, value.shape))] = value
         if state:

@@ -19,7 +19,8 @@ def announce(job: Job, out: Path) -> None:
     if job.frozen:
         log.info(f"model.freeze leaves {job.frozen:,} of them as they are")
     for number, leg in enumerate(job.course.legs, 1):
-        _announce_leg(f"Stage {number}" if recipe.stages else "Run", leg)
+        stage = f"Stage {number}, to length {leg.recipe.data.max_length}"
+        _announce_leg(stage if recipe.stages else "Run", leg)
     log.info(f"Hardware: {job.hardware}, micro-batches of up to {job.state.micro_tokens:,} tokens")
     if (processes := job.identity.processes) > 1:
         split = job.strategy.split

@@ -84,6 +84,9 @@ def spanning_stages(recipe: Recipe) -> Recipe:
             raise InputError(f"{key} cannot be combined with stages")
     sizes = [stage.steps or 0 for stage in recipe.stages]
     longest = max(stage.max_length or 0 for stage in recipe.stages)
+    unset = [number for number, stage in enumerate(recipe.stages, 1) if not stage.max_length]
+    if longest and unset and not recipe.data.max_length:
+        raise InputError(f"stages.{unset[0]}.max_length is missing, since another stage has one")
     if longest > (recipe.data.max_length or longest):
         raise InputError(
             f"data.max_length={recipe.data.max_length} is the model's limit, and a stage asks for "
@@ -114,7 +117,10 @@ def chart(recipe: Recipe, whole: Setup, plan: Plan, set_up: Callable[[Recipe], S
         if stage.batch_tokens or stage.batch_examples:
             changes |= {f"train.{x}": getattr(stage, x) for x in ("batch_tokens", "batch_examples")}
         own = recipe.changed(changes | {"stages": None, "train.steps": steps})
-        _, _, train, valid = whole if own.data == recipe.data else set_up(own)
+        try:
+            _, _, train, valid = whole if own.data == recipe.data else set_up(own)
+        except InputError as error:
+            raise InputError(f"in stage {len(legs) + 1}, {error}") from error
         plan = Plan(train.sizes, train.costs, own.train, own.seed + len(legs))
         legs.append(Leg(own, train, valid, plan, Schedule.of(own.optim, steps, plan.epoch)))
     return Course(legs)

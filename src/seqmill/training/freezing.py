@@ -10,10 +10,10 @@ from seqmill.errors import InputError
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    """A pattern matches a parameter's name, or that of a module above it."""
+    """A pattern matches any run of whole parts in a parameter's dotted name."""
     parameters = dict(model.named_parameters())
     for pattern in patterns:
-        found = [x for x in parameters if fnmatchcase(x, pattern) or fnmatchcase(x, f"{pattern}.*")]
+        found = [x for x in parameters if fnmatchcase(f".{x}.", f"*.{pattern}.*")]
         if not found:
             names = (
                 re.sub(r"\.\d+\..*", ".N", x).removesuffix(".weight").removesuffix(".bias")

@@ -91,13 +91,13 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
         state = resuming.state_for(identity, checkpoint)
 
     model = build_model(task, keys.key(recipe.seed, "model"))
+    freeze(model, recipe.model.freeze or ())
     if origin is None:
         task.initialise(model, recipe)
     elif checkpoint is None:
         task.inherit(model, origin.weights())
     else:
         origin.load_weights(model)
-    freeze(model, recipe.model.freeze or ())
     if recipe.train.recompute:
         task.recompute(model)
     return Blueprint(

@@ -79,7 +79,7 @@ class Library:
     def pools(
         self, choice: Choice, depth: int | None, tokenizer: Tokenizer, relevant: bool = False
     ) -> Pools:
-        """With `relevant`, the collection also has the relevant documents that are no candidates."""
+        """With `relevant`, the collection has every relevant document, a candidate or not."""
         files = [x for x in choice if isinstance(x, Path)]
         asked = listed_queries(files, self.encoding) if files else [*map(str, choice)]
         given = None if asked else read_candidates(files, self.encoding, depth)

@@ -68,8 +68,14 @@ class Bert(TransformerTask):
             store, markers, max_length, pairs, recipe.data.short_share, recipe.seed
         )
         masker = Masker(recipe.mask, tokenizer, markers.mask)
-        train = MaskedExamples(segments, markers, masker, pairs, recipe.log.accuracy)
         recipe, settings = cls._settle(recipe, origin, tokenizer, len(segments.tokens))
+        # An early stage must teach every position, or the next would meet most of them untrained.
+        table = settings["transformer"].max_length
+        early = (
+            recipe.model.init is None and recipe.model.positions == "learned" and max_length < table
+        )
+        options = {"accuracy": recipe.log.accuracy, "positions": table if early else None}
+        train = MaskedExamples(segments, markers, masker, pairs, **options)
         if isinstance(config := settings["transformer"], TransformerConfig):
             settings["transformer"] = config.model_copy(update={"output_bias": True})
         task = cls(settings | {"markers": markers, "next_sentence": pairs}, tokenizer)

@@ -17,7 +17,7 @@ from seqmill.decode.pooling import Embedded, Pooling
 from seqmill.decode.rules import Found, Rules
 from seqmill.decode.search import Search
 from seqmill.hardware import Hardware
-from seqmill.messages import log
+from seqmill.messages import first_few, log
 from seqmill.models.foreign import Foreign
 from seqmill.models.masked import MaskedLm
 from seqmill.tasks import generation
@@ -44,6 +44,13 @@ class Reader:
         blank = "|".join(map(re.escape, [search.blank] if search.blank else NAMES["mask"]))
         lines = [re.split(blank, prompt.source) for prompt in prompts]
         sources = [self._encode(texts) if texts[1:] else [] for texts in lines]
+        if whole := [
+            str(x.line)
+            for x, ids in zip(prompts, sources, strict=True)
+            if x.source.strip() and not ids
+        ]:
+            sign = search.blank or NAMES["mask"][0]
+            log.warning(f"there is no {sign} to fill in line {first_few(whole[:3], len(whole))}")
         for prompt, ids in zip(prompts, sources, strict=True):
             if len(ids) > self.room:
                 log.warning(

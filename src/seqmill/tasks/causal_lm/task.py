@@ -38,7 +38,6 @@ class CausalLm(TransformerTask):
     metrics: ClassVar[Mapping[str, bool]] = dict.fromkeys(
         ("loss", "perplexity", "bits_per_byte"), False
     )
-    scores_lines = True
     stored: Stored
 
     @classmethod

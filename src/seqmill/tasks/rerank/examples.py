@@ -101,7 +101,10 @@ class Rankings(Examples):
         self._names = pools.candidates.queries[:limit]
         self._owners = np.repeat(np.arange(len(self._names)), np.diff(self._bounds))
         self._rows = pools.rows[: len(self._owners)]
-        lengths = pools.queries.lengths()[self._owners], pools.collection.lengths(self._rows)
+        lengths = (
+            pools.queries.lengths()[self._owners].astype(np.int64),
+            pools.collection.lengths(self._rows),
+        )
         self.sizes = self.costs = pairing.sizes(*lengths)[1].astype(np.int32)
         beyond = set(pools.candidates.queries[len(self._names) :])
         self.qrels = {name: own for name, own in pools.qrels.items() if name not in beyond}

@@ -53,6 +53,7 @@ class Rerank(TransformerTask):
     recipe_type, settings_type, kind, default_length = RerankRecipe, Stored, "scoring", _MOST_LENGTH
     metrics: ClassVar[Mapping[str, bool]] = Measures()
     decodes, validates_losses, starts_from = True, False, ("bert",)
+    why_whole = "a CEDR head reads every layer"
     stored: Stored
 
     @classmethod
@@ -191,8 +192,6 @@ class Rerank(TransformerTask):
         return joined.scatter_reduce(0, owners, values, how, include_self=False)
 
     def _parts(self, model: CrossEncoder) -> list[Part]:
-        """A CEDR head reads every layer, so such a model cannot be divided."""
-
         def head(states: Tensor, inputs: GroupInputs) -> dict[str, Tensor]:
             layout = inputs.pairs.layout
             scores = _score(model.logits_of(states[layout.bounds[:-1]], layout))

@@ -14,6 +14,7 @@ from seqmill.recipe.parse import suggestion
 # NLLB's, M2M100's and mBART's, which begin both sides; and Marian's, which begin the source.
 LANGUAGE_TAG = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|__[a-z]{2,3}__|[a-z]{2}_[A-Z]{2}")
 _MARIAN_TAG = re.compile(r">>.+<<")
+PREFIX_KEY = "source_prefix"  # In an export's `config.json`. transformers only carries it along.
 
 
 class Frame(NamedTuple):
@@ -101,4 +102,5 @@ def hub_framing(pretrained: Pretrained) -> Framing:
         start=provenance.marker("bos") if start is None else start,
         source_tag=library_settings(tokenizer.companions).get("src_lang") or lead or None,
         target_tag=target,
+        source_prefix=provenance.config.get(PREFIX_KEY) or None,
     )

@@ -52,7 +52,7 @@ class Stored(TransformerSettings):
 
 class Seq2Seq(TransformerTask):
     recipe_type, settings_type, kind, default_length = Seq2SeqRecipe, Stored, "seq2seq", 1024
-    decodes = True
+    decodes = needs_references = True
     metrics: ClassVar[Mapping[str, bool]] = dict.fromkeys(
         ("chrf", "bleu", *ROUGES), True
     ) | dict.fromkeys(("loss", "nll", "perplexity"), False)

@@ -1,0 +1,195 @@
+"""`seqmill rerank`, against transformers and pytrec_eval."""
+
+import json
+
+import numpy as np
+import pytest
+import pytrec_eval
+import torch
+import transformers as hf
+from stock import write_stock
+from support import hub_folder, retrieval_recipe, write_lines
+
+import seqmill
+from seqmill.data.retrieval import bm25
+from seqmill.data.retrieval.qrels import read_qrels
+from seqmill.data.retrieval.records import read_queries
+from seqmill.tasks.rerank.measures import per_query
+from seqmill.tasks.rerank.task import Rerank
+
+THEIRS = {
+    "ndcg@20": "ndcg_cut_20",
+    "map": "map",
+    "mrr": "recip_rank",
+    "p@10": "P_10",
+    "recall@20": "recall_20",
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return seqmill.train(retrieval_recipe(tmp_path_factory.mktemp("ranker"))).path
+
+
+@pytest.fixture
+def rerank(model, cli, tmp_path):
+    """From the lines of the files to the printed metrics, the written lines and the messages."""
+
+    def run(queries, docs, candidates, qrels, *options):
+        files = {"queries": queries, "docs": docs, "run": candidates, "qrels": qrels}
+        names = [f"--{name}={write_lines(tmp_path / name, lines)}" for name, lines in files.items()]
+        result = cli("rerank", model, *names, "--output", tmp_path / "out", *options)
+        if result.status:
+            return None, None, result.err
+        return json.loads(result.out), (tmp_path / "out").read_text().splitlines(), result.err
+
+    return run
+
+
+def trec_eval(written, qrels):
+    """With every judged query counted."""
+    judged = pytrec_eval.parse_qrel(qrels)
+    each = pytrec_eval.RelevanceEvaluator(judged, set(THEIRS.values())).evaluate(
+        pytrec_eval.parse_run(written)
+    )
+    return {
+        ours: sum(x[theirs] for x in each.values()) / len(judged) for ours, theirs in THEIRS.items()
+    }
+
+
+def own(metrics, prefix=""):
+    return pytest.approx({name: metrics[prefix + name] for name in THEIRS})
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_printed_metrics_are_trec_evals_on_the_written_run(rerank, seed):
+    rng, words = np.random.default_rng(seed), ["eins", "zwei", "drei"]
+    docs = [f"{n}\t{' '.join(rng.choice(words, 2))}" for n in range(40)]  # Many will tie.
+    run = [f"{q} Q0 {n} 0 {rng.integers(5)} x" for q in range(6) for n in rng.permutation(40)[:30]]
+    qrels = [f"{q} 0 {n} {rng.integers(4)}" for q in range(7) for n in rng.permutation(40)[:8]]
+    metrics, written, _ = rerank([f"{q}\t{words[q % 3]}" for q in range(7)], docs, run, qrels)
+    assert trec_eval(written, qrels) == own(metrics) and len(written) == len(run)
+    assert trec_eval(run, qrels) == own(metrics, "first_stage_")
+
+
+@pytest.mark.parametrize("relevant", ["9", "10", "a"])
+def test_ties_are_written_in_trec_evals_order(rerank, monkeypatch, relevant):
+    monkeypatch.setattr(Rerank, "scores", lambda self, model, inputs: torch.ones(inputs.pairs))
+    names, qrels = ["9", "10", "a"], [f"q 0 {relevant} 1"]
+    files = ["q\tone"], [f"{x}\teins" for x in names], [f"q {x}" for x in names], qrels
+    metrics, written, _ = rerank(*files)
+    assert [line.split()[2:4] for line in written] == [["a", "1"], ["9", "2"], ["10", "3"]]
+    assert trec_eval(written, qrels) == own(metrics)
+    assert rerank(*files, "--metric", "mrr@2")[0]["mrr@2"] == {"a": 1, "9": 0.5, "10": 0}[relevant]
+
+
+def test_ids_are_text(rerank):
+    names = ["007", "7", "1e5", "NA", "x" * 64, "ü"]
+    texts = [f"{name}\t{'eins ' * n}" for n, name in enumerate(names, 1)]
+    _, written, _ = rerank(texts, texts, [f"{a} {b}" for a in names for b in names], ["007 0 7 1"])
+    assert sorted(line.split()[:3:2] for line in written) == sorted(
+        [a, b] for a in names for b in names
+    )
+    for qrels in (["7 0 7 1"], ["007 0 007 1"]):
+        assert "judges no candidate" in rerank(texts, texts, ["007 7"], qrels)[2]
+
+
+def test_a_judged_query_that_the_run_lacks_counts_as_zero_and_is_named(rerank):
+    metrics, _, said = rerank(["a\tone", "b\ttwo"], ["d\teins"], ["a d"], ["a 0 d 1", "b 0 d 1"])
+    assert metrics["map"] == 0.5 and "have no candidate, and count as 0: b" in said
+
+
+def test_the_ideal_ranking_comes_from_the_judgements(rerank):
+    metrics, _, _ = rerank(["q\tone"], ["a\teins"], ["q a"], ["q 0 a 1", "q 0 b 1"])
+    assert metrics["ndcg@20"] == pytest.approx(0.613, abs=5e-4)
+
+
+def test_judgements_are_the_same_in_each_form(tmp_path):
+    forms = [
+        ["1 0 a 2", "1 0 b 0"],
+        ["1\ta\t2", "1\tb\t0"],
+        ["query-id\tcorpus-id\tscore", "1\ta\t2", "1\tb\t0"],
+    ]
+    for lines in forms:
+        assert read_qrels([write_lines(tmp_path / "qrels", lines)], "utf-8") == {
+            "1": {"a": 2, "b": 0}
+        }
+
+
+def test_large_scores_stay_distinct_in_half_precision(rerank, model, monkeypatch):
+    """A sigmoid would make all of 8, 9 and 10 equal to 1, and bf16 cannot tell 1,008 from 1,009."""
+    classify = seqmill.models.cross_encoder.CrossEncoder.logits_of
+
+    def fixed(self, firsts, layout):
+        self.heads["score"].weight.zero_()[0, 0] = 8
+        self.heads["score"].bias.fill_(offset)
+        self._activation = lambda x: (
+            (layout.bounds.diff()[:, None] - 4).to(x.dtype).expand_as(x) / 8
+        )
+        return classify(self, firsts, layout)
+
+    monkeypatch.setattr(seqmill.models.cross_encoder.CrossEncoder, "logits_of", fixed)
+    docs = [f"{n}\t{' '.join(['eins'] * n)}" for n in (8, 9, 10)]
+    for offset in (0, 1000):
+        found = rerank(
+            ["q\tzwei"], docs, ["q 8", "q 9", "q 10"], ["q 0 8 1"], "--precision", "bf16"
+        )
+        assert [float(line.split()[4]) - offset for line in found[1]] == [10, 9, 8]
+
+
+def test_bm25_gives_cranfields_known_figures(real_data):
+    folder = real_data / "cranfield"
+    queries = read_queries([folder / "queries.tsv"], "utf-8", None)
+    ranking = bm25.retrieve([folder / "docs.tsv"], "utf-8", queries, 1000)
+    qrels = read_qrels([folder / "qrels.txt"], "utf-8")
+    figures = [per_query(name, ranking, qrels).mean() for name in ("map", "p@10")]
+    assert figures == pytest.approx([0.269, 0.216], abs=1e-3)
+
+
+def assert_scores_are_transformers(location, query, documents):
+    stock = hf.AutoModelForSequenceClassification.from_pretrained(location)
+    tokenizer = hf.AutoTokenizer.from_pretrained(location)
+    inputs = tokenizer([query] * len(documents), documents, padding=True, return_tensors="pt")
+    logits = stock(**inputs).logits.detach()
+    expected = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+    ours = [score for _, score in sorted(seqmill.load(location).rerank(query, documents))]
+    assert ours == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_real_cross_encoders_scores_are_transformers(real_data):
+    folder = hub_folder("cross-encoder/ms-marco-MiniLM-L6-v2")
+    query, *_ = read_queries([real_data / "cranfield/queries.tsv"], "utf-8", None).values()
+    documents = read_queries(
+        [real_data / "cranfield/docs.tsv"], "utf-8", {"184", "29", "471", "12"}
+    )
+    assert_scores_are_transformers(folder, query, list(documents.values()))
+
+
+@pytest.mark.parametrize("labels", [None, 1, 2, 3])
+@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "electra"])
+def test_any_encoder_trains_and_exports_with_or_without_its_head(name, labels, tmp_path, cli):
+    write_stock(name, folder := tmp_path / "stock")
+    texts = "one two.", ["eins zwei drei vier.", "neun"]
+    if labels:
+        stock = hf.AutoModelForSequenceClassification.from_pretrained(
+            folder, num_labels=labels, initializer_range=0.3
+        )
+        stock.save_pretrained(folder)
+    if labels in (1, 2):
+        assert_scores_are_transformers(folder, *texts)
+    else:
+        with pytest.raises(seqmill.InputError, match="task=rerank trains one"):
+            seqmill.load(folder).rerank(*texts)
+    recipe = {k: x for k, x in retrieval_recipe(tmp_path).items() if not k.startswith("model.")}
+    recipe |= {"model.init": folder, "train.steps": 2, "data.max_length": 40}
+    runs = [
+        seqmill.train(recipe, {"out": tmp_path / x, "model.head": "plain" if labels else x})
+        for x in ("plain", "drmm")
+    ]
+    result = cli("export", runs[0].path, "--to", "transformers", "--out", tmp_path / "out")
+    assert result.status == 0, result.err
+    assert_scores_are_transformers(tmp_path / "out", *texts)
+    same = seqmill.load(runs[1].path).rerank(*texts) == seqmill.load(tmp_path / "out").rerank(
+        *texts
+    )
+    assert same == bool(labels)
