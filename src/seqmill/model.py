@@ -87,11 +87,10 @@ class Model:
 
     def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
         """Each document's `index` and `score`, best first."""
-        if isinstance(documents, str) or not isinstance(query, str):
-            raise InputError("rerank takes one query, and a list of documents")
-        scores = self._reranker().score_texts(
-            self._modules[0], query, list(documents), self._hardware
-        )
+        texts = list(documents)
+        if isinstance(documents, str) or not all(isinstance(x, str) for x in (query, *texts)):
+            raise InputError("rerank takes a query, and a list of documents; each is one string")
+        scores = self._reranker().score_texts(self._modules[0], query, texts, self._hardware)
         return sorted(map(Ranked, range(len(scores)), scores), key=lambda item: -item.score)
 
     def evaluate(self, settings: Mapping[str, Any] | None = None) -> dict[str, float]:

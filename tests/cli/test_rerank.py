@@ -91,12 +91,28 @@ def test_ids_are_text(rerank):
         [a, b] for a in names for b in names
     )
     for qrels in (["7 0 7 1"], ["007 0 007 1"]):
-        assert "judges no candidate" in rerank(texts, texts, ["007 7"], qrels)[2]
+        assert "ids are compared as text" in rerank(texts, texts, ["007 7"], qrels)[2]
 
 
 def test_a_judged_query_that_the_run_lacks_counts_as_zero_and_is_named(rerank):
     metrics, _, said = rerank(["a\tone", "b\ttwo"], ["d\teins"], ["a d"], ["a 0 d 1", "b 0 d 1"])
     assert metrics["map"] == 0.5 and "have no candidate, and count as 0: b" in said
+
+
+def test_queries_can_be_chosen_by_any_list_and_those_without_a_match_are_named(
+    model, cli, tmp_path
+):
+    queries = write_lines(tmp_path / "queries", ["a\teins zwei", "b\tnothing here", "c\tzwei drei"])
+    files = ["--queries", queries, "--docs", write_lines(tmp_path / "one", ["d\teins"])]
+    files += ["--docs", write_lines(tmp_path / "two", ["e\tzwei"])]
+    for lines in (
+        ["a", "b"],
+        ["a\teins zwei", "b\tx y"],
+        ["query-id\tcorpus-id\tscore", "a\td\t1", "b\td\t1"],
+    ):
+        result = cli("rerank", model, *files, "--run", write_lines(tmp_path / "list", lines))
+        assert sorted(x.split()[:3:2] for x in result.out.splitlines()) == [["a", "d"], ["a", "e"]]
+        assert "have no candidate: b" in result.err
 
 
 def test_the_ideal_ranking_comes_from_the_judgements(rerank):

@@ -179,13 +179,18 @@ def test_encoder_and_head_have_their_own_rates_and_their_norms_are_logged(recipe
     (row,), after = rows(run.path, "train"), weights(run.path / "model")
     for name, rate in {
         "embedding.weight": 0.01,
-        "heads.score.weight": 0.5,
+        "heads.score.weight": 0.01,
         "cedr.last.weight": 0.5,
     }.items():
         moved = float((after[name] - before[name]).norm())
         assert moved == pytest.approx(rate * row[f"grad_norm/{name}"], rel=0.01) and moved > 0
     each = [value for name, value in row.items() if name.startswith("grad_norm/")]
     assert np.linalg.norm(each) == pytest.approx(row["grad_norm"], rel=1e-5)
+
+
+def test_the_head_does_not_change_the_default_rate(recipe):
+    recipe["model.width"] = 128
+    assert len({job_for(recipe | {"model.head": head}).recipe.optim.lr for head in HEADS}) == 1
 
 
 def test_flexneuarts_way_of_training_resumes_exactly(recipe, tmp_path):
@@ -271,10 +276,18 @@ def test_it_starts_from_our_own_bert_and_leaves_for_sentence_transformers(recipe
         ("train", ["q5 d5-0", "q6 d6-3"], "no query has both a relevant document and another"),
         ("train", ["q5 d5-0", "q99 d5-3"], "the query q99 is not in .*queries"),
         ("train", ["q5 Q0 d5-0 1 high x"], "train:1: expected `query Q0 document rank score tag`"),
-        ("qrels", ["5 0 d5-0 1"], "judges no candidate of .*train; ids are compared as text"),
+        (
+            "qrels",
+            ["5 0 d5-0 1"],
+            "judges no query of .*train, such as q5; ids are compared as text",
+        ),
+        ("qrels", ["q5 0 5 1"], "judges no candidate of .*train; ids are compared as text"),
+        ("train", ["q5 d5-0 7", "q5 d5-1 3"], "neither its ranks from 1 nor the grades"),
         ("qrels", ["q5 0 d5-0 1", "q5 0 d5-0 2"], "qrels:2: .* another grade already"),
         ("qrels", ["q5 0 d5-0 yes"], "qrels:1: expected"),
         ("docs", ["d5-0\teins", "d5-0\tzwei"], "docs:2: the document d5-0 has another text"),
+        ("docs", ['"id"\t"text"'], "docs:1: the cells are quoted"),
+        ("qrels", ["q5 d5-0 1", "q5 d5-1 about 2"], "qrels:2: expected"),
         ("docs", ["d5-0,eins zwei"], "docs:1: expected an id, a TAB and a text"),
     ],
 )
@@ -301,6 +314,8 @@ def test_every_form_of_the_files_gives_the_same_gradient(recipe, tmp_path):
         key=lambda x: (int(x[0][1:]), -float(x[4])),
     )
     forms = [
+        {"train": [f"{x[0]}\t{x[2]}\t{1 + n % 5}" for n, x in enumerate(run)]},
+        {"docs": ["text\turl\tid", *(f"{text}\tnowhere\t{name}" for name, text in docs)]},
         {"queries": cedr, "docs": cedr, "train": [f"{x[0]}\t{x[2]}" for x in run], "qrels": beir},
         {
             "queries": [json.dumps({"_id": name, "text": text}) for name, text in queries],

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from seqmill.cli.streams import opened
 from seqmill.data.retrieval.pools import Library
-from seqmill.data.retrieval.runs import Ranking, listed_queries, run_lines
+from seqmill.data.retrieval.runs import Ranking, run_lines
 from seqmill.messages import counted, log
 from seqmill.model import Model
 from seqmill.tasks.rerank.examples import Rankings, report_cuts
@@ -29,9 +29,7 @@ def rerank(
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
     ):
         library = replace(library, cache=Path(scratch))
-        pools = library.pools(run or library.judged(), depth, task.tokenizer)
-        if run and library.qrels and not listed_queries(run, library.encoding):
-            pools = pools._replace(qrels={name: library.qrels[name] for name in library.judged()})
+        pools = library.pools(run or library.judged(), depth, task.tokenizer, complete=True)
         report_cuts(pools, task.stored.pairing)
         examples = Rankings(pools, task.stored.pairing, measures)
         examples.report_gaps()

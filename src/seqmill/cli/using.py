@@ -186,7 +186,7 @@ def embed(
 def rerank(
     model: OneModel,
     queries: Annotated[str, Option(metavar="FILE", help="Ids and texts.")],
-    docs: Annotated[str, Option(metavar="FILE", help="The same, or a glob.")],
+    docs: Annotated[list[str], Option(metavar="FILE", help="The same; a glob, or repeated.")],
     run: Annotated[
         str | None,
         Option(metavar="FILE", help="Candidates, or a list of queries. [default: BM25's]"),
@@ -215,9 +215,10 @@ def rerank(
 
     if metric and not qrels:
         raise InputError("--metric needs --qrels")
-    measures = check_measures([x.lower() for x in metric or USUAL], "--metric") if qrels else []
-    given = {"--queries": queries, "--docs": docs, "--qrels": qrels, "--run": run}
-    asked, texts, judged, candidates = (expand(key, x) if x else [] for key, x in given.items())
+    measures = check_measures(metric or USUAL, "--metric") if qrels else []
+    given = {"--queries": queries, "--qrels": qrels, "--run": run}
+    asked, judged, candidates = (expand(key, x) if x else [] for key, x in given.items())
+    texts = [path for pattern in docs for path in expand("--docs", pattern)]
     library = Library(asked, texts, judged, known_encoding(encoding), None)
     loaded = seqmill.load(model, device=device, precision=precision, task=task)
     reranking.rerank(loaded, library, candidates, depth, measures, output)

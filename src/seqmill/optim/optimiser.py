@@ -29,7 +29,7 @@ class Optimiser:
         self._held, self._shards = held, shards or Shards()
         section = section.completed()
         hidden = _hidden_matrices(model) if section.name == "muon" else set()
-        factors = {name: section.rate_factor(name) for name in held}
+        factors = section.rate_factors(list(held))
         hidden = {name for name in hidden if factors.get(name) == 1}
         matrices = {name: value for name, value in held.items() if name in hidden}
         self._muon = Muon(matrices, section.momentum, section.weight_decay, team, self._shards)

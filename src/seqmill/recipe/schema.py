@@ -257,9 +257,9 @@ class OptimSection(Section):
         0.0, "Decay of a moving average of the weights, which is validated and saved; 0 is none."
     )
 
-    def rate_factor(self, parameter: str) -> float:
-        """A parameter's own rate over `lr`. A task's section may set some apart."""
-        return 1.0
+    def rate_factors(self, parameters: list[str]) -> dict[str, float]:
+        """Each one's own rate over `lr`. A task's section may set some apart."""
+        return dict.fromkeys(parameters, 1.0)
 
     def completed(self) -> Self:
         """With the optimiser's own constants."""

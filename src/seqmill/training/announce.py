@@ -21,6 +21,8 @@ def announce(job: Job, out: Path) -> None:
     for number, leg in enumerate(job.course.legs, 1):
         stage = f"Stage {number}, to length {leg.recipe.data.max_length}"
         _announce_leg(stage if recipe.stages else "Run", leg)
+    if max(recipe.valid.at or [0]) > job.course.total_steps:
+        log.warning("valid.at lists updates after the end of the run")
     log.info(f"Hardware: {job.hardware}, micro-batches of up to {job.state.micro_tokens:,} tokens")
     if (processes := job.identity.processes) > 1:
         split = job.strategy.split
@@ -44,8 +46,11 @@ def _announce_leg(name: str, leg: Leg) -> None:
         f"({leg.plan.epochs_in(schedule.total_steps):.3g} epochs); {recipe.optim.name} at rate "
         f"{schedule.peak:g}, {schedule.name} schedule, {schedule.warmup_steps:,} to warm up"
     )
-    if schedule.warmup_steps > schedule.total_steps:
-        log.warning("optim.warmup is longer than the run, so optim.lr will never be reached")
+    if schedule.warmup_steps > (
+        schedule.epoch_steps if schedule.restarts else schedule.total_steps
+    ):
+        span = recipe.optim.cycle
+        log.warning(f"optim.warmup is longer than the {span}, so optim.lr will never be reached")
 
 
 def conclude(loop: Loop) -> None:

@@ -5,6 +5,7 @@ is learnt, looks at the hardware.
 """
 
 import math
+import statistics
 
 from torch import nn
 
@@ -50,7 +51,7 @@ def choose_pace(
     if not recipe.stages and recipe.optim.cycle == "run":
         warmup = min(round(warmup * steps), 4000)
     linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
-    width = min((layer.in_features for layer in linears), default=256)
+    width = statistics.mode([layer.in_features for layer in linears] or [256])
     rate = _RATE_AT_WIDTH_256[optimiser] * math.sqrt(256 / max(width, 64))
     if recipe.model.init is not None:
         rate *= _FINE_TUNING_RATE_SHARE

@@ -12,6 +12,7 @@ import numpy as np
 
 from seqmill.data.retrieval.records import read_records
 from seqmill.data.retrieval.runs import Ranking, in_order
+from seqmill.errors import InputError
 from seqmill.extras import require
 from seqmill.messages import counted, log
 
@@ -26,10 +27,12 @@ def retrieve(paths: list[Path], encoding: str, queries: Mapping[str, str], depth
     words: dict[str, int] = {}
     documents: dict[str, list[int]] = {}
     for path in paths:
-        for _, name, text in read_records(path, "doc", encoding):
-            documents[name] = [words.setdefault(x, len(words)) for x in _WORD.findall(text.lower())]
+        for number, name, text in read_records(path, "doc", encoding):
+            ids = [words.setdefault(x, len(words)) for x in _WORD.findall(text.lower())]
+            if documents.setdefault(name, ids) != ids:
+                raise InputError(f"{path}:{number}: the document {name} has another text already")
     if not words:
-        return {}
+        raise InputError(f"{paths[0]} holds no document with a word in it")
     index = bm25s.BM25(k1=_K1, b=_B, method="lucene")
     index.index((list(documents.values()), dict(words)), show_progress=False)
     names, ranking = list(documents), Ranking()

@@ -28,7 +28,7 @@ from seqmill.data.store import hold, open_store
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.errors import InputError
 from seqmill.files import fingerprint, staged
-from seqmill.messages import first_few
+from seqmill.messages import first_few, log
 
 USUAL_DEPTH = 100
 Choice = list[Path] | list[str]  # Files of candidates or of queries' ids; or those ids.
@@ -73,22 +73,38 @@ class Library:
         return found
 
     def names_in(self, files: list[Path]) -> list[str]:
-        listed = listed_queries(files, self.encoding)
+        listed = listed_queries(files, self.encoding, self.qrels)
         return listed or read_candidates(files, self.encoding, 1).queries
 
     def pools(
-        self, choice: Choice, depth: int | None, tokenizer: Tokenizer, relevant: bool = False
+        self,
+        choice: Choice,
+        depth: int | None,
+        tokenizer: Tokenizer,
+        relevant: bool = False,
+        complete: bool = False,
     ) -> Pools:
-        """With `relevant`, the collection has every relevant document, a candidate or not."""
+        """With `relevant`, the collection has every relevant document, a candidate or not.
+
+        With `complete`, a run answers for every judged query, and not only for those that it has.
+        """
         files = [x for x in choice if isinstance(x, Path)]
-        asked = listed_queries(files, self.encoding) if files else [*map(str, choice)]
+        asked = listed_queries(files, self.encoding, self.qrels) if files else [*map(str, choice)]
         given = None if asked else read_candidates(files, self.encoding, depth)
         names = given.queries if given else asked or []
         texts = read_queries(self.queries, self.encoding, set(names))
-        for name in (name for name in names if name not in texts):
-            raise InputError(f"{files[0]}: the query {name} is not in {self.queries[0]}")
+        if unknown := [name for name in names if name not in texts]:
+            raise InputError(f"{files[0]}: the query {unknown[0]} is not in {self.queries[0]}")
+        if self.qrels and self.qrels.keys().isdisjoint(names):
+            raise InputError(
+                f"{self.judgements[0]} judges no query of {files[0]}, such as {names[0]}; ids are "
+                f"compared as text, and it has {next(iter(self.qrels))}"
+            )
+        if files and asked:
+            log.info(f"{files[0]} is read as a list of {len(asked):,} queries")
         candidates = given or self._retrieved({x: texts[x] for x in names}, depth or USUAL_DEPTH)
-        qrels = {name: self.qrels[name] for name in names if name in self.qrels}
+        counted = self.judged() if given and complete and self.qrels else names
+        qrels = {name: self.qrels[name] for name in counted if name in self.qrels}
         self._check_overlap(candidates, qrels, files[0] if given else "BM25's run")
 
         others = [x for own in qrels.values() for x, grade in own.items() if relevant and grade > 0]
@@ -102,9 +118,9 @@ class Library:
             first = first_mention(files, self.encoding, int(candidates.documents[rows.argmin()]))
             more = f", nor are {missing - 1:,} more candidates" * (missing > 1)
             raise InputError(f"{first} is not in {self.docs[0]}{more}")
-        for place in np.flatnonzero(collection.rows(hashes_of(others)) < 0)[:1]:
+        if len(absent := np.flatnonzero(collection.rows(hashes_of(others)) < 0)):
             raise InputError(
-                f"{self.judgements[0]}: the document {others[place]} is not in {self.docs[0]}"
+                f"{self.judgements[0]}: the document {others[absent[0]]} is not in {self.docs[0]}"
             )
         queries = Sequences.of(encode_cells(tokenizer, [texts[x] for x in candidates.queries]))
         return Pools(names, candidates, queries, collection, rows, qrels)

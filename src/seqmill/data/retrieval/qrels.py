@@ -17,11 +17,13 @@ def is_header(fields: list[str]) -> bool:
 def read_qrels(paths: list[Path], encoding: str) -> Qrels:
     qrels: Qrels = {}
     for path in paths:
+        width = 0
         for number, line in numbered_lines(path, encoding):
             fields = line.split()
             if is_header(fields) and not _GRADE.fullmatch(fields[-1]):
                 continue
-            if len(fields) not in (3, 4) or not _GRADE.fullmatch(fields[-1]):
+            width = width or len(fields)
+            if width not in (3, 4) or len(fields) != width or not _GRADE.fullmatch(fields[-1]):
                 raise InputError(
                     f"{path}:{number}: expected `query 0 document grade` or `query document "
                     "grade`, with a whole number for the grade"

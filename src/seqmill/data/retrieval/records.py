@@ -27,14 +27,18 @@ def read_records(path: Path, side: Side, encoding: str) -> Records:
     cells = [cell.strip().casefold().replace("-", "_") for cell in first[1].split("\t")]
     if is_json(path, first[1]):
         records = _json(path, chain([first], lines))
-    elif len(cells) > 2 and cells[0] in ("query", "doc"):
+    elif len(cells) > 2 and cells[0] in ("query", "doc") and cells[1] not in _IDS:
         records = _cedr(path, chain([first], lines), side)
-    elif cells[0] in _IDS and cells[1:] and all(" " not in cell for cell in cells):
-        records = _tsv(path, lines)
-    elif cells[0] in _TEXTS and set(cells) & set(_IDS):
-        raise InputError(f"{path}:{first[0]}: the ids must be the first column")
+    elif len(cells) == 1:
+        raise InputError(f"{path}:{first[0]}: expected an id, a TAB and a text")
+    elif all(cell.startswith('"') and cell.endswith('"') for cell in cells):
+        raise InputError(
+            f"{path}:{first[0]}: the cells are quoted; save it without, or as JSON Lines"
+        )
+    elif set(cells) & set(_IDS) and not any(" " in cell for cell in cells):
+        records = _tsv(path, lines, cells)
     else:
-        records = _tsv(path, chain([first], lines))
+        records = _tsv(path, chain([first], lines), None)
     for number, name, text in records:
         if len(name.split()) != 1:
             raise InputError(f"{path}:{number}: the id {name[:40]!r} is not one word, as runs need")
@@ -74,10 +78,20 @@ def _cedr(path: Path, lines: Lines, side: Side) -> Records:
             yield number, cells[0], "".join(cells[1:])
 
 
-def _tsv(path: Path, lines: Lines) -> Records:
-    """Further columns, such as a title and a body, are joined."""
+def _tsv(path: Path, lines: Lines, header: list[str] | None) -> Records:
+    """The text is a header's title and text, if it names one; or else every other column."""
+    names = header or ["id"]
+    place = next(names.index(name) for name in _IDS if name in names)
+    texts = [names.index(name) for name in _TEXTS if name in names][:1]
+    texts = [names.index("title"), *texts] if texts and "title" in names else texts
     for number, line in lines:
-        name, *cells = line.split("\t")
-        if not cells and len(name.split()) > 1:
+        cells = line.split("\t")
+        if len(cells) == 1 and len(line.split()) > 1:
             raise InputError(f"{path}:{number}: expected an id, a TAB and a text")
-        yield number, name, " ".join(filter(None, cells))
+        if header and any(map(str.strip, cells[len(header) :])):
+            raise InputError(
+                f"{path}:{number}: has more cells than the header; a TAB in text needs JSON Lines"
+            )
+        cells += [""] * (len(names) - len(cells))
+        chosen = [cells[n] for n in texts] or cells[:place] + cells[place + 1 :]
+        yield number, cells[place], " ".join(filter(None, chosen))

@@ -118,7 +118,7 @@ class MaskedExamples(Examples):
         )
 
     def _moved(self, positions: Tensor, sizes: np.ndarray, noise: keys.Keys) -> Tensor:
-        """[CLS] stays first. Draws beyond either end are moved back, so the ends get their share."""
+        """[CLS] stays first. Draws beyond an end are moved back, so the ends get their share."""
         assert self._positions is not None
         draws = keys.mix("place", noise) % (self._positions + sizes).astype(np.uint64)
         shifts = (draws.astype(np.int64) - sizes).clip(0, self._positions - sizes)

@@ -74,8 +74,8 @@ class Bert(TransformerTask):
         early = (
             recipe.model.init is None and recipe.model.positions == "learned" and max_length < table
         )
-        options = {"accuracy": recipe.log.accuracy, "positions": table if early else None}
-        train = MaskedExamples(segments, markers, masker, pairs, **options)
+        accuracy, positions = recipe.log.accuracy, table if early else None
+        train = MaskedExamples(segments, markers, masker, pairs, accuracy, positions=positions)
         if isinstance(config := settings["transformer"], TransformerConfig):
             settings["transformer"] = config.model_copy(update={"output_bias": True})
         task = cls(settings | {"markers": markers, "next_sentence": pairs}, tokenizer)

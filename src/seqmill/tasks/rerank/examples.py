@@ -130,6 +130,8 @@ class Rankings(Examples):
             log.warning(
                 f"{len(absent):,} of the judged queries have no candidate, and count as 0: {some}"
             )
+        if not self.qrels and (absent := [x for x in self._pools.asked if x not in ranked]):
+            log.warning(f"these queries have no candidate: {first_few(absent[:3], len(absent))}")
         if self.qrels and (unjudged := [name for name in self._names if name not in self.qrels]):
             some = first_few(unjudged[:3], len(unjudged))
             log.warning(

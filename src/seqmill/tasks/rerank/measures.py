@@ -33,8 +33,9 @@ class Measures(Mapping[str, bool]):
 
 def check_measures(names: Sequence[str], key: str) -> list[str]:
     require("ir_measures", "measuring a ranking", "rerank")
-    for name in (name for name in names if name not in Measures()):
-        raise InputError(f"{key}: {name} should be one of {', '.join(Measures())}")
+    names = [name.lower() for name in names]
+    if unknown := [name for name in names if name not in Measures()]:
+        raise InputError(f"{key}: {unknown[0]} should be one of {', '.join(Measures())}")
     return list(dict.fromkeys(names))
 
 

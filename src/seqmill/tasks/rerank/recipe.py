@@ -1,9 +1,9 @@
 """The recipe keys of `task=rerank`."""
 
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from seqmill.data.corpus import expand
 from seqmill.data.retrieval.pools import USUAL_DEPTH, Library
@@ -22,7 +22,7 @@ from seqmill.recipe.schema import (
 from seqmill.tasks.bert.recipe import BertModelSection
 from seqmill.tasks.transformer import TransformerRecipe
 
-_HEADS = ("heads.score.", "cedr.", "inner.classifier.")
+_CEDR, _PLAIN = "cedr.", ("heads.score.", "inner.classifier.")
 _HELD_OUT = 5
 
 
@@ -34,7 +34,9 @@ class RerankDataSection(DataSection):
     positives: Literal["candidates", "judged"] = setting(
         "candidates", "Whether relevant documents that are no candidates are drawn too."
     )
-    query_length: PositiveInt | None = setting(None, "Most tokens of a query. Default: 64.")
+    query_length: PositiveInt | None = setting(
+        None, "Most tokens of a query. Default: 64, or as in `model.init`."
+    )
     doc_length: PositiveInt | None = setting(
         None, "Most tokens of a document, over all its chunks. Default: 4,096."
     )
@@ -64,6 +66,8 @@ class RerankDataSection(DataSection):
             raise InputError(f"this task has no pairs; name a run or a list as data.{split}=FILE")
         if files.path:
             return expand(f"data.{split}", files.path)
+        if library.judgements[1:]:
+            raise InputError("data.train is missing, and data.qrels may hold test queries; name it")
         judged = library.judged()
         if self.valid.path:
             held = set(library.names_in(expand("data.valid", self.valid.path)))
@@ -93,19 +97,18 @@ class RerankLossSection(Section):
 
 class RerankOptimSection(OptimSection):
     head_lr: PositiveFloat | None = setting(
-        None, "The heads' peak rate. Default: 0.001 for a new head on a trained encoder, else `lr`."
+        None, "The head's peak rate. Default: 0.001 for a new head on a trained encoder, else `lr`."
     )
 
-    def rate_factor(self, parameter: str) -> float:
-        return (
-            self.head_lr / self.lr
-            if self.head_lr and self.lr and parameter.startswith(_HEADS)
-            else 1.0
-        )
+    def rate_factors(self, parameters: list[str]) -> dict[str, float]:
+        """Under a CEDR head the plain one counts as encoder, so as to keep what it knows."""
+        head = (_CEDR,) if any(name.startswith(_CEDR) for name in parameters) else _PLAIN
+        factor = self.head_lr / self.lr if self.head_lr and self.lr else 1.0
+        return {name: factor if name.startswith(head) else 1.0 for name in parameters}
 
 
 class RerankValidSection(ValidSection):
-    metric: Name = setting(
+    metric: Annotated[Name, AfterValidator(str.lower)] = setting(
         "ndcg@20", "Chooses the best model: `map`, `mrr`, `mrr@K`, `ndcg@K`, `p@K` or `recall@K`."
     )
     report: Names | None = setting(

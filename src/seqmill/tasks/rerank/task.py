@@ -24,6 +24,7 @@ from seqmill.models.cedr import HEADS
 from seqmill.models.config import TransformerConfig
 from seqmill.models.cross_encoder import CrossEncoder
 from seqmill.models.foreign import ForeignConfig, library_config
+from seqmill.recipe.schema import Stage
 from seqmill.tasks.base import Part, Setup
 from seqmill.tasks.bert.examples import NAMES, Markers, with_markers
 from seqmill.tasks.bert.task import Bert
@@ -91,7 +92,8 @@ class Rerank(TransformerTask):
         length = cls._max_length(recipe, origin)
         length = recipe.data.max_length or min(length, _MOST_LENGTH)
         choices: dict[str, Any] = {"data.max_length": length, "data.doc_length": _DOC_LENGTH}
-        choices |= {"data.query_length": min(_QUERY_LENGTH, length // 2)}
+        half = min(stage.max_length or length for stage in recipe.stages or [Stage()]) // 2
+        choices["data.query_length"] = min(_QUERY_LENGTH, half)
         choices |= {"model.head": "plain", "model.chunks": "best"}
         choices["loss.negatives"] = 7 if recipe.loss.name == "listwise" else 1
         new_head = True
@@ -105,7 +107,11 @@ class Rerank(TransformerTask):
             if old.head == "pacrr" and recipe.data.query_length not in (None, old.query_length):
                 raise InputError(f"this pacrr head needs data.query_length={old.query_length}")
             choices |= {"model.head": old.head, "model.chunks": old.chunks}
-            choices |= {"data.query_length": old.query_length} if old.head == "pacrr" else {}
+            choices["data.doc_length"] = old.doc_length
+            if old.head == "pacrr":
+                choices["data.query_length"] = old.query_length
+            elif recipe.model.head != "pacrr":  # That head grows with the length.
+                choices["data.query_length"] = min(old.query_length, half)
         if origin is not None:
             choices["optim.name"] = "adamw"
             if recipe.optim.name in (None, "adamw"):
@@ -242,6 +248,9 @@ class Rerank(TransformerTask):
             self.stored.pairing,
         )
         lengths, asked = texts.lengths().astype(np.int64), texts[len(documents)]
+        if len(asked) > pairing.query_length or lengths[:-1].max(initial=0) > pairing.doc_length:
+            limits = f"{pairing.query_length:,} tokens, and a document to {pairing.doc_length:,}"
+            log.warning(f"a text is too long: the query is cut to {limits}")
         costs = pairing.sizes(lengths[-1:], lengths[:-1])[1]
         return self.score_all(
             model, costs, lambda ids: pairing.pack([(asked, texts[n]) for n in ids]), hardware
