@@ -21,6 +21,7 @@ from seqmill.recipe.parse import known_settings, parse
 from seqmill.recipe.schema import Precision
 from seqmill.tasks.folder import ModelFolder
 from seqmill.tasks.registry import task_named_by_user
+from seqmill.tasks.rerank.scoring import Scorer
 from seqmill.tasks.rerank.task import Rerank
 from seqmill.training.run_folder import RECIPE
 from seqmill.training.validation import validate
@@ -90,7 +91,7 @@ class Model:
         texts = list(documents)
         if isinstance(documents, str) or not all(isinstance(x, str) for x in (query, *texts)):
             raise InputError("rerank takes a query, and a list of documents; each is one string")
-        scores = self._reranker().score_texts(self._modules[0], query, texts, self._hardware)
+        scores = self._scorer().of_texts(query, texts, self._hardware)
         return sorted(map(Ranked, range(len(scores)), scores), key=lambda item: -item.score)
 
     def evaluate(self, settings: Mapping[str, Any] | None = None) -> dict[str, float]:
@@ -125,12 +126,12 @@ class Model:
         alone = Data(Kit(self._task, self._modules[0], self._hardware, Group(), recipe.parallel))
         return validate(alone, examples, recipe, micro_tokens)
 
-    def _reranker(self) -> Rerank:
+    def _scorer(self) -> Scorer:
         if not isinstance(self._task, Rerank) or len(self._modules) > 1:
             raise InputError(
                 "rerank takes one model with a scoring head; task=rerank trains one on any encoder"
             )
-        return self._task
+        return self._task.scorer(self._modules[0])
 
     def _embed(self, prompts: Sequence[Prompt], pooling: Pooling) -> list[Embedded]:
         if len(self._modules) > 1:

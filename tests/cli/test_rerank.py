@@ -14,8 +14,9 @@ import seqmill
 from seqmill.data.retrieval import bm25
 from seqmill.data.retrieval.qrels import read_qrels
 from seqmill.data.retrieval.records import read_queries
+from seqmill.models.cross_encoder import CrossEncoder
 from seqmill.tasks.rerank.measures import per_query
-from seqmill.tasks.rerank.task import Rerank
+from seqmill.tasks.rerank.scoring import Scorer
 
 THEIRS = {
     "ndcg@20": "ndcg_cut_20",
@@ -74,7 +75,7 @@ def test_the_printed_metrics_are_trec_evals_on_the_written_run(rerank, seed):
 
 @pytest.mark.parametrize("relevant", ["9", "10", "a"])
 def test_ties_are_written_in_trec_evals_order(rerank, monkeypatch, relevant):
-    monkeypatch.setattr(Rerank, "scores", lambda self, model, inputs: torch.ones(inputs.pairs))
+    monkeypatch.setattr(Scorer, "scores", lambda self, inputs: torch.ones(inputs.pairs))
     names, qrels = ["9", "10", "a"], [f"q 0 {relevant} 1"]
     files = ["q\tone"], [f"{x}\teins" for x in names], [f"q {x}" for x in names], qrels
     metrics, written, _ = rerank(*files)
@@ -134,7 +135,7 @@ def test_judgements_are_the_same_in_each_form(tmp_path):
 
 def test_large_scores_stay_distinct_in_half_precision(rerank, model, monkeypatch):
     """A sigmoid would make all of 8, 9 and 10 equal to 1, and bf16 cannot tell 1,008 from 1,009."""
-    classify = seqmill.models.cross_encoder.CrossEncoder.logits_of
+    classify = CrossEncoder.logits_of
 
     def fixed(self, firsts, layout):
         self.heads["score"].weight.zero_()[0, 0] = 8
@@ -144,7 +145,7 @@ def test_large_scores_stay_distinct_in_half_precision(rerank, model, monkeypatch
         )
         return classify(self, firsts, layout)
 
-    monkeypatch.setattr(seqmill.models.cross_encoder.CrossEncoder, "logits_of", fixed)
+    monkeypatch.setattr(CrossEncoder, "logits_of", fixed)
     docs = [f"{n}\t{' '.join(['eins'] * n)}" for n in (8, 9, 10)]
     for offset in (0, 1000):
         found = rerank(

@@ -96,8 +96,10 @@ def test_no_score_or_gradient_depends_on_the_batch(recipe, head, chunks):
     assert relative_error(gradient(range(6)), gradient(*([n] for n in range(6)))) < 1e-4
     texts = [np.array(x, int) for x in ([], [9], [9, 10, 11] * 20)]
     pairs, pack = [(a, b) for a in texts for b in texts], job.task.stored.pairing.pack
-    alone = torch.cat([job.task.scores(job.model, pack([pair])) for pair in pairs])
-    torch.testing.assert_close(job.task.scores(job.model, pack(pairs)), alone, atol=1e-4, rtol=1e-4)
+    alone = torch.cat([job.task.scorer(job.model).scores(pack([pair])) for pair in pairs])
+    torch.testing.assert_close(
+        job.task.scorer(job.model).scores(pack(pairs)), alone, atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("head", HEADS[1:])
@@ -133,7 +135,7 @@ def test_cedrs_heads_are_their_descriptions(recipe, head):
         added = sum(own.last(own.hidden(term).relu()) for term in terms)
     assert abs(added) > 0.01
     torch.testing.assert_close(
-        job.task.scores(model, inputs), logits[0] + added, atol=1e-4, rtol=1e-4
+        job.task.scorer(model).scores(inputs), logits[0] + added, atol=1e-4, rtol=1e-4
     )
 
 

@@ -23,20 +23,19 @@ def rerank(
     measures: list[str],
     output: Path | None,
 ) -> None:
-    task, inputs = model._reranker(), [*library.queries, *library.docs, *library.judgements, *run]
+    scorer, inputs = model._scorer(), [*library.queries, *library.docs, *library.judgements, *run]
     with (
         opened(output, inputs) as file,
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
     ):
         library = replace(library, cache=Path(scratch))
-        pools = library.pools(run or library.judged(), depth, task.tokenizer, complete=True)
-        report_cuts(pools, task.stored.pairing)
-        examples = Rankings(pools, task.stored.pairing, measures)
+        pools = library.pools(run or library.judged(), depth, scorer.tokenizer, complete=True)
+        report_cuts(pools, scorer.pairing)
+        examples = Rankings(pools, scorer.pairing, measures)
         examples.report_gaps()
         log.info(f"Scoring {counted(len(examples), 'candidate')}")
         started = time.perf_counter()
-        scores = task.score_all(
-            model._modules[0],
+        scores = scorer.each(
             examples.costs,
             lambda ids: examples.batch(ids, None).inputs,
             model._hardware,

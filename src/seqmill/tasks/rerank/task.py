@@ -4,15 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from seqmill.data.corpus import encode_cells
-from seqmill.data.plan import split
 from seqmill.data.retrieval.pools import Library
 from seqmill.data.retrieval.runs import run_lines
-from seqmill.data.sequences import Ids, Sequences
+from seqmill.data.sequences import Ids
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.decode.output import Prompt
 from seqmill.decode.pooling import Embedded, Pooling
@@ -24,23 +20,20 @@ from seqmill.models.cedr import HEADS
 from seqmill.models.config import TransformerConfig
 from seqmill.models.cross_encoder import CrossEncoder
 from seqmill.models.foreign import ForeignConfig, library_config
-from seqmill.recipe.schema import Stage
 from seqmill.tasks.base import Part, Setup
 from seqmill.tasks.bert.examples import NAMES, Markers, with_markers
 from seqmill.tasks.bert.task import Bert
 from seqmill.tasks.bert.using import Reader
-from seqmill.tasks.generation import FORCED_BATCH_TOKENS
 from seqmill.tasks.parts import Side, transformer_parts
+from seqmill.tasks.rerank.defaults import DOC_LENGTH, MOST_LENGTH, pairing_of, with_defaults
 from seqmill.tasks.rerank.examples import GroupInputs, Groups, Rankings, report_cuts
 from seqmill.tasks.rerank.losses import ranking_losses
 from seqmill.tasks.rerank.measures import USUAL, Measures, check_measures, per_query
-from seqmill.tasks.rerank.pairs import Pairing, PairInputs
+from seqmill.tasks.rerank.pairs import Pairing
 from seqmill.tasks.rerank.recipe import RerankLossSection, RerankRecipe
+from seqmill.tasks.rerank.scoring import Scorer
 from seqmill.tasks.shape import TransformerSection
 from seqmill.tasks.transformer import TransformerSettings, TransformerTask, describe_vocabulary
-
-_QUERY_LENGTH, _DOC_LENGTH, _MOST_LENGTH = 64, 4096, 512
-_RATE_AT_WIDTH_768, _NEW_HEAD_RATE, _EPOCHS = 2e-5, 1e-3, 5
 
 
 class Stored(TransformerSettings):
@@ -51,7 +44,7 @@ class Stored(TransformerSettings):
 
 
 class Rerank(TransformerTask):
-    recipe_type, settings_type, kind, default_length = RerankRecipe, Stored, "scoring", _MOST_LENGTH
+    recipe_type, settings_type, kind, default_length = RerankRecipe, Stored, "scoring", MOST_LENGTH
     metrics: ClassVar[Mapping[str, bool]] = Measures()
     decodes, validates_losses, starts_from = True, False, ("bert",)
     why_whole = "a CEDR head reads every layer"
@@ -64,9 +57,15 @@ class Rerank(TransformerTask):
         _measures(recipe)
         tokenizer = cls._tokenizer(recipe, [library.texts], cache, origin, NAMES["mask"][:1])
         tokenizer = with_markers(tokenizer)
-        recipe = cls._with_defaults(recipe, origin)
+        old = (
+            (origin.stored.pairing, origin.stored.scores)
+            if isinstance(origin, Rerank)
+            else (None, False)
+        )
+        width = origin.config.width if origin else None
+        recipe = with_defaults(recipe, cls._max_length(recipe, origin), width, *old)
         data, loss, judged = recipe.data, recipe.loss, recipe.data.positives == "judged"
-        pairing = _pairing(recipe, Markers.of(tokenizer))
+        pairing = pairing_of(recipe, Markers.of(tokenizer))
         pools = library.pools(data.choice("train", library), data.depth, tokenizer, judged)
         report_cuts(pools, pairing)
         assert loss.negatives is not None
@@ -88,54 +87,17 @@ class Rerank(TransformerTask):
         return Setup(task, recipe, train, valid)
 
     @classmethod
-    def _with_defaults(cls, recipe: RerankRecipe, origin: Any) -> RerankRecipe:
-        length = cls._max_length(recipe, origin)
-        length = recipe.data.max_length or min(length, _MOST_LENGTH)
-        choices: dict[str, Any] = {"data.max_length": length, "data.doc_length": _DOC_LENGTH}
-        half = min(stage.max_length or length for stage in recipe.stages or [Stage()]) // 2
-        choices["data.query_length"] = min(_QUERY_LENGTH, half)
-        choices |= {"model.head": "plain", "model.chunks": "best"}
-        choices["loss.negatives"] = 7 if recipe.loss.name == "listwise" else 1
-        new_head = True
-        if isinstance(origin, Rerank):
-            old = origin.stored.pairing
-            new_head = not origin.stored.scores or recipe.model.head not in (None, old.head)
-            if old.head != "plain" and new_head:
-                raise InputError(
-                    f"model.head={recipe.model.head}, but the run starts from {old.head}"
-                )
-            if old.head == "pacrr" and recipe.data.query_length not in (None, old.query_length):
-                raise InputError(f"this pacrr head needs data.query_length={old.query_length}")
-            choices |= {"model.head": old.head, "model.chunks": old.chunks}
-            choices["data.doc_length"] = old.doc_length
-            if old.head == "pacrr":
-                choices["data.query_length"] = old.query_length
-            elif recipe.model.head != "pacrr":  # That head grows with the length.
-                choices["data.query_length"] = min(old.query_length, half)
-        if origin is not None:
-            choices["optim.name"] = "adamw"
-            if recipe.optim.name in (None, "adamw"):
-                choices["optim.lr"] = float(f"{_RATE_AT_WIDTH_768 * 768 / origin.config.width:.2g}")
-            if new_head:
-                choices["optim.head_lr"] = _NEW_HEAD_RATE
-        train, valid = recipe.train, recipe.valid
-        choices |= {} if train.steps else {"train.epochs": _EPOCHS}
-        choices |= {} if train.batch_tokens else {"train.batch_examples": 8}
-        choices |= {} if valid.every or valid.at else {"valid.epochs": 1}
-        return recipe.filled(choices)
-
-    @classmethod
     def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
         return Bert._architecture(model, tokenizer)
 
     @classmethod
     def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
-        length = min(pretrained.config.max_length, _MOST_LENGTH)
+        length = min(pretrained.config.max_length, MOST_LENGTH)
         pairing = Pairing(
             markers=Markers.of(pretrained.tokenizer),
             max_length=length,
             query_length=length // 2,
-            doc_length=_DOC_LENGTH,
+            doc_length=DOC_LENGTH,
             chunks="best",
             head="plain",
         )
@@ -163,7 +125,6 @@ class Rerank(TransformerTask):
         return self.stored.pairing.max_length
 
     def validation(self, recipe: RerankRecipe) -> Rankings:
-        self.need_head()
         return self._rankings(recipe, recipe.data.library(None))
 
     def _rankings(self, recipe: RerankRecipe, library: Library) -> Rankings:
@@ -177,31 +138,16 @@ class Rerank(TransformerTask):
         return rankings
 
     def losses(self, model: Any, inputs: GroupInputs) -> dict[str, Tensor]:
-        return ranking_losses(self.scores(model, inputs.pairs), inputs.real, self.stored.loss)
-
-    def scores(self, model: Any, inputs: PairInputs) -> Tensor:
-        """`[pairs]`, in fp32."""
-        logits, layers = model.classify(inputs.tokens, inputs.layout, inputs.matches is not None)
-        if inputs.matches is None:
-            return self._joined(_score(logits), inputs)
-        firsts = layers[-1][inputs.layout.bounds[:-1]]
-        if self.stored.pairing.chunks == "best":
-            return self._joined(_score(logits) + model.cedr(layers, firsts, inputs.matches), inputs)
-        added = model.cedr(layers, self._joined(firsts, inputs), inputs.matches)
-        return self._joined(_score(logits), inputs) + added
-
-    def _joined(self, values: Tensor, inputs: PairInputs) -> Tensor:
-        """From `[chunks, ...]` to `[pairs, ...]`."""
-        owners = inputs.owners.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
-        how = "amax" if self.stored.pairing.chunks == "best" else "mean"
-        joined = values.new_full((inputs.pairs, *values.shape[1:]), -torch.inf)
-        return joined.scatter_reduce(0, owners, values, how, include_self=False)
+        return ranking_losses(
+            self.scorer(model).scores(inputs.pairs), inputs.real, self.stored.loss
+        )
 
     def _parts(self, model: CrossEncoder) -> list[Part]:
         def head(states: Tensor, inputs: GroupInputs) -> dict[str, Tensor]:
             layout = inputs.pairs.layout
-            scores = _score(model.logits_of(states[layout.bounds[:-1]], layout))
-            return ranking_losses(self._joined(scores, inputs.pairs), inputs.real, self.stored.loss)
+            logits = model.logits_of(states[layout.bounds[:-1]], layout)
+            scores = self.scorer(model).plain(logits, inputs.pairs)
+            return ranking_losses(scores, inputs.real, self.stored.loss)
 
         sides: list[Side] = [lambda inputs: (inputs.pairs.tokens, inputs.pairs.layout)]
         plain = self.stored.pairing.head == "plain"
@@ -213,7 +159,7 @@ class Rerank(TransformerTask):
     def predict(
         self, model: Any, examples: Rankings, ids: Ids, recipe: Any, hardware: Hardware
     ) -> list[float]:
-        return self.scores(model, hardware.send(examples.batch(ids, None).inputs)).tolist()
+        return self.scorer(model).scores(hardware.send(examples.batch(ids, None).inputs)).tolist()
 
     def judge(self, examples: Rankings, outputs: list[float]) -> dict[str, float]:
         rankings = {"": examples.ranking(outputs), "first_stage_": examples.ranking()}
@@ -226,36 +172,6 @@ class Rerank(TransformerTask):
     def reports(self, examples: Rankings, outputs: list[float]) -> dict[str, str]:
         return {"run": "".join(run_lines(examples.ranking(outputs), "seqmill"))}
 
-    def score_all(
-        self, model: nn.Module, costs: np.ndarray, inputs: Any, hardware: Hardware
-    ) -> list[float]:
-        """Of numbered pairs, in batches of like length. `inputs` packs those that it is given."""
-        self.need_head()
-        scores = np.zeros(len(costs))
-        batches = split(np.arange(len(costs)), costs, FORCED_BATCH_TOKENS)[::-1]
-        found = hardware.infer_each(
-            lambda ids: self.scores(model, hardware.send(inputs(ids))).tolist(), batches
-        )
-        for ids, own in zip(batches, found, strict=True):
-            scores[ids] = own
-        return scores.tolist()
-
-    def score_texts(
-        self, model: nn.Module, query: str, documents: list[str], hardware: Hardware
-    ) -> list[float]:
-        texts, pairing = (
-            Sequences.of(encode_cells(self.tokenizer, [*documents, query])),
-            self.stored.pairing,
-        )
-        lengths, asked = texts.lengths().astype(np.int64), texts[len(documents)]
-        if len(asked) > pairing.query_length or lengths[:-1].max(initial=0) > pairing.doc_length:
-            limits = f"{pairing.query_length:,} tokens, and a document to {pairing.doc_length:,}"
-            log.warning(f"a text is too long: the query is cut to {limits}")
-        costs = pairing.sizes(lengths[-1:], lengths[:-1])[1]
-        return self.score_all(
-            model, costs, lambda ids: pairing.pack([(asked, texts[n]) for n in ids]), hardware
-        )
-
     def embed(
         self, model: Any, prompts: Sequence[Prompt], pooling: Pooling, hardware: Hardware
     ) -> list[Embedded]:
@@ -263,13 +179,10 @@ class Rerank(TransformerTask):
             prompts, pooling
         )
 
-    def need_head(self) -> None:
+    def scorer(self, model: Any) -> Scorer:
         if not self.stored.scores:
             raise InputError("this model has no scoring head; task=rerank trains one")
-
-
-def _score(logits: Tensor) -> Tensor:
-    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+        return Scorer(model, self.stored.pairing, self.tokenizer)
 
 
 def _measures(recipe: RerankRecipe) -> list[str]:
@@ -278,19 +191,6 @@ def _measures(recipe: RerankRecipe) -> list[str]:
     return check_measures(
         [recipe.valid.metric, *(recipe.valid.report or USUAL[1:])], "valid.report"
     )
-
-
-def _pairing(recipe: RerankRecipe, markers: Markers) -> Pairing:
-    lengths = recipe.data.model_dump(include={"max_length", "query_length", "doc_length"})
-    pairing = Pairing(
-        markers=markers, **lengths, **recipe.model.model_dump(include={"head", "chunks"})
-    )
-    if pairing.query_length + markers.between + 2 >= pairing.max_length:
-        raise InputError(
-            f"data.query_length={pairing.query_length} leaves no room for a document in "
-            f"data.max_length={pairing.max_length}"
-        )
-    return pairing
 
 
 def _without_its_head(
