@@ -12,6 +12,7 @@ from support import (
     assert_same_run,
     first_gradient,
     job_for,
+    relative_error,
     weights,
     words,
 )
@@ -45,6 +46,16 @@ def test_validation_is_the_same_on_any_layout_and_afterwards(recipe):
     metrics = train_together(recipe | layout(3) | {"train.micro_tokens": 20})["metrics"]
     again = seqmill.load(recipe["out"]).evaluate({"train.micro_tokens": 500})
     assert metrics == pytest.approx(again, rel=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_half_precision_on_any_device_gives_nearly_the_same_gradient(recipe, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA GPU")
+    half = {"train.device": device, "train.precision": "auto" if device == "cuda" else "bf16"}
+    recipe["model.activation"] = "gelu"  # Rounding would carry ReLU's inputs across zero.
+    assert 0 < relative_error(first_gradient(recipe | half)[1], first_gradient(recipe)[1]) < 0.1
+    assert seqmill.train(recipe | half).finished
 
 
 def test_recomputing_keeps_less_and_gives_the_same_gradient(recipe):
