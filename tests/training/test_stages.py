@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 from groups import LAYOUTS, train_together
 from support import (
@@ -40,15 +39,6 @@ def test_each_stage_has_its_own_lengths_batches_and_schedule(recipe):
     assert [row["examples"] == 2 for row in found] == [False] * 4 + [True] * 3
     assert [row["step"] for row in rows(run.path, "valid")] == [4, 7]
     assert seqmill.load(run.path).evaluate() == pytest.approx(run.metrics)
-
-
-def test_a_short_stage_of_bert_trains_every_position(recipe):
-    short, long = (leg.train for leg in job_for(recipe).course.legs)
-    layout = short.batch(np.arange(len(short)), 1).inputs.layout
-    assert set(layout.positions.tolist()) == set(range(30))
-    for positions in layout.positions.split(short.sizes.tolist()):
-        assert positions[0] == 0 and set(positions[1:].diff().tolist()) == {1}
-    assert long.batch(np.array([0]), 1).inputs.layout.positions.tolist() == [*range(long.sizes[0])]
 
 
 def test_the_first_stage_is_the_run_that_it_would_be_alone(recipe, tmp_path):

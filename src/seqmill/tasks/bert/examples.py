@@ -67,10 +67,7 @@ class MaskedExamples(Examples):
         next_sentence: bool,
         accuracy: bool = True,
         limit: int | None = None,
-        positions: int | None = None,
     ) -> None:
-        """With `positions`, each sequence is moved to a random place among that many."""
-        self._positions = positions
         self._segments, self._markers, self._masker = segments, markers, masker
         self._next_sentence, self._accuracy, self.digest = next_sentence, accuracy, segments.digest
         sizes = segments.lengths + 2 + markers.between * segments.paired
@@ -102,10 +99,6 @@ class MaskedExamples(Examples):
             np.concatenate((masked.rows, firsts[judged])),
             random[judged].astype(np.int64),
         )
-        if self._positions:
-            layout = layout._replace(
-                positions=self._moved(layout.positions, self.sizes[ids], noise)
-            )
         inputs = BertInputs(
             torch.from_numpy(masked.tokens),
             layout._replace(segments=torch.from_numpy(second)),
@@ -116,13 +109,6 @@ class MaskedExamples(Examples):
         return Batch(
             inputs, {f"{term}_{x}": count for term, count in terms.items() for x in figures}
         )
-
-    def _moved(self, positions: Tensor, sizes: np.ndarray, noise: keys.Keys) -> Tensor:
-        """[CLS] stays first. Draws beyond an end are moved back, so the ends get their share."""
-        assert self._positions is not None
-        draws = keys.mix("place", noise) % (self._positions + sizes).astype(np.uint64)
-        shifts = (draws.astype(np.int64) - sizes).clip(0, self._positions - sizes)
-        return positions + torch.from_numpy(np.repeat(shifts, sizes)) * (positions > 0)
 
     def where(self, index: int) -> str:
         return self._segments.where(index)

@@ -69,13 +69,7 @@ class Bert(TransformerTask):
         )
         masker = Masker(recipe.mask, tokenizer, markers.mask)
         recipe, settings = cls._settle(recipe, origin, tokenizer, len(segments.tokens))
-        # An early stage must teach every position, or the next would meet most of them untrained.
-        table = settings["transformer"].max_length
-        early = (
-            recipe.model.init is None and recipe.model.positions == "learned" and max_length < table
-        )
-        accuracy, positions = recipe.log.accuracy, table if early else None
-        train = MaskedExamples(segments, markers, masker, pairs, accuracy, positions=positions)
+        train = MaskedExamples(segments, markers, masker, pairs, recipe.log.accuracy)
         if isinstance(config := settings["transformer"], TransformerConfig):
             settings["transformer"] = config.model_copy(update={"output_bias": True})
         task = cls(settings | {"markers": markers, "next_sentence": pairs}, tokenizer)
