@@ -33,7 +33,10 @@ def test_every_recipe_runs(path, real_data, tmp_path, monkeypatch):
     (tmp_path / "recipes").symlink_to(path.parent)
     monkeypatch.chdir(tmp_path)
     small = {"model.preset": "tiny", "train.steps": 2, "valid.max_examples": 5}
-    if "model.init" in (settings := from_file(path)):
+    if "data.train" in (settings := from_file(path)):
+        assert Path(settings["data.train"]).is_file()
+        small["data.train"] = settings["data.valid"]  # It is smaller.
+    if "model.init" in settings:
         hub_folder(settings["model.init"])
         small |= {"model.preset": None, "train.batch_examples": 1, "valid.max_examples": 1}
     run = seqmill.train(path, small)

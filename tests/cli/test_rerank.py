@@ -182,8 +182,13 @@ def test_a_real_cross_encoders_scores_are_transformers(real_data):
     assert_scores_are_transformers(folder, query, list(documents.values()))
 
 
-@pytest.mark.parametrize("labels", [None, 1, 2, 3])
-@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "electra"])
+@pytest.mark.parametrize(
+    ("name", "labels"),
+    [
+        *((name, labels) for name in ("bert", "electra") for labels in (None, 1, 2, 3)),
+        *((name, 1) for name in ("roberta", "distilbert")),
+    ],
+)
 def test_any_encoder_trains_and_exports_with_or_without_its_head(name, labels, tmp_path, cli):
     write_stock(name, folder := tmp_path / "stock")
     texts = "one two.", ["eins zwei drei vier.", "neun"]

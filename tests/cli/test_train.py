@@ -71,7 +71,7 @@ REFUSALS = {
     "vocabulary": ({"tokenizer.vocab_size": 100}, "tokenizer.vocab_size=100"),
     "metric": ({"valid.metric": "rouge"}, "valid.metric=rouge: should be one of"),
     "device": ({"train.device": "cuda:99"}, "no device cuda:99"),
-    "init": ({"model.init": "nowhere"}, "nowhere is not a run folder"),
+    "init": ({"model.init": "./nowhere"}, "nowhere is not a run folder"),
     "foreign folder": (foreign("thesis.tex"), "not a seqmill run, such as thesis.tex"),
     "foreign recipe": (foreign("recipe.yaml"), "not a seqmill run, such as recipe.yaml"),
     "out is a file": (lambda recipe: recipe.update(out=recipe[SOURCE]), "is a file"),

@@ -28,11 +28,13 @@ def recipe(request, tmp_path):
 
 
 def test_it_passes_verify(recipe, cli, monkeypatch):
-    monkeypatch.setattr(verify, "launch", launch_quickly)
+    if recipe["task"] != "seq2seq":  # Once is enough for the real launcher, which is slow.
+        monkeypatch.setattr(verify, "launch", launch_quickly)
     result = cli("verify", *words(recipe), "--updates", 2)
     passed = [line.partition("  ")[0] for line in result.out.splitlines() if line.endswith("ok")]
     assert result.status == 0 and "not tried" not in result.out, result
     assert {f"2 processes, {name}" for name in ("data", "sharded", "pipeline")} < set(passed)
+    assert len(passed) == 8 and not Path(recipe["out"]).exists()
 
 
 def test_stopping_after_any_update_changes_no_bit(recipe, unbroken):

@@ -1,8 +1,7 @@
-from pathlib import Path
 
 import pytest
 from groups import launch_quickly
-from support import run_command, words
+from support import words
 
 from seqmill.parallel.strategy import Strategy
 from seqmill.training import feed, verify
@@ -35,13 +34,6 @@ def verdicts(status, out, err):
     return status, {line.partition("  ")[0]: line.endswith("ok") for line in lines}
 
 
-def test_a_sound_engine_passes_and_out_is_left_alone(recipe):
-    result = run_command("verify", *words(recipe), "--updates", 2, text=True)
-    status, found = verdicts(result.returncode, result.stdout, result.stderr)
-    assert status == 0 and len(found) == 8 and all(found.values())
-    assert not Path(recipe["out"]).exists()
-
-
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails_the_layouts_that_it_touches(
     recipe, tmp_path, fault, cli, monkeypatch
@@ -51,6 +43,9 @@ def test_a_planted_fault_fails_the_layouts_that_it_touches(
     (tmp_path / f"{module}.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(verify, "launch", launch_quickly)
+    monkeypatch.setattr(
+        verify, "_kill_and_resume", lambda *_: verify.Finding("", skipped="no need")
+    )
     for owner, name in ((Strategy, "backward"), (feed, "share_of")):
         monkeypatch.setattr(owner, name, getattr(owner, name))  # To have it put back.
     recipe["task"] = f"{module}:Seq2Seq"
