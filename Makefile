@@ -3,12 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test lint benchmark
+# The linters use one core, so the tests start beside them.
+MAKEFLAGS += --jobs=2
+
+.PHONY: demo test pytest lint benchmark
 
 demo: .venv/demo.installed
 	$(BIN)/seqmill demo
 
-test: lint
+test: lint pytest
+
+pytest: .venv/dev.installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/dev.installed

@@ -67,7 +67,7 @@ REFUSALS = {
     "shape": ({"model.heads": 3}, r"model.width \(16\) must be a multiple of model.heads \(3\)"),
     "rotary shape": ({"model.heads": 16, "model.positions": "rotary"}, "to be even"),
     "no layers": ({"model.layers": 0}, "model.layers=0"),
-    "too large": ({"model.width": 65536, "model.layers": 999}, "parameters .* memory"),
+    "too large": ({"model.width": 65536, "model.layers": 9}, "parameters .* memory"),
     "vocabulary": ({"tokenizer.vocab_size": 100}, "tokenizer.vocab_size=100"),
     "metric": ({"valid.metric": "rouge"}, "valid.metric=rouge: should be one of"),
     "device": ({"train.device": "cuda:99"}, "no device cuda:99"),

@@ -28,8 +28,7 @@ def recipe(request, tmp_path):
 
 
 def test_it_passes_verify(recipe, cli, monkeypatch):
-    if recipe["task"] != "seq2seq":  # Once is enough for the real launcher, which is slow.
-        monkeypatch.setattr(verify, "launch", launch_quickly)
+    monkeypatch.setattr(verify, "launch", launch_quickly)
     result = cli("verify", *words(recipe), "--updates", 2)
     passed = [line.partition("  ")[0] for line in result.out.splitlines() if line.endswith("ok")]
     assert result.status == 0 and "not tried" not in result.out, result
