@@ -1,4 +1,3 @@
-
 import pytest
 from groups import launch_quickly
 from support import words
