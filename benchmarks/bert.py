@@ -10,10 +10,9 @@ tokens, fresh masks, both losses, fused AdamW and fp32 on the CPU. No sequence n
 import contextlib
 import io
 import tempfile
-import time
 from pathlib import Path
 
-from runs import apart, parser_for, spread, training_rows
+from runs import apart, clock, parser_for, spread, training_rows
 
 LENGTH, WARM_UP = 128, 2
 SMALL = {"tokenizer.vocab_size": 8000, "model.preset": "small", "train.batch_examples": 32}
@@ -70,10 +69,6 @@ def trainer(settings, pairs, attention_dropout, passes):
         folder, attention_probs_dropout_prob=attention_dropout
     )
 
-    class Clock(hf.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            ends.append(time.perf_counter())
-
     arguments = hf.TrainingArguments(
         output_dir=str(folder.with_name("trainer")),
         per_device_train_batch_size=settings["train.batch_examples"] // passes,
@@ -87,7 +82,7 @@ def trainer(settings, pairs, attention_dropout, passes):
     )
     collate = hf.DataCollatorForLanguageModeling(hf.AutoTokenizer.from_pretrained(folder))
     with contextlib.redirect_stdout(io.StringIO()):
-        hf.Trainer(model, arguments, collate, pairs, callbacks=[Clock()]).train()
+        hf.Trainer(model, arguments, collate, pairs, callbacks=[clock(ends)]).train()
     tokens = (len(ends) - WARM_UP) * settings["train.batch_examples"] * LENGTH
     return tokens / (ends[-1] - ends[WARM_UP - 1])
 

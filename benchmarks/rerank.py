@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from runs import apart, parser_for, spread, training_rows
+from runs import apart, clock, parser_for, spread, training_rows
 
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 GROUP, QUERIES_AN_UPDATE, WARM_UP, UPDATES, RANKED = 4, 4, 1, 6, (3, 50)
@@ -87,10 +87,6 @@ def they_train(groups, folder, attention_dropout, passes):
         for n, text in enumerate(texts)
     ]
 
-    class Clock(hf.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            ends.append(time.perf_counter())
-
     size = GROUP * QUERIES_AN_UPDATE
     # In order of length within an update, so that its passes need the least padding.
     rows = [
@@ -116,7 +112,7 @@ def they_train(groups, folder, attention_dropout, passes):
     )
     loss, table = st.losses.BinaryCrossEntropyLoss(model), datasets.Dataset.from_list(rows)
     with contextlib.redirect_stdout(io.StringIO()):
-        st.CrossEncoderTrainer(model, arguments, table, loss=loss, callbacks=[Clock()]).train()
+        st.CrossEncoderTrainer(model, arguments, table, loss=loss, callbacks=[clock(ends)]).train()
     return UPDATES * size / (ends[-1] - ends[WARM_UP - 1])
 
 

@@ -6,6 +6,7 @@ import multiprocessing
 import statistics
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -30,6 +31,17 @@ def apart(function, *arguments):
     """Call a function in a new process, so that no contender inherits another's memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def clock(ends):
+    """A callback for transformers' Trainer, which adds to `ends` the time after each update."""
+    from transformers import TrainerCallback
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            ends.append(time.perf_counter())
+
+    return Clock()
 
 
 def translation(data, folder):

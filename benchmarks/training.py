@@ -17,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from runs import parser_for, training_rows, translation
+from runs import clock, parser_for, training_rows, translation
 
 LAYERS, WIDTH, HEADS, FFN, VOCABULARY, BATCH_TOKENS = 3, 256, 4, 1024, 8000, 4096
 REFERENCE = {
@@ -105,10 +105,6 @@ def trainer(data, folder, updates, passes):
             order[:] = [index for start in starts for index in whole[start : start + sentences]]
             return order
 
-    class Clock(hf.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            ends.append(time.perf_counter())
-
     arguments = hf.TrainingArguments(
         output_dir=str(folder / "trainer"),
         per_device_train_batch_size=sentences // passes,
@@ -123,7 +119,7 @@ def trainer(data, folder, updates, passes):
         report_to="none",
         disable_tqdm=True,
     )
-    Sampled(model, arguments, collate, pairs, callbacks=[Clock()]).train()
+    Sampled(model, arguments, collate, pairs, callbacks=[clock(ends)]).train()
     tokens = sum(len(targets[index]) for index in order[WARM_UP * sentences :])
 
     # Six operations for each weight that a token meets. Attention's own products are not counted.
