@@ -2,7 +2,7 @@
 
     python benchmarks/baselines.py RUN
 
-RUN is a finished run of task=bert or task=causal_lm, and the working directory is the one that it
+RUN is a finished run of task=bert, causal_lm or elmo, and the working directory is the one that it
 was trained in. The baseline counts the training tokens, and is scored on the same targets.
 """
 
@@ -20,7 +20,8 @@ from seqmill.training.request import gather, read_request
 def targets(examples):
     blocks = np.array_split(np.arange(len(examples)), len(examples) // 500 + 1)
     inputs = [examples.batch(ids, None).inputs for ids in blocks]
-    return np.concatenate([x.targets if hasattr(x, "targets") else x.target for x in inputs])
+    each = [x.targets if hasattr(x, "targets") else x.target for x in inputs]
+    return np.concatenate([x.flatten() for x in each])  # ELMo has some for each direction.
 
 
 def main():

@@ -133,12 +133,29 @@ def retrieval_recipe(folder, queries=20):
     return recipe | sizes | {"task": "rerank"}
 
 
+def poem_recipe(folder):
+    recipe = document_recipe(folder, "songnet") | {"data.max_length": 40}
+    for split, count in (("train", 40), ("valid", 5)):
+        poems = enumerate(lines[:4] for lines in counting_documents(count, count))
+        lines = [f"someone<s1>{ENGLISH[n % 3]}<s2>{'</s>'.join(verses)}" for n, verses in poems]
+        write_lines(Path(recipe[f"data.{split}"]), lines)
+    return recipe
+
+
+def elmo_recipe(folder):
+    recipe = document_recipe(folder, "elmo") | {"data.max_length": 5, "train.batch_tokens": 35}
+    del recipe["model.heads"], recipe["model.ffn"]
+    return recipe | {"model.cell": 24, "model.filters": "4,4,6", "loss.samples": 8}
+
+
 # For each built-in task, from a folder to the settings of a run that takes a fraction of a second.
 TOY_RECIPES = {
     "seq2seq": toy_recipe,
     "causal_lm": lambda folder: document_recipe(folder, "causal_lm"),
     "bert": lambda folder: document_recipe(folder, "bert"),
     "rerank": retrieval_recipe,
+    "songnet": poem_recipe,
+    "elmo": elmo_recipe,
 }
 
 

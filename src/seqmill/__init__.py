@@ -7,16 +7,18 @@ from seqmill.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
     from seqmill.model import Model, load
+    from seqmill.nn.scalar_mix import ScalarMix
     from seqmill.tasks.base import Task
     from seqmill.training.run import Run, train
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Model", "Run", "Task", "TrainingError", "load", "train"]
+__all__ = ["InputError", "Model", "Run", "ScalarMix", "Task", "TrainingError", "load", "train"]
 
 # Imported on first use, since torch takes seconds to import and `--help` needs none of it.
 _HOMES = {
     "Model": "model",
     "load": "model",
+    "ScalarMix": "nn.scalar_mix",
     "Task": "tasks.base",
     "Run": "training.run",
     "train": "training.run",

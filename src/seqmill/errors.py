@@ -8,6 +8,17 @@ class InputError(Exception):
     """
 
 
+class LineError(InputError):
+    """About a line of an input whose name only the caller knows."""
+
+    def __init__(self, line: int, reason: str) -> None:
+        super().__init__(line, reason)
+        self.line, self.reason = line, reason
+
+    def __str__(self) -> str:
+        return f"line {self.line}: {self.reason}"
+
+
 class TrainingError(RuntimeError):
     """A run cannot go on, though its inputs were accepted. Its checkpoints are intact."""
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from seqmill.decode.output import Hypothesis, Prompt, Ranked, Scored, best_text
-from seqmill.decode.pooling import Embedded, How, Pooling
+from seqmill.decode.pooling import Embedded, Embedder, How, Pooling
 from seqmill.decode.search import Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware, keep_freed_memory
@@ -77,12 +77,15 @@ class Model:
         pooling: How = "mean",
         layer: int | str = "top",
         normalise: bool = False,
+        carry: bool = False,
     ) -> Any:
         """`[lines, width]` in float32; with `pooling="none"`, a list of `[tokens, width]`.
 
         `layer="all"` puts the layers after the lines.
         """
-        found = self._embed(_prompts(lines, None, None), Pooling(pooling, layer, normalise))
+        found = self._embedder(Pooling(pooling, layer, normalise, carry))(
+            _prompts(lines, None, None)
+        )
         vectors = [item.vectors for item in found]
         return vectors if pooling == "none" else np.array(vectors, np.float32)
 
@@ -133,11 +136,16 @@ class Model:
             )
         return self._task.scorer(self._modules[0])
 
-    def _embed(self, prompts: Sequence[Prompt], pooling: Pooling) -> list[Embedded]:
+    def _embedder(self, pooling: Pooling) -> Embedder:
         if len(self._modules) > 1:
             raise InputError("embed takes one model")
-        with torch.inference_mode(), self._hardware.autocast():
-            return self._task.embed(self._modules[0], prompts, pooling, self._hardware)
+        embedder = self._task.embedder(self._modules[0], pooling, self._hardware)
+
+        def embed(prompts: Sequence[Prompt]) -> list[Embedded]:
+            with torch.inference_mode(), self._hardware.autocast():
+                return embedder(prompts)
+
+        return embed
 
     def _each(self, verb: str, prompts: Sequence[Prompt], search: Search) -> list[Any]:
         results = []

@@ -28,6 +28,18 @@ def test_muon_follows_torchs_to_its_bf16_rounding():
         assert relative_error(first - before, second - before) < 0.04
 
 
+def test_adagrad_is_elmos_with_sums_that_start_at_one():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 2, bias=False)
+    expected, sums = model.weight.detach().clone(), 1
+    optimiser = Optimiser(model, trained_parameters(model), OptimSection(name="adagrad"), Group())
+    for grad in torch.randn(3, 2, 3):
+        model.weight.grad, sums = grad, sums + grad**2
+        optimiser.step(0.2)
+        expected -= 0.2 * grad / sums.sqrt()
+    torch.testing.assert_close(model.weight, expected)
+
+
 @pytest.mark.parametrize("shape", SHAPES[:3])
 def test_the_iteration_is_its_polynomial_on_the_singular_values(shape):
     matrix = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))

@@ -1,6 +1,8 @@
 import pytest
 import torch
+from support import rows
 
+import seqmill
 from seqmill.optim.schedules import Schedule
 from seqmill.recipe.schema import OptimSection
 
@@ -29,6 +31,13 @@ def test_decay_equals_transformers(name, theirs, options):
 
 def test_inverse_square_root():
     assert [schedule("inverse_sqrt").rate(n) for n in (5, 10, 40, 90)] == [1, 2, 1, 2 / 3]
+
+
+def test_noam_is_its_formula_with_the_models_width(recipe):
+    settings = {"optim.schedule": "noam", "optim.lr": 0.5, "optim.warmup": 3}
+    expected = [0.5 * 16**-0.5 * min(t**-0.5, t * 3**-1.5) for t in range(1, 7)]
+    found = rows(seqmill.train(recipe, settings).path, "train")
+    assert [row["lr"] for row in found] == pytest.approx(expected)
 
 
 def test_warmup_below_one_is_a_share():

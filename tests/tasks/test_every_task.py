@@ -27,13 +27,18 @@ def recipe(request, tmp_path):
     return TOY_RECIPES[request.param](tmp_path)
 
 
+def divides(recipe):
+    return bool((job := job_for(recipe)).task.parts(job.model))
+
+
 def test_it_passes_verify(recipe, cli, monkeypatch):
     monkeypatch.setattr(verify, "launch", launch_quickly)
     result = cli("verify", *words(recipe), "--updates", 2)
     passed = [line.partition("  ")[0] for line in result.out.splitlines() if line.endswith("ok")]
-    assert result.status == 0 and "not tried" not in result.out, result
-    assert {f"2 processes, {name}" for name in ("data", "sharded", "pipeline")} < set(passed)
-    assert len(passed) == 8 and not Path(recipe["out"]).exists()
+    assert result.status == 0 and not Path(recipe["out"]).exists(), result
+    assert {"2 processes, data", "3 processes, data", "killed and resumed"} < set(passed)
+    refused = result.out.count("needs a model that its task can divide")
+    assert (len(passed), refused) == ((8, 0) if divides(recipe) else (4, 4))
 
 
 def test_stopping_after_any_update_changes_no_bit(recipe, unbroken):
@@ -54,7 +59,8 @@ def test_half_precision_on_any_device_gives_nearly_the_same_gradient(recipe, dev
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no CUDA GPU")
     half = {"train.device": device, "train.precision": "auto" if device == "cuda" else "bf16"}
-    recipe["model.activation"] = "gelu"  # Rounding would carry ReLU's inputs across zero.
+    if "model.ffn" in recipe:
+        recipe["model.activation"] = "gelu"  # Rounding would carry ReLU's inputs across zero.
     assert 0 < relative_error(first_gradient(recipe | half)[1], first_gradient(recipe)[1]) < 0.1
     assert seqmill.train(recipe | half).finished
 
@@ -73,6 +79,10 @@ def test_recomputing_keeps_less_and_gives_the_same_gradient(recipe):
 
 @pytest.mark.parametrize("strategy", ["sharded", "pipeline"])
 def test_a_divided_model_can_be_frozen_recomputed_and_stepped_by_lamb(recipe, unbroken, strategy):
+    if not divides(recipe):
+        with pytest.raises(seqmill.InputError, match=r"consecutive parts, and .*; use data"):
+            train_together(recipe | layout(2, strategy))
+        return
     frozen = ("embedding", "*coder.positions", "*.segments", "*.embedding_norm", "*.0.attention")
     start = job_for(recipe | {"optim.name": "lamb"}).model.state_dict()
     patterns = [

@@ -14,7 +14,7 @@ from seqmill.cli.streams import Prompts, opened
 from seqmill.decode.metrics import METRICS
 from seqmill.decode.output import Prompt, best_text
 from seqmill.decode.search import Search
-from seqmill.errors import InputError
+from seqmill.errors import InputError, LineError
 from seqmill.messages import counted, log
 from seqmill.model import Model
 
@@ -66,7 +66,7 @@ class Answering:
 
     @property
     def _formats(self) -> Formats:
-        return Formats(self.model._task.tokenizer, self.search)
+        return Formats(self.model._task.tokenizer, self.search, self.prompts.keeps_line_breaks)
 
     def _answers(self, verb: str) -> Iterator[tuple[list[Prompt], list[Any]]]:
         """Write each block's results, and give them: a list for each prompt."""
@@ -74,15 +74,19 @@ class Answering:
             self.prompts.binarised.check_tokenizer(self._formats.tokenizer)
             log.info(f"Reading {self.prompts.binarised.parts[0][0]}")
         render, lines, tokens, seconds = getattr(self._formats, self.style), 0, 0, 1e-9
-        reader, read, unknown = self._formats.tokenizer.source, 0, 0
+        task = self.model._task
+        reader, read, unknown = task.tokenizer.source, 0, 0
         with opened(self.output, self.prompts.files) as file:
             for block in self.prompts.blocks():
                 started = time.perf_counter()
-                results = self.model._each(verb, block, self.search)
+                try:
+                    results = self.model._each(verb, block, self.search)
+                except LineError as error:
+                    raise InputError(f"{self.prompts.name}:{error.line}: {error.reason}") from None
                 results = [[item] for item in results] if verb == "score" else results
                 seconds += time.perf_counter() - started
                 if reader.unk is not None:
-                    for ids in reader.encode([prompt.source for prompt in block]):
+                    for ids in reader.encode([task.text_in(prompt) for prompt in block]):
                         read, unknown = read + len(ids), unknown + ids.count(reader.unk)
                 lines += len(block)
                 tokens += sum(len(found[0].log_probs) for found in results if found)

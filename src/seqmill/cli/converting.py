@@ -36,6 +36,17 @@ def fairseq(
     import_fairseq(checkpoint, dict_dir, spm, out, from_words(words or []))
 
 
+def elmo(
+    weights: Annotated[Path, Argument(metavar="WEIGHTS", help="bilm-tf's HDF5 file.")],
+    options: Annotated[Path, Option(help="Its options.json.")],
+    out: Out,
+) -> None:
+    """Import ELMo's published weights."""
+    from seqmill.interop.elmo import import_elmo
+
+    import_elmo(weights, options, out)
+
+
 def export(
     model: Annotated[str, Argument(metavar="MODEL", help="A run or model folder, or a hub name.")],
     to: Annotated[Literal["transformers", "ctranslate2"], Option(help="The library.")],

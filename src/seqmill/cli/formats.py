@@ -20,8 +20,12 @@ class Formats:
 
     tokenizer: Tokenizer
     search: Search
+    keeps_line_breaks: bool = False  # In `text`, where a blank line then follows each output.
 
     def text(self, _: Prompt, found: Sequence[Hypothesis]) -> str:
+        if self.keeps_line_breaks:
+            each = ([*filter(str.strip, item.text.splitlines()), "", ""] for item in found)
+            return "".join(map("\n".join, each))
         return "".join(f"{one_line(item.text)}\n" for item in found) + "\n" * (
             self.search.nbest - len(found)
         )

@@ -99,6 +99,7 @@ for command in (
     app.command()(command)
 importing = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 importing.command()(converting.fairseq)
+importing.command()(converting.elmo)
 app.add_typer(importing, name="import", help="Make a model from another library's files.")
 
 

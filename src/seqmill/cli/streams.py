@@ -32,6 +32,8 @@ class _Column(NamedTuple):
 class Prompts:
     """The input, with its references and prefixes. Regular files are checked before any work."""
 
+    keeps_line_breaks = False  # Whether a prompt, and so its answer, may span lines.
+
     def __init__(
         self,
         source: Path | None,
@@ -46,6 +48,7 @@ class Prompts:
         self.binarised = Binarised.at("--input", source, "test") if source else None
         lines = partial(_lines, encoding=encoding)
         self._source = _sentences(self.binarised.side(0)) if self.binarised else lines(source)
+        self.name = self._source.name
         self._others = [lines(path) if path else None for path in (reference, prefix)]
         if self.binarised and not reference and self.binarised.parts[0][1].exists():
             self._others[0] = _sentences(self.binarised.side(1))
@@ -78,6 +81,28 @@ class Prompts:
             f"{self._source.name} has {counted(count, 'line')} but {other.name} has "
             f"{counted(other_count, 'line')}; they must pair line for line"
         )
+
+
+class Blocks(Prompts):
+    """Each prompt is the lines between blank ones, and has the number of its first."""
+
+    keeps_line_breaks = True
+
+    def blocks(self) -> Iterator[list[Prompt]]:
+        if any(self._others):
+            raise InputError("--document block cannot be combined with --reference or --prefix")
+        held, read, count = list[str](), 0, 0
+        for lines in chain(self._source.blocks, [[""]]):
+            prompts = []
+            for line in lines:
+                read += 1
+                if line.strip():
+                    held.append(line)
+                elif held:
+                    if count % self._shards == self._shard - 1:
+                        prompts.append(Prompt(read - len(held), "\n".join(held)))
+                    held, count = [], count + 1
+            yield prompts
 
 
 def known_encoding(encoding: str) -> str:

@@ -90,6 +90,14 @@ def generate(
     blank: Annotated[
         str | None, Option(help="What task=bert fills. [default: [MASK] and <mask>]")
     ] = None,
+    constrain: Annotated[bool, Option(help="Hold task=songnet to the template.")] = True,
+    rhyme: Annotated[bool, Option("--rhyme", help="Hold it to rhyme as well.")] = False,
+    rhyme_scheme: Annotated[
+        str | None, Option(help="The same, by a scheme such as ABAB. [default: the poem's]")
+    ] = None,
+    document: Annotated[
+        Literal["line", "block"], Option(help="An input is a line, or those between blank ones.")
+    ] = "line",
     shard: Shard = None,
     batch_size: Annotated[int, Option(help="Lines searched at once.")] = Search.batch_size,
     encoding: Encoding = "utf-8",
@@ -98,9 +106,9 @@ def generate(
     task: OutsideTask = None,
 ) -> None:
     """Generate an output for each input line, in order."""
-    from seqmill.cli.streams import Prompts, read_replacements
+    from seqmill.cli.streams import Blocks, Prompts, read_replacements
 
-    prompts = Prompts(input, reference, prefix, encoding, shard)
+    prompts = (Prompts if document == "line" else Blocks)(input, reference, prefix, encoding, shard)
     options = {field.name: context.params[field.name] for field in fields(Search)}
     if dictionary is not None:
         options["dictionary"] = read_replacements(dictionary, encoding)
@@ -162,10 +170,14 @@ def embed(
         Path | None, Option(help="NumPy if it ends in .npy, else JSON Lines. [default: stdout]")
     ] = None,
     pooling: Annotated[
-        Literal["mean", "first", "none"], Option(help="Over a line's tokens; first is [CLS].")
+        Literal["mean", "first", "none"],
+        Option(help="Over a line's tokens; BERT's first is [CLS]."),
     ] = "mean",
     layer: Annotated[str, Option(help="top, average, all, or a number from 0.")] = "top",
     normalise: Annotated[bool, Option("--normalise", help="Scale to length 1.")] = False,
+    carry: Annotated[
+        bool, Option("--carry", help="Keep ELMo's state from line to line, as bilm-tf does.")
+    ] = False,
     shard: Shard = None,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
@@ -177,7 +189,10 @@ def embed(
     from seqmill.cli.vectors import write_vectors
     from seqmill.decode.pooling import Pooling
 
-    prompts, how = Prompts(input, None, None, encoding, shard), Pooling(pooling, layer, normalise)
+    if carry and shard:
+        raise InputError("--carry needs every line in turn, so it cannot be combined with --shard")
+    prompts = Prompts(input, None, None, encoding, shard)
+    how = Pooling(pooling, layer, normalise, carry)
     write_vectors(
         seqmill.load(model, device=device, precision=precision, task=task), prompts, how, output
     )

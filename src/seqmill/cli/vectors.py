@@ -27,11 +27,13 @@ def write_vectors(model: Model, prompts: Prompts, pooling: Pooling, output: Path
             "--pooling none gives lines of unequal size, which need JSON Lines, not .npy"
         )
 
+    embed = model._embedder(pooling)
+
     def each() -> Numbered:
         for block in prompts.blocks():
             for start in range(0, len(block), _LINES_AT_ONCE):
                 own = block[start : start + _LINES_AT_ONCE]
-                yield from zip((x.line for x in own), model._embed(own, pooling), strict=True)
+                yield from zip((x.line for x in own), embed(own), strict=True)
 
     started = time.perf_counter()
     with opened(output, prompts.files) as file:

@@ -29,6 +29,8 @@ _MOST_PADDED = 2  # A micro-batch's examples times its longest, in multiples of 
 class Plan:
     """`sizes` are what `batch_tokens` counts. `costs` order the examples of equal size."""
 
+    lanes = 0  # How many a `LanePlan` has.
+
     def __init__(
         self,
         sizes: NDArray[np.integer],

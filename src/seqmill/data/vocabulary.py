@@ -19,6 +19,8 @@ from seqmill.data.tokenizer import (
     read_tokenizer,
 )
 from seqmill.data.wordpiece import read_pieces, tokenizer_of
+from seqmill.data.words import FILE as WORDS_FILE
+from seqmill.data.words import Words
 from seqmill.errors import InputError
 from seqmill.files import fingerprint, staged
 from seqmill.messages import log
@@ -58,6 +60,8 @@ def _in_folder(folder: Path) -> Tokenizer | None:
     if (folder / TARGET_FILE).is_file():
         segmenter = spm if spm.is_file() else None
         return Dictionary.open(folder / SOURCE_FILE, folder / TARGET_FILE, segmenter)
+    if (folder / WORDS_FILE).is_file():
+        return Words.open(folder / WORDS_FILE)
     companions = contents(COMPANIONS)
     if json.is_file():
         return JsonTokenizer(json.read_bytes().removeprefix(BOM_UTF8), companions)
@@ -97,7 +101,9 @@ def _given_or_learnt(
             raise InputError(f"{corpus.key} has its own dictionary; leave out tokenizer.vocab_size")
         return tokenizer
     if given is not None:
-        return load_tokenizer(given)
+        if isinstance(tokenizer := load_tokenizer(given), Words):
+            raise InputError(f"tokenizer.path={given} has whole words, for task=songnet or elmo")
+        return tokenizer
     name = fingerprint(_METHOD, corpus.fingerprint, section.vocab_size, *tags)
     path = cache / f"tokenizer-{name}.json"
     if path.is_file():

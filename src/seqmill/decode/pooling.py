@@ -1,6 +1,6 @@
 """Which of a model's vectors stand for a line. The names are public, as options of `embed`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from seqmill.decode.output import Prompt
 from seqmill.errors import InputError
 
 How = Literal["mean", "first", "none"]
@@ -19,11 +20,15 @@ class Embedded(NamedTuple):
     vectors: NDArray[np.float32]  # [layers, tokens, width], less the dimensions that are pooled
 
 
+Embedder = Callable[[Sequence[Prompt]], list[Embedded]]
+
+
 @dataclass(frozen=True)
 class Pooling:
     pooling: How = "mean"
     layer: int | str = "top"  # Or `average`, `all`, or a number, of which 0 is the embeddings.
     normalise: bool = False
+    carry: bool = False  # Whether a line starts from the state that the one before it left.
 
     def __post_init__(self) -> None:
         if self.pooling not in get_args(How):
@@ -42,7 +47,8 @@ class Pooling:
             raise InputError(f"there is no layer {number}; this model has 0 to {len(layers) - 1}")
         each = list(chosen.cpu().split(lengths, -2))
         if self.pooling != "none":
-            each = [x.mean(-2) if self.pooling == "mean" else x.select(-2, 0) for x in each]
+            each = [x if self.pooling == "mean" else x[..., :1, :] for x in each]
+            each = [x.mean(-2) if x.shape[-2] else x.sum(-2) for x in each]  # No tokens give zeros.
         if self.normalise:
             each = [torch.nn.functional.normalize(x, dim=-1) for x in each]
         return [x.numpy().copy() for x in each]

@@ -1,6 +1,6 @@
 """Which tokens may come next, whatever the search."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 
 from seqmill.decode.search import Search
+
+# Takes one sentence's `[hypotheses, vocabulary]` log-probabilities and `[hypotheses, length]`
+# tokens, and sets to -inf whatever cannot come next. It must leave each hypothesis some token.
+Guide = Callable[[Tensor, Tensor], None]
 
 
 class Found(NamedTuple):
@@ -32,10 +36,16 @@ class Rules:
     banned: Collection[int]  # Never chosen, unless it is `eos`.
     first: Sequence[int] | None = None  # Each one's first input to the decoder. Default: `eos`.
     open_ended: bool = False  # Whether an output may stop at its limit without predicting `eos`.
+    guides: Sequence[Guide] | None = None  # One for each sentence. They overrule `no_repeat`.
 
     def of(self, sentences: Sequence[int]) -> Self:
         """The rules for some of the sentences."""
-        own = {"limits": self.limits, "prefixes": self.prefixes, "first": self.first}
+        own: dict[str, Any] = {
+            "limits": self.limits,
+            "prefixes": self.prefixes,
+            "first": self.first,
+        }
+        own["guides"] = self.guides
         picked: Any = {name: x and [x[n] for n in sentences] for name, x in own.items()}
         return replace(self, **picked)
 
@@ -64,11 +74,18 @@ class Rules:
             log_probs[:, :, self.unk] -= search.unknown_penalty
         if length < search.min_length:
             log_probs[:, :, self.eos] = -torch.inf
+        if self.guides:
+            for n, own, so_far in zip(alive, log_probs, tokens.chunk(len(alive)), strict=True):
+                self.guides[n](own, so_far)
         if 0 < search.no_repeat <= length:
+            guided = log_probs.clone() if self.guides else None
             grams = tokens.unfold(1, search.no_repeat, 1)
             begun = (grams[:, :, :-1] == tokens[:, None, length - search.no_repeat + 1 :]).all(2)
             penalties = torch.where(begun, -torch.inf, 0.0).to(log_probs.dtype)
             log_probs.flatten(0, 1).scatter_add_(1, grams[:, :, -1], penalties)
+            if guided is not None:
+                stuck = log_probs.amax(2) == -torch.inf
+                log_probs[stuck] = guided[stuck]
         if kept is not None:
             log_probs[rows] = -torch.inf
             log_probs[rows, :, words] = kept

@@ -1,6 +1,7 @@
 """The settings of a search. Their names are public, as options and as keyword arguments."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
@@ -13,10 +14,12 @@ Marks = Literal["bpe", "sentencepiece"]
 # The options that need a source and a target.
 PAIR_OPTIONS = ["prefix_tokens", "alignment", "replace_unknown", "remove_marks"]
 PAIR_OPTIONS += ["source_prefix", "source_tag", "target_tag"]
+VERSE_OPTIONS = ["constrain", "rhyme", "rhyme_scheme"]
 # The least value of each whole number.
 _WHOLE = {"beam": 1, "nbest": 1, "batch_size": 1, "min_length": 0, "max_length": 0}
 _WHOLE |= {"no_repeat": 0, "top_k": 1, "seed": 0, "prefix_tokens": 0}
-_TEXTS = ("source_prefix", "source_tag", "target_tag", "blank")
+_TEXTS = ("source_prefix", "source_tag", "target_tag", "blank", "rhyme_scheme")
+_SCHEME = r" *[A-Za-z-][A-Za-z -]*"
 _REAL = {
     "length_penalty": ("a number from -10 to 10", lambda x: abs(x) <= 10),
     "unknown_penalty": ("a number, or inf", lambda x: x > -math.inf),
@@ -52,6 +55,9 @@ class Search:
     source_tag: str | None = None
     target_tag: str | None = None
     blank: str | None = None
+    constrain: bool = True
+    rhyme: bool = False
+    rhyme_scheme: str | None = None
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
@@ -74,6 +80,10 @@ class Search:
                 raise InputError(f"{name} must be a text, not {value!r}")
         if self.blank is not None and not self.blank.strip():
             raise InputError("blank must hold more than white space")
+        if self.rhyme_scheme is not None and not re.fullmatch(_SCHEME, self.rhyme_scheme):
+            raise InputError("rhyme_scheme has a letter for each verse, or - for none, as in ABAB")
+        if (self.rhyme or self.rhyme_scheme) and not self.constrain:
+            raise InputError("rhyme and rhyme_scheme cannot be enforced with constrain off")
         if self.nbest > self.candidates:
             raise InputError(f"nbest ({self.nbest}) cannot be larger than beam ({self.beam})")
         if not self.sample and (self.top_k or self.top_p):

@@ -43,8 +43,8 @@ def export(location: str, library: str, out: Path, int8: bool, lines: Path | Non
         raise InputError("--int8 is for --to ctranslate2")
     check_new_folder(out)
     folder = ModelFolder.open(location)
-    if not isinstance(task := folder.task, TransformerTask):
-        raise InputError(f"{location} is a {type(task).__name__} model, which has no export")
+    if not isinstance(task := folder.task, TransformerTask) or task.kind is None:
+        raise InputError(f"{location} has no export: {library} has no {type(task).__name__} model")
     model = folder.load()
     try:
         target = (
@@ -98,7 +98,7 @@ def _probes(task: TransformerTask, lines: Path | None) -> list[str]:
 
 def _card(target: Target, out: Path, verdict: str) -> str:
     config, tokenizer = target.config, target.tokenizer
-    name, tag = _KINDS[target.task.kind]
+    name, tag = _KINDS[str(target.task.kind)]
     parameters = sum(x.numel() for x in target.model.parameters())
     takes = (
         "text that is cut into its dictionary's tokens" if tokenizer.takes_tokens else "raw text"

@@ -19,7 +19,7 @@ def stock_type(task: TransformerTask) -> str:
     config, tokenizer = task.config, task.tokenizer
     if task.stored.hub:
         return task.stored.hub.config["model_type"]
-    assert isinstance(config, TransformerConfig)
+    assert isinstance(config, TransformerConfig) and task.kind is not None
     name = model_type_for(task.kind, config)
     if name is None:
         parts = config.model_dump(include={"norm", "norm_place", "positions", "activation"})

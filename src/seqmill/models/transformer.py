@@ -98,6 +98,8 @@ class Bias(nn.Module):
 class Transformer(nn.Module):
     """A stack of no layers is left out; the decoder has cross-attention if there is an encoder."""
 
+    reads_memory = False  # Whether it has even without one.
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
@@ -107,7 +109,7 @@ class Transformer(nn.Module):
         if config.encoder_layers:
             self.encoder = Stack(config, config.encoder_layers, causal=False, cross=False)
         if config.decoder_layers:
-            cross = config.encoder_layers > 0
+            cross = config.encoder_layers > 0 or self.reads_memory
             self.decoder = Stack(config, config.decoder_layers, causal=True, cross=cross)
         if not config.tie_output:
             self.output = nn.Embedding(config.vocab_size, config.width)

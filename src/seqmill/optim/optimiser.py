@@ -100,6 +100,11 @@ def _elementwise(
     betas = (section.beta1, section.beta2)
     if section.name == "sgd":
         return torch.optim.SGD(groups, 0.0, section.momentum)
+    if section.name == "adagrad":
+        groups = [group | {"weight_decay": 0.0} for group in groups]
+        return torch.optim.Adagrad(
+            groups, 0.0, initial_accumulator_value=section.accumulator, eps=0
+        )
     if section.name == "bertadam":
         return BertAdam(groups, betas, section.eps)
     if section.name == "lamb":

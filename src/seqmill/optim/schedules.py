@@ -27,7 +27,11 @@ class Schedule:
         span = epoch_steps if restarts else total_steps
         warmup = round(section.warmup * span if section.warmup < 1 else section.warmup)
         epochs = epoch_steps, section.epoch_decay, restarts
-        return cls(section.schedule, section.lr, warmup, total_steps, section.decay_share, *epochs)
+        peak = section.lr
+        if section.schedule == "noam":  # It is `inverse_sqrt`, with its peak given in other terms.
+            assert section.width is not None, "the recipe is not resolved"
+            peak /= math.sqrt(section.width * max(1, warmup))
+        return cls(section.schedule, peak, warmup, total_steps, section.decay_share, *epochs)
 
     def rate(self, step: int) -> float:
         """The rate of update `step`, counted from 1."""
@@ -55,7 +59,7 @@ class Schedule:
             return self.peak * step / warmup
         if self.name == "constant":
             return self.peak
-        if self.name == "inverse_sqrt":
+        if self.name in ("inverse_sqrt", "noam"):
             return self.peak * math.sqrt(max(1, warmup) / step)
         decay_steps = span - warmup
         if self.name == "wsd":

@@ -18,6 +18,7 @@ from seqmill.data.sequences import Ids
 from seqmill.hardware import Hardware
 from seqmill.optim.optimiser import Optimiser
 from seqmill.parallel.group import Group
+from seqmill.parallel.lanes import Lanes
 from seqmill.recipe.schema import OptimSection, ParallelSection
 from seqmill.tasks.base import Batch, Task
 from seqmill.tasks.folder import build_model
@@ -38,6 +39,7 @@ class Kit:
     section: ParallelSection
     # For measuring: a typical micro-batch, and then ever smaller ones.
     samples: Callable[[], Iterable[Batch]] = tuple
+    lanes: int = 0
 
 
 class Strategy(ABC):
@@ -59,6 +61,7 @@ class Strategy(ABC):
         # Which share of each batch is this process's, and whether it is the one to report on it.
         self._share, self._shares, self.reports = kit.group.rank, kit.group.size, True
         self._least_passes = 1
+        self.lanes = Lanes(kit.lanes, kit.task.lane_width, kit.group, kit.hardware.device)
 
     @abstractmethod
     def prepare(self, section: OptimSection) -> None:
@@ -80,6 +83,7 @@ class Strategy(ABC):
         if not self._model.training:
             self._model.train()
         self._zero_gradients()
+        self.lanes.begin()
         objective = self.task.objective
         return self._run(batches, {n: w * scale / max(1, counts[n]) for n, w in objective.items()})
 
@@ -100,6 +104,7 @@ class Strategy(ABC):
         """Make update `number` with the gradient multiplied by `scale`."""
         self._optimiser.step(rate, scale)
         self._optimiser.average(number)
+        self.lanes.advance()
 
     @contextmanager
     def published(self) -> Iterator[None]:
@@ -161,8 +166,13 @@ class Strategy(ABC):
         """Pass each batch forward, and with `weights` backward."""
         totals: Sums = {}
         for batch in batches:
+            inputs, lanes = self.hardware.send((batch.inputs, batch.lanes))
             with self.hardware.autocast():
-                sums = self._losses(self.hardware.send(batch.inputs))
+                if lanes is None:
+                    sums = self._losses(inputs)
+                else:
+                    sums, states = self.task.carry(self._model, inputs, self.lanes.states[lanes])
+                    self.lanes.reach(lanes, states)
             loss = account(batch, sums, weights or {}, totals)
             if weights is not None:
                 torch.autograd.backward(loss)

@@ -30,7 +30,7 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 Length = Annotated[int, Field(ge=2, le=2**16)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt", "one_cycle", "constant"]
+ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt", "noam", "one_cycle", "constant"]
 
 
 def _split(value: Any) -> Any:
@@ -38,6 +38,7 @@ def _split(value: Any) -> Any:
 
 
 Names = Annotated[list[Name], BeforeValidator(_split)]
+Numbers = Annotated[list[PositiveInt], BeforeValidator(_split)]
 
 
 def _updates_or_share(value: float) -> float:
@@ -228,7 +229,7 @@ class TrainSection(Section):
 
 
 class OptimSection(Section):
-    name: Literal["muon", "adamw", "bertadam", "lamb", "sgd"] | None = setting(
+    name: Literal["muon", "adamw", "bertadam", "lamb", "sgd", "adagrad"] | None = setting(
         None, "Default: `muon`, and `adamw` for a model from the hub."
     )
     lr: PositiveFloat | None = setting(None, "Peak rate. Default: from optimiser and width.")
@@ -239,12 +240,13 @@ class OptimSection(Section):
     decay_share: Annotated[float, Field(ge=0, le=1)] = setting(
         0.6, "The share of the run over which `wsd` falls to zero."
     )
+    width: PositiveInt | None = setting(None, "The d of `noam`. Default: the model's width.")
     cycle: Literal["run", "epoch"] = setting("run", "What one warm-up and its schedule span.")
     epoch_decay: Annotated[float, Field(gt=0, le=1)] = setting(
         1.0, "The rate is multiplied by this after each epoch."
     )
     weight_decay: NonNegativeFloat = setting(
-        0.01, "Decoupled, except in SGD; never on norms and biases."
+        0.01, "Decoupled, except in SGD; never in Adagrad, or on norms and biases."
     )
     beta1: Rate = setting(0.9, "Decay of the first moment.")
     beta2: Rate | None = setting(None, "Of the second. Default: 0.98; BERTAdam and LAMB, 0.999.")
@@ -253,9 +255,16 @@ class OptimSection(Section):
     )
     bias_correction: bool = setting(True, "Which of its two forms LAMB takes.")
     momentum: Rate = setting(0.9, "Muon's and SGD's momentum.")
+    accumulator: PositiveFloat = setting(1.0, "Where Adagrad's sums of squares start.")
     average: Rate = setting(
         0.0, "Decay of a moving average of the weights, which is validated and saved; 0 is none."
     )
+
+    @model_validator(mode="after")
+    def _has_factor(self) -> Self:
+        if self.schedule == "noam" and self.lr is None:
+            raise ValueError("optim.schedule=noam takes optim.lr as its factor; set it, as to 0.5")
+        return self
 
     def rate_factors(self, parameters: list[str]) -> dict[str, float]:
         """Each one's own rate over `lr`. A task's section may set some apart."""
@@ -281,13 +290,19 @@ class Stage(Section):
     warmup: Span | None = setting(None, "Its `optim.warmup`; a share is one of the stage.")
     schedule: ScheduleName | None = setting(None, "Its `optim.schedule`.")
 
+    @model_validator(mode="after")
+    def _has_factor(self) -> Self:
+        if self.schedule == "noam" and self.lr is None:
+            raise ValueError("a stage with the noam schedule takes its lr as the factor; set it")
+        return self
+
 
 class ValidSection(Section):
     every: PositiveInt | None = setting(
         None, "Updates between validations. Default: an epoch, within limits."
     )
     epochs: PositiveInt | None = setting(None, "The same in epochs.")
-    at: Annotated[list[PositiveInt], BeforeValidator(_split)] | None = setting(
+    at: Numbers | None = setting(
         None, "Also validate after these updates, as in `100,500`; alone, only then and at the end."
     )
     snapshots: bool = setting(False, "Keep the model of every validation.", free=True)
@@ -354,7 +369,7 @@ class ParallelSection(Section):
 
 class Recipe(Section):
     task: Name | None = setting(
-        None, "`seq2seq`, `causal_lm`, `bert`, `rerank`, an installed task, or `module:Class`."
+        None, "One of the tasks at the end of this page, an installed one, or `module:Class`."
     )
     out: Name | None = setting(None, "The run folder.", free=True)
     seed: NonNegativeInt = setting(1, "The one source of randomness.")

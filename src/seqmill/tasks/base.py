@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from seqmill.data.sequences import Ids
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.decode.output import Hypothesis, Prompt, Scored
-from seqmill.decode.pooling import Embedded, Pooling
+from seqmill.decode.pooling import Embedded, Embedder, Pooling
 from seqmill.decode.search import Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
@@ -28,6 +28,7 @@ class Batch(NamedTuple):
 
     inputs: Any  # Host tensors, in any nest of tuples, named tuples, lists and dictionaries.
     counts: dict[str, int]  # For each sum that `Task.losses` gives, the number of things summed.
+    lanes: Tensor | None = None  # Each example's lane, if they run in lanes. The engine sets it.
 
 
 class Examples(ABC):
@@ -36,6 +37,9 @@ class Examples(ABC):
     sizes: NDArray[np.int32]  # Each example's tokens, as `train.batch_tokens` counts them.
     costs: NDArray[np.int32]  # The same, as `train.micro_tokens` counts them.
     digest: str  # Changes whenever the content does.
+    # To train in lanes: the bounds of the runs of examples that must follow one another. Each
+    # update then takes the next example of every lane, and `Task.carry` replaces `Task.losses`.
+    runs: Ids | None = None
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -94,6 +98,7 @@ class Task(ABC):
     # The weight of each sum that is minimised. Other sums are only reported.
     objective: Mapping[str, float] = {"loss": 1.0}
 
+    lane_width = 0  # How many numbers it carries along a lane. They start at zero.
     why_whole = "this task cannot"  # Why it gives no `parts`, if it gives none.
 
     def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
@@ -145,6 +150,10 @@ class Task(ABC):
     def losses(self, model: Any, inputs: Any) -> dict[str, Tensor]:
         """Scalar sums over a batch. None may depend on which examples share the batch."""
 
+    def carry(self, model: Any, inputs: Any, states: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """`losses` for examples in lanes, from and to their `[examples, lane_width]` states."""
+        raise NotImplementedError
+
     def parts(self, model: Any) -> list[Part]:
         """`losses` in consecutive parts. Without them, a model cannot be sharded or pipelined."""
         return []
@@ -179,8 +188,18 @@ class Task(ABC):
         """How likely each prompt's reference is."""
         raise InputError("this model's task does not score lines")
 
+    def text_in(self, prompt: Prompt) -> str:
+        """What its tokenizer is given of a prompt, for counting unknown tokens."""
+        return prompt.source
+
     def embed(
         self, model: Any, prompts: Sequence[Prompt], pooling: Pooling, hardware: Hardware
     ) -> list[Embedded]:
         """The vectors of each prompt."""
-        raise InputError("this model does not embed text, as a bert model does")
+        raise InputError("this model does not embed text, as a bert or elmo model does")
+
+    def embedder(self, model: Any, pooling: Pooling, hardware: Hardware) -> Embedder:
+        """`embed` for one input, whose blocks of lines come in order."""
+        if pooling.carry:
+            raise InputError("carry is for an elmo model; this one has no state between lines")
+        return partial(self.embed, model, pooling=pooling, hardware=hardware)

@@ -16,11 +16,8 @@ class TextColumnSection(Section):
     text: Name = setting("text", "In a table, the field or column of the documents.", free=True)
 
 
-class DocumentDataSection(DataSection):
+class TextDataSection(DataSection):
     columns: TextColumnSection = TextColumnSection()
-    document: Literal["block", "line"] = setting(
-        "block", "In running text, a document is the lines between blank ones, or each line."
-    )
 
     def pattern(self, split: str) -> str:
         files = getattr(self, split)
@@ -28,12 +25,23 @@ class DocumentDataSection(DataSection):
             raise InputError(f"this task has no pairs; name its documents as data.{split}=FILE")
         return files.path
 
+    def text_files(self, split: str) -> list[tuple[Path, ...]]:
+        """As the parts of a corpus."""
+        paths = expand(f"data.{split}", self.pattern(split))
+        if tables := [path for path in paths if ".csv" in path.suffixes]:
+            raise InputError(f"data.{split}: {tables[0]} is CSV; save it as TSV or JSON Lines")
+        return [(path,) for path in paths]
+
+
+class DocumentDataSection(TextDataSection):
+    document: Literal["block", "line"] = setting(
+        "block", "In running text, a document is the lines between blank ones, or each line."
+    )
+
     def corpus(self, split: str, sentences: bool) -> Documents:
-        key, columns = f"data.{split}", self.columns.model_dump()
-        parts: list[tuple[Path, ...]] = [(path,) for path in expand(key, self.pattern(split))]
-        if tables := [path for (path,) in parts if ".csv" in path.suffixes]:
-            raise InputError(f"{key}: {tables[0]} is CSV; save it as TSV or JSON Lines")
-        return Documents(key, parts, columns, self.encoding, self.document == "line", sentences)
+        parts, columns = self.text_files(split), self.columns.model_dump()
+        one_a_line = self.document == "line"
+        return Documents(f"data.{split}", parts, columns, self.encoding, one_a_line, sentences)
 
 
 def describe_texts(texts: Texts, sequences: int, max_length: int, tokenizer: Tokenizer) -> str:

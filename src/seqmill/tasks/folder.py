@@ -111,7 +111,7 @@ def _locate(location: str) -> Path:
     if not path.exists() and could_be_on_hub(location):
         return download(location)
     if not path.is_dir():
-        advice = "; for fairseq's checkpoints, use seqmill import" * (path.suffix == ".pt")
+        advice = "; for such files, use seqmill import" * (path.suffix in (".pt", ".hdf5"))
         raise InputError(f"{location} is not a run folder or a model folder{advice}")
     if (path / "model" / CONFIG).is_file():
         path /= "model"

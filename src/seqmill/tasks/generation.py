@@ -1,7 +1,8 @@
 """Searching and scoring in batches, with one model or an ensemble, whatever the task."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from seqmill.nn.layout import Layout
 from seqmill.tasks.transformer import Network
 
 Tokens = Sequence[list[int]]
+S = TypeVar("S", bound=Sized)
 FORCED_BATCH_TOKENS = 2048
 _SEARCH_BATCH_TOKENS = 8192
 _LOGITS_AT_ONCE = 2**22
@@ -39,9 +41,15 @@ def unwritable(tokenizer: Tokenizer, model: Network) -> list[int]:
 
 
 def find_each(
-    sources: Tokens, rules: Rules, begin: Callable[[Tokens], Sequence[Decoding]], hardware: Hardware
+    sources: Sequence[S],
+    rules: Rules,
+    begin: Callable[[Sequence[S]], Sequence[Decoding]],
+    hardware: Hardware,
 ) -> list[list[Found]]:
-    """Search in batches of like length. An empty source has no hypotheses."""
+    """Search in batches of like length. An empty source has no hypotheses.
+
+    A source's `str` keys its samples.
+    """
     search, lengths = rules.search, np.array([*map(len, sources)])
     order = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]
 

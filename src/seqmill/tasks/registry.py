@@ -12,6 +12,8 @@ _BUILT_IN = {
     "causal_lm": "seqmill.tasks.causal_lm.task:CausalLm",
     "bert": "seqmill.tasks.bert.task:Bert",
     "rerank": "seqmill.tasks.rerank.task:Rerank",
+    "songnet": "seqmill.tasks.songnet.task:SongNet",
+    "elmo": "seqmill.tasks.elmo.task:Elmo",
 }
 BUILT_IN = tuple(_BUILT_IN)
 FOR_HUB_MODELS = {

@@ -15,13 +15,14 @@ from seqmill.data.tokenizer import JsonTokenizer, Tokenizer
 from seqmill.data.vocabulary import check_agrees, choose_tokenizer
 from seqmill.errors import InputError
 from seqmill.hub.pretrained import Pretrained, Provenance
-from seqmill.messages import first_few, log
+from seqmill.messages import log
 from seqmill.models.config import TransformerConfig
-from seqmill.models.foreign import Foreign, ForeignConfig, Kind
+from seqmill.models.foreign import Foreign, ForeignConfig
 from seqmill.models.transformer import Transformer
 from seqmill.nn.blocks import Block
 from seqmill.recipe.schema import Recipe
 from seqmill.tasks.base import Part, Task
+from seqmill.tasks.inheriting import grow_into
 from seqmill.tasks.registry import FOR_HUB_MODELS
 from seqmill.tasks.shape import Config, TransformerSection
 
@@ -45,7 +46,6 @@ class TransformerSettings(BaseModel):
 
 
 class TransformerTask(Task):
-    kind: ClassVar[Kind]
     settings_type: ClassVar[type[TransformerSettings]]
     default_length: ClassVar[int]
 
@@ -83,20 +83,7 @@ class TransformerTask(Task):
         model.initialise(recipe.seed, zero_branches=recipe.optim.name == "muon")
 
     def inherit(self, model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """A new token starts as the mean of the old ones, which leaves their odds as they were."""
-        state = model.state_dict()
-        frozen = {name for name, x in model.named_parameters() if not x.requires_grad}
-        for name, value in weights:
-            if (own := state.pop(name, None)) is not None:
-                for axis in (n for n in range(own.ndim) if own.shape[n] != value.shape[n]):
-                    if name in frozen:
-                        raise InputError(f"model.freeze holds {name}, where new tokens are learnt")
-                    own.copy_(value.mean(axis, keepdim=True))
-                own[tuple(map(slice, value.shape))] = value
-        if state:
-            log.warning(
-                f"model.init lacks {first_few(list(state)[:3], len(state))}; they start afresh"
-            )
+        grow_into(model, weights)
 
     def recompute(self, model: Network) -> None:
         return model.recompute() if isinstance(model, Foreign) else super().recompute(model)
@@ -108,9 +95,9 @@ class TransformerTask(Task):
         return [] if isinstance(model, Foreign) else self._parts(model)
 
     @classmethod
-    @abstractmethod
     def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
         """The settings that are this task's own."""
+        return {}
 
     @abstractmethod
     def _parts(self, model: Any) -> list[Part]: ...

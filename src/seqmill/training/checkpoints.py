@@ -34,6 +34,7 @@ FORMAT = 1
 _INDEX = "checkpoint.json"
 _OPTIMISER = "optimiser.safetensors"
 _PROCESSES = "processes.safetensors"
+_LANES = "lanes.safetensors"
 
 
 class Identity(BaseModel):
@@ -55,11 +56,14 @@ class Checkpoint:
     state: State
 
     def model_files(self) -> list[Path]:
-        return [self.path / name for name in self.files if name not in (_OPTIMISER, _PROCESSES)]
+        others = _OPTIMISER, _PROCESSES, _LANES
+        return [self.path / name for name in self.files if name not in others]
 
     def restore(self, strategy: Strategy) -> None:
         processes = load_file(self.path / _PROCESSES) if _PROCESSES in self.files else {}
         strategy.restore(load_file(self.path / _OPTIMISER), processes)
+        if _LANES in self.files:
+            strategy.lanes.states.copy_(load_file(self.path / _LANES)["states"])
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -147,6 +151,8 @@ def _write_tensor_files(folder: Path | None, strategy: Strategy, step: int) -> N
         write_tensors(folder and folder / _OPTIMISER, strategy.optimiser_state())
         if processes := strategy.process_state():
             write_tensors(folder and folder / _PROCESSES, processes)
+    if len(states := strategy.lanes.states):
+        write_tensors(folder and folder / _LANES, {"states": Whole.of(states)})
 
 
 def is_whole(path: Path) -> bool:

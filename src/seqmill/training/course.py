@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from seqmill.data.lane_plan import LanePlan
 from seqmill.data.plan import Plan
 from seqmill.data.sequences import Ids
 from seqmill.errors import InputError
 from seqmill.files import fingerprint
 from seqmill.optim.schedules import Schedule
-from seqmill.recipe.schema import Recipe
+from seqmill.recipe.schema import Recipe, TrainSection
 from seqmill.tasks.base import Batch, Examples, Setup
 from seqmill.training.defaults import total_steps
 
@@ -31,7 +32,7 @@ class Course:
     def __init__(self, legs: list[Leg]) -> None:
         self.legs = legs
         self.bounds = list(accumulate((leg.schedule.total_steps for leg in legs), initial=0))
-        self.total_steps = self.bounds[-1]
+        self.total_steps, self.lanes = self.bounds[-1], max(leg.plan.lanes for leg in legs)
         self._offsets = list(accumulate((len(leg.train) for leg in legs[:-1]), initial=0))
         self.examples = _Joined(legs, self._offsets) if legs[1:] else legs[0].train
 
@@ -72,6 +73,12 @@ class _Joined(Examples):
         return self._parts[stage].where(index - self._offsets[stage])
 
 
+def plan_for(examples: Examples, section: TrainSection, seed: int) -> Plan:
+    if examples.runs is None:
+        return Plan(examples.sizes, examples.costs, section, seed)
+    return LanePlan(examples.sizes, examples.runs, section, seed)
+
+
 def spanning_stages(recipe: Recipe) -> Recipe:
     """The recipe, with a number of updates and a length that cover its stages."""
     if not recipe.stages:
@@ -108,6 +115,12 @@ def chart(recipe: Recipe, whole: Setup, plan: Plan, set_up: Callable[[Recipe], S
         changes: dict[str, Any] = {"data.max_length": stage.max_length}
         changes |= {f"optim.{key}": getattr(stage, key) for key in ("lr", "warmup", "schedule")}
         changes = {key: value for key, value in changes.items() if value is not None}
+        if (
+            recipe.optim.schedule == "noam"
+            and stage.schedule not in (None, "noam")
+            and not stage.lr
+        ):
+            raise InputError(f"stages.{len(legs) + 1}.lr is missing; optim.lr is noam's factor")
         if stage.data:
             changes |= {
                 "data.train.path": stage.data,
@@ -121,7 +134,7 @@ def chart(recipe: Recipe, whole: Setup, plan: Plan, set_up: Callable[[Recipe], S
             _, _, train, valid = whole if own.data == recipe.data else set_up(own)
         except InputError as error:
             raise InputError(f"in stage {len(legs) + 1}, {error}") from error
-        plan = Plan(train.sizes, train.costs, own.train, own.seed + len(legs))
+        plan = plan_for(train, own.train, own.seed + len(legs))
         legs.append(Leg(own, train, valid, plan, Schedule.of(own.optim, steps, plan.epoch)))
     return Course(legs)
 

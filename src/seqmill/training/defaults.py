@@ -15,6 +15,7 @@ from seqmill.recipe.schema import Recipe, TrainSection
 from seqmill.tasks.base import Examples
 
 _RATE_AT_WIDTH_256 = {"muon": 6e-3, "adamw": 1e-3, "bertadam": 5e-4, "lamb": 1e-2, "sgd": 1e-2}
+_ADAGRAD_RATE = 0.2  # At any width.
 _WARMUP_SHARE = {"muon": 0.04}
 _USUAL_WARMUP_SHARE = 0.1
 _FINE_TUNING_RATE_SHARE = 0.25
@@ -52,7 +53,10 @@ def choose_pace(
         warmup = min(round(warmup * steps), 4000)
     linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     width = statistics.mode([layer.in_features for layer in linears] or [256])
-    rate = _RATE_AT_WIDTH_256[optimiser] * math.sqrt(256 / max(width, 64))
+    rate = _ADAGRAD_RATE
+    if optimiser in _RATE_AT_WIDTH_256:
+        rate = _RATE_AT_WIDTH_256[optimiser] * math.sqrt(256 / max(width, 64))
+    schedules = [part.schedule for part in (recipe.optim, *(recipe.stages or ()))]
     if recipe.model.init is not None:
         rate *= _FINE_TUNING_RATE_SHARE
     # What backward keeps for a token is close to the inputs and outputs of the linear layers.
@@ -63,6 +67,7 @@ def choose_pace(
         {
             "optim.lr": float(f"{rate:.2g}"),
             "optim.warmup": warmup,
+            "optim.width": width if "noam" in schedules else None,
             "train.micro_tokens": hardware.micro_tokens(max(1, activation_bytes), parameters),
             "valid.every": recipe.valid.epochs * plan.epoch if recipe.valid.epochs else every,
             "checkpoint.every": min(max(100 * (steps // 2000), 100), 1000),

@@ -3,6 +3,8 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+import torch
+
 from seqmill import keys
 from seqmill.data.sequences import Ids
 from seqmill.parallel.strategy import Strategy
@@ -53,4 +55,15 @@ class Feed:
 
     def _prepare(self, number: int, micro_tokens: int) -> Work:
         key = keys.key(self._seed, "batch", number)
-        return share_of(self._strategy, self.examples, self.course.batch(number), key, micro_tokens)
+        work = share_of(self._strategy, self.examples, self.course.batch(number), key, micro_tokens)
+        return _in_lanes(work) if self.course.lanes else work
+
+
+def _in_lanes(work: Work) -> Work:
+    """An example's lane is its place in the whole batch."""
+    lane_of = {index: lane for lane, index in enumerate(work.ids.tolist())}
+    batches = [
+        batch._replace(lanes=torch.tensor([lane_of[index] for index in piece.tolist()]))
+        for piece, batch in zip(work.pieces, work.batches, strict=True)
+    ]
+    return work._replace(batches=batches)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from seqmill import keys
-from seqmill.data.plan import Plan, split
+from seqmill.data.plan import split
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
 from seqmill.parallel.choose import check_layout, strategy_type
@@ -20,7 +20,7 @@ from seqmill.tasks.base import Batch, Task
 from seqmill.tasks.folder import ModelFolder, build_model
 from seqmill.training import resuming
 from seqmill.training.checkpoints import Checkpoint, Identity
-from seqmill.training.course import Course, chart, spanning_stages
+from seqmill.training.course import Course, chart, plan_for, spanning_stages
 from seqmill.training.defaults import choose_budget, choose_pace
 from seqmill.training.feed import Feed
 from seqmill.training.freezing import freeze
@@ -73,7 +73,7 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
     share = check_layout(recipe.parallel, request.processes, task, outline, hardware)
 
     recipe = choose_budget(recipe, train)
-    plan = Plan(train.sizes, train.costs, recipe.train, recipe.seed)
+    plan = plan_for(train, recipe.train, recipe.seed)
     recipe = choose_pace(recipe, plan, outline, hardware, share)
     course = chart(recipe, setup, plan, lambda stage: request.task_type.setup(stage, cache, task))
     identity = Identity(
@@ -133,7 +133,8 @@ def start(blueprint: Blueprint, group: Group) -> Job:
         ids = pieces[len(pieces) // 2]
         return (train.batch(ids[: len(ids) >> n], 0) for n in range(len(ids).bit_length()))
 
-    kit = Kit(blueprint.task, blueprint.model, blueprint.hardware, group, section, samples)
+    lanes = blueprint.course.lanes
+    kit = Kit(blueprint.task, blueprint.model, blueprint.hardware, group, section, samples, lanes)
     strategy = strategy_type(section, group.size)(kit)
     strategy.prepare(blueprint.recipe.optim)
     if blueprint.checkpoint is not None:

@@ -65,5 +65,5 @@ class ValidWindows(Windows):
         self._bytes = last - first
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
-        inputs, counts = super().batch(ids, key)
+        inputs, counts, _ = super().batch(ids, key)
         return Batch(inputs, counts | {"bits_per_byte": int(self._bytes[ids].sum())})

@@ -16,7 +16,7 @@ from seqmill.data.store import open_store
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.decode.metrics import ROUGES, Rouge, text_scores
 from seqmill.decode.output import Hypothesis, Prompt, Scored
-from seqmill.decode.search import Search
+from seqmill.decode.search import VERSE_OPTIONS, Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
 from seqmill.hub.pretrained import Pretrained
@@ -161,7 +161,7 @@ class Seq2Seq(TransformerTask):
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[list[Hypothesis]]:
-        search.refuse("seq2seq", "blank")
+        search.refuse("seq2seq", "blank", *VERSE_OPTIONS)
         return self.generator(models, search, hardware).generate(prompts)
 
     def score(

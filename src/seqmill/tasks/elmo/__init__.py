@@ -1,0 +1,1 @@
+"""`task=elmo`: the bidirectional LSTM language model."""

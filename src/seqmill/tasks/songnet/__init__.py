@@ -1,0 +1,1 @@
+"""`task=songnet`: writing text to a rigid form."""

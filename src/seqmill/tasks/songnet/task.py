@@ -1,0 +1,171 @@
+"""`task=songnet`: a language model that writes to a template."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from seqmill.data.sequences import Ids
+from seqmill.data.store import hold, open_store
+from seqmill.data.tokenizer import Tokenizer
+from seqmill.data.words import Unit, Words, count_words
+from seqmill.decode.output import Hypothesis, Prompt, Scored
+from seqmill.decode.search import PAIR_OPTIONS, Search
+from seqmill.errors import InputError
+from seqmill.hardware import Hardware
+from seqmill.messages import counted, log
+from seqmill.models.config import TransformerConfig
+from seqmill.models.songnet import SongNetModel
+from seqmill.tasks.base import Part, Setup
+from seqmill.tasks.shape import TransformerSection
+from seqmill.tasks.songnet import measures
+from seqmill.tasks.songnet.constraints import Lexicon
+from seqmill.tasks.songnet.examples import TrainingPoems, ValidPoems, marks_of
+from seqmill.tasks.songnet.forms import PoemInputs
+from seqmill.tasks.songnet.notation import parse_poem
+from seqmill.tasks.songnet.parts import songnet_parts
+from seqmill.tasks.songnet.reading import MARKERS, Poems, Prose, read_vocabulary
+from seqmill.tasks.songnet.recipe import PoemDataSection, SongNetRecipe
+from seqmill.tasks.songnet.rhymes import end_words, rhyming
+from seqmill.tasks.songnet.softmax import with_softmax
+from seqmill.tasks.songnet.templates import FREE, Verses
+from seqmill.tasks.songnet.writing import Writer
+from seqmill.tasks.transformer import (
+    TransformerSettings,
+    TransformerTask,
+    describe_vocabulary,
+    perplexity,
+)
+
+
+class Stored(TransformerSettings):
+    cutoffs: tuple[PositiveInt, ...] = ()  # Of an adaptive softmax.
+    smoothing: float = 0.0
+
+
+class SongNet(TransformerTask):
+    recipe_type, settings_type, default_length, decodes = SongNetRecipe, Stored, 300, True
+    metrics: ClassVar[Mapping[str, bool]] = dict.fromkeys(
+        ("loss", "nll", "perplexity"), False
+    ) | dict.fromkeys(("accuracy", *measures.NAMES), True)
+    stored: Stored
+    tokenizer: Words
+
+    def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
+        super().__init__(settings, tokenizer)
+        if not isinstance(tokenizer, Words):
+            raise ValueError("the model needs a list of words or characters")
+        self._lexicons: dict[torch.device, Lexicon] = {}
+
+    @classmethod
+    def setup(cls, recipe: SongNetRecipe, cache: Path, origin: Self | None) -> Setup:
+        section, max_length = recipe.tokenizer, cls._max_length(recipe, origin)
+        inherited = section.inherited(origin.tokenizer if origin else None)
+        unit = inherited.unit if inherited else section.unit
+        unit = unit or Poems.of(recipe.data, "train").usual_unit()
+        corpus = _corpus(recipe.data, "train", unit, max_length)
+        counts = partial(count_words, corpus, unit, cache)
+        vocabulary = section.vocabulary(MARKERS, unit, inherited, counts, read_vocabulary)
+        store, limits = open_store(corpus, vocabulary, cache), (recipe.data.min_length, max_length)
+        train = TrainingPoems(store, marks_of(vocabulary), limits, recipe.data.reveal)
+
+        recipe, settings = cls._settle(recipe, origin, vocabulary, int(train.sizes.sum()))
+        recipe = with_softmax(recipe, vocabulary.size, [*origin.stored.cutoffs] if origin else None)
+        settings |= {"cutoffs": recipe.model.cutoffs or [], "smoothing": recipe.loss.smoothing}
+        task = cls(settings, vocabulary)
+        valid = task.validation(recipe) if recipe.data.validates else None
+        log.info(
+            f"Data: {counted(len(train), 'poem')} of {counted(int(train.sizes.sum()), 'token')}"
+            f"{describe_vocabulary(store, vocabulary)} {unit.replace('spaces', 'words')}"
+        )
+        return Setup(task, recipe.filled({"tokenizer.unit": unit}), train, valid)
+
+    @classmethod
+    def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
+        stacks = {"encoder_layers": 0, "decoder_layers": model.layers}
+        scaled = model.positions == "sinusoidal"
+        return stacks | {"scale_embedding": scaled, "embedding_norm": True, "output_bias": True}
+
+    def _build(self, config: TransformerConfig) -> SongNetModel:
+        return SongNetModel(config, list(self.stored.cutoffs))
+
+    def validation(self, recipe: SongNetRecipe) -> ValidPoems:
+        section, max_length = recipe.valid, self._max_length(recipe, self)
+        store = hold(_corpus(recipe.data, "valid", self.tokenizer.unit, max_length), self.tokenizer)
+        poems = ValidPoems(store, self.tokenizer, max_length, section.marks, section.max_examples)
+        try:
+            for template in poems.templates:
+                rhyming(end_words(template.verses))
+        except InputError as error:
+            if section.rhyme or section.metric.startswith("rhyme"):
+                raise
+            log.warning(f"rhyme is not measured: {error}")
+            poems.measures_rhyme = False
+        return poems
+
+    def losses(self, model: SongNetModel, inputs: PoemInputs) -> dict[str, Tensor]:
+        states = model.write(inputs.previous, inputs.layout, inputs.templates)
+        return self._head(model, states, inputs)
+
+    def _parts(self, model: SongNetModel) -> list[Part]:
+        return songnet_parts(model, partial(self._head, model))
+
+    def _head(self, model: SongNetModel, states: Tensor, inputs: PoemInputs) -> dict[str, Tensor]:
+        loss, nll, hits = model.cross_entropy(states, inputs.target, self.stored.smoothing)
+        return {"loss": loss, "nll": nll, "accuracy": hits}
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        means = means | {"perplexity": perplexity(means["nll"])}
+        return {name: means[name] for name in self.metrics if name in means}
+
+    def predict(
+        self, model: Any, examples: ValidPoems, ids: Ids, recipe: SongNetRecipe, hardware: Hardware
+    ) -> list[Verses]:
+        rhyme, top_k = recipe.valid.rhyme, recipe.valid.top_k
+        held = rhyme or recipe.valid.constrain
+        search = Search(sample=True, top_k=top_k, seed=recipe.seed, constrain=held, rhyme=rhyme)
+        writer = self._writer([model], search, hardware)
+        templates = [examples.templates[n] for n in ids]
+        return [*map(writer.verses, templates, (found[0] for found in writer.find(templates)))]
+
+    def judge(self, examples: ValidPoems, outputs: list[Verses]) -> dict[str, float]:
+        references = [template.verses for template in examples.templates]
+        scores = measures.f1("format", measures.format_overlap, outputs, references)
+        if examples.measures_rhyme:
+            scores |= measures.f1("rhyme", measures.rhyme_overlap, outputs, references)
+        return scores | measures.distinct(outputs)
+
+    def reports(self, examples: ValidPoems, outputs: list[Verses]) -> dict[str, str]:
+        poems = ("".join(f"{self.tokenizer.join(x)}\n" for x in verses) for verses in outputs)
+        return {"txt": "\n".join(poems)}
+
+    def generate(
+        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+    ) -> list[list[Hypothesis]]:
+        return self._writer(models, search, hardware).generate(prompts)
+
+    def score(
+        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+    ) -> list[Scored]:
+        return self._writer(models, search, hardware).score(prompts)
+
+    def text_in(self, prompt: Prompt) -> str:
+        verses = parse_poem(prompt.source).verses if prompt.source.strip() else []
+        return "".join(x for x in "\n".join(verses) if x not in FREE)
+
+    def _writer(self, models: Sequence[Any], search: Search, hardware: Hardware) -> Writer:
+        search.refuse("songnet", "min_length", "max_length", "max_length_ratio", "unknown_penalty")
+        search.refuse("songnet", "blank", *PAIR_OPTIONS)
+        if (device := hardware.device) not in self._lexicons:
+            self._lexicons[device] = Lexicon(self.tokenizer, device)
+        return Writer(models, self.tokenizer, self._lexicons[device], hardware, search)
+
+
+def _corpus(data: PoemDataSection, split: str, unit: Unit, max_length: int) -> Poems:
+    if data.kind == "poems":
+        return Poems.of(data, split)
+    return Prose.of(data, split, unit=unit, max_length=max_length)
