@@ -1,6 +1,9 @@
+import gc
 import os
+import shutil
 import signal
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +22,16 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 # A shell's background jobs ignore Ctrl-C, and their children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Runs sync every file that they write, and on a disk the tests would spend minutes waiting.
+if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4e9:
+    tempfile.tempdir = os.environ.setdefault("TMPDIR", "/dev/shm")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _spare_the_collector():
+    """Each full collection would otherwise walk all of torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

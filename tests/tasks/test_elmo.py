@@ -11,7 +11,6 @@ import pytest
 import torch
 from groups import layout, train_together
 from support import (
-    ONE_UPDATE,
     assert_close_runs,
     assert_same_run,
     counting_documents,
@@ -79,7 +78,8 @@ def test_windows_along_one_lane_are_the_text_read_whole(recipe):
 def test_lanes_move_between_layouts_and_outlast_an_epoch(recipe, unbroken, tmp_path):
     recipe |= {"train.steps": 9, "train.batch_tokens": 180, "optim.name": "adagrad"}
     for processes in (1, 2, 3):
-        train_together(recipe | layout(processes) | ONE_UPDATE | {"train.micro_tokens": 20})
+        small = layout(processes) | {"train.micro_tokens": 20}
+        assert train_together(recipe | small, one_update=True)["step"] == processes
     seqmill.train(recipe)
     assert_close_runs(recipe["out"], whole := unbroken(), 1e-5)
     ours, theirs = (
@@ -116,7 +116,7 @@ def test_local_sgd_and_stages_resume_exactly(recipe, tmp_path):
     recipe |= layout(2, "local_sgd") | {"stages": [{"steps": 1}, {"batch_examples": 9}]}
     recipe["train.steps"] = 3
     train_together(recipe | {"out": str(tmp_path / "whole")})
-    train_together(recipe | ONE_UPDATE)
+    assert not train_together(recipe, one_update=True)["finished"]
     train_together(recipe)
     assert_same_run(recipe["out"], tmp_path / "whole")
 

@@ -70,6 +70,18 @@ def test_draws_are_uniform_keyed_and_of_the_right_class(tmp_path, recipe, positi
     assert others == pytest.approx(dict.fromkeys("2345", 300), rel=0.15)
 
 
+def test_a_negative_that_was_judged_comes_first_if_asked(recipe):
+    write_lines(Path(recipe["data.docs"]), [f"d{n}\t{n}" for n in range(6)])
+    write_lines(Path(recipe["data.qrels"]), ["q0 0 d0 1", "q0 0 d1 0", "q0 0 d2 0"])
+    write_lines(Path(recipe["data.train"]), [f"q0 d{n}" for n in range(6)])
+    job, drawn = job_for(recipe | {"data.valid": None, "data.judged_negatives": 1}), set()
+    for key in range(100):
+        pairs = job.course.examples.batch(np.array([0]), key).inputs.pairs
+        last = job.task.tokenizer.pieces(pairs.tokens[pairs.layout.bounds[1:] - 2].tolist())
+        drawn.add("".join(piece[-1] for piece in last))
+    assert drawn == {f"0{a}{b}" for a in "12" for b in "12345" if a != b}
+
+
 def scrambled(recipe):
     job = job_for(recipe | {"optim.name": "adamw"})
     generator = torch.Generator().manual_seed(1)

@@ -2,6 +2,7 @@ import math
 import os
 import pty
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -169,3 +170,11 @@ def test_a_terminal_gets_a_live_display_and_a_pipe_plain_lines(recipe, tmp_path,
     figures = "loss perplexity tokens/s tokens/update examples/update rate norm clipped memory left"
     for figure in ["update 6/6", "Validation", *figures.split()]:
         assert figure in plain and figure in live.decode()
+
+
+def test_a_run_does_not_import_torchs_compiler(recipe):
+    """That would double the time before its first update."""
+    script = (
+        f"import seqmill, sys; seqmill.train({recipe}); sys.exit('torch._dynamo' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0

@@ -21,6 +21,7 @@ from seqmill.models.config import TransformerConfig
 from seqmill.nn.blocks import Activation
 from seqmill.recipe.parse import suggestion
 from seqmill.recipe.schema import Rate
+from seqmill.tasks.building import build_outline
 from seqmill.tasks.folder import write_model
 from seqmill.tasks.seq2seq.task import Seq2Seq, Stored
 
@@ -198,8 +199,7 @@ def _tokenizer(files: Sequence[Path], weights: dict[str, Tensor], spm: Path | No
 
 def _convert(weights: dict[str, Tensor], task: Seq2Seq) -> dict[str, Tensor]:
     """Every weight must find its place, or the model would silently be another."""
-    with torch.device("meta"):
-        wanted = task.build_model().state_dict()
+    wanted = build_outline(task).state_dict()
     sources = {ours: [own[0] for own in their_names(FAIRSEQ, ours)] for ours in wanted}
     used = {name for names in sources.values() for name in names}
     if spare := sorted(weights.keys() - used - {_SOURCE, _OUTPUT}):

@@ -1,43 +1,32 @@
 """The optimisers that BERT was pre-trained with: BERTAdam, and LAMB (You et al. 2020)."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from seqmill.optim.rules import AdamW, State
+
 _WEIGHT_NORM_RANGE = 1e-3, 10.0  # GluonNLP's, where it does not correct the moments.
 
 
-class BertAdam(torch.optim.Optimizer):
+class BertAdam(AdamW):
     """Adam with decoupled decay, and without bias correction."""
 
-    def __init__(
-        self, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float
-    ) -> None:
-        super().__init__(groups, {"lr": 0.0})
-        self._betas, self._eps = betas, eps
+    def step(self, weights: list[Tensor], states: list[State], rate: float, decay: float) -> None:
+        for weight, state in zip(weights, states, strict=True):
+            update = self._direction(self._moments(weight, state)).add_(weight, alpha=decay)
+            weight.add_(self._scaled(weight, update), alpha=-rate)
 
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            for weight in group["params"]:
-                update = self._direction(self._moments(weight))
-                update.add_(weight, alpha=group["weight_decay"])
-                weight.add_(self._scaled(weight, update), alpha=-group["lr"])
-
-    def _moments(self, weight: Tensor) -> dict[str, Tensor]:
-        state, grad, (first, second) = self.state[weight], weight.grad, self._betas
+    def _moments(self, weight: Tensor, state: State) -> State:
+        grad, (first, second) = weight.grad, self._betas
         assert grad is not None
-        if not state:
-            state["step"] = weight.new_zeros(())
-            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(grad), torch.zeros_like(grad)
         state["step"] += 1
         state["exp_avg"].lerp_(grad, 1 - first)
         state["exp_avg_sq"].mul_(second).addcmul_(grad, grad, value=1 - second)
         return state
 
-    def _direction(self, state: dict[str, Tensor]) -> Tensor:
+    def _direction(self, state: State) -> Tensor:
         return state["exp_avg"] / state["exp_avg_sq"].sqrt().add_(self._eps)
 
     def _scaled(self, weight: Tensor, update: Tensor) -> Tensor:
@@ -52,16 +41,15 @@ class Lamb(BertAdam):
 
     def __init__(
         self,
-        groups: list[dict[str, Any]],
         betas: tuple[float, float],
         eps: float,
         corrected: bool,
         total: Callable[[Tensor], Tensor],
     ) -> None:
-        super().__init__(groups, betas, eps)
+        super().__init__(betas, eps)
         self._corrected, self._total = corrected, total
 
-    def _direction(self, state: dict[str, Tensor]) -> Tensor:
+    def _direction(self, state: State) -> Tensor:
         if not self._corrected:
             return super()._direction(state)
         first, second = (1 - beta ** state["step"] for beta in self._betas)

@@ -1,13 +1,12 @@
 """The optimiser of this process's share of the parameters, with state named after them."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from seqmill.optim.bert import BertAdam, Lamb
 from seqmill.optim.moving_average import MovingAverage
 from seqmill.optim.muon import Muon, Shards, Team
+from seqmill.optim.rules import Adagrad, AdamW, Rule, Sgd
 from seqmill.recipe.schema import OptimSection
 
 
@@ -33,30 +32,24 @@ class Optimiser:
         hidden = {name for name in hidden if factors.get(name) == 1}
         matrices = {name: value for name, value in held.items() if name in hidden}
         self._muon = Muon(matrices, section.momentum, section.weight_decay, team, self._shards)
-        rest = {name: value for name, value in held.items() if name not in hidden}
-        groups = [
-            {
-                "params": [
-                    x for n, x in rest.items() if (factors[n], x.ndim > 1) == (factor, decays)
-                ],
-                "weight_decay": section.weight_decay * decays,
-                "factor": factor,
-            }
-            for factor in sorted({1.0, *factors.values()})
-            for decays in (True, False)
-        ]
-        self._rest = _elementwise(groups, section, self._shards)
+        self._rule = _rule(section, self._shards)
+        self._states = {n: self._rule.start(x) for n, x in held.items() if n not in hidden}
+        self._groups: dict[tuple[float, float], list[str]] = {}  # By rate factor and decay.
+        for name in self._states:
+            decay = section.weight_decay * (held[name].ndim > 1)
+            self._groups.setdefault((factors[name], decay), []).append(name)
         self._average = MovingAverage(held if section.average else {}, section.average)
 
+    @torch.no_grad()
     def step(self, rate: float, scale: float = 1.0) -> None:
         """Apply the gradients, multiplied by `scale`."""
         grads = [value.grad for value in self._held.values() if value.grad is not None]
         if scale != 1 and grads:
             torch._foreach_mul_(grads, scale)
         self._muon.step(rate)
-        for group in self._rest.param_groups:
-            group["lr"] = rate * group["factor"]
-        self._rest.step()
+        for (factor, decay), names in self._groups.items():
+            weights = [self._held[name] for name in names]
+            self._rule.step(weights, [self._states[name] for name in names], rate * factor, decay)
 
     def average(self, number: int) -> None:
         """Add the weights after update `number` to their moving average, if one is kept."""
@@ -72,8 +65,8 @@ class Optimiser:
         own |= {f"{name}/trained": value for name, value in self._average.others.items()}
         return own | {
             f"{name}/{key}": value
-            for name, parameter in self._held.items()
-            for key, value in self._rest.state.get(parameter, {}).items()
+            for name, state in self._states.items()
+            for key, value in state.items()
         }
 
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -88,28 +81,22 @@ class Optimiser:
             elif name in self._muon.momenta:
                 self._muon.momenta[name].copy_(value)
             else:
-                parameter = self._held[name]
-                self._rest.state[parameter][key] = value.to(parameter.device, copy=True)
+                self._states[name][key].copy_(value)
 
 
-def _elementwise(
-    groups: list[dict[str, Any]], section: OptimSection, shards: Shards
-) -> torch.optim.Optimizer:
+def _rule(section: OptimSection, shards: Shards) -> Rule:
     """The optimiser of all that is not Muon's."""
     assert section.beta2 is not None and section.eps is not None
     betas = (section.beta1, section.beta2)
     if section.name == "sgd":
-        return torch.optim.SGD(groups, 0.0, section.momentum)
+        return Sgd(section.momentum)
     if section.name == "adagrad":
-        groups = [group | {"weight_decay": 0.0} for group in groups]
-        return torch.optim.Adagrad(
-            groups, 0.0, initial_accumulator_value=section.accumulator, eps=0
-        )
+        return Adagrad(section.accumulator)
     if section.name == "bertadam":
-        return BertAdam(groups, betas, section.eps)
+        return BertAdam(betas, section.eps)
     if section.name == "lamb":
-        return Lamb(groups, betas, section.eps, section.bias_correction, shards.total)
-    return torch.optim.AdamW(groups, 0.0, betas, section.eps, fused=True)
+        return Lamb(betas, section.eps, section.bias_correction, shards.total)
+    return AdamW(betas, section.eps)
 
 
 def _hidden_matrices(model: nn.Module) -> set[str]:

@@ -21,7 +21,7 @@ from seqmill.parallel.group import Group
 from seqmill.parallel.lanes import Lanes
 from seqmill.recipe.schema import OptimSection, ParallelSection
 from seqmill.tasks.base import Batch, Task
-from seqmill.tasks.folder import build_model
+from seqmill.tasks.building import build_model
 from seqmill.tensors import Tensors, Whole
 
 Sums = dict[str, Tensor]

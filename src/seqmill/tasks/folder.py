@@ -20,6 +20,7 @@ from seqmill.hub.download import could_be_on_hub, download
 from seqmill.hub.pretrained import open_pretrained
 from seqmill.recipe.parse import explain
 from seqmill.tasks.base import Task
+from seqmill.tasks.building import build_model, build_outline
 from seqmill.tasks.registry import BUILT_IN, FOR_HUB_MODELS, task_named_by_file, task_named_by_user
 from seqmill.tensors import Whole, write_tensors
 
@@ -40,14 +41,6 @@ def write_model(out: Path, name: str, task: Task, weights: Mapping[str, Tensor])
     with new_folder(out) as draft:
         write_description(draft, name, task)
         write_tensors(draft / WEIGHTS, {key: Whole.of(value) for key, value in weights.items()})
-
-
-def build_model(task: Task, seed: int) -> nn.Module:
-    """Build a task's model from a seed, leaving the caller's generator as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        model: nn.Module = task.build_model()
-    return model
 
 
 @dataclass(frozen=True)
@@ -90,8 +83,7 @@ class ModelFolder:
 
     def weights(self) -> Iterable[tuple[str, Tensor]]:
         """By name. They are checked against the task's model."""
-        with torch.device("meta"):
-            outline = self.task.build_model()
+        outline = build_outline(self.task)
         return self._read({name: value.shape for name, value in outline.state_dict().items()})
 
     def load(self) -> Any:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from seqmill import keys
@@ -17,7 +16,8 @@ from seqmill.parallel.strategy import Kit, Strategy
 from seqmill.recipe.parse import parse
 from seqmill.recipe.schema import Recipe
 from seqmill.tasks.base import Batch, Task
-from seqmill.tasks.folder import ModelFolder, build_model
+from seqmill.tasks.building import build_model, build_outline
+from seqmill.tasks.folder import ModelFolder
 from seqmill.training import resuming
 from seqmill.training.checkpoints import Checkpoint, Identity
 from seqmill.training.course import Course, chart, plan_for, spanning_stages
@@ -68,8 +68,7 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
     cache = _cache_folder(recipe, default_cache)
     setup = request.task_type.setup(recipe, cache, origin.task if origin else None)
     task, recipe, train, valid = setup
-    with torch.device("meta"):
-        outline = task.build_model()
+    outline = build_outline(task)
     share = check_layout(recipe.parallel, request.processes, task, outline, hardware)
 
     recipe = choose_budget(recipe, train)

@@ -31,9 +31,16 @@ class Groups(Examples):
     """
 
     def __init__(
-        self, pools: Pools, pairing: Pairing, negatives: int, listwise: bool, judged: bool
+        self,
+        pools: Pools,
+        pairing: Pairing,
+        negatives: int,
+        listwise: bool,
+        judged: bool,
+        judged_negatives: int = 0,
     ) -> None:
         self._pools, self._pairing, self._negatives = pools, pairing, negatives
+        self._judged_negatives = judged_negatives
         self._listwise, self._judged, self.digest = listwise, judged, _digest(pools)
         candidates, usable, sizes = pools.candidates, [], []
         for query in range(len(candidates.queries)):
@@ -62,11 +69,11 @@ class Groups(Examples):
     def batch(self, ids: Ids, key: int | None) -> Batch:
         pools, pairs, noise, counts = self._pools, [], [], []
         for index, query in zip(ids.tolist(), self._queries[ids].tolist(), strict=True):
-            rows = []
-            for name, own, wanted in zip(
-                ("positive", "negative"), self._classes(query), (1, self._negatives), strict=True
-            ):
-                rows += own[keys.permutation(len(own), key or 0, index, name)[:wanted]].tolist()
+            positives, others = (
+                own[keys.permutation(len(own), key or 0, index, name)]
+                for name, own in zip(("positive", "negative"), self._classes(query), strict=True)
+            )
+            rows = [positives[0], *self._judged_first(query, others)[: self._negatives]]
             pairs += [(pools.queries[query], pools.collection.tokens(row)) for row in rows]
             noise.append(keys.mix(key or 0, index, np.arange(len(rows))))
             counts.append(len(rows))
@@ -79,6 +86,14 @@ class Groups(Examples):
 
     def where(self, index: int) -> str:
         return f"the query {self._pools.candidates.queries[self._queries[index]]}"
+
+    def _judged_first(self, query: int, rows: np.ndarray) -> np.ndarray:
+        """The negatives, with up to `judged_negatives` that have a grade moved to the front."""
+        pools, own = self._pools, self._pools.candidates.of(query)
+        graded = hashes_of(sorted(pools.qrels.get(pools.candidates.queries[query], {})))
+        known = pools.rows[own][np.isin(pools.candidates.documents[own], graded)]
+        first = np.flatnonzero(np.isin(rows, known))[: self._judged_negatives]
+        return np.concatenate([rows[first], np.delete(rows, first)])
 
     def _classes(self, query: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows of its positives and of its negatives. What is not judged is not relevant."""

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from seqmill.data.corpus import expand
 from seqmill.data.retrieval.pools import USUAL_DEPTH, Library
@@ -33,6 +33,9 @@ class RerankDataSection(DataSection):
     depth: PositiveInt = setting(USUAL_DEPTH, "Candidates for each query, of a run or of BM25.")
     positives: Literal["candidates", "judged"] = setting(
         "candidates", "Whether relevant documents that are no candidates are drawn too."
+    )
+    judged_negatives: NonNegativeInt = setting(
+        0, "How many of a group's negatives are first sought among those judged not relevant."
     )
     query_length: PositiveInt | None = setting(
         None, "Most tokens of a query. Default: 64, or as in `model.init`."

@@ -69,7 +69,8 @@ class Rerank(TransformerTask):
         pools = library.pools(data.choice("train", library), data.depth, tokenizer, judged)
         report_cuts(pools, pairing)
         assert loss.negatives is not None
-        train = Groups(pools, pairing, loss.negatives, loss.name == "listwise", judged)
+        listwise = loss.name == "listwise"
+        train = Groups(pools, pairing, loss.negatives, listwise, judged, data.judged_negatives)
         store = pools.collection.store
         recipe, settings = cls._settle(recipe, origin, tokenizer, len(store.columns[0].tokens))
         if isinstance(origin, Bert):
