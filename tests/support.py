@@ -148,7 +148,17 @@ def elmo_recipe(folder):
     return recipe | {"model.cell": 24, "model.filters": "4,4,6", "loss.samples": 8}
 
 
-# For each built-in task, from a folder to the settings of a run that takes a fraction of a second.
+def gan_recipe(folder):
+    return document_recipe(folder, "maskgan") | {"loss.adversarial": True, "data.max_length": 6}
+
+
+def conv_recipe(folder):
+    recipe = toy_recipe(folder) | {"model.architecture": "convs2s"}
+    del recipe["model.heads"], recipe["model.ffn"]
+    return recipe
+
+
+# For each built-in task and its variants, from a folder to the settings of a run that takes a fraction of a second.
 TOY_RECIPES = {
     "seq2seq": toy_recipe,
     "causal_lm": lambda folder: document_recipe(folder, "causal_lm"),
@@ -156,6 +166,12 @@ TOY_RECIPES = {
     "rerank": retrieval_recipe,
     "songnet": poem_recipe,
     "elmo": elmo_recipe,
+    "maskgan": gan_recipe,
+    "mask_predict": lambda folder: toy_recipe(folder) | {"task": "mask_predict"},
+    "self-critical": lambda folder: (
+        toy_recipe(folder) | {"loss.reward": "chrf", "data.max_length": 10}
+    ),
+    "convs2s": conv_recipe,
 }
 
 

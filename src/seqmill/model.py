@@ -113,7 +113,9 @@ class Model:
         if stages := known_settings(schema, stored).get("stages"):
             stored["data.max_length"] = stages[-1].get("max_length") or stored["data.max_length"]
         stored = {
-            key: value for key, value in stored.items() if key.startswith(schema.evaluation_keys)
+            key: value
+            for key, value in stored.items()
+            if key.startswith(schema.evaluation_keys) and key not in schema.code_keys
         }
         if any(key.startswith("data.valid") for key in given):
             # Other data is scored whole, and is not half replaced.

@@ -22,7 +22,7 @@ from seqmill.tasks.registry import BUILT_IN
 from seqmill.training import verify
 
 
-@pytest.fixture(params=BUILT_IN)
+@pytest.fixture(params=list(dict.fromkeys([*BUILT_IN, *TOY_RECIPES])))
 def recipe(request, tmp_path):
     return TOY_RECIPES[request.param](tmp_path)
 

@@ -20,7 +20,9 @@ def average(
 
 
 def fairseq(
-    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="A Transformer's .pt file.")],
+    checkpoint: Annotated[
+        Path, Argument(metavar="CHECKPOINT", help="A transformer's or fconv's .pt file.")
+    ],
     dict_dir: Annotated[Path, Option(help="The folder of dict.LANGUAGE.txt files.")],
     out: Out,
     words: Annotated[

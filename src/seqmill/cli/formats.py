@@ -7,7 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from seqmill.data.tokenizer import Tokenizer
-from seqmill.decode.output import LINE_BREAKS, Hypothesis, Prompt, Scored, one_line, without_marks
+from seqmill.decode.output import (
+    LINE_BREAKS,
+    Hypothesis,
+    Prompt,
+    Refined,
+    Scored,
+    one_line,
+    without_marks,
+)
 from seqmill.decode.search import Search
 
 _BITS = 1 / math.log(2)
@@ -55,7 +63,10 @@ class Formats:
                 rows.append(("A", " ".join(f"{source}-{target}" for target, source in links)))
             if isinstance(item, Scored):
                 rows.append(("R", f"{item.rank:.4f}"))
-        return "".join(f"{kind}-{prompt.line - 1}\t{one_line(text)}\n" for kind, text in rows)
+            if isinstance(item, Refined):
+                rows.append(("I", str(item.steps - 1)))
+                rows += [(f"E_{n}", " ".join(own)) for n, own in enumerate(item.history or ())]
+        return "".join(f"{x[0]}-{prompt.line - 1}{x[1:]}\t{one_line(text)}\n" for x, text in rows)
 
     def tokens(self, item: Hypothesis) -> str:
         """As an H line has them. fairseq does not write `<s>`."""

@@ -54,7 +54,9 @@ def generate(
     ] = None,
     format: Annotated[Literal["text", "jsonl", "fairseq"], Option(help="Of the output.")] = "text",
     quiet: Quiet = False,
-    beam: Annotated[int, Option(help="1 is greedy search.")] = Search.beam,
+    beam: Annotated[
+        int, Option(help="1 is greedy search. For task=mask_predict, lengths to try.")
+    ] = Search.beam,
     nbest: Annotated[int, Option(help="Outputs for each input line.")] = Search.nbest,
     length_penalty: Annotated[
         float, Option(help="Scores are divided by length to this power.")
@@ -88,13 +90,15 @@ def generate(
     source_tag: Tag = None,
     target_tag: Tag = None,
     blank: Annotated[
-        str | None, Option(help="What task=bert fills. [default: [MASK] and <mask>]")
+        str | None, Option(help="What bert and maskgan fill. [default: [MASK] and <mask>]")
     ] = None,
     constrain: Annotated[bool, Option(help="Hold task=songnet to the template.")] = True,
     rhyme: Annotated[bool, Option("--rhyme", help="Hold it to rhyme as well.")] = False,
     rhyme_scheme: Annotated[
         str | None, Option(help="The same, by a scheme such as ABAB. [default: the poem's]")
     ] = None,
+    passes: Annotated[int, Option(help="Most passes of task=mask_predict.")] = Search.passes,
+    history: Annotated[bool, Option("--history", help="Add its tokens at each pass.")] = False,
     document: Annotated[
         Literal["line", "block"], Option(help="An input is a line, or those between blank ones.")
     ] = "line",
@@ -108,6 +112,8 @@ def generate(
     """Generate an output for each input line, in order."""
     from seqmill.cli.streams import Blocks, Prompts, read_replacements
 
+    if history and format == "text":
+        raise InputError("--history needs --format jsonl or --format fairseq")
     prompts = (Prompts if document == "line" else Blocks)(input, reference, prefix, encoding, shard)
     options = {field.name: context.params[field.name] for field in fields(Search)}
     if dictionary is not None:

@@ -33,6 +33,14 @@ class Scored(Hypothesis):
     entropy: float  # Of the model's whole distribution, in nats.
 
 
+@dataclass(frozen=True)
+class Refined(Hypothesis):
+    """Mask-Predict's. It has no end marker, and its score is the mean of `log_probs`."""
+
+    steps: int  # The passes that were made.
+    history: list[list[str]] | None  # On request, its tokens before and after each pass.
+
+
 class Ranked(NamedTuple):
     index: int  # type: ignore[assignment]
     score: float

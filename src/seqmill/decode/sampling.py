@@ -28,9 +28,8 @@ def sample(
     while True:
         log_probs = decoding.step(tokens[:, -1])
         rules.apply(log_probs[:, None], tokens[:, 1:], alive)
-        bits = keys.mix(sentence_keys[owners], numbers, history.shape[1]) >> np.uint64(64 - _BITS)
-        draws = torch.from_numpy(bits.astype(np.float32) / 2**_BITS).to(device)
-        words = _draw(log_probs.contiguous(), draws.view(len(alive), -1), search).flatten()
+        draws = uniform(keys.mix(sentence_keys[owners], numbers, history.shape[1])).to(device)
+        words = draw(log_probs.contiguous(), draws.view(len(alive), -1), search).flatten()
         tokens = torch.cat((tokens[rows], words[:, None]), 1)
         history = torch.cat((history[rows], log_probs[rows, words, None]), 1)
 
@@ -49,7 +48,12 @@ def sample(
             rows, alive = torch.arange(len(owners), device=device), owners.tolist()
 
 
-def _draw(log_probs: Tensor, draws: Tensor, search: Search) -> Tensor:
+def uniform(own_keys: keys.Keys) -> Tensor:
+    """A number from 0 to below 1 for each key."""
+    return torch.from_numpy((own_keys >> np.uint64(64 - _BITS)).astype(np.float32) / 2**_BITS)
+
+
+def draw(log_probs: Tensor, draws: Tensor, search: Search) -> Tensor:
     """Invert the distribution function in vocabulary order, which rounding cannot rearrange."""
     weights = log_probs.softmax(1)
     if search.top_k or search.top_p:

@@ -13,11 +13,23 @@ Marks = Literal["bpe", "sentencepiece"]
 
 # The options that need a source and a target.
 PAIR_OPTIONS = ["prefix_tokens", "alignment", "replace_unknown", "remove_marks"]
-PAIR_OPTIONS += ["source_prefix", "source_tag", "target_tag"]
-VERSE_OPTIONS = ["constrain", "rhyme", "rhyme_scheme"]
+PAIR_OPTIONS += ["source_prefix", "source_tag", "target_tag", "dictionary"]
+LENGTH_OPTIONS = ["min_length", "max_length", "max_length_ratio"]
+# Those of any search from left to right.
+STEP_OPTIONS = [
+    "length_penalty",
+    "no_repeat",
+    "sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "seed",
+    "mbr",
+]
+_GENERAL = ("beam", "nbest", "batch_size")
 # The least value of each whole number.
 _WHOLE = {"beam": 1, "nbest": 1, "batch_size": 1, "min_length": 0, "max_length": 0}
-_WHOLE |= {"no_repeat": 0, "top_k": 1, "seed": 0, "prefix_tokens": 0}
+_WHOLE |= {"no_repeat": 0, "top_k": 1, "seed": 0, "prefix_tokens": 0, "passes": 1}
 _TEXTS = ("source_prefix", "source_tag", "target_tag", "blank", "rhyme_scheme")
 _SCHEME = r" *[A-Za-z-][A-Za-z -]*"
 _REAL = {
@@ -58,6 +70,8 @@ class Search:
     constrain: bool = True
     rhyme: bool = False
     rhyme_scheme: str | None = None
+    passes: int = 10
+    history: bool = False
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
@@ -98,10 +112,10 @@ class Search:
                     f"min_length ({self.min_length}) is above max_length ({self.max_length})"
                 )
 
-    def refuse(self, task: str, *names: str) -> None:
-        """Raise if one of these options, which the task has no use for, is set."""
-        for name in names:
-            if getattr(self, name) != getattr(Search, name):
+    def allow(self, task: str, *names: str) -> None:
+        """Raise if an option is set that is not among these, or among those of every task."""
+        for name, value in vars(self).items():
+            if name not in (*names, *_GENERAL) and value != getattr(Search, name):
                 raise InputError(f"the option {name.replace('_', '-')} is not for task={task}")
 
     @property

@@ -18,6 +18,7 @@ from seqmill.interop.target import EXACT_LIMIT, Target
 from seqmill.interop.to_ctranslate2 import ToCtranslate2
 from seqmill.interop.to_transformers import CausalToTransformers, Seq2SeqToTransformers
 from seqmill.messages import counted, log
+from seqmill.models.convs2s import ConvConfig
 from seqmill.tasks.folder import ModelFolder
 from seqmill.tasks.transformer import TransformerTask
 from seqmill.text import read_lines
@@ -45,6 +46,8 @@ def export(location: str, library: str, out: Path, int8: bool, lines: Path | Non
     folder = ModelFolder.open(location)
     if not isinstance(task := folder.task, TransformerTask) or task.kind is None:
         raise InputError(f"{location} has no export: {library} has no {type(task).__name__} model")
+    if isinstance(task.config, ConvConfig):
+        raise InputError(f"{location} has no export: {library} has no ConvS2S model")
     model = folder.load()
     try:
         target = (

@@ -1,4 +1,4 @@
-"""`seqmill import fairseq`: a Transformer checkpoint as a `seq2seq` model folder."""
+"""`seqmill import fairseq`: a Transformer or ConvS2S checkpoint as a `seq2seq` model folder."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,8 +16,10 @@ from seqmill.files import check_new_folder
 from seqmill.hub.families import FAIRSEQ, FAIRSEQ_SPARE_POSITIONS
 from seqmill.hub.weights import their_names
 from seqmill.interop.fairseq_checkpoint import read_checkpoint
+from seqmill.interop.fconv import fconv_config, fconv_weights
 from seqmill.messages import first_few, log
 from seqmill.models.config import TransformerConfig
+from seqmill.models.convs2s import ConvConfig
 from seqmill.nn.blocks import Activation
 from seqmill.recipe.parse import suggestion
 from seqmill.recipe.schema import Rate
@@ -26,6 +28,7 @@ from seqmill.tasks.folder import write_model
 from seqmill.tasks.seq2seq.task import Seq2Seq, Stored
 
 _SUPPORTED = r"transformer(_(?!lm|pointer|monotonic|unified|ulm|xl|from_pretrained).+)?"
+_FCONV = r"fconv(_(?!lm|self_att).+)?"
 _ACTIVATIONS: dict[str, Activation] = {"relu": "relu", "gelu": "gelu"}
 _ACTIVATIONS |= {"gelu_accurate": "gelu_tanh", "gelu_fast": "gelu_tanh"}
 _SOURCE, _TARGET = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
@@ -39,6 +42,8 @@ class Settings(BaseModel):
     arch: str = ""
     source_lang: str | None = None
     target_lang: str | None = None
+    encoder_layers: str | int = ""  # An `fconv` has a list, as text.
+    decoder_layers: str | int = ""
     encoder_attention_heads: PositiveInt = 8
     decoder_attention_heads: PositiveInt = 8
     encoder_normalize_before: bool = False
@@ -61,13 +66,22 @@ def import_fairseq(
     check_new_folder(out)
     stored, weights = read_checkpoint(path)
     settings = _settings(stored, overrides, path)
-    if not re.fullmatch(_SUPPORTED, settings.arch) or not {_SOURCE, _TARGET} <= weights.keys():
+    known = re.fullmatch(f"{_SUPPORTED}|{_FCONV}", settings.arch)
+    if not known or not {_SOURCE, _TARGET} <= weights.keys():
         raise InputError(
             f"{path} has the architecture {settings.arch or '(unnamed)'}; only fairseq's "
-            "encoder-decoder `transformer` and its presets can be imported"
+            "encoder-decoder `transformer` and `fconv`, and their presets, can be imported"
         )
     try:
-        config = _config(settings, weights)
+        config: TransformerConfig | ConvConfig
+        if settings.arch.startswith("fconv"):
+            layers = {x: str(getattr(settings, f"{x}_layers")) for x in ("encoder", "decoder")}
+            longest = max(_side_lengths(settings, weights))
+            config = fconv_config(layers, weights, longest, settings.dropout)
+            depths = len(config.encoder), len(config.decoder)
+        else:
+            config = _config(settings, weights)
+            depths = config.encoder_layers, config.decoder_layers
         tokenizer = _tokenizer(_dictionaries(settings, dictionaries), weights, spm)
         if tokenizer.source is not tokenizer:
             config = config.model_copy(update={"source_vocab_size": tokenizer.source.size})
@@ -85,7 +99,7 @@ def import_fairseq(
         raise InputError(f"{path} ({settings.arch}) cannot be imported: {reason}") from error
     write_model(out, "seq2seq", task, converted)
     log.info(
-        f"Imported {settings.arch}: {config.encoder_layers}+{config.decoder_layers} layers of "
+        f"Imported {settings.arch}: {depths[0]}+{depths[1]} layers of "
         f"width {config.width}, {sum(x.numel() for x in converted.values()):,} parameters. "
         f"The model in {out} takes {'raw text' if spm else 'text that is cut into its tokens'}"
     )
@@ -200,6 +214,8 @@ def _tokenizer(files: Sequence[Path], weights: dict[str, Tensor], spm: Path | No
 def _convert(weights: dict[str, Tensor], task: Seq2Seq) -> dict[str, Tensor]:
     """Every weight must find its place, or the model would silently be another."""
     wanted = build_outline(task).state_dict()
+    if isinstance(task.config, ConvConfig):
+        return fconv_weights(weights, wanted)
     sources = {ours: [own[0] for own in their_names(FAIRSEQ, ours)] for ours in wanted}
     used = {name for names in sources.values() for name in names}
     if spare := sorted(weights.keys() - used - {_SOURCE, _OUTPUT}):

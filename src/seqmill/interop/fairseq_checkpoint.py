@@ -10,7 +10,9 @@ from seqmill.errors import InputError
 from seqmill.pickles import is_tensor, open_saved, unwrapped
 
 # Bookkeeping, and the unused second copies that 0.12 keeps for its encoder's fast path.
-_NOT_WEIGHTS = re.compile(r"\.version$|\._float_tensor$|^encoder\.layers\.\d+\.\w+_(weight|bias)$")
+_NOT_WEIGHTS = re.compile(
+    r"\.version$|\._float_tensor$|\._linearized_weight$|^encoder\.layers\.\d+\.\w+_(weight|bias)$"
+)
 _OLD_NORMS = {"encoder": ["self_attn", "final"], "decoder": ["self_attn", "encoder_attn", "final"]}
 
 

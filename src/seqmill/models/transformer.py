@@ -99,6 +99,7 @@ class Transformer(nn.Module):
     """A stack of no layers is left out; the decoder has cross-attention if there is an encoder."""
 
     reads_memory = False  # Whether it has even without one.
+    causal = True  # Whether a token of the decoder sees only those before it.
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -110,7 +111,7 @@ class Transformer(nn.Module):
             self.encoder = Stack(config, config.encoder_layers, causal=False, cross=False)
         if config.decoder_layers:
             cross = config.encoder_layers > 0 or self.reads_memory
-            self.decoder = Stack(config, config.decoder_layers, causal=True, cross=cross)
+            self.decoder = Stack(config, config.decoder_layers, self.causal, cross)
         if not config.tie_output:
             self.output = nn.Embedding(config.vocab_size, config.width)
         self.logits = Bias(config.vocab_size * config.output_bias)

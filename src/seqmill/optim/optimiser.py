@@ -10,8 +10,10 @@ from seqmill.optim.rules import Adagrad, AdamW, Rule, Sgd
 from seqmill.recipe.schema import OptimSection
 
 
-def trained_parameters(model: nn.Module) -> dict[str, Tensor]:
-    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+def trained_parameters(model: nn.Module, module: str = "") -> dict[str, Tensor]:
+    """Those of the whole model, or of one of its modules."""
+    named = model.get_submodule(module).named_parameters(module)
+    return {name: p for name, p in named if p.requires_grad}
 
 
 class Optimiser:
@@ -88,8 +90,8 @@ def _rule(section: OptimSection, shards: Shards) -> Rule:
     """The optimiser of all that is not Muon's."""
     assert section.beta2 is not None and section.eps is not None
     betas = (section.beta1, section.beta2)
-    if section.name == "sgd":
-        return Sgd(section.momentum)
+    if section.name in ("sgd", "nag"):
+        return Sgd(section.momentum, nesterov=section.name == "nag")
     if section.name == "adagrad":
         return Adagrad(section.accumulator)
     if section.name == "bertadam":

@@ -55,8 +55,8 @@ class AdamW(Rule):
 
 
 class Sgd(Rule):
-    def __init__(self, momentum: float) -> None:
-        self._momentum = momentum
+    def __init__(self, momentum: float, nesterov: bool) -> None:
+        self._momentum, self._nesterov = momentum, nesterov
 
     def start(self, weight: Tensor) -> State:
         return {"momentum_buffer": torch.zeros_like(weight)}
@@ -70,7 +70,7 @@ class Sgd(Rule):
             momentum=self._momentum,
             lr=rate,
             dampening=0.0,
-            nesterov=False,
+            nesterov=self._nesterov,
             maximize=False,
         )
 

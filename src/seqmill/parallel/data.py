@@ -18,8 +18,13 @@ class Data(Strategy):
         self._peers: Group = kit.group  # The processes that make the same update as this one.
 
     def prepare(self, section: OptimSection) -> None:
-        self._buffer = GradientBuffer(list(self._trained.values()))
-        self._optimiser = Optimiser(self._model, self._trained, section, self._peers)
+        self._held = [trained_parameters(self._model, phase.module) for phase in self.phases]
+        self._buffers = [GradientBuffer(list(own.values())) for own in self._held]
+        self._optimisers = [Optimiser(self._model, own, section, self._peers) for own in self._held]
+
+    @property
+    def _buffer(self) -> GradientBuffer:
+        return self._buffers[self.phase]
 
     def reduce(self) -> Tensor:
         self._peers.sum(self._buffer.flat)
@@ -29,10 +34,11 @@ class Data(Strategy):
         return {name: Whole.of(value) for name, value in self._model.state_dict().items()}
 
     def gradients(self) -> Tensors:
-        return {name: Whole.of(p.grad) for name, p in self._trained.items() if p.grad is not None}
+        held = self._held[self.phase]
+        return {name: Whole.of(p.grad) for name, p in held.items() if p.grad is not None}
 
     def optimiser_state(self) -> Tensors:
-        return {name: Whole.of(value) for name, value in self._optimiser.state().items()}
+        return {name: Whole.of(value) for name, value in self._optimiser_tensors().items()}
 
     def _zero_gradients(self) -> None:
         self._buffer.flat.zero_()

@@ -35,7 +35,7 @@ class LocalSgd(Data):
 
     def step(self, number: int, rate: float, scale: float) -> None:
         super().step(number, rate, scale)
-        if number % self._every == 0:
+        if number % self._every == 0 and self.phase == len(self.phases) - 1:
             self._assign(self._mean(self._flat()))
 
     @contextmanager
@@ -55,7 +55,7 @@ class LocalSgd(Data):
         return self._means(super().optimiser_state())
 
     def process_state(self) -> Tensors:
-        kinds = {"weights": self._model.state_dict(), "optimiser": self._optimiser.state()}
+        kinds = {"weights": self._model.state_dict(), "optimiser": self._optimiser_tensors()}
         own = {
             f"{self.group.rank}/{kind}/{name}": value
             for kind, tensors in kinds.items()

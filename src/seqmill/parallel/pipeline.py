@@ -77,9 +77,8 @@ class Pipeline(Strategy):
             (GradientBuffer(parameters), _only([self._teams[holders]]))
             for holders, parameters in sorted(by_holders.items())
         ]
-        self._optimiser = Optimiser(
-            self._model, self._own, section, _only([self._teams[self._stage,]])
-        )
+        team = _only([self._teams[self._stage,]])
+        self._optimisers = [Optimiser(self._model, self._own, section, team)]
 
     def reduce(self) -> Tensor:
         for buffer, team in self._buffers:
@@ -95,7 +94,7 @@ class Pipeline(Strategy):
         return self._scattered({n: p.grad for n, p in self._own.items() if p.grad is not None})
 
     def optimiser_state(self) -> Tensors:
-        return self._scattered(self._optimiser.state())
+        return self._scattered(self._optimiser_tensors())
 
     def _zero_gradients(self) -> None:
         for buffer, _ in self._buffers:

@@ -81,7 +81,7 @@ class Sharded(Strategy):
 
     def prepare(self, section: OptimSection) -> None:
         self._own = {name: self._local(name) for name in trained_parameters(self._model)}
-        self._optimiser = Optimiser(self._model, self._own, section, self.group, self._rows)
+        self._optimisers = [Optimiser(self._model, self._own, section, self.group, self._rows)]
 
     def reduce(self) -> Tensor:
         grads = []
@@ -104,7 +104,7 @@ class Sharded(Strategy):
     def optimiser_state(self) -> Tensors:
         return {
             name: self._gathered(name.rpartition("/")[0], x) if x.ndim else Whole.of(x)
-            for name, x in self._optimiser.state().items()
+            for name, x in self._optimiser_tensors().items()
         }
 
     def _zero_gradients(self) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from seqmill.data.plan import deal
 from seqmill.data.sequences import Ids
 from seqmill.hardware import Hardware
-from seqmill.optim.optimiser import Optimiser
+from seqmill.optim.optimiser import Optimiser, trained_parameters
 from seqmill.parallel.group import Group
 from seqmill.parallel.lanes import Lanes
 from seqmill.recipe.schema import OptimSection, ParallelSection
@@ -53,7 +53,7 @@ class Strategy(ABC):
     # a pass alone, and all must make equally many.
     divides_model: ClassVar[bool] = False
     split: list[int] | None = None  # The parts in each pipeline stage.
-    _optimiser: Optimiser
+    _optimisers: list[Optimiser]  # One for each phase.
 
     def __init__(self, kit: Kit) -> None:
         self.task, self.hardware, self.group = kit.task, kit.hardware, kit.group
@@ -61,6 +61,9 @@ class Strategy(ABC):
         # Which share of each batch is this process's, and whether it is the one to report on it.
         self._share, self._shares, self.reports = kit.group.rank, kit.group.size, True
         self._least_passes = 1
+        # A phase whose parameters are all frozen is left out.
+        self.phases = [x for x in kit.task.phases() if trained_parameters(kit.model, x.module)]
+        self.phase = 0  # Which of them `backward`, `reduce`, `gradients` and `step` are about.
         self.lanes = Lanes(kit.lanes, kit.task.lane_width, kit.group, kit.hardware.device)
 
     @abstractmethod
@@ -84,7 +87,7 @@ class Strategy(ABC):
             self._model.train()
         self._zero_gradients()
         self.lanes.begin()
-        objective = self.task.objective
+        objective = self.phases[self.phase].objective
         return self._run(batches, {n: w * scale / max(1, counts[n]) for n, w in objective.items()})
 
     def evaluate(self, batches: Sequence[Batch]) -> Sums:
@@ -102,18 +105,19 @@ class Strategy(ABC):
 
     def step(self, number: int, rate: float, scale: float) -> None:
         """Make update `number` with the gradient multiplied by `scale`."""
-        self._optimiser.step(rate, scale)
-        self._optimiser.average(number)
+        optimiser = self._optimisers[self.phase]
+        optimiser.step(rate * self.phases[self.phase].rate, scale)
+        optimiser.average(number)
         self.lanes.advance()
 
     @contextmanager
     def published(self) -> Iterator[None]:
         """Meanwhile the model holds the weights that are validated and saved. Not collective."""
-        self._optimiser.swap()
+        self._swap()
         try:
             yield
         finally:
-            self._optimiser.swap()
+            self._swap()
 
     @contextmanager
     def evaluation(self) -> Iterator[nn.Module | None]:
@@ -150,8 +154,16 @@ class Strategy(ABC):
 
     def restore(self, optimiser: dict[str, Tensor], processes: dict[str, Tensor]) -> None:
         """Take up `optimiser_state` and `process_state` from a checkpoint. Not collective."""
-        self._optimiser.restore(optimiser)
-        self._optimiser.swap()  # It was saved while `published`.
+        for own in self._optimisers:
+            own.restore(optimiser)
+        self._swap()  # It was saved while `published`.
+
+    def _swap(self) -> None:
+        for optimiser in self._optimisers:
+            optimiser.swap()
+
+    def _optimiser_tensors(self) -> dict[str, Tensor]:
+        return {name: x for own in self._optimisers for name, x in own.state().items()}
 
     @abstractmethod
     def _zero_gradients(self) -> None: ...
@@ -160,7 +172,8 @@ class Strategy(ABC):
         """Free their memory until the next `_zero_gradients`."""
 
     def _losses(self, inputs: object) -> Sums:
-        return self.task.losses(self._model, inputs)
+        losses = self.phases[self.phase].losses if self._model.training else self.task.losses
+        return losses(self._model, inputs)
 
     def _run(self, batches: Sequence[Batch], weights: Weights | None) -> Sums:
         """Pass each batch forward, and with `weights` backward."""
@@ -182,7 +195,7 @@ class Strategy(ABC):
 def account(batch: Batch, sums: Sums, weights: Weights, totals: Sums) -> Tensor:
     """Add a batch's sums to the totals, and give its loss. A filler adds nothing to either."""
     real = bool(batch.counts)
-    for name in batch.counts:
+    for name in (name for name in batch.counts if name in sums):
         totals[name] = sums[name].detach().float() + totals.get(name, 0)
     zero = torch.zeros((), device=next(iter(sums.values())).device)
     return sum((sums[name] * (weight * real) for name, weight in weights.items()), zero)

@@ -5,7 +5,7 @@ A value of None is either "off" or "chosen from the data"; each description says
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -31,10 +31,11 @@ Name = Annotated[str, Field(min_length=1)]
 Length = Annotated[int, Field(ge=2, le=2**16)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt", "noam", "one_cycle", "constant"]
+Shrinking = Literal["plateau", "anneal"]  # These go by the whole run, so no stage has its own.
 
 
 def _split(value: Any) -> Any:
-    return str(value).split(",") if isinstance(value, str | int) else value
+    return str(value).split(",") if isinstance(value, str | int | float) else value
 
 
 Names = Annotated[list[Name], BeforeValidator(_split)]
@@ -229,16 +230,30 @@ class TrainSection(Section):
 
 
 class OptimSection(Section):
-    name: Literal["muon", "adamw", "bertadam", "lamb", "sgd", "adagrad"] | None = setting(
+    name: Literal["muon", "adamw", "bertadam", "lamb", "sgd", "nag", "adagrad"] | None = setting(
         None, "Default: `muon`, and `adamw` for a model from the hub."
     )
     lr: PositiveFloat | None = setting(None, "Peak rate. Default: from optimiser and width.")
-    schedule: ScheduleName = setting("wsd", "What follows the warm-up; `wsd` holds, then decays.")
+    schedule: Literal[ScheduleName, Shrinking] = setting(
+        "wsd", "What follows the warm-up; `wsd` holds, then decays."
+    )
     warmup: Span | None = setting(
         None, "Updates, or below 1 a share of the run. Default: from optimiser and run length."
     )
     decay_share: Annotated[float, Field(ge=0, le=1)] = setting(
         0.6, "The share of the run over which `wsd` falls to zero."
+    )
+    shrink: Annotated[float, Field(gt=0, lt=1)] = setting(
+        0.1, "What `plateau` and `anneal` multiply the rate by."
+    )
+    anneal_from: PositiveInt | None = setting(
+        None, "The first epoch, from 1, that `anneal` shrinks."
+    )
+    epoch_rates: Annotated[list[PositiveFloat], BeforeValidator(_split)] | None = setting(
+        None, "Under `anneal`, the rates of epochs 2, 3 and so on before that; the last one holds."
+    )
+    min_lr: NonNegativeFloat = setting(
+        0.0, "Those two end the run when they shrink the rate to this."
     )
     width: PositiveInt | None = setting(None, "The d of `noam`. Default: the model's width.")
     cycle: Literal["run", "epoch"] = setting("run", "What one warm-up and its schedule span.")
@@ -246,7 +261,7 @@ class OptimSection(Section):
         1.0, "The rate is multiplied by this after each epoch."
     )
     weight_decay: NonNegativeFloat = setting(
-        0.01, "Decoupled, except in SGD; never in Adagrad, or on norms and biases."
+        0.01, "Decoupled, except in SGD and NAG; never in Adagrad, or on norms and biases."
     )
     beta1: Rate = setting(0.9, "Decay of the first moment.")
     beta2: Rate | None = setting(None, "Of the second. Default: 0.98; BERTAdam and LAMB, 0.999.")
@@ -254,16 +269,22 @@ class OptimSection(Section):
         None, "Floor of the denominator. Default: 1e-8; BERTAdam and LAMB, 1e-6."
     )
     bias_correction: bool = setting(True, "Which of its two forms LAMB takes.")
-    momentum: Rate = setting(0.9, "Muon's and SGD's momentum.")
+    momentum: Rate = setting(0.9, "Of Muon, SGD and NAG.")
     accumulator: PositiveFloat = setting(1.0, "Where Adagrad's sums of squares start.")
     average: Rate = setting(
         0.0, "Decay of a moving average of the weights, which is validated and saved; 0 is none."
     )
 
     @model_validator(mode="after")
-    def _has_factor(self) -> Self:
+    def _fits_its_schedule(self) -> Self:
         if self.schedule == "noam" and self.lr is None:
             raise ValueError("optim.schedule=noam takes optim.lr as its factor; set it, as to 0.5")
+        if (self.schedule == "anneal") != (self.anneal_from is not None):
+            raise ValueError("optim.schedule=anneal and optim.anneal_from need each other")
+        if self.epoch_rates and self.schedule != "anneal":
+            raise ValueError("optim.epoch_rates is for optim.schedule=anneal")
+        if self.min_lr and self.schedule not in get_args(Shrinking):
+            raise ValueError("optim.min_lr is for optim.schedule=plateau or anneal")
         return self
 
     def rate_factors(self, parameters: list[str]) -> dict[str, float]:
@@ -392,6 +413,9 @@ class Recipe(Section):
         "valid.max_examples",
         "train.micro_tokens",
     )
+
+    # The keys that may name a module. Only the user's own word counts for them, never a file's.
+    code_keys: ClassVar[tuple[str, ...]] = ("task",)
 
     @classmethod
     def free_keys(cls) -> set[str]:

@@ -73,6 +73,15 @@ class Part(NamedTuple):
     block: nn.Module | None = None
 
 
+class Phase(NamedTuple):
+    """One of the steps of an update. Each has its own gradient, clipping and optimiser."""
+
+    losses: Callable[[Any, Any], dict[str, Tensor]]  # As `Task.losses`. No two give the same sum.
+    objective: Mapping[str, float]
+    module: str = ""  # The name of the part of the model that it trains, if not all.
+    rate: float = 1.0  # Over `optim.lr`.
+
+
 class Setup(NamedTuple):
     task: "Task"
     recipe: Recipe  # With the task's own choices filled in. The engine fills in the rest.
@@ -98,6 +107,7 @@ class Task(ABC):
     # The weight of each sum that is minimised. Other sums are only reported.
     objective: Mapping[str, float] = {"loss": 1.0}
 
+    keeps_last = False  # Whether no metric says which model is best, so that the latest counts.
     lane_width = 0  # How many numbers it carries along a lane. They start at zero.
     why_whole = "this task cannot"  # Why it gives no `parts`, if it gives none.
 
@@ -149,6 +159,10 @@ class Task(ABC):
     @abstractmethod
     def losses(self, model: Any, inputs: Any) -> dict[str, Tensor]:
         """Scalar sums over a batch. None may depend on which examples share the batch."""
+
+    def phases(self) -> list[Phase]:
+        """In order. Each sees the weights that the one before it left."""
+        return [Phase(self.losses, self.objective)]
 
     def carry(self, model: Any, inputs: Any, states: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """`losses` for examples in lanes, from and to their `[examples, lane_width]` states."""

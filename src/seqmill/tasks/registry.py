@@ -2,6 +2,7 @@
 
 import importlib
 from importlib.metadata import entry_points
+from typing import Any
 
 from seqmill.errors import InputError
 from seqmill.recipe.parse import suggestion
@@ -14,6 +15,8 @@ _BUILT_IN = {
     "rerank": "seqmill.tasks.rerank.task:Rerank",
     "songnet": "seqmill.tasks.songnet.task:SongNet",
     "elmo": "seqmill.tasks.elmo.task:Elmo",
+    "maskgan": "seqmill.tasks.maskgan.task:MaskGan",
+    "mask_predict": "seqmill.tasks.mask_predict.task:MaskPredict",
 }
 BUILT_IN = tuple(_BUILT_IN)
 FOR_HUB_MODELS = {
@@ -50,12 +53,17 @@ def _known() -> dict[str, str]:
     return {entry.name: entry.value for entry in entry_points(group="seqmill.tasks")} | _BUILT_IN
 
 
-def _import(target: str) -> type[Task]:
+def imported(key: str, target: str) -> Any:
+    """What the user names as `module:name`, in one of a recipe's `code_keys`."""
     module, _, name = target.partition(":")
     try:
-        found = getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise InputError(f"task={target}: {error}") from error
+        raise InputError(f"{key}={target}: {error}") from error
+
+
+def _import(target: str) -> type[Task]:
+    found = imported("task", target)
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise InputError(f"task={target}: not a subclass of seqmill.Task")
     return found

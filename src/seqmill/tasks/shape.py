@@ -7,12 +7,13 @@ from pydantic import Field, PositiveInt
 
 from seqmill.errors import InputError
 from seqmill.models.config import Positions, TransformerConfig, check_heads
+from seqmill.models.convs2s import ConvConfig
 from seqmill.models.foreign import ForeignConfig
 from seqmill.nn.blocks import Activation, Norm, NormPlace
 from seqmill.nn.dropout import MAX_WIDTH
 from seqmill.recipe.schema import ModelSection, Rate, setting
 
-Config = TransformerConfig | ForeignConfig
+Config = TransformerConfig | ForeignConfig | ConvConfig
 PresetName = Literal["tiny", "small", "medium", "base", "big"]
 Width = Annotated[int, Field(ge=2, le=MAX_WIDTH)]
 
@@ -58,6 +59,8 @@ class TransformerSection(ModelSection):
                     f"model.{given[0]} cannot be set for a model that transformers runs"
                 )
             return self
+        if isinstance(origin, ConvConfig):
+            raise InputError("model.init is a ConvS2S, which only task=seq2seq can start from")
         section = self
         if origin is None:
             fitting = [name for name, preset in self.presets.items() if tokens >= preset.tokens]
@@ -75,7 +78,7 @@ class TransformerSection(ModelSection):
             raise InputError(str(error)) from None
         return section
 
-    def config(self, **rest: Any) -> TransformerConfig:
+    def config(self, **rest: Any) -> Config:
         """The architecture of a resolved section, given what only its task knows."""
         return TransformerConfig(
             **self.model_dump(include={*_SIZES[1:], *_PARTS, *_DROPOUT}), **rest

@@ -17,6 +17,7 @@ from seqmill.errors import InputError
 from seqmill.hub.pretrained import Pretrained, Provenance
 from seqmill.messages import log
 from seqmill.models.config import TransformerConfig
+from seqmill.models.convs2s import ConvBlock, ConvConfig, ConvS2S
 from seqmill.models.foreign import Foreign, ForeignConfig
 from seqmill.models.transformer import Transformer
 from seqmill.nn.blocks import Block
@@ -27,7 +28,7 @@ from seqmill.tasks.registry import FOR_HUB_MODELS
 from seqmill.tasks.shape import Config, TransformerSection
 
 R = TypeVar("R", bound="TransformerRecipe")
-Network = Transformer | Foreign
+Network = Transformer | Foreign | ConvS2S
 _MOST_INHERITED_LENGTH = 1024
 _FINE_TUNING_RATE_AT_WIDTH_512, _FINE_TUNING_EPOCHS = 1e-4, 3
 
@@ -55,6 +56,8 @@ class TransformerTask(Task):
         self.config: Config = self.stored.transformer
         if isinstance(self.config, ForeignConfig):
             self.why_whole = "transformers runs this one"
+        elif isinstance(self.config, ConvConfig):
+            self.why_whole = "a ConvS2S's layers read more than the one before them"
         source = getattr(self.config, "source_vocab_size", None) or self.config.vocab_size
         for size, own in ((self.config.vocab_size, tokenizer), (source, tokenizer.source)):
             # Hub models often round their tables up.
@@ -77,7 +80,11 @@ class TransformerTask(Task):
     def build_model(self) -> Network:
         if isinstance(self.config, ForeignConfig):
             return Foreign(self.config)
-        return self._build(self.config)
+        return (
+            ConvS2S(self.config)
+            if isinstance(self.config, ConvConfig)
+            else self._build(self.config)
+        )
 
     def initialise(self, model: Transformer, recipe: Recipe) -> None:
         model.initialise(recipe.seed, zero_branches=recipe.optim.name == "muon")
@@ -89,18 +96,18 @@ class TransformerTask(Task):
         return model.recompute() if isinstance(model, Foreign) else super().recompute(model)
 
     def _blocks(self, model: Transformer) -> list[nn.Module]:
-        return [module for module in model.modules() if isinstance(module, Block)]
+        return [module for module in model.modules() if isinstance(module, Block | ConvBlock)]
 
     def parts(self, model: Network) -> list[Part]:
-        return [] if isinstance(model, Foreign) else self._parts(model)
+        return self._parts(model) if isinstance(model, Transformer) else []
 
     @classmethod
     def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
         """The settings that are this task's own."""
         return {}
 
-    @abstractmethod
-    def _parts(self, model: Any) -> list[Part]: ...
+    def _parts(self, model: Any) -> list[Part]:
+        return []
 
     def _build(self, config: TransformerConfig) -> Transformer:
         return Transformer(config)

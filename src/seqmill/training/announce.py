@@ -21,6 +21,8 @@ def announce(job: Job, out: Path) -> None:
     for number, leg in enumerate(job.course.legs, 1):
         stage = f"Stage {number}, to length {leg.recipe.data.max_length}"
         _announce_leg(stage if recipe.stages else "Run", leg)
+    if recipe.optim.schedule == "plateau" and not recipe.data.validates:
+        log.warning("optim.schedule=plateau goes by data.valid; without it the rate stays as it is")
     if max(recipe.valid.at or [0]) > job.course.total_steps:
         log.warning("valid.at lists updates after the end of the run")
     log.info(f"Hardware: {job.hardware}, micro-batches of up to {job.state.micro_tokens:,} tokens")
@@ -59,6 +61,7 @@ def conclude(loop: Loop) -> None:
         log.info(f"Saved and stopped after update {state.step:,}; the same command resumes")
         return
     early = f" early, as {loop.recipe.valid.metric} stopped improving," * loop.out_of_patience()
+    early = " early, as the rate reached optim.min_lr," if loop.out_of_rate() else early
     log.info(f"The run finished{early} after update {state.step:,}")
     if best.step is None:
         log.info(f"The model is in {loop.folder.model}")

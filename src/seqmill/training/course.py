@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from seqmill.data.sequences import Ids
 from seqmill.errors import InputError
 from seqmill.files import fingerprint
 from seqmill.optim.schedules import Schedule
-from seqmill.recipe.schema import Recipe, TrainSection
+from seqmill.recipe.schema import Recipe, Shrinking, TrainSection
 from seqmill.tasks.base import Batch, Examples, Setup
 from seqmill.training.defaults import total_steps
 
@@ -83,9 +83,11 @@ def spanning_stages(recipe: Recipe) -> Recipe:
     """The recipe, with a number of updates and a length that cover its stages."""
     if not recipe.stages:
         return recipe
+    schedule = recipe.optim.schedule
     for key, value in (
         ("train.epochs", recipe.train.epochs),
         ("valid.patience", recipe.valid.patience),
+        (f"optim.schedule={schedule}", schedule if schedule in get_args(Shrinking) else None),
     ):
         if value is not None:
             raise InputError(f"{key} cannot be combined with stages")

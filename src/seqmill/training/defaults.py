@@ -15,7 +15,7 @@ from seqmill.recipe.schema import Recipe, TrainSection
 from seqmill.tasks.base import Examples
 
 _RATE_AT_WIDTH_256 = {"muon": 6e-3, "adamw": 1e-3, "bertadam": 5e-4, "lamb": 1e-2, "sgd": 1e-2}
-_ADAGRAD_RATE = 0.2  # At any width.
+_RATE_AT_ANY_WIDTH = {"adagrad": 0.2, "nag": 0.25}
 _WARMUP_SHARE = {"muon": 0.04}
 _USUAL_WARMUP_SHARE = 0.1
 _FINE_TUNING_RATE_SHARE = 0.25
@@ -53,8 +53,7 @@ def choose_pace(
         warmup = min(round(warmup * steps), 4000)
     linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     width = statistics.mode([layer.in_features for layer in linears] or [256])
-    rate = _ADAGRAD_RATE
-    if optimiser in _RATE_AT_WIDTH_256:
+    if not (rate := _RATE_AT_ANY_WIDTH.get(optimiser)):
         rate = _RATE_AT_WIDTH_256[optimiser] * math.sqrt(256 / max(width, 64))
     schedules = [part.schedule for part in (recipe.optim, *(recipe.stages or ()))]
     if recipe.model.init is not None:

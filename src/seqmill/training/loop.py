@@ -40,7 +40,7 @@ class Loop:
                 if self._owes_validation():
                     with suppress(Interrupted):
                         self._validate(stop, records, display)
-                    self._log(self.out_of_patience(), records, display)
+                    self._log(self.finished(), records, display)
                 leaving = stop.requested() or self.finished()
                 kept = state.best.step == state.step or self._owes_snapshot()
                 if leaving or kept or self._every(recipe.checkpoint.every):
@@ -56,6 +56,13 @@ class Loop:
         patience = self.recipe.valid.patience
         return patience is not None and self.state.best.stale >= patience
 
+    def out_of_rate(self) -> bool:
+        """Whether the next update's rate has been shrunk to `optim.min_lr`."""
+        step, least = self.state.step, self.recipe.optim.min_lr
+        if not least or step < max(1, self.job.course.legs[0].schedule.warmup_steps):
+            return False
+        return self.job.course.rate(step + 1) * self.state.plateau.factor <= least * (1 + 1e-9)
+
     def settle(self, checkpoint: Checkpoint) -> None:
         """What follows a save. It can be repeated, so resuming completes it after a crash."""
         if not self.job.strategy.group.leads:
@@ -70,7 +77,7 @@ class Loop:
         steps, epochs = self.recipe.train.steps, self.recipe.train.epochs
         plan = self.job.course.legs[0].plan  # A run of several stages has no epochs.
         out_of_data = epochs is not None and self.state.batches >= plan.batches_in(epochs)
-        return out_of_data or (steps is not None and self.state.step >= steps)
+        return out_of_data or (steps is not None and self.state.step >= steps) or self.out_of_rate()
 
     def _every(self, updates: int | None) -> bool:
         return updates is not None and self.state.step > 0 and self.state.step % updates == 0
@@ -101,7 +108,7 @@ class Loop:
         figures = job.task.summarise(interval.tally.means())
         row = self._row("train") | figures
         row |= {
-            "lr": job.course.rate(self.state.step),
+            "lr": interval.rate,
             "grad_norm": interval.norm_sum / interval.updates,
             "clipped": interval.clipped / interval.updates,
             "memory_mb": memory and float(job.strategy.group.collect([memory]).max()),
@@ -123,11 +130,15 @@ class Loop:
         hooks = stop.raise_if_signalled, partial(self.folder.keep_outputs, state.step)
         with job.strategy.published():
             metrics = validate(job.strategy, examples, job.recipe, state.micro_tokens, *hooks)
-        if job.course.stage_of(state.best.step or state.step) < stage:
-            state.best = Best()  # Each stage is validated at its own length.
+        # Each stage is validated at its own length.
+        if job.task.keeps_last or job.course.stage_of(state.best.step or state.step) < stage:
+            state.best = Best()
         name = job.recipe.valid.metric
         regular = self._planned_validation()
         state.best.consider(state.step, metrics, name, job.task.metrics[name], regular)
+        if regular and job.recipe.optim.schedule == "plateau":
+            worse = metrics[name] * (-1 if job.task.metrics[name] else 1)
+            state.plateau.consider(metrics.get("loss", worse), job.recipe.optim.shrink)
         state.validated_step = state.step
         row = self._row("valid") | metrics | {"seconds": time.perf_counter() - started}
         records.write(row)

@@ -16,7 +16,7 @@ _ADVICE = "Choose a new out; to start it from these weights, add model.init={out
 def inherit(given: Settings, schema: type[Recipe], past: Identity) -> Settings:
     """Add the values that the run chose for itself, so that new defaults cannot disturb it."""
     fresh = schema.free_keys() | set(past.given) | (_LENGTH if _LENGTH & given.keys() else set())
-    known = {key for key, _ in schema.walk()}
+    known = {key for key, _ in schema.walk()} - set(schema.code_keys)
     kept = {key: value for key, value in past.recipe.items() if key in known - fresh}
     return kept | given
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
+_MARGIN = 1e-4  # The share by which a loss must fall to count as better, as in fairseq.
+
 
 class Tally(BaseModel):
     """Sums with their counts, to be divided once."""
@@ -35,6 +37,7 @@ class Interval(BaseModel):
     examples: int = 0
     norm_sum: float = 0.0
     seconds: float = 0.0
+    rate: float = 0.0  # Of the last update.
     norms: dict[str, float] = {}  # By parameter, in the last update that was asked for them.
 
 
@@ -63,6 +66,21 @@ class Best(BaseModel):
             self.step, self.metrics = step, metrics
 
 
+class Plateau(BaseModel):
+    """How far the `plateau` schedule has shrunk the rate."""
+
+    factor: float = 1.0
+    best: float | None = None
+
+    def consider(self, loss: float, shrink: float) -> None:
+        if math.isfinite(loss) and (
+            self.best is None or loss < self.best - _MARGIN * abs(self.best)
+        ):
+            self.best = loss
+        else:
+            self.factor *= shrink
+
+
 class State(BaseModel):
     step: int = 0  # Updates applied.
     batches: int = 0  # Batches drawn. A skipped update advances only this.
@@ -75,3 +93,4 @@ class State(BaseModel):
     metrics_bytes: int = 0  # How much of metrics.jsonl this state has written.
     interval: Interval = Interval()
     best: Best = Best()
+    plateau: Plateau = Plateau()

@@ -48,40 +48,52 @@ class Gradient(NamedTuple):
 
 
 def update(state: State, feed: Feed, strategy: Strategy, clip: float, norms: bool = False) -> bool:
-    """Draw the next batch and learn from it. False if the gradient was not finite."""
-    started, interval = time.perf_counter(), state.interval
-    gradient = find_gradient(state, feed, strategy)
-    state.batches += 1
-    if gradient.finite:
+    """Draw the next batch and learn from it, phase by phase. False if nothing was learnt.
+
+    A gradient that is not finite ends the update, and earlier phases stay made.
+    """
+    started, interval, made = time.perf_counter(), state.interval, list[Gradient]()
+    rate = feed.course.rate(state.step + 1) * state.plateau.factor
+    for strategy.phase in range(len(strategy.phases)):  # noqa: B020
+        if not (gradient := find_gradient(state, feed, strategy)).finite:
+            _skip(state, partly=bool(made))
+            break
         if norms:
             each = sorted(strategy.gradients().items())
-            interval.norms = {n: float(x.fetch().norm()) / gradient.scale for n, x in each}
-        clipped = 0 < clip < gradient.norm
-        state.step += 1
+            interval.norms |= {n: float(x.fetch().norm()) / gradient.scale for n, x in each}
+        factor = (clip / gradient.norm if 0 < clip < gradient.norm else 1.0) / gradient.scale
+        strategy.step(state.step + 1, rate, factor)
+        made.append(gradient)
+    else:
         state.skipped_in_a_row = 0
-        factor = (clip / gradient.norm if clipped else 1.0) / gradient.scale
-        strategy.step(state.step, feed.course.rate(state.step), factor)
-        interval.tally.add(gradient.sums, gradient.counts)
-        interval.updates += 1
-        interval.clipped += clipped
-        interval.norm_sum += gradient.norm
+    state.batches += 1
+    if made:
+        state.step += 1
+        for gradient in made:
+            interval.tally.add(gradient.sums, gradient.counts)
+        interval.updates, interval.rate = interval.updates + 1, rate
+        interval.clipped += any(0 < clip < gradient.norm for gradient in made)
+        interval.norm_sum += math.hypot(*(gradient.norm for gradient in made))
         interval.tokens += int(feed.examples.sizes[gradient.work.ids].sum())
         interval.examples += len(gradient.work.ids)
-    else:
-        state.skipped_in_a_row += 1
-        interval.skipped += 1
-        if state.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise TrainingError(
-                f"update {state.step + 1}: the gradient was not finite for {MAX_SKIPS_IN_A_ROW} "
-                "batches in a row; try a lower optim.lr or a longer optim.warmup"
-            )
-        log.warning("update %d: the gradient is not finite; skipping its batch", state.step + 1)
     interval.seconds += time.perf_counter() - started
-    return gradient.finite
+    return bool(made)
+
+
+def _skip(state: State, partly: bool) -> None:
+    state.skipped_in_a_row += 1
+    state.interval.skipped += 1
+    if state.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
+        raise TrainingError(
+            f"update {state.step + 1}: the gradient was not finite for {MAX_SKIPS_IN_A_ROW} "
+            "batches in a row; try a lower optim.lr or a longer optim.warmup"
+        )
+    what = "its remaining phases" if partly else "its batch"
+    log.warning("update %d: the gradient is not finite; skipping %s", state.step + 1, what)
 
 
 def find_gradient(state: State, feed: Feed, strategy: Strategy) -> Gradient:
-    """The gradient of the next batch.
+    """The gradient of the next batch, in the strategy's present phase.
 
     In fp16, an overflow halves the loss scale and the same batch is tried again, so that which
     examples are learnt from does not depend on rounding.
@@ -115,14 +127,15 @@ def _attempt(state: State, feed: Feed, strategy: Strategy, scale: float) -> Grad
     part = strategy.reduce()
     # The one point in an update at which the host waits for the device.
     own = torch.stack([part, *(sums.get(name, torch.zeros_like(part)) for name in counts)]).tolist()
-    table = group.collect([micro_tokens, *own])
+    table = group.collect([micro_tokens, *own, *(name in sums for name in counts)])
     if (least := int(table[:, 0].min())) < state.micro_tokens:
         state.micro_tokens = least
         log.warning(
             f"update {state.step + 1} ran out of memory, and was redone with "
             f"train.micro_tokens={least}"
         )
-    values = dict(zip(counts, table[:, 2:].sum(0).tolist(), strict=True))
+    each = zip(counts, *table[:, 2:].sum(0).reshape(2, -1).tolist(), strict=True)
+    values = {name: value for name, value, given in each if given}  # Others are other phases'.
     norm = strategy.norm(table[:, 1]) / scale
     return Gradient(work, values, counts, norm, scale, bool(np.isfinite(table).all()))
 

@@ -54,8 +54,9 @@ def validate(
 def _add_losses(tally: Tally, strategy: Strategy, work: Work) -> None:
     sums = strategy.evaluate(work.batches)
     values = [float(sums.get(name, 0)) for name in work.counts]
-    table = strategy.group.collect([*values, *work.counts.values()]).sum(0).reshape(2, -1)
+    given = [name in sums for name in work.counts]
+    table = strategy.group.collect([*values, *work.counts.values(), *given]).sum(0).reshape(3, -1)
     tally.add(
-        dict(zip(work.counts, table[0].tolist(), strict=True)),
+        {name: float(table[0, n]) for n, name in enumerate(work.counts) if table[2, n]},
         dict(zip(work.counts, map(int, table[1]), strict=True)),
     )

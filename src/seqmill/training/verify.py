@@ -150,7 +150,7 @@ def probe(order: dict[str, Any], seat: Seat | None) -> list[Any]:
                 for step in range(1, order["updates"] + 1):
                     checkpoint = read_checkpoint(request.out / f"checkpoints/step-{step}")
                     job = start(prepare(request, folder, checkpoint), group)
-                    loss, difference = _probe_update(job, folder / f"gradient-{step}.safetensors")
+                    loss, difference = _probe_update(job, folder / f"gradient-{step}")
                     losses.append(loss)
                     gradients.append(difference)
                 results.append({"losses": losses, "gradients": gradients})
@@ -160,18 +160,21 @@ def probe(order: dict[str, Any], seat: Seat | None) -> list[Any]:
 
 
 def _probe_update(job: Job, reference: Path) -> tuple[float, float]:
-    """The first layout to come here leaves its gradient as the reference."""
-    with closing(job.feed()) as feed:
-        found = find_gradient(job.state, feed, job.strategy)
-    gradients = {
-        name: Whole(x.shape, x.dtype, lambda x=x: x.fetch() / found.scale)  # type: ignore[misc]
-        for name, x in job.strategy.gradients().items()
-    }
-    if not reference.exists():
-        write_tensors(reference, gradients)
-    terms = job.task.objective.items()
-    loss = sum(weight * found.sums[name] / max(1, found.counts[name]) for name, weight in terms)
-    return loss, _difference(gradients, reference)
+    """Every phase, from the same weights. The first layout to come here sets the reference."""
+    strategy, loss, differences = job.strategy, 0.0, []
+    for strategy.phase, phase in enumerate(strategy.phases):  # noqa: B020
+        with closing(job.feed()) as feed:
+            found = find_gradient(job.state, feed, strategy)
+        gradients = {
+            name: Whole(x.shape, x.dtype, lambda x=x, scale=found.scale: x.fetch() / scale)  # type: ignore[misc]
+            for name, x in strategy.gradients().items()
+        }
+        if not (path := reference.with_suffix(f".{strategy.phase}")).exists():
+            write_tensors(path, gradients)
+        terms = phase.objective.items()
+        loss += sum(abs(w * found.sums[name]) / max(1, found.counts[name]) for name, w in terms)
+        differences.append(_difference(gradients, path))
+    return loss, _worst(differences)
 
 
 def _kill_and_resume(settings: Settings, blueprint: Blueprint, folder: Path) -> Finding:

@@ -14,12 +14,13 @@ from seqmill.nn.layout import Layout
 from seqmill.tasks.base import Batch, Examples
 from seqmill.tasks.bert.masking import Masker
 from seqmill.tasks.bert.segments import Segments
+from seqmill.tasks.blanks import MASKS
 
 # The usual names of each marker. A vocabulary that has none of them is given the first.
 NAMES = {
     "cls": ("[CLS]", "<s>", "<cls>"),
     "sep": ("[SEP]", "</s>", "<sep>"),
-    "mask": ("[MASK]", "<mask>"),
+    "mask": MASKS,
 }
 
 

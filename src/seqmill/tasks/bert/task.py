@@ -12,7 +12,7 @@ from seqmill.data.store import hold, open_store
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.decode.output import Hypothesis, Prompt
 from seqmill.decode.pooling import Embedded, Pooling
-from seqmill.decode.search import PAIR_OPTIONS, VERSE_OPTIONS, Search
+from seqmill.decode.search import STEP_OPTIONS, Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
 from seqmill.hub.pretrained import Pretrained
@@ -150,10 +150,7 @@ class Bert(TransformerTask):
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[list[Hypothesis]]:
         self._need_head()
-        search.refuse("bert", "min_length", "max_length", "max_length_ratio")
-        search.refuse("bert", *PAIR_OPTIONS, *VERSE_OPTIONS)
-        if any(prompt.prefix is not None for prompt in prompts):
-            raise InputError("prefixes are not for task=bert")
+        search.allow("bert", "blank", "unknown_penalty", *STEP_OPTIONS)
         return Reader(models, self.tokenizer, self.stored.markers, hardware).fill(prompts, search)
 
     def embed(

@@ -13,7 +13,7 @@ from seqmill.data.documents import Texts
 from seqmill.data.store import hold, open_store
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.decode.output import Hypothesis, Prompt, Scored
-from seqmill.decode.search import PAIR_OPTIONS, VERSE_OPTIONS, Search
+from seqmill.decode.search import LENGTH_OPTIONS, STEP_OPTIONS, Search
 from seqmill.hardware import Hardware
 from seqmill.hub.pretrained import Pretrained
 from seqmill.messages import log
@@ -108,7 +108,7 @@ class CausalLm(TransformerTask):
         return self.generator(models, search, hardware).score(prompts)
 
     def generator(self, models: Sequence[Network], search: Search, hardware: Hardware) -> Continuer:
-        search.refuse("causal_lm", "blank", *PAIR_OPTIONS, *VERSE_OPTIONS)
+        search.allow("causal_lm", "unknown_penalty", *STEP_OPTIONS, *LENGTH_OPTIONS)
         stored = self.stored
         return Continuer(
             models, self.tokenizer, hardware, search, stored.start, stored.starts_prompts

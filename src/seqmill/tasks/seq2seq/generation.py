@@ -83,19 +83,22 @@ class Generator:
         return self._finished(self.tokenizer.decode(found.tokens))
 
     def find(self, sources: Tokens, prefixes: Tokens | None = None) -> list[list[Found]]:
-        search, tokenizer, prefixes = self.search, self.tokenizer, prefixes or [[] for _ in sources]
-        limits = self._output_limits(np.array([*map(len, sources)]))
+        rules = self.rules(np.array([*map(len, sources)]), prefixes or [[] for _ in sources])
+        return generation.find_each(sources, rules, self._begin, self.hardware)
+
+    def rules(self, lengths: np.ndarray, prefixes: Tokens) -> Rules:
+        """For sources of these lengths."""
+        search, tokenizer, limits = self.search, self.tokenizer, self._output_limits(lengths)
         limits = np.maximum(limits, [*map(len, prefixes)]).clip(search.min_length)
-        rules = Rules(
+        return Rules(
             search,
             limits.clip(None, self.limits.target).tolist(),
             prefixes,
             tokenizer.eos,
             tokenizer.unk,
             generation.unwritable(tokenizer, self.models[0]),
-            first=self.frame.prompt[-1:] * len(sources),
+            first=self.frame.prompt[-1:] * len(lengths),
         )
-        return generation.find_each(sources, rules, self._begin, self.hardware)
 
     def force(self, sources: Tokens, targets: Tokens) -> list[Tensor]:
         """For each pair, `[target tokens + 1, 3]`: log-probability, rank and entropy."""

@@ -36,6 +36,10 @@ class PairInputs(NamedTuple):
 class Pairs(Examples):
     """Some rows of a source and a target column. Both sides gain their frame."""
 
+    # The sums that are counted by target tokens, and by pairs.
+    by_token: tuple[str, ...] = ("loss", "nll")
+    by_pair: tuple[str, ...] = ("sentence_loss",)
+
     def __init__(
         self, columns: list[Sequences], rows: Ids, frame: Frame, digest: str, where: Where
     ) -> None:
@@ -59,7 +63,8 @@ class Pairs(Examples):
             target=torch.from_numpy(target),
             target_layout=Layout.of(target_lengths, noise),
         )
-        return Batch(inputs, {"loss": len(target), "nll": len(target), "sentence_loss": len(ids)})
+        counts = dict.fromkeys(self.by_token, len(target)) | dict.fromkeys(self.by_pair, len(ids))
+        return Batch(inputs, counts)
 
     def where(self, index: int) -> str:
         return self._where(int(self._rows[index]), 0)
@@ -69,9 +74,16 @@ class ValidPairs(Pairs):
     """Every pair of a corpus, cut to length where needed, with its reference as written."""
 
     wants_rouge = False
+    reward: Callable[[str, str], float] | None = None
 
     def __init__(
-        self, corpus: Corpus, tokenizer: Tokenizer, frame: Frame, max_length: int, limit: int | None
+        self,
+        corpus: Corpus,
+        tokenizer: Tokenizer,
+        frame: Frame,
+        max_length: int,
+        limit: int | None,
+        spare: int,
     ) -> None:
         reader = iter(corpus)
         rows = list(islice(reader, limit))
@@ -88,7 +100,7 @@ class ValidPairs(Pairs):
             raise InputError(f"{corpus.key}: every pair has an empty side, from {where(0, 0)} on")
         _report(corpus.key, lengths == 0, "with an empty side, still scored", where)
         too_long = f"over data.max_length={max_length}, cut to fit and still scored"
-        room = _room(frame, max_length)
+        room = _room(frame, max_length - spare)
         _report(corpus.key, lengths > room, too_long, where)
         encoded = [
             [ids[:most] for ids in side] for side, (most,) in zip(encoded, room, strict=True)
@@ -98,12 +110,12 @@ class ValidPairs(Pairs):
         super().__init__(columns, np.arange(len(rows)), frame, fingerprint(texts), where)
 
 
-def training_pairs(store: Store, frame: Frame, max_length: int) -> Pairs:
-    """The pairs that have text on both sides and fit the length limit."""
+def training_pairs(store: Store, frame: Frame, max_length: int, spare: int) -> Pairs:
+    """The pairs that have text on both sides and fit the length limit, with `spare` to spare."""
     key = store.corpus.key
     lengths = np.stack([column.lengths() for column in store.columns])
     empty = lengths == 0
-    too_long = (lengths > _room(frame, max_length)) & ~empty.any(0)
+    too_long = (lengths > _room(frame, max_length - spare)) & ~empty.any(0)
     rows = np.flatnonzero(~(empty | too_long).any(0))
     if not len(rows):
         raise InputError(

@@ -1,12 +1,15 @@
 """The recipe keys of `task=seq2seq`."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
+from seqmill.errors import InputError
+from seqmill.models.convs2s import ConvConfig
 from seqmill.recipe.schema import DataSection, Name, Rate, Recipe, Section, ValidSection, setting
-from seqmill.tasks.shape import Preset, PresetName, TransformerSection
+from seqmill.tasks.seq2seq.conv_shape import conv_choices, conv_config
+from seqmill.tasks.shape import Config, Preset, PresetName, TransformerSection
 from seqmill.tasks.transformer import TransformerRecipe
 
 
@@ -34,29 +37,76 @@ class PairModelSection(TransformerSection):
     }
 
 
-class LossSection(Section):
+class EitherModelSection(PairModelSection):
+    architecture: Literal["transformer", "convs2s"] | None = setting(
+        None, "Default: `transformer`, or that of `model.init`."
+    )
+    encoder: Name | None = setting(
+        None, "ConvS2S's layers, as `COUNTxCHANNELS:KERNEL`, such as `9x512:3,2x1024:1`."
+    )
+    decoder: Name | None = setting(None, "The same for its decoder.")
+
+    def resolved(self, tokens: int, origin: Config | None) -> Self:
+        usual = "convs2s" if isinstance(origin, ConvConfig) else "transformer"
+        if origin and self.architecture not in (None, usual):
+            raise InputError(
+                f"model.architecture={self.architecture}, but the run starts from {usual}"
+            )
+        if (self.architecture or usual) == "convs2s":
+            sizes = [name for name, preset in self.presets.items() if tokens >= preset.tokens]
+            conv = origin if isinstance(origin, ConvConfig) else None
+            return self.filled(conv_choices(self.flat(), sizes[-1], conv))
+        if self.encoder or self.decoder:
+            raise InputError("model.encoder and model.decoder are for model.architecture=convs2s")
+        return super().resolved(tokens, origin)
+
+    def config(self, **rest: Any) -> Config:
+        if self.architecture != "convs2s":
+            return super().config(**rest)
+        return conv_config(
+            self.flat(), rest["vocab_size"], rest["source_vocab_size"], rest["max_length"]
+        )
+
+
+class SmoothedSection(Section):
     smoothing: Rate = setting(0.1, "Label smoothing.")
+
+
+class LossSection(SmoothedSection):
     per: Literal["token", "sentence"] = setting(
         "token", "What an update's summed loss is divided by. Logs are always per token."
     )
+    reward: Name | None = setting(
+        None, "Train self-critically, for `rougeL`, `chrf`, `bleu` or your `module:function`."
+    )
+    policy: Annotated[float, Field(ge=0, le=1)] | None = setting(
+        None, "The policy loss's share of the objective. Default: 0.99 with a reward."
+    )
+
+    @model_validator(mode="after")
+    def _has_reward(self) -> Self:
+        if self.policy and not self.reward:
+            raise ValueError("loss.policy needs loss.reward, such as rougeL")
+        return self
 
 
 class DecodingValidSection(ValidSection):
     metric: Name = setting(
         "chrf",
-        "Chooses the best model: `chrf`, `bleu`, `rouge1`, `rouge2`, `rougeL`, `loss`, `nll` or "
-        "`perplexity`.",
+        "Chooses the best model: `chrf`, `bleu`, `rouge1`, `rouge2`, `rougeL`, `loss`, `nll`, "
+        "`perplexity`, or with `loss.reward` `greedy_reward` or `sampled_reward`.",
     )
     beam: PositiveInt = setting(1, "Beam for the metrics of text; 1 is greedy search.")
 
 
 class Seq2SeqRecipe(TransformerRecipe):
     data: PairDataSection = PairDataSection()
-    model: PairModelSection = PairModelSection()
+    model: EitherModelSection = EitherModelSection()
     valid: DecodingValidSection = DecodingValidSection()
     loss: LossSection = LossSection()
 
     evaluation_keys: ClassVar[tuple[str, ...]] = (
         *Recipe.evaluation_keys,
-        *("valid.beam", "valid.metric", "data.source_", "data.target_tag"),
+        *("valid.beam", "valid.metric", "data.source_", "data.target_tag", "loss.reward"),
     )
+    code_keys: ClassVar[tuple[str, ...]] = (*Recipe.code_keys, "loss.reward")

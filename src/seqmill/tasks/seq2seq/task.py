@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from seqmill import keys
 from seqmill.data.binarised import Binarised
 from seqmill.data.corpus import Corpus
 from seqmill.data.sequences import Ids
@@ -16,7 +17,7 @@ from seqmill.data.store import open_store
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.decode.metrics import ROUGES, Rouge, text_scores
 from seqmill.decode.output import Hypothesis, Prompt, Scored
-from seqmill.decode.search import VERSE_OPTIONS, Search
+from seqmill.decode.search import LENGTH_OPTIONS, PAIR_OPTIONS, STEP_OPTIONS, Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
 from seqmill.hub.pretrained import Pretrained
@@ -26,8 +27,11 @@ from seqmill.tasks.base import Part, Setup
 from seqmill.tasks.parts import Side, transformer_parts
 from seqmill.tasks.seq2seq.frame import Frame, Framing, hub_framing
 from seqmill.tasks.seq2seq.generation import Generator, Limits
-from seqmill.tasks.seq2seq.pairs import PairInputs, ValidPairs, training_pairs
+from seqmill.tasks.seq2seq.pairs import PairInputs, Pairs, ValidPairs, training_pairs
 from seqmill.tasks.seq2seq.recipe import PairDataSection, Seq2SeqRecipe
+from seqmill.tasks.seq2seq.rewards import BUILT_IN as REWARDS
+from seqmill.tasks.seq2seq.rewards import Reward, reward_named
+from seqmill.tasks.seq2seq.self_critical import OF_PAIRS, POLICY, SelfCritical
 from seqmill.tasks.shape import TransformerSection
 from seqmill.tasks.transformer import (
     Network,
@@ -38,6 +42,7 @@ from seqmill.tasks.transformer import (
 )
 
 _LENGTH_RATIO, _LENGTH_MARGIN, _HUB_LENGTH_SLACK = 2, 10, 50
+_REWARDS, _POLICY_SHARE, _POLICY_RATE = OF_PAIRS[:2], 0.99, 1e-4
 
 
 class Stored(TransformerSettings):
@@ -48,18 +53,53 @@ class Stored(TransformerSettings):
     # A source's and a target's limits, where they are lower than the model's `max_length`.
     side_lengths: tuple[PositiveInt, PositiveInt] | None = None
     framing: Framing = Framing()
+    reward: Literal["rougeL", "chrf", "bleu"] | None = (
+        None  # Only a built-in one is kept, since a file may name no code.
+    )
 
 
 class Seq2Seq(TransformerTask):
     recipe_type, settings_type, kind, default_length = Seq2SeqRecipe, Stored, "seq2seq", 1024
     decodes = needs_references = True
     metrics: ClassVar[Mapping[str, bool]] = dict.fromkeys(
-        ("chrf", "bleu", *ROUGES), True
+        ("chrf", "bleu", *ROUGES, *_REWARDS), True
     ) | dict.fromkeys(("loss", "nll", "perplexity"), False)
     stored: Stored
+    _reward: Reward | None = None  # While it trains self-critically.
+    _spare_places = 0  # How many more positions than tokens its decoder needs.
 
     @classmethod
     def setup(cls, recipe: Seq2SeqRecipe, cache: Path, origin: Self | None) -> Setup:
+        reward = reward_named(recipe.loss.reward) if recipe.loss.reward else None
+        if reward:
+            recipe = recipe.filled({"loss.policy": _POLICY_SHARE})
+        if recipe.loss.policy:
+            recipe = recipe.filled({"optim.name": "adamw"})
+            recipe = recipe.filled(
+                {"optim.lr": _POLICY_RATE if recipe.optim.name == "adamw" else None}
+            )
+            if not recipe.model.init:
+                log.warning(
+                    "self-critical training learns little from random weights; set model.init"
+                )
+        kept = recipe.loss.reward if recipe.loss.reward in REWARDS else None
+        task, recipe, train = cls._read_pairs(recipe, cache, origin, {"reward": kept})
+        by_pair, share = recipe.loss.per == "sentence", recipe.loss.policy or 0.0
+        task.objective = {"sentence_loss" if by_pair else "loss": 1 - share}
+        if share:
+            task._reward, task.why_whole = reward, "self-critical training decodes in each update"
+            train.by_token += (POLICY,)
+            train.by_pair += (*OF_PAIRS, "sentence_policy")
+            task.objective = {**task.objective, "sentence_policy" if by_pair else POLICY: share}
+        return Setup(
+            task, recipe, train, task.validation(recipe) if recipe.data.validates else None
+        )
+
+    @classmethod
+    def _read_pairs(
+        cls, recipe: Any, cache: Path, origin: Any, own: dict[str, Any]
+    ) -> tuple[Self, Any, Pairs]:
+        """The task, its recipe and its training pairs. `own` are further settings to store."""
         framing = (origin.stored.framing if origin else Framing()).under(recipe.data)
         splits = ["train", *["valid"] * recipe.data.valid.given]
         corpora = [_corpus(split, recipe, framing.source_prefix or "") for split in splits]
@@ -68,7 +108,7 @@ class Seq2Seq(TransformerTask):
         frame = framing.frame(tokenizer, bool(origin and origin.stored.hub))
         corpora[0].check_tokenizer(tokenizer)
         store = open_store(corpora[0], tokenizer, cache)
-        train = training_pairs(store, frame, max_length)
+        train = training_pairs(store, frame, max_length, cls._spare_places)
         recipe, settings = cls._settle(recipe, origin, tokenizer, int(train.sizes.sum()))
 
         # Search may go a little beyond anything that the training pairs needed.
@@ -81,15 +121,11 @@ class Seq2Seq(TransformerTask):
             "side_lengths": (max_length, max_length),
             "framing": framing,
         }
-        task = cls(settings, tokenizer)
-        if recipe.loss.per == "sentence":
-            task.objective = {"sentence_loss": 1.0}
-        valid = task.validation(recipe) if corpora[1:] else None
         log.info(
             f"Data: {counted(len(train), 'pair')} of {train.source_sizes.sum():,} source and "
             f"{train.sizes.sum():,} target tokens{describe_vocabulary(store, tokenizer)}"
         )
-        return Setup(task, recipe, train, valid)
+        return cls(settings | own, tokenizer), recipe, train
 
     @classmethod
     def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -108,22 +144,39 @@ class Seq2Seq(TransformerTask):
         return min(self.stored.side_lengths or [self.config.max_length])
 
     def validation(self, recipe: Seq2SeqRecipe) -> ValidPairs:
+        pairs = self._valid_pairs(recipe)
+        if name := recipe.loss.reward or self.stored.reward:
+            pairs.reward = reward_named(name)
+        elif recipe.valid.metric in _REWARDS:
+            raise InputError(f"valid.metric={recipe.valid.metric} needs loss.reward")
+        return pairs
+
+    def _valid_pairs(self, recipe: Any) -> ValidPairs:
         frame = self._frame(recipe.data)
         corpus = _corpus("valid", recipe, frame.prefix)
         corpus.check_tokenizer(self.tokenizer)
         max_length = max(self.stored.side_lengths or [self.config.max_length])
-        pairs = ValidPairs(corpus, self.tokenizer, frame, max_length, recipe.valid.max_examples)
+        pairs = ValidPairs(
+            corpus, self.tokenizer, frame, max_length, recipe.valid.max_examples, self._spare_places
+        )
         if recipe.valid.metric in ROUGES:
             pairs.wants_rouge = bool(Rouge())  # Now is the time to find its library missing.
         return pairs
 
     def losses(self, model: Network, inputs: PairInputs) -> dict[str, Tensor]:
         memory = model.encode(inputs.source, inputs.source_layout)
-        return self._head(
+        sums = self._head(
             model, model.decode(inputs.previous, inputs.target_layout, memory), inputs
         )
+        if self._reward and model.training:
+            generator = self.generator([model], Search(), Hardware(inputs.source.device, "fp32"))
+            sums |= SelfCritical(generator, self._reward).losses(inputs)
+            sums["sentence_policy"] = sums[POLICY]
+        return sums
 
     def _parts(self, model: Transformer) -> list[Part]:
+        if self._reward:
+            return []
         sides: list[Side] = [
             lambda inputs: (inputs.source, inputs.source_layout),
             lambda inputs: (inputs.previous, inputs.target_layout),
@@ -135,7 +188,13 @@ class Seq2Seq(TransformerTask):
         return {"loss": loss, "nll": nll, "sentence_loss": loss}
 
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
-        return {"loss": means["loss"], "nll": means["nll"], "perplexity": perplexity(means["nll"])}
+        usual = {"loss": means["loss"], "nll": means["nll"], "perplexity": perplexity(means["nll"])}
+        if POLICY not in means:
+            return usual
+        likelihood, policy = self.objective.values()
+        usual["loss"] = likelihood * means["loss"] + policy * means[POLICY]
+        own = {"likelihood_loss": means["loss"]} | {x: means[x] for x in (POLICY, *_REWARDS)}
+        return usual | own | {"sampled_log_prob": means["log_prob"] / means["sampled_tokens"]}
 
     def predict(
         self,
@@ -144,24 +203,36 @@ class Seq2Seq(TransformerTask):
         ids: Ids,
         recipe: Seq2SeqRecipe,
         hardware: Hardware,
-    ) -> list[str]:
-        generator = self.generator(
-            [model], Search(beam=recipe.valid.beam), hardware, examples.frame
-        )
+    ) -> list[list[str]]:
+        """Each pair's output; and with a reward, its greedy output and a sample."""
+        search = Search(beam=recipe.valid.beam)
+        generator = self.generator([model], search, hardware, examples.frame)
         found = generator.find([examples.sources[index] for index in ids])
-        return [generator.text(own[0]) if own else "" for own in found]
+        texts = [[generator.text(own[0]) if own else ""] for own in found]
+        if examples.reward:
+            critic = SelfCritical(generator, examples.reward)
+            inputs = hardware.send(examples.batch(ids, None).inputs)
+            for own, pair in zip(
+                texts, critic.outputs(inputs, keys.mix("valid", ids)), strict=True
+            ):
+                own += map(generator.text, pair)
+        return texts
 
-    def judge(self, examples: ValidPairs, outputs: list[str]) -> dict[str, float]:
-        scores = text_scores(outputs, examples.references)
+    def judge(self, examples: ValidPairs, outputs: list[list[str]]) -> dict[str, float]:
+        (best, *others), references = zip(*outputs, strict=True), examples.references
+        scores = text_scores(best, references)
         if examples.wants_rouge:
-            (rouge := Rouge()).add(outputs, examples.references)
+            (rouge := Rouge()).add(best, references)
             scores |= rouge.result()
+        if examples.reward:
+            for name, texts in zip(_REWARDS, others, strict=True):
+                scores[name] = sum(map(examples.reward, texts, references)) / len(texts)
         return scores
 
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[list[Hypothesis]]:
-        search.refuse("seq2seq", "blank", *VERSE_OPTIONS)
+        search.allow("seq2seq", "unknown_penalty", *STEP_OPTIONS, *LENGTH_OPTIONS, *PAIR_OPTIONS)
         return self.generator(models, search, hardware).generate(prompts)
 
     def score(

@@ -14,7 +14,7 @@ from seqmill.data.store import hold, open_store
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.data.words import Unit, Words, count_words
 from seqmill.decode.output import Hypothesis, Prompt, Scored
-from seqmill.decode.search import PAIR_OPTIONS, Search
+from seqmill.decode.search import STEP_OPTIONS, Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
 from seqmill.messages import counted, log
@@ -158,8 +158,7 @@ class SongNet(TransformerTask):
         return "".join(x for x in "\n".join(verses) if x not in FREE)
 
     def _writer(self, models: Sequence[Any], search: Search, hardware: Hardware) -> Writer:
-        search.refuse("songnet", "min_length", "max_length", "max_length_ratio", "unknown_penalty")
-        search.refuse("songnet", "blank", *PAIR_OPTIONS)
+        search.allow("songnet", "constrain", "rhyme", "rhyme_scheme", *STEP_OPTIONS)
         if (device := hardware.device) not in self._lexicons:
             self._lexicons[device] = Lexicon(self.tokenizer, device)
         return Writer(models, self.tokenizer, self._lexicons[device], hardware, search)

@@ -1,0 +1,29 @@
+"""Weight normalisation (Salimans and Kingma 2016)."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Normed(nn.Linear):
+    """Each output's weights have the direction of `weight`, and the length `gain`."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.gain = nn.Parameter(torch.ones(outputs))
+
+    def matrix(self) -> Tensor:
+        return self.weight * (self.gain / self.weight.norm(dim=1).clamp_min(1e-12))[:, None]
+
+    def forward(self, x: Tensor, matrices: "dict[Normed, Tensor] | None" = None) -> Tensor:
+        """`matrices` keeps each layer's `matrix` from one decoding step to the next."""
+        matrices = {} if matrices is None else matrices
+        if self not in matrices:
+            matrices[self] = self.matrix()
+        return nn.functional.linear(x, matrices[self].to(self.weight.dtype), self.bias)
+
+    @torch.no_grad()
+    def draw(self, variance: float, generator: torch.Generator) -> None:
+        """So that inputs of unit variance give outputs of this one."""
+        self.weight.normal_(0, (variance / self.in_features) ** 0.5, generator=generator)
+        self.gain.copy_(self.weight.norm(dim=1))
+        self.bias.zero_()

@@ -1,0 +1,58 @@
+"""Pairs whose targets are partly masked. A canvas is a target between its start and its end."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqmill import keys
+from seqmill.data.sequences import Ids
+from seqmill.models.mask_predict import MASK, OFFSETS
+from seqmill.nn.layout import Layout
+from seqmill.tasks.base import Batch, Examples
+from seqmill.tasks.seq2seq.pairs import Pairs
+
+
+class CanvasInputs(NamedTuple):
+    source: Tensor
+    source_layout: Layout
+    canvas: Tensor
+    layout: Layout
+    rows: Tensor  # The masked places.
+    targets: Tensor
+    offsets: Tensor  # [pairs]: the class of each one's length.
+
+
+class Canvases(Examples):
+    """From one to all of a target's tokens are masked. In evaluation, the draws are fixed."""
+
+    def __init__(self, pairs: Pairs) -> None:
+        self.pairs, self.digest = pairs, pairs.digest
+        self.sizes, self.costs = pairs.sizes, pairs.costs
+
+    def batch(self, ids: Ids, key: int | None) -> Batch:
+        inputs, frame = self.pairs.batch(ids, key).inputs, self.pairs.frame
+        lengths, noise = self.sizes[ids].astype(np.int64) + 1, keys.mix(key or 0, ids)
+        canvas = np.insert(inputs.target.numpy(), inputs.target_layout.bounds[:-1], frame.start)
+        layout = Layout.of(lengths, None if key is None else noise)
+        inner, places = (
+            lengths - len(frame.prompt) - 1,
+            np.arange(layout.longest) - len(frame.prompt),
+        )
+        counts = np.minimum(inner, 1 + (keys.mix(noise, "count") / 2.0**64 * inner).astype(int))
+        draws = keys.mix(noise[:, None], "mask", places) / 2.0**64
+        draws[(places < 0) | (places >= inner[:, None])] = np.inf
+        masked = draws.argsort(1, kind="stable").argsort(1) < counts[:, None]
+        rows = np.flatnonzero(masked[layout.real.numpy()])
+        targets, canvas[rows] = canvas[rows], MASK
+        offsets = inner - (self.pairs.source_sizes[ids] - frame.leads[0] - 1) + OFFSETS // 2
+        shown, *rest = map(torch.from_numpy, (canvas, rows, targets, offsets.clip(0, OFFSETS - 1)))
+        counted = dict.fromkeys(("token_loss", "nll"), len(rows))
+        counted |= dict.fromkeys(("length_loss", "length_accuracy"), len(ids))
+        return Batch(
+            CanvasInputs(inputs.source, inputs.source_layout, shown, layout, *rest), counted
+        )
+
+    def where(self, index: int) -> str:
+        return self.pairs.where(index)

@@ -1,0 +1,1 @@
+"""`task=maskgan`: filling the blanks in text, by likelihood and then against a discriminator."""

@@ -1,0 +1,201 @@
+"""`task=maskgan`: a generator that fills blanks, with its discriminator and its critic."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from seqmill.data.documents import Documents
+from seqmill.data.sequences import Ids
+from seqmill.data.store import hold, open_store
+from seqmill.data.tokenizer import Tokenizer
+from seqmill.decode.output import Hypothesis, Prompt, one_line
+from seqmill.decode.search import STEP_OPTIONS, Search
+from seqmill.errors import InputError
+from seqmill.hardware import Hardware
+from seqmill.messages import counted, log
+from seqmill.models.maskgan import MaskGanModel
+from seqmill.tasks import generation
+from seqmill.tasks.base import Phase, Setup
+from seqmill.tasks.blanks import MASKS, Blanks, Window
+from seqmill.tasks.maskgan.examples import OF_BLANKS, OF_TOKENS, Blanked, BlankInputs
+from seqmill.tasks.maskgan.game import Game
+from seqmill.tasks.maskgan.measures import Trial, measure
+from seqmill.tasks.maskgan.recipe import GanSection, MaskGanRecipe
+from seqmill.tasks.shape import TransformerSection
+from seqmill.tasks.transformer import (
+    TransformerSettings,
+    TransformerTask,
+    describe_vocabulary,
+    perplexity,
+)
+
+_GENERATOR_RATE, _JUDGE_RATE, _SHOWN = 1e-4, 1e-3, 3
+
+
+class Stored(TransformerSettings):
+    game: GanSection
+
+
+class MaskGan(TransformerTask):
+    recipe_type, settings_type, default_length, decodes = MaskGanRecipe, Stored, 32, True
+    metrics: ClassVar[Mapping[str, bool]] = {"loss": False, "perplexity": False}
+    objective: Mapping[str, float] = {"nll": 1.0}
+    why_whole = "MaskGAN's networks are trained in turn, on samples"
+    stored: Stored
+    _rates = 1.0, 1.0  # The discriminator's and the critic's, over the generator's.
+
+    def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
+        super().__init__(settings, tokenizer)
+        if (mask := tokenizer.id_of(*MASKS)) is None:
+            raise ValueError(f"its vocabulary has no {MASKS[0]}")
+        self._mask, self.keeps_last = mask, bool(self.stored.game.adversarial)
+        banned = sorted(
+            {*tokenizer.control, mask, tokenizer.eos if tokenizer.unk is None else tokenizer.unk}
+        )
+        self.game = Game(self.stored.game, tokenizer.eos, banned)
+
+    @classmethod
+    def setup(cls, recipe: MaskGanRecipe, cache: Path, origin: Self | None) -> Setup:
+        corpora = [_lines(recipe, split) for split in ["train", *["valid"] * recipe.data.validates]]
+        tokenizer = cls._tokenizer(recipe, corpora, cache, origin, MASKS[:1])
+        tokenizer = (
+            tokenizer.adding([], MASKS[:1]) if tokenizer.id_of(*MASKS) is None else tokenizer
+        )
+        store = open_store(corpora[0], tokenizer, cache)
+        recipe = _with_rates(recipe.filled({"loss.adversarial": recipe.model.init is not None}))
+        tokens = len(store.columns[0].tokens)
+        recipe, settings = cls._settle(recipe, origin, tokenizer, tokens)
+        task, optim = cls(settings | {"game": recipe.loss}, tokenizer), recipe.optim
+        if optim.lr and optim.discriminator_lr and optim.critic_lr:
+            task._rates = optim.discriminator_lr / optim.lr, optim.critic_lr / optim.lr
+        rollouts = recipe.loss.rollouts if recipe.loss.adversarial else 1
+        train = Blanked(store, task._mask, recipe.mask, cls._max_length(recipe, task), rollouts)
+        valid = task.validation(recipe) if corpora[1:] else None
+        log.info(
+            f"Data: {counted(len(train), 'sequence')} of {counted(tokens, 'token')}"
+            f"{describe_vocabulary(store, tokenizer)}; training "
+            + ("adversarially" if recipe.loss.adversarial else "the generator by likelihood")
+        )
+        return Setup(task, recipe, train, valid)
+
+    @classmethod
+    def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
+        return {"encoder_layers": model.layers, "decoder_layers": model.layers, "output_bias": True}
+
+    def _build(self, config: Any) -> Any:
+        return MaskGanModel(config, bool(self.stored.game.adversarial))
+
+    def inherit(self, model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """A new discriminator or critic starts as a copy of the generator, with a head of zeros."""
+        given = dict(weights)
+        for name, value in model.state_dict().items():
+            twin = "generator." + name.partition(".")[2]
+            given.setdefault(name, given.get(twin, torch.zeros_like(value)))
+        super().inherit(model, given.items())
+
+    def validation(self, recipe: MaskGanRecipe) -> Blanked:
+        store, length = (
+            hold(_lines(recipe, "valid"), self.tokenizer),
+            self._max_length(recipe, self),
+        )
+        return Blanked(store, self._mask, recipe.mask, length, 1, recipe.valid.max_examples)
+
+    def losses(self, model: MaskGanModel, inputs: BlankInputs) -> dict[str, Tensor]:
+        return self.game.likelihood(model, inputs)
+
+    def phases(self) -> list[Phase]:
+        if not self.stored.game.adversarial:
+            return super().phases()
+        game, (first, last) = self.game, self._rates
+        return [
+            Phase(game.discriminator, dict.fromkeys(OF_TOKENS, 0.5), "discriminator", first),
+            Phase(game.generator, {"policy_loss": 1.0}, "generator"),
+            Phase(game.critic, {"critic_loss": 1.0}, "critic", last),
+        ]
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        """`loss` is the generator's on the true tokens; or if that is frozen, the others' sum."""
+        own = {name: means[name] for name in (*OF_TOKENS, *OF_BLANKS[1:]) if name in means}
+        if "nll" not in means:
+            return {"loss": sum(own.values())} | own
+        return {"loss": means["nll"], "perplexity": perplexity(means["nll"])} | own
+
+    def predict(
+        self, model: Any, examples: Blanked, ids: Ids, recipe: Any, hardware: Hardware
+    ) -> list[Trial]:
+        game, inputs = self.game, hardware.send(examples.batch(ids, None).inputs)
+        filled, layout = game.rollout(model, inputs, "generator"), inputs.layout
+        counts = (layout.grid(inputs.blanks) & layout.real).sum(1).tolist()
+        columns = [x.split(examples.sizes[ids].tolist()) for x in (inputs.text, filled)]
+        columns.append(layout.positions[inputs.rows].split(counts))
+        if self.stored.game.adversarial:
+            real, fake = (game.rewards(model, inputs, x) for x in (inputs.text, filled))
+            figures = (
+                real,
+                fake,
+                game.returns(fake, inputs),
+                game.values(model, inputs, filled, layout),
+            )
+            columns += [x.split(counts) for x in figures]
+        else:
+            columns += [[filled[:0]] * len(ids)] * 4
+        return [Trial(*(x.tolist() for x in own)) for own in zip(*columns, strict=True)]
+
+    def judge(self, examples: Blanked, outputs: list[Any]) -> dict[str, float]:
+        return measure([Trial(*own) for own in outputs])
+
+    def reports(self, examples: Blanked, outputs: list[Any]) -> dict[str, str]:
+        """Each sequence and its fill, with the blanks in brackets."""
+        lines = []
+        for trial in (Trial(*own) for own in outputs):
+            lines.append(
+                "\t".join(self._marked(x, trial.places) for x in (trial.text, trial.filled))
+            )
+        for line in lines[:_SHOWN]:
+            log.info("Filled: %s", line.partition("\t")[2])
+        return {"tsv": "".join(f"{line}\n" for line in lines)}
+
+    def generate(
+        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+    ) -> list[list[Hypothesis]]:
+        search.allow("maskgan", "blank", *STEP_OPTIONS)
+        guesses = [partial(self._guess, model, hardware) for model in models]
+        room = min(model.config.max_length for model in models)
+        blanks = Blanks(guesses, self.tokenizer, self._mask, self.config.vocab_size, room, hardware)
+        return blanks.fill(prompts, search)
+
+    def _guess(self, model: MaskGanModel, hardware: Hardware, windows: Sequence[Window]) -> Tensor:
+        blanked, layout = generation.packed([x.blanked for x in windows], hardware)
+        previous = blanked.new_tensor(
+            [n for x in windows for n in (self.game.start, *x.filled[:-1])]
+        )
+        rows = layout.bounds[:-1] + blanked.new_tensor([x.place for x in windows])
+        return model.generator.log_probs(model.generator.read(blanked, previous, layout, rows))
+
+    def _marked(self, ids: list[int], places: list[int]) -> str:
+        pieces = [self.tokenizer.decode_onward([n]) for n in ids]
+        for n in places:
+            pieces[n] = f"{' ' * pieces[n].startswith(' ')}[{pieces[n].strip()}]"
+        return one_line("".join(pieces)).replace("\t", " ").strip()
+
+
+def _lines(recipe: MaskGanRecipe, split: str) -> Documents:
+    data = recipe.data
+    columns = data.columns.model_dump()
+    return Documents(f"data.{split}", data.text_files(split), columns, data.encoding, False, True)
+
+
+def _with_rates(recipe: MaskGanRecipe) -> MaskGanRecipe:
+    optim = recipe.optim
+    if not recipe.loss.adversarial:
+        if optim.discriminator_lr or optim.critic_lr:
+            raise InputError("optim.discriminator_lr and optim.critic_lr need loss.adversarial")
+        return recipe
+    if recipe.valid.patience:
+        raise InputError("valid.patience needs a metric that improves, and a GAN has none")
+    rates = dict.fromkeys(("optim.discriminator_lr", "optim.critic_lr"), _JUDGE_RATE)
+    return recipe.filled(rates | {"optim.name": "adamw", "optim.lr": _GENERATOR_RATE})
