@@ -5,6 +5,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 
 # The linters use one core, so the tests start beside them.
 MAKEFLAGS += --jobs=2
+# pip leaves compiling to the first import, which must be free to keep its work.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test pytest lint benchmark
 

@@ -7,5 +7,5 @@ data:
   valid: data/sonnets/deepspeare.valid.txt
 tokenizer.min_count: 3
 model.dropout: 0.2
-train.epochs: 6
+train.epochs: 4
 valid.max_examples: 100

@@ -3,6 +3,7 @@
 The processes are forked from a server that has imported torch already.
 """
 
+import gc
 import multiprocessing
 import pickle
 import runpy
@@ -80,6 +81,7 @@ def results(size, function, *arguments):
 
 
 def _member(file, name, seat, arguments):
+    gc.freeze()  # A collection would copy every page of the server's.
     torch.set_num_threads(1)
     try:
         outcome = runpy.run_path(file)[name](seat, *arguments)

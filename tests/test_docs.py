@@ -36,8 +36,13 @@ def test_every_recipe_runs(path, real_data, tmp_path, monkeypatch):
     if "data.train" in (settings := from_file(path)):
         assert Path(settings["data.train"]).is_file()
         small["data.train"] = settings["data.valid"]  # It is smaller.
+    if "data.train.source" in settings:
+        for side in ("source", "target"):
+            assert Path(settings[f"data.train.{side}"]).is_file()
+            small[f"data.train.{side}"] = settings[f"data.valid.{side}"]
     if "model.init" in settings:
         hub_folder(settings["model.init"])
         small |= {"model.preset": None, "train.batch_examples": 1, "valid.max_examples": 1}
+        small["train.steps"] = 1
     run = seqmill.train(path, small)
     assert run.finished and max(run.metrics.values()) > 0

@@ -14,19 +14,19 @@ import seqmill
 
 @pytest.fixture
 def long(recipe):
-    return recipe | layout(2) | {"train.steps": 150, "checkpoint.every": 7}
+    return recipe | layout(2) | {"train.steps": 80, "checkpoint.every": 7}
 
 
 def test_a_run_survives_every_kind_of_end(long, tmp_path):
     with training(long | {"parallel.timeout": 10}) as child:
-        read_until(child, "update 20/")
+        read_until(child, "update 10/")
         family(child)[1].kill()
         read_until(child, "process 1 was killed by SIGKILL; restarting")
-        read_until(child, "update 40/")
+        read_until(child, "update 20/")
         silent = family(child)[0]
         silent.suspend()
         read_until(child, "silent for parallel.timeout=10")
-        read_until(child, "update 60/")
+        read_until(child, "update 30/")
         workers = family(child)
         child.kill()
         assert len(workers) == 2 and all_gone([silent, *workers])

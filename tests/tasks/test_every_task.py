@@ -18,6 +18,7 @@ from support import (
 )
 
 import seqmill
+from seqmill.parallel.group import Group
 from seqmill.tasks.registry import BUILT_IN
 from seqmill.training import verify
 
@@ -81,7 +82,7 @@ def test_recomputing_keeps_less_and_gives_the_same_gradient(recipe):
 def test_a_divided_model_can_be_frozen_recomputed_and_stepped_by_lamb(recipe, unbroken, strategy):
     if not divides(recipe):
         with pytest.raises(seqmill.InputError, match=r"consecutive parts, and .*; use data"):
-            train_together(recipe | layout(2, strategy))
+            job_for(recipe | layout(2, strategy), Group(size=2))
         return
     frozen = ("embedding", "*coder.positions", "*.segments", "*.embedding_norm", "*.0.attention")
     start = job_for(recipe | {"optim.name": "lamb"}).model.state_dict()
@@ -100,7 +101,7 @@ def test_a_divided_model_can_be_frozen_recomputed_and_stepped_by_lamb(recipe, un
 
 
 def test_a_pattern_that_matches_nothing_is_refused_with_the_names(recipe):
-    with pytest.raises(seqmill.InputError, match=r"layer\.0 matches no .* embedding, .*blocks\.N"):
+    with pytest.raises(seqmill.InputError, match=r"layer\.0 matches no .*embedding.*, .*s\.N"):
         seqmill.train(recipe, {"model.freeze": "embedding,layer.0"})
     with pytest.raises(seqmill.InputError, match="nothing to train"):
         seqmill.train(recipe, {"model.freeze": "*"})

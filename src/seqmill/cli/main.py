@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
+import atexit
+import gc
 import os
 import sys
 from pathlib import Path
@@ -104,6 +106,7 @@ app.add_typer(importing, name="import", help="Make a model from another library'
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Or Python spends its last second collecting all of torch.
     try:
         app(prog_name="seqmill")
     except BrokenPipeError:

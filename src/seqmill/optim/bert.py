@@ -52,7 +52,7 @@ class Lamb(BertAdam):
     def _direction(self, state: State) -> Tensor:
         if not self._corrected:
             return super()._direction(state)
-        first, second = (1 - beta ** state["step"] for beta in self._betas)
+        first, second = (1 - beta ** state["step"].to(state["exp_avg"]) for beta in self._betas)
         return (state["exp_avg"] / first).mul_(
             (state["exp_avg_sq"] / second).add_(self._eps).rsqrt_()
         )

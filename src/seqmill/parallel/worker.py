@@ -1,6 +1,8 @@
 """The program of one process that `launch` starts: python -m seqmill.parallel.worker FOLDER RANK"""
 
+import atexit
 import ctypes
+import gc
 import importlib
 import os
 import signal
@@ -53,4 +55,5 @@ def _die_with(launcher: int) -> None:
 
 
 if __name__ == "__main__":
+    atexit.register(gc.freeze)  # As the command does, to end sooner.
     sys.exit(main(Path(sys.argv[1]), int(sys.argv[2])))
