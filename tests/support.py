@@ -158,7 +158,7 @@ def conv_recipe(folder):
     return recipe
 
 
-# For each built-in task and its variants, from a folder to the settings of a run that takes a fraction of a second.
+# For each built-in task and variant, from a folder to the settings of a very short run.
 TOY_RECIPES = {
     "seq2seq": toy_recipe,
     "causal_lm": lambda folder: document_recipe(folder, "causal_lm"),

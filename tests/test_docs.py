@@ -27,22 +27,25 @@ def test_links_lead_somewhere(page):
         ]
 
 
+def train_briefly(path):
+    small = {"model.preset": "tiny", "train.steps": 1, "train.batch_tokens": 256}
+    small |= {"valid.max_examples": 3}
+    settings = from_file(path)
+    for key in settings.keys() & {"data.train", "data.train.source", "data.train.target"}:
+        assert Path(settings[key]).is_file()
+        small[key] = settings[key.replace("train", "valid")]  # It is smaller.
+    if (init := settings.get("model.init", "")).startswith("runs/"):
+        train_briefly(path.with_stem(Path(init).name))
+    elif init:
+        hub_folder(init)
+        small |= {"model.preset": None, "train.batch_examples": 1, "valid.max_examples": 1}
+    return seqmill.train(path, small)
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.name)
 def test_every_recipe_runs(path, real_data, tmp_path, monkeypatch):
     (tmp_path / "data").symlink_to(real_data)
     (tmp_path / "recipes").symlink_to(path.parent)
     monkeypatch.chdir(tmp_path)
-    small = {"model.preset": "tiny", "train.steps": 2, "valid.max_examples": 5}
-    if "data.train" in (settings := from_file(path)):
-        assert Path(settings["data.train"]).is_file()
-        small["data.train"] = settings["data.valid"]  # It is smaller.
-    if "data.train.source" in settings:
-        for side in ("source", "target"):
-            assert Path(settings[f"data.train.{side}"]).is_file()
-            small[f"data.train.{side}"] = settings[f"data.valid.{side}"]
-    if "model.init" in settings:
-        hub_folder(settings["model.init"])
-        small |= {"model.preset": None, "train.batch_examples": 1, "valid.max_examples": 1}
-        small["train.steps"] = 1
-    run = seqmill.train(path, small)
+    run = train_briefly(path)
     assert run.finished and max(run.metrics.values()) > 0

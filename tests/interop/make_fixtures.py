@@ -31,6 +31,16 @@ MODELS = {
     "learned": "joint --encoder-learned-pos --decoder-learned-pos --layernorm-embedding "
     "--no-scale-embedding --max-source-positions 40 --max-target-positions 30",
 }
+# Uneven widths, an even kernel, residuals from further back and from nowhere, and a layer that does
+# not attend; and then shared embeddings.
+CONVOLUTIONAL = {
+    "fconv": "separate --encoder-layers [(16,3)]*2+[(24,2,2)] --decoder-out-embed-dim 12 "
+    "--decoder-layers [(16,3),(24,2),(24,3,0)] --decoder-attention [True,False,True]",
+    "fconv-tied": "joint --encoder-layers [(16,3)] --decoder-layers [(16,3)]*2 "
+    "--decoder-out-embed-dim 16 --share-input-output-embed",
+}
+FCONV = "--arch fconv --encoder-embed-dim 16 --decoder-embed-dim 16 --max-source-positions 40 "
+FCONV += "--max-target-positions 30"
 SEARCHES = [
     *(f"{model} --nbest 2 --print-alignment" for model in [*MODELS, "old", "hydra"]),
     "pre --lenpen 0.2 --unkpen 3 --remove-bpe",
@@ -38,6 +48,9 @@ SEARCHES = [
     "post --prefix-size 2 --beam 2 --temperature 1.7",
     "tied:learned --print-alignment",
     "tied:learned --score-reference",
+    "fconv --nbest 2 --print-alignment",
+    "fconv --score-reference",
+    "fconv-tied --nbest 2 --print-alignment",
 ]
 HYDRA = """
 common: {cpu: true}
@@ -113,14 +126,16 @@ def main(work):
         fairseq("preprocess", f"-s en -t de {files} --thresholdsrc 3 --thresholdtgt 3 {options}")
     (work / "recipe.yaml").write_text(HYDRA)
     fairseq("hydra_train", "--config-dir work --config-name recipe hydra.run.dir=.")
-    for name, options in MODELS.items():
+    models = {name: f"{x} --arch transformer {SHAPE}" for name, x in MODELS.items()}
+    models |= {name: f"{x} {FCONV}" for name, x in CONVOLUTIONAL.items()}
+    for name, options in models.items():
         fairseq(
             "train",
-            f"{options} --arch transformer {SHAPE} --cpu --optimizer adam --lr 0.01 "
+            f"{options} --cpu --optimizer adam --lr 0.01 "
             f"--max-update 200 --disable-validation --num-workers 0 --save-dir {work}/{name} "
             "--valid-subset test --batch-size 32 --no-save-optimizer-state --no-epoch-checkpoints",
         )
-    for name in [*MODELS, "hydra"]:
+    for name in [*models, "hydra"]:
         shutil.copy(work / name / "checkpoint_last.pt", f"{name}.pt")
     old = as_in_2018(torch.load("pre.pt", weights_only=False))
     torch.save(old, "old.pt", _use_new_zipfile_serialization=False)
@@ -130,7 +145,7 @@ def main(work):
 
     for number, search in enumerate(SEARCHES):
         models, _, options = search.partition(" ")
-        data = "separate" if models in ("pre", "post", "old") else "joint"
+        data = "separate" if models in ("pre", "post", "old", "fconv") else "joint"
         paths = ":".join(f"{model}.pt" for model in models.split(":"))
         output = fairseq("generate", f"{data} --cpu --path {paths} {options}")
         lines = [line for line in output.splitlines() if line[1] == "-" or "BLEU4" in line]

@@ -267,7 +267,7 @@ def test_tensors_are_read_as_torch_reads_them(tmp_path, zipped):
 @pytest.mark.parametrize(
     ("settings", "more_weights", "words", "message"),
     [
-        ({"arch": "fconv_iwslt_de_en"}, {}, [], "has the architecture fconv_iwslt_de_en"),
+        ({"arch": "fconv_self_att_wp"}, {}, [], "has the architecture fconv_self_att_wp"),
         ({"arch": "transformer_lm_gpt"}, {}, [], "has the architecture transformer_lm_gpt"),
         ({}, {"decoder.project_out_dim.weight": torch.ones(1)}, [], "not supported: decoder.proj"),
         ({"activation_fn": "tanh"}, {}, [], "activation_fn=tanh"),
@@ -302,3 +302,19 @@ def test_a_cut_off_checkpoint_is_one_error(tmp_path, name, share):
     (tmp_path / name).write_bytes(content[: int(share * len(content))])
     with pytest.raises(seqmill.InputError, match="not a whole PyTorch checkpoint"):
         read_checkpoint(tmp_path / name)
+
+
+def test_an_imported_convs2s_trains_on_and_is_not_exported(imported, cli, tmp_path):
+    model, data = imported(FIXTURES / "fconv.pt", FIXTURES / "separate"), FIXTURES / "separate/test"
+    recipe = {"task": "seq2seq", "model.init": model, "data.train": data, "data.valid": data}
+    before = seqmill.load(model).evaluate({"data.valid": data})["nll"]
+    own = {"train.steps": 5, "optim.name": "adamw", "model.dropout": 0, "out": tmp_path / "run"}
+    assert seqmill.train(recipe, own).metrics["nll"] < before
+    assert "no ConvS2S" in cli("export", model, "--to", "transformers", "--out", tmp_path / "x").err
+
+
+@pytest.mark.parametrize("layers", ["__import__('os').getcwd()", "[(16,3)]*10**9", "[(16,3)]"])
+def test_a_list_of_layers_is_read_and_never_run(cli, tmp_path, layers):
+    arguments = "--dict-dir", FIXTURES / "separate", "--out", tmp_path, f"encoder_layers={layers}"
+    result = cli("import", "fairseq", FIXTURES / "fconv.pt", *arguments)
+    assert result.status == 2 and re.search("not a list of layers|lists 1 layers", result.err)

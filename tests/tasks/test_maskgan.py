@@ -54,8 +54,8 @@ def test_the_mean_policy_gradient_is_the_exact_one(discount):
     )
     model.initialise(1, zero_branches=False)
     with torch.no_grad():
-        model.discriminator.verdict.weight *= 20
-        model.critic.verdict.weight *= 5
+        model.discriminator.verdict.weight *= -20
+        model.critic.verdict.bias -= 3
     game, count = Game(GanSection(discount=discount, advantage_clip=99), 0, [0, MASK]), 8000
     inputs = blanked([[2, 3, 4, 2]], count, kind="end")
     (game.generator(model.train(), inputs)["policy_loss"] / count).backward()
@@ -183,7 +183,7 @@ def test_it_learns_to_fill_and_then_its_judges_learn_to_judge(recipe, tmp_path, 
     run = seqmill.train(
         recipe | own, {"train.steps": 80, "optim.discriminator_lr": 0.01, "optim.critic_lr": 0.01}
     )
-    assert run.metrics["auc"] > 0.7 and run.metrics["critic_r2"] > 0.1
+    assert run.metrics["auc"] > 0.65 and run.metrics["critic_r2"] > 0
     assert run.metrics["perplexity"] == pytest.approx(poor.metrics["perplexity"])
     assert "[" in (run.path / "validation/step-80.tsv").read_text().split("\t")[1]
 

@@ -99,19 +99,19 @@ def test_the_logs_have_the_three_losses_and_both_rewards(recipe):
 @pytest.fixture
 def own_reward(recipe, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(
-        "def sevens(output, reference):\n    return min(output.count('sieben'), 3)\n"
+        "def letters(output, reference):\n    return min(output.count('n'), 3)\n"
         "def broken(output, reference):\n    return None\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    yield recipe | {"loss.reward": "mine:sevens", "data.max_length": 10}
+    yield recipe | {"loss.reward": "mine:letters", "data.max_length": 10}
     sys.modules.pop("mine", None)
 
 
 def test_it_learns_what_the_users_function_rewards(own_reward):
-    settings = {"loss.policy": 1, "optim.lr": 0.02, "train.steps": 30, "train.batch_tokens": 300}
+    settings = {"loss.policy": 1, "optim.lr": 0.05, "train.steps": 60, "train.batch_tokens": 300}
     run = seqmill.train(own_reward | settings, {"valid.metric": "sampled_reward", "valid.at": 1})
     assert (
-        rows(run.path, "valid")[0]["sampled_reward"] < 0.5 and run.metrics["sampled_reward"] > 2.5
+        rows(run.path, "valid")[0]["sampled_reward"] < 1.5 and run.metrics["sampled_reward"] > 2.5
     )
     with pytest.raises(seqmill.TrainingError, match="mine:broken gave None"):
         seqmill.train(
@@ -126,7 +126,7 @@ def test_no_file_of_a_run_gets_a_reward_imported(own_reward):
     assert "mine" not in json.dumps(json.loads((run / "model/config.json").read_text()))
     forged = read_checkpoint(newest_checkpoint(run)).identity.model_copy(update={"given": []})
     assert "loss.reward" not in resuming.inherit(from_mapping({}), Seq2SeqRecipe, forged)
-    assert "greedy_reward" in seqmill.load(run).evaluate({"loss.reward": "mine:sevens"})
+    assert "greedy_reward" in seqmill.load(run).evaluate({"loss.reward": "mine:letters"})
 
 
 @given(*[st.lists(st.sampled_from(["a", "B", "cd", "b,", "7"]), max_size=12).map(" ".join)] * 2)

@@ -34,7 +34,7 @@ class Canvases(Examples):
     def batch(self, ids: Ids, key: int | None) -> Batch:
         inputs, frame = self.pairs.batch(ids, key).inputs, self.pairs.frame
         lengths, noise = self.sizes[ids].astype(np.int64) + 1, keys.mix(key or 0, ids)
-        canvas = np.insert(inputs.target.numpy(), inputs.target_layout.bounds[:-1], frame.start)
+        canvas = np.insert(inputs.target.numpy(), inputs.target_layout.bounds[:-1].numpy(), frame.start)
         layout = Layout.of(lengths, None if key is None else noise)
         inner, places = (
             lengths - len(frame.prompt) - 1,
