@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import sys
 from pathlib import Path
 
@@ -164,6 +165,21 @@ def test_english_is_in_words_and_a_plain_poem_comes_back_as_one(tmp_path, cli):
     assert [len(x.split()) for x in first + second] == [5, 3, 5, 6, 4] and not rest
     assert first[0].split()[3] == "love," and rhymes.sound_of(first[0].split()[4]) == "EY"
     assert {0, 2} <= set(rhymes.rhyming([x.split()[-1][:-1] for x in second])[0])
+
+
+def test_fixed_text_keeps_its_spacing_and_mistakes_are_pointed_out(novice, tmp_path, capsys):
+    recipe = poem_recipe(tmp_path) | {"data.valid": None, "train.steps": 1}
+    model = seqmill.load(run := seqmill.train(recipe).path)
+    template = "I said \"_ _\" at 5:30 p.m.</s>($5) well-_, _'s mornin'"
+    assert re.fullmatch(re.escape(template).replace("_", r"\w+"), model.generate([template])[0])
+    with pytest.raises(seqmill.InputError, match="line 1: _thee joins text to a free place"):
+        model.generate(["I love _thee_ well"])
+    found = seqmill.load(novice).generate(["_ _ 山，_ _。", "山天 东风。"], rhyme=True)
+    assert [*map(shape, found)] == ["___，__。", "__ __。"]
+    assert "line 2 has no verses that are to rhyme" in capsys.readouterr().err
+    job_for(recipe | {"model.init": run, "tokenizer.min_count": 1, "data.kind": "text"})
+    said = capsys.readouterr().err
+    assert "tokenizer.min_count is unused" in said and "has a poem's markers" in said
 
 
 def test_which_words_rhyme():

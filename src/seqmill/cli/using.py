@@ -34,6 +34,9 @@ SourcePrefix = Annotated[
     str | None, Option(help="Text to put before each line. [default: the model's]")
 ]
 Tag = Annotated[str | None, Option(help="That side's language. [default: the model's]")]
+Document = Annotated[
+    Literal["line", "block"], Option(help="An input is a line, or those between blank ones.")
+]
 Encoding = Annotated[str, Option(help="Of the files that are read.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Precision = Annotated[Literal["fp32", "bf16", "fp16"], Option(help="Of the matrix products.")]
@@ -95,9 +98,7 @@ def generate(
     rhyme_scheme: Annotated[
         str | None, Option(help="The same, by a scheme such as ABAB. [default: the poem's]")
     ] = None,
-    document: Annotated[
-        Literal["line", "block"], Option(help="An input is a line, or those between blank ones.")
-    ] = "line",
+    document: Document = "line",
     shard: Shard = None,
     batch_size: Annotated[int, Option(help="Lines searched at once.")] = Search.batch_size,
     encoding: Encoding = "utf-8",
@@ -141,6 +142,7 @@ def score(
     source_prefix: SourcePrefix = None,
     source_tag: Tag = None,
     target_tag: Tag = None,
+    document: Document = "line",
     shard: Shard = None,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
@@ -149,9 +151,9 @@ def score(
 ) -> None:
     """Give each reference's token log-probabilities, mean rank and entropy."""
     from seqmill.cli.answering import Answering
-    from seqmill.cli.streams import Prompts
+    from seqmill.cli.streams import Blocks, Prompts
 
-    prompts = Prompts(input, reference, None, encoding, shard)
+    prompts = (Prompts if document == "line" else Blocks)(input, reference, None, encoding, shard)
     search = Search(
         alignment=alignment,
         remove_marks=remove_marks,

@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt
 from seqmill.data.vocabulary import load_tokenizer
 from seqmill.data.words import Unit, Words, cut_text
 from seqmill.errors import InputError
+from seqmill.messages import log
 from seqmill.recipe.schema import Name, Names, TokenizerSection, setting
 
 _USUAL_COUNT = 2
@@ -28,9 +29,12 @@ class WordSection(TokenizerSection):
         None, "Rarer tokens are unknown. Default: 2, and 1 for a vocabulary file."
     )
 
-    def inherited(self, origin: Words | None) -> Words | None:
+    def inherited(self, origin: Words | None, init: str | None) -> Words | None:
         """The vocabulary of the weights that the run starts from, or of a model in `path`."""
         path = Path(self.path).expanduser() if self.path else None
+        if origin and init and not (path and path.is_file()) and (path or self.min_count):
+            key = "path" if path else "min_count"
+            log.warning(f"tokenizer.{key} is unused, since the weights bring their own vocabulary")
         if origin is None and path and path.is_dir():
             if not isinstance(other := load_tokenizer(path), Words):
                 raise InputError(f"tokenizer.path={path} has subwords, and this task whole tokens")

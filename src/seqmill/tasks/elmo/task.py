@@ -56,9 +56,8 @@ class Elmo(Task):
         section, corpus = recipe.tokenizer, Sentences.of(recipe.data, "train")
         shape = origin.config if origin else None
         recipe.model.resolved(0, shape)  # Cheap checks first.
-        inherited = section.inherited(
-            origin.tokenizer if origin and origin.config.vocab_size else None
-        )
+        kept = origin.tokenizer if origin and origin.config.vocab_size else None
+        inherited = section.inherited(kept, recipe.model.init)
         unit = inherited.unit if inherited else section.unit or "spaces"
         counts = count_words(corpus, unit, cache)
         vocabulary = section.vocabulary(MARKERS, unit, inherited, lambda: counts, read_vocabulary)

@@ -106,6 +106,8 @@ class Prose(Poems):
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
         for number, line in self._lines(*part):
+            if number == 1 and regex.search("<s2>|</s>|<eos>", line):
+                log.warning(f"{part[0]}:1 has a poem's markers, which data.kind=text takes as text")
             verses, size = list[str](), 1
             for clause in self._clauses(line):
                 if verses and size + len(clause) + 1 > self.max_length:

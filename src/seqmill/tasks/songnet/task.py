@@ -64,7 +64,7 @@ class SongNet(TransformerTask):
     @classmethod
     def setup(cls, recipe: SongNetRecipe, cache: Path, origin: Self | None) -> Setup:
         section, max_length = recipe.tokenizer, cls._max_length(recipe, origin)
-        inherited = section.inherited(origin.tokenizer if origin else None)
+        inherited = section.inherited(origin.tokenizer if origin else None, recipe.model.init)
         unit = inherited.unit if inherited else section.unit
         unit = unit or Poems.of(recipe.data, "train").usual_unit()
         corpus = _corpus(recipe.data, "train", unit, max_length)

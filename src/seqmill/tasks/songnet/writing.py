@@ -22,7 +22,7 @@ from seqmill.tasks.songnet.forms import PoemInputs
 from seqmill.tasks.songnet.notation import Poem, parse_poem
 from seqmill.tasks.songnet.reading import MARKERS, VERSE_END
 from seqmill.tasks.songnet.rhymes import end_words, sound_of
-from seqmill.tasks.songnet.templates import FREE, Template, Verses
+from seqmill.tasks.songnet.templates import Template, Verses
 
 _SLACK = 16  # Tokens by which an unconstrained poem may overrun its template.
 
@@ -96,11 +96,9 @@ class Writer:
     def _read(self, prompt: Prompt) -> tuple[Poem, Template]:
         try:
             poem = parse_poem(prompt.source)
+            template = Template.read(poem.title, poem.verses, self.vocabulary)
         except ValueError as error:
             raise LineError(prompt.line, str(error)) from None
-        template = Template.read(poem.title, poem.verses, self.vocabulary)
-        if joined := [x for x in template.pieces if len(x) > 1 and not FREE.isdisjoint(x)]:
-            raise LineError(prompt.line, f"{joined[0]} mixes text and free places; add a space")
         if (size := max(len(template), len(template.form.title))) > self._most:
             raise LineError(
                 prompt.line,
@@ -118,11 +116,16 @@ class Writer:
         return [written[n] if found.tokens[n] == Words.unk else x for n, x in enumerate(pieces)]
 
     def _text(self, poem: Poem, template: Template, found: Found) -> str:
-        spaced = poem.notation == "after" and self.vocabulary.unit != "characters"
-        join = " ".join if spaced else self.vocabulary.join
-        return poem.written([*map(join, self.verses(template, found))])
+        verses = self.verses(template, found)
+        held = self.search.constrain
+        return poem.written(
+            template.spaced(verses) if held else [*map(self.vocabulary.join, verses)]
+        )
 
     def _report_misses(self, line: int, template: Template, found: Found) -> None:
+        if (self.search.rhyme or self.search.rhyme_scheme) and not self._groups(template):
+            hint = "; part verses with </s>, or add --document block" * (len(template.verses) == 1)
+            log.warning(f"line {line} has no verses that are to rhyme{hint}")
         words = end_words(self.verses(template, found))
         for group in self._groups(template):
             own = [words[verse] for verse in group if words[verse]]
