@@ -34,6 +34,9 @@ SourcePrefix = Annotated[
     str | None, Option(help="Text to put before each line. [default: the model's]")
 ]
 Tag = Annotated[str | None, Option(help="That side's language. [default: the model's]")]
+Document = Annotated[
+    Literal["line", "block"], Option(help="An input is a line, or those between blank ones.")
+]
 Encoding = Annotated[str, Option(help="Of the files that are read.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Precision = Annotated[Literal["fp32", "bf16", "fp16"], Option(help="Of the matrix products.")]
@@ -99,9 +102,7 @@ def generate(
     ] = None,
     passes: Annotated[int, Option(help="Most passes of task=mask_predict.")] = Search.passes,
     history: Annotated[bool, Option("--history", help="Add its tokens at each pass.")] = False,
-    document: Annotated[
-        Literal["line", "block"], Option(help="An input is a line, or those between blank ones.")
-    ] = "line",
+    document: Document = "line",
     shard: Shard = None,
     batch_size: Annotated[int, Option(help="Lines searched at once.")] = Search.batch_size,
     encoding: Encoding = "utf-8",
@@ -147,6 +148,7 @@ def score(
     source_prefix: SourcePrefix = None,
     source_tag: Tag = None,
     target_tag: Tag = None,
+    document: Document = "line",
     shard: Shard = None,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
@@ -155,9 +157,9 @@ def score(
 ) -> None:
     """Give each reference's token log-probabilities, mean rank and entropy."""
     from seqmill.cli.answering import Answering
-    from seqmill.cli.streams import Prompts
+    from seqmill.cli.streams import Blocks, Prompts
 
-    prompts = Prompts(input, reference, None, encoding, shard)
+    prompts = (Prompts if document == "line" else Blocks)(input, reference, None, encoding, shard)
     search = Search(
         alignment=alignment,
         remove_marks=remove_marks,

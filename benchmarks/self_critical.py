@@ -1,0 +1,37 @@
+"""Validation reward after self-critical updates, and after as many further likelihood updates.
+
+    python benchmarks/self_critical.py [KEY=VALUE ...]
+
+Run it where recipes/multi30k.yaml was trained. Both sides follow
+recipes/multi30k-self-critical.yaml, with three seeds, and differ only in `loss.policy`.
+"""
+
+import sys
+
+import seqmill
+from seqmill.messages import quiet
+from seqmill.recipe.sources import from_file, from_words, merged
+
+SIDES = {"likelihood": {"loss.policy": 0}, "self-critical": {}}
+
+
+def main():
+    recipe = merged(from_file("recipes/multi30k-self-critical.yaml"), from_words(sys.argv[1:]))
+    asked = {
+        k: x for k, x in recipe.items() if k.startswith(("data.valid", "loss.reward", "valid.max"))
+    }
+    print(f"Before: {seqmill.load(recipe['model.init']).evaluate(asked)['greedy_reward']:.4f}")
+    for seed in (1, 2, 3):
+        for side, own in SIDES.items():
+            with quiet():
+                run = seqmill.train(
+                    recipe | own, {"seed": seed, "out": f"{recipe['out']}-{side}-{seed}"}
+                )
+            print(
+                f"Seed {seed}, {side}: {run.metrics['greedy_reward']:.4f}, BLEU {run.metrics['bleu']:.1f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
