@@ -11,12 +11,13 @@ import sys
 
 import seqmill
 from seqmill.messages import quiet
-from seqmill.recipe.sources import from_file, from_words, merged
+from seqmill.recipe.sources import from_words
 from seqmill.training.display import describe
+from seqmill.training.request import gather
 
 
 def main():
-    recipe = merged(from_file("recipes/sotu-maskgan.yaml"), from_words(sys.argv[1:]))
+    recipe = gather("recipes/sotu-maskgan.yaml", from_words(sys.argv[1:]))
     with quiet():
         first = seqmill.train(
             recipe, {"model.freeze": "generator", "out": f"{recipe['out']}-judges"}

@@ -10,13 +10,14 @@ import sys
 
 import seqmill
 from seqmill.messages import quiet
-from seqmill.recipe.sources import from_file, from_words, merged
+from seqmill.recipe.sources import from_words
+from seqmill.training.request import gather
 
 SIDES = {"likelihood": {"loss.policy": 0}, "self-critical": {}}
 
 
 def main():
-    recipe = merged(from_file("recipes/multi30k-self-critical.yaml"), from_words(sys.argv[1:]))
+    recipe = gather("recipes/multi30k-self-critical.yaml", from_words(sys.argv[1:]))
     asked = {
         k: x for k, x in recipe.items() if k.startswith(("data.valid", "loss.reward", "valid.max"))
     }
@@ -27,10 +28,8 @@ def main():
                 run = seqmill.train(
                     recipe | own, {"seed": seed, "out": f"{recipe['out']}-{side}-{seed}"}
                 )
-            print(
-                f"Seed {seed}, {side}: {run.metrics['greedy_reward']:.4f}, BLEU {run.metrics['bleu']:.1f}",
-                flush=True,
-            )
+            reward, bleu = run.metrics["greedy_reward"], run.metrics["bleu"]
+            print(f"Seed {seed}, {side}: {reward:.4f}, BLEU {bleu:.1f}", flush=True)
 
 
 if __name__ == "__main__":

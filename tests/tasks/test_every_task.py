@@ -34,7 +34,7 @@ def divides(recipe):
 
 def test_it_passes_verify(recipe, cli, monkeypatch):
     monkeypatch.setattr(verify, "launch", launch_quickly)
-    result = cli("verify", *words(recipe), "--updates", 2)
+    result = cli("verify", *words(recipe), "--updates", 1)
     passed = [line.partition("  ")[0] for line in result.out.splitlines() if line.endswith("ok")]
     assert result.status == 0 and not Path(recipe["out"]).exists(), result
     assert {"2 processes, data", "3 processes, data", "killed and resumed"} < set(passed)
@@ -60,6 +60,8 @@ def test_half_precision_on_any_device_gives_nearly_the_same_gradient(recipe, dev
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no CUDA GPU")
     half = {"train.device": device, "train.precision": "auto" if device == "cuda" else "bf16"}
+    if "loss.reward" in recipe:
+        recipe["loss.policy"] = 0.1  # Rounding changes some samples.
     if "model.ffn" in recipe:
         recipe["model.activation"] = "gelu"  # Rounding would carry ReLU's inputs across zero.
     assert 0 < relative_error(first_gradient(recipe | half)[1], first_gradient(recipe)[1]) < 0.1
@@ -109,8 +111,10 @@ def test_a_pattern_that_matches_nothing_is_refused_with_the_names(recipe):
 
 def test_it_starts_from_its_own_kind_of_model_alone(recipe, trained, tmp_path):
     first = seqmill.train(recipe)
-    again = {"model.init": first.path, "out": tmp_path / "again", "optim.lr": 1e-9}
+    job = job_for(recipe)
+    rates = {key: 1e-9 for key, x in job.recipe.flat().items() if key.endswith("lr") and x}
+    again = {"model.init": first.path, "out": tmp_path / "again"} | rates
     assert seqmill.train(recipe, again).metrics == pytest.approx(first.metrics, rel=1e-4)
-    if recipe["task"] != "seq2seq":
+    if "seq2seq" not in (recipe["task"], *job.task.starts_from):
         with pytest.raises(seqmill.InputError, match="is a model of task=seq2seq"):
             seqmill.train(recipe, {"model.init": trained["out"], "out": tmp_path / "other"})

@@ -188,8 +188,9 @@ class ConvS2S(nn.Module):
         self.decoder(self.embedding(tokens), scope := _Whole(layout, memory))
         return torch.stack(scope.seen).mean(0)
 
-    def begin(self, memory: Memory, prompts: tuple[Tensor, Layout]) -> "ConvDecoding":
+    def begin(self, memory: Memory | None, prompts: tuple[Tensor, Layout]) -> "ConvDecoding":
         """The prompts must be of one length, and the first step be given their last tokens."""
+        assert memory is not None
         decoding = ConvDecoding(self, memory)
         for tokens in prompts[1].grid(prompts[0]).T[:-1]:
             decoding.step(tokens)

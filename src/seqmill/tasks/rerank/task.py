@@ -111,7 +111,7 @@ class Rerank(TransformerTask):
             if isinstance(config, ForeignConfig):
                 layers = library_config(config.library).num_hidden_layers
             else:
-                layers = config.encoder_layers
+                layers = len(model.encoder.blocks)
             model.cedr = HEADS[pairing.head](layers + 1, config.width, max(2, pairing.query_length))
         return model
 

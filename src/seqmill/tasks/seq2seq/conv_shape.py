@@ -39,7 +39,7 @@ def conv_choices(given: dict[str, Any], usual: str, origin: ConvConfig | None) -
         wanted[key] = _written(_layers(key, wanted[key]))
     if origin is None:
         return choices
-    fixed = {"width": origin.width, "tie_output": origin.tie_output}
+    fixed: dict[str, Any] = {"width": origin.width, "tie_output": origin.tie_output}
     fixed |= {key: _written(getattr(origin, key)) for key in ("encoder", "decoder")}
     wanted |= {"tie_output": given["tie_output"], "layers": given["layers"]}
     for key, value in (fixed | {"layers": len(origin.decoder)}).items():
