@@ -1,7 +1,7 @@
 """The sampled softmax (Jean et al. 2015), for a vocabulary in order of falling frequency."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from seqmill import keys
+
+_LOGITS_AT_ONCE = 2**22  # The allocator reuses tensors of this size, and maps larger ones afresh.
 
 
 class Draw(NamedTuple):
@@ -36,7 +38,8 @@ class Draw(NamedTuple):
 
     def candidates(self, targets: NDArray[np.int64]) -> "Candidates":
         ids = np.concatenate((self.ids, targets))
-        return Candidates(torch.from_numpy(ids), self.log_chances(ids))
+        hits = torch.from_numpy(np.isin(targets, self.ids))
+        return Candidates(torch.from_numpy(ids), self.log_chances(ids), hits)
 
 
 class Candidates(NamedTuple):
@@ -44,6 +47,7 @@ class Candidates(NamedTuple):
 
     ids: Tensor
     log_chances: Tensor
+    hits: Tensor  # For each target, whether it was also drawn.
 
 
 def sampled_cross_entropy(
@@ -51,13 +55,26 @@ def sampled_cross_entropy(
 ) -> Tensor:
     """The sum over `[tokens, width]`. Only the candidates' rows of `weight` are multiplied."""
     sizes = [len(candidates.ids) - len(hidden), len(hidden)]
-    drawn, targets = candidates.ids.split(sizes)
     rows, own_rows = weight.index_select(0, candidates.ids).split(sizes)
     offsets, own_offsets = (bias.index_select(0, candidates.ids) - candidates.log_chances).split(
         sizes
     )
     own = (hidden * own_rows).sum(1) + own_offsets
-    others = nn.functional.linear(hidden, rows, offsets).to(own.dtype)
-    # Not -inf, whose gradient is NaN if a target is the only candidate.
-    others = others.masked_fill_(drawn == targets[:, None], -1e9)
-    return nn.functional.softplus(others.logsumexp(1) - own).sum()
+    parts = hidden.split(max(1, _LOGITS_AT_ONCE // sizes[0]))
+    others = torch.cat([_LogSumExp.apply(nn.functional.linear(x, rows, offsets)) for x in parts])
+    # A target that was also drawn is in that sum already.
+    return (torch.where(candidates.hits, others, torch.logaddexp(others, own)) - own).sum()
+
+
+class _LogSumExp(torch.autograd.Function):
+    """Over each row, by way of `softmax`, which is several times quicker and is the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        logits = logits.float()
+        ctx.save_for_backward(shares := logits.softmax(1))
+        return logits.amax(1) - shares.amax(1).log()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return ctx.saved_tensors[0] * grad[:, None]
