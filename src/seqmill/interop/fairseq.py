@@ -22,7 +22,7 @@ from seqmill.models.config import TransformerConfig
 from seqmill.models.convs2s import ConvConfig
 from seqmill.nn.blocks import Activation
 from seqmill.recipe.parse import suggestion
-from seqmill.recipe.schema import Rate
+from seqmill.recipe.section import Rate
 from seqmill.tasks.building import build_outline
 from seqmill.tasks.folder import write_model
 from seqmill.tasks.seq2seq.task import Seq2Seq, Stored

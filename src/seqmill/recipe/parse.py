@@ -7,7 +7,8 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from seqmill.errors import InputError
-from seqmill.recipe.schema import Section, Stage, nest
+from seqmill.recipe.schema import Stage
+from seqmill.recipe.section import Section, nest
 from seqmill.recipe.sources import Settings
 
 S = TypeVar("S", bound=Section)

@@ -8,7 +8,8 @@ from seqmill.data.documents import Documents, Texts
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.errors import InputError
 from seqmill.messages import counted
-from seqmill.recipe.schema import DataSection, Name, Section, setting
+from seqmill.recipe.schema import DataSection
+from seqmill.recipe.section import Name, Section, setting
 from seqmill.tasks.transformer import describe_vocabulary
 
 

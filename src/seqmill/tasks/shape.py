@@ -11,7 +11,8 @@ from seqmill.models.convs2s import ConvConfig
 from seqmill.models.foreign import ForeignConfig
 from seqmill.nn.blocks import Activation, Norm, NormPlace
 from seqmill.nn.dropout import MAX_WIDTH
-from seqmill.recipe.schema import ModelSection, Rate, setting
+from seqmill.recipe.schema import ModelSection
+from seqmill.recipe.section import Rate, setting
 
 Config = TransformerConfig | ForeignConfig | ConvConfig
 PresetName = Literal["tiny", "small", "medium", "base", "big"]

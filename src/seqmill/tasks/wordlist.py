@@ -10,7 +10,8 @@ from seqmill.data.vocabulary import load_tokenizer
 from seqmill.data.words import Unit, Words, cut_text
 from seqmill.errors import InputError
 from seqmill.messages import log
-from seqmill.recipe.schema import Name, Names, TokenizerSection, setting
+from seqmill.recipe.schema import TokenizerSection
+from seqmill.recipe.section import Name, Names, setting
 
 _USUAL_COUNT = 2
 

@@ -23,7 +23,7 @@ from seqmill.errors import InputError, TrainingError
 from seqmill.messages import counted, log, quiet
 from seqmill.parallel.cluster import Seat, find_seat
 from seqmill.parallel.launch import launch
-from seqmill.recipe.schema import nest
+from seqmill.recipe.section import nest
 from seqmill.recipe.sources import Settings, merged, to_yaml
 from seqmill.tasks.folder import WEIGHTS
 from seqmill.tensors import Tensors, Whole, write_tensors

@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PositiveInt
 
-from seqmill.recipe.schema import LogSection, Name, Rate, Recipe, Section, ValidSection, setting
+from seqmill.recipe.schema import LogSection, Recipe, ValidSection
+from seqmill.recipe.section import Name, Rate, Section, setting
 from seqmill.tasks.documents import DocumentDataSection
 from seqmill.tasks.shape import Preset, PresetName, TransformerSection
 from seqmill.tasks.transformer import TransformerRecipe

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from seqmill.recipe.schema import Name, Recipe, ValidSection, setting
+from seqmill.recipe.schema import Recipe, ValidSection
+from seqmill.recipe.section import Name, setting
 from seqmill.tasks.documents import DocumentDataSection
 from seqmill.tasks.shape import Preset, PresetName, TransformerSection
 from seqmill.tasks.transformer import TransformerRecipe

@@ -6,17 +6,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from seqmill.errors import InputError
 from seqmill.models.elmo import CharacterConfig, ElmoConfig
-from seqmill.recipe.schema import (
-    Length,
-    ModelSection,
-    Name,
-    Numbers,
-    Rate,
-    Recipe,
-    Section,
-    ValidSection,
-    setting,
-)
+from seqmill.recipe.schema import ModelSection, Recipe, ValidSection
+from seqmill.recipe.section import Length, Name, Numbers, Rate, Section, setting
 from seqmill.tasks.documents import TextDataSection
 from seqmill.tasks.shape import Width
 from seqmill.tasks.wordlist import WordSection

@@ -4,7 +4,8 @@ from typing import ClassVar
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from seqmill.recipe.schema import Name, Recipe, ValidSection, setting
+from seqmill.recipe.schema import Recipe, ValidSection
+from seqmill.recipe.section import Name, setting
 from seqmill.tasks.seq2seq.recipe import PairDataSection, PairModelSection, SmoothedSection
 from seqmill.tasks.transformer import TransformerRecipe
 

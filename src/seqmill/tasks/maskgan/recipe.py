@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from seqmill.recipe.schema import Name, OptimSection, Recipe, Section, ValidSection, setting
+from seqmill.recipe.schema import OptimSection, Recipe, ValidSection
+from seqmill.recipe.section import Name, Section, setting
 from seqmill.tasks.documents import TextDataSection
 from seqmill.tasks.shape import Preset, PresetName, TransformerSection
 from seqmill.tasks.transformer import TransformerRecipe

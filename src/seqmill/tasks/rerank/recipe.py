@@ -9,16 +9,8 @@ from seqmill.data.corpus import expand
 from seqmill.data.retrieval.pools import USUAL_DEPTH, Library
 from seqmill.errors import InputError
 from seqmill.models.cedr import HeadName
-from seqmill.recipe.schema import (
-    DataSection,
-    Name,
-    Names,
-    OptimSection,
-    Recipe,
-    Section,
-    ValidSection,
-    setting,
-)
+from seqmill.recipe.schema import DataSection, OptimSection, Recipe, ValidSection
+from seqmill.recipe.section import Name, Names, Section, setting
 from seqmill.tasks.bert.recipe import BertModelSection
 from seqmill.tasks.transformer import TransformerRecipe
 

@@ -111,7 +111,8 @@ class Rerank(TransformerTask):
             if isinstance(config, ForeignConfig):
                 layers = library_config(config.library).num_hidden_layers
             else:
-                layers = len(model.encoder.blocks)
+                assert isinstance(config, TransformerConfig)
+                layers = config.encoder_layers
             model.cedr = HEADS[pairing.head](layers + 1, config.width, max(2, pairing.query_length))
         return model
 

@@ -7,7 +7,8 @@ from pydantic import Field, PositiveInt, model_validator
 
 from seqmill.errors import InputError
 from seqmill.models.convs2s import ConvConfig
-from seqmill.recipe.schema import DataSection, Name, Rate, Recipe, Section, ValidSection, setting
+from seqmill.recipe.schema import DataSection, Recipe, ValidSection
+from seqmill.recipe.section import Name, Rate, Section, setting
 from seqmill.tasks.seq2seq.conv_shape import conv_choices, conv_config
 from seqmill.tasks.shape import Config, Preset, PresetName, TransformerSection
 from seqmill.tasks.transformer import TransformerRecipe

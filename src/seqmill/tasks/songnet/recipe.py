@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
-from seqmill.recipe.schema import Name, Numbers, Rate, Recipe, Section, ValidSection, setting
+from seqmill.recipe.schema import Recipe, ValidSection
+from seqmill.recipe.section import Name, Numbers, Rate, Section, setting
 from seqmill.tasks.documents import TextDataSection
 from seqmill.tasks.shape import Preset, PresetName, TransformerSection
 from seqmill.tasks.transformer import TransformerRecipe
