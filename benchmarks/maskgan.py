@@ -2,9 +2,9 @@
 
     python benchmarks/maskgan.py [KEY=VALUE ...]
 
-Run it where recipes/sotu-infill.yaml was trained. It trains a discriminator and a critic against
-that generator, and from there follows recipes/sotu-maskgan.yaml with three seeds. `frozen_reward`
-is the held-out reward from the first discriminator, and the other figures are each run's own.
+Run it where recipes/sotu-discriminator.yaml was trained. It follows recipes/sotu-maskgan.yaml with
+three seeds. `frozen_reward` is the held-out reward from the discriminator that they all start from,
+and the other figures are each run's own.
 """
 
 import sys
@@ -18,19 +18,13 @@ from seqmill.training.request import gather
 
 def main():
     recipe = gather("recipes/sotu-maskgan.yaml", from_words(sys.argv[1:]))
-    with quiet():
-        first = seqmill.train(
-            recipe, {"model.freeze": "generator", "out": f"{recipe['out']}-judges"}
-        )
-    print(f"Before: {describe(first.metrics)}", flush=True)
-    frozen = seqmill.load(first.path)._modules[0].discriminator
+    first = seqmill.load(recipe["model.init"])
+    print(f"Before: {describe(first.evaluate())}", flush=True)
     for seed in (1, 2, 3):
         with quiet():
-            run = seqmill.train(
-                recipe, {"model.init": first.path, "seed": seed, "out": f"{recipe['out']}-{seed}"}
-            )
+            run = seqmill.train(recipe, {"seed": seed, "out": f"{recipe['out']}-{seed}"})
             model = seqmill.load(run.path)
-            model._modules[0].discriminator = frozen
+            model._modules[0].discriminator = first._modules[0].discriminator
             reward = model.evaluate()["reward"]
         print(f"Seed {seed}: {describe({'frozen_reward': reward} | run.metrics)}", flush=True)
 

@@ -5,8 +5,9 @@ out: runs/sotu-infill
 data:
   train: data/sotu/train.txt
   valid: data/sotu/valid.txt
+mask.kind: span
 tokenizer.vocab_size: 4000
 train:
   epochs: 1
   batch_tokens: 2048
-valid.max_examples: 500
+valid.max_examples: 1000

@@ -1,13 +1,13 @@
-# Adversarial training. Train recipes/sotu-infill.yaml first: this goes on from its weights.
+# Adversarial training. Train recipes/sotu-discriminator.yaml first: this goes on from its weights.
 task: maskgan
 out: runs/sotu-maskgan
-model.init: runs/sotu-infill
+model.init: runs/sotu-discriminator
 data:
   train: data/sotu/train.txt
   valid: data/sotu/valid.txt
+mask.kind: span
+optim.discriminator_lr: 0.0003
 train:
-  steps: 200
+  steps: 150
   batch_tokens: 512
-valid:
-  every: 100
-  max_examples: 500
+valid.max_examples: 1000

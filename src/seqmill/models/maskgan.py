@@ -50,10 +50,29 @@ class Judge(Infiller):
         super().__init__(config.model_copy(update={"tie_output": True, "output_bias": False}))
         self.verdict = as_output(nn.Linear(config.width, 1))
 
+
+class Critic(Judge):
+    def forward(self, blanked: Tensor, previous: Tensor, layout: Layout, rows: Tensor) -> Tensor:
+        return self.verdict(self.read(blanked, previous, layout, rows))[:, 0].float()
+
+
+class Discriminator(Judge):
+    """The ideal one's logit is a sum over the fills so far, of how much likelier each is in real
+    text than in the generator's. So this one has such a sum, of each fill's fit to its context."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__(config)
+        self.fit = as_output(nn.Linear(config.width, config.width))
+
     def forward(
-        self, blanked: Tensor, tokens: Tensor, layout: Layout, rows: Tensor | None
+        self, blanked: Tensor, previous: Tensor, tokens: Tensor, layout: Layout, blanks: Tensor
     ) -> Tensor:
-        return self.verdict(self.read(blanked, tokens, layout, rows))[:, 0].float()
+        states = self.read(blanked, previous, layout, None)
+        fits = (self.fit(states) * self.embedding(tokens)).float().sum(1) * blanks
+        so_far = (
+            layout.grid(fits * self.config.width**-0.5).cumsum(1).flatten()[layout.cell_of_token]
+        )
+        return so_far + self.verdict(states)[:, 0].float()
 
 
 class MaskGanModel(nn.Module):
@@ -63,7 +82,7 @@ class MaskGanModel(nn.Module):
         super().__init__()
         self.config, self.generator = config, Infiller(config)
         if adversarial:
-            self.discriminator, self.critic = Judge(config), Judge(config)
+            self.discriminator, self.critic = Discriminator(config), Critic(config)
         name_sites(self)
 
     @torch.no_grad()

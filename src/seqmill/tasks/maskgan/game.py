@@ -34,10 +34,7 @@ class Game:
 
     def discriminator(self, model: MaskGanModel, inputs: BlankInputs) -> Sums:
         filled = self.rollout(model, inputs, "discriminator")
-        real, fake = (
-            model.discriminator(inputs.blanked, x, inputs.layout, None)
-            for x in (inputs.text, filled)
-        )
+        real, fake = (self._logits(model, inputs, x, inputs.layout) for x in (inputs.text, filled))
         truth = (~inputs.blanks).float()
         return {
             "real_loss": -logsigmoid(real).sum(),
@@ -88,9 +85,7 @@ class Game:
     @torch.no_grad()
     def rewards(self, model: MaskGanModel, inputs: BlankInputs, filled: Tensor) -> Tensor:
         """`[blanks]`: the log-probability that the discriminator gives each token of being real."""
-        return logsigmoid(
-            model.discriminator(inputs.blanked, filled, _quiet(inputs.layout), inputs.rows)
-        )
+        return logsigmoid(self._logits(model, inputs, filled, _quiet(inputs.layout))[inputs.rows])
 
     def returns(self, rewards: Tensor, inputs: BlankInputs) -> Tensor:
         """`[blanks]`: each one's reward, plus the later ones', discounted by their distance."""
@@ -107,6 +102,12 @@ class Game:
     ) -> Tensor:
         """`[blanks]`: the critic's estimate of each return, before that blank's token is seen."""
         return model.critic(inputs.blanked, self._previous(filled, layout), layout, inputs.rows)
+
+    def _logits(
+        self, model: MaskGanModel, inputs: BlankInputs, text: Tensor, layout: Layout
+    ) -> Tensor:
+        previous = self._previous(text, layout)
+        return model.discriminator(inputs.blanked, previous, text, layout, inputs.blanks)
 
     def _policy(self, model: MaskGanModel, states: Tensor) -> Tensor:
         """Not yet normalised."""
