@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
@@ -22,6 +23,10 @@ def parser_for(description, corpus="multi30k"):
     return parser
 
 
+def add_device(parser):
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+
+
 def spread(values, form="{:.2f}x"):
     middle, low, high = (form.format(f(values)) for f in (statistics.median, min, max))
     return f"{middle} (from {low} to {high})"
@@ -35,10 +40,13 @@ def apart(function, *arguments):
 
 def clock(ends):
     """A callback for transformers' Trainer, which adds to `ends` the time after each update."""
+    import torch
     from transformers import TrainerCallback
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_, **__):
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             ends.append(time.perf_counter())
 
     return Clock()
@@ -54,6 +62,20 @@ def translation(data, folder):
         "train.device": "cpu",
         "log.every": 1,
     }
+
+
+def timed_lines(command, environment=None):
+    """Run a command, and give each line that it prints with the seconds since its launch."""
+    environment, started = (
+        dict(environment or os.environ, PYTHONUNBUFFERED="1"),
+        time.perf_counter(),
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
+    with subprocess.Popen(command, env=environment, **pipes) as child:
+        lines = [(time.perf_counter() - started, line.rstrip("\n")) for line in child.stdout]
+    if child.returncode:
+        sys.exit("\n".join(line for _, line in lines[-30:]))
+    return lines
 
 
 def layout(processes, strategy="data"):

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 from runs import command, layout, parser_for, train, translation
-from training import REFERENCE, WARM_UP
+from workloads import REFERENCE, WARM_UP
 
 STRATEGIES = ["data", "sharded", "pipeline", "local_sgd"]
 LARGE = {"model.layers": 6, "model.width": 768, "model.heads": 12, "model.ffn": 2816}
@@ -31,7 +31,7 @@ def rate(settings):
 
 
 def speed(recipe, folder, arguments):
-    recipe = recipe | REFERENCE | {"train.steps": WARM_UP + arguments.updates}
+    recipe = recipe | REFERENCE.settings | {"train.steps": WARM_UP + arguments.updates}
     ratios = {name: [] for name in STRATEGIES}
     for number in range(1, arguments.rounds + 1):
         alone = rate(recipe | {"out": f"{folder}/alone-{number}"})

@@ -54,16 +54,21 @@ class Hardware:
             where += f" ({counted(torch.get_num_threads(), 'thread')})"
         return f"{where}, {self.precision}"
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of matrix products."""
+        return _HALVES.get(self.precision, torch.float32)
+
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":
             return nullcontext()
-        return torch.autocast(self.device.type, _HALVES[self.precision])
+        return torch.autocast(self.device.type, self.dtype)
 
     def for_inference(self, model: torch.nn.Module) -> torch.nn.Module:
         """Move a model to the device, with the weights that autocast would convert converted."""
         for layer in model.modules():
             if self.precision != "fp32" and isinstance(layer, torch.nn.Linear):
-                layer.to(_HALVES[self.precision])
+                layer.to(self.dtype)
         return model.to(self.device)
 
     def infer_each(self, function: Callable[[T], U], batches: Sequence[T]) -> list[U]:
@@ -149,6 +154,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs):
         return True
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)
+
+
+def tensors_in(item: object) -> list[torch.Tensor]:
+    """Those in any nest of tuples, lists and dictionaries."""
+    if isinstance(item, dict | tuple | list):
+        parts = item.values() if isinstance(item, dict) else item
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return [item] if isinstance(item, torch.Tensor) else []
 
 
 def _each_tensor(item: T, change: Any) -> T:

@@ -10,9 +10,10 @@ import torch
 
 from seqmill.decode.output import Hypothesis, Prompt, Ranked, Scored, best_text
 from seqmill.decode.pooling import Embedded, Embedder, How, Pooling
-from seqmill.decode.search import Search
+from seqmill.decode.search import Engine, Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware, keep_freed_memory
+from seqmill.interop.in_ctranslate2 import InCtranslate2
 from seqmill.parallel.data import Data
 from seqmill.parallel.group import Group
 from seqmill.parallel.strategy import Kit
@@ -33,7 +34,9 @@ _EVALUATION_TOKENS = 2048
 class Model:
     """Made by `load`. The `options` of its methods are those of `seqmill generate`."""
 
-    def __init__(self, folders: list[ModelFolder], hardware: Hardware, recipe: Path | None) -> None:
+    def __init__(
+        self, folders: list[ModelFolder], hardware: Hardware, recipe: Path | None, engine: Engine
+    ) -> None:
         self._task, self._hardware, self._recipe = folders[0].task, hardware, recipe
         for other in folders[1:]:
             same = other.task.tokenizer.fingerprint == self._task.tokenizer.fingerprint
@@ -42,7 +45,14 @@ class Model:
                     f"{folders[0].path} and {other.path} cannot form an ensemble: their "
                     f"{'tasks' if same else 'vocabularies'} differ"
                 )
-        self._modules = [hardware.for_inference(folder.load()) for folder in folders]
+        modules = [folder.load() for folder in folders]
+        self._verbs: dict[str, Any] = {"generate": self._task.generate, "score": self._task.score}
+        if engine != "seqmill":
+            if modules[1:]:
+                raise InputError("the CTranslate2 engine takes one model, and not an ensemble")
+            int8 = engine.endswith("int8")
+            self._verbs["generate"] = InCtranslate2(self._task, modules[0], hardware, int8).generate
+        self._modules = [*map(hardware.for_inference, modules)]
 
     def generate(self, lines: Iterable[str], **options: Any) -> list[str]:
         """One output for each line, in order. A blank line gives an empty string."""
@@ -154,7 +164,7 @@ class Model:
         for start in range(0, len(prompts), _LINES_AT_ONCE):
             block = prompts[start : start + _LINES_AT_ONCE]
             with torch.inference_mode(), self._hardware.autocast():
-                results += getattr(self._task, verb)(self._modules, block, search, self._hardware)
+                results += self._verbs[verb](self._modules, block, search, self._hardware)
         return results
 
 
@@ -177,18 +187,18 @@ def load(
     device: str = "auto",
     precision: Precision = "fp32",
     task: str | None = None,
+    engine: Engine = "seqmill",
 ) -> Model:
     """Load a run folder's best model, a model folder, a checkpoint or a hub model.
 
-    Several make an ensemble.
+    Several make an ensemble. `engine` is what searches, in `generate` and `search`.
 
     No code that a folder names is run. For a task that is neither built in nor installed,
     say `task="module:Class"` yourself.
     """
-    if precision not in get_args(Precision):
-        raise InputError(
-            f"precision={precision}: should be one of {', '.join(get_args(Precision))}"
-        )
+    for name, value, kind in (("precision", precision, Precision), ("engine", engine, Engine)):
+        if value not in get_args(kind):
+            raise InputError(f"{name}={value}: should be one of {', '.join(get_args(kind))}")
     hardware, task_type = (
         Hardware.choose(device, precision),
         task_named_by_user(task) if task else None,
@@ -196,4 +206,4 @@ def load(
     folders = [ModelFolder.open(location, task_type) for location in (path, *others)]
     recipe = Path(path).expanduser() / RECIPE
     keep_freed_memory()
-    return Model(folders, hardware, recipe if recipe.is_file() else None)
+    return Model(folders, hardware, recipe if recipe.is_file() else None, engine)

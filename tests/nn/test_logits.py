@@ -5,11 +5,12 @@ from seqmill.nn.logits import projected_log_softmax
 
 
 @pytest.mark.parametrize("rows", [3, 40])
-@pytest.mark.parametrize("spread", [1, 30])
+@pytest.mark.parametrize(("spread", "shift"), [(1, 0), (30, 0), (1, -120)])
 @torch.no_grad()
-def test_it_equals_the_plain_way(rows, spread):
+def test_it_equals_the_plain_way(rows, spread, shift):
     generator = torch.Generator().manual_seed(rows)
-    hidden, weight = (torch.randn(count, 16, generator=generator) for count in (rows, 99))
-    expected = (spread * hidden @ weight.T).log_softmax(1)
-    found = projected_log_softmax(spread * hidden, weight)
+    hidden, weight = (torch.randn(count, 16, generator=generator) for count in (rows, 2099))
+    bias = shift + torch.randn(len(weight), generator=generator)
+    expected = (spread * hidden @ weight.T + bias).log_softmax(1)
+    found = projected_log_softmax(spread * hidden, weight, bias)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5 * spread)

@@ -4,15 +4,19 @@ import pytest
 import torch
 from support import random_transformer, relative_error
 
-from seqmill.optim.muon import Muon, Shards, orthogonalise
+from seqmill.optim.muon import Muon, Shards
 from seqmill.optim.optimiser import Optimiser, trained_parameters
+from seqmill.optim.polar import _STEPS, orthogonalise
 from seqmill.parallel.group import Group
 from seqmill.recipe.schema import OptimSection
 
 SHAPES = [(12, 12), (36, 12), (12, 36), (12, 12)]
 
 
-def test_muon_follows_torchs_to_its_bf16_rounding():
+def test_muon_is_torchs_but_for_its_iteration(monkeypatch):
+    monkeypatch.setattr(
+        "torch.optim._muon._zeropower_via_newtonschulz", lambda x, *_: orthogonalise(x[None])[0]
+    )
     torch.manual_seed(0)
     start = [torch.randn(shape) for shape in SHAPES]
     ours, theirs = copy.deepcopy(start), copy.deepcopy(start)
@@ -25,7 +29,7 @@ def test_muon_follows_torchs_to_its_bf16_rounding():
         muon.step(0.01)
         reference.step()
     for before, first, second in zip(start, ours, theirs, strict=True):
-        assert relative_error(first - before, second - before) < 0.04
+        assert relative_error(first - before, second - before) < 1e-3
 
 
 def test_adagrad_is_elmos_with_sums_that_start_at_one():
@@ -43,12 +47,24 @@ def test_adagrad_is_elmos_with_sums_that_start_at_one():
 @pytest.mark.parametrize("shape", SHAPES[:3])
 def test_the_iteration_is_its_polynomial_on_the_singular_values(shape):
     matrix = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    left, values, right = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
-    for _ in range(5):
-        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    values /= values.norm(8)
+    for a, b, c in _STEPS:
+        values = a * values + b * values**3 + c * values**5
     found, of_zero = orthogonalise(torch.stack((matrix, 0 * matrix)))
     torch.testing.assert_close(found, left * values @ right)
     assert not of_zero.any()
+
+
+@pytest.mark.parametrize("size", [1e-12, 1, 1e12])
+@pytest.mark.parametrize("shape", [(64, 64), (256, 64), (64, 128)])
+def test_singular_values_that_differ_fifty_fold_all_come_near_one(shape, size):
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(noise, full_matrices=False)
+    values = torch.linalg.svdvals(
+        orthogonalise((left * torch.logspace(0, -1.7, 64) @ right)[None] * size)
+    )
+    assert values.min() > 0.76 and values.max() < 1.24
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon"])

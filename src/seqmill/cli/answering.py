@@ -89,7 +89,8 @@ class Answering:
                     for ids in reader.encode([task.text_in(prompt) for prompt in block]):
                         read, unknown = read + len(ids), unknown + ids.count(reader.unk)
                 lines += len(block)
-                tokens += sum(len(found[0].log_probs) for found in results if found)
+                best = [found[0] for found in results if found]
+                tokens += sum(max(len(item.log_probs), len(item.tokens)) for item in best)
                 if self.output is not None or not self.quiet:
                     file.write("".join(map(render, block, results)).encode())
                     file.flush()

@@ -81,6 +81,30 @@ def verify(
     raise typer.Exit(0 if all(finding.passed for finding in findings) else 1)
 
 
+@app.command()
+def profile(
+    words: RecipeWords = None,
+    updates: Annotated[int, typer.Option(min=1, help="How many updates to time.")] = 5,
+    synthetic: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NxLENGTH",
+            help="Instead of data, N made-up sequences an update; for pairs also NxSOURCE:TARGET.",
+        ),
+    ] = None,
+) -> None:
+    """Show where the time of a recipe's updates goes, layer by layer.
+
+    It writes time.json, profile.json and trace.json in `out`, and leaves a run there as it is.
+    """
+    from seqmill.profiling.findings import table
+    from seqmill.profiling.measuring import profile
+    from seqmill.training.request import gather
+
+    if found := profile(gather(*_recipe_and_overrides(words)), updates, synthetic):
+        print(table(found))
+
+
 def _recipe_and_overrides(words: list[str] | None) -> tuple[str | None, dict[str, str | None]]:
     from seqmill.recipe.sources import from_words, is_setting
 

@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 import seqmill
-from seqmill.decode.search import Marks, Search
+from seqmill.decode.search import Engine, Marks, Search
 from seqmill.errors import InputError
 
 Models = Annotated[
@@ -104,6 +104,9 @@ def generate(
     history: Annotated[bool, Option("--history", help="Add its tokens at each pass.")] = False,
     document: Document = "line",
     shard: Shard = None,
+    engine: Annotated[
+        Engine, Option(help="What searches. int8 is the quickest on a CPU.")
+    ] = "seqmill",
     batch_size: Annotated[int, Option(help="Lines searched at once.")] = Search.batch_size,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
@@ -130,7 +133,7 @@ def generate(
         raise InputError("--replace-unknown needs the source as text, with its unknown words")
     from seqmill.cli.answering import Answering
 
-    model = seqmill.load(*models, device=device, precision=precision, task=task)
+    model = seqmill.load(*models, device=device, precision=precision, task=task, engine=engine)
     Answering(model, prompts, search, format, output, quiet).generate(metric or [])
 
 

@@ -87,6 +87,7 @@ class Rules:
                 stuck = log_probs.amax(2) == -torch.inf
                 log_probs[stuck] = guided[stuck]
         if kept is not None:
-            log_probs[rows] = -torch.inf
+            held = torch.tensor([row in forced for row in range(len(alive))], device=kept.device)
+            log_probs.add_(torch.where(held, -torch.inf, 0.0)[:, None, None])
             log_probs[rows, :, words] = kept
         return log_probs

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from seqmill.errors import InputError
 
+Engine = Literal["seqmill", "ctranslate2", "ctranslate2-int8"]
 Marks = Literal["bpe", "sentencepiece"]
 
 # The options that need a source and a target.
@@ -112,11 +113,11 @@ class Search:
                     f"min_length ({self.min_length}) is above max_length ({self.max_length})"
                 )
 
-    def allow(self, task: str, *names: str) -> None:
+    def allow(self, searcher: str, *names: str) -> None:
         """Raise if an option is set that is not among these, or among those of every task."""
         for name, value in vars(self).items():
             if name not in (*names, *_GENERAL) and value != getattr(Search, name):
-                raise InputError(f"the option {name.replace('_', '-')} is not for task={task}")
+                raise InputError(f"the option {name.replace('_', '-')} is not for {searcher}")
 
     @property
     def candidates(self) -> int:

@@ -26,11 +26,13 @@ class Cache:
         self._past: dict[SelfAttention, Tensor] = {}  # [sentences, 2, heads, room, head_width]
         self._memory: dict[CrossAttention, Tensor] = {}  # the same, for the source
         self._ancestors = torch.empty(0)  # [hypotheses, used]
+        # What is added to the scores of the source's keys, and in this step to the hypotheses'.
         self._mask: Tensor | None = None
+        self._own_mask: Tensor | None = None
         self._starts: Tensor | None = None  # [sentences]: the first step's positions
         if memory is not None:
             mask = memory.layout.key_mask()
-            self._mask = None if mask is None else mask[:, None]
+            self._mask = None if mask is None else _additive(mask[:, None])
             for layer in readers:
                 kv = memory.layout.pad(layer.project(memory.states))
                 self._memory[layer] = kv.movedim(2, 0).contiguous()
@@ -53,6 +55,8 @@ class Cache:
         if self._starts is not None:
             self.positions = self.positions + self._starts.repeat_interleave(each)
         self._length, self._used = self._length + 1, self._used + each
+        if self._used > self._length:
+            self._own_mask = _additive(self._ancestors.view(self._sentences, 1, each, -1))
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         """Go on from these hypotheses, which belong to these sentences (None: to all)."""
@@ -76,16 +80,18 @@ class Cache:
             kv[:, :, :, :start] = old[:, :, :, :start]
             self._past[layer] = kv
         kv[:, :, :, start : self._used] = new
-        mask = self._ancestors.view(self._sentences, 1, each, -1)
-        return _attend(
-            qkv[:, 0], kv[:, :, :, : self._used], mask if self._used > self._length else None
-        )
+        return _attend(qkv[:, 0], kv[:, :, :, : self._used], self._own_mask)
 
     def attend_memory(self, layer: CrossAttention, queries: Tensor) -> Tensor:
         return _attend(queries, self._memory[layer], self._mask)
 
 
+def _additive(visible: Tensor) -> Tensor:
+    return torch.where(visible, 0.0, -torch.inf)
+
+
 def _attend(queries: Tensor, kv: Tensor, mask: Tensor | None) -> Tensor:
     queries = queries.unflatten(0, (len(kv), -1)).transpose(1, 2)
+    mask = None if mask is None else mask.to(queries.dtype)
     out = scaled_dot_product_attention(queries, kv[:, 0], kv[:, 1], attn_mask=mask)
     return out.transpose(1, 2).flatten(0, 1)

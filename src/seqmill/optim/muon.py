@@ -11,8 +11,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-_A, _B, _C = 3.4445, -4.775, 2.0315
-_ITERATIONS = 5
+from seqmill.optim.polar import orthogonalise
+
 # Matrices of one shape are iterated together, up to this many elements at a time.
 _CPU_STACK = 2**20
 _ACCELERATOR_STACK = 2**26
@@ -48,17 +48,6 @@ class Shards:
         return value
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Move the singular values of each of `[count, rows, columns]` to near 1."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-12)
-    for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
-    return x.mT if tall else x
-
-
 class Muon:
     """Its updates are scaled to the size of AdamW's, so that the two can share a rate."""
 
@@ -85,7 +74,7 @@ class Muon:
             stacks = self._stacks[start : start + at_once]
             updates = [torch.stack([self._direction(name) for name in names]) for names in stacks]
             if self._team.rank < len(updates):
-                updates[self._team.rank] = orthogonalise(updates[self._team.rank]).contiguous()
+                updates[self._team.rank] = orthogonalise(updates[self._team.rank])
             for worker, (names, update) in enumerate(zip(stacks, updates, strict=True)):
                 size = rate * 0.2 * max(update.shape[1:]) ** 0.5
                 for name, whole in zip(names, self._team.broadcast(update, worker), strict=True):

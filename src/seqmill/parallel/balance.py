@@ -1,56 +1,19 @@
 """Dividing a model's parts among pipeline stages, by their measured cost."""
 
-import time
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-import torch
-from torch import Tensor
+from seqmill.hardware import Hardware
+from seqmill.parallel.timing import time_parts
+from seqmill.tasks.base import Batch, Part
 
-from seqmill.hardware import Hardware, is_out_of_memory
-from seqmill.tasks.base import Batch, Carry, Part
-
-_REPEATS = 3
+_PASSES = 3
 
 
 def measure(parts: Sequence[Part], batches: Iterable[Batch], hardware: Hardware) -> list[float]:
-    """Each part's cost on the first batch that fits in memory; if none does, equal costs."""
-    for batch in batches:
-        try:
-            return _seconds(parts, batch, hardware)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-    return [1.0] * len(parts)
-
-
-def _seconds(parts: Sequence[Part], batch: Batch, hardware: Hardware) -> list[float]:
-    """Forward and backward, with one part on the device at a time. No `.grad` is touched."""
-    inputs, seconds = hardware.send(batch.inputs), []
-    carry: Carry = ()
-    for part in parts:
-        weights = [p for module in part.modules for p in module.to(hardware.device).parameters()]
-        wanted = [x for x in (*carry, *weights) if x.requires_grad]
-        timings = []
-        for _ in range(_REPEATS):
-            started = _clock(hardware)
-            with hardware.autocast():
-                result = part.run(carry, inputs)
-            outputs: list[Tensor] = list(result.values() if isinstance(result, dict) else result)
-            if ends := [x for x in outputs if x.requires_grad]:
-                torch.autograd.grad(ends, wanted, [*map(torch.ones_like, ends)], allow_unused=True)
-            timings.append(_clock(hardware) - started)
-        seconds.append(min(timings))
-        carry = tuple(x.detach().requires_grad_(x.is_floating_point()) for x in outputs)
-        for module in part.modules:
-            module.cpu()
-    return seconds
-
-
-def _clock(hardware: Hardware) -> float:
-    if hardware.device.type == "cuda":
-        torch.cuda.synchronize(hardware.device)
-    return time.perf_counter()
+    """Each part's cost. If no batch fits in memory, they are equal."""
+    timing = time_parts(parts, batches, hardware, _PASSES)
+    return timing.costs if timing else [1.0] * len(parts)
 
 
 def partition(costs: Sequence[float], stages: int) -> list[int]:

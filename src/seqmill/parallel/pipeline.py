@@ -20,6 +20,7 @@ from seqmill.parallel.gradients import GradientBuffer, norm_of
 from seqmill.parallel.group import Group
 from seqmill.parallel.strategy import Kit, Strategy, Sums, Weights, account, scattered
 from seqmill.recipe.schema import OptimSection
+from seqmill.stopwatch import doing
 from seqmill.tasks.base import Batch, Part
 from seqmill.tensors import Tensors
 
@@ -118,7 +119,7 @@ class Pipeline(Strategy):
             sizes = [math.prod(shape) for shape in shapes]
             pieces = received.split([*sizes, len(received) - sum(sizes)])
             carry = tuple(x.view(shape) for x, shape in zip(pieces, shapes, strict=False))
-            with self.hardware.autocast():
+            with doing("forward"), self.hardware.autocast():
                 for part in self._parts:
                     result = part.run(carry, inputs[index])
                     if isinstance(result, dict):

@@ -20,6 +20,7 @@ from seqmill.optim.optimiser import Optimiser, trained_parameters
 from seqmill.parallel.group import Group
 from seqmill.parallel.lanes import Lanes
 from seqmill.recipe.schema import OptimSection, ParallelSection
+from seqmill.stopwatch import doing
 from seqmill.tasks.base import Batch, Task
 from seqmill.tasks.building import build_model
 from seqmill.tensors import Tensors, Whole
@@ -180,7 +181,7 @@ class Strategy(ABC):
         totals: Sums = {}
         for batch in batches:
             inputs, lanes = self.hardware.send((batch.inputs, batch.lanes))
-            with self.hardware.autocast():
+            with doing("forward"), self.hardware.autocast():
                 if lanes is None:
                     sums = self._losses(inputs)
                 else:

@@ -268,6 +268,9 @@ class LogSection(Section):
     every: PositiveInt = setting(20, "Updates in each training row of the logs.", free=True)
     gradients: bool = setting(False, "Add each parameter's gradient norm to them.", free=True)
     tensorboard: bool = setting(True, "Also write TensorBoard events.", free=True)
+    trace: Annotated[Numbers, Field(max_length=2)] | None = setting(
+        None, "The first and last update to trace into `OUT/trace.json`, as in `10,12`.", free=True
+    )
 
 
 class ParallelSection(Section):

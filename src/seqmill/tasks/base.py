@@ -129,6 +129,14 @@ class Task(ABC):
         """The task that a model in transformers' format is, as it stands."""
         raise InputError(f"{pretrained.location} is a hub model, which this task cannot start from")
 
+    @classmethod
+    def synthetic(cls, lengths: Sequence[int], lines: Callable[[int], str]) -> dict[str, Any]:
+        """The `data.*` settings that give examples of one length, or pairs of two.
+
+        `lines` names a file whose every line has the number of tokens that it is given.
+        """
+        raise InputError("--synthetic: this task has no made-up data; profile it on your own")
+
     @abstractmethod
     def validation(self, recipe: Any) -> Examples:
         """The examples of `data.valid`, up to `valid.max_examples`."""

@@ -1,7 +1,8 @@
 """The `data.*` keys of the tasks that learn from documents."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from seqmill.data.corpus import expand
 from seqmill.data.documents import Documents, Texts
@@ -43,6 +44,15 @@ class DocumentDataSection(TextDataSection):
         parts, columns = self.text_files(split), self.columns.model_dump()
         one_a_line = self.document == "line"
         return Documents(f"data.{split}", parts, columns, self.encoding, one_a_line, sentences)
+
+
+def synthetic_text(
+    lengths: Sequence[int], lines: Callable[[int], str], markers: int = 0
+) -> dict[str, Any]:
+    """`Task.synthetic`, for sequences that have so many markers."""
+    if len(lengths) > 1:
+        raise InputError("--synthetic: this task has no pairs, so give one length")
+    return {"data.train": lines(lengths[0] - markers), "data.max_length": lengths[0]}
 
 
 def describe_texts(texts: Texts, sequences: int, max_length: int, tokenizer: Tokenizer) -> str:

@@ -40,6 +40,14 @@ def unwritable(tokenizer: Tokenizer, model: Network) -> list[int]:
     return [*tokenizer.control, *range(tokenizer.size, model.config.vocab_size)]
 
 
+def like_lengths(sources: Sequence[Sized], search: Search) -> list[list[int]]:
+    """The sources that are not empty, by number, in batches. The slowest comes first."""
+    lengths = np.array([*map(len, sources)])
+    order = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]
+    bounds = cut(lengths[order], _SEARCH_BATCH_TOKENS, search.batch_size)
+    return [order[start:end].tolist() for start, end in pairwise(bounds)][::-1]
+
+
 def find_each(
     sources: Sequence[S],
     rules: Rules,
@@ -50,8 +58,7 @@ def find_each(
 
     A source's `str` keys its samples.
     """
-    search, lengths = rules.search, np.array([*map(len, sources)])
-    order = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]
+    search, batches = rules.search, like_lengths(sources, rules.search)
 
     def run(ids: list[int]) -> list[list[Found]]:
         decoding = Ensemble(begin([sources[n] for n in ids]), search.temperature)
@@ -61,8 +68,6 @@ def find_each(
         own_keys = [keys.key(search.seed, "sample", str(sources[n])) for n in ids]
         return sample(decoding, rules.of(ids), np.array(own_keys, np.uint64), hardware.device)
 
-    bounds = cut(lengths[order], _SEARCH_BATCH_TOKENS, search.batch_size)
-    batches = [order[start:end].tolist() for start, end in pairwise(bounds)][::-1]  # Slowest first.
     results: list[list[Found]] = [[] for _ in sources]
     for ids, found in zip(batches, hardware.infer_each(run, batches), strict=True):
         for index, own in zip(ids, found, strict=True):

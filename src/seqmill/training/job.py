@@ -8,6 +8,7 @@ from torch import nn
 
 from seqmill import keys
 from seqmill.data.plan import split
+from seqmill.data.sequences import Ids
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
 from seqmill.parallel.choose import check_layout, strategy_type
@@ -42,6 +43,16 @@ class Blueprint:
     course: Course
     state: State
     checkpoint: Checkpoint | None
+
+    def sample_ids(self) -> list[Ids]:
+        """For measuring: a typical micro-batch, and then ever smaller ones."""
+        costs, shares = self.course.examples.costs, self.identity.processes
+        pieces = split(self.course.batch(0), costs, self.state.micro_tokens, shares)
+        ids = pieces[len(pieces) // 2]
+        return [ids[: len(ids) >> n] for n in range(len(ids).bit_length())]
+
+    def samples(self) -> Iterator[Batch]:
+        return (self.course.examples.batch(ids, 0) for ids in self.sample_ids())
 
 
 @dataclass(frozen=True)
@@ -115,7 +126,7 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
 
 def start(blueprint: Blueprint, group: Group) -> Job:
     """Share the model among the processes. Collective."""
-    section, state, train = blueprint.recipe.parallel, blueprint.state, blueprint.course.examples
+    section, state = blueprint.recipe.parallel, blueprint.state
     if state.split and len(state.split) == section.stage_count(group.size):
         # Measuring again might give another split, and so other rounding.
         section = section.model_copy(update={"split": section.split or state.split})
@@ -127,12 +138,7 @@ def start(blueprint: Blueprint, group: Group) -> Job:
         for tensor in blueprint.model.state_dict().values():
             group.broadcast(tensor, 0)  # Another kind of processor may have drawn other weights.
 
-    def samples() -> Iterator[Batch]:
-        pieces = split(blueprint.course.batch(0), train.costs, state.micro_tokens, group.size)
-        ids = pieces[len(pieces) // 2]
-        return (train.batch(ids[: len(ids) >> n], 0) for n in range(len(ids).bit_length()))
-
-    lanes = blueprint.course.lanes
+    lanes, samples = blueprint.course.lanes, blueprint.samples
     kit = Kit(blueprint.task, blueprint.model, blueprint.hardware, group, section, samples, lanes)
     strategy = strategy_type(section, group.size)(kit)
     strategy.prepare(blueprint.recipe.optim)

@@ -11,6 +11,7 @@ from seqmill.training.job import Job
 from seqmill.training.records import NoRecords, Records, Row
 from seqmill.training.run_folder import RunFolder
 from seqmill.training.state import Best, Interval
+from seqmill.training.tracing import Tracer
 from seqmill.training.update import update
 from seqmill.training.validation import validate
 
@@ -29,12 +30,14 @@ class Loop:
             closing(records),
             closing(job.feed()) as feed,
             closing(Display(state.step, job.course.total_steps)) as display,
+            Tracer(recipe.log.trace, self.folder.trace, job.strategy.group) as tracer,
         ):
             while True:
                 # A resumed run may owe a validation that a signal cut short.
                 if not self._owes_validation():
                     norms = recipe.log.gradients and self._logs_next()
-                    applied = update(state, feed, job.strategy, recipe.train.clip, norms)
+                    with tracer.update(state.step + 1):
+                        applied = update(state, feed, job.strategy, recipe.train.clip, norms)
                     due = (applied and self._every(recipe.log.every)) or self._at_end()
                     self._log(due, records, display)
                 if self._owes_validation():

@@ -70,7 +70,7 @@ def train(recipe: Source = None, overrides: Mapping[str, Any] | None = None) -> 
 def work(order: dict[str, Any], seat: Seat | None) -> dict[str, Any]:
     """What each process of a run does."""
     request = read_request(order["settings"], seat)
-    with _explaining_shortages(request.out), session(request, seat) as group, ExitStack() as held:
+    with explaining_shortages(request.out), session(request, seat) as group, ExitStack() as held:
         folder = RunFolder(request.out)
         checkpoints = Checkpoints(folder.checkpoints)
         job = _begin(request, group, folder, checkpoints, held)
@@ -108,7 +108,7 @@ def session(request: Request, seat: Seat | None) -> Iterator[Group]:
 
 
 @contextmanager
-def _explaining_shortages(out: Path) -> Iterator[None]:
+def explaining_shortages(out: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -32,6 +32,7 @@ class RunFolder:
         self.validation = path / "validation"
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
+        self.trace = path / "trace.json"
 
     def write_recipe(self, recipe: Recipe) -> None:
         with staged(self.path / RECIPE) as draft:

@@ -14,6 +14,7 @@ from seqmill.errors import GroupError, TrainingError
 from seqmill.hardware import is_out_of_memory
 from seqmill.messages import log
 from seqmill.parallel.strategy import Strategy, Sums
+from seqmill.stopwatch import doing
 from seqmill.training.feed import Feed, Work
 from seqmill.training.state import State
 
@@ -62,7 +63,8 @@ def update(state: State, feed: Feed, strategy: Strategy, clip: float, norms: boo
             each = sorted(strategy.gradients().items())
             interval.norms |= {n: float(x.fetch().norm()) / gradient.scale for n, x in each}
         factor = (clip / gradient.norm if 0 < clip < gradient.norm else 1.0) / gradient.scale
-        strategy.step(state.step + 1, rate, factor)
+        with doing("optimiser"):
+            strategy.step(state.step + 1, rate, factor)
         made.append(gradient)
     else:
         state.skipped_in_a_row = 0
@@ -115,7 +117,8 @@ def find_gradient(state: State, feed: Feed, strategy: Strategy) -> Gradient:
 
 def _attempt(state: State, feed: Feed, strategy: Strategy, scale: float) -> Gradient:
     group, micro_tokens = strategy.group, state.micro_tokens
-    work = feed.get(state.batches, micro_tokens)
+    with doing("data"):
+        work = feed.get(state.batches, micro_tokens)
     totals = group.collect(list(work.counts.values())).sum(0)
     counts = {name: int(total) for name, total in zip(work.counts, totals, strict=True)}
     while (sums := _backward(strategy, work, counts, scale)) is None:
@@ -124,7 +127,8 @@ def _attempt(state: State, feed: Feed, strategy: Strategy, scale: float) -> Grad
             raise MemoryRestart(state.step + 1, micro_tokens)
         work = feed.get(state.batches, micro_tokens)
 
-    part = strategy.reduce()
+    with doing("reduce"):
+        part = strategy.reduce()
     # The one point in an update at which the host waits for the device.
     own = torch.stack([part, *(sums.get(name, torch.zeros_like(part)) for name in counts)]).tolist()
     table = group.collect([micro_tokens, *own, *(name in sums for name in counts)])
@@ -143,7 +147,8 @@ def _attempt(state: State, feed: Feed, strategy: Strategy, scale: float) -> Grad
 def _backward(strategy: Strategy, work: Work, counts: dict[str, int], scale: float) -> Sums | None:
     """None if memory ran out. Returning lets go of the failed pass's tensors."""
     try:
-        return strategy.backward(work.batches, counts, scale)
+        with doing("backward"):  # The strategy sets its forward passes apart.
+            return strategy.backward(work.batches, counts, scale)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

@@ -1,6 +1,6 @@
 """`task=bert`: an encoder that predicts masked tokens, and whether one text follows another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -26,7 +26,7 @@ from seqmill.tasks.bert.masking import Masker
 from seqmill.tasks.bert.reading import corpus_of, has_shards, segments_of
 from seqmill.tasks.bert.recipe import BertRecipe
 from seqmill.tasks.bert.using import MaskedNetwork, Reader
-from seqmill.tasks.documents import describe_texts
+from seqmill.tasks.documents import describe_texts, synthetic_text
 from seqmill.tasks.parts import Side, transformer_parts
 from seqmill.tasks.shape import TransformerSection
 from seqmill.tasks.transformer import TransformerSettings, TransformerTask
@@ -91,6 +91,10 @@ class Bert(TransformerTask):
         return with_markers(cls._tokenizer(recipe, corpora, cache, origin, NAMES["mask"][:1]))
 
     @classmethod
+    def synthetic(cls, lengths: Sequence[int], lines: Callable[[int], str]) -> dict[str, Any]:
+        return synthetic_text(lengths, lines, markers=2) | {"data.short_share": 0}
+
+    @classmethod
     def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
         return {
             "encoder_layers": model.layers,
@@ -150,7 +154,7 @@ class Bert(TransformerTask):
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[list[Hypothesis]]:
         self._need_head()
-        search.allow("bert", "blank", "unknown_penalty", *STEP_OPTIONS)
+        search.allow("task=bert", "blank", "unknown_penalty", *STEP_OPTIONS)
         return Reader(models, self.tokenizer, self.stored.markers, hardware).fill(prompts, search)
 
     def embed(

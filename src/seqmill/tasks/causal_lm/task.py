@@ -1,7 +1,7 @@
 """`task=causal_lm`: a decoder that predicts each next token of a document."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -22,7 +22,7 @@ from seqmill.tasks.base import Part, Setup
 from seqmill.tasks.causal_lm.generation import Continuer
 from seqmill.tasks.causal_lm.recipe import CausalLmRecipe
 from seqmill.tasks.causal_lm.windows import ValidWindows, WindowInputs, Windows
-from seqmill.tasks.documents import describe_texts
+from seqmill.tasks.documents import describe_texts, synthetic_text
 from seqmill.tasks.parts import Side, transformer_parts
 from seqmill.tasks.shape import TransformerSection
 from seqmill.tasks.transformer import Network, TransformerSettings, TransformerTask, perplexity
@@ -53,6 +53,10 @@ class CausalLm(TransformerTask):
         valid = task.validation(recipe) if corpora[1:] else None
         log.info(describe_texts(texts, len(train), max_length, tokenizer))
         return Setup(task, recipe, train, valid)
+
+    @classmethod
+    def synthetic(cls, lengths: Sequence[int], lines: Callable[[int], str]) -> dict[str, Any]:
+        return synthetic_text(lengths, lines)
 
     @classmethod
     def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -108,7 +112,7 @@ class CausalLm(TransformerTask):
         return self.generator(models, search, hardware).score(prompts)
 
     def generator(self, models: Sequence[Network], search: Search, hardware: Hardware) -> Continuer:
-        search.allow("causal_lm", "unknown_penalty", *STEP_OPTIONS, *LENGTH_OPTIONS)
+        search.allow("task=causal_lm", "unknown_penalty", *STEP_OPTIONS, *LENGTH_OPTIONS)
         stored = self.stored
         return Continuer(
             models, self.tokenizer, hardware, search, stored.start, stored.starts_prompts

@@ -94,7 +94,7 @@ class MaskPredict(seq2seq.Seq2Seq):
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[list[Hypothesis]]:
-        search.allow("mask_predict", *_OPTIONS)
+        search.allow("task=mask_predict", *_OPTIONS)
         return self._refiner(models, search, hardware).generate(prompts)
 
     def score(

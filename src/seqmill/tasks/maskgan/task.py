@@ -1,6 +1,6 @@
 """`task=maskgan`: a generator that fills blanks, with its discriminator and its critic."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -21,6 +21,7 @@ from seqmill.models.maskgan import MaskGanModel
 from seqmill.tasks import generation
 from seqmill.tasks.base import Phase, Setup
 from seqmill.tasks.blanks import MASKS, Blanks, Window
+from seqmill.tasks.documents import synthetic_text
 from seqmill.tasks.maskgan.examples import OF_BLANKS, OF_TOKENS, Blanked, BlankInputs
 from seqmill.tasks.maskgan.game import Game
 from seqmill.tasks.maskgan.measures import Trial, measure
@@ -81,6 +82,10 @@ class MaskGan(TransformerTask):
             + ("adversarially" if recipe.loss.adversarial else "the generator by likelihood")
         )
         return Setup(task, recipe, train, valid)
+
+    @classmethod
+    def synthetic(cls, lengths: Sequence[int], lines: Callable[[int], str]) -> dict[str, Any]:
+        return synthetic_text(lengths, lines)
 
     @classmethod
     def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -162,7 +167,7 @@ class MaskGan(TransformerTask):
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[list[Hypothesis]]:
-        search.allow("maskgan", "blank", *STEP_OPTIONS)
+        search.allow("task=maskgan", "blank", *STEP_OPTIONS)
         guesses = [partial(self._guess, model, hardware) for model in models]
         room = min(model.config.max_length for model in models)
         blanks = Blanks(guesses, self.tokenizer, self._mask, self.config.vocab_size, room, hardware)

@@ -1,6 +1,6 @@
 """`task=seq2seq`: an encoder-decoder Transformer trained by teacher forcing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -94,6 +94,14 @@ class Seq2Seq(TransformerTask):
         return Setup(
             task, recipe, train, task.validation(recipe) if recipe.data.validates else None
         )
+
+    @classmethod
+    def synthetic(cls, lengths: Sequence[int], lines: Callable[[int], str]) -> dict[str, Any]:
+        sides = {
+            "data.train.source": lines(lengths[0] - 1),
+            "data.train.target": lines(lengths[-1] - 1),
+        }
+        return sides | {"data.max_length": max(lengths) + cls._spare_places + 2}  # Room for tags.
 
     @classmethod
     def _read_pairs(
@@ -232,7 +240,9 @@ class Seq2Seq(TransformerTask):
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[list[Hypothesis]]:
-        search.allow("seq2seq", "unknown_penalty", *STEP_OPTIONS, *LENGTH_OPTIONS, *PAIR_OPTIONS)
+        search.allow(
+            "task=seq2seq", "unknown_penalty", *STEP_OPTIONS, *LENGTH_OPTIONS, *PAIR_OPTIONS
+        )
         return self.generator(models, search, hardware).generate(prompts)
 
     def score(

@@ -158,7 +158,7 @@ class SongNet(TransformerTask):
         return "".join(x for x in "\n".join(verses) if x not in FREE)
 
     def _writer(self, models: Sequence[Any], search: Search, hardware: Hardware) -> Writer:
-        search.allow("songnet", "constrain", "rhyme", "rhyme_scheme", *STEP_OPTIONS)
+        search.allow("task=songnet", "constrain", "rhyme", "rhyme_scheme", *STEP_OPTIONS)
         if (device := hardware.device) not in self._lexicons:
             self._lexicons[device] = Lexicon(self.tokenizer, device)
         return Writer(models, self.tokenizer, self._lexicons[device], hardware, search)

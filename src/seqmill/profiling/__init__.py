@@ -1,0 +1,1 @@
+"""`seqmill profile`: where the time of a recipe's updates goes."""

@@ -1,0 +1,155 @@
+"""Making a recipe's first updates under a stopwatch, in its own layout. Nothing is kept of them."""
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from seqmill.errors import TrainingError
+from seqmill.files import staged, write_json
+from seqmill.messages import log, quiet
+from seqmill.parallel.balance import partition
+from seqmill.parallel.cluster import Seat, find_seat
+from seqmill.parallel.launch import launch
+from seqmill.parallel.timing import time_parts
+from seqmill.profiling.arithmetic import flop_counter, matmul_rate
+from seqmill.profiling.findings import ACTIVITIES, Layers, Profile, Updates, by_place
+from seqmill.profiling.synthetic import with_synthetic_data
+from seqmill.recipe.sources import Settings, merged
+from seqmill.stopwatch import Stopwatch
+from seqmill.tasks.base import Carry, Part, Phase
+from seqmill.training.job import Blueprint, Job, prepare, start
+from seqmill.training.request import read_request
+from seqmill.training.run import explaining_shortages, session
+from seqmill.training.run_folder import RunFolder, claim
+from seqmill.training.state import Interval
+from seqmill.training.tracing import traced
+from seqmill.training.update import find_gradient, update
+
+_WARM_UP, _USUAL_STAGES = 2, (2, 4)
+
+
+def profile(settings: Settings, updates: int, synthetic: str | None = None) -> Profile | None:
+    """None for all but the first of the processes of an outside launcher."""
+    seat = find_seat()
+    settings = merged(settings, {"data.valid": None, "valid.patience": None})
+    with tempfile.TemporaryDirectory(prefix="seqmill-profile-") as folder:
+        if synthetic is not None:
+            settings = with_synthetic_data(settings, synthetic, _WARM_UP + updates, Path(folder))
+            settings["data.cache"] = folder
+        request = read_request(settings, seat)
+        values = request.recipe.flat()
+        order = {"settings": {key: values[key] for key in request.given}, "updates": updates}
+        alone = seat is not None or request.processes == 1
+        found = work(order, seat) if alone else launch(work, order, request.processes)
+    return found and Profile.model_validate(found)
+
+
+def work(order: Mapping[str, Any], seat: Seat | None) -> dict[str, Any] | None:
+    """What each process does."""
+    request = read_request(order["settings"], seat)
+    with explaining_shortages(request.out), session(request, seat) as group, ExitStack() as held:
+        folder, blueprints = RunFolder(request.out), []
+
+        def go_first() -> dict[str, Any]:
+            held.enter_context(claim(folder.path))
+            blueprints.append(prepare(request, folder.cache, None))
+            log.info("Timing the layers")
+            return _time_layers(blueprints[0], order["updates"]).model_dump()
+
+        layers = Layers.model_validate(group.lead(go_first))
+        with group.jointly():
+            blueprint = blueprints.pop() if group.leads else prepare(request, folder.cache, None)
+        section = blueprint.recipe.parallel
+        if not section.split and (split := layers.splits.get(section.stage_count(group.size))):
+            blueprint.state.split = split
+        log.info("Timing whole updates")
+        job = start(blueprint, group)
+        found = Profile(
+            hardware=str(job.hardware),
+            processes=group.size,
+            parameters=job.parameters,
+            layers=layers,
+            updates=_time_updates(job, order["updates"], folder.trace),
+        )
+        if not group.leads:
+            return None
+        for name, content in (("time", by_place(layers)), ("profile", found.model_dump())):
+            with staged(folder.path / f"{name}.json") as draft:
+                write_json(draft, content, indent=4)
+        log.info(
+            f"The figures are in {folder.path / 'time.json'} and {folder.path / 'profile.json'}"
+        )
+        return found.model_dump()
+
+
+def _time_layers(blueprint: Blueprint, passes: int) -> Layers:
+    task, model = blueprint.task, blueprint.model.train()
+    divided = task.parts(model)
+    # A model that has no parts is one part, in each phase.
+    parts = divided or [
+        Part(x.module or "model", [model], partial(_whole, blueprint, x), lambda _: [], model)
+        for x in task.phases()
+    ]
+    timing = time_parts(parts, blueprint.samples(), blueprint.hardware, passes)
+    if timing is None:
+        raise TrainingError("not even one example fits in memory; lower data.max_length")
+    ids = blueprint.sample_ids()[timing.tries]
+    own = blueprint.recipe.parallel.stage_count(blueprint.identity.processes)
+    counts = sorted(n for n in {own, *_USUAL_STAGES} if 1 < n <= len(divided))
+    return Layers(
+        examples=len(ids),
+        tokens=int(blueprint.course.examples.sizes[ids].sum()),
+        parts={
+            part: {name: times._asdict() for name, times in layers.items()}
+            for part, layers in timing.parts.items()
+        },
+        splits={stages: partition(timing.costs, stages) for stages in counts},
+    )
+
+
+def _whole(blueprint: Blueprint, phase: Phase, _: Carry, inputs: Any) -> dict[str, torch.Tensor]:
+    task, model = blueprint.task, blueprint.model
+    if not blueprint.course.lanes:
+        return phase.losses(model, inputs)
+    shape = len(blueprint.sample_ids()[0]), task.lane_width
+    return task.carry(model, inputs, torch.zeros(shape, device=blueprint.hardware.device))[0]
+
+
+def _time_updates(job: Job, count: int, trace: Path) -> Updates:
+    """Arithmetic is counted afterwards, on the same batches, since counting it is slow."""
+    state, strategy, watch = job.state, job.strategy, Stopwatch(job.hardware.device)
+    with closing(job.feed()) as feed:
+
+        def make(updates: int) -> None:
+            for _ in range(updates):
+                state.step = 0  # At the first update's rate, for a run that may be shorter.
+                update(state, feed, strategy, job.recipe.train.clip)
+
+        make(_WARM_UP)
+        state.interval, first = Interval(), state.batches
+        with watch.running(), watch.charging("other"):
+            make(count)
+        tokens, memory = state.interval.tokens, job.hardware.peak_megabytes()
+        rate = matmul_rate(job.hardware)
+        with traced(trace, strategy.group):
+            make(1)
+        with flop_counter() as counter, quiet():
+            for state.batches in range(first, first + count):
+                for strategy.phase in range(len(strategy.phases)):  # noqa: B020
+                    find_gradient(state, feed, strategy)
+    spent = watch.milliseconds()
+    own = [counter.get_total_flops(), rate, memory or 0, *(spent.get(x, 0) for x in ACTIVITIES)]
+    table = strategy.group.collect(own)
+    return Updates(
+        count=count,
+        tokens=tokens / count,
+        milliseconds=dict(zip(ACTIVITIES, table[:, 3:].mean(0) / count, strict=True)),
+        flop=table[:, 0].sum() / count,
+        matmul_flop_per_second=table[:, 1].sum(),
+        memory_mb=table[:, 2].max() or None,
+    )
