@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from seqmill.nn.dropout import Dropout
+from seqmill.nn.linear import Linear
 from seqmill.nn.positions import Rotary
 
 
@@ -59,8 +60,8 @@ class SelfAttention(nn.Module):
     ) -> None:
         super().__init__()
         self.heads, self.head_width, self.causal = heads.queries, heads.width, causal
-        self.qkv = nn.Linear(width, sum(heads.rows), biases[0])
-        self.out = nn.Linear(heads.rows[0], width, biases[1])
+        self.qkv = Linear(width, sum(heads.rows), biases[0])
+        self.out = Linear(heads.rows[0], width, biases[1])
         self.dropout, self.rotary = Dropout(dropout), rotary
         own = torch.arange(heads.queries)
         shared = heads.queries + own // (heads.queries // heads.keys)
@@ -81,9 +82,9 @@ class CrossAttention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
-        self.q = nn.Linear(width, width)
-        self.kv = nn.Linear(width, 2 * width)
-        self.out = nn.Linear(width, width)
+        self.q = Linear(width, width)
+        self.kv = Linear(width, 2 * width)
+        self.out = Linear(width, width)
         self.dropout = Dropout(dropout)
 
     def project(self, memory: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from seqmill.nn.attention import Scope
 from seqmill.nn.dropout import Dropout
+from seqmill.nn.linear import Linear
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu"]
 Norm = Literal["layer", "rms"]
@@ -40,8 +41,8 @@ class FeedForward(nn.Module):
     ) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[activation]
-        self.up = nn.Linear(width, 2 * hidden if activation == "swiglu" else hidden, bias)
-        self.out = nn.Linear(hidden, width, bias)
+        self.up = Linear(width, 2 * hidden if activation == "swiglu" else hidden, bias)
+        self.out = Linear(hidden, width, bias)
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from seqmill.nn.linear import rows_for, with_rows
+
 # Logits in one chunk. BLAS repacks the matrix for each, so larger is faster; but on a CPU, only up
 # to the size that the allocator reuses.
 _CPU_CHUNK = 7 * 2**20
 _ACCELERATOR_CHUNK = 2**27
 _MIN_ROWS = 256
+_CPU_SLICE = 2**17  # Logits that stay in a core's cache through the softmax.
 
 
 class CrossEntropy(NamedTuple):
@@ -64,34 +67,28 @@ class _Fused(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         tokens, vocabulary = len(hidden), len(weight)
         hidden = hidden.to(weight.dtype)
-        inputs, matrix, targets = hidden.to(dtype), weight.to(dtype), targets[:, None]
+        matrix, targets = weight.to(dtype), targets[:, None]
         budget = _CPU_CHUNK if hidden.is_cpu else _ACCELERATOR_CHUNK
         chunks = max(1, -(-tokens // max(_MIN_ROWS, budget // vocabulary)))
-        rows = max(1, -(-tokens // chunks))
-        buffer = inputs.new_empty(rows, vocabulary)
-        logit, top, log_prob = hidden.new_empty(3, tokens, 1)
+        rows = rows_for(max(1, -(-tokens // chunks)), dtype, hidden.device)
+        buffer = matrix.new_empty(rows, vocabulary)
+        found = hidden.new_empty(tokens, 3)
         mean_vector = weight.mean(0)
         if wants_grad:
-            grad_hidden = torch.empty_like(inputs)
+            grad_hidden = torch.empty_like(hidden)
             grad_weight = torch.empty_like(weight) if tokens else torch.zeros_like(weight)
             grad_bias = weight.new_full((vocabulary,), -smoothing * tokens / vocabulary)
-            truth = hidden.new_full((rows, 1), smoothing - 1)
 
         for start in range(0, tokens, rows):
             part = slice(start, start + rows)
-            x, y = inputs[part], targets[part]
-            scores = torch.mm(x, matrix.T, out=buffer[: len(x)]).to(weight.dtype)
-            if bias is not None:
-                scores += bias
-            logit[part], top[part] = scores.gather(1, y), scores.amax(1, keepdim=True)
-            torch.softmax(scores, 1, out=scores)
-            # The target's probability may underflow, and the likeliest token's cannot.
-            log_prob[part] = logit[part] - top[part] + scores.amax(1, keepdim=True).log()
+            y = targets[part]
+            x = with_rows(hidden[part], rows_for(len(y), dtype, hidden.device), dtype)
+            delta = torch.mm(x, matrix.T, out=buffer[: len(x)])  # Any rows beyond `y` stay zero.
+            found[part] = _to_errors(delta[: len(y)], y, bias, smoothing, weight.dtype)
             if wants_grad:
-                delta = scores.scatter_add_(1, y, truth[: len(x)]).to(dtype)
-                torch.mm(delta, matrix, out=grad_hidden[part])
+                grad_hidden[part] = (delta @ matrix)[: len(y)]
                 if bias is not None:
-                    grad_bias += scores.sum(0)
+                    grad_bias += delta.sum(0, dtype=weight.dtype)
                 if not ctx.needs_input_grad[1]:
                     continue
                 if dtype == weight.dtype:
@@ -101,6 +98,9 @@ class _Fused(torch.autograd.Function):
                 else:
                     grad_weight.copy_(delta.T @ x)
 
+        logit, top, top_probability = found.T
+        # The target's probability may underflow, and the likeliest token's cannot.
+        log_prob = logit - top + top_probability.log()
         nll, hits = -log_prob.sum(), (logit >= top).sum()
         # Mean over the vocabulary of -log p = -log p(target) + target's logit - mean logit.
         mean_logits = hidden.sum(0) @ mean_vector + (0 if bias is None else tokens * bias.mean())
@@ -118,3 +118,24 @@ class _Fused(torch.autograd.Function):
         weight, bias = ctx.needs_input_grad[1:3]
         grad_weight = torch.addcmul(every_row * scale, grad_weight, scale) if weight else None
         return grad_hidden * scale, grad_weight, grad_bias * scale if bias else None, *[None] * 4
+
+
+def _to_errors(
+    logits: Tensor, targets: Tensor, bias: Tensor | None, smoothing: float, exact: torch.dtype
+) -> Tensor:
+    """Turn `logits` into probabilities, less the target's share of the truth, in place.
+
+    Gives `[rows, 3]`: the target's logit, the highest logit, and the highest probability.
+    """
+    budget = _CPU_SLICE * torch.get_num_threads() if logits.is_cpu else _ACCELERATOR_CHUNK
+    rows, found = max(1, budget // logits.shape[1]), []
+    truth = logits.new_full((min(rows, len(logits)), 1), smoothing - 1, dtype=exact)
+    for stored, y in zip(logits.split(rows), targets.split(rows), strict=True):
+        scores = stored.to(exact)
+        if bias is not None:
+            scores += bias
+        logit, top = scores.gather(1, y), scores.amax(1, keepdim=True)
+        torch.softmax(scores, 1, out=scores)
+        found.append(torch.cat((logit, top, scores.amax(1, keepdim=True)), 1))
+        stored.copy_(scores.scatter_add_(1, y, truth))
+    return torch.cat(found)

@@ -83,8 +83,11 @@ class Packed:
         if self.noise is not None and dropout.active(self.noise):
             kept = self.layout.pad(dropout.head_masks(self.noise, len(q), source.longest))
             out = (_weights(q, k, mask, causal) * kept).to(v.dtype) @ v
-        elif q.is_cpu and q.element_size() >= 4 and source.longest <= _SHORT:
-            out = _weights(q, k, mask, causal) @ v
+        elif q.is_cpu and source.longest <= _SHORT:
+            # Products this small are slower in half precision.
+            with torch.autocast("cpu", enabled=False):
+                q, k, wide = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v))
+                out = (_weights(q, k, mask, causal) @ wide).to(v.dtype)
         else:
             mask = None if mask is None else mask[None]
             out = scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)

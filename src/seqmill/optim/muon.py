@@ -1,8 +1,9 @@
 """Muon (Jordan et al. 2024): momentum, orthogonalised, for the matrices inside blocks.
 
 `torch.optim.Muon` iterates in bf16, which is some 40 times slower on a CPU without it, and
-magnifies rounding differences between hardware layouts. This one iterates in fp32, on whole
-matrices, and shares the matrices out among processes that would otherwise repeat the work.
+magnifies rounding differences between hardware layouts. This one does so only in a run that
+multiplies in bf16 anyway. It iterates on whole matrices, and shares them out among processes that
+would otherwise repeat the work.
 """
 
 from collections import defaultdict
@@ -52,10 +53,17 @@ class Muon:
     """Its updates are scaled to the size of AdamW's, so that the two can share a rate."""
 
     def __init__(
-        self, matrices: dict[str, Tensor], momentum: float, decay: float, team: Team, shards: Shards
+        self,
+        matrices: dict[str, Tensor],
+        momentum: float,
+        decay: float,
+        team: Team,
+        shards: Shards,
+        bf16: bool = False,
     ) -> None:
         self._matrices, self._beta, self._decay = matrices, momentum, decay
         self._team, self._shards = team, shards
+        self._dtype = torch.bfloat16 if bf16 else torch.float32
         self.momenta = {name: torch.zeros_like(matrix) for name, matrix in matrices.items()}
         by_shape = defaultdict(list)
         for name, matrix in matrices.items():
@@ -74,7 +82,7 @@ class Muon:
             stacks = self._stacks[start : start + at_once]
             updates = [torch.stack([self._direction(name) for name in names]) for names in stacks]
             if self._team.rank < len(updates):
-                updates[self._team.rank] = orthogonalise(updates[self._team.rank])
+                updates[self._team.rank] = orthogonalise(updates[self._team.rank], self._dtype)
             for worker, (names, update) in enumerate(zip(stacks, updates, strict=True)):
                 size = rate * 0.2 * max(update.shape[1:]) ** 0.5
                 for name, whole in zip(names, self._team.broadcast(update, worker), strict=True):

@@ -26,6 +26,7 @@ class Optimiser:
         section: OptimSection,
         team: Team,
         shards: Shards | None = None,
+        bf16: bool = False,
     ) -> None:
         self._held, self._shards = held, shards or Shards()
         section = section.completed()
@@ -33,7 +34,9 @@ class Optimiser:
         factors = section.rate_factors(list(held))
         hidden = {name for name in hidden if factors.get(name) == 1}
         matrices = {name: value for name, value in held.items() if name in hidden}
-        self._muon = Muon(matrices, section.momentum, section.weight_decay, team, self._shards)
+        self._muon = Muon(
+            matrices, section.momentum, section.weight_decay, team, self._shards, bf16
+        )
         self._rule = _rule(section, self._shards)
         self._states = {n: self._rule.start(x) for n, x in held.items() if n not in hidden}
         self._groups: dict[tuple[float, float], list[str]] = {}  # By rate factor and decay.

@@ -9,15 +9,18 @@ from torch import Tensor
 
 # Together they take all of 0.012 to 1 into 0.77 to 1.23.
 _STEPS = ((7.2994, -20.1711, 14.4541), (3.7736, -3.1752, 0.7093), (2.5442, -1.8514, 0.4259))
+_MARGIN = 1.03  # Beyond its range a step soon explodes, and bf16's rounding could get there.
 _TINY = 1e-30
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Of `[count, rows, columns]`, in fp32."""
+def orthogonalise(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Of `[count, rows, columns]`, with products in fp32 or bf16."""
+    exact, matrices = dtype == torch.float32, matrices.to(dtype)
     tall = matrices.shape[1] > matrices.shape[2]
     # A step multiplies by a polynomial of the small Gram matrix. For an oblong it is cheaper to
-    # collect those factors, and to follow the Gram matrix instead of making it anew.
-    oblong = max(matrices.shape[1:]) > 1.5 * min(matrices.shape[1:])
+    # collect those factors, and to follow the Gram matrix instead of making it anew. That
+    # squares the range of the values, which bf16 cannot afford.
+    oblong = exact and max(matrices.shape[1:]) > 1.5 * min(matrices.shape[1:])
 
     def gram_of(x: Tensor) -> Tensor:
         return x.mT @ x if tall else x @ x.mT
@@ -30,13 +33,16 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     square = gram.div_(size) @ gram
     # The eighth root of the sum of eighth powers is barely over the largest singular value.
     top = torch.linalg.matrix_norm(square, keepdim=True).sqrt().clamp_min(1 / gram.shape[1])
+    top *= 1 if exact else _MARGIN
     factor = _polynomial(gram.div_(top), square.div_(top * top), *_STEPS[0])
     pending = factor * (size * top).rsqrt()
     for step in _STEPS[1:]:
         gram = factor @ gram @ factor if oblong else gram_of(matrices := times(pending, matrices))
+        if not exact:
+            gram /= _MARGIN
         factor = _polynomial(gram, gram @ gram, *step)
         pending = factor @ pending if oblong else factor
-    return times(pending.mT if tall else pending, matrices)
+    return times(pending.mT if tall else pending, matrices).float()
 
 
 def _polynomial(gram: Tensor, square: Tensor, a: float, b: float, c: float) -> Tensor:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from seqmill.optim.optimiser import Optimiser, trained_parameters
+from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.gradients import GradientBuffer, norm_of
 from seqmill.parallel.group import Group
 from seqmill.parallel.strategy import Kit, Strategy
@@ -20,7 +20,7 @@ class Data(Strategy):
     def prepare(self, section: OptimSection) -> None:
         self._held = [trained_parameters(self._model, phase.module) for phase in self.phases]
         self._buffers = [GradientBuffer(list(own.values())) for own in self._held]
-        self._optimisers = [Optimiser(self._model, own, section, self._peers) for own in self._held]
+        self._optimisers = [self._optimiser(own, section, self._peers) for own in self._held]
 
     @property
     def _buffer(self) -> GradientBuffer:

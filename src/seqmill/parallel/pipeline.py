@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from seqmill.optim.optimiser import Optimiser, trained_parameters
+from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.balance import measure, partition
 from seqmill.parallel.gradients import GradientBuffer, norm_of
 from seqmill.parallel.group import Group
@@ -79,7 +79,7 @@ class Pipeline(Strategy):
             for holders, parameters in sorted(by_holders.items())
         ]
         team = _only([self._teams[self._stage,]])
-        self._optimisers = [Optimiser(self._model, self._own, section, team)]
+        self._optimisers = [self._optimiser(self._own, section, team)]
 
     def reduce(self) -> Tensor:
         for buffer, team in self._buffers:

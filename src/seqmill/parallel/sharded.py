@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from seqmill.hardware import keep_freed_memory
 from seqmill.optim.muon import Shards
-from seqmill.optim.optimiser import Optimiser, trained_parameters
+from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.gradients import norm_of
 from seqmill.parallel.group import Group
 from seqmill.parallel.strategy import Kit, Strategy, Sums, Weights
@@ -81,7 +81,7 @@ class Sharded(Strategy):
 
     def prepare(self, section: OptimSection) -> None:
         self._own = {name: self._local(name) for name in trained_parameters(self._model)}
-        self._optimisers = [Optimiser(self._model, self._own, section, self.group, self._rows)]
+        self._optimisers = [self._optimiser(self._own, section, self.group, self._rows)]
 
     def reduce(self) -> Tensor:
         grads = []

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from seqmill.data.plan import deal
 from seqmill.data.sequences import Ids
 from seqmill.hardware import Hardware
+from seqmill.optim.muon import Shards
 from seqmill.optim.optimiser import Optimiser, trained_parameters
 from seqmill.parallel.group import Group
 from seqmill.parallel.lanes import Lanes
@@ -158,6 +159,15 @@ class Strategy(ABC):
         for own in self._optimisers:
             own.restore(optimiser)
         self._swap()  # It was saved while `published`.
+
+    def _optimiser(
+        self,
+        held: dict[str, Tensor],
+        section: OptimSection,
+        team: Group,
+        rows: Shards | None = None,
+    ) -> Optimiser:
+        return Optimiser(self._model, held, section, team, rows, self.hardware.precision == "bf16")
 
     def _swap(self) -> None:
         for optimiser in self._optimisers:
