@@ -8,11 +8,29 @@ from environments import python_of
 from runs import timed_lines
 
 
+# Its command takes --bf16 to mean that there is a TPU. Nothing else keeps it from a CPU.
+WITHOUT_TPU = """
+from fairseq import options
+from fairseq_cli.train import cli_main
+
+def parse(*arguments, original=options.parse_args_and_arch, **named):
+    parsed = original(*arguments, **named)
+    parsed.tpu = False
+    return parsed
+
+options.parse_args_and_arch = parse
+cli_main()
+"""
+
+
 def fairseq(tool, options, workload):
     """The lines that it prints, each with the seconds since it was started."""
-    command = [python_of("fairseq"), "-m", f"fairseq_cli.{tool}", *options.split()]
-    command += ["--cpu" if workload.device == "cpu" else "--fp16"] * (tool != "preprocess")
-    return timed_lines(command, os.environ | {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"})
+    program, flags = ["-m", f"fairseq_cli.{tool}"], options.split()
+    flags += ["--cpu" if workload.device == "cpu" else "--fp16"] * (tool != "preprocess")
+    if (tool, workload.device, workload.precision) == ("train", "cpu", "bf16"):
+        program = ["-c", WITHOUT_TPU, "--bf16"]
+    environment = os.environ | {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
+    return timed_lines([python_of("fairseq"), *program, *flags], environment)
 
 
 def binarise(folder, workload, options=""):
@@ -22,18 +40,19 @@ def binarise(folder, workload, options=""):
 
 def train(folder, workload, options):
     """Each logged row, with the seconds since the launch."""
+    depths = {"encoder": workload.layers, "decoder": workload.decoder_layers or workload.layers}
     shape = " ".join(
-        f"--{side}-layers {workload.layers} --{side}-embed-dim {workload.width} "
+        f"--{side}-layers {layers} --{side}-embed-dim {workload.width} "
         f"--{side}-ffn-embed-dim {workload.ffn} --{side}-attention-heads {workload.heads} "
         f"--{side}-normalize-before"
-        for side in ("encoder", "decoder")
+        for side, layers in depths.items()
     )
     common = (
         f"{folder}/bin --arch transformer {shape} --share-all-embeddings "
         f"--dropout {workload.dropout} --optimizer adam --adam-betas (0.9,0.98) --clip-norm 1 "
         "--criterion label_smoothed_cross_entropy --label-smoothing 0.1 --disable-validation "
         f"--no-epoch-checkpoints --save-dir {folder}/fairseq --log-format json "
-        "--distributed-world-size 1"
+        "--distributed-world-size 1 --valid-subset train"
     )
     lines = fairseq("train", f"{common} {options}", workload)
     rows = [(at, re.search(r"train_inner \| (\{.*)", line)) for at, line in lines]

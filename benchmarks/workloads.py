@@ -17,6 +17,8 @@ class Workload(NamedTuple):
     batch_tokens: int
     dropout: float = 0.1
     device: str = "cpu"
+    precision: str = "fp32"
+    decoder_layers: int | None = None  # If not `layers`.
 
     @property
     def settings(self):
@@ -26,6 +28,7 @@ class Workload(NamedTuple):
             "tokenizer.vocab_size": self.vocabulary,
             "train.batch_tokens": self.batch_tokens,
             "train.device": self.device,
+            "train.precision": self.precision,
             "optim.name": "adamw",
         }
 
@@ -41,7 +44,7 @@ class Workload(NamedTuple):
 
 
 REFERENCE = Workload(3, 256, 4, 1024, 8000, 4096)
-BIG = Workload(6, 1024, 16, 4096, 32000, 25000, device="cuda")
+BIG = Workload(6, 1024, 16, 4096, 32000, 25000, device="cuda", precision="bf16")
 BY_DEVICE = {x.device: x for x in (REFERENCE, BIG)}
 
 

@@ -14,8 +14,8 @@ optim:
   name: muon
   discriminator_lr: 0.003
 train:
-  steps: 1500
-  batch_tokens: 1024
+  epochs: 2
+  batch_tokens: 2048
 valid:
   every: 500
   max_examples: 1000

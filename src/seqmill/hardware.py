@@ -48,6 +48,13 @@ class Hardware:
             raise InputError(f"train.precision=bf16: the GPU {device} has no bf16; use fp16")
         return cls(chosen, precision)
 
+    @property
+    def multiplies_in_bf16(self) -> bool:
+        """Whether this is a CPU with instructions for that, and a PyTorch that uses them."""
+        if self.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+            return False
+        return torch.cpu._is_avx512_bf16_supported()
+
     def __str__(self) -> str:
         where = str(self.device)
         if self.device.type == "cpu":

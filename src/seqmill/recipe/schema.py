@@ -130,7 +130,7 @@ class TrainSection(Section):
     clip: NonNegativeFloat = setting(1.0, "Limit on the gradient's norm; 0 turns clipping off.")
     precision: Precision = setting(
         "auto",
-        "`auto` is `bf16` on a CUDA GPU that has it, `fp16` on an older one, else `fp32`.",
+        "`auto` is `bf16` where a GPU or CPU is faster in it, `fp16` on an older GPU, else `fp32`.",
         free=True,
     )
     device: str = setting("auto", "`auto`, `cpu`, `cuda`, `cuda:N` or `mps`.", free=True)

@@ -1,16 +1,18 @@
 """The engine's choices for keys that the user and the task left open.
 
-They come from the data and the model's shape. Only the micro-batch size, which cannot change what
-is learnt, looks at the hardware.
+They come from the data and the model's shape. Only the precision and the micro-batch size, which
+change what is learnt by no more than rounding, look at the hardware.
 """
 
 import math
 import statistics
+from dataclasses import replace
 
 from torch import nn
 
 from seqmill.data.plan import Plan
 from seqmill.hardware import Hardware
+from seqmill.nn.linear import Linear
 from seqmill.recipe.schema import Recipe, TrainSection
 from seqmill.tasks.base import Examples
 
@@ -19,6 +21,7 @@ _RATE_AT_ANY_WIDTH = {"adagrad": 0.2, "nag": 0.25}
 _WARMUP_SHARE = {"muon": 0.04}
 _USUAL_WARMUP_SHARE = 0.1
 _FINE_TUNING_RATE_SHARE = 0.25
+_LEAST_WIDTH_FOR_BF16 = 128  # In narrower layers, converting costs a CPU what the products save.
 
 
 def choose_budget(recipe: Recipe, examples: Examples) -> Recipe:
@@ -32,6 +35,13 @@ def choose_budget(recipe: Recipe, examples: Examples) -> Recipe:
         # Small corpora need more passes to make enough updates.
         choices["train.epochs"] = min(max(round(5000 / math.sqrt(tokens)), 8), 40)
     return recipe.filled(choices)
+
+
+def choose_precision(section: TrainSection, hardware: Hardware, model: nn.Module) -> Hardware:
+    """On a CPU, `auto` is bf16 where that is known to be faster."""
+    widths = [layer.in_features for layer in model.modules() if isinstance(layer, Linear)]
+    gains = min(widths, default=0) >= _LEAST_WIDTH_FOR_BF16 and hardware.multiplies_in_bf16
+    return replace(hardware, precision="bf16") if gains and section.precision == "auto" else hardware
 
 
 def total_steps(section: TrainSection, plan: Plan) -> int:

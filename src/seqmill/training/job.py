@@ -22,7 +22,7 @@ from seqmill.tasks.folder import ModelFolder
 from seqmill.training import resuming
 from seqmill.training.checkpoints import Checkpoint, Identity
 from seqmill.training.course import Course, chart, plan_for, spanning_stages
-from seqmill.training.defaults import choose_budget, choose_pace
+from seqmill.training.defaults import choose_budget, choose_pace, choose_precision
 from seqmill.training.feed import Feed
 from seqmill.training.freezing import freeze
 from seqmill.training.request import Request
@@ -80,6 +80,7 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
     setup = request.task_type.setup(recipe, cache, origin.task if origin else None)
     task, recipe, train, valid = setup
     outline = build_outline(task)
+    hardware = choose_precision(recipe.train, hardware, outline)
     share = check_layout(recipe.parallel, request.processes, task, outline, hardware)
 
     recipe = choose_budget(recipe, train)

@@ -116,7 +116,7 @@ def _layouts(request: Request, blueprint: Blueprint) -> dict[str, Settings]:
 def _compare_layouts(
     settings: Settings, request: Request, blueprint: Blueprint, folder: Path, updates: int
 ) -> Iterator[Finding]:
-    layouts, limit = _layouts(request, blueprint), _LIMITS[request.hardware.precision]
+    layouts, limit = _layouts(request, blueprint), _LIMITS[blueprint.hardware.precision]
     reference = None
     for processes, alike in groupby(layouts, lambda name: layouts[name]["parallel.processes"]):
         names = list(alike)
