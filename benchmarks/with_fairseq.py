@@ -7,7 +7,6 @@ import re
 from environments import python_of
 from runs import timed_lines
 
-
 # Its command takes --bf16 to mean that there is a TPU. Nothing else keeps it from a CPU.
 WITHOUT_TPU = """
 from fairseq import options

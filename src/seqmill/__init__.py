@@ -6,13 +6,24 @@ from typing import TYPE_CHECKING, Any
 from seqmill.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
+    from seqmill import extending
     from seqmill.model import Model, load
     from seqmill.nn.scalar_mix import ScalarMix
     from seqmill.tasks.base import Task
     from seqmill.training.run import Run, train
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Model", "Run", "ScalarMix", "Task", "TrainingError", "load", "train"]
+__all__ = [
+    "InputError",
+    "Model",
+    "Run",
+    "ScalarMix",
+    "Task",
+    "TrainingError",
+    "extending",
+    "load",
+    "train",
+]
 
 # Imported on first use, since torch takes seconds to import and `--help` needs none of it.
 _HOMES = {
@@ -26,6 +37,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "extending":
+        return importlib.import_module("seqmill.extending")
     if name not in _HOMES:
         raise AttributeError(f"module 'seqmill' has no attribute {name!r}")
     return getattr(importlib.import_module(f"seqmill.{_HOMES[name]}"), name)

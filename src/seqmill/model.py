@@ -20,11 +20,12 @@ from seqmill.parallel.strategy import Kit
 from seqmill.recipe import sources
 from seqmill.recipe.parse import known_settings, parse
 from seqmill.recipe.schema import Precision
+from seqmill.run_folder import RECIPE
 from seqmill.tasks.folder import ModelFolder
 from seqmill.tasks.registry import task_named_by_user
 from seqmill.tasks.rerank.scoring import Scorer
 from seqmill.tasks.rerank.task import Rerank
-from seqmill.training.run_folder import RECIPE
+from seqmill.training.sets import validation_sets
 from seqmill.training.validation import validate
 
 _LINES_AT_ONCE = 2048
@@ -132,14 +133,13 @@ class Model:
             dropped = ("data.valid.", "valid.max_examples")
             stored = {key: value for key, value in stored.items() if not key.startswith(dropped)}
         recipe = parse(schema, sources.merged(stored, given))
-        if not recipe.data.validates:
+        if not (sets := validation_sets(self._task, recipe)):
             raise InputError(
                 "data.valid is missing; name a file, or set data.valid.source and data.valid.target"
             )
-        examples = self._task.validation(recipe)
         micro_tokens = recipe.train.micro_tokens or _EVALUATION_TOKENS
         alone = Data(Kit(self._task, self._modules[0], self._hardware, Group(), recipe.parallel))
-        return validate(alone, examples, recipe, micro_tokens)
+        return validate(alone, sets, recipe, micro_tokens).metrics
 
     def _scorer(self) -> Scorer:
         if not isinstance(self._task, Rerank) or len(self._modules) > 1:

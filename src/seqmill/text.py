@@ -9,12 +9,19 @@ import codecs
 import gzip
 import io
 import lzma
+import sys
 import zlib
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
 from seqmill.errors import InputError
+from seqmill.limits import RECORD_CHARACTERS, too_long
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 _BLOCK_BYTES = 2**17
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
@@ -25,7 +32,14 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
-COMPRESSED_SUFFIXES = (".gz", ".xz", ".bz2")
+COMPRESSED_SUFFIXES = (".gz", ".xz", ".bz2", ".zst", ".zstd")
+PARQUET = b"PAR1\x15"
+_NOT_TEXT = {
+    PARQUET: "is Parquet, and this must be a text file",
+    b"PK\3\4": "is a zip archive or a workbook; unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "is an Office file; save it as CSV or as text",
+}
+_LONGEST_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}  # As `zstd --long=31` writes.
 
 
 def check_encoding(name: str) -> str:
@@ -57,14 +71,13 @@ def stream_blocks(
     stream: io.BufferedReader, name: str, encoding: str, option: str | None
 ) -> Iterator[list[str]]:
     """Lines in blocks, each as soon as it has arrived, so that a pipe gets prompt answers."""
-    lines_read = 0
-    pending: list[str] = []
+    lines_read, pending, held, end = 0, list[str](), 0, "\n"
 
     def advice(example: str) -> str:
         return f"name it, as in {option}={example}" if option else "save it as UTF-8"
 
     try:
-        for text in _decoded(_chunks(stream), encoding):
+        for text in _decoded(_chunks(stream, name), encoding):
             if "\0" in text:
                 line = lines_read + text.count("\n", 0, text.index("\0")) + 1
                 raise InputError(
@@ -72,9 +85,18 @@ def stream_blocks(
                     f"if it is UTF-16 without a byte-order mark, {advice('utf-16-le')}"
                 )
             pending.append(text)
-            if "\n" in text:
-                *lines, rest = "".join(pending).split("\n")
-                pending = [rest]
+            if (held := held + len(text)) > RECORD_CHARACTERS:
+                if not lines_read and "\n" not in text and "\r" in text:
+                    end = "\r"  # Too much has come without an LF for one to be waited for.
+                if held - len(text) + len(text.partition(end)[0]) > RECORD_CHARACTERS and (
+                    lines_read or end == "\n"
+                ):
+                    raise InputError(
+                        f"{name}:{lines_read + 1}: {too_long('the line')}; break it up"
+                    )
+            if end in text:
+                *lines, rest = "".join(pending).split(end)
+                pending, held = [rest], len(rest)
                 lines_read += len(lines)
                 yield [line.removesuffix("\r") for line in lines]
     except UnicodeDecodeError as error:
@@ -87,17 +109,20 @@ def stream_blocks(
         ) from None
     except UnicodeError as error:
         raise InputError(f"{name}: {error}; check {option or encoding}") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise InputError(f"{name}: cannot be read beyond line {lines_read}: {error}") from error
     if rest := "".join(pending):
         rest = rest.removesuffix("\r")
         yield [rest] if lines_read else rest.split("\r")
 
 
-def _chunks(stream: io.BufferedReader) -> Iterator[bytes]:
+def _chunks(stream: io.BufferedReader, name: str) -> Iterator[bytes]:
     head = stream.peek(10)
     if not head:
         return
+    for mark, problem in _NOT_TEXT.items():
+        if head.startswith(mark):
+            raise InputError(f"{name} {problem}")
     source: io.BufferedIOBase = stream
     if head.startswith(b"\x1f\x8b"):
         source = gzip.GzipFile(fileobj=stream)
@@ -105,6 +130,8 @@ def _chunks(stream: io.BufferedReader) -> Iterator[bytes]:
         source = lzma.LZMAFile(stream)  # noqa: SIM115
     elif head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
         source = bz2.BZ2File(stream)
+    elif head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):  # pzstd's begins so.
+        source = zstd.ZstdFile(stream, options=_LONGEST_WINDOW)  # type: ignore[arg-type]
     read = stream.read1 if source is stream else source.read
     while chunk := read(_BLOCK_BYTES):
         yield chunk

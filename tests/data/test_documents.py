@@ -17,7 +17,7 @@ TOKENIZER = learn_tokenizer([line for lines in DOCUMENTS for line in lines], 300
 
 def texts_of(path, sentences=False, **settings):
     section = DocumentDataSection(train={"path": str(path)}, **settings)
-    return Texts(hold(section.corpus("train", sentences), TOKENIZER))
+    return Texts(hold((section.sentences if sentences else section.documents)("train"), TOKENIZER))
 
 
 def decoded(texts):

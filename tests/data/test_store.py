@@ -4,8 +4,9 @@ from support import number_pairs, write_pairs
 
 from seqmill.data import store
 from seqmill.data.corpus import Corpus
+from seqmill.data.tables.columns import Reading
 from seqmill.data.tokenizer import learn_tokenizer
-from seqmill.recipe.schema import Files
+from seqmill.recipe.data import Files
 
 PAIRS = [*number_pairs(25, 0), ("", "nichts")]
 TOKENIZER = learn_tokenizer([side for pair in PAIRS for side in pair], 300)
@@ -18,7 +19,7 @@ def opened(tmp_path, monkeypatch):
 
     def open_now():
         files = Files(source=source, target=target)
-        corpus = Corpus.find("data.train", files, {"source": "s", "target": "t"}, "utf-8")
+        corpus = Corpus.find("data.train", files, {"source": "s", "target": "t"}, Reading())
         return store.open_store(corpus, TOKENIZER, tmp_path)
 
     return open_now

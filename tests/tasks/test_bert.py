@@ -137,8 +137,8 @@ def test_one_word_lines_give_a_finite_loss(recipe, tmp_path, changes):
 
 def test_each_loss_is_a_mean_over_its_own_count(recipe):
     job = job_for(recipe)
-    inputs, counts, _ = job.course.legs[0].valid.batch(
-        np.arange(len(job.course.legs[0].valid)), None
+    inputs, counts, _ = (
+        job.course.legs[0].valid[""].batch(np.arange(len(job.course.legs[0].valid[""])), None)
     )
     model = job.model.eval()
     states = model.encode(inputs.tokens, inputs.layout).states

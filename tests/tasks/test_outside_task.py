@@ -33,7 +33,7 @@ class Doubling(seqmill.Task):
 
     @classmethod
     def setup(cls, recipe, cache, origin):
-        return Setup(cls({}, learn_tokenizer([], 260)), recipe, Numbers(), Numbers())
+        return Setup(cls({}, learn_tokenizer([], 260)), recipe, Numbers())
 
     def validation(self, recipe):
         return Numbers()

@@ -48,7 +48,7 @@ def test_the_mean_policy_gradient_is_that_of_the_expected_reward():
     frame, limits = Frame(words.eos, words.eos), Limits(9, 9, 0, limit)
     generator = Generator([model], words, Hardware.choose("cpu"), Search(), limits, frame)
     columns = [Sequences.of([ids] * count) for ids in ([3, 4], [4, 3])]
-    inputs = Pairs(columns, np.arange(count), frame, "", None).batch(np.arange(count), 1).inputs
+    inputs = Pairs(columns, np.arange(count), [frame]).batch(np.arange(count), 1).inputs
     sums = SelfCritical(generator, rouge_l).losses(inputs)
     (sums["policy_loss"] / count).backward()
     found = gradient(model)

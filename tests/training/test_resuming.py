@@ -21,9 +21,9 @@ from support import (
 
 import seqmill
 from seqmill import InputError, files
+from seqmill.run_folder import claim
 from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.training import checkpoints, defaults
-from seqmill.training.run_folder import claim
 
 
 def advance(recipe, updates):

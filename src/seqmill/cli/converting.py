@@ -57,8 +57,11 @@ def export(
     input: Annotated[
         Path | None, Option(help="Compare on its first 100 lines, not on made-up ones.")
     ] = None,
+    source_tag: Annotated[str | None, Option(help="The source language to export for.")] = None,
+    target_tag: Annotated[str | None, Option(help="The target language to export for.")] = None,
 ) -> None:
     """Write a model for another library, and check that it gives the same outputs there."""
+    from seqmill.decode.search import Search
     from seqmill.interop import export
 
-    export.export(model, to, out, int8, input)
+    export.export(model, to, out, int8, input, Search(source_tag=source_tag, target_tag=target_tag))

@@ -65,6 +65,36 @@ def train(words: RecipeWords = None) -> None:
 
 
 @app.command()
+def check(words: RecipeWords = None) -> None:
+    """Describe a recipe's data and its problems, and estimate the run's time.
+
+    It takes the words of `seqmill train`, and trains nothing. With `out`, it leaves the tokenised
+    data there for the run.
+    """
+    from seqmill.checking.check import check
+    from seqmill.training.request import gather
+
+    if found := check(gather(*_recipe_and_overrides(words))):
+        print(found)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    output: Annotated[
+        Path | None, typer.Option(help="Default: report.html, in the folder of an only run.")
+    ] = None,
+) -> None:
+    """Write one HTML page about a run, or about several with their curves overlaid."""
+    from seqmill.report.page import check_place, write_report
+
+    if output:
+        check_place(output)
+    write_report(runs, output := output or (Path() if runs[1:] else runs[0]) / "report.html")
+    print(output)
+
+
+@app.command()
 def verify(
     words: RecipeWords = None,
     updates: Annotated[int, typer.Option(min=1, help="How many updates to compare.")] = 3,

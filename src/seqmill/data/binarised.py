@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from seqmill.data.corpus import Corpus
 from seqmill.data.dictionary import Dictionary, read_symbols
-from seqmill.data.tables import Rows
+from seqmill.data.tables.columns import Reading, Rows
 from seqmill.data.tokenizer import Pieces, Tokenizer
 from seqmill.errors import InputError
 from seqmill.files import checksum, fingerprint
@@ -77,6 +77,7 @@ class Binarised(Corpus):
     """Its cells are `Pieces`, so that a model with another dictionary gets its own ids."""
 
     dictionaries: tuple[Path, Path]
+    is_text: ClassVar[bool] = False
 
     @classmethod
     def at(cls, key: str, location: str | Path, default_split: str) -> Self | None:
@@ -110,7 +111,11 @@ class Binarised(Corpus):
         found = [next(parts), *takewhile(lambda part: split == "train" and part[0].exists(), parts)]
         source, target = (folder / f"dict.{language}.txt" for language in languages)
         return cls(
-            key, [tuple(part) for part in found], {"source": "", "target": ""}, "", (source, target)
+            key,
+            [tuple(part) for part in found],
+            {"source": "", "target": ""},
+            Reading(),
+            (source, target),
         )
 
     def side(self, column: int, part: int = 0) -> Sentences:

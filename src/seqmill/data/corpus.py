@@ -8,12 +8,13 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
-from seqmill.data.tables import Columns, Rows, read_table
+from seqmill.data.tables.any_kind import kind_of, read_table
+from seqmill.data.tables.columns import Columns, Reading, Rows
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.errors import InputError
 from seqmill.files import checksum, fingerprint
 from seqmill.messages import counted
-from seqmill.recipe.schema import Files
+from seqmill.recipe.data import CorpusSection, Files
 from seqmill.text import read_lines
 
 
@@ -28,19 +29,20 @@ class Corpus:
     key: str  # The recipe key that names it, for messages.
     parts: list[tuple[Path, ...]]  # Each is one table, or one line file for each column.
     columns: Columns
-    encoding: str
+    reading: Reading
     prefix: str = field(default="", kw_only=True)  # Goes before every first cell that has text.
 
     text_columns: ClassVar[int | None] = None  # How many first columns are text, if not all.
+    is_text: ClassVar[bool] = True  # False if it was tokenised elsewhere.
     may_be_empty: ClassVar[bool] = False  # Whether a file may give no row.
 
     @classmethod
-    def find(cls, key: str, files: Files, columns: Columns, encoding: str) -> Self:
+    def find(cls, key: str, files: Files, columns: Columns, reading: Reading) -> Self:
         """Find the files that a recipe names, without reading them."""
         if files.path is not None:
             if files.source is not None or files.target is not None:
                 raise InputError(f"give {key} or {key}.source and {key}.target, not both")
-            return cls(key, [(path,) for path in expand(key, files.path)], columns, encoding)
+            return cls(key, [(path,) for path in expand(key, files.path)], columns, reading)
         if files.source is None or files.target is None:
             missing = "source" if files.source is None else "target"
             raise InputError(f"{key}.{missing} is missing: line files come in pairs")
@@ -51,7 +53,7 @@ class Corpus:
                 f"{key}.source matches {counted(len(sources), 'file')} "
                 f"but {key}.target matches {len(targets)}"
             )
-        return cls(key, list(zip(sources, targets, strict=True)), columns, encoding)
+        return cls(key, list(zip(sources, targets, strict=True)), columns, reading)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -60,9 +62,32 @@ class Corpus:
             sums = [[checksum(path) for path in part] for part in self.parts]
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
-        return fingerprint(
-            sums, list(self.columns.values()), self.encoding, *filter(None, [self.prefix])
-        )
+        tables = [part[0] for part in self.parts if len(part) == 1 and self.is_text]
+        kinds = [kind_of(path, self.reading.encoding) for path in tables]
+        return fingerprint(sums, kinds, list(self.columns.values()), self.reading, self.prefix)
+
+    @property
+    def first(self) -> "Corpus":
+        """Of the corpora that it was gathered from."""
+        return self
+
+    @property
+    def starts(self) -> dict[str, int]:
+        """The first part of each of those, by name."""
+        return {"": 0}
+
+    def units(self) -> Iterator[list[Row]]:
+        """The rows, in the groups that are kept or left out together."""
+        return ([row] for row in self)
+
+    def gap(self, unit: list[Row]) -> list[Row]:
+        """What must stand where a unit was cut out, and after one that stands alone."""
+        return []
+
+    def check(self) -> None:
+        """Raise what reading it would."""
+        for _ in self if self.is_text else ():
+            pass
 
     def __iter__(self) -> Iterator[Row]:
         for index, part in enumerate(self.parts):
@@ -89,14 +114,18 @@ class Corpus:
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
         if len(part) == 1:
-            yield from read_table(part[0], self.columns, self.encoding)
+            yield from read_table(part[0], self.columns, self.reading)
             return
-        rows = zip_longest(*(read_lines(path, self.encoding) for path in part))
+        rows = zip_longest(*(read_lines(path, self.reading.encoding) for path in part))
         for number, cells in enumerate(rows, 1):
             if None in cells:
-                first, second = (_length(path, self.encoding) for path in part)
+                first, second = (_length(path, self.reading.encoding) for path in part)
                 raise InputError(f"{self.key}: {first} but {second}; they must pair line for line")
             yield number, cells
+
+
+def reading_of(data: CorpusSection) -> Reading:
+    return Reading(data.encoding, data.delimiter, data.quoted)
 
 
 def encode_cells(tokenizer: Tokenizer, cells: list[str]) -> list[list[int]]:

@@ -9,15 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from seqmill.data.corpus import Corpus
+from seqmill.data.corpus import Corpus, Row
 from seqmill.data.sequences import Ids
 from seqmill.data.store import Store
-from seqmill.data.tables import Rows, is_table, read_table
+from seqmill.data.tables.any_kind import is_table, read_table
+from seqmill.data.tables.columns import Rows
 from seqmill.errors import InputError
 from seqmill.files import fingerprint
 from seqmill.text import read_lines
 
 Lines = Iterable[tuple[int, str]]
+_UNIT_SENTENCES = 64
 _ROW_CHARACTERS = 2**16  # A longer document is tokenised in parts, so that any size fits in memory.
 
 
@@ -30,8 +32,25 @@ class Documents(Corpus):
 
     @cached_property
     def fingerprint(self) -> str:
-        tables = [is_table(path, self.encoding) for (path,) in self.parts]
+        tables = [is_table(path, self.reading.encoding) for (path,) in self.parts]
         return fingerprint(super().fingerprint, tables, self.one_a_line, self.sentences)
+
+    def units(self) -> Iterator[list[Row]]:
+        """A document, or a passage of a long one."""
+        unit: list[Row] = []
+        for row in self:
+            if row.cells[0] and len(unit) >= (_UNIT_SENTENCES if self.sentences else 1):
+                yield unit
+                unit = []
+            unit.append(row)
+            if not row.cells[0]:
+                yield unit
+                unit = []
+        if unit:
+            yield unit
+
+    def gap(self, unit: list[Row]) -> list[Row]:
+        return [unit[-1]._replace(cells=("",))]
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
         for lines in self._documents(part[0]):
@@ -42,12 +61,12 @@ class Documents(Corpus):
             yield number, ("",)
 
     def _documents(self, path: Path) -> Iterator[Lines]:
-        if is_table(path, self.encoding):
-            for number, (text,) in read_table(path, self.columns, self.encoding):
+        if is_table(path, self.reading.encoding):
+            for number, (text,) in read_table(path, self.columns, self.reading):
                 if text.strip():
                     yield [(number, line) for line in re.split("\r?\n", text)]
             return
-        numbered = enumerate(read_lines(path, self.encoding), 1)
+        numbered = enumerate(read_lines(path, self.reading.encoding), 1)
         for has_text, lines in groupby(numbered, lambda item: bool(item[1].strip())):
             if has_text:
                 yield from zip(lines) if self.one_a_line else [lines]  # noqa: B031
@@ -73,7 +92,9 @@ class Texts:
         self.store, self.tokens, self.rows = store, column.tokens, column.ends
         self.documents: Ids = np.unique(np.append(self.rows[1:][column.lengths() == 0], 0))
         if not len(self.tokens):
-            raise InputError(f"{store.corpus.key}: the tokenizer finds no token in {self.where(0)}")
+            raise InputError(
+                f"{store.corpus.key}: the tokenizer finds no token in {store.where(0)}"
+            )
 
     def document_of(self, places: Ids) -> Ids:
         return self.documents.searchsorted(places, "right") - 1
@@ -81,6 +102,5 @@ class Texts:
     def row_of(self, places: Ids) -> Ids:
         return self.rows.searchsorted(places, "right") - 1
 
-    def where(self, place: int) -> str:
-        row = min(self.row_of(np.array([place]))[0], len(self.store.places) - 1)
-        return self.store.where(row, 0)
+    def row(self, place: int) -> int:
+        return min(int(self.row_of(np.array([place]))[0]), len(self.store.places) - 1)

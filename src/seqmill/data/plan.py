@@ -81,6 +81,13 @@ class Plan:
         place = int(self._turns[place - starts[turn]])
         return self._order[self._cuts[place] : self._cuts[place + 1]]
 
+    def pass_of(self, number: int) -> int:
+        """The pass over the data that a batch belongs to. Both are counted from 0."""
+        early = self._section.curriculum * self._curriculum_pass
+        if number < early:
+            return number // self._curriculum_pass
+        return self._section.curriculum + (number - early) // sum(self._counts)
+
     def _hold(self, epoch: int, window: int) -> None:
         if self._held != (epoch, window):
             self._order = self._ordered(epoch, window)

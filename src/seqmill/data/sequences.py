@@ -8,7 +8,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from seqmill import keys
+
 Ids = NDArray[np.int64]
+_HASHED_AT_ONCE = 2**12
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,18 @@ class Sequences:
     def lengths(self) -> NDArray[np.int32]:
         return np.diff(self.ends).astype(np.int32)
 
-    def pack(self, ids: Ids, end_marker: int, tag: int | None = None) -> tuple[Ids, Ids]:
+    def hashes(self) -> keys.Keys:
+        """Of each sequence; 0 for an empty one."""
+        found = np.zeros(len(self), np.uint64)
+        for start in range(0, len(self), _HASHED_AT_ONCE):
+            ends = self.ends[start : start + _HASHED_AT_ONCE + 1]
+            places = np.arange(ends[0], ends[-1]) - np.repeat(ends[:-1], np.diff(ends))
+            each = keys.mix(places << 32 | self.tokens[ends[0] : ends[-1]])
+            totals = np.concatenate((np.zeros(1, np.uint64), each.cumsum()))
+            found[start : start + _HASHED_AT_ONCE] = np.diff(totals[ends - ends[0]])
+        return found
+
+    def pack(self, ids: Ids, end_marker: int, tag: int | Ids | None = None) -> tuple[Ids, Ids]:
         """The chosen sequences back to back, each between tag and marker; and their lengths."""
         starts = self.ends[ids]
         lengths = self.ends[ids + 1] - starts

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 import numpy as np
 from numpy.lib import format as npy
 
 from seqmill.data.corpus import Corpus
-from seqmill.data.tables import Rows
+from seqmill.data.tables.columns import Rows
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.errors import InputError
 from seqmill.files import fingerprint
@@ -32,6 +32,7 @@ class Shards(Corpus):
 
     ids: tuple[int, ...]  # The model's id for each of the shards'.
     markers: tuple[int, int]  # The model's [CLS] and [SEP].
+    is_text: ClassVar[bool] = False
 
     @cached_property
     def fingerprint(self) -> str:

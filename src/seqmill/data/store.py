@@ -5,6 +5,7 @@ when whole. A blank cell has no tokens.
 """
 
 import hashlib
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -33,7 +34,12 @@ class Store:
     digest: str  # Of the tokens alone: the same however the files were saved or split.
     unknown: int  # How many tokens are the unknown marker.
 
-    def where(self, row: int, column: int) -> str:
+    def starts(self) -> dict[str, int]:
+        """The first row of each corpus that it was gathered from, by name."""
+        parts = self.places[:, 0]
+        return {name: bisect_left(parts, part) for name, part in self.corpus.starts.items()}
+
+    def where(self, row: int, column: int = 0) -> str:
         part, line = self.places[row].tolist()
         return self.corpus.where(part, line, column)
 
@@ -61,9 +67,9 @@ def open_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> Store:
     return Store(corpus, columns, places, index["digest"], index["unknown"])
 
 
-def hold(corpus: Corpus, tokenizer: Tokenizer) -> Store:
-    """The same in memory, for a small corpus."""
-    rows = list(corpus)
+def hold(corpus: Corpus, tokenizer: Tokenizer, rows: list[Row] | None = None) -> Store:
+    """The same in memory, for a small corpus or some of its rows."""
+    rows = list(corpus) if rows is None else rows
     columns = [_encoded(corpus, tokenizer, n, rows) for n in range(len(corpus.columns))]
     digest = hashlib.sha256(b"".join(x.tokens.tobytes() + x.ends.tobytes() for x in columns))
     unknown = sum(

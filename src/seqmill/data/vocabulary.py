@@ -95,8 +95,8 @@ def _given_or_learnt(
     section: TokenizerSection, corpus: Corpus, cache: Path, tags: Sequence[str]
 ) -> Tokenizer:
     given = None if section.path is None else Path(section.path).expanduser()
-    if isinstance(corpus, Binarised) and not (given and given.is_dir()):
-        tokenizer: Tokenizer = Dictionary.open(*corpus.dictionaries, given)
+    if isinstance(first := corpus.first, Binarised) and not (given and given.is_dir()):
+        tokenizer: Tokenizer = Dictionary.open(*first.dictionaries, given)
         if section.vocab_size not in (None, tokenizer.size):
             raise InputError(f"{corpus.key} has its own dictionary; leave out tokenizer.vocab_size")
         return tokenizer

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from seqmill import keys
+from seqmill.decode.search import Search
 from seqmill.errors import InputError
 from seqmill.files import check_new_folder, new_folder
 from seqmill.interop.encoders import MaskedToTransformers, ScoringToTransformers
@@ -20,6 +21,7 @@ from seqmill.interop.to_transformers import CausalToTransformers, Seq2SeqToTrans
 from seqmill.messages import counted, log
 from seqmill.models.convs2s import ConvConfig
 from seqmill.tasks.folder import ModelFolder
+from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.tasks.transformer import TransformerTask
 from seqmill.text import read_lines
 
@@ -39,7 +41,9 @@ _KINDS = {
 }
 
 
-def export(location: str, library: str, out: Path, int8: bool, lines: Path | None) -> None:
+def export(
+    location: str, library: str, out: Path, int8: bool, lines: Path | None, tags: Search
+) -> None:
     if int8 and library != "ctranslate2":
         raise InputError("--int8 is for --to ctranslate2")
     check_new_folder(out)
@@ -48,12 +52,17 @@ def export(location: str, library: str, out: Path, int8: bool, lines: Path | Non
         raise InputError(f"{location} has no export: {library} has no {type(task).__name__} model")
     if isinstance(task.config, ConvConfig):
         raise InputError(f"{location} has no export: {library} has no ConvS2S model")
+    if isinstance(task, Seq2Seq):
+        framing = task.stored.framing.under(tags)
+        task = type(task)(task.settings | {"framing": framing}, task.tokenizer)
+    elif tags.source_tag or tags.target_tag:
+        raise InputError("--source-tag and --target-tag are for a model of task=seq2seq")
     model = folder.load()
     try:
         target = (
             ToCtranslate2(task, model, int8)
             if library == "ctranslate2"
-            else _TO_TRANSFORMERS[task.kind](task, model)
+            else _TO_TRANSFORMERS[str(task.kind)](task, model)
         )
     except ValueError as error:
         raise InputError(f"{location} cannot be exported to {library}: {error}") from error

@@ -123,15 +123,16 @@ class Strategy(ABC):
 
     @contextmanager
     def evaluation(self) -> Iterator[nn.Module | None]:
-        """Turn dropout off. If the task decodes, give each process a whole model to do it with.
+        """Turn dropout off, and give each process a whole model.
 
-        Outputs of uneven length would deadlock a divided one.
+        Outputs of uneven length would deadlock a divided one, so that is gathered for a task that
+        decodes. Any other gets None in its place.
         """
         self._model.eval()
-        if not self.task.decodes:
-            yield None
-        elif not self.divides_model:
+        if not self.divides_model:
             yield self._model
+        elif not self.task.decodes:
+            yield None
         else:
             self._release_gradients()
             model = build_model(self.task, seed=0).to(self.hardware.device).eval()

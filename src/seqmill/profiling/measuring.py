@@ -1,8 +1,7 @@
-"""Making a recipe's first updates under a stopwatch, in its own layout. Nothing is kept of them."""
+"""A recipe's first updates, under a stopwatch."""
 
 import tempfile
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,57 +12,46 @@ from seqmill.errors import TrainingError
 from seqmill.files import staged, write_json
 from seqmill.messages import log, quiet
 from seqmill.parallel.balance import partition
-from seqmill.parallel.cluster import Seat, find_seat
-from seqmill.parallel.launch import launch
+from seqmill.parallel.cluster import Seat
 from seqmill.parallel.timing import time_parts
 from seqmill.profiling.arithmetic import flop_counter, matmul_rate
 from seqmill.profiling.findings import ACTIVITIES, Layers, Profile, Updates, by_place
 from seqmill.profiling.synthetic import with_synthetic_data
-from seqmill.recipe.sources import Settings, merged
+from seqmill.recipe.sources import Settings
+from seqmill.run_folder import RunFolder
 from seqmill.stopwatch import Stopwatch
 from seqmill.tasks.base import Carry, Part, Phase
-from seqmill.training.job import Blueprint, Job, prepare, start
-from seqmill.training.request import read_request
-from seqmill.training.run import explaining_shortages, session
-from seqmill.training.run_folder import RunFolder, claim
+from seqmill.training.job import Blueprint, Job, start
+from seqmill.training.rehearsal import Order, make_update, prepared, rehearse
+from seqmill.training.request import without_validation
 from seqmill.training.state import Interval
 from seqmill.training.tracing import traced
-from seqmill.training.update import find_gradient, update
+from seqmill.training.update import find_gradient
 
 _WARM_UP, _USUAL_STAGES = 2, (2, 4)
 
 
 def profile(settings: Settings, updates: int, synthetic: str | None = None) -> Profile | None:
     """None for all but the first of the processes of an outside launcher."""
-    seat = find_seat()
-    settings = merged(settings, {"data.valid": None, "valid.patience": None})
+    settings = without_validation(settings)
     with tempfile.TemporaryDirectory(prefix="seqmill-profile-") as folder:
         if synthetic is not None:
             settings = with_synthetic_data(settings, synthetic, _WARM_UP + updates, Path(folder))
-            settings["data.cache"] = folder
-        request = read_request(settings, seat)
-        values = request.recipe.flat()
-        order = {"settings": {key: values[key] for key in request.given}, "updates": updates}
-        alone = seat is not None or request.processes == 1
-        found = work(order, seat) if alone else launch(work, order, request.processes)
+            settings = without_validation(settings) | {"data.cache": folder}
+        found = rehearse(work, settings, updates=updates)
     return found and Profile.model_validate(found)
 
 
-def work(order: Mapping[str, Any], seat: Seat | None) -> dict[str, Any] | None:
+def work(order: Order, seat: Seat | None) -> dict[str, Any] | None:
     """What each process does."""
-    request = read_request(order["settings"], seat)
-    with explaining_shortages(request.out), session(request, seat) as group, ExitStack() as held:
-        folder, blueprints = RunFolder(request.out), []
 
-        def go_first() -> dict[str, Any]:
-            held.enter_context(claim(folder.path))
-            blueprints.append(prepare(request, folder.cache, None))
-            log.info("Timing the layers")
-            return _time_layers(blueprints[0], order["updates"]).model_dump()
+    def study(blueprint: Blueprint) -> dict[str, Any]:
+        log.info("Timing the layers")
+        return _time_layers(blueprint, order["updates"]).model_dump()
 
-        layers = Layers.model_validate(group.lead(go_first))
-        with group.jointly():
-            blueprint = blueprints.pop() if group.leads else prepare(request, folder.cache, None)
+    with prepared(order, seat, study) as (blueprint, group, timed):
+        layers = Layers.model_validate(timed)
+        folder = RunFolder(Path(str(blueprint.recipe.out)).expanduser())
         section = blueprint.recipe.parallel
         if not section.split and (split := layers.splits.get(section.stage_count(group.size))):
             blueprint.state.split = split
@@ -127,8 +115,7 @@ def _time_updates(job: Job, count: int, trace: Path) -> Updates:
 
         def make(updates: int) -> None:
             for _ in range(updates):
-                state.step = 0  # At the first update's rate, for a run that may be shorter.
-                update(state, feed, strategy, job.recipe.train.clip)
+                make_update(job, feed)
 
         make(_WARM_UP)
         state.interval, first = Interval(), state.batches

@@ -1,12 +1,14 @@
 """From flat settings to a checked recipe, with one clear message for what is wrong."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import TypeVar
 
 from pydantic import ValidationError
 
 from seqmill.errors import InputError
+from seqmill.recipe.data import Member
 from seqmill.recipe.schema import Stage
 from seqmill.recipe.section import Section, nest
 from seqmill.recipe.sources import Settings
@@ -15,13 +17,17 @@ S = TypeVar("S", bound=Section)
 # Other trainers' words, whose nearest spelling here would mean something else.
 _SYNONYMS = dict.fromkeys(("dev", "val", "validation", "eval", "test"), "valid")
 _SYNONYMS |= {"learning_rate": "lr", "src": "source", "tgt": "target", "optimizer": "optim"}
+_NUMBERED = re.compile(
+    r"(?:(?P<stages>stages)|(?P<split>data\.(?:train|valid))(?:\.corpora)?(?=\.\d))"
+    r"\.([^.]+)(?:\.(\w+|columns\.\w+))?"
+)
 
 
 def known_settings(schema: type[Section], settings: Settings) -> Settings:
     """The settings under their full keys, less those that are None and so mean the default."""
     keys = [key for key, _ in schema.walk()]
     known = {}
-    for key, value in _with_stages_listed(settings).items():
+    for key, value in _with_lists(settings).items():
         inner = [other for other in keys if other.startswith(f"{key}.")]
         if key not in keys and not inner:
             raise InputError(f"unknown key {key}{suggestion(key, keys)}")
@@ -33,19 +39,32 @@ def known_settings(schema: type[Section], settings: Settings) -> Settings:
     return known
 
 
-def _with_stages_listed(settings: Settings) -> Settings:
-    """`stages.1.a`, `stages.2.a` and so on as one list."""
-    stages: dict[int, Settings] = {}
-    for key in (key for key in settings if key.startswith("stages.")):
-        number, _, name = key.removeprefix("stages.").partition(".")
-        if not number.isdecimal() or name not in Stage.model_fields:
-            names = ", ".join(Stage.model_fields)
-            raise InputError(f"unknown key {key}; write stages.NUMBER. and one of {names}")
-        stages.setdefault(int(number), {})[name] = settings[key]
-    if sorted(stages) != list(range(1, len(stages) + 1)):
-        raise InputError(f"stages are numbered 1, 2, 3 and so on, not {sorted(stages)}")
-    rest = {key: value for key, value in settings.items() if not key.startswith("stages.")}
-    return rest | ({"stages": [stages[n] for n in sorted(stages)]} if stages else {})
+def _with_lists(settings: Settings) -> Settings:
+    """`stages.1.a`, `stages.2.a` and so on as one list, and the same for corpora."""
+    rest, lists = {}, dict[str, dict[int, Settings]]()
+    for key, value in settings.items():
+        if key in ("data.train", "data.valid") and isinstance(value, list):
+            rest[f"{key}.corpora"] = [x if isinstance(x, dict) else {"path": x} for x in value]
+        elif found := _NUMBERED.fullmatch(key):
+            group, number, name = found["stages"] or found["split"], found[3], found[4] or "path"
+            fields = (Stage if group == "stages" else Member).model_fields
+            if not number.isdecimal() or name.partition(".")[0] not in fields:
+                names = ", ".join(fields)
+                raise InputError(f"unknown key {key}; write {group}.NUMBER. and one of {names}")
+            if value is not None or name != "columns":
+                lists.setdefault(group, {}).setdefault(int(number), {})[name] = value
+        else:
+            rest[key] = value
+    for group, items in lists.items():
+        if sorted(items) != list(range(1, len(items) + 1)):
+            what = "stages" if group == "stages" else f"the corpora of {group}"
+            raise InputError(f"{what} are numbered 1, 2, 3 and so on, not {sorted(items)}")
+        for number, item in items.items():
+            if "columns" in item:
+                raise InputError(f"{group}.{number}.columns is a group of keys, as data.columns is")
+        key = group if group == "stages" else f"{group}.corpora"
+        rest[key] = [nest(items[number]) for number in sorted(items)]
+    return rest
 
 
 def parse(schema: type[S], settings: Settings) -> S:
@@ -61,9 +80,8 @@ def explain(error: ValidationError, settings: Settings | None = None) -> str:
     problem = error.errors()[0]
     place = ".".join(str(part) for part in problem["loc"])
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
-    if place.startswith("stages.") and len(problem["loc"]) > 2:
-        _, index, name, *_ = problem["loc"]
-        return f"stages.{int(index) + 1}.{name}={problem['input']}: {reason}"
+    if item := re.match(r"(stages|data\.\w+(?=\.corpora))(?:\.corpora)?\.(\d+)\.(\w+)", place):
+        return f"{item[1]}.{int(item[2]) + 1}.{item[3]}={problem['input']}: {reason}"
     for key, value in (settings or {}).items():
         if place == key or place.startswith(f"{key}."):
             return f"{key}={value}: {reason}"

@@ -16,55 +16,12 @@ from pydantic import (
     model_validator,
 )
 
-from seqmill.errors import InputError
+from seqmill.recipe.data import DataSection
 from seqmill.recipe.section import Length, Name, Names, Numbers, Rate, Rates, Section, Span, setting
-from seqmill.text import check_encoding
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt", "noam", "one_cycle", "constant"]
 Shrinking = Literal["plateau", "anneal"]  # These go by the whole run, so no stage has its own.
-
-
-class Files(Section):
-    """One corpus. On resuming, its content is compared and not its names."""
-
-    path: Name | None = setting(None, "A file or a glob.", free=True)
-    source: Name | None = setting(
-        None, "For pairs, instead: files with one source a line.", free=True
-    )
-    target: Name | None = setting(None, "The targets, line for line.", free=True)
-
-    @property
-    def given(self) -> bool:
-        return self.path is not None or self.source is not None or self.target is not None
-
-
-class DataSection(Section):
-    train: Files = Files()
-    valid: Files = Files()
-    encoding: Name = setting("utf-8", "Encoding of files without a byte-order mark.", free=True)
-    max_length: Length | None = setting(
-        None, "Most tokens in a sequence, markers included. Default: the task's."
-    )
-    cache: Name | None = setting(
-        None, "Folder for tokenised data, which runs can share. Default: `OUT/cache`.", free=True
-    )
-
-    @property
-    def validates(self) -> bool:
-        return self.valid.given
-
-    def check_given(self) -> None:
-        """Refuse a run that lacks what it needs to train on."""
-        if not self.train.given:
-            raise InputError(
-                "data.train is missing; name a file, or set data.train.source and data.train.target"
-            )
-
-    @field_validator("encoding")
-    @classmethod
-    def _known(cls, name: str) -> str:
-        return check_encoding(name)
 
 
 class TokenizerSection(Section):
@@ -333,9 +290,8 @@ class Recipe(Section):
 
     # The keys that bear on an evaluation, by prefix.
     evaluation_keys: ClassVar[tuple[str, ...]] = (
-        "data.valid.",
-        "data.encoding",
-        "data.columns.",
+        *("data.valid.", "data.train.", "data.hold_out", "data.columns."),
+        *("data.encoding", "data.delimiter", "data.quoted"),
         "valid.max_examples",
         "train.micro_tokens",
     )

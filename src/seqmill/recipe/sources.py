@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from seqmill.errors import InputError
+from seqmill.limits import NESTING, RECIPE_VALUES
 
 Settings = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -36,9 +37,29 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _check_size(text: bytes) -> None:
+    """From the parser's events, before anything is built or any alias is followed."""
+    sizes: dict[str | None, int] = {}
+    total, opened = 0, list[tuple[str | None, int]]()
+    for event in yaml.parse(text, _Loader):
+        total += 1
+        if isinstance(event, yaml.AliasEvent):
+            inside = any(anchor == event.anchor for anchor, _ in opened)
+            total += RECIPE_VALUES if inside else sizes.get(event.anchor, 0)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = total - start
+        if total > RECIPE_VALUES or len(opened) > NESTING:
+            problem = f"it is over the limit of {RECIPE_VALUES:,} values or {NESTING} levels"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+
+
 def from_file(path: Path) -> Settings:
     try:
-        content = yaml.load(path.read_bytes(), _Loader)
+        _check_size(text := path.read_bytes())
+        content = yaml.load(text, _Loader)
     except OSError as error:
         raise InputError(f"cannot read the recipe {path}: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
@@ -72,7 +93,9 @@ def from_mapping(mapping: Mapping[Any, Any], prefix: str = "") -> Settings:
     settings: Settings = {}
     for name, value in mapping.items():
         key = f"{prefix}{name}"
-        if isinstance(value, list) and value and all(isinstance(x, Mapping) for x in value):
+        if isinstance(value, list):
+            value = [os.fspath(x) if isinstance(x, os.PathLike) else x for x in value]
+        if isinstance(value, list) and any(isinstance(x, Mapping) for x in value):
             value = dict(enumerate(value, 1))  # So that `a.2.b=...` can override one of them.
         if isinstance(value, Mapping):
             found = from_mapping(value, f"{key}.")
@@ -89,13 +112,18 @@ def merged(base: Settings, overrides: Settings) -> Settings:
 
     `a.b` replaces `a.b.c`, and `a.b.c` replaces `a.b`. `a.b.path` is the long form of `a.b`.
     """
-    news = [key if x is None else key.removesuffix(".path") for key, x in overrides.items()]
+    news = [key if x is None else _short(key) for key, x in overrides.items()]
 
     def replaced(key: str) -> bool:
-        old = key.removesuffix(".path")
+        old = _short(key)
         return any(key.startswith(f"{new}.") or new.startswith(f"{old}.") for new in news)
 
     return {key: value for key, value in base.items() if not replaced(key)} | overrides
+
+
+def _short(key: str) -> str:
+    """In a list, a corpus has other keys beside its path."""
+    return re.sub(r"(?<!\d)\.path$", "", key)
 
 
 def to_yaml(tree: dict[str, Any]) -> str:

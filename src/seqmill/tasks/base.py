@@ -1,6 +1,7 @@
 """The contract between a task and the engine."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from seqmill.data.sequences import Ids
+from seqmill.data.store import Store
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.decode.output import Hypothesis, Prompt, Scored
 from seqmill.decode.pooling import Embedded, Embedder, Pooling
@@ -21,6 +23,8 @@ from seqmill.hardware import Hardware
 from seqmill.hub.pretrained import Pretrained
 from seqmill.models.foreign import Kind
 from seqmill.recipe.schema import Recipe
+
+SAMPLES = 4  # How many a report shows of each validation set.
 
 
 class Batch(NamedTuple):
@@ -40,6 +44,8 @@ class Examples(ABC):
     # To train in lanes: the bounds of the runs of examples that must follow one another. Each
     # update then takes the next example of every lane, and `Task.carry` replaces `Task.losses`.
     runs: Ids | None = None
+    store: Store | None = None  # What they were made from. Weights and statistics need it.
+    problems: Mapping[str, int] = {}  # How many rows were left out or cut, by the reason.
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -52,9 +58,32 @@ class Examples(ABC):
         example must come from `keys.mix(key, its id)`. In evaluation it is None.
         """
 
+    def row(self, index: int) -> int:
+        """The row of `store` in which an example begins. It never falls as the index rises."""
+        return index
+
     def where(self, index: int) -> str:
         """An example's place in the user's files, for messages."""
-        return f"example {index + 1}"
+        return self.store.where(self.row(index)) if self.store else f"example {index + 1}"
+
+    def by_corpus(self) -> dict[str, range]:
+        """The examples of each corpus that they were gathered from, by name."""
+        starts, every = self.store.starts() if self.store else {"": 0}, range(len(self))
+        bounds = [bisect_left(every, row, key=self.row) for row in starts.values()]
+        return dict(zip(starts, map(range, bounds, [*bounds[1:], len(self)]), strict=True))
+
+
+class Attention(NamedTuple):
+    source: list[str]
+    output: list[str]
+    weights: list[list[float]]  # For each token of the output, over those of the source.
+
+
+class Sample(NamedTuple):
+    """Something that a model made of a validation example, for the report."""
+
+    texts: dict[str, str]  # By heading.
+    attention: Attention | None = None
 
 
 Carry = tuple[Tensor, ...]
@@ -86,7 +115,6 @@ class Setup(NamedTuple):
     task: "Task"
     recipe: Recipe  # With the task's own choices filled in. The engine fills in the rest.
     train: Examples
-    valid: Examples | None
 
 
 class Task(ABC):
@@ -139,7 +167,7 @@ class Task(ABC):
 
     @abstractmethod
     def validation(self, recipe: Any) -> Examples:
-        """The examples of `data.valid`, up to `valid.max_examples`."""
+        """The examples of `data.valid`, which names one set, up to `valid.max_examples`."""
 
     @abstractmethod
     def build_model(self) -> Any:
@@ -197,6 +225,12 @@ class Task(ABC):
     def reports(self, examples: Any, outputs: list[Any]) -> dict[str, str]:
         """Texts made from the same, which the run keeps; by the ending of their file's name."""
         return {}
+
+    def samples(
+        self, model: Any, examples: Any, outputs: list[Any], hardware: Hardware
+    ) -> list[Sample]:
+        """A few, of the first validation examples. `outputs` are empty unless the task decodes."""
+        return []
 
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware

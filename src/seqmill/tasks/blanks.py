@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from seqmill.data.tokenizer import Tokenizer
-from seqmill.decode.output import Hypothesis, Prompt
+from seqmill.decode.output import Hypothesis, Prompt, one_line
 from seqmill.decode.rules import Found, Rules
 from seqmill.decode.search import Search
 from seqmill.errors import InputError
@@ -130,3 +130,11 @@ class _Filling:
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         self._lines = [(self._lines[n][0], list(self._lines[n][1])) for n in hypotheses.tolist()]
+
+
+def marked(tokenizer: Tokenizer, ids: list[int], places: list[int]) -> str:
+    """A text on one line, with the tokens at those places in brackets."""
+    pieces = [" " if n in tokenizer.control else tokenizer.decode_onward([n]) for n in ids]
+    for n in places:
+        pieces[n] = f"{' ' * pieces[n].startswith(' ')}[{pieces[n].strip()}]"
+    return one_line("".join(pieces)).replace("\t", " ").strip()

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from seqmill.data.corpus import expand
+from seqmill.data.corpus import expand, reading_of
 from seqmill.data.documents import Documents, Texts
+from seqmill.data.tables.columns import Columns, Reading
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.errors import InputError
 from seqmill.messages import counted
-from seqmill.recipe.schema import DataSection
+from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.section import Name, Section, setting
 from seqmill.tasks.transformer import describe_vocabulary
 
@@ -18,21 +19,19 @@ class TextColumnSection(Section):
     text: Name = setting("text", "In a table, the field or column of the documents.", free=True)
 
 
-class TextDataSection(DataSection):
+class TextDataSection(CorpusSection):
     columns: TextColumnSection = TextColumnSection()
-
-    def pattern(self, split: str) -> str:
-        files = getattr(self, split)
-        if files.source is not None or files.target is not None:
-            raise InputError(f"this task has no pairs; name its documents as data.{split}=FILE")
-        return files.path
 
     def text_files(self, split: str) -> list[tuple[Path, ...]]:
         """As the parts of a corpus."""
-        paths = expand(f"data.{split}", self.pattern(split))
-        if tables := [path for path in paths if ".csv" in path.suffixes]:
-            raise InputError(f"data.{split}: {tables[0]} is CSV; save it as TSV or JSON Lines")
-        return [(path,) for path in paths]
+        files = getattr(self, split)
+        if files.source is not None or files.target is not None:
+            raise InputError(f"this task has no pairs; name its documents as data.{split}=FILE")
+        return [(path,) for path in expand(f"data.{split}", files.path)]
+
+    def described(self, split: str) -> tuple[str, list[tuple[Path, ...]], Columns, Reading]:
+        """The first fields of any `Corpus`."""
+        return f"data.{split}", self.text_files(split), self.columns.model_dump(), reading_of(self)
 
 
 class DocumentDataSection(TextDataSection):
@@ -40,10 +39,11 @@ class DocumentDataSection(TextDataSection):
         "block", "In running text, a document is the lines between blank ones, or each line."
     )
 
-    def corpus(self, split: str, sentences: bool) -> Documents:
-        parts, columns = self.text_files(split), self.columns.model_dump()
-        one_a_line = self.document == "line"
-        return Documents(f"data.{split}", parts, columns, self.encoding, one_a_line, sentences)
+    def documents(self, split: str) -> Documents:
+        return Documents(*self.described(split), self.document == "line", sentences=False)
+
+    def sentences(self, split: str) -> Documents:
+        return Documents(*self.described(split), self.document == "line", sentences=True)
 
 
 def synthetic_text(

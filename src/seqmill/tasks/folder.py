@@ -56,6 +56,8 @@ class ModelFolder:
         config = read_json(path / CONFIG)
         try:
             if isinstance(config.get("model_type"), str):
+                if task_type and task_type.starts_from and task_type.kind is None:
+                    task_type = task_named_by_user(task_type.starts_from[0])
                 pretrained = open_pretrained(
                     path, os.fspath(location), task_type.kind if task_type else None
                 )

@@ -129,23 +129,16 @@ class TransformerTask(Task):
     def _tokenizer(
         cls,
         recipe: TransformerRecipe,
-        corpora: Sequence[Corpus],
+        corpus: Corpus,
         cache: Path,
         origin: Self | None,
         tags: Sequence[str] = (),
     ) -> Tokenizer:
-        """`corpora` are for training, and then for validation."""
-        # Cheap checks first, since tokenising a large corpus takes minutes.
         if origin or recipe.model.width or recipe.model.preset:
-            recipe.model.resolved(0, origin.config if origin else None)
-        for corpus in corpora[1:]:
-            for _ in corpus:
-                pass
+            recipe.model.resolved(0, origin.config if origin else None)  # Cheap checks first.
         if origin and recipe.model.init and not recipe.tokenizer.extends:
             check_agrees(recipe.tokenizer, origin.tokenizer)
-        return choose_tokenizer(
-            recipe, corpora[0], cache, origin.tokenizer if origin else None, tags
-        )
+        return choose_tokenizer(recipe, corpus, cache, origin.tokenizer if origin else None, tags)
 
     @classmethod
     def _settle(

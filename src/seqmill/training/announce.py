@@ -4,11 +4,11 @@ from pathlib import Path
 
 from seqmill.messages import counted, log
 from seqmill.parallel.choose import idle_keys
+from seqmill.run_folder import RECIPE
 from seqmill.training.course import Leg
 from seqmill.training.display import describe
 from seqmill.training.job import Job
 from seqmill.training.loop import Loop
-from seqmill.training.run_folder import RECIPE
 
 
 def announce(job: Job, out: Path) -> None:
@@ -21,7 +21,10 @@ def announce(job: Job, out: Path) -> None:
     for number, leg in enumerate(job.course.legs, 1):
         stage = f"Stage {number}, to length {leg.recipe.data.max_length}"
         _announce_leg(stage if recipe.stages else "Run", leg)
-    if recipe.optim.schedule == "plateau" and not recipe.data.validates:
+    if (sets := job.course.legs[0].valid) and not recipe.data.valid.given:
+        held = counted(sum(map(len, sets.values())), "example")
+        log.info(f"There is no data.valid, so {held} are held out to validate on")
+    if recipe.optim.schedule == "plateau" and not sets:
         log.warning("optim.schedule=plateau goes by data.valid; without it the rate stays as it is")
     if max(recipe.valid.at or [0]) > job.course.total_steps:
         log.warning("valid.at lists updates after the end of the run")
@@ -57,12 +60,13 @@ def _announce_leg(name: str, leg: Leg) -> None:
 
 def conclude(loop: Loop) -> None:
     state, best = loop.state, loop.state.best
-    if not loop.finished():
+    if not loop.due.finished():
         log.info(f"Saved and stopped after update {state.step:,}; the same command resumes")
         return
-    early = f" early, as {loop.recipe.valid.metric} stopped improving," * loop.out_of_patience()
-    early = " early, as the rate reached optim.min_lr," if loop.out_of_rate() else early
+    early = f" early, as {loop.recipe.valid.metric} stopped improving," * loop.due.out_of_patience()
+    early = " early, as the rate reached optim.min_lr," if loop.due.out_of_rate() else early
     log.info(f"The run finished{early} after update {state.step:,}")
+    log.info(f"Its report is {loop.folder.report}")
     if best.step is None:
         log.info(f"The model is in {loop.folder.model}")
     elif not loop.folder.model.exists():

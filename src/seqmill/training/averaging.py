@@ -8,10 +8,10 @@ from torch import Tensor
 from seqmill.errors import InputError
 from seqmill.files import check_new_folder, new_folder
 from seqmill.messages import counted, log
+from seqmill.run_folder import RunFolder
 from seqmill.tasks.folder import WEIGHTS
 from seqmill.tensors import Whole, write_tensors
 from seqmill.training.checkpoints import Checkpoints, is_whole, read_checkpoint
-from seqmill.training.run_folder import RunFolder
 
 
 def average(run: Path, last: int, out: Path) -> None:

@@ -1,21 +1,24 @@
 """The course of a run: for each update, its examples and its rate, through one stage or several."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from seqmill.data.lane_plan import LanePlan
+from seqmill.data.mixed_plan import MixedPlan
 from seqmill.data.plan import Plan
 from seqmill.data.sequences import Ids
 from seqmill.errors import InputError
 from seqmill.files import fingerprint
 from seqmill.optim.schedules import Schedule
-from seqmill.recipe.schema import Recipe, Shrinking, TrainSection
+from seqmill.recipe.data import Files
+from seqmill.recipe.schema import Recipe, Shrinking
 from seqmill.tasks.base import Batch, Examples, Setup
 from seqmill.training.defaults import total_steps
+from seqmill.training.sets import Sets, validation_sets
 
 
 class Leg(NamedTuple):
@@ -23,7 +26,7 @@ class Leg(NamedTuple):
 
     recipe: Recipe
     train: Examples
-    valid: Examples | None
+    valid: Sets
     plan: Plan
     schedule: Schedule
 
@@ -35,6 +38,13 @@ class Course:
         self.total_steps, self.lanes = self.bounds[-1], max(leg.plan.lanes for leg in legs)
         self._offsets = list(accumulate((len(leg.train) for leg in legs[:-1]), initial=0))
         self.examples = _Joined(legs, self._offsets) if legs[1:] else legs[0].train
+
+    def digests(self) -> dict[str, str | None]:
+        """They change whenever the examples, their weights or the validation sets do."""
+        shares = [shares_of(leg.train, leg.recipe) for leg in self.legs]
+        sets = [[own.digest for own in leg.valid.values()] for leg in self.legs]
+        train = fingerprint(self.examples.digest, shares)
+        return {"data.train": train, "data.valid": fingerprint(sets) if any(sets) else None}
 
     def stage_of(self, step: int) -> int:
         """From 0, for an update counted from 1."""
@@ -73,10 +83,23 @@ class _Joined(Examples):
         return self._parts[stage].where(index - self._offsets[stage])
 
 
-def plan_for(examples: Examples, section: TrainSection, seed: int) -> Plan:
-    if examples.runs is None:
-        return Plan(examples.sizes, examples.costs, section, seed)
-    return LanePlan(examples.sizes, examples.runs, section, seed)
+def plan_for(examples: Examples, recipe: Recipe, seed: int) -> Plan:
+    shares = shares_of(examples, recipe)
+    if examples.runs is not None:
+        if shares:
+            raise InputError("this task reads text in order, so its corpora can have no weights")
+        return LanePlan(examples.sizes, examples.runs, recipe.train, seed)
+    if not shares:
+        return Plan(examples.sizes, examples.costs, recipe.train, seed)
+    counts = [*map(len, examples.by_corpus().values())]
+    return MixedPlan(examples.sizes, examples.costs, recipe.train, seed, counts, shares)
+
+
+def shares_of(examples: Examples, recipe: Recipe) -> list[float] | None:
+    corpora = examples.by_corpus()
+    for name in (name for name, own in corpora.items() if name and not own):
+        raise InputError(f"data.train: the corpus {name} gives no example that can be used")
+    return recipe.data.shares([*map(len, corpora.values())])
 
 
 def spanning_stages(recipe: Recipe) -> Recipe:
@@ -107,11 +130,13 @@ def spanning_stages(recipe: Recipe) -> Recipe:
     return recipe
 
 
-def chart(recipe: Recipe, whole: Setup, plan: Plan, set_up: Callable[[Recipe], Setup]) -> Course:
-    """From a resolved recipe with its own data and plan, and a way to get a stage's data."""
+def chart(recipe: Recipe, whole: Setup, plan: Plan, cache: Path) -> Course:
+    """From a resolved recipe with its own data and plan."""
     if not recipe.stages:
         schedule = Schedule.of(recipe.optim, total_steps(recipe.train, plan), plan.epoch)
-        return Course([Leg(recipe, whole.train, whole.valid, plan, schedule)])
+        return Course(
+            [Leg(recipe, whole.train, validation_sets(whole.task, recipe, cache), plan, schedule)]
+        )
     legs: list[Leg] = []
     for stage, steps in zip(recipe.stages, _stage_steps(recipe), strict=True):
         changes: dict[str, Any] = {"data.max_length": stage.max_length}
@@ -124,19 +149,19 @@ def chart(recipe: Recipe, whole: Setup, plan: Plan, set_up: Callable[[Recipe], S
         ):
             raise InputError(f"stages.{len(legs) + 1}.lr is missing; optim.lr is noam's factor")
         if stage.data:
-            changes |= {
-                "data.train.path": stage.data,
-                "data.train.source": None,
-                "data.train.target": None,
-            }
+            changes |= {f"data.train.{key}": None for key in Files.model_fields}
+            changes["data.train.path"] = stage.data
         if stage.batch_tokens or stage.batch_examples:
             changes |= {f"train.{x}": getattr(stage, x) for x in ("batch_tokens", "batch_examples")}
         own = recipe.changed(changes | {"stages": None, "train.steps": steps})
         try:
-            _, _, train, valid = whole if own.data == recipe.data else set_up(own)
+            task, _, train = (
+                whole if own.data == recipe.data else whole.task.setup(own, cache, whole.task)
+            )
+            valid = validation_sets(task, own, cache)
         except InputError as error:
             raise InputError(f"in stage {len(legs) + 1}, {error}") from error
-        plan = plan_for(train, own.train, own.seed + len(legs))
+        plan = plan_for(train, own, own.seed + len(legs))
         legs.append(Leg(own, train, valid, plan, Schedule.of(own.optim, steps, plan.epoch)))
     return Course(legs)
 

@@ -41,7 +41,9 @@ def choose_precision(section: TrainSection, hardware: Hardware, model: nn.Module
     """On a CPU, `auto` is bf16 where that is known to be faster."""
     widths = [layer.in_features for layer in model.modules() if isinstance(layer, Linear)]
     gains = min(widths, default=0) >= _LEAST_WIDTH_FOR_BF16 and hardware.multiplies_in_bf16
-    return replace(hardware, precision="bf16") if gains and section.precision == "auto" else hardware
+    return (
+        replace(hardware, precision="bf16") if gains and section.precision == "auto" else hardware
+    )
 
 
 def total_steps(section: TrainSection, plan: Plan) -> int:

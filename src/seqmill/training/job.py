@@ -78,19 +78,21 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
 
     cache = _cache_folder(recipe, default_cache)
     setup = request.task_type.setup(recipe, cache, origin.task if origin else None)
-    task, recipe, train, valid = setup
+    task, recipe, train = setup
     outline = build_outline(task)
     hardware = choose_precision(recipe.train, hardware, outline)
     share = check_layout(recipe.parallel, request.processes, task, outline, hardware)
 
     recipe = choose_budget(recipe, train)
-    plan = plan_for(train, recipe.train, recipe.seed)
+    plan = plan_for(train, recipe, recipe.seed)
     recipe = choose_pace(recipe, plan, outline, hardware, share)
-    course = chart(recipe, setup, plan, lambda stage: request.task_type.setup(stage, cache, task))
+    course = chart(recipe, setup, plan, cache)
+    if recipe.valid.patience and not course.legs[0].valid:
+        raise InputError("valid.patience needs data.valid")
     identity = Identity(
         recipe=recipe.flat(),
         given=resuming.users_own(request.given, recipe, checkpoint),
-        data={"data.train": course.examples.digest, "data.valid": valid.digest if valid else None},
+        data=course.digests(),
         total_steps=course.total_steps,
         device_type=hardware.device.type,
         processes=request.processes,

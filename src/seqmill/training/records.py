@@ -5,7 +5,7 @@ import math
 import os
 from typing import Any
 
-from seqmill.training.run_folder import RunFolder
+from seqmill.run_folder import RunFolder
 from seqmill.training.state import State
 
 Row = dict[str, Any]

@@ -15,9 +15,9 @@ from seqmill.parallel.cluster import Seat
 from seqmill.recipe.parse import known_settings, parse
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import Settings, Source, from_file, from_mapping, merged
+from seqmill.run_folder import RECIPE, RunFolder
 from seqmill.tasks.base import Task
 from seqmill.tasks.registry import task_named_by_user
-from seqmill.training.run_folder import RECIPE, RunFolder
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,22 @@ def read_request(settings: Settings, seat: Seat | None = None) -> Request:
     if recipe.valid.metric not in task_type.metrics:
         choices = ", ".join(task_type.metrics)
         raise InputError(f"valid.metric={recipe.valid.metric}: should be one of {choices}")
-    if recipe.valid.patience and not recipe.data.validates:
+    if recipe.valid.patience and not recipe.data.validation_sets():
         raise InputError("valid.patience needs data.valid")
     processes = seat.size if seat else recipe.parallel.processes
     hardware = _hardware(recipe, seat, processes)
     return Request(task_type, given, recipe, Path(recipe.out).expanduser(), hardware, processes)
+
+
+def users_settings(request: Request) -> Settings:
+    """What was given, as plain JSON for other processes."""
+    values = request.recipe.flat()
+    return {key: values[key] for key in request.given}
+
+
+def without_validation(settings: Settings) -> Settings:
+    schema = task_named_by_user(settings.get("task")).recipe_type if "task" in settings else Recipe
+    return merged(settings, schema.model_fields["data"].default.unvalidated())
 
 
 def _hardware(recipe: Recipe, seat: Seat | None, processes: int) -> Hardware:

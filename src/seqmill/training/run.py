@@ -5,7 +5,7 @@ import json
 import signal
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,13 @@ from seqmill.parallel.group import Group
 from seqmill.parallel.launch import launch
 from seqmill.parallel.stopping import Stop
 from seqmill.recipe.sources import Source
+from seqmill.run_folder import RunFolder, claim
 from seqmill.training.agreement import agree
 from seqmill.training.announce import announce, conclude
 from seqmill.training.checkpoints import Checkpoints, read_checkpoint
 from seqmill.training.job import Blueprint, Job, prepare, start
 from seqmill.training.loop import Loop
-from seqmill.training.request import Request, gather, read_request
-from seqmill.training.run_folder import RunFolder, claim
+from seqmill.training.request import Request, gather, read_request, users_settings
 from seqmill.training.update import MemoryRestart
 
 
@@ -48,9 +48,9 @@ def train(recipe: Source = None, overrides: Mapping[str, Any] | None = None) -> 
     """
     seat = find_seat()
     request = read_request(gather(recipe, overrides), seat)
-    minutes, values = request.recipe.train.minutes, request.recipe.flat()
+    minutes = request.recipe.train.minutes
     order = {
-        "settings": {key: values[key] for key in request.given},
+        "settings": users_settings(request),
         "deadline": minutes and time.time() + 60 * minutes,
     }
     if seat is not None or request.processes == 1:
@@ -78,20 +78,38 @@ def work(order: dict[str, Any], seat: Seat | None) -> dict[str, Any]:
         if checkpoints.newest is not None:
             checkpoints.drop_damaged()
             loop.settle(checkpoints.newest)
-        if not loop.finished():
-            if group.leads:
-                folder.write_recipe(job.recipe)
+        if not loop.due.finished():
             announce(job, folder.path)
-            try:
-                with stop:
-                    loop.run(stop)
-                    group.lead(lambda: None)  # Nobody leaves before the last save is whole.
-            except MemoryRestart as shortage:
-                folder.limit_micro_tokens(_layout(job), shortage.micro_tokens)
-                raise
+            with stop:
+                _run(loop, stop)
+        elif not folder.report.exists():
+            loop.chronicle.report(at_once=True)
         conclude(loop)
-    outcome = {"step": job.state.step, "finished": loop.finished(), "signal": stop.signal}
+    outcome = {"step": job.state.step, "finished": loop.due.finished(), "signal": stop.signal}
     return outcome | {"metrics": job.state.best.metrics}
+
+
+def _run(loop: Loop, stop: Stop) -> None:
+    job, chronicle = loop.job, loop.chronicle
+    try:
+        chronicle.begin()
+        loop.run(stop)
+    except MemoryRestart as shortage:
+        loop.folder.limit_micro_tokens(_layout(job), shortage.micro_tokens)
+        chronicle.note("memory", str(shortage))
+        raise
+    except TrainingError as error:
+        with suppress(OSError):
+            chronicle.note("failed", f"Failed: {error}")
+            chronicle.report(at_once=True)
+        raise
+
+    def end() -> None:
+        kind = "finished" if loop.due.finished() else "stopped"
+        chronicle.note(kind, kind.capitalize())
+        chronicle.report(at_once=True)
+
+    job.strategy.group.lead(end)  # Nobody leaves before the last save is whole.
 
 
 @contextmanager

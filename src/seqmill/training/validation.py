@@ -1,54 +1,85 @@
 """Scoring a model on a set of examples, each exactly once, shared among the processes."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from seqmill.data.plan import split
+from seqmill.messages import quiet
 from seqmill.parallel.strategy import Strategy
 from seqmill.recipe.schema import Recipe
-from seqmill.tasks.base import Examples
+from seqmill.tasks.base import Examples, Sample
 from seqmill.training.feed import Work, share_of
+from seqmill.training.sets import Sets
 from seqmill.training.state import Tally
+
+
+class Validation(NamedTuple):
+    """Every process has the metrics, and the leader the rest."""
+
+    metrics: dict[str, float]  # With named sets, each one's as `name/metric` after their means.
+    reports: dict[str, str]  # By the ending of their file's name.
+    samples: dict[str, list[Sample]]  # By set.
 
 
 def validate(
     strategy: Strategy,
-    examples: Examples,
+    sets: Sets,
     recipe: Recipe,
     micro_tokens: int,
     between_batches: Callable[[], None] = lambda: None,
-    keep: Callable[[str, str], None] = lambda ending, text: None,
-) -> dict[str, float]:
-    """The task's metrics, in every process. `between_batches` may raise, to abandon the work.
+) -> Validation:
+    """`between_batches` may raise, to abandon the work."""
+    task, hardware, found = strategy.task, strategy.hardware, Validation({}, {}, {})
 
-    The leader passes the task's `reports` to `keep`.
-    """
+    def judge(name: str, outputs: list[Any]) -> dict[str, float]:
+        if model is not None:
+            with torch.no_grad(), hardware.autocast(), quiet():
+                found.samples[name] = task.samples(model, sets[name], outputs, hardware)
+        if not task.decodes:
+            return {}
+        for ending, text in task.reports(sets[name], outputs).items():
+            found.reports[f"{name}.{ending}" if name else ending] = text
+        return task.judge(sets[name], outputs)
+
+    each = {}
+    with strategy.evaluation() as model:
+        for name, examples in sets.items():
+            sums, outputs = _pass(strategy, model, examples, recipe, micro_tokens, between_batches)
+            each[name] = sums | strategy.group.lead(partial(judge, name, outputs))
+    for metric in next(iter(each.values())):
+        found.metrics[metric] = fmean(own[metric] for own in each.values() if metric in own)
+    for name in filter(None, each):
+        found.metrics.update({f"{name}/{metric}": x for metric, x in each[name].items()})
+    return found
+
+
+def _pass(
+    strategy: Strategy,
+    model: Any,
+    examples: Examples,
+    recipe: Recipe,
+    micro_tokens: int,
+    between_batches: Callable[[], None],
+) -> tuple[dict[str, float], list[Any]]:
+    """The metrics that are sums, and each example's output if the task decodes."""
     task, group, hardware = strategy.task, strategy.group, strategy.hardware
     tally, outputs = Tally(), list[tuple[int, Any]]()
-    with strategy.evaluation() as model:
-        for ids in split(np.arange(len(examples)), examples.costs, micro_tokens * group.size):
-            between_batches()
-            if task.validates_losses:
-                _add_losses(tally, strategy, share_of(strategy, examples, ids, None, micro_tokens))
-            if task.decodes and len(own := ids[group.rank :: group.size]):
-                with torch.no_grad(), hardware.autocast():
-                    predictions = task.predict(model, examples, own, recipe, hardware)
-                outputs += zip(own.tolist(), predictions, strict=True)
+    for ids in split(np.arange(len(examples)), examples.costs, micro_tokens * group.size):
+        between_batches()
+        if task.validates_losses:
+            _add_losses(tally, strategy, share_of(strategy, examples, ids, None, micro_tokens))
+        if task.decodes and len(own := ids[group.rank :: group.size]):
+            with torch.no_grad(), hardware.autocast():
+                predictions = task.predict(model, examples, own, recipe, hardware)
+            outputs += zip(own.tolist(), predictions, strict=True)
     metrics = task.summarise(tally.means()) if task.validates_losses else {}
-    if task.decodes:
-        by_example = dict(pair for part in group.gather(outputs) for pair in part)
-        in_order = [by_example[index] for index in range(len(examples))]
-
-        def judge() -> dict[str, float]:
-            for ending, text in task.reports(examples, in_order).items():
-                keep(ending, text)
-            return task.judge(examples, in_order)
-
-        metrics |= group.lead(judge)
-    return metrics
+    by_example = dict(pair for part in group.gather(outputs) for pair in part)
+    return metrics, [by_example[index] for index in sorted(by_example)]
 
 
 def _add_losses(tally: Tally, strategy: Strategy, work: Work) -> None:

@@ -29,7 +29,7 @@ from seqmill.tasks.folder import WEIGHTS
 from seqmill.tensors import Tensors, Whole, write_tensors
 from seqmill.training.checkpoints import read_checkpoint
 from seqmill.training.job import Blueprint, Job, prepare, start
-from seqmill.training.request import Request, read_request
+from seqmill.training.request import Request, read_request, users_settings, without_validation
 from seqmill.training.run import session, train
 from seqmill.training.update import find_gradient
 
@@ -66,8 +66,7 @@ def verify(settings: Settings, updates: int) -> list[Finding]:
         # The first update is left out, as blocks that start at zero hide most of its gradient.
         short = {"train.steps": updates + 1, "train.epochs": None, "train.minutes": None}
         short |= {"checkpoint.every": 1, "checkpoint.keep": updates + 1, "log.every": 1}
-        plain = {"data.valid": None, "valid.patience": None, "log.tensorboard": False}
-        settings = merged(settings, short | plain)
+        settings = without_validation(merged(settings, short | {"log.tensorboard": False}))
         settings["data.cache"] = settings.get("data.cache") or str(folder / "cache")
         if stages := read_request(settings).given.get("stages"):
             steps = [max(1, updates + 2 - len(stages)), *[1] * updates]
@@ -76,8 +75,7 @@ def verify(settings: Settings, updates: int) -> list[Finding]:
                 {"stages": [x | {"steps": n} for x, n in zip(stages, steps, strict=False)]},
             )
         request = read_request(settings)
-        values = request.recipe.flat()
-        settings = {key: values[key] for key in request.given}
+        settings = users_settings(request)
 
         log.info("Making %s in the recipe's own layout", counted(updates + 1, "update"))
         with quiet():

@@ -16,7 +16,7 @@ from seqmill.data.retrieval.records import read_records
 from seqmill.data.retrieval.runs import hashes_of
 from seqmill.data.sequences import Ids
 from seqmill.data.store import Store
-from seqmill.data.tables import Rows
+from seqmill.data.tables.columns import Rows
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.errors import InputError
 from seqmill.files import fingerprint
@@ -31,7 +31,8 @@ class DocumentTexts(Corpus):
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
         return (
-            (number, (text,)) for number, _, text in read_records(part[0], "doc", self.encoding)
+            (number, (text,))
+            for number, _, text in read_records(part[0], "doc", self.reading.encoding)
         )
 
 
@@ -53,7 +54,7 @@ class WantedDocuments(Corpus):
         return cells if column else encode_cells(tokenizer, cells)
 
     def _read(self, part: tuple[Path, ...]) -> Any:
-        records = read_records(part[0], "doc", self.encoding)
+        records = read_records(part[0], "doc", self.reading.encoding)
         while block := list(islice(records, _RECORDS_AT_ONCE)):
             hashes = hashes_of(name for _, name, _ in block)
             parts = hashes.astype("<u8").view("<u2").reshape(-1, 4).tolist()

@@ -25,6 +25,7 @@ from seqmill.data.retrieval.runs import (
 )
 from seqmill.data.sequences import Sequences
 from seqmill.data.store import hold, open_store
+from seqmill.data.tables.columns import Reading
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.errors import InputError
 from seqmill.files import fingerprint, staged
@@ -58,7 +59,7 @@ class Library:
     @property
     def texts(self) -> Corpus:
         return DocumentTexts(
-            "the documents", [(x,) for x in self.docs], {"text": ""}, self.encoding
+            "the documents", [(x,) for x in self.docs], {"text": ""}, Reading(self.encoding)
         )
 
     def judged(self) -> list[str]:
@@ -110,7 +111,9 @@ class Library:
         others = [x for own in qrels.values() for x, grade in own.items() if relevant and grade > 0]
         wanted = np.sort(np.concatenate((candidates.documents, hashes_of(others))))
         columns = dict.fromkeys(("text", "id", "hash"), "")
-        corpus = WantedDocuments("the documents", self.texts.parts, columns, self.encoding, wanted)
+        corpus = WantedDocuments(
+            "the documents", self.texts.parts, columns, self.texts.reading, wanted
+        )
         store = open_store(corpus, tokenizer, self.cache) if self.cache else hold(corpus, tokenizer)
         collection = Collection(store)
         rows = collection.rows(candidates.documents)

@@ -1,25 +1,35 @@
-"""Judgements: TREC's `query 0 document grade`, or BEIR's three columns with or without a header."""
+"""Judgements: TREC's `query 0 document grade`, or BEIR's three columns with or without a header.
+
+CSV and Parquet need a header.
+"""
 
 import re
 from pathlib import Path
 
-from seqmill.data.retrieval.records import numbered_lines
+from seqmill.data.retrieval.records import named_rows
+from seqmill.data.tables.json_lines import numbered_lines
 from seqmill.errors import InputError
 
 Qrels = dict[str, dict[str, int]]
+_NAMES = (
+    ("query_id", "qid", "query", "topic"),
+    ("corpus_id", "doc_id", "docno", "document", "pid"),
+    ("score", "grade", "relevance", "rel", "label"),
+)
 _GRADE = re.compile(r"[+-]?[0-9]{1,9}(\.0*)?")
 
 
 def is_header(fields: list[str]) -> bool:
-    return fields[0].casefold().replace("-", "_") in ("query_id", "qid", "query", "topic")
+    return fields[0].casefold().replace("-", "_") in _NAMES[0]
 
 
 def read_qrels(paths: list[Path], encoding: str) -> Qrels:
     qrels: Qrels = {}
     for path in paths:
         width = 0
-        for number, line in numbered_lines(path, encoding):
-            fields = line.split()
+        lines = ((number, line.split()) for number, line in numbered_lines(path, encoding))
+        for number, cells in named_rows(path, encoding, _NAMES) or lines:
+            fields = [cell.strip() for cell in cells]
             if is_header(fields) and not _GRADE.fullmatch(fields[-1]):
                 continue
             width = width or len(fields)

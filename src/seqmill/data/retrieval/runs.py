@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqmill.data.retrieval.qrels import Qrels, is_header
-from seqmill.data.retrieval.records import numbered_lines
 from seqmill.data.sequences import Ids, spans
+from seqmill.data.tables.json_lines import numbered_lines
 from seqmill.errors import InputError
 from seqmill.keys import Keys
 from seqmill.messages import counted, log

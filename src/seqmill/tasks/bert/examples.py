@@ -70,7 +70,8 @@ class MaskedExamples(Examples):
         limit: int | None = None,
     ) -> None:
         self._segments, self._markers, self._masker = segments, markers, masker
-        self._next_sentence, self._accuracy, self.digest = next_sentence, accuracy, segments.digest
+        self._next_sentence, self._accuracy = next_sentence, accuracy
+        self.store, self.digest = segments.store, segments.store.digest
         sizes = segments.lengths + 2 + markers.between * segments.paired
         self.sizes = self.costs = sizes[:limit].astype(np.int32)
 
@@ -111,5 +112,5 @@ class MaskedExamples(Examples):
             inputs, {f"{term}_{x}": count for term, count in terms.items() for x in figures}
         )
 
-    def where(self, index: int) -> str:
-        return self._segments.where(index)
+    def row(self, index: int) -> int:
+        return self._segments.row(index)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from seqmill.data.corpus import Corpus, expand
+from seqmill.data.corpus import Corpus
 from seqmill.data.documents import Texts
 from seqmill.data.shards import Shards
 from seqmill.data.store import Store
@@ -15,17 +15,20 @@ from seqmill.tasks.bert.recipe import BertDataSection
 from seqmill.tasks.bert.segments import DocumentSegments, Segments, ShardSegments
 
 
-def has_shards(data: BertDataSection, split: str) -> bool:
-    kinds = {path.suffix == ".npz" for path in expand(f"data.{split}", data.pattern(split))}
+def corpus_of(
+    data: BertDataSection, split: str, model: tuple[Tokenizer, Markers] | None = None
+) -> Corpus:
+    """Shards can be read only once the model's vocabulary is known."""
+    documents = data.sentences(split)
+    kinds = {path.suffix == ".npz" for (path,) in documents.parts}
     if len(kinds) > 1:
         raise InputError(f"data.{split} names both .npz shards and other files")
-    return kinds.pop()
-
-
-def corpus_of(data: BertDataSection, split: str, tokenizer: Tokenizer, markers: Markers) -> Corpus:
-    documents = data.corpus(split, sentences=True)
-    if not has_shards(data, split):
+    if kinds == {False}:
         return documents
+    described = documents.key, documents.parts, {"tokens": "", "notes": ""}, documents.reading
+    if model is None:
+        return Shards(*described, (), (0, 0))
+    tokenizer, markers = model
     ids = list(range(tokenizer.size))
     if data.vocabulary is not None:
         theirs = load_tokenizer(Path(data.vocabulary).expanduser())
@@ -34,14 +37,13 @@ def corpus_of(data: BertDataSection, split: str, tokenizer: Tokenizer, markers: 
             if (index := tokenizer.id_of(piece)) is None:
                 raise InputError(f"data.vocabulary has {piece}, and the model's vocabulary has not")
             ids.append(index)
-    columns, ends = {"tokens": "", "notes": ""}, (markers.cls, markers.sep)
-    return Shards(documents.key, documents.parts, columns, "", tuple(ids), ends)
+    return Shards(*described, tuple(ids), (markers.cls, markers.sep))
 
 
 def segments_of(
     store: Store, markers: Markers, max_length: int, pairs: bool, short_share: float, seed: int
 ) -> Segments:
-    shards = isinstance(store.corpus, Shards)
+    shards = isinstance(store.corpus.first, Shards)
     room = max_length - 2 - markers.between * (pairs or shards)
     if room < 2:
         raise InputError(f"data.max_length={max_length} leaves no room between the markers")

@@ -24,12 +24,12 @@ class Segments(Protocol):
     tokens: NDArray[np.integer]
     lengths: Ids  # Each example's tokens of text, which no draw changes.
     paired: NDArray[np.bool_]
-    digest: str
+    store: Store
 
     def place(self, ids: Ids, noise: keys.Keys) -> Placed:
         """`noise` has a key for each example."""
 
-    def where(self, index: int) -> str: ...
+    def row(self, index: int) -> int: ...
 
 
 class DocumentSegments:
@@ -42,7 +42,7 @@ class DocumentSegments:
     """
 
     def __init__(self, texts: Texts, room: int, pairs: bool, short_share: float, seed: int) -> None:
-        self._texts, self.tokens, self.digest = texts, texts.tokens, texts.store.digest
+        self._texts, self.tokens, self.store = texts, texts.tokens, texts.store
         rows = texts.rows
         breaks = np.union1d(texts.documents, rows[texts.row_of(np.arange(0, rows[-1], _STRETCH))])
         starts, stops, found = breaks[:-1], breaks[1:], []
@@ -77,8 +77,8 @@ class DocumentSegments:
         seconds = np.where(random, other, starts + cut)
         return Placed(np.stack((starts, seconds), 1), np.stack((cut, lengths - cut), 1), random)
 
-    def where(self, index: int) -> str:
-        return self._texts.where(self._starts[index])
+    def row(self, index: int) -> int:
+        return self._texts.row(self._starts[index])
 
     def _elsewhere(
         self,
@@ -106,7 +106,7 @@ class ShardSegments:
 
     def __init__(self, store: Store, room: int) -> None:
         texts, notes = store.columns
-        self._store, self.tokens, self.digest = store, texts.tokens, store.digest
+        self.store, self.tokens = store, texts.tokens
         firsts, self._random = notes.tokens.reshape(-1, 2).T.astype(np.int64)
         seconds = texts.lengths() - firsts
         self._starts = np.stack((texts.ends[:-1], texts.ends[:-1] + firsts), 1)
@@ -118,8 +118,8 @@ class ShardSegments:
     def place(self, ids: Ids, noise: keys.Keys) -> Placed:
         return Placed(self._starts[ids], self._lengths[ids], self._random[ids] == 1)
 
-    def where(self, index: int) -> str:
-        return self._store.where(index, 0)
+    def row(self, index: int) -> int:
+        return index
 
 
 def _below(draws: keys.Keys, limits: Ids | int) -> Ids:

@@ -1,12 +1,15 @@
 """`task=bert`: an encoder that predicts masked tokens, and whether one text follows another."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from torch import Tensor
 
 from seqmill.data.documents import Texts
+from seqmill.data.gathering import training_corpus, validation_corpus
 from seqmill.data.shards import Shards
 from seqmill.data.store import hold, open_store
 from seqmill.data.tokenizer import Tokenizer
@@ -20,12 +23,13 @@ from seqmill.messages import counted, log
 from seqmill.models.config import TransformerConfig
 from seqmill.models.masked import MaskedLm
 from seqmill.nn.loss import cross_entropy
-from seqmill.tasks.base import Part, Setup
+from seqmill.tasks.base import SAMPLES, Part, Sample, Setup
 from seqmill.tasks.bert.examples import NAMES, BertInputs, Markers, MaskedExamples, with_markers
 from seqmill.tasks.bert.masking import Masker
-from seqmill.tasks.bert.reading import corpus_of, has_shards, segments_of
+from seqmill.tasks.bert.reading import corpus_of, segments_of
 from seqmill.tasks.bert.recipe import BertRecipe
 from seqmill.tasks.bert.using import MaskedNetwork, Reader
+from seqmill.tasks.blanks import marked
 from seqmill.tasks.documents import describe_texts, synthetic_text
 from seqmill.tasks.parts import Side, transformer_parts
 from seqmill.tasks.shape import TransformerSection
@@ -61,9 +65,15 @@ class Bert(TransformerTask):
             given = {"tokenizer.path": recipe.data.vocabulary, "tokenizer.vocab_size": None}
             recipe = recipe.changed(given)
         max_length, pairs = cls._max_length(recipe, origin), bool(recipe.loss.next_sentence)
-        tokenizer = cls._marked_tokenizer(recipe, cache, origin)
+        corpus = training_corpus(recipe.data, corpus_of, cache)
+        if (shards := isinstance(corpus.first, Shards)) and not (origin or recipe.tokenizer.path):
+            raise InputError("data.vocabulary is missing; name the shards' vocabulary file")
+        tokenizer = with_markers(cls._tokenizer(recipe, corpus, cache, origin, NAMES["mask"][:1]))
         markers = origin.stored.markers if origin else Markers.of(tokenizer)
-        store = open_store(corpus_of(recipe.data, "train", tokenizer, markers), tokenizer, cache)
+        if shards:
+            read = partial(corpus_of, model=(tokenizer, markers))
+            corpus = training_corpus(recipe.data, read, cache)
+        store = open_store(corpus, tokenizer, cache)
         segments = segments_of(
             store, markers, max_length, pairs, recipe.data.short_share, recipe.seed
         )
@@ -73,22 +83,11 @@ class Bert(TransformerTask):
         if isinstance(config := settings["transformer"], TransformerConfig):
             settings["transformer"] = config.model_copy(update={"output_bias": True})
         task = cls(settings | {"markers": markers, "next_sentence": pairs}, tokenizer)
-        valid = task.validation(recipe) if recipe.data.valid.given else None
-        if isinstance(store.corpus, Shards):
+        if shards:
             log.info(f"Data: {counted(len(train), 'example')} of {train.sizes.sum():,} tokens")
         else:
             log.info(describe_texts(Texts(store), len(train), max_length, tokenizer))
-        return Setup(task, recipe, train, valid)
-
-    @classmethod
-    def _marked_tokenizer(cls, recipe: BertRecipe, cache: Path, origin: Self | None) -> Tokenizer:
-        data = recipe.data
-        corpora = [data.corpus("train", sentences=True)]
-        if data.valid.given and not has_shards(data, "valid"):
-            corpora.append(data.corpus("valid", sentences=True))
-        if not (origin or recipe.tokenizer.path) and has_shards(data, "train"):
-            raise InputError("data.vocabulary is missing; name the shards' vocabulary file")
-        return with_markers(cls._tokenizer(recipe, corpora, cache, origin, NAMES["mask"][:1]))
+        return Setup(task, recipe, train)
 
     @classmethod
     def synthetic(cls, lengths: Sequence[int], lines: Callable[[int], str]) -> dict[str, Any]:
@@ -123,7 +122,8 @@ class Bert(TransformerTask):
     def validation(self, recipe: BertRecipe) -> MaskedExamples:
         self._need_head()
         tokenizer, markers, pairs = self.tokenizer, self.stored.markers, self.stored.next_sentence
-        store = hold(corpus_of(recipe.data, "valid", tokenizer, markers), tokenizer)
+        read = partial(corpus_of, model=(tokenizer, markers))
+        store = hold(validation_corpus(recipe, read), tokenizer)
         segments = segments_of(store, markers, self._max_length(recipe, self), pairs, 0, 0)
         masker = Masker(recipe.mask, tokenizer, markers.mask)
         return MaskedExamples(segments, markers, masker, pairs, limit=recipe.valid.max_examples)
@@ -149,6 +149,22 @@ class Bert(TransformerTask):
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         means = means | {"loss": sum(means[name] for name in self.objective)}
         return {name: means[name] for name in self.metrics if name in means}
+
+    def samples(
+        self, model: Any, examples: MaskedExamples, outputs: list[Any], hardware: Hardware
+    ) -> list[Sample]:
+        """Each with its guesses at the masked places, and what stood there."""
+        found, tokenizer = [], self.tokenizer
+        for index in range(min(SAMPLES, len(examples))):
+            inputs = hardware.send(examples.batch(np.array([index]), None).inputs)
+            rows = inputs.rows[: len(inputs.targets)]
+            states = model.guess(model.read(inputs.tokens, inputs.layout, rows))
+            fills = {"Guessed": model.log_probs(states).argmax(1), "True": inputs.targets}
+            texts = {
+                name: inputs.tokens.index_put((rows,), x).tolist() for name, x in fills.items()
+            }
+            found.append(Sample({x: marked(tokenizer, texts[x], rows.tolist()) for x in texts}))
+        return found
 
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware

@@ -10,22 +10,25 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from seqmill.data.documents import Texts
+from seqmill.data.gathering import training_corpus, validation_corpus
 from seqmill.data.store import hold, open_store
 from seqmill.data.tokenizer import Tokenizer
-from seqmill.decode.output import Hypothesis, Prompt, Scored
+from seqmill.decode.output import Hypothesis, Prompt, Scored, best_text
 from seqmill.decode.search import LENGTH_OPTIONS, STEP_OPTIONS, Search
 from seqmill.hardware import Hardware
 from seqmill.hub.pretrained import Pretrained
 from seqmill.messages import log
 from seqmill.models.transformer import Transformer
-from seqmill.tasks.base import Part, Setup
+from seqmill.tasks.base import SAMPLES, Part, Sample, Setup
 from seqmill.tasks.causal_lm.generation import Continuer
 from seqmill.tasks.causal_lm.recipe import CausalLmRecipe
 from seqmill.tasks.causal_lm.windows import ValidWindows, WindowInputs, Windows
-from seqmill.tasks.documents import describe_texts, synthetic_text
+from seqmill.tasks.documents import DocumentDataSection, describe_texts, synthetic_text
 from seqmill.tasks.parts import Side, transformer_parts
 from seqmill.tasks.shape import TransformerSection
 from seqmill.tasks.transformer import Network, TransformerSettings, TransformerTask, perplexity
+
+_SAMPLE_TOKENS = 30
 
 
 class Stored(TransformerSettings):
@@ -42,17 +45,15 @@ class CausalLm(TransformerTask):
 
     @classmethod
     def setup(cls, recipe: CausalLmRecipe, cache: Path, origin: Self | None) -> Setup:
-        splits = ["train", *["valid"] * recipe.data.valid.given]
-        corpora = [recipe.data.corpus(split, sentences=False) for split in splits]
+        corpus = training_corpus(recipe.data, DocumentDataSection.documents, cache)
         max_length = cls._max_length(recipe, origin)
-        tokenizer = cls._tokenizer(recipe, corpora, cache, origin)
-        texts = Texts(open_store(corpora[0], tokenizer, cache))
+        tokenizer = cls._tokenizer(recipe, corpus, cache, origin)
+        texts = Texts(open_store(corpus, tokenizer, cache))
         recipe, settings = cls._settle(recipe, origin, tokenizer, len(texts.tokens))
         task = cls((origin.settings if origin else {"start": tokenizer.eos}) | settings, tokenizer)
         train = Windows(texts, task.stored.start, tokenizer.eos, max_length)
-        valid = task.validation(recipe) if corpora[1:] else None
         log.info(describe_texts(texts, len(train), max_length, tokenizer))
-        return Setup(task, recipe, train, valid)
+        return Setup(task, recipe, train)
 
     @classmethod
     def synthetic(cls, lengths: Sequence[int], lines: Callable[[int], str]) -> dict[str, Any]:
@@ -83,7 +84,9 @@ class CausalLm(TransformerTask):
         return {"start": start, "starts_prompts": lead is not None}
 
     def validation(self, recipe: CausalLmRecipe) -> ValidWindows:
-        texts = Texts(hold(recipe.data.corpus("valid", sentences=False), self.tokenizer))
+        texts = Texts(
+            hold(validation_corpus(recipe, DocumentDataSection.documents), self.tokenizer)
+        )
         max_length, limit = self._max_length(recipe, self), recipe.valid.max_examples
         return ValidWindows(texts, self.stored.start, self.tokenizer.eos, max_length, limit)
 
@@ -100,6 +103,20 @@ class CausalLm(TransformerTask):
 
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         return {"loss": means["loss"], "perplexity": perplexity(means["loss"])} | means
+
+    def samples(
+        self, model: Any, examples: ValidWindows, outputs: list[Any], hardware: Hardware
+    ) -> list[Sample]:
+        length = min(_SAMPLE_TOKENS, self.length // 2)
+        texts = [
+            self.tokenizer.decode(ids[: length // 3 + 1]) for ids in examples.openings(SAMPLES)
+        ]
+        prompts = [Prompt(number, text) for number, text in enumerate(texts, 1)]
+        found = self.generate(
+            [model], prompts, Search(sample=True, top_k=20, max_length=length), hardware
+        )
+        pairs = zip(texts, map(best_text, found), strict=True)
+        return [Sample({"Prompt": text, "Sampled continuation": rest}) for text, rest in pairs]
 
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware

@@ -26,6 +26,7 @@ class Windows(Examples):
         self, texts: Texts, start: int, eos: int, max_length: int, limit: int | None = None
     ) -> None:
         self._texts, self._start, self._eos, self.digest = texts, start, eos, texts.store.digest
+        self.store = texts.store
         counts = -(-(np.diff(texts.documents) + 1) // max_length)
         documents = np.repeat(np.arange(len(counts)), counts)[:limit]
         offsets = spans(np.zeros_like(counts), counts)[:limit] * max_length
@@ -45,8 +46,14 @@ class Windows(Examples):
         inputs = WindowInputs(torch.from_numpy(previous), torch.from_numpy(target), layout)
         return Batch(inputs, {"loss": len(target)})
 
-    def where(self, index: int) -> str:
-        return self._texts.where(self._places[index] - 1 + self._opens[index])
+    def row(self, index: int) -> int:
+        return self._texts.row(self._places[index] - 1 + self._opens[index])
+
+    def openings(self, count: int) -> list[list[int]]:
+        """The tokens of the first windows that have any."""
+        ends = self._places + self.sizes - self._closes
+        chosen = np.flatnonzero(ends > self._places)[:count]
+        return [self._texts.tokens[self._places[n] : ends[n]].tolist() for n in chosen]
 
 
 class ValidWindows(Windows):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from seqmill.data.corpus import Corpus
 from seqmill.data.documents import Documents
-from seqmill.data.tables import Rows
+from seqmill.data.tables.columns import Rows
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.data.words import Words
 from seqmill.errors import InputError
@@ -22,8 +22,9 @@ class Sentences(Documents):
 
     @classmethod
     def of(cls, data: SentenceDataSection, split: str) -> Corpus:
-        columns = data.columns.model_dump()
-        return cls(f"data.{split}", data.text_files(split), columns, data.encoding, False, True)
+        return cls(*data.described(split), one_a_line=False, sentences=True)
+
+    units, gap = Corpus.units, Corpus.gap  # It has no blank rows.
 
     @property
     def fingerprint(self) -> str:

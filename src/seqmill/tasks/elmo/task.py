@@ -9,6 +9,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
+from seqmill.data.gathering import training_corpus, validation_corpus
 from seqmill.data.store import hold, open_store
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.data.words import Words, count_words
@@ -53,7 +54,7 @@ class Elmo(Task):
     @classmethod
     def setup(cls, recipe: ElmoRecipe, cache: Path, origin: Self | None) -> Setup:
         """Imported weights have no vocabulary, and get one as a new model does."""
-        section, corpus = recipe.tokenizer, Sentences.of(recipe.data, "train")
+        section, corpus = recipe.tokenizer, training_corpus(recipe.data, Sentences.of, cache)
         shape = origin.config if origin else None
         recipe.model.resolved(0, shape)  # Cheap checks first.
         kept = origin.tokenizer if origin and origin.config.vocab_size else None
@@ -74,19 +75,18 @@ class Elmo(Task):
                 "lower it, or set it to 0 for the full softmax"
             )
         task = cls({"elmo": recipe.model.config(vocabulary.size, shape)}, vocabulary)
-        valid = task.validation(recipe) if recipe.data.validates else None
         unknown = sum(counts[word] for word in lexicon.words[len(vocabulary.words) :])
         log.info(
             f"Data: {counted(len(store.places), 'sentence')} of {counted(words, 'word')}, "
             f"{unknown / words:.3%} of them unknown; a vocabulary of {vocabulary.size:,}, "
             + (f"of which the softmax samples {samples:,}" if samples else "with a full softmax")
         )
-        return Setup(task, recipe, Windows(store, lexicon, task.config, window, samples), valid)
+        return Setup(task, recipe, Windows(store, lexicon, task.config, window, samples))
 
     def validation(self, recipe: ElmoRecipe) -> Passages:
         if not self.config.vocab_size:
             raise InputError("imported weights have no softmax; train one, with model.init")
-        corpus = Sentences.of(recipe.data, "valid")
+        corpus = validation_corpus(recipe, Sentences.of)
         lexicon = self.tokenizer.adding(count_words(corpus, self.tokenizer.unit, None))
         window, limit = recipe.data.max_length or _WINDOW, recipe.valid.max_examples
         return Passages(hold(corpus, lexicon), lexicon, self.config, window, limit)

@@ -57,6 +57,8 @@ def known(ids: Ids, config: ElmoConfig) -> Ids:
 class Passages(Examples):
     """For evaluation, each passage is an example, which is read from a state of zero."""
 
+    store: Store
+
     def __init__(
         self,
         store: Store,
@@ -66,7 +68,7 @@ class Passages(Examples):
         limit: int | None = None,
     ) -> None:
         (column,), self.digest = store.columns, store.digest
-        self._store, self._lexicon, self._config = store, lexicon, config
+        self.store, self._lexicon, self._config = store, lexicon, config
         bounds = column.ends[cut(column.lengths()[:limit], _PASSAGE_TOKENS, None)]
         # For each example, its first target, and its passage's first and last.
         self._places, self._firsts, self._lasts = bounds[:-1], bounds[:-1], bounds[1:] - 1
@@ -78,12 +80,11 @@ class Passages(Examples):
         inputs = self._inputs(ids, key)
         return Batch(inputs, dict.fromkeys(("loss", "forward", "backward"), len(inputs.cells)))
 
-    def where(self, index: int) -> str:
-        row = self._store.columns[0].ends.searchsorted(self._places[index], "right") - 1
-        return self._store.where(int(row), 0)
+    def row(self, index: int) -> int:
+        return int(self.store.columns[0].ends.searchsorted(self._places[index], "right")) - 1
 
     def _inputs(self, ids: Ids, key: int | None) -> WindowInputs:
-        tokens, lengths = self._store.columns[0].tokens, self.sizes[ids]
+        tokens, lengths = self.store.columns[0].tokens, self.sizes[ids]
         time = np.arange(lengths.max())[:, None]
         real, ahead = time < lengths, self._places[ids] + np.minimum(time, lengths - 1)
         behind = self._firsts[ids] + self._lasts[ids] - ahead

@@ -30,6 +30,7 @@ class Canvases(Examples):
     def __init__(self, pairs: Pairs) -> None:
         self.pairs, self.digest = pairs, pairs.digest
         self.sizes, self.costs = pairs.sizes, pairs.costs
+        self.store, self.problems = pairs.store, pairs.problems
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
         inputs, frame = self.pairs.batch(ids, key).inputs, self.pairs.frame
@@ -56,5 +57,5 @@ class Canvases(Examples):
             CanvasInputs(inputs.source, inputs.source_layout, shown, layout, *rest), counted
         )
 
-    def where(self, index: int) -> str:
-        return self.pairs.where(index)
+    def row(self, index: int) -> int:
+        return self.pairs.row(index)

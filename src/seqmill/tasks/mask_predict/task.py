@@ -17,12 +17,13 @@ from seqmill.hardware import Hardware
 from seqmill.models.config import TransformerConfig
 from seqmill.models.mask_predict import MaskedDecoder
 from seqmill.nn.loss import cross_entropy
-from seqmill.tasks.base import Part, Setup
+from seqmill.tasks.base import Part, Sample, Setup
 from seqmill.tasks.mask_predict.canvases import Canvases, CanvasInputs
 from seqmill.tasks.mask_predict.recipe import MaskPredictRecipe
 from seqmill.tasks.mask_predict.refining import Refiner
 from seqmill.tasks.seq2seq import task as seq2seq
 from seqmill.tasks.seq2seq.frame import Frame
+from seqmill.tasks.seq2seq.samples import samples_of
 
 _OPTIONS = ["passes", "history", "unknown_penalty", "remove_marks", *LENGTH_OPTIONS]
 _OPTIONS += ["source_prefix", "source_tag", "target_tag"]
@@ -47,13 +48,12 @@ class MaskPredict(seq2seq.Seq2Seq):
     @classmethod
     def setup(cls, recipe: Any, cache: Path, origin: Any) -> Setup:
         """`origin` may be a `Seq2Seq`."""
-        if origin and not isinstance(origin.config, TransformerConfig):
-            raise InputError("model.init must be a Transformer that seqmill runs itself")
+        if origin and (origin.stored.hub or not isinstance(origin.config, TransformerConfig)):
+            raise InputError("model.init must be a Transformer that did not come from the hub")
         own = {"length_weight": recipe.loss.length}
         task, recipe, pairs = cls._read_pairs(recipe, cache, origin, own)
         task.objective = {"token_loss": 1.0, "length_loss": recipe.loss.length}
-        valid = task.validation(recipe) if recipe.data.validates else None
-        return Setup(task, recipe, Canvases(pairs), valid)
+        return Setup(task, recipe, Canvases(pairs))
 
     def validation(self, recipe: Any) -> Canvases:  # type: ignore[override]
         return Canvases(self._valid_pairs(recipe))
@@ -90,6 +90,11 @@ class MaskPredict(seq2seq.Seq2Seq):
 
     def judge(self, examples: Any, outputs: list[list[str]]) -> dict[str, float]:
         return super().judge(examples.pairs, outputs)
+
+    def samples(
+        self, model: Any, examples: Any, outputs: list[list[str]], hardware: Hardware
+    ) -> list[Sample]:
+        return samples_of(examples.pairs, [own[0] for own in outputs], self.tokenizer)
 
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware

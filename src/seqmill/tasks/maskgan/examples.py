@@ -34,6 +34,8 @@ class BlankInputs(NamedTuple):
 class Blanked(Examples):
     """In evaluation, the draws are the same whatever the run's seed."""
 
+    store: Store
+
     def __init__(
         self,
         store: Store,
@@ -44,7 +46,7 @@ class Blanked(Examples):
         limit: int | None = None,
     ) -> None:
         (column,), self.digest = store.columns, store.digest
-        self._store, self._mask, self._section, self._rollouts = store, mask, section, rollouts
+        self.store, self._mask, self._section, self._rollouts = store, mask, section, rollouts
         lengths = column.lengths().astype(np.int64)
         counts = -(-lengths // max_length)
         rows, part = np.repeat(np.arange(len(counts)), counts), spans(0 * counts, counts)
@@ -61,7 +63,7 @@ class Blanked(Examples):
         ids = np.tile(ids, self._rollouts)
         lengths, own = self.sizes[ids].astype(np.int64), keys.mix(key or 0, ids)
         layout = Layout.of(lengths, None if key is None else keys.mix(own, rollouts))
-        text = self._store.columns[0].tokens[spans(self._starts[ids], lengths)].astype(np.int64)
+        text = self.store.columns[0].tokens[spans(self._starts[ids], lengths)].astype(np.int64)
         blanks = self._blanks(lengths, own)[layout.real.numpy()]
         places = keys.mix(np.repeat(keys.mix(own, rollouts), lengths), layout.positions.numpy())
         inputs = BlankInputs(
@@ -76,8 +78,8 @@ class Blanked(Examples):
             inputs, dict.fromkeys(OF_BLANKS, len(inputs.rows)) | dict.fromkeys(OF_TOKENS, len(text))
         )
 
-    def where(self, index: int) -> str:
-        return self._store.where(self._rows[index], 0)
+    def row(self, index: int) -> int:
+        return int(self._rows[index])
 
     def _blanks(self, lengths: Ids, own: keys.Keys) -> np.ndarray:
         """`[sequences, longest]`"""

@@ -9,19 +9,20 @@ import torch
 from torch import Tensor
 
 from seqmill.data.documents import Documents
+from seqmill.data.gathering import training_corpus, validation_corpus
 from seqmill.data.sequences import Ids
 from seqmill.data.store import hold, open_store
 from seqmill.data.tokenizer import Tokenizer
-from seqmill.decode.output import Hypothesis, Prompt, one_line
+from seqmill.decode.output import Hypothesis, Prompt
 from seqmill.decode.search import STEP_OPTIONS, Search
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
 from seqmill.messages import counted, log
 from seqmill.models.maskgan import MaskGanModel
 from seqmill.tasks import generation
-from seqmill.tasks.base import Phase, Setup
-from seqmill.tasks.blanks import MASKS, Blanks, Window
-from seqmill.tasks.documents import synthetic_text
+from seqmill.tasks.base import SAMPLES, Phase, Sample, Setup
+from seqmill.tasks.blanks import MASKS, Blanks, Window, marked
+from seqmill.tasks.documents import TextDataSection, synthetic_text
 from seqmill.tasks.maskgan.examples import OF_BLANKS, OF_TOKENS, Blanked, BlankInputs
 from seqmill.tasks.maskgan.game import Game
 from seqmill.tasks.maskgan.measures import Trial, measure
@@ -61,12 +62,12 @@ class MaskGan(TransformerTask):
 
     @classmethod
     def setup(cls, recipe: MaskGanRecipe, cache: Path, origin: Self | None) -> Setup:
-        corpora = [_lines(recipe, split) for split in ["train", *["valid"] * recipe.data.validates]]
-        tokenizer = cls._tokenizer(recipe, corpora, cache, origin, MASKS[:1])
+        corpus = training_corpus(recipe.data, _lines, cache)
+        tokenizer = cls._tokenizer(recipe, corpus, cache, origin, MASKS[:1])
         tokenizer = (
             tokenizer.adding([], MASKS[:1]) if tokenizer.id_of(*MASKS) is None else tokenizer
         )
-        store = open_store(corpora[0], tokenizer, cache)
+        store = open_store(corpus, tokenizer, cache)
         recipe = _with_rates(recipe.filled({"loss.adversarial": recipe.model.init is not None}))
         tokens = len(store.columns[0].tokens)
         recipe, settings = cls._settle(recipe, origin, tokenizer, tokens)
@@ -75,13 +76,12 @@ class MaskGan(TransformerTask):
             task._rates = optim.discriminator_lr / optim.lr, optim.critic_lr / optim.lr
         rollouts = recipe.loss.rollouts if recipe.loss.adversarial else 1
         train = Blanked(store, task._mask, recipe.mask, cls._max_length(recipe, task), rollouts)
-        valid = task.validation(recipe) if corpora[1:] else None
         log.info(
             f"Data: {counted(len(train), 'sequence')} of {counted(tokens, 'token')}"
             f"{describe_vocabulary(store, tokenizer)}; training "
             + ("adversarially" if recipe.loss.adversarial else "the generator by likelihood")
         )
-        return Setup(task, recipe, train, valid)
+        return Setup(task, recipe, train)
 
     @classmethod
     def synthetic(cls, lengths: Sequence[int], lines: Callable[[int], str]) -> dict[str, Any]:
@@ -104,7 +104,7 @@ class MaskGan(TransformerTask):
 
     def validation(self, recipe: MaskGanRecipe) -> Blanked:
         store, length = (
-            hold(_lines(recipe, "valid"), self.tokenizer),
+            hold(validation_corpus(recipe, _lines), self.tokenizer),
             self._max_length(recipe, self),
         )
         return Blanked(store, self._mask, recipe.mask, length, 1, recipe.valid.max_examples)
@@ -155,14 +155,15 @@ class MaskGan(TransformerTask):
 
     def reports(self, examples: Blanked, outputs: list[Any]) -> dict[str, str]:
         """Each sequence and its fill, with the blanks in brackets."""
-        lines = []
-        for trial in (Trial(*own) for own in outputs):
-            lines.append(
-                "\t".join(self._marked(x, trial.places) for x in (trial.text, trial.filled))
-            )
+        lines = ["\t".join(self._marked(own).values()) for own in outputs]
         for line in lines[:_SHOWN]:
             log.info("Filled: %s", line.partition("\t")[2])
         return {"tsv": "".join(f"{line}\n" for line in lines)}
+
+    def samples(
+        self, model: Any, examples: Blanked, outputs: list[Any], hardware: Hardware
+    ) -> list[Sample]:
+        return [Sample(self._marked(own)) for own in outputs[:SAMPLES]]
 
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
@@ -181,17 +182,14 @@ class MaskGan(TransformerTask):
         rows = layout.bounds[:-1] + blanked.new_tensor([x.place for x in windows])
         return model.generator.log_probs(model.generator.read(blanked, previous, layout, rows))
 
-    def _marked(self, ids: list[int], places: list[int]) -> str:
-        pieces = [self.tokenizer.decode_onward([n]) for n in ids]
-        for n in places:
-            pieces[n] = f"{' ' * pieces[n].startswith(' ')}[{pieces[n].strip()}]"
-        return one_line("".join(pieces)).replace("\t", " ").strip()
+    def _marked(self, output: Any) -> dict[str, str]:
+        trial = Trial(*output)
+        texts = {"True": trial.text, "Filled": trial.filled}
+        return {name: marked(self.tokenizer, ids, trial.places) for name, ids in texts.items()}
 
 
-def _lines(recipe: MaskGanRecipe, split: str) -> Documents:
-    data = recipe.data
-    columns = data.columns.model_dump()
-    return Documents(f"data.{split}", data.text_files(split), columns, data.encoding, False, True)
+def _lines(data: TextDataSection, split: str) -> Documents:
+    return Documents(*data.described(split), one_a_line=False, sentences=True)
 
 
 def _with_rates(recipe: MaskGanRecipe) -> MaskGanRecipe:

@@ -1,6 +1,7 @@
 """To train on, a query with a positive and some negatives; to validate, every candidate."""
 
 import hashlib
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -137,6 +138,15 @@ class Rankings(Examples):
             query: dict(zip(map(name, self._rows[start:end]), values[start:end], strict=True))
             for query, (start, end) in zip(self._names, pairwise(self._bounds), strict=True)
         }
+
+    def firsts(self, scores: list[float]) -> Iterator[tuple[list[int], list[int], int | None]]:
+        """Each query's tokens, with those of its best candidate and that one's grade."""
+        collection = self._pools.collection
+        for number, (start, end) in enumerate(pairwise(self._bounds)):
+            if end > start:
+                row = int(self._rows[start + np.argmax(scores[start:end])])
+                grade = self.qrels.get(self._names[number], {}).get(collection.name(row))
+                yield self._pools.queries[number].tolist(), collection.tokens(row).tolist(), grade
 
     def report_gaps(self) -> None:
         ranked = set(self._names)

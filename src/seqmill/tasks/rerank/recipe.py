@@ -1,7 +1,7 @@
 """The recipe keys of `task=rerank`."""
 
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -9,7 +9,8 @@ from seqmill.data.corpus import expand
 from seqmill.data.retrieval.pools import USUAL_DEPTH, Library
 from seqmill.errors import InputError
 from seqmill.models.cedr import HeadName
-from seqmill.recipe.schema import DataSection, OptimSection, Recipe, ValidSection
+from seqmill.recipe.data import DataSection
+from seqmill.recipe.schema import OptimSection, Recipe, ValidSection
 from seqmill.recipe.section import Name, Names, Section, setting
 from seqmill.tasks.bert.recipe import BertModelSection
 from seqmill.tasks.transformer import TransformerRecipe
@@ -40,7 +41,12 @@ class RerankDataSection(DataSection):
     def validates(self) -> bool:
         return self.valid.given or not self.train.given
 
+    def validation_sets(self) -> dict[str, Self]:
+        return {"": self} if self.validates else {}
+
     def check_given(self) -> None:
+        if self.train.corpora or self.valid.corpora:
+            raise InputError("task=rerank takes no list of corpora; a glob can name several runs")
         for key in ("queries", "docs", "qrels"):
             if getattr(self, key) is None:
                 raise InputError(
@@ -122,6 +128,6 @@ class RerankRecipe(TransformerRecipe):
 
     evaluation_keys: ClassVar[tuple[str, ...]] = (
         *Recipe.evaluation_keys,
-        *("data.queries", "data.docs", "data.qrels", "data.depth", "data.train."),
+        *("data.queries", "data.docs", "data.qrels", "data.depth"),
         *("valid.metric", "valid.report", "valid.depth"),
     )

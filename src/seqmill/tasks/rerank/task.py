@@ -1,6 +1,7 @@
 """`task=rerank`: a cross-encoder, with or without one of CEDR's heads."""
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -20,7 +21,7 @@ from seqmill.models.cedr import HEADS
 from seqmill.models.config import TransformerConfig
 from seqmill.models.cross_encoder import CrossEncoder
 from seqmill.models.foreign import ForeignConfig, library_config
-from seqmill.tasks.base import Part, Setup
+from seqmill.tasks.base import SAMPLES, Part, Sample, Setup
 from seqmill.tasks.bert.examples import NAMES, Markers, with_markers
 from seqmill.tasks.bert.task import Bert
 from seqmill.tasks.bert.using import Reader
@@ -34,6 +35,8 @@ from seqmill.tasks.rerank.recipe import RerankLossSection, RerankRecipe
 from seqmill.tasks.rerank.scoring import Scorer
 from seqmill.tasks.shape import TransformerSection
 from seqmill.tasks.transformer import TransformerSettings, TransformerTask, describe_vocabulary
+
+_SHOWN_TOKENS = 60
 
 
 class Stored(TransformerSettings):
@@ -49,13 +52,14 @@ class Rerank(TransformerTask):
     decodes, validates_losses, starts_from = True, False, ("bert",)
     why_whole = "a CEDR head reads every layer"
     stored: Stored
+    _training: tuple[Library, list[str]] | None = None  # Its files and its queries, meanwhile.
 
     @classmethod
     def setup(cls, recipe: RerankRecipe, cache: Path, origin: Any) -> Setup:
         """`origin` may be a `Bert`."""
         library = recipe.data.library(cache)
         _measures(recipe)
-        tokenizer = cls._tokenizer(recipe, [library.texts], cache, origin, NAMES["mask"][:1])
+        tokenizer = cls._tokenizer(recipe, library.texts, cache, origin, NAMES["mask"][:1])
         tokenizer = with_markers(tokenizer)
         old = (
             (origin.stored.pairing, origin.stored.scores)
@@ -77,15 +81,12 @@ class Rerank(TransformerTask):
             settings["transformer"] = _without_its_head(settings["transformer"])
         labels = origin.stored.labels if isinstance(origin, Rerank) else 1
         task = cls(settings | {"pairing": pairing, "labels": labels, "loss": loss}, tokenizer)
-        valid = task._rankings(recipe, library) if data.validates else None
-        if both := valid and [name for name in pools.asked if name in valid.qrels]:
-            log.warning(f"these queries both train and validate: {first_few(both[:3], len(both))}")
-        held = f" and {len(valid.qrels):,} to validate on" if valid else ""
+        task._training = library, pools.asked
         log.info(
-            f"Data: {len(train):,} queries to train on{held}; {len(store.places):,} documents of "
+            f"Data: {len(train):,} queries to train on; {len(store.places):,} documents of "
             f"{len(store.columns[0].tokens):,} tokens{describe_vocabulary(store, tokenizer)}"
         )
-        return Setup(task, recipe, train, valid)
+        return Setup(task, recipe, train)
 
     @classmethod
     def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -127,9 +128,7 @@ class Rerank(TransformerTask):
         return self.stored.pairing.max_length
 
     def validation(self, recipe: RerankRecipe) -> Rankings:
-        return self._rankings(recipe, recipe.data.library(None))
-
-    def _rankings(self, recipe: RerankRecipe, library: Library) -> Rankings:
+        library, trained_on = self._training or (recipe.data.library(None), [])
         depth, pairing = recipe.valid.depth or recipe.data.depth, self.stored.pairing
         pools = library.pools(recipe.data.choice("valid", library), depth, self.tokenizer)
         report_cuts(pools, pairing)
@@ -137,6 +136,8 @@ class Rerank(TransformerTask):
         if not rankings.qrels:
             raise InputError("valid.max_examples leaves no judged query")
         rankings.report_gaps()
+        if both := [name for name in trained_on if name in rankings.qrels]:
+            log.warning(f"these queries both train and validate: {first_few(both[:3], len(both))}")
         return rankings
 
     def losses(self, model: Any, inputs: GroupInputs) -> dict[str, Tensor]:
@@ -173,6 +174,16 @@ class Rerank(TransformerTask):
 
     def reports(self, examples: Rankings, outputs: list[float]) -> dict[str, str]:
         return {"run": "".join(run_lines(examples.ranking(outputs), "seqmill"))}
+
+    def samples(
+        self, model: Any, examples: Rankings, outputs: list[float], hardware: Hardware
+    ) -> list[Sample]:
+        found = []
+        for query, document, grade in islice(examples.firsts(outputs), SAMPLES):
+            texts = self.tokenizer.decode(query), self.tokenizer.decode(document[:_SHOWN_TOKENS])
+            grading = "not judged" if grade is None else str(grade)
+            found.append(Sample({"Query": texts[0], "Ranked first": texts[1], "Grade": grading}))
+        return found
 
     def embed(
         self, model: Any, prompts: Sequence[Prompt], pooling: Pooling, hardware: Hardware

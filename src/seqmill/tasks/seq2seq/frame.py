@@ -1,6 +1,7 @@
 """What surrounds a pair's texts: a prefix, language tags, and the decoder's first input."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
@@ -44,12 +45,29 @@ class Framing(BaseModel):
     source_prefix: str | None = None
     source_tag: str | None = None
     target_tag: str | None = None
+    # Those of a model that was trained with several, of which one must be chosen.
+    source_tags: tuple[str, ...] = ()
+    target_tags: tuple[str, ...] = ()
+
+    @classmethod
+    def of_all(cls, each: Sequence[Self]) -> Self:
+        """That of a model which is trained with all of these."""
+        own: dict[str, object] = {}
+        for key in ("source_tag", "target_tag"):
+            tags = [*dict.fromkeys(getattr(framing, key) for framing in each)]
+            if tags[1:] and None in tags:
+                raise InputError(f"data.train: every corpus needs a {key}, since one has it")
+            own |= {key: None, f"{key}s": tuple(tags)} if tags[1:] else {}
+        return each[0].model_copy(update=own)
 
     def under(self, given: object) -> Self:
         own = {name: getattr(given, name, None) for name in type(self).model_fields}
         return self.model_copy(update={name: x for name, x in own.items() if x is not None})
 
     def frame(self, tokenizer: Tokenizer, multilingual: bool) -> Frame:
+        for side in ("source", "target"):
+            if (tags := getattr(self, f"{side}_tags")) and not getattr(self, f"{side}_tag"):
+                raise _needs_tag(side, tags)
         return Frame(
             tokenizer.eos if self.start is None else self.start,
             tokenizer.eos,
@@ -59,26 +77,34 @@ class Framing(BaseModel):
         )
 
 
+def as_marker(tag: str) -> str:
+    """A tag's spelling in a new vocabulary, where `de` may also be a piece of text."""
+    return f"__{tag}__" if tag[0].isalnum() else tag
+
+
+def _needs_tag(side: str, tags: Sequence[str]) -> InputError:
+    option, some = f"data.{side}_tag or --{side}-tag", first_few(tags[:3], len(tags))
+    return InputError(f"this model needs a language, by {option}: one of {some}")
+
+
 def _find_tag(tokenizer: Tokenizer, side: str, name: str | None, multilingual: bool) -> int | None:
     """`multilingual` models that have language tags of a known form must be given one."""
     if name is None and not multilingual:
         return None
     control = sorted(tokenizer.control)
     tags = dict(zip(tokenizer.pieces(control), control, strict=True))
-    option = f"data.{side}_tag or --{side}-tag"
     if name is None:
         forms = [LANGUAGE_TAG, *[_MARIAN_TAG] * (side == "source")]
         languages = [tag for tag in tags if any(form.fullmatch(tag) for form in forms)]
         if len(languages) > 1:
-            some = first_few(languages[:3], len(languages))
-            raise InputError(f"this model needs a language, by {option}: one of {some}")
+            raise _needs_tag(side, languages)
         return None
     for spelling in (name, f"__{name}__", f">>{name}<<"):
         if spelling in tags:
             return tags[spelling]
     raise InputError(
-        f"the vocabulary has no tag {name} for {option} (tokenizer.add_tags makes new ones)"
-        + suggestion(name, tags)
+        f"the vocabulary has no tag {name} for data.{side}_tag or --{side}-tag "
+        "(tokenizer.add_tags makes new ones)" + suggestion(name, tags)
     )
 
 

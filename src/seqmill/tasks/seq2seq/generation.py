@@ -143,23 +143,26 @@ class Generator:
         results: list[list[int] | None] = [None for _ in sources]
         if not self.search.alignment and not self.search.replace_unknown:
             return results
+        for n, weights in self.attention(sources, targets):
+            results[n] = weights.argmax(1).tolist() if weights.numel() else []
+        return results
+
+    def attention(self, sources: Tokens, targets: Tokens) -> Iterator[tuple[int, Tensor]]:
+        """Each pair's index, with its `[target tokens, source tokens]` weights."""
         for ids, inputs, memories in self._forced_batches(sources, targets):
             each = [
                 model.attention(inputs.previous, inputs.target_layout, memory)
                 for model, memory in zip(self.models, memories, strict=True)
             ]
-            for n, weights in zip(ids, torch.stack(each).sum(0).cpu(), strict=True):
-                weights = weights[self.frame.leads[1] :, self.frame.leads[0] :][
-                    : len(targets[n]), : len(sources[n])
-                ]
-                results[n] = weights.argmax(1).tolist() if weights.numel() else []
-        return results
+            for n, weights in zip(ids, torch.stack(each).mean(0).cpu(), strict=True):
+                unframed = weights[self.frame.leads[1] :, self.frame.leads[0] :]
+                yield n, unframed[: len(targets[n]), : len(sources[n])]
 
     def _forced_batches(
         self, sources: Tokens, targets: Tokens
     ) -> Iterator[tuple[list[int], PairInputs, list[Memory]]]:
         columns, rows = [Sequences.of(sources), Sequences.of(targets)], np.arange(len(sources))
-        pairs = Pairs(columns, rows, self.frame, "", lambda *_: "")
+        pairs = Pairs(columns, rows, [self.frame])
         for ids in split(rows, pairs.costs, generation.FORCED_BATCH_TOKENS):
             inputs = self.hardware.send(pairs.batch(ids, None).inputs)
             memories = [model.encode(inputs.source, inputs.source_layout) for model in self.models]

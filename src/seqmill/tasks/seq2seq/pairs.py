@@ -1,6 +1,6 @@
 """Source and target pairs as examples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from seqmill import keys
-from seqmill.data.corpus import Corpus, encode_cells
+from seqmill.data.corpus import Corpus
 from seqmill.data.sequences import Ids, Sequences
-from seqmill.data.store import Store
+from seqmill.data.store import Store, hold
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.errors import InputError
 from seqmill.files import fingerprint
@@ -21,7 +21,6 @@ from seqmill.nn.layout import Layout
 from seqmill.tasks.base import Batch, Examples
 from seqmill.tasks.seq2seq.frame import Frame
 
-Where = Callable[[int, int], str]  # From a row and a column to `file:line`.
 _NAMED = 3
 
 
@@ -41,18 +40,33 @@ class Pairs(Examples):
     by_pair: tuple[str, ...] = ("sentence_loss",)
 
     def __init__(
-        self, columns: list[Sequences], rows: Ids, frame: Frame, digest: str, where: Where
+        self,
+        columns: list[Sequences],
+        rows: Ids,
+        frames: Sequence[Frame],
+        store: Store | None = None,
     ) -> None:
+        """`frames` are those of the store's corpora, and differ in their tags alone."""
         self.source, self.target = columns
-        self._rows, self.frame, self.digest, self._where = rows, frame, digest, where
+        self._rows, self.store, self.frame = rows, store, (frame := frames[0])
+        self._starts = np.array([*store.starts().values()] if store else [0])
+        self._tags = np.array([(x.source_tag or 0, x.target_tag or 0) for x in frames])
+        self.digest = store.digest if store else ""
+        if frames[1:] and any(frame.leads):
+            self.digest = fingerprint(self.digest, self._starts.tolist(), self._tags.tolist())
         self.source_sizes = self.source.lengths()[rows] + frame.leads[0] + 1
         self.sizes = self.target.lengths()[rows] + frame.leads[1] + 1
         self.costs = np.maximum(self.source_sizes, self.sizes)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
         rows, frame = self._rows[ids], self.frame
-        source, source_lengths = self.source.pack(rows, frame.eos, frame.source_tag)
-        target, target_lengths = self.target.pack(rows, frame.eos, frame.target_tag)
+        tags = self._tags[self._starts.searchsorted(rows, "right") - 1].T
+        source, source_lengths = self.source.pack(
+            rows, frame.eos, tags[0] if frame.leads[0] else None
+        )
+        target, target_lengths = self.target.pack(
+            rows, frame.eos, tags[1] if frame.leads[1] else None
+        )
         previous = np.roll(target, 1)
         previous[np.cumsum(target_lengths) - target_lengths] = frame.start
         noise = None if key is None else keys.mix(key, ids)
@@ -66,8 +80,8 @@ class Pairs(Examples):
         counts = dict.fromkeys(self.by_token, len(target)) | dict.fromkeys(self.by_pair, len(ids))
         return Batch(inputs, counts)
 
-    def where(self, index: int) -> str:
-        return self._where(int(self._rows[index]), 0)
+    def row(self, index: int) -> int:
+        return int(self._rows[index])
 
 
 class ValidPairs(Pairs):
@@ -85,46 +99,50 @@ class ValidPairs(Pairs):
         limit: int | None,
         spare: int,
     ) -> None:
-        reader = iter(corpus)
-        rows = list(islice(reader, limit))
-        for _ in reader:
-            pass  # Files of unequal length are misaligned from who knows where.
-
-        def where(row: int, column: int) -> str:
-            return corpus.where(rows[row].part, rows[row].line, column)
-
-        texts = [[row.cells[side] for row in rows] for side in (0, 1)]
-        encoded = [encode_cells(tokenizer.source, texts[0]), encode_cells(tokenizer, texts[1])]
-        lengths = np.array([[len(ids) for ids in side] for side in encoded])
+        rows = list(islice(corpus, limit))
+        store, room = hold(corpus, tokenizer, rows), _room(frame, max_length - spare)
+        lengths = np.stack([column.lengths() for column in store.columns])
         if not lengths.all(0).any():
-            raise InputError(f"{corpus.key}: every pair has an empty side, from {where(0, 0)} on")
-        _report(corpus.key, lengths == 0, "with an empty side, still scored", where)
+            raise InputError(
+                f"{corpus.key}: every pair has an empty side, from {store.where(0)} on"
+            )
         too_long = f"over data.max_length={max_length}, cut to fit and still scored"
-        room = _room(frame, max_length - spare)
-        _report(corpus.key, lengths > room, too_long, where)
-        encoded = [
-            [ids[:most] for ids in side] for side, (most,) in zip(encoded, room, strict=True)
-        ]
-        self.sources, self.references = encoded[0], [*map(tokenizer.plain, texts[1])]
-        columns = [Sequences.of(side) for side in encoded]
-        super().__init__(columns, np.arange(len(rows)), frame, fingerprint(texts), where)
-
-
-def training_pairs(store: Store, frame: Frame, max_length: int, spare: int) -> Pairs:
-    """The pairs that have text on both sides and fit the length limit, with `spare` to spare."""
-    key = store.corpus.key
-    lengths = np.stack([column.lengths() for column in store.columns])
-    empty = lengths == 0
-    too_long = (lengths > _room(frame, max_length - spare)) & ~empty.any(0)
-    rows = np.flatnonzero(~(empty | too_long).any(0))
-    if not len(rows):
-        raise InputError(
-            f"{key}: no pair can be used, from {store.where(0, 0)} on: {empty.any(0).sum():,} "
-            f"have an empty side and {too_long.any(0).sum():,} exceed data.max_length={max_length}"
+        self.problems = _report(
+            store, {"with an empty side, still scored": lengths == 0, too_long: lengths > room}
         )
-    _report(key, empty, "with an empty side, left out", store.where)
-    _report(key, too_long, f"over data.max_length={max_length}, left out", store.where)
-    return Pairs(store.columns, rows, frame, store.digest, store.where)
+        encoded = [
+            [side[n][:most].tolist() for n in range(len(rows))]
+            for side, (most,) in zip(store.columns, room, strict=True)
+        ]
+        texts = [[row.cells[side] for row in rows] for side in (0, 1)]
+        self.sources, self.references = encoded[0], [*map(tokenizer.plain, texts[1])]
+        super().__init__([*map(Sequences.of, encoded)], np.arange(len(rows)), [frame], store)
+        self.digest = fingerprint(texts, frame)
+
+
+def training_pairs(
+    store: Store, frames: Sequence[Frame], max_length: int, spare: int, max_ratio: float | None
+) -> Pairs:
+    """The pairs that have text on both sides and fit the limits, with `spare` tokens to spare."""
+    lengths = np.stack([column.lengths() for column in store.columns])
+    rules = {
+        "with an empty side": lengths == 0,
+        f"over data.max_length={max_length}": lengths > _room(frames[0], max_length - spare),
+    }
+    if max_ratio:
+        rules[f"over data.max_ratio={max_ratio:g}"] = lengths > max_ratio * lengths[::-1]
+    usable = np.ones(lengths.shape[1], bool)
+    for faulty in rules.values():
+        faulty &= usable  # A pair counts under the first rule that it breaks.
+        usable &= ~faulty.any(0)
+    if not usable.any():
+        counts = " and ".join(f"{x.any(0).sum():,} {rule}" for rule, x in rules.items() if x.any())
+        raise InputError(
+            f"{store.corpus.key}: no pair can be used, from {store.where(0)} on: there are {counts}"
+        )
+    pairs = Pairs(store.columns, np.flatnonzero(usable), frames, store)
+    pairs.problems = _report(store, {f"{rule}, left out": x for rule, x in rules.items()})
+    return pairs
 
 
 def _room(frame: Frame, max_length: int) -> NDArray[np.int64]:
@@ -132,10 +150,12 @@ def _room(frame: Frame, max_length: int) -> NDArray[np.int64]:
     return max_length - 1 - np.array(frame.leads)[:, None]
 
 
-def _report(key: str, faulty: NDArray[np.bool_], problem: str, where: Where) -> None:
-    """`faulty` is `[sides, rows]`."""
-    rows = np.flatnonzero(faulty.any(0))
-    if len(rows):
-        names = [where(row, int(faulty[:, row].argmax())) for row in rows[:_NAMED].tolist()]
-        pairs = counted(len(rows), "pair")
-        log.warning("%s: %s %s: %s", key, pairs, problem, first_few(names, len(rows)))
+def _report(store: Store, problems: dict[str, NDArray[np.bool_]]) -> dict[str, int]:
+    """Warn of each problem, which is `[sides, rows]`, and give their counts."""
+    counts = {}
+    for problem, faulty in problems.items():
+        if len(rows := np.flatnonzero(faulty.any(0))):
+            names = [store.where(n, int(faulty[:, n].argmax())) for n in rows[:_NAMED].tolist()]
+            pairs, counts[problem] = counted(len(rows), "pair"), len(rows)
+            log.warning(f"{store.corpus.key}: {pairs} {problem}: {first_few(names, len(rows))}")
+    return counts

@@ -7,7 +7,8 @@ from pydantic import Field, PositiveInt, model_validator
 
 from seqmill.errors import InputError
 from seqmill.models.convs2s import ConvConfig
-from seqmill.recipe.schema import DataSection, Recipe, ValidSection
+from seqmill.recipe.data import CorpusSection
+from seqmill.recipe.schema import Recipe, ValidSection
 from seqmill.recipe.section import Name, Rate, Section, setting
 from seqmill.tasks.seq2seq.conv_shape import conv_choices, conv_config
 from seqmill.tasks.shape import Config, Preset, PresetName, TransformerSection
@@ -16,16 +17,21 @@ from seqmill.tasks.transformer import TransformerRecipe
 
 class ColumnsSection(Section):
     source: Name = setting(
-        "source", "A TSV header, a TSV column number from 1, or a JSON field (`a.b`).", free=True
+        "source",
+        "A table's column, by its name or its number from 1; or a nested field, as `a.b`.",
+        free=True,
     )
     target: Name = setting("target", "The same for the target.", free=True)
 
 
-class PairDataSection(DataSection):
+class PairDataSection(CorpusSection):
     columns: ColumnsSection = ColumnsSection()
     source_prefix: str | None = setting(None, "Text to put before every source, as T5 expects.")
     source_tag: Name | None = setting(None, "A marker that begins every source: its language.")
     target_tag: Name | None = setting(None, "The same for every target.")
+    max_ratio: Annotated[float, Field(ge=1)] | None = setting(
+        None, "Leave out training pairs in which a side has over this times the other's tokens."
+    )
 
 
 class PairModelSection(TransformerSection):

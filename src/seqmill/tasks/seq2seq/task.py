@@ -11,7 +11,8 @@ from torch import Tensor
 
 from seqmill import keys
 from seqmill.data.binarised import Binarised
-from seqmill.data.corpus import Corpus
+from seqmill.data.corpus import Corpus, reading_of
+from seqmill.data.gathering import training_corpus, validation_corpus
 from seqmill.data.sequences import Ids
 from seqmill.data.store import open_store
 from seqmill.data.tokenizer import Tokenizer
@@ -22,15 +23,17 @@ from seqmill.errors import InputError
 from seqmill.hardware import Hardware
 from seqmill.hub.pretrained import Pretrained
 from seqmill.messages import counted, log
+from seqmill.models.foreign import Foreign
 from seqmill.models.transformer import Transformer
-from seqmill.tasks.base import Part, Setup
+from seqmill.tasks.base import Part, Sample, Setup
 from seqmill.tasks.parts import Side, transformer_parts
-from seqmill.tasks.seq2seq.frame import Frame, Framing, hub_framing
+from seqmill.tasks.seq2seq.frame import Frame, Framing, as_marker, hub_framing
 from seqmill.tasks.seq2seq.generation import Generator, Limits
 from seqmill.tasks.seq2seq.pairs import PairInputs, Pairs, ValidPairs, training_pairs
 from seqmill.tasks.seq2seq.recipe import PairDataSection, Seq2SeqRecipe
 from seqmill.tasks.seq2seq.rewards import BUILT_IN as REWARDS
 from seqmill.tasks.seq2seq.rewards import Reward, reward_named
+from seqmill.tasks.seq2seq.samples import attention_of, samples_of
 from seqmill.tasks.seq2seq.self_critical import OF_PAIRS, POLICY, SelfCritical
 from seqmill.tasks.shape import TransformerSection
 from seqmill.tasks.transformer import (
@@ -86,14 +89,14 @@ class Seq2Seq(TransformerTask):
         task, recipe, train = cls._read_pairs(recipe, cache, origin, {"reward": kept})
         by_pair, share = recipe.loss.per == "sentence", recipe.loss.policy or 0.0
         task.objective = {"sentence_loss" if by_pair else "loss": 1 - share}
+        if share and task.stored.framing.target_tag is None and train.frame.leads[1]:
+            raise InputError("self-critical training takes one target_tag for all its corpora")
         if share:
             task._reward, task.why_whole = reward, "self-critical training decodes in each update"
             train.by_token += (POLICY,)
             train.by_pair += (*OF_PAIRS, "sentence_policy")
             task.objective = {**task.objective, "sentence_policy" if by_pair else POLICY: share}
-        return Setup(
-            task, recipe, train, task.validation(recipe) if recipe.data.validates else None
-        )
+        return Setup(task, recipe, train)
 
     @classmethod
     def synthetic(cls, lengths: Sequence[int], lines: Callable[[int], str]) -> dict[str, Any]:
@@ -108,15 +111,20 @@ class Seq2Seq(TransformerTask):
         cls, recipe: Any, cache: Path, origin: Any, own: dict[str, Any]
     ) -> tuple[Self, Any, Pairs]:
         """The task, its recipe and its training pairs. `own` are further settings to store."""
-        framing = (origin.stored.framing if origin else Framing()).under(recipe.data)
-        splits = ["train", *["valid"] * recipe.data.valid.given]
-        corpora = [_corpus(split, recipe, framing.source_prefix or "") for split in splits]
+        inherited = origin.stored.framing if origin else Framing()
+        each = [inherited.under(view) for view in recipe.data.members("train").values()]
+        framing = Framing.of_all(each)
+        corpus = training_corpus(recipe.data, partial(_corpus, framing.source_prefix or ""), cache)
         max_length = cls._max_length(recipe, origin)
-        tokenizer = cls._tokenizer(recipe, corpora, cache, origin)
-        frame = framing.frame(tokenizer, bool(origin and origin.stored.hub))
-        corpora[0].check_tokenizer(tokenizer)
-        store = open_store(corpora[0], tokenizer, cache)
-        train = training_pairs(store, frame, max_length, cls._spare_places)
+        listed = (
+            x for own in recipe.data.train.corpora or () for x in (own.source_tag, own.target_tag)
+        )
+        tags = sorted({*map(as_marker, filter(None, listed))})
+        tokenizer = cls._tokenizer(recipe, corpus, cache, origin, tags)
+        frames = [own.frame(tokenizer, bool(origin and origin.stored.hub)) for own in each]
+        corpus.check_tokenizer(tokenizer)
+        store = open_store(corpus, tokenizer, cache)
+        train = training_pairs(store, frames, max_length, cls._spare_places, recipe.data.max_ratio)
         recipe, settings = cls._settle(recipe, origin, tokenizer, int(train.sizes.sum()))
 
         # Search may go a little beyond anything that the training pairs needed.
@@ -161,7 +169,7 @@ class Seq2Seq(TransformerTask):
 
     def _valid_pairs(self, recipe: Any) -> ValidPairs:
         frame = self._frame(recipe.data)
-        corpus = _corpus("valid", recipe, frame.prefix)
+        corpus = validation_corpus(recipe, partial(_corpus, frame.prefix))
         corpus.check_tokenizer(self.tokenizer)
         max_length = max(self.stored.side_lengths or [self.config.max_length])
         pairs = ValidPairs(
@@ -237,6 +245,16 @@ class Seq2Seq(TransformerTask):
                 scores[name] = sum(map(examples.reward, texts, references)) / len(texts)
         return scores
 
+    def samples(
+        self, model: Any, examples: Any, outputs: list[list[str]], hardware: Hardware
+    ) -> list[Sample]:
+        found = samples_of(examples, [own[0] for own in outputs], self.tokenizer)
+        if found and not isinstance(model, Foreign):
+            generator = self.generator([model], Search(), hardware, examples.frame)
+            attention = attention_of(generator, examples.sources[0], outputs[0][0])
+            found[0] = found[0]._replace(attention=attention)
+        return found
+
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[list[Hypothesis]]:
@@ -268,11 +286,11 @@ class Seq2Seq(TransformerTask):
         return self.stored.framing.under(given).frame(self.tokenizer, bool(self.stored.hub))
 
 
-def _corpus(split: str, recipe: Seq2SeqRecipe, prefix: str) -> Corpus:
-    key, files = f"data.{split}", getattr(recipe.data, split)
+def _corpus(prefix: str, data: PairDataSection, split: str) -> Corpus:
+    key, files = f"data.{split}", getattr(data, split)
     if files.path and (binarised := Binarised.at(key, files.path, split)):
         if prefix:
             raise InputError(f"data.source_prefix needs text, and {key} holds fairseq's tokens")
         return binarised
-    corpus = Corpus.find(key, files, recipe.data.columns.model_dump(), recipe.data.encoding)
+    corpus = Corpus.find(key, files, data.columns.model_dump(), reading_of(data))
     return replace(corpus, prefix=prefix)

@@ -26,10 +26,12 @@ class TrainingPoems(Examples):
     familiar. Half the time, all the punctuation is given, as it is when a poem's form is followed.
     """
 
+    store: Store
+
     def __init__(self, store: Store, marks: Flags, limits: tuple[int, int], reveal: float) -> None:
-        self._store, self._marks, self._reveal, self.digest = store, marks, reveal, store.digest
+        self.store, self._marks, self._reveal, self.digest = store, marks, reveal, store.digest
         lengths = store.columns[0].lengths() + 1
-        self._rows = within(store, lengths, *limits)
+        self._rows, self.problems = within(store, lengths, *limits)
         self.sizes = lengths[self._rows]
         self.costs = self.sizes + store.columns[1].lengths()[self._rows]
 
@@ -40,11 +42,11 @@ class TrainingPoems(Examples):
         ]
         return batch_of(PoemInputs.of(forms, None if key is None else noise))
 
-    def where(self, index: int) -> str:
-        return self._store.where(self._rows[index], 0)
+    def row(self, index: int) -> int:
+        return int(self._rows[index])
 
     def _form(self, row: int, key: keys.Keys) -> Form:
-        verses, title = (column[row].astype(np.int64) for column in self._store.columns)
+        verses, title = (column[row].astype(np.int64) for column in self.store.columns)
         draws = keys.mix(key, "reveal", np.arange(len(verses) + 2)) / 2.0**64
         share = self._reveal + (2 * draws[0] - 1) * min(self._reveal, 1 - self._reveal)
         marks = self._marks[verses]
@@ -54,13 +56,16 @@ class TrainingPoems(Examples):
 class ValidPoems(Examples):
     """Their templates give away nothing, or with `marks` the punctuation."""
 
+    store: Store
+
     measures_rhyme = True
 
     def __init__(
         self, store: Store, vocabulary: Words, max_length: int, marks: bool, limit: int | None
     ) -> None:
-        self._store, self.digest = store, store.digest
-        self._rows = within(store, store.columns[0].lengths() + 1, 1, max_length)[:limit]
+        self.store, self.digest = store, store.digest
+        rows, self.problems = within(store, store.columns[0].lengths() + 1, 1, max_length)
+        self._rows = rows[:limit]
         cells = [row.cells for row in store.corpus]
         self.templates = [
             Template.following(cells[row][1], cells[row][0].split("\n"), vocabulary, marks)
@@ -72,15 +77,15 @@ class ValidPoems(Examples):
     def batch(self, ids: Ids, key: int | None) -> Batch:
         return batch_of(PoemInputs.of([self.templates[n].form for n in ids]))
 
-    def where(self, index: int) -> str:
-        return self._store.where(self._rows[index], 0)
+    def row(self, index: int) -> int:
+        return int(self._rows[index])
 
 
 def batch_of(inputs: PoemInputs) -> Batch:
     return Batch(inputs, dict.fromkeys(("loss", "nll", "accuracy"), len(inputs.target)))
 
 
-def within(store: Store, lengths: np.ndarray, least: int, most: int) -> Ids:
+def within(store: Store, lengths: np.ndarray, least: int, most: int) -> tuple[Ids, dict[str, int]]:
     """The rows whose lengths are allowed. A poem is left out whole: a part has another form."""
     key, kept = store.corpus.key, np.flatnonzero((least <= lengths) & (lengths <= most))
     limits = {f"under data.min_length={least}": lengths < least}
@@ -92,4 +97,4 @@ def within(store: Store, lengths: np.ndarray, least: int, most: int) -> Ids:
                 advice = "a blank line parts plain poems, and other text needs data.kind=text"
                 raise InputError(f"{key}: no poem is left, with those {limit} ({some}); {advice}")
             log.warning(f"{key}: {counted(len(rows), 'poem')} {limit}, left out: {some}")
-    return kept
+    return kept, {f"{limit}, left out": int(beyond.sum()) for limit, beyond in limits.items()}

@@ -9,8 +9,9 @@ from typing import Self
 
 import regex
 
-from seqmill.data.corpus import Corpus
-from seqmill.data.tables import Rows, is_table, read_table
+from seqmill.data.corpus import Corpus, reading_of
+from seqmill.data.tables.any_kind import is_table, read_table
+from seqmill.data.tables.columns import Rows
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.data.words import Unit, by_count, cut_text, join_text
 from seqmill.errors import InputError
@@ -36,11 +37,11 @@ class Poems(Corpus):
     @classmethod
     def of(cls, data: PoemDataSection, split: str, **more: object) -> Self:
         columns, parts = {"verses": "verses", "title": "title"}, data.text_files(split)
-        return cls(f"data.{split}", parts, columns, data.encoding, data.columns.text, **more)  # type: ignore[arg-type]
+        return cls(f"data.{split}", parts, columns, reading_of(data), data.columns.text, **more)  # type: ignore[arg-type]
 
     @cached_property
     def fingerprint(self) -> str:
-        tables = [is_table(path, self.encoding) for (path,) in self.parts]
+        tables = [is_table(path, self.reading.encoding) for (path,) in self.parts]
         return fingerprint(super().fingerprint, tables, self.text_column)
 
     def usual_unit(self) -> Unit:
@@ -56,14 +57,14 @@ class Poems(Corpus):
         return [[token for verse in verses for token in (*verse, VERSE_END)] for verses in each]
 
     def _lines(self, path: Path) -> Iterator[tuple[int, str]]:
-        if not is_table(path, self.encoding):
-            return enumerate(read_lines(path, self.encoding), 1)
-        rows = read_table(path, {"text": self.text_column}, self.encoding)
+        if not is_table(path, self.reading.encoding):
+            return enumerate(read_lines(path, self.reading.encoding), 1)
+        rows = read_table(path, {"text": self.text_column}, self.reading)
         return ((number, text) for number, (text,) in rows)
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
         (path,), first = part, None
-        table = is_table(path, self.encoding)
+        table = is_table(path, self.reading.encoding)
         for has_text, lines in groupby(self._lines(path), lambda item: bool(item[1].strip())):
             held: list[tuple[int, str]] = []
             for number, line in lines if has_text else ():

@@ -9,6 +9,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from seqmill.data.gathering import training_corpus, validation_corpus
 from seqmill.data.sequences import Ids
 from seqmill.data.store import hold, open_store
 from seqmill.data.tokenizer import Tokenizer
@@ -20,7 +21,7 @@ from seqmill.hardware import Hardware
 from seqmill.messages import counted, log
 from seqmill.models.config import TransformerConfig
 from seqmill.models.songnet import SongNetModel
-from seqmill.tasks.base import Part, Setup
+from seqmill.tasks.base import SAMPLES, Part, Sample, Setup
 from seqmill.tasks.shape import TransformerSection
 from seqmill.tasks.songnet import measures
 from seqmill.tasks.songnet.constraints import Lexicon
@@ -66,8 +67,11 @@ class SongNet(TransformerTask):
         section, max_length = recipe.tokenizer, cls._max_length(recipe, origin)
         inherited = section.inherited(origin.tokenizer if origin else None, recipe.model.init)
         unit = inherited.unit if inherited else section.unit
-        unit = unit or Poems.of(recipe.data, "train").usual_unit()
-        corpus = _corpus(recipe.data, "train", unit, max_length)
+        unit = (
+            unit
+            or Poems.of(next(iter(recipe.data.members("train").values())), "train").usual_unit()
+        )
+        corpus = training_corpus(recipe.data, partial(_corpus, unit, max_length), cache)
         counts = partial(count_words, corpus, unit, cache)
         vocabulary = section.vocabulary(MARKERS, unit, inherited, counts, read_vocabulary)
         store, limits = open_store(corpus, vocabulary, cache), (recipe.data.min_length, max_length)
@@ -77,12 +81,11 @@ class SongNet(TransformerTask):
         recipe = with_softmax(recipe, vocabulary.size, [*origin.stored.cutoffs] if origin else None)
         settings |= {"cutoffs": recipe.model.cutoffs or [], "smoothing": recipe.loss.smoothing}
         task = cls(settings, vocabulary)
-        valid = task.validation(recipe) if recipe.data.validates else None
         log.info(
             f"Data: {counted(len(train), 'poem')} of {counted(int(train.sizes.sum()), 'token')}"
             f"{describe_vocabulary(store, vocabulary)} {unit.replace('spaces', 'words')}"
         )
-        return Setup(task, recipe.filled({"tokenizer.unit": unit}), train, valid)
+        return Setup(task, recipe.filled({"tokenizer.unit": unit}), train)
 
     @classmethod
     def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -95,7 +98,8 @@ class SongNet(TransformerTask):
 
     def validation(self, recipe: SongNetRecipe) -> ValidPoems:
         section, max_length = recipe.valid, self._max_length(recipe, self)
-        store = hold(_corpus(recipe.data, "valid", self.tokenizer.unit, max_length), self.tokenizer)
+        corpus = validation_corpus(recipe, partial(_corpus, self.tokenizer.unit, max_length))
+        store = hold(corpus, self.tokenizer)
         poems = ValidPoems(store, self.tokenizer, max_length, section.marks, section.max_examples)
         try:
             for template in poems.templates:
@@ -143,6 +147,13 @@ class SongNet(TransformerTask):
         poems = ("".join(f"{self.tokenizer.join(x)}\n" for x in verses) for verses in outputs)
         return {"txt": "\n".join(poems)}
 
+    def samples(
+        self, model: Any, examples: ValidPoems, outputs: list[Verses], hardware: Hardware
+    ) -> list[Sample]:
+        pairs = zip((x.verses for x in examples.templates), outputs[:SAMPLES], strict=False)
+        texts = (["\n".join(map(self.tokenizer.join, poem)) for poem in pair] for pair in pairs)
+        return [Sample({"Form of": given, "Written": written}) for given, written in texts]
+
     def generate(
         self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
     ) -> list[list[Hypothesis]]:
@@ -164,7 +175,7 @@ class SongNet(TransformerTask):
         return Writer(models, self.tokenizer, self._lexicons[device], hardware, search)
 
 
-def _corpus(data: PoemDataSection, split: str, unit: Unit, max_length: int) -> Poems:
+def _corpus(unit: Unit, max_length: int, data: PoemDataSection, split: str) -> Poems:
     if data.kind == "poems":
         return Poems.of(data, split)
     return Prose.of(data, split, unit=unit, max_length=max_length)

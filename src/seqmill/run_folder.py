@@ -33,9 +33,14 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self.trace = path / "trace.json"
+        self.recipe = path / RECIPE
+        self.events = path / "events.jsonl"
+        self.statistics = path / "statistics.json"
+        self.samples = path / "samples.json"
+        self.report = path / "report.html"
 
     def write_recipe(self, recipe: Recipe) -> None:
-        with staged(self.path / RECIPE) as draft:
+        with staged(self.recipe) as draft:
             draft.write_text(to_yaml(recipe.model_dump()), encoding="utf-8")
 
     def limit_micro_tokens(self, layout: str, micro_tokens: int) -> None:

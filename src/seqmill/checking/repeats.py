@@ -1,0 +1,33 @@
+"""Rows that a training corpus repeats, or shares with a validation set."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from seqmill import keys
+from seqmill.data.store import Store
+from seqmill.messages import first_few
+
+_NAMED = 3
+
+
+def repeats_in(train: Store, sets: dict[str, Store]) -> Iterator[str]:
+    """Rows are compared by their tokens. Blank ones, which part documents, do not count."""
+    firsts = train.columns[0].hashes()
+    whole = keys.mix(firsts, *(column.hashes() for column in train.columns[1:]))
+    repeated = firsts != 0
+    repeated[np.unique(whole, return_index=True)[1]] = False
+    if repeated.any():
+        advice = "; data.deduplicate=true leaves out repeated examples"
+        yield f"train: {_listed(train, repeated, firsts)} repeat an earlier one{advice}"
+    for name, valid in sets.items():
+        own = valid.columns[0].hashes()
+        if (shared := (own != 0) & np.isin(own, firsts[np.isin(firsts, own)])).any():
+            what = "have a source that is" if "source" in valid.corpus.columns else "are"
+            yield f"{name}: {_listed(valid, shared, own)} {what} in the training data too"
+
+
+def _listed(store: Store, flagged: np.ndarray, hashes: keys.Keys) -> str:
+    rows, total = np.flatnonzero(flagged), np.count_nonzero(hashes)
+    some = first_few([store.where(row) for row in rows[:_NAMED].tolist()], len(rows))
+    return f"{len(rows):,} of {total:,} texts ({len(rows) / total:.2%}; {some})"

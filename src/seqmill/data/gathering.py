@@ -1,0 +1,142 @@
+"""From the `data.*` keys to one corpus: its members joined, less repeats and a held-out slice."""
+
+import hashlib
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from seqmill.data.corpus import Corpus, Row
+from seqmill.data.holding_out import NOTHING, Slice, mark_of, slice_of
+from seqmill.data.tokenizer import Tokenizer
+from seqmill.errors import InputError
+from seqmill.files import fingerprint
+from seqmill.messages import counted, first_few, log
+from seqmill.recipe.data import CorpusSection
+from seqmill.recipe.schema import Recipe
+
+D = TypeVar("D", bound=CorpusSection)
+Read = Callable[[D, str], Corpus]  # The only corpus of a split, found but not yet read.
+
+
+class NothingHeldOutError(InputError):
+    """There is no `data.valid`, and a training corpus is too small to spare a slice."""
+
+
+def training_corpus(data: D, read: Read[D], cache: Path | None) -> Corpus:
+    """It checks the validation files too, since tokenising a large corpus takes minutes."""
+    corpora = {name: read(view, "train") for name, view in data.members("train").items()}
+    if len({type(corpus) for corpus in corpora.values()}) > 1:
+        raise InputError("data.train lists both text and tokens that were made elsewhere")
+    for view in data.members("valid").values() if data.valid.given else ():
+        read(view, "valid").check()
+    members = [
+        Member(name, corpus, _slice(data, corpus, cache).bar, data.deduplicate)
+        for name, corpus in corpora.items()
+    ]
+    first = members[0].corpus
+    if members == [Member("", first, 0, False)]:
+        return first
+    parts = [part for member in members for part in member.corpus.parts]
+    return Gathered(first.key, parts, first.columns, first.reading, members)
+
+
+def validation_corpus(recipe: Recipe, read: Read[Any]) -> Corpus:
+    """For a recipe whose `data` is one of its `validation_sets`."""
+    if recipe.data.valid.given:
+        return read(recipe.data, "valid")
+    assert isinstance(recipe.data, CorpusSection)
+    whole, cache = read(recipe.data, "train"), recipe.data.cache
+    if not (rows := _slice(recipe.data, whole, Path(cache).expanduser() if cache else None).rows):
+        raise NothingHeldOutError("data.valid is missing")
+    return HeldOut("the held-out slice", whole.parts, whole.columns, whole.reading, whole, rows)
+
+
+def _slice(data: CorpusSection, corpus: Corpus, cache: Path | None) -> Slice:
+    wanted = data.hold_out and corpus.is_text and not data.valid.given
+    return slice_of(corpus, data.hold_out, cache) if wanted else NOTHING
+
+
+class Member(NamedTuple):
+    name: str
+    corpus: Corpus
+    bar: int  # Units with a lower mark are held out.
+    deduplicate: bool
+
+
+class _Derived(Corpus):
+    def encode(
+        self, tokenizer: Tokenizer, column: int, cells: list[Any]
+    ) -> Sequence[Sequence[int]]:
+        return self.first.encode(tokenizer, column, cells)
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        self.first.check_tokenizer(tokenizer)
+
+
+@dataclass(frozen=True)
+class HeldOut(_Derived):
+    whole: Corpus
+    rows: list[Row]
+
+    @property
+    def first(self) -> Corpus:
+        return self.whole
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+
+@dataclass(frozen=True)
+class Gathered(_Derived):
+    members: list[Member]
+
+    @property
+    def first(self) -> Corpus:
+        return self.members[0].corpus
+
+    @property
+    def starts(self) -> dict[str, int]:
+        firsts = accumulate((len(x.corpus.parts) for x in self.members), initial=0)
+        return dict(zip((member.name for member in self.members), firsts, strict=False))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint([(x.corpus.fingerprint, x.bar, x.deduplicate) for x in self.members])
+
+    def __iter__(self) -> Iterator[Row]:
+        for member, start, repeats in zip(
+            self.members, self.starts.values(), self._repeats, strict=True
+        ):
+            rows = _kept(member, repeats) if member.bar or repeats else member.corpus
+            yield from (Row(start + x.part, x.line, x.cells) for x in rows) if start else rows
+
+    @cached_property
+    def _repeats(self) -> list[bytes]:
+        return [_find_repeats(x.corpus) if x.deduplicate else b"" for x in self.members]
+
+
+def _kept(member: Member, repeats: bytes) -> Iterator[Row]:
+    for number, unit in enumerate(member.corpus.units()):
+        left_out = (repeats and repeats[number]) or (member.bar and mark_of(unit) < member.bar)
+        yield from member.corpus.gap(unit) if left_out else unit
+
+
+def _find_repeats(corpus: Corpus) -> bytes:
+    """For each unit, whether an earlier one is the same."""
+    hashes, places = bytearray(), array("I")
+    for unit in corpus.units():
+        text = repr([row.cells for row in unit]).encode()
+        hashes += hashlib.blake2b(text, digest_size=8).digest()
+        places.extend(unit[0][:2])
+    repeats = np.ones(len(hashes) // 8, bool)
+    repeats[np.unique(np.frombuffer(hashes, np.uint64), return_index=True)[1]] = False
+    if len(found := np.flatnonzero(repeats)):
+        some = first_few([corpus.where(*places[2 * n : 2 * n + 2]) for n in found[:3]], len(found))
+        log.warning(f"{corpus.key}: {counted(len(found), 'duplicate')}, left out: {some}")
+    return repeats.tobytes()

@@ -1,0 +1,1 @@
+"""Named columns from CSV, TSV, JSON Lines and Parquet. Every cell is text."""

@@ -1,0 +1,19 @@
+"""A run's validation sets: those of `data.valid`, or the slices that its corpora hold out."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from seqmill.data.gathering import NothingHeldOutError
+from seqmill.recipe.schema import Recipe
+from seqmill.tasks.base import Examples, Task
+
+Sets = dict[str, Examples]  # By name. An only one may be called "".
+
+
+def validation_sets(task: Task, recipe: Recipe, cache: Path | None = None) -> Sets:
+    sets = {}
+    for name, data in recipe.data.validation_sets().items():
+        data = data.model_copy(update={"cache": cache and str(cache)})
+        with suppress(NothingHeldOutError):
+            sets[name] = task.validation(recipe.model_copy(update={"data": data}))
+    return sets
