@@ -74,7 +74,8 @@ def test_a_mixture_keeps_its_shares_and_its_limit_and_misses_nothing(counts, wei
     for epoch in range(int(np.ceil(counts / slots).max())):
         batches = [plan.batch(epoch * plan.epoch + n) for n in range(plan.epoch)]
         assert max(sizes[ids].sum() for ids in batches) <= 40
-        assert (np.bincount(owners[ids := np.concatenate(batches)]) == slots).all()
+        ids = np.concatenate(batches)
+        assert (np.bincount(owners[ids]) == slots).all()
         seen |= {*ids.tolist()}
     assert len(seen) == len(sizes)
 
@@ -191,7 +192,7 @@ def test_filters_leave_out_and_name_what_they_should(recipe, tmp_path, capsys):
         ("one", "eins"),
         ("one", "ein"),
         ("one", "eins"),
-        ("two", "zwei " * 9),
+        ("two", "zwei " * 30),
         ("six " * 9, "a"),
     ]
     recipe = with_data(recipe, train=table(tmp_path, "a", pairs))

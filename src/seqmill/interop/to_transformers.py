@@ -174,7 +174,7 @@ class Seq2SeqToTransformers(_Generating):
                 "max_length": self.config.max_length,
             }
             generation |= {"min_length": len(frame.prompt) + 1, **self._markers()}
-            generation["suppress_tokens"] = [x for x in self._banned() if x != frame.target_tag]
+            generation["suppress_tokens"] = [x for x in self._banned() if x not in self._target_tags()]
         if generation:
             write_json(folder / "generation_config.json", generation | tags)
 

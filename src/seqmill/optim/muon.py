@@ -62,8 +62,7 @@ class Muon:
         bf16: bool = False,
     ) -> None:
         self._matrices, self._beta, self._decay = matrices, momentum, decay
-        self._team, self._shards = team, shards
-        self._dtype = torch.bfloat16 if bf16 else torch.float32
+        self._team, self._shards, self._bf16 = team, shards, bf16
         self.momenta = {name: torch.zeros_like(matrix) for name, matrix in matrices.items()}
         by_shape = defaultdict(list)
         for name, matrix in matrices.items():
@@ -82,7 +81,7 @@ class Muon:
             stacks = self._stacks[start : start + at_once]
             updates = [torch.stack([self._direction(name) for name in names]) for names in stacks]
             if self._team.rank < len(updates):
-                updates[self._team.rank] = orthogonalise(updates[self._team.rank], self._dtype)
+                updates[self._team.rank] = orthogonalise(updates[self._team.rank], self._bf16)
             for worker, (names, update) in enumerate(zip(stacks, updates, strict=True)):
                 size = rate * 0.2 * max(update.shape[1:]) ** 0.5
                 for name, whole in zip(names, self._team.broadcast(update, worker), strict=True):

@@ -13,9 +13,9 @@ _MARGIN = 1.03  # Beyond its range a step soon explodes, and bf16's rounding cou
 _TINY = 1e-30
 
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Of `[count, rows, columns]`, with products in fp32 or bf16."""
-    exact, matrices = dtype == torch.float32, matrices.to(dtype)
+def orthogonalise(matrices: Tensor, bf16: bool = False) -> Tensor:
+    """Of `[count, rows, columns]`. With `bf16`, the products are in that."""
+    exact, dtype, matrices = not bf16, matrices.dtype, matrices.bfloat16() if bf16 else matrices
     tall = matrices.shape[1] > matrices.shape[2]
     # A step multiplies by a polynomial of the small Gram matrix. For an oblong it is cheaper to
     # collect those factors, and to follow the Gram matrix instead of making it anew. That
@@ -42,7 +42,7 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tenso
             gram /= _MARGIN
         factor = _polynomial(gram, gram @ gram, *step)
         pending = factor @ pending if oblong else factor
-    return times(pending.mT if tall else pending, matrices).float()
+    return times(pending.mT if tall else pending, matrices).to(dtype)
 
 
 def _polynomial(gram: Tensor, square: Tensor, a: float, b: float, c: float) -> Tensor:

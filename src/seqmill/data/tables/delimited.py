@@ -105,7 +105,7 @@ def _by_header(path: Path, columns: Columns, beginnings: Beginnings) -> Layout |
         log.warning(f"{path}:{above[0]}: is above the header of line {number}, and is left out")
     if len(row) == 1 and dialect.quoted:
         dialect = dialect._replace(delimiter=_NO_DELIMITER)
-    elif dialect.quoted and all(cell.startswith(" ") for cell in row[1:]):
+    elif dialect.quoted and _spaced([x for n, x in beginnings[dialect] if n >= number]):
         dialect, row = dialect._replace(spaced=True), [cell.lstrip(" ") for cell in row]
     places = [place_of(name, row, f"{path}:{number}") or 0 for name in columns.values()]
     return Layout(dialect, places, number, row, has_header=True)
@@ -140,6 +140,12 @@ def _headless(path: Path, columns: Columns, beginnings: Beginnings, csv: bool) -
         f"{listed(cells)}; name the columns with {' and '.join(keys)}, "
         f"or for a file without a header number them: {numbers}"
     )
+
+
+def _spaced(rows: list[list[str]]) -> bool:
+    """Whether a header and its rows were typed with a space after each delimiter."""
+    header = rows[0]
+    return all(x[:1] == " " for row in rows for x in row[1:] if x) and header[-1][-1:] != " "
 
 
 def _even(rows: list[tuple[int, list[str]]]) -> bool:
