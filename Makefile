@@ -1,5 +1,6 @@
 # `make demo` and `make test` set up all they need in .venv.
 PYTHON ?= python3
+DEVICE ?= cpu
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
@@ -24,9 +25,9 @@ lint: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# make benchmark DATA=folder/that/holds/multi30k
+# make benchmark DATA=folder/that/holds/multi30k [DEVICE=cuda]
 benchmark: .venv/dev.installed
-	$(BIN)/python benchmarks/training.py "$(DATA)"
+	$(BIN)/python benchmarks/peers.py "$(DATA)" --device $(DEVICE)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "seqmill needs Python 3.11 or later; try make PYTHON=python3.11")'

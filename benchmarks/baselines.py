@@ -31,7 +31,7 @@ def main():
     job = prepare(read_request(gather(run / "recipe.yaml", None)), run / "cache", None)
     last, metrics = job.course.legs[-1], seqmill.load(run).evaluate()
     counts = np.bincount(targets(last.train), minlength=job.task.tokenizer.size) + 1
-    wanted = targets(last.valid)
+    wanted = targets(last.valid[""])
     print("  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
     if "mlm_accuracy" in metrics:
         share = (wanted == counts.argmax()).mean()

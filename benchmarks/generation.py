@@ -1,8 +1,8 @@
 """Beam search on the reference shape, in turn with transformers and CTranslate2; and its memory.
 
-    python benchmarks/generation.py DATA [--rounds 3] [--only speed|memory]
+    python benchmarks/generation.py DATA [--device cuda] [--rounds 3] [--only speed|memory]
 
-Speed: one model of training.py's shape, exported to each library, searches 320 lines of Multi30k
+Speed: one model of the reference shape, exported to each library, searches 320 lines of Multi30k
 with beam 5, in batches of 32 like lengths, for exactly 16 steps. Tokenising is included.
 CTranslate2, like seqmill, gives each core a batch of its own, which is its faster way.
 Memory: the peak of `seqmill generate`, scoring against references, on 1,000 and 100,000 lines.
@@ -14,17 +14,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
-from runs import parser_for, train, translation
-from training import REFERENCE
+from runs import add_device, parser_for, spread, train, translation
+from workloads import REFERENCE
 
 LINES, BEAM, BATCH, STEPS = 320, 5, 32, 16
 SEQMILL = [sys.executable, "-m", "seqmill"]
 
 
-def contenders(folder):
+def contenders(folder, device):
     import ctranslate2
     import torch
     import transformers
@@ -35,16 +36,18 @@ def contenders(folder):
         command = ["export", f"{folder}/run", "--to", library, "--out", f"{folder}/{library}"]
         subprocess.run([*SEQMILL, *command], check=True, capture_output=True)
     transformers.logging.disable_progress_bar()
-    ours = seqmill.load(f"{folder}/run", device="cpu")
+    engines = ("seqmill", "ctranslate2", "ctranslate2-int8")
+    ours = {x: seqmill.load(f"{folder}/run", device=device, engine=x) for x in engines}
     tokenizer = transformers.AutoTokenizer.from_pretrained(f"{folder}/transformers")
-    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(f"{folder}/transformers")
+    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(f"{folder}/transformers").to(device)
+    workers = torch.get_num_threads() if device == "cpu" else 1
     translator = ctranslate2.Translator(
-        f"{folder}/ctranslate2", inter_threads=torch.get_num_threads(), intra_threads=1
+        f"{folder}/ctranslate2", device, inter_threads=workers, intra_threads=1
     )
 
-    def with_seqmill(lines):
+    def with_seqmill(engine, lines):
         length = STEPS - 1  # The last step scores the end marker, which the others leave out.
-        return ours.generate(
+        return ours[engine].generate(
             lines, beam=BEAM, batch_size=BATCH, min_length=length, max_length=length
         )
 
@@ -53,7 +56,7 @@ def contenders(folder):
         for start in range(0, len(lines), BATCH):
             inputs = tokenizer(lines[start : start + BATCH], padding=True, return_tensors="pt")
             ids = stock.generate(
-                **inputs, num_beams=BEAM, min_length=STEPS + 1, max_length=STEPS + 1
+                **inputs.to(device), num_beams=BEAM, min_length=STEPS + 1, max_length=STEPS + 1
             )
             outputs += tokenizer.batch_decode(ids, skip_special_tokens=True)
         return outputs
@@ -69,34 +72,29 @@ def contenders(folder):
         return [tokenizer.convert_tokens_to_string(result.hypotheses[0]) for result in results]
 
     return {
-        "seqmill": with_seqmill,
+        "seqmill": partial(with_seqmill, "seqmill"),
         "transformers": with_transformers,
         "CTranslate2": with_ctranslate2,
+        **{f"--engine {x}": partial(with_seqmill, x) for x in engines[1:]},
     }
 
 
-def speed(folder, arguments):
-    train(
-        translation(arguments.data, folder) | REFERENCE | {"out": f"{folder}/run", "train.steps": 1}
-    )
-    lines = (arguments.data / "test2016.en").read_text("utf-8").splitlines()[:LINES]
-    runners = contenders(folder)
+def compare(data, device, rounds):
+    with tempfile.TemporaryDirectory() as folder:
+        settings = translation(data, folder) | REFERENCE.settings
+        train(settings | {"out": f"{folder}/run", "train.steps": 1})
+        runners = contenders(folder, device)
+    lines = (data / "test2016.en").read_text("utf-8").splitlines()[:LINES]
     rates = {name: [] for name in runners}
     for run in runners.values():
         run(lines[:BATCH])
-    for _ in range(arguments.rounds):
+    for _ in range(rounds):
         for name, run in runners.items():
             started = time.perf_counter()
             rates[name].append(len(run(lines)) / (time.perf_counter() - started))
     for name, own in rates.items():
-        ratios = [a / b for a, b in zip(own, rates["transformers"], strict=True)]
-        target = "; the target is at least 2.2x" * (name == "seqmill")
-        print(
-            f"{name:<13}{statistics.median(own):>5.0f} sentences/s, "
-            f"{statistics.median(ratios):.2f}x transformers "
-            f"(from {min(ratios):.2f}x to {max(ratios):.2f}x{target})",
-            flush=True,
-        )
+        ratios = [a / b for a, b in zip(own, rates["CTranslate2"], strict=True)]
+        print(f"{name:<26}{statistics.median(own):>5.0f} sentences/s, {spread(ratios)} CTranslate2")
 
 
 def memory(folder, arguments):
@@ -122,13 +120,15 @@ def memory(folder, arguments):
 
 def main():
     parser = parser_for(__doc__)
+    add_device(parser)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=["speed", "memory"])
     arguments = parser.parse_args()
-    for part in (memory, speed):  # A child's peak starts from ours, so memory goes before torch.
-        if arguments.only in (None, part.__name__):
-            with tempfile.TemporaryDirectory() as folder:
-                part(folder, arguments)
+    if arguments.only != "speed":  # A child's peak starts from ours, so this goes before torch.
+        with tempfile.TemporaryDirectory() as folder:
+            memory(folder, arguments)
+    if arguments.only != "memory":
+        compare(arguments.data, arguments.device, arguments.rounds)
 
 
 if __name__ == "__main__":

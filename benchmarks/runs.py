@@ -53,13 +53,15 @@ def clock(ends):
 
 
 def translation(data, folder):
-    """Multi30k English to German on the CPU, tokenised once for all the runs in a folder."""
+    """Multi30k English to German on the CPU in fp32, tokenised once for all the runs in a folder."""
     return {
         "task": "seq2seq",
         "data.train.source": data / "train.en",
         "data.train.target": data / "train.de",
         "data.cache": Path(folder, "cache"),
+        "data.hold_out": 0,
         "train.device": "cpu",
+        "train.precision": "fp32",
         "log.every": 1,
     }
 

@@ -34,6 +34,7 @@ def assert_matches_plain(hidden, weight, targets, smoothing, fused, tolerance):
 def test_fused_equals_plain(monkeypatch, smoothing, tokens, dtype, tolerance, spread):
     monkeypatch.setattr(module, "_CPU_CHUNK", 1)
     monkeypatch.setattr(module, "_MIN_ROWS", 8)
+    monkeypatch.setattr(module, "_CPU_SLICE", 150)
     inputs = problem(tokens, dtype, spread)
     fused = projected_cross_entropy(*inputs, smoothing)
     assert_matches_plain(*inputs, smoothing, fused, tolerance)
@@ -45,6 +46,7 @@ def test_fused_equals_plain(monkeypatch, smoothing, tokens, dtype, tolerance, sp
 def test_a_bias_and_the_count_of_hits(monkeypatch, frozen):
     monkeypatch.setattr(module, "_CPU_CHUNK", 1)
     monkeypatch.setattr(module, "_MIN_ROWS", 8)
+    monkeypatch.setattr(module, "_CPU_SLICE", 150)
     hidden, weight, targets = problem(37, torch.float64)
     bias = weight.detach()[:, 0].clone().requires_grad_()
     logits = hidden @ weight.requires_grad_(not frozen).T + bias

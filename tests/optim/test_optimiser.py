@@ -83,3 +83,14 @@ def test_matrices_decay_and_norms_and_biases_do_not(name):
     on_muon = {key[:-9] for key in optimiser.state() if key.endswith("/momentum")}
     in_blocks = {key for key in before if ".layer." in key and key.endswith("weight")}
     assert on_muon == (in_blocks if name == "muon" else set())
+
+
+@pytest.mark.parametrize("decay", [0.5, 1, 3])
+@pytest.mark.parametrize("shape", [(64, 64), (256, 64), (64, 128)])
+def test_in_bf16_the_iteration_stays_close_and_never_explodes(shape, decay):
+    drawn = torch.randn(8, *shape, generator=torch.Generator().manual_seed(0))
+    left, values, right = torch.linalg.svd(drawn, full_matrices=False)
+    matrices = left * torch.arange(1.0, values.shape[1] + 1) ** -decay @ right
+    found = orthogonalise(matrices, bf16=True)
+    assert found.dtype == torch.float32 and torch.linalg.svdvals(found).max() < 1.35
+    assert relative_error(found, orthogonalise(matrices)) < 0.15

@@ -79,7 +79,7 @@ def test_a_bad_setting_is_named(word, message):
         (b"out: !!python/object/apply:os.getcwd []\n", "r.yaml:1: not valid YAML"),
         (b"out: \xe4\n", "not UTF-8"),
         (b"- a\n", "should hold `key: value` lines"),
-        (b"data: {train: [a.tsv, b.tsv]}\n", "data.train.*should be a valid string"),
+        (b"data: {cache: [a, b]}\n", "data.cache.*should be a valid string"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, content, message):

@@ -178,3 +178,29 @@ def test_a_run_does_not_import_torchs_compiler(recipe):
         f"import seqmill, sys; seqmill.train({recipe}); sys.exit('torch._dynamo' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("native", "width", "asked", "chosen"),
+    [
+        (True, 128, "auto", "bf16"),
+        (True, 64, "auto", "fp32"),
+        (False, 128, "auto", "fp32"),
+        (True, 128, "fp32", "fp32"),
+    ],
+)
+def test_a_processor_trains_in_bf16_only_where_that_is_faster(
+    recipe, monkeypatch, native, width, asked, chosen
+):
+    monkeypatch.setattr("seqmill.hardware.Hardware.multiplies_in_bf16", native)
+    settings = {"model.width": width, "model.ffn": 128, "train.precision": asked}
+    assert job_for(recipe | settings).hardware.precision == chosen
+
+
+def test_a_decoder_may_have_its_own_depth(recipe, tmp_path):
+    first = seqmill.train(recipe, {"model.layers": 2, "model.decoder_layers": 1})
+    again = recipe | {"model.layers": None, "model.init": first.path, "out": tmp_path / "again"}
+    model = job_for(again).model
+    assert (len(model.encoder.blocks), len(model.decoder.blocks)) == (2, 1)
+    with pytest.raises(seqmill.InputError, match="decoder_layers is not that of"):
+        job_for(again | {"model.decoder_layers": 2})

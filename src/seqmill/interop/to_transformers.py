@@ -16,7 +16,7 @@ from seqmill.interop.stock_model import stock_type, write_stock_model
 from seqmill.interop.target import Target, Writer
 from seqmill.models.foreign import AUTO_CLASSES
 from seqmill.tasks.generation import unwritable
-from seqmill.tasks.seq2seq.frame import LANGUAGE_TAG, PREFIX_KEY
+from seqmill.tasks.seq2seq.frame import LANGUAGE_TAG, PREFIX_KEY, as_marker
 
 _PAD = 1  # M2M100 and FSMT count positions from the padding's id.
 
@@ -174,7 +174,10 @@ class Seq2SeqToTransformers(_Generating):
                 "max_length": self.config.max_length,
             }
             generation |= {"min_length": len(frame.prompt) + 1, **self._markers()}
-            generation["suppress_tokens"] = [x for x in self._banned() if x not in self._target_tags()]
+            # So that `forced_bos_token_id` can ask for any of its languages.
+            tagged = self.task.stored.framing.target_tags
+            free = {tokenizer.id_of(as_marker(x), x) for x in tagged} | {frame.target_tag}
+            generation["suppress_tokens"] = [x for x in self._banned() if x not in free]
         if generation:
             write_json(folder / "generation_config.json", generation | tags)
 

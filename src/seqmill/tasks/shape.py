@@ -94,7 +94,7 @@ class TransformerSection(ModelSection):
 
     def _inherit(self, origin: TransformerConfig) -> Self:
         fixed = {name: getattr(origin, name) for name in (*_SIZES[1:], *_PARTS)}
-        fixed["layers"] = origin.decoder_layers or origin.encoder_layers
+        fixed["layers"] = origin.encoder_layers or origin.decoder_layers
         for name, value in fixed.items():
             if getattr(self, name) not in (None, value):
                 preset = f" under model.preset={self.preset}" if self.preset else ""

@@ -63,7 +63,9 @@ def _name(leaves: dict[str, Any], field: str, wanted: str, path: Path) -> str:
         raise missing(wanted, field, [*leaves], str(path))
     name, kind = [*leaves.items()][place]
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    if not (pa.types.is_integer(kind) or str(kind) in ("string", "large_string", "string_view", "null")):
+    if not (
+        pa.types.is_integer(kind) or str(kind) in ("string", "large_string", "string_view", "null")
+    ):
         raise InputError(f"{path}: the column {name!r} must be text, not {kind}")
     return name
 

@@ -43,6 +43,13 @@ class PairModelSection(TransformerSection):
         "big": Preset(6, 1024, 16, 4096, 3e8),
     }
 
+    decoder_layers: PositiveInt | None = setting(None, "Blocks in the decoder. Default: `layers`.")
+
+    def resolved(self, tokens: int, origin: Config | None) -> Self:
+        if origin and self.decoder_layers not in (None, getattr(origin, "decoder_layers", None)):
+            raise InputError("model.decoder_layers is not that of the weights in model.init")
+        return super().resolved(tokens, origin)
+
 
 class EitherModelSection(PairModelSection):
     architecture: Literal["transformer", "convs2s"] | None = setting(
@@ -60,6 +67,8 @@ class EitherModelSection(PairModelSection):
                 f"model.architecture={self.architecture}, but the run starts from {usual}"
             )
         if (self.architecture or usual) == "convs2s":
+            if self.decoder_layers:
+                raise InputError("model.decoder_layers is for a Transformer; set model.decoder")
             sizes = [name for name, preset in self.presets.items() if tokens >= preset.tokens]
             conv = origin if isinstance(origin, ConvConfig) else None
             return self.filled(conv_choices(self.flat(), sizes[-1], conv))

@@ -35,7 +35,6 @@ from seqmill.tasks.seq2seq.rewards import BUILT_IN as REWARDS
 from seqmill.tasks.seq2seq.rewards import Reward, reward_named
 from seqmill.tasks.seq2seq.samples import attention_of, samples_of
 from seqmill.tasks.seq2seq.self_critical import OF_PAIRS, POLICY, SelfCritical
-from seqmill.tasks.shape import TransformerSection
 from seqmill.tasks.transformer import (
     Network,
     TransformerSettings,
@@ -144,11 +143,13 @@ class Seq2Seq(TransformerTask):
         return cls(settings | own, tokenizer), recipe, train
 
     @classmethod
-    def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
+    def _architecture(cls, model: Any, tokenizer: Tokenizer) -> dict[str, Any]:
         source = None if tokenizer.source is tokenizer else tokenizer.source.size
-        return dict.fromkeys(("encoder_layers", "decoder_layers"), model.layers) | {
-            "source_vocab_size": source
+        depths = {
+            "encoder_layers": model.layers,
+            "decoder_layers": model.decoder_layers or model.layers,
         }
+        return depths | {"source_vocab_size": source}
 
     @classmethod
     def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
