@@ -53,7 +53,7 @@ def clock(ends):
 
 
 def translation(data, folder):
-    """Multi30k English to German on the CPU in fp32, tokenised once for all the runs in a folder."""
+    """Multi30k English to German in fp32 on the CPU, tokenised once for the runs in a folder."""
     return {
         "task": "seq2seq",
         "data.train.source": data / "train.en",
