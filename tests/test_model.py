@@ -91,4 +91,6 @@ def test_a_broken_model_folder_is_named(trained, tmp_path, harm, message):
 
 
 def test_every_public_name_resolves():
-    assert [getattr(seqmill, name).__name__ for name in seqmill.__all__] == seqmill.__all__
+    for module in (seqmill, seqmill.extending):
+        names = [getattr(module, name).__name__.removeprefix("seqmill.") for name in module.__all__]
+        assert names == module.__all__

@@ -102,7 +102,7 @@ def test_masks_have_their_quota_and_their_proportions(tmp_path, most):
 
 def test_an_examples_masks_depend_on_neither_its_batch_nor_in_validation_the_seed(recipe):
     first, second = (job_for(recipe | {"seed": seed}).course.legs[0] for seed in (1, 2))
-    assert everything(first.valid, None)[0].tokens.equal(everything(second.valid, None)[0].tokens)
+    assert torch.equal(*(everything(leg.valid[""], None)[0].tokens for leg in (first, second)))
     alone = [first.train.batch(np.array([n]), 5).inputs.tokens for n in range(len(first.train))]
     assert torch.cat(alone).equal(everything(first.train, 5)[0].tokens)
 

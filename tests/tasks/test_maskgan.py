@@ -55,6 +55,7 @@ def test_the_mean_policy_gradient_is_the_exact_one(discount):
     model.initialise(1, zero_branches=False)
     with torch.no_grad():
         model.discriminator.verdict.weight *= -20
+        model.discriminator.fit.weight *= 50
         model.critic.verdict.bias -= 3
     game, count = Game(GanSection(discount=discount, advantage_clip=99), 0, [0, MASK]), 8000
     inputs = blanked([[2, 3, 4, 2]], count, kind="end")
@@ -68,13 +69,11 @@ def test_the_mean_policy_gradient_is_the_exact_one(discount):
     one, loss = blanked([[2, 3, 4, 2]], kind="end", key=None), 0
     for fills in itertools.product([2, 3, 4], repeat=2):
         filled = torch.tensor([2, 3, *fills])
-        states = model.generator.read(
-            one.blanked, torch.tensor([0, *filled[:-1]]), one.layout, None
-        )
+        previous = torch.tensor([0, *filled[:-1]])
+        states = model.generator.read(one.blanked, previous, one.layout, None)
         chances = model.generator.log_probs(states)[2:, 2:].softmax(1)[[0, 1], filled[2:] - 2]
-        first, second = (
-            model.discriminator(one.blanked, filled, one.layout, None)[2:].sigmoid().log().detach()
-        )
+        logits = model.discriminator(one.blanked, previous, filled, one.layout, one.blanks)
+        first, second = logits[2:].sigmoid().log().detach()
         # The discount weakens only the first choice's hold on the second reward.
         weakened = chances[0].detach() + discount * (chances[0] - chances[0].detach())
         loss = loss - (chances.prod() * first + weakened * chances[1] * second)

@@ -57,7 +57,7 @@ def outside(tmp_path, monkeypatch):
     yield {
         "task": "my_tasks:Doubling",
         "out": tmp_path / "run",
-        "data.train": "unused",
+        "data": {"train": "unused", "valid": "unused"},
         "train": {"steps": 5, "batch_examples": 8},
         "log": {"every": 1, "tensorboard": False},
     }

@@ -360,7 +360,8 @@ def test_three_files_are_enough_and_every_fifth_query_validates(recipe, capsys):
         queries, [f"q{n}\teins zwei drei vier fünf sechs sieben acht neun" for n in range(20)]
     )
     run = seqmill.train(recipe, {"data.train": None, "data.valid": None, "valid.every": 9})
-    assert "16 queries to train on and 4 to validate on" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "16 queries to train on" in said and "Validation: 4 judged queries" in said
     assert {x.split()[0] for x in (run.path / "validation/step-6.run").open()} == {
         "q4",
         "q9",

@@ -141,7 +141,8 @@ def test_defaults_are_chosen_from_real_corpora_and_recorded(real_data, tmp_path,
     assert (stored["train"]["batch_tokens"], stored["optim"]["lr"]) == (2048, 0.006)
 
     summaries = job_for(recipe | {"data.train": real_data / "scitldr/train.jsonl"})
-    assert (len(summaries.course.examples), summaries.recipe.model.preset) == (1992, "tiny")
+    (leg,) = summaries.course.legs
+    assert (len(leg.train), len(leg.valid[""]), summaries.recipe.model.preset) == (1952, 40, "tiny")
 
 
 def test_tensorboard_holds_the_logged_figures(recipe):

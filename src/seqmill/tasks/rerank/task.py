@@ -136,6 +136,8 @@ class Rerank(TransformerTask):
         if not rankings.qrels:
             raise InputError("valid.max_examples leaves no judged query")
         rankings.report_gaps()
+        if trained_on:
+            log.info(f"Validation: {len(rankings.qrels):,} judged queries")
         if both := [name for name in trained_on if name in rankings.qrels]:
             log.warning(f"these queries both train and validate: {first_few(both[:3], len(both))}")
         return rankings
