@@ -24,11 +24,11 @@ def run(trained, tmp_path_factory):
     own = {
         "task": "mask_predict",
         "model.init": trained["out"],
-        "train.steps": 120,
+        "train.steps": 200,
         "optim.lr": 0.006,
     }
     return seqmill.train(
-        trained | own | {"out": tmp_path_factory.mktemp("masked") / "run", "valid.every": 120}
+        trained | own | {"out": tmp_path_factory.mktemp("masked") / "run", "valid.every": 200}
     ).path
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from seqmill.report.charts import Chart, Line, Point, chart
 from seqmill.report.contents import Contents, Figures
 
-LABELS = {"bleu": "BLEU", "chrf": "chrF", "nll": "NLL", "auc": "AUC", "loss": "Loss"}
+LABELS = {"bleu": "BLEU", "chrf": "chrF", "nll": "NLL", "auc": "AUC", "map": "MAP", "mrr": "MRR"}
 _ENGINE = {"tokens/s": "Tokens a second", "lr": "Learning rate", "grad_norm": "Gradient norm"}
 _ENGINE |= {"memory_mb": "Peak memory, MB"}
 _BOOKKEEPING = {"step", "epoch", "seconds", "minutes", "clipped", "updates", "skipped", "tokens"}
@@ -14,13 +14,17 @@ _UNEVENTFUL = ("started", "finished", "stopped")
 
 
 def label(metric: str) -> str:
-    return LABELS.get(metric, metric.replace("_", " "))
+    """One set's own, or one with a depth, stays as `metrics.jsonl` has it."""
+    if not metric.replace("_", "").isalpha():
+        return metric
+    return LABELS.get(metric, metric.replace("_", " ").capitalize())
 
 
 def metrics_of(rows: Sequence[Figures]) -> list[str]:
-    """The task's own, without those of single sets."""
+    """The task's own, without those of single sets. Scores come before losses."""
     names = dict.fromkeys(name for row in rows for name in row)
-    return [name for name in names if name not in _BOOKKEEPING and "/" not in name]
+    own = [name for name in names if name not in _BOOKKEEPING and "/" not in name]
+    return sorted(own, key=lambda name: name.endswith(("loss", "nll", "perplexity")))
 
 
 def learning_charts(runs: dict[str, Contents], chosen: str) -> list[Chart]:
