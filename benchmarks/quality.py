@@ -93,7 +93,8 @@ def compare(data, device, plot):
 def draw(curves, path):
     lines = [Line(name, n, points) for n, (name, points) in enumerate(curves.items())]
     drawn = chart("BLEU on test2016", lines, "minutes from raw text to translations")
-    path.write_text(str(templates().get_template("pictures.html").module.alone(drawn)), "utf-8")
+    template = templates().from_string(Path(__file__).with_name("plot.svg.jinja").read_text())
+    path.write_text(template.render(chart=drawn), "utf-8")
 
 
 def main():

@@ -19,12 +19,16 @@ class Recipe(kit.Recipe):
     data: Data = Data()
 
 
-class Labelled(kit.Sentences):
+class Labelled(kit.BertSentences):
     def number(self, labels):
-        for index, (_, label) in enumerate(self.cells):
-            if label not in labels:
-                raise seqmill.InputError(f"{self.where(index)}: {label!r} was not trained on")
-        self.classes = torch.tensor([labels.index(label) for _, label in self.cells])
+        own = [label.strip() for _, label in self.cells]
+        for index, label in enumerate(own):
+            if not label or label not in labels:
+                problem = (
+                    "is in no row that is trained on; see data.hold_out" if label else "is blank"
+                )
+                raise seqmill.InputError(f"{self.where(index)}: the label {label!r} {problem}")
+        self.classes = torch.tensor([labels.index(label) for label in own])
         return self
 
     def batch(self, ids, key):
@@ -43,7 +47,7 @@ class Classify(seqmill.Task):
             raise seqmill.InputError("model.init is missing; name a BERT")
         settings = origin.settings if isinstance(origin, cls) else {"bert": origin.settings}
         train = Labelled(recipe, "train", settings["bert"], origin.tokenizer)
-        settings = {"labels": sorted({label for _, label in train.cells})} | settings
+        settings = {"labels": sorted({label.strip() for _, label in train.cells})} | settings
         recipe = recipe.filled({"optim.name": "adamw", "optim.lr": 1e-4})
         return kit.Setup(cls(settings, origin.tokenizer), recipe, train.number(settings["labels"]))
 
@@ -52,7 +56,7 @@ class Classify(seqmill.Task):
         return valid.number(self.settings["labels"])
 
     def build_model(self):
-        encoder = kit.Encoder(self.settings["bert"], self.tokenizer)
+        encoder = kit.BertEncoder(self.settings["bert"], self.tokenizer)
         head = torch.nn.Linear(encoder.width, len(self.settings["labels"]))
         return torch.nn.Sequential(encoder, head)
 
@@ -72,10 +76,11 @@ class Classify(seqmill.Task):
         }
 
     def generate(self, models, prompts, search, hardware):
-        (encoder, head), found = models[0], []
+        found = []
         for start in range(0, len(prompts), 64):
             lines = [prompt.source for prompt in prompts[start : start + 64]]
-            for scores in head(encoder.read(lines)).float().log_softmax(1):
+            each = [head(encoder.read(lines)).float().softmax(1) for encoder, head in models]
+            for scores in torch.stack(each).mean(0).log():
                 label, score = self.settings["labels"][scores.argmax()], float(scores.max())
                 found.append([kit.Hypothesis(label, score, [label], [score], None)])
         return found

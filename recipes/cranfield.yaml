@@ -22,4 +22,4 @@ optim.lr: 0.001
 train:
   epochs: 6
   batch_examples: 4
-valid.epochs: 3
+valid.every_epochs: 3

@@ -47,7 +47,7 @@ LAYOUTS = {
     "2-stages": layout(2, "pipeline"),
     "3-stages": layout(3, "pipeline"),
     "3-stages-gpipe": layout(3, "pipeline", schedule="gpipe"),
-    "2x2-stages": layout(4, "pipeline", stages=2),
+    "2x2-stages": layout(4, "pipeline", pipeline_stages=2),
 }
 
 

@@ -13,7 +13,8 @@ from seqmill.data.gathering import training_corpus, validation_corpus
 from seqmill.data.sequences import Ids, Sequences
 from seqmill.data.store import hold
 from seqmill.data.tokenizer import Tokenizer
-from seqmill.decode.output import Hypothesis
+from seqmill.decode.output import Hypothesis, Prompt
+from seqmill.errors import InputError
 from seqmill.files import fingerprint
 from seqmill.models.masked import MaskedLm
 from seqmill.nn.layout import Layout
@@ -26,25 +27,28 @@ from seqmill.tasks.bert.task import Bert
 
 __all__ = [
     "Batch",
+    "BertEncoder",
+    "BertInput",
+    "BertSentences",
     "CorpusSection",
-    "Encoder",
     "Examples",
     "Hypothesis",
+    "Prompt",
     "Recipe",
     "Sample",
     "Section",
-    "Sentences",
     "Setup",
+    "Tokenizer",
     "setting",
 ]
 
 
-class _Texts(NamedTuple):
+class BertInput(NamedTuple):
     tokens: Tensor
     layout: Layout
 
 
-class Encoder(nn.Module):
+class BertEncoder(nn.Module):
     """The stack of a `task=bert` model, from that task's `settings` and `tokenizer`."""
 
     def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
@@ -61,8 +65,8 @@ class Encoder(nn.Module):
         own = self.network.state_dict()
         self.network.load_state_dict({name: x for name, x in weights if name in own})
 
-    def forward(self, texts: _Texts) -> Tensor:
-        """`[texts, width]`: the mean of each one's final states. `Sentences.pack` gives `texts`."""
+    def forward(self, texts: BertInput) -> Tensor:
+        """`[texts, width]`: each one's mean final state. `BertSentences.pack` gives `texts`."""
         tokens, layout = texts
         states = self.network.read(tokens, layout, torch.arange(len(tokens), device=tokens.device))
         real = layout.real[:, :, None]
@@ -73,10 +77,10 @@ class Encoder(nn.Module):
         bert, device = self._bert, next(self.parameters()).device
         column = _cut(Sequences.of(bert.tokenizer.encode(lines)), bert.length)
         tokens, layout = _packed(column, np.arange(len(lines)), bert.stored.markers, None)
-        return self(_Texts(tokens.to(device), Layout(*(_to(x, device) for x in layout))))
+        return self(BertInput(tokens.to(device), Layout(*(_to(x, device) for x in layout))))
 
 
-class Sentences(Examples):
+class BertSentences(Examples):
     """A split's rows in any kind of table, held in memory. A subclass gives `batch`.
 
     `cells` has each row's texts, in the order of `data.columns`. The first is the sentence.
@@ -85,7 +89,7 @@ class Sentences(Examples):
     def __init__(
         self, recipe: Recipe, split: str, settings: dict[str, Any], tokenizer: Tokenizer
     ) -> None:
-        """`settings` and `tokenizer` are those of the `Encoder`."""
+        """`settings` and `tokenizer` are those of the `BertEncoder`."""
         bert, data = Bert(settings, tokenizer), recipe.data
         if split == "train":
             assert isinstance(data, CorpusSection)
@@ -99,13 +103,15 @@ class Sentences(Examples):
         self.problems = {f"cut to {length} tokens": int((whole.lengths() + 2 > length).sum())}
         self.digest = fingerprint(self.cells)
 
-    def pack(self, ids: Ids, key: int | None) -> _Texts:
-        """The `Encoder`'s input, with dropout that is keyed as `Examples.batch` asks."""
+    def pack(self, ids: Ids, key: int | None) -> BertInput:
+        """The `BertEncoder`'s input, with dropout that is keyed as `Examples.batch` asks."""
         return _packed(self._column, ids, self._markers, key)
 
 
 def _table(data: Any, split: str) -> Corpus:
     files, columns = getattr(data, split), data.columns.model_dump()
+    if files.path is None:
+        raise InputError(f"this task reads a table; name it as data.{split}=FILE")
     return Corpus.find(f"data.{split}", files, columns, reading_of(data))
 
 
@@ -113,10 +119,10 @@ def _cut(column: Sequences, length: int) -> Sequences:
     return Sequences.of([column[n][: max(0, length - 2)].tolist() for n in range(len(column))])
 
 
-def _packed(column: Sequences, ids: Ids, markers: Markers, key: int | None) -> _Texts:
+def _packed(column: Sequences, ids: Ids, markers: Markers, key: int | None) -> BertInput:
     tokens, lengths = column.pack(ids, markers.sep, markers.cls)
     layout = Layout.of(lengths, None if key is None else keys.mix(key, ids))
-    return _Texts(torch.from_numpy(tokens), layout)
+    return BertInput(torch.from_numpy(tokens), layout)
 
 
 def _to(value: Any, device: torch.device) -> Any:

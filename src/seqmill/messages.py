@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 
 
 class _Stderr(logging.Handler):
@@ -30,6 +31,12 @@ def quiet(wanted: bool = True) -> Iterator[None]:
         yield
     finally:
         log.setLevel(level)
+
+
+@cache
+def warn_once(text: str) -> None:
+    """For what each pass over a file would find again."""
+    log.warning(text)
 
 
 def counted(number: int, noun: str) -> str:

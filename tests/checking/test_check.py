@@ -39,6 +39,10 @@ def test_it_counts_what_is_there(check):
     assert "for 6 updates, in about 0:00:" in found
 
 
+def test_it_sees_a_file_that_was_given_twice(check):
+    assert "2 of 2 texts (100.00%" in check([("one", "one"), ("two", "two")])
+
+
 def test_it_finds_where_a_line_went_missing(check):
     assert "misaligned" not in check(PAIRS)
     sources, targets = zip(*PAIRS, strict=True)

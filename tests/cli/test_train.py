@@ -52,7 +52,10 @@ REFUSALS = {
     "empty": (file_of(b"", SOURCE), "train.source is empty"),
     "only a mark": (file_of(b"\xef\xbb\xbf", SOURCE, TARGET), "train.source holds no examples"),
     "all blank": (file_of(b"\n" * 60, SOURCE), "no pair can be used"),
-    "all too long": ({"data.max_length": 2, "tokenizer.vocab_size": 260}, "there are 60 over data.max_length"),
+    "all too long": (
+        {"data.max_length": 2, "tokenizer.vocab_size": 260},
+        "there are 60 over data.max_length",
+    ),
     "unequal": (file_of(b"a\nb\n", TARGET), "source has 60 lines but .*target has 2 lines"),
     "blank tail": (file_of(b"a\n" * 60 + b"\n", TARGET), r"61 lines \(1 blank at the end"),
     "unequal validation": (file_of(b"a\n" * 8, VALID), "has 7 lines but .* has 8 lines"),

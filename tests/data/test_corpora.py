@@ -181,6 +181,17 @@ def test_without_validation_data_a_slice_is_held_out(task, tmp_path):
     assert not job_for(recipe | {"data.hold_out": 0}).course.legs[0].valid
 
 
+def test_no_other_corpus_trains_on_a_slice_even_backwards(recipe, tmp_path):
+    pairs = [(line, line.upper()) for line in long_lines(1200)]
+    each = {"whole": pairs, "part": pairs[:400], "backwards": [pair[::-1] for pair in pairs]}
+    leg = job_for(with_data(recipe, train=[table(tmp_path, *x) for x in each.items()])).course.legs[
+        0
+    ]
+    held = {frozenset(row.cells) for own in leg.valid.values() for row in own.store.corpus}
+    trained = {frozenset(row.cells) for row in leg.train.store.corpus}
+    assert [*leg.valid] == ["1", "3"] and held.isdisjoint(trained) and len(held | trained) == 1200
+
+
 def test_one_long_document_spares_passages(tmp_path):
     path = write_lines(tmp_path / "book.txt", long_lines(6000))
     leg = job_for(with_data(TOY_RECIPES["bert"](tmp_path), train=path)).course.legs[0]

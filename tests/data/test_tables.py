@@ -179,3 +179,36 @@ def test_a_recipe_cannot_unfold_without_end(tmp_path):
             from_file(written(tmp_path, "r.yaml", text))
     shared = from_file(written(tmp_path, "r.yaml", "a: &a {b: c}\nd: *a"))
     assert shared == {"a.b": "c", "d.b": "c"}
+
+
+def test_a_spreadsheet_s_tsv_of_several_lines_a_cell_is_not_split_silently(tmp_path):
+    path = written(tmp_path, "a.tsv", delimited([["text"], ["a\nb"], ["c"]], delimiter="\t"))
+    with pytest.raises(InputError, match=r"a\.tsv:2: .*data\.quoted=true"):
+        read(path, {"text": "text"})
+    assert read(path, {"text": "text"}, quoted=True) == [("a\nb",), ("c",)]
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("source,target,,\nHello, world,Hallo,\n", "a.csv:2: has text beyond"),
+        ('source,target\n"He said,Er\nb,c\nIt is 5",Es\n', "a.csv:2: has a cell of several lines"),
+        ("A long first sentence,Ein Satz\n", "a.csv has no header"),
+    ],
+)
+def test_what_may_be_a_slip_is_read_with_one_warning(tmp_path, capsys, text, warning):
+    path = written(tmp_path, "a.csv", text)
+    assert read(path) == read(path) != [] and capsys.readouterr().err.count(warning) == 1
+
+
+def test_titles_and_later_headers_are_not_data(tmp_path):
+    for title in ("Text,", "Text"):
+        path = written(tmp_path, "a.csv", f"{title}\nid,text\n1,hello\n2,there\n")
+        assert read(path, {"text": "text"}) == [("hello",), ("there",)]
+    joined = "source,target\na,b\nSource,Target\nc,d\n"
+    assert read(written(tmp_path, "a.csv", joined)) == [("a", "b"), ("c", "d")]
+    with pytest.raises(InputError, match=r"a\.csv:5: is the header again"):
+        read(written(tmp_path, "a.csv", joined + "target,source\n"))
+    assert read(written(tmp_path, "a.jsonl", '{"source": true, "target": NaN}')) == [("true", "")]
+    with pytest.raises(InputError, match="JSON array"):
+        read(written(tmp_path, "a.json", '[{"source": "a", "target": "b"}]'))

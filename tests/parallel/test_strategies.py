@@ -166,10 +166,10 @@ def test_no_split_has_a_quicker_slowest_stage(costs, stages):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (layout(3, "pipeline", stages=2), "3 processes cannot form pipelines of 2 stages"),
-        (layout(6, "pipeline"), "parallel.stages is at most 5"),
+        (layout(3, "pipeline", pipeline_stages=2), "3 processes cannot form pipelines of 2 stages"),
+        (layout(6, "pipeline"), "parallel.pipeline_stages is at most 5"),
         (layout(2, "pipeline", split="1,1"), "must add up to 5, .* encoder.embedding, encoder.0"),
-        (layout(2, "pipeline", split="1,4", stages=3), "one number for each"),
+        (layout(2, "pipeline", split="1,4", pipeline_stages=3), "one number for each"),
         (layout(2, "sharded") | {"task": "language_task:Indivisible"}, "use data or local_sgd"),
         (layout(2) | {"train.device": "cuda:0"}, "is one device"),
     ],

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from support import job_for, number_pairs, toy_recipe, write_lines
+from support import job_for, number_pairs, toy_recipe, write_lines, write_pairs
 
 import seqmill
 from seqmill.decode.refinement import refine
@@ -115,3 +115,11 @@ def test_learned_positions_have_room_for_the_longest_canvas(recipe):
         recipe, {"model.positions": "learned", "data.max_length": 7, "train.steps": 8}
     )
     assert len(seqmill.load(run.path).search(["one " * 9], min_length=9)[0][0].tokens) == 5
+
+
+def test_lengths_that_it_cannot_predict_are_named(recipe, tmp_path, capsys):
+    far = [("one " * 200, "eins")]
+    with pytest.raises(seqmill.InputError, match="differ by over 128 tokens"):
+        job_for(recipe | write_pairs(tmp_path, "train", far))
+    job_for(recipe | write_pairs(tmp_path, "train", number_pairs(20, 1) + far))
+    assert "train.source:21 on, the sides differ" in capsys.readouterr().err

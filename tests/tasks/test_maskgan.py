@@ -11,6 +11,7 @@ import pytest
 import torch
 from groups import layout, train_together
 from support import (
+    TOY_RECIPES,
     assert_same_run,
     counting_documents,
     gan_recipe,
@@ -28,7 +29,7 @@ from seqmill.data.sequences import Sequences
 from seqmill.models.maskgan import MaskGanModel
 from seqmill.tasks.maskgan.examples import Blanked
 from seqmill.tasks.maskgan.game import Game
-from seqmill.tasks.maskgan.measures import auc
+from seqmill.tasks.maskgan.measures import Trial, auc, measure
 from seqmill.tasks.maskgan.recipe import BlankSection, GanSection
 from seqmill.training.update import update
 
@@ -198,3 +199,19 @@ def test_the_logs_have_every_figure_and_the_last_model_is_kept(recipe, capsys):
 
 def test_auc_counts_a_tie_as_a_half():
     assert auc(np.array([1, 2, 3]), np.array([2, 0])) == 4.5 / 6
+
+
+def test_a_model_remembers_its_blanks(tmp_path):
+    recipe = TOY_RECIPES["maskgan"](tmp_path) | {"loss.adversarial": False, "train.steps": 1}
+    first = seqmill.train(recipe, {"mask.kind": "end", "mask.tokens": 1})
+    again = seqmill.load(first.path / "model").evaluate({"data.valid": recipe["data.valid"]})
+    assert again == pytest.approx(first.metrics)
+    mask = job_for(recipe | {"model.init": first.path, "mask.rate": 0.2}).recipe.mask
+    assert (mask.kind, mask.rate, mask.tokens) == ("end", 0.2, None)
+
+
+def test_equal_rewards_give_returns_that_the_blanks_explain_whole():
+    returns = [-1 - 0.5 - 0.5**3, -1 - 0.5**2, -1]
+    trial = Trial([1] * 5, [1] * 5, [1, 2, 4], [0] * 3, [-1] * 3, returns, [-1] * 3)
+    scores = measure([trial], discount=0.5)
+    assert scores["blanks_r2"] == pytest.approx(1) and scores["critic_r2"] < 0

@@ -146,6 +146,7 @@ def test_the_rewards_are_the_libraries(output, reference):
     [
         ({"loss.reward": "rougel"}, "did you mean rougeL"),
         ({"loss.reward": "nowhere:f"}, "loss.reward=nowhere:f: No module"),
+        ({"loss.reward": "os.path:basename"}, "not a function of an output and its reference"),
         ({"loss.policy": 0.5}, "needs loss.reward"),
         ({"valid.metric": "greedy_reward"}, "needs loss.reward"),
     ],

@@ -19,7 +19,7 @@ _MOST_NAMED = 5
 
 
 def misalignments(name: str, store: Store) -> Iterator[str]:
-    if [*store.corpus.columns] != ["source", "target"] or len(store.places) < _BLOCK:
+    if not store.corpus.holds_pairs or len(store.places) < _BLOCK:
         return
     source, target = (np.log1p(column.lengths(), dtype=np.float32) for column in store.columns)
     fits = np.stack([_correlations(source, np.roll(target, -shift)) for shift in _SHIFTS])

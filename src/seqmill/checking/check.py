@@ -45,7 +45,7 @@ def _study(blueprint: Blueprint) -> str:
     problems = statistics.notes
     if train := leg.train.store:
         sets = {f"valid {name}".strip(): x.store for name, x in leg.valid.items() if x.store}
-        problems += repeats_in(train, sets)
+        problems += repeats_in(train, sets, getattr(leg.recipe.data, "deduplicate", True))
         for name, store in ({"train": train} | sets).items():
             problems += misalignments(name, store)
     found = "\n".join(f"- {problem}" for problem in problems)

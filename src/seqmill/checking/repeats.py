@@ -11,19 +11,23 @@ from seqmill.messages import first_few
 _NAMED = 3
 
 
-def repeats_in(train: Store, sets: dict[str, Store]) -> Iterator[str]:
+def repeats_in(train: Store, sets: dict[str, Store], deduplicated: bool) -> Iterator[str]:
     """Rows are compared by their tokens. Blank ones, which part documents, do not count."""
     firsts = train.columns[0].hashes()
-    whole = keys.mix(firsts, *(column.hashes() for column in train.columns[1:]))
+    others = [column.hashes() for column in train.columns[1:]]
+    if train.corpus.holds_pairs and (copied := (firsts == others[0]) & (firsts != 0)).any():
+        yield f"train: {_listed(train, copied, firsts)} have a target that is their source"
+    whole = keys.mix(firsts, *others)
     repeated = firsts != 0
     repeated[np.unique(whole, return_index=True)[1]] = False
     if repeated.any():
-        advice = "; data.deduplicate=true leaves out repeated examples"
-        yield f"train: {_listed(train, repeated, firsts)} repeat an earlier one{advice}"
+        advice = "; data.deduplicate=true leaves out the examples that one corpus repeats"
+        listed = _listed(train, repeated, firsts)
+        yield f"train: {listed} repeat an earlier one{advice * (not deduplicated)}"
     for name, valid in sets.items():
         own = valid.columns[0].hashes()
         if (shared := (own != 0) & np.isin(own, firsts[np.isin(firsts, own)])).any():
-            what = "have a source that is" if "source" in valid.corpus.columns else "are"
+            what = "have a source that is" if valid.corpus.holds_pairs else "are"
             yield f"{name}: {_listed(valid, shared, own)} {what} in the training data too"
 
 

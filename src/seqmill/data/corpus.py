@@ -67,6 +67,10 @@ class Corpus:
         return fingerprint(sums, kinds, list(self.columns.values()), self.reading, self.prefix)
 
     @property
+    def holds_pairs(self) -> bool:
+        return [*self.columns] == ["source", "target"]
+
+    @property
     def first(self) -> "Corpus":
         """Of the corpora that it was gathered from."""
         return self

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -35,15 +35,12 @@ def training_corpus(data: D, read: Read[D], cache: Path | None) -> Corpus:
         raise InputError("data.train lists both text and tokens that were made elsewhere")
     for view in data.members("valid").values() if data.valid.given else ():
         read(view, "valid").check()
-    members = [
-        Member(name, corpus, _slice(data, corpus, cache).bar, data.deduplicate)
-        for name, corpus in corpora.items()
-    ]
-    first = members[0].corpus
-    if members == [Member("", first, 0, False)]:
+    held = {mark for corpus in corpora.values() for mark in _slice(data, corpus, cache).marks}
+    first = next(iter(corpora.values()))
+    if "" in corpora and not held and not data.deduplicate:
         return first
-    parts = [part for member in members for part in member.corpus.parts]
-    return Gathered(first.key, parts, first.columns, first.reading, members)
+    parts = [part for corpus in corpora.values() for part in corpus.parts]
+    return Gathered(first.key, parts, first.columns, first.reading, corpora, held, data.deduplicate)
 
 
 def validation_corpus(recipe: Recipe, read: Read[Any]) -> Corpus:
@@ -60,13 +57,6 @@ def validation_corpus(recipe: Recipe, read: Read[Any]) -> Corpus:
 def _slice(data: CorpusSection, corpus: Corpus, cache: Path | None) -> Slice:
     wanted = data.hold_out and corpus.is_text and not data.valid.given
     return slice_of(corpus, data.hold_out, cache) if wanted else NOTHING
-
-
-class Member(NamedTuple):
-    name: str
-    corpus: Corpus
-    bar: int  # Units with a lower mark are held out.
-    deduplicate: bool
 
 
 class _Derived(Corpus):
@@ -94,37 +84,41 @@ class HeldOut(_Derived):
 
 @dataclass(frozen=True)
 class Gathered(_Derived):
-    members: list[Member]
+    members: dict[str, Corpus]
+    held: set[int]  # The marks of what any of them holds out.
+    deduplicate: bool
 
     @property
     def first(self) -> Corpus:
-        return self.members[0].corpus
+        return next(iter(self.members.values()))
 
     @property
     def starts(self) -> dict[str, int]:
-        firsts = accumulate((len(x.corpus.parts) for x in self.members), initial=0)
-        return dict(zip((member.name for member in self.members), firsts, strict=False))
+        firsts = accumulate((len(corpus.parts) for corpus in self.members.values()), initial=0)
+        return dict(zip(self.members, firsts, strict=False))
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint([(x.corpus.fingerprint, x.bar, x.deduplicate) for x in self.members])
+        each = [corpus.fingerprint for corpus in self.members.values()]
+        return fingerprint(each, sorted(self.held), self.deduplicate)
 
     def __iter__(self) -> Iterator[Row]:
-        for member, start, repeats in zip(
-            self.members, self.starts.values(), self._repeats, strict=True
-        ):
-            rows = _kept(member, repeats) if member.bar or repeats else member.corpus
+        for name, start in self.starts.items():
+            rows = self._kept(name) if self.held or self.deduplicate else self.members[name]
             yield from (Row(start + x.part, x.line, x.cells) for x in rows) if start else rows
 
     @cached_property
-    def _repeats(self) -> list[bytes]:
-        return [_find_repeats(x.corpus) if x.deduplicate else b"" for x in self.members]
+    def _repeats(self) -> dict[str, bytes]:
+        return {name: _find_repeats(corpus) for name, corpus in self.members.items()}
 
-
-def _kept(member: Member, repeats: bytes) -> Iterator[Row]:
-    for number, unit in enumerate(member.corpus.units()):
-        left_out = (repeats and repeats[number]) or (member.bar and mark_of(unit) < member.bar)
-        yield from member.corpus.gap(unit) if left_out else unit
+    def _kept(self, name: str) -> Iterator[Row]:
+        corpus = self.members[name]
+        # One corpus may be another's pairs the other way round.
+        sides = 2 if len(self.members) > 1 and self.holds_pairs else 1
+        for number, unit in enumerate(corpus.units()):
+            repeated = self.deduplicate and self._repeats[name][number]
+            held = self.held and not self.held.isdisjoint(map(mark_of, unit[0].cells[:sides]))
+            yield from corpus.gap(unit) if repeated or held else unit
 
 
 def _find_repeats(corpus: Corpus) -> bytes:

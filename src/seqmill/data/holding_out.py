@@ -1,7 +1,7 @@
 """The slice of a training corpus that validates a run which has no `data.valid`.
 
 It is chosen by a hash of each example's first text. So it is spread through the corpus, does not
-depend on the seed or on how the files were saved, and leaves no copy of itself to be trained on.
+depend on the seed or on how the files were saved, and its copies are easily left out of training.
 Stored runs rely on every constant here.
 """
 
@@ -20,15 +20,15 @@ _LEAST_CHARACTERS = 2000
 
 
 class Slice(NamedTuple):
-    bar: int  # The units with a lower mark are in it.
+    marks: list[int]
     rows: list[Row]
 
 
-NOTHING = Slice(0, [])
+NOTHING = Slice([], [])
 
 
-def mark_of(unit: list[Row]) -> int:
-    return int.from_bytes(hashlib.blake2b(unit[0].cells[0].encode(), digest_size=7).digest())
+def mark_of(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
 
 def slice_of(corpus: Corpus, most: int, cache: Path | None) -> Slice:
@@ -36,7 +36,7 @@ def slice_of(corpus: Corpus, most: int, cache: Path | None) -> Slice:
     if path and path.is_file():
         try:
             kept = read_json(path)
-            return Slice(kept["bar"], [Row(a, b, tuple(cells)) for a, b, cells in kept["rows"]])
+            return Slice(kept["marks"], [Row(a, b, tuple(cells)) for a, b, cells in kept["rows"]])
         except InputError:
             log.warning("%s is damaged, and will be rebuilt", path)
     found = _choose(corpus, most)
@@ -53,7 +53,7 @@ def _choose(corpus: Corpus, most: int) -> Slice:
     for unit in corpus.units():
         size = sum(len(cell) for row in unit for cell in row.cells)
         total += size
-        if (mark := mark_of(unit)) < bar and unit[0].cells[0].strip():
+        if (mark := mark_of(unit[0].cells[0])) < bar and unit[0].cells[0].strip():
             first, before = lowest.get(mark, (unit, 0))
             lowest[mark] = first, before + size
             if len(lowest) > 2 * most:
@@ -68,4 +68,4 @@ def _choose(corpus: Corpus, most: int) -> Slice:
     if not marks or total * _MOST_SHARE < _LEAST_CHARACTERS:
         return NOTHING
     units = sorted((lowest[mark][0] for mark in marks), key=lambda unit: unit[0][:2])
-    return Slice(marks[-1] + 1, [row for unit in units for row in (*unit, *corpus.gap(unit))])
+    return Slice(marks, [row for unit in units for row in (*unit, *corpus.gap(unit))])

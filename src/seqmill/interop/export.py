@@ -21,6 +21,7 @@ from seqmill.interop.to_transformers import CausalToTransformers, Seq2SeqToTrans
 from seqmill.messages import counted, log
 from seqmill.models.convs2s import ConvConfig
 from seqmill.tasks.folder import ModelFolder
+from seqmill.tasks.registry import UnknownTaskError
 from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.tasks.transformer import TransformerTask
 from seqmill.text import read_lines
@@ -47,7 +48,10 @@ def export(
     if int8 and library != "ctranslate2":
         raise InputError("--int8 is for --to ctranslate2")
     check_new_folder(out)
-    folder = ModelFolder.open(location)
+    try:
+        folder = ModelFolder.open(location)
+    except UnknownTaskError:
+        raise InputError(f"{location} has no export: its task is not one of seqmill's") from None
     if not isinstance(task := folder.task, TransformerTask) or task.kind is None:
         raise InputError(f"{location} has no export: {library} has no {type(task).__name__} model")
     if isinstance(task.config, ConvConfig):

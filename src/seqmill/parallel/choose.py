@@ -43,7 +43,11 @@ def check_layout(
         if processes % stages:
             raise InputError(f"{processes} processes cannot form pipelines of {stages} stages")
         if stages > len(parts) or sum(section.split or [len(parts)]) != len(parts):
-            key = "parallel.split must add up to" if section.split else "parallel.stages is at most"
+            key = (
+                "parallel.split must add up to"
+                if section.split
+                else "parallel.pipeline_stages is at most"
+            )
             raise InputError(f"{key} {len(parts)}, the number of the model's parts: {names}")
     parameters = sum(p.numel() for p in model.parameters())
     needed = 12 * parameters * copies  # A weight, its gradient and at least one moment, in fp32.
@@ -58,7 +62,7 @@ def check_layout(
 
 def idle_keys(section: ParallelSection, processes: int) -> list[str]:
     """The keys that are set, and that this layout has no use for."""
-    used = {"Pipeline": {"stages", "split", "schedule"}, "LocalSgd": {"average_every"}}
+    used = {"Pipeline": {"pipeline_stages", "split", "schedule"}, "LocalSgd": {"average_every"}}
     ignored = {"processes", "timeout", "restarts", *["strategy"] * (processes > 1)}
     ignored |= used.get(strategy_type(section, processes).__name__, set())
     return [f"parallel.{key}" for key in section.model_dump(exclude_defaults=True, exclude=ignored)]

@@ -202,7 +202,7 @@ class ValidSection(Section):
     every: PositiveInt | None = setting(
         None, "Updates between validations. Default: an epoch, within limits."
     )
-    epochs: PositiveInt | None = setting(None, "The same in epochs.")
+    every_epochs: PositiveInt | None = setting(None, "The same in epochs.")
     at: Numbers | None = setting(
         None, "Also validate after these updates, as in `100,500`; alone, only then and at the end."
     )
@@ -237,7 +237,7 @@ class ParallelSection(Section):
     strategy: Literal["data", "sharded", "pipeline", "local_sgd"] = setting(
         "data", "How the processes share the work.", free=True
     )
-    stages: PositiveInt | None = setting(
+    pipeline_stages: PositiveInt | None = setting(
         None, "Processes in each pipeline. Default: all of them.", free=True
     )
     split: list[PositiveInt] | None = setting(
@@ -263,12 +263,14 @@ class ParallelSection(Section):
 
     @model_validator(mode="after")
     def _one_stage_count(self) -> Self:
-        if self.split is not None and len(self.split) != (self.stages or max(1, len(self.split))):
-            raise ValueError("parallel.split needs one number for each of parallel.stages")
+        if self.split is not None and len(self.split) != (
+            self.pipeline_stages or max(1, len(self.split))
+        ):
+            raise ValueError("parallel.split needs one number for each of parallel.pipeline_stages")
         return self
 
     def stage_count(self, processes: int) -> int:
-        return len(self.split) if self.split else self.stages or processes
+        return len(self.split) if self.split else self.pipeline_stages or processes
 
 
 class Recipe(Section):

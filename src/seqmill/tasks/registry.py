@@ -27,6 +27,10 @@ FOR_HUB_MODELS = {
 }
 
 
+class UnknownTaskError(InputError):
+    """A stored model names a task that is neither built in nor installed."""
+
+
 def task_named_by_user(name: object) -> type[Task]:
     """The task of a `task=` setting, which may be `module:Class`."""
     known = _known()
@@ -42,9 +46,9 @@ def task_named_by_file(name: str, source: object) -> type[Task]:
     """The task of a stored model. A file cannot choose what is imported."""
     known = _known()
     if name not in known and name not in known.values():
-        raise InputError(
+        raise UnknownTaskError(
             f"{source} needs the task {name}, which is not installed; install it, or if you "
-            "trust its code, name it yourself with the task option"
+            f"trust its code, name it yourself, as in --task {name}"
         )
     return _import(known.get(name, name))
 

@@ -9,6 +9,7 @@ from seqmill.training.course import Leg
 from seqmill.training.display import describe
 from seqmill.training.job import Job
 from seqmill.training.loop import Loop
+from seqmill.training.sets import NO_SLICE
 
 
 def announce(job: Job, out: Path) -> None:
@@ -21,9 +22,10 @@ def announce(job: Job, out: Path) -> None:
     for number, leg in enumerate(job.course.legs, 1):
         stage = f"Stage {number}, to length {leg.recipe.data.max_length}"
         _announce_leg(stage if recipe.stages else "Run", leg)
-    if (sets := job.course.legs[0].valid) and not recipe.data.valid.given:
-        held = counted(sum(map(len, sets.values())), "example")
-        log.info(f"There is no data.valid, so {held} are held out to validate on")
+    sets = job.course.legs[0].valid
+    if recipe.data.validation_sets() and not recipe.data.valid.given:
+        spared = "a slice of the training data is held out to validate on"
+        log.info(f"There is no data.valid, so {spared}" if sets else f"Not validating: {NO_SLICE}")
     if recipe.optim.schedule == "plateau" and not sets:
         log.warning("optim.schedule=plateau goes by data.valid; without it the rate stays as it is")
     if max(recipe.valid.at or [0]) > job.course.total_steps:
@@ -75,5 +77,6 @@ def conclude(loop: Loop) -> None:
             f"{loop.folder.checkpoints / f'step-{state.step}'}"
         )
     else:
-        log.info(f"The best model, of update {best.step:,}, is in {loop.folder.model}")
+        kept = "last" if loop.job.task.keeps_last else "best"
+        log.info(f"The {kept} model, of update {best.step:,}, is in {loop.folder.model}")
         log.info(f"Its validation: {describe(best.metrics)}")

@@ -80,7 +80,9 @@ def choose_pace(
             "optim.warmup": warmup,
             "optim.width": width if "noam" in schedules else None,
             "train.micro_tokens": hardware.micro_tokens(max(1, activation_bytes), parameters),
-            "valid.every": recipe.valid.epochs * plan.epoch if recipe.valid.epochs else every,
+            "valid.every": recipe.valid.every_epochs * plan.epoch
+            if recipe.valid.every_epochs
+            else every,
             "checkpoint.every": min(max(100 * (steps // 2000), 100), 1000),
         }
     )

@@ -26,6 +26,7 @@ from seqmill.training.defaults import choose_budget, choose_pace, choose_precisi
 from seqmill.training.feed import Feed
 from seqmill.training.freezing import freeze
 from seqmill.training.request import Request
+from seqmill.training.sets import NO_SLICE
 from seqmill.training.state import State
 
 
@@ -88,7 +89,7 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
     recipe = choose_pace(recipe, plan, outline, hardware, share)
     course = chart(recipe, setup, plan, cache)
     if recipe.valid.patience and not course.legs[0].valid:
-        raise InputError("valid.patience needs data.valid")
+        raise InputError(f"valid.patience needs data.valid: {NO_SLICE}")
     identity = Identity(
         recipe=recipe.flat(),
         given=resuming.users_own(request.given, recipe, checkpoint),

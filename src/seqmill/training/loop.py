@@ -83,23 +83,24 @@ class Loop:
 
     def _validate(self, stop: Stop, records: NoRecords, display: Display) -> None:
         job, state, started = self.job, self.state, time.perf_counter()
-        stage, name = job.course.stage_of(state.step), job.recipe.valid.metric
+        sets, size = job.course.legs[job.course.stage_of(state.step)].valid, state.micro_tokens
         with job.strategy.published():
-            sets, size = job.course.legs[stage].valid, state.micro_tokens
             found = validate(job.strategy, sets, job.recipe, size, stop.raise_if_signalled)
-        # Each stage is validated at its own length.
-        if job.task.keeps_last or job.course.stage_of(state.best.step or state.step) < stage:
-            state.best = Best()
-        metrics, higher, regular = (
-            found.metrics,
-            job.task.metrics[name],
-            self.due.plans_validation(),
-        )
-        state.best.consider(state.step, metrics, name, higher, regular)
-        if regular and job.recipe.optim.schedule == "plateau":
-            worse = -metrics[name] if higher else metrics[name]
-            state.plateau.consider(metrics.get("loss", worse), job.recipe.optim.shrink)
-        state.validated_step, best = state.step, state.best.step == state.step
+        best = self._weigh(found.metrics)
         job.strategy.group.lead(lambda: self.chronicle.validated(found, best))
-        records.write(row := validation_row(job, metrics, time.perf_counter() - started))
-        display.validation(row, best)
+        records.write(row := validation_row(job, found.metrics, time.perf_counter() - started))
+        display.validation(row, best and not job.task.keeps_last)
+
+    def _weigh(self, metrics: dict[str, float]) -> bool:
+        """Move the best model, patience and the plateau. True if this validation is the best."""
+        job, state, name = self.job, self.state, self.recipe.valid.metric
+        higher, regular = job.task.metrics[name], self.due.plans_validation()
+        stage = job.course.stage_of  # Each is validated at its own length.
+        if job.task.keeps_last or stage(state.best.step or state.step) < stage(state.step):
+            state.best = Best()
+        state.best.consider(state.step, metrics, name, higher, regular)
+        if regular and self.recipe.optim.schedule == "plateau":
+            worse = -metrics[name] if higher else metrics[name]
+            state.plateau.consider(metrics.get("loss", worse), self.recipe.optim.shrink)
+        state.validated_step = state.step
+        return state.best.step == state.step

@@ -178,6 +178,8 @@ def _begin(
 def _layout(job: Blueprint) -> str:
     """What decides how much memory a micro-batch has."""
     recipe, where = job.recipe, job.identity
-    parallel = recipe.parallel.model_dump(include={"strategy", "stages", "split", "schedule"})
+    parallel = recipe.parallel.model_dump(
+        include={"strategy", "pipeline_stages", "split", "schedule"}
+    )
     size = recipe.train.micro_tokens
     return json.dumps([where.device_type, where.processes, size, *parallel.values()])

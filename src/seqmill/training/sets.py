@@ -8,6 +8,7 @@ from seqmill.recipe.schema import Recipe
 from seqmill.tasks.base import Examples, Task
 
 Sets = dict[str, Examples]  # By name. An only one may be called "".
+NO_SLICE = "there is no data.valid, and too little text or too few documents to hold any out"
 
 
 def validation_sets(task: Task, recipe: Recipe, cache: Path | None = None) -> Sets:

@@ -90,7 +90,12 @@ def _layouts(request: Request, blueprint: Blueprint) -> dict[str, Settings]:
     """By name, in order of process count. The first is the reference."""
 
     def layout(processes: int, strategy: str = "data", stages: int | None = None) -> Settings:
-        values = {"processes": processes, "strategy": strategy, "stages": stages, "split": None}
+        values = {
+            "processes": processes,
+            "strategy": strategy,
+            "pipeline_stages": stages,
+            "split": None,
+        }
         return {f"parallel.{key}": value for key, value in values.items()}
 
     tokens = int(blueprint.course.examples.costs[blueprint.course.batch(1)].sum())

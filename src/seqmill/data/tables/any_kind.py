@@ -21,7 +21,7 @@ def read_table(path: Path, columns: Columns, reading: Reading) -> Rows:
     elif kind == "json":
         rows = json_lines.read(path, columns, reading.encoding)
     else:
-        rows = delimited.read(path, columns, reading, csv=kind == "csv")
+        rows = delimited.read(path, columns, reading, is_csv=kind == "csv")
     return (row for row in rows if any(map(str.strip, row[1])))
 
 

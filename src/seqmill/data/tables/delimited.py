@@ -15,16 +15,16 @@ from typing import NamedTuple
 from seqmill.data.tables.columns import Columns, Reading, Rows, listed, place_of, plain
 from seqmill.errors import InputError
 from seqmill.limits import RECORD_CHARACTERS, too_long
-from seqmill.messages import counted, log
+from seqmill.messages import counted, warn_once
 from seqmill.text import read_lines
 
 Cells = Iterator[tuple[int, list[str]]]
 _DELIMITERS = {",": "comma", ";": "semicolon", "\t": "TAB", "|": "bar"}
 _NO_DELIMITER = "\ud800"  # No text holds this.
-_FIRST_ROWS = 30
+_FIRST_ROWS, _LONGEST_NAME = 30, 30
 _HINT = re.compile(r'"?sep=(.)"?')  # Excel's, on a first line of its own.
 # How a spreadsheet writes a cell that has quotation marks.
-_DOUBLED = re.compile(r'"(?:[^"]*"")+[^"]*"')
+_DOUBLED = re.compile(r'"(?:[^"]*+"")+[^"]*+"')
 
 
 class Dialect(NamedTuple):
@@ -44,42 +44,86 @@ class Layout(NamedTuple):
     has_header: bool
 
 
-def read(path: Path, columns: Columns, reading: Reading, csv: bool) -> Rows:
-    """In a file that is not named `csv`, TABs part the cells unless a header shows otherwise."""
-    beginnings = _beginnings(path, reading, csv)
-    if not any(beginnings.values()) or not (csv or next(iter(beginnings.values()))):
+def read(path: Path, columns: Columns, reading: Reading, is_csv: bool) -> Rows:
+    """In a file that is not named as CSV, TABs part the cells unless a header shows otherwise."""
+    beginnings = _beginnings(path, reading, is_csv)
+    if not any(beginnings.values()) or not (is_csv or next(iter(beginnings.values()))):
         next(_cells(path, reading.encoding, next(iter(beginnings))), None)  # It may be misquoted.
         return
-    layout = _by_header(path, columns, beginnings) or _headless(path, columns, beginnings, csv)
-    dialect, places, first, header, has_header = layout
-    doubtful = reading.quoted is None and not dialect.quoted
-    for number, row in _cells(path, reading.encoding, dialect):
-        # A header comes again where files were joined.
-        if number < first or (has_header and [row[0].lstrip("\ufeff"), *row[1:]] == header):
+    layout = _by_header(path, columns, beginnings) or _headless(path, columns, beginnings, is_csv)
+    if not layout.has_header and not all(map(str.isdecimal, columns.values())):
+        warn_once(f"{path} has no header, so its cells are taken for {listed([*columns])} in turn")
+    rows = _body(path, _cells(path, reading.encoding, layout.dialect), layout)
+    if layout.dialect.quoted:
+        rows = _watched(path, rows, layout)
+    elif reading.quoted is None:
+        rows = _surely_unquoted(path, rows, layout)
+    for number, row in rows:
+        yield number, tuple(row[place] for place in layout.places)
+
+
+def _body(path: Path, rows: Cells, layout: Layout) -> Cells:
+    """Rows that fit the first. A header comes again where files were joined."""
+    _, places, first, header, has_header = layout
+    names, last = [plain(header[place]) for place in places], max(places)
+    for number, row in rows:
+        if number < first:
             continue
-        if len(row) <= max(places) or any(map(str.strip, row[len(header) :])):
+        if len(row) <= last or any(map(str.strip, row[len(header) :])):
             raise InputError(f"{path}:{number}: {_misfit(row, layout)}")
-        cells = tuple(row[place] for place in places)
-        if doubtful and any(cell[:1] == '"' and _DOUBLED.fullmatch(cell) for cell in cells):
-            raise InputError(
-                f"{path}:{number}: a cell's quotation marks are doubled, as a spreadsheet saves "
-                "them; set data.quoted=true to undo that, or data.quoted=false to keep them as text"
-            )
-        yield number, cells
+        if has_header and row == header:
+            continue
+        if has_header and places[1:] and len(row[last]) < _LONGEST_NAME:
+            if (found := [plain(row[place]) for place in places]) == names:
+                continue
+            if sorted(found) == sorted(names):
+                raise InputError(f"{path}:{number}: is the header again, in another order")
+        yield number, row
+
+
+def _watched(path: Path, rows: Cells, layout: Layout) -> Cells:
+    """Warn of the first row of each kind that is valid CSV, and is often a slip."""
+    delimiter, doubts = layout.dialect.delimiter, set[str]()
+    named = max(n for n, cell in enumerate(layout.cells, 1) if cell.strip())
+    for number, row in rows:
+        doubt = None
+        if layout.has_header and any(map(str.strip, row[named:])):
+            doubt = "has text beyond the header's columns; is a cell's delimiter not in quotes?"
+        elif layout.places[1:] and any("\n" in cell and delimiter in cell for cell in row):
+            doubt = "has a cell of several lines; if they are rows, a quotation mark is astray"
+        if doubt and doubt not in doubts:
+            doubts.add(doubt)
+            warn_once(f"{path}:{number}: {doubt}")
+        yield number, row
+
+
+def _surely_unquoted(path: Path, rows: Cells, layout: Layout) -> Cells:
+    """In one column, a quoted cell of several lines would pass for several rows."""
+    opened = None
+    for number, row in rows:
+        for cell in (row[place] for place in layout.places if '"' in row[place]):
+            odd = len(layout.cells) == 1 and cell.count('"') % 2
+            if _DOUBLED.fullmatch(cell) or (odd and opened and cell.endswith('"')):
+                raise InputError(
+                    f"{path}:{opened or number}: a cell seems to be quoted as a spreadsheet saves "
+                    "it; set data.quoted=true to undo that, or data.quoted=false if it is text"
+                )
+            opened = number if odd and cell.startswith('"') else None
+        yield number, row
 
 
 def names_in(path: Path, reading: Reading) -> list[str]:
-    beginnings = _beginnings(path, reading, csv=True).values()
+    beginnings = _beginnings(path, reading, is_csv=True).values()
     return [cell for rows in beginnings for _, row in rows if row[1:] for cell in row]
 
 
-def _beginnings(path: Path, reading: Reading, csv: bool) -> Beginnings:
+def _beginnings(path: Path, reading: Reading, is_csv: bool) -> Beginnings:
     """The first rows in each dialect that the file may have, the likeliest first."""
     hint = _HINT.match(next(read_lines(path, reading.encoding), ""))
-    delimiters = reading.delimiter or (hint[1] if hint else ",;\t|" if csv else "\t,;|")
+    delimiters = reading.delimiter or (hint[1] if hint else ",;\t|" if is_csv else "\t,;|")
     found: Beginnings = {}
     for delimiter in delimiters:
-        usual = [True] if csv or delimiter != "\t" else [False, True]
+        usual = [True] if is_csv or delimiter != "\t" else [False, True]
         for quoted in usual if reading.quoted is None else [reading.quoted]:
             rows = found.setdefault(dialect := Dialect(delimiter, quoted), [])
             with suppress(_MisquotedError):
@@ -99,10 +143,16 @@ def _by_header(path: Path, columns: Columns, beginnings: Beginnings) -> Layout |
     ]
     if not headers:
         return None
-    number, row, dialect = min(headers, key=lambda found: (found[0], -len(found[1])))
+
+    def unlikeliness(found: tuple[int, list[str], Dialect]) -> tuple[bool, int, int, int]:
+        """A title may be a column's name too, and is told by its other cells being empty."""
+        number, row, dialect = found
+        return len(row) < _width(beginnings[dialect]), -sum(map(bool, row)), number, -len(row)
+
+    number, row, dialect = min(headers, key=unlikeliness)
     filled = sum(map(bool, row))
     if above := [n for n, x in beginnings[dialect] if n < number and sum(map(bool, x)) >= filled]:
-        log.warning(f"{path}:{above[0]}: is above the header of line {number}, and is left out")
+        warn_once(f"{path}:{above[0]}: is above the header of line {number}, and is left out")
     if len(row) == 1 and dialect.quoted:
         dialect = dialect._replace(delimiter=_NO_DELIMITER)
     elif dialect.quoted and _spaced([x for n, x in beginnings[dialect] if n >= number]):
@@ -111,9 +161,9 @@ def _by_header(path: Path, columns: Columns, beginnings: Beginnings) -> Layout |
     return Layout(dialect, places, number, row, has_header=True)
 
 
-def _headless(path: Path, columns: Columns, beginnings: Beginnings, csv: bool) -> Layout:
+def _headless(path: Path, columns: Columns, beginnings: Beginnings, is_csv: bool) -> Layout:
     dialect, names = next(iter(beginnings)), [*map(plain, columns.values())]
-    if csv:
+    if is_csv:
         even = [
             d for d, rows in beginnings.items() if {len(x) for _, x in rows} - {1} and _even(rows)
         ]
@@ -131,6 +181,11 @@ def _headless(path: Path, columns: Columns, beginnings: Beginnings, csv: bool) -
             f"{path}:{number}: has no {_DELIMITERS.get(dialect.delimiter, 'delimiter')}, so it is "
             "not the first row of a table; set data.delimiter, or give files of one sentence a "
             "line as .source and .target"
+        )
+    if all(map(str.isdecimal, names)):
+        raise InputError(
+            f"{path}:{number}: has {counted(len(cells), 'cell')}, and a number in data.columns is "
+            "a column's place, from 1"
         )
     number, cells = max(beginnings[dialect], key=lambda row: sum(map(bool, row[1])))
     keys = [f"data.columns.{field}" for field in columns]
@@ -180,12 +235,12 @@ def _cells(path: Path, encoding: str, dialect: Dialect) -> Cells:
     """Rows that have any text."""
     lines = read_lines(path, encoding)
     plainly = enumerate((line.split(dialect.delimiter) for line in lines), 1)
-    for number, row in _unquoted(path, lines, dialect) if dialect.quoted else plainly:
+    for number, row in _parsed(path, lines, dialect) if dialect.quoted else plainly:
         if any(map(str.strip, row)) and not (number == 1 and row[0].startswith("sep=")):
             yield number, row
 
 
-def _unquoted(path: Path, lines: Iterable[str], dialect: Dialect) -> Cells:
+def _parsed(path: Path, lines: Iterable[str], dialect: Dialect) -> Cells:
     first, size = 1, 0
 
     def given() -> Iterator[str]:

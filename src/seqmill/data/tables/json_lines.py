@@ -9,8 +9,10 @@ from seqmill.limits import NESTING
 from seqmill.text import read_lines
 
 Record = dict[str, object]
-# Numbers are text like any other cell, spelt as the file spells them.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
+# Numbers are text like any other cell, spelt as the file spells them. NaN is pandas' null.
+_DECODER = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant={"NaN": None}.get, strict=False
+)
 
 
 def numbered_lines(path: Path, encoding: str) -> Lines:
@@ -25,6 +27,8 @@ def read(path: Path, columns: Columns, encoding: str) -> Rows:
 
 
 def record_in(line: str, where: str) -> Record:
+    if line.strip() == "[" or line.startswith(("[{", "[ {")):
+        raise InputError(f"{where}: begins a JSON array; `jq -c '.[]'` makes JSON Lines of it")
     try:
         record = _DECODER.decode(line.removeprefix("\ufeff"))  # Joined files keep their marks.
         deep = line.count("[") + line.count("{") > NESTING and _depth(record) > NESTING
@@ -43,8 +47,8 @@ def record_in(line: str, where: str) -> Record:
 
 def cell_of(record: Record, field: str, name: str, where: str) -> str:
     value = record[name] if name in record else _find(record, field, name, where)
-    if value is None:
-        return ""
+    if value is None or isinstance(value, bool):
+        return "" if value is None else json.dumps(value)
     if not isinstance(value, str):
         raise InputError(f"{where}: the field {name!r} must be text, not {type(value).__name__}")
     try:

@@ -8,10 +8,14 @@ from torch import Tensor
 
 from seqmill import keys
 from seqmill.data.sequences import Ids
+from seqmill.errors import InputError
+from seqmill.messages import counted, log
 from seqmill.models.mask_predict import MASK, OFFSETS
 from seqmill.nn.layout import Layout
 from seqmill.tasks.base import Batch, Examples
 from seqmill.tasks.seq2seq.pairs import Pairs
+
+_MOST_BEYOND = 0.1
 
 
 class CanvasInputs(NamedTuple):
@@ -32,6 +36,18 @@ class Canvases(Examples):
         self.sizes, self.costs = pairs.sizes, pairs.costs
         self.store, self.problems = pairs.store, pairs.problems
 
+    def check_lengths(self) -> None:
+        """The model can only propose lengths near the source's."""
+        pairs, reach = self.pairs, OFFSETS // 2
+        if len(beyond := np.flatnonzero(abs(pairs.sizes - pairs.source_sizes) > reach)):
+            problem = (
+                f"data.train: in {counted(len(beyond), 'pair')}, from {self.where(beyond[0])} on, "
+                f"the sides differ by over {reach} tokens, which task=mask_predict cannot predict"
+            )
+            if len(beyond) > len(self) * _MOST_BEYOND:
+                raise InputError(f"{problem}; use task=seq2seq")
+            log.warning(problem)
+
     def batch(self, ids: Ids, key: int | None) -> Batch:
         inputs, frame = self.pairs.batch(ids, key).inputs, self.pairs.frame
         lengths, noise = self.sizes[ids].astype(np.int64) + 1, keys.mix(key or 0, ids)
@@ -51,11 +67,9 @@ class Canvases(Examples):
         targets, canvas[rows] = canvas[rows], MASK
         offsets = inner - (self.pairs.source_sizes[ids] - frame.leads[0] - 1) + OFFSETS // 2
         shown, *rest = map(torch.from_numpy, (canvas, rows, targets, offsets.clip(0, OFFSETS - 1)))
-        counted = dict.fromkeys(("token_loss", "nll"), len(rows))
-        counted |= dict.fromkeys(("length_loss", "length_accuracy"), len(ids))
-        return Batch(
-            CanvasInputs(inputs.source, inputs.source_layout, shown, layout, *rest), counted
-        )
+        sums = dict.fromkeys(("token_loss", "nll"), len(rows))
+        sums |= dict.fromkeys(("length_loss", "length_accuracy"), len(ids))
+        return Batch(CanvasInputs(inputs.source, inputs.source_layout, shown, layout, *rest), sums)
 
     def row(self, index: int) -> int:
         return self.pairs.row(index)

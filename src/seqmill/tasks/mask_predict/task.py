@@ -53,7 +53,8 @@ class MaskPredict(seq2seq.Seq2Seq):
         own = {"length_weight": recipe.loss.length}
         task, recipe, pairs = cls._read_pairs(recipe, cache, origin, own)
         task.objective = {"token_loss": 1.0, "length_loss": recipe.loss.length}
-        return Setup(task, recipe, Canvases(pairs))
+        (train := Canvases(pairs)).check_lengths()
+        return Setup(task, recipe, train)
 
     def validation(self, recipe: Any) -> Canvases:  # type: ignore[override]
         return Canvases(self._valid_pairs(recipe))

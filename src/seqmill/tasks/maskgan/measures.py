@@ -18,7 +18,7 @@ class Trial(NamedTuple):
     values: list[float]
 
 
-def measure(trials: Sequence[Trial]) -> dict[str, float]:
+def measure(trials: Sequence[Trial], discount: float) -> dict[str, float]:
     scores = {}
     for size in (1, 2):  # Of the n-grams that end in a fill.
         grams = [tuple(x.filled[n + 1 - size : n + 1]) for x in trials for n in x.places]
@@ -26,11 +26,17 @@ def measure(trials: Sequence[Trial]) -> dict[str, float]:
     if not trials[0].fake:
         return scores
     real, fake, returns, values = (np.concatenate([x[n] for x in trials]) for n in range(3, 7))
-    explained = 1 - np.square(returns - values).mean() / max(returns.var(), 1e-12)
+    # What a critic would say that knew only where the blanks are.
+    gaps = (np.array(x.places) - np.array(x.places)[:, None] for x in trials)
+    blind = fake.mean() * np.concatenate([np.triu(discount ** abs(x)).sum(1) for x in gaps])
+    critic, blanks = (
+        1 - np.square(returns - x).mean() / max(returns.var(), 1e-12) for x in (values, blind)
+    )
     return scores | {
         "auc": auc(real, fake),
         "reward": float(fake.mean()),
-        "critic_r2": float(explained),
+        "critic_r2": float(critic),
+        "blanks_r2": float(blanks),
     }
 
 

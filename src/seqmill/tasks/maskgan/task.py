@@ -26,7 +26,7 @@ from seqmill.tasks.documents import TextDataSection, synthetic_text
 from seqmill.tasks.maskgan.examples import OF_BLANKS, OF_TOKENS, Blanked, BlankInputs
 from seqmill.tasks.maskgan.game import Game
 from seqmill.tasks.maskgan.measures import Trial, measure
-from seqmill.tasks.maskgan.recipe import GanSection, MaskGanRecipe
+from seqmill.tasks.maskgan.recipe import BlankSection, GanSection, MaskGanRecipe
 from seqmill.tasks.shape import TransformerSection
 from seqmill.tasks.transformer import (
     TransformerSettings,
@@ -40,6 +40,7 @@ _GENERATOR_RATE, _JUDGE_RATE, _SHOWN = 1e-4, 1e-3, 3
 
 class Stored(TransformerSettings):
     game: GanSection
+    mask: BlankSection = BlankSection()
 
 
 class MaskGan(TransformerTask):
@@ -62,6 +63,7 @@ class MaskGan(TransformerTask):
 
     @classmethod
     def setup(cls, recipe: MaskGanRecipe, cache: Path, origin: Self | None) -> Setup:
+        recipe = origin._with_own_blanks(recipe) if origin else recipe
         corpus = training_corpus(recipe.data, _lines, cache)
         tokenizer = cls._tokenizer(recipe, corpus, cache, origin, MASKS[:1])
         tokenizer = (
@@ -71,7 +73,12 @@ class MaskGan(TransformerTask):
         recipe = _with_rates(recipe.filled({"loss.adversarial": recipe.model.init is not None}))
         tokens = len(store.columns[0].tokens)
         recipe, settings = cls._settle(recipe, origin, tokenizer, tokens)
-        task, optim = cls(settings | {"game": recipe.loss}, tokenizer), recipe.optim
+        task, optim = (
+            cls(settings | {"game": recipe.loss, "mask": recipe.mask}, tokenizer),
+            recipe.optim,
+        )
+        if recipe.loss.adversarial and not (origin and origin.stored.game.adversarial):
+            _warn_of_new_judges(recipe)
         if optim.lr and optim.discriminator_lr and optim.critic_lr:
             task._rates = optim.discriminator_lr / optim.lr, optim.critic_lr / optim.lr
         rollouts = recipe.loss.rollouts if recipe.loss.adversarial else 1
@@ -103,11 +110,18 @@ class MaskGan(TransformerTask):
         super().inherit(model, given.items())
 
     def validation(self, recipe: MaskGanRecipe) -> Blanked:
+        recipe = self._with_own_blanks(recipe)
         store, length = (
             hold(validation_corpus(recipe, _lines), self.tokenizer),
             self._max_length(recipe, self),
         )
         return Blanked(store, self._mask, recipe.mask, length, 1, recipe.valid.max_examples)
+
+    def _with_own_blanks(self, recipe: MaskGanRecipe) -> MaskGanRecipe:
+        """The `mask.*` keys that a recipe leaves out are those that the model was trained with."""
+        given = recipe.mask.model_dump(exclude_unset=True)
+        mask = self.stored.mask.model_dump() | ({"tokens": None} if "rate" in given else {}) | given
+        return recipe.model_copy(update={"mask": BlankSection.model_validate(mask)})
 
     def losses(self, model: MaskGanModel, inputs: BlankInputs) -> dict[str, Tensor]:
         return self.game.likelihood(model, inputs)
@@ -151,7 +165,7 @@ class MaskGan(TransformerTask):
         return [Trial(*(x.tolist() for x in own)) for own in zip(*columns, strict=True)]
 
     def judge(self, examples: Blanked, outputs: list[Any]) -> dict[str, float]:
-        return measure([Trial(*own) for own in outputs])
+        return measure([Trial(*own) for own in outputs], self.stored.game.discount)
 
     def reports(self, examples: Blanked, outputs: list[Any]) -> dict[str, str]:
         """Each sequence and its fill, with the blanks in brackets."""
@@ -192,13 +206,22 @@ def _lines(data: TextDataSection, split: str) -> Documents:
     return Documents(*data.described(split), one_a_line=False, sentences=True)
 
 
+def _warn_of_new_judges(recipe: MaskGanRecipe) -> None:
+    if "generator" not in (recipe.model.freeze or ()):
+        log.warning(
+            "the discriminator is untrained, so the generator's first rewards are noise; "
+            "start from a run with model.init and model.freeze=generator"
+        )
+
+
 def _with_rates(recipe: MaskGanRecipe) -> MaskGanRecipe:
     optim = recipe.optim
     if not recipe.loss.adversarial:
         if optim.discriminator_lr or optim.critic_lr:
             raise InputError("optim.discriminator_lr and optim.critic_lr need loss.adversarial")
         return recipe
-    if recipe.valid.patience:
-        raise InputError("valid.patience needs a metric that improves, and a GAN has none")
+    if recipe.valid.patience or optim.schedule == "plateau":
+        key = "valid.patience" if recipe.valid.patience else "optim.schedule=plateau"
+        raise InputError(f"{key} needs a metric that improves, and a GAN has none")
     rates = dict.fromkeys(("optim.discriminator_lr", "optim.critic_lr"), _JUDGE_RATE)
     return recipe.filled(rates | {"optim.name": "adamw", "optim.lr": _GENERATOR_RATE})

@@ -45,7 +45,7 @@ def with_defaults(
     train, valid = recipe.train, recipe.valid
     choices |= {} if train.steps else {"train.epochs": _EPOCHS}
     choices |= {} if train.batch_tokens else {"train.batch_examples": 8}
-    choices |= {} if valid.every or valid.at else {"valid.epochs": 1}
+    choices |= {} if valid.every or valid.at else {"valid.every_epochs": 1}
     return recipe.filled(choices)
 
 

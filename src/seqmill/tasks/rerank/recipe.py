@@ -112,7 +112,7 @@ class RerankValidSection(ValidSection):
     metric: Annotated[Name, AfterValidator(str.lower)] = setting(
         "ndcg@20", "Chooses the best model: `map`, `mrr`, `mrr@K`, `ndcg@K`, `p@K` or `recall@K`."
     )
-    report: Names | None = setting(
+    extra_metrics: Names | None = setting(
         None, "Others to report. Default: `map,mrr,p@10,recall@20`.", free=True
     )
     depth: PositiveInt | None = setting(None, "Candidates for each query. Default: `data.depth`.")
@@ -129,5 +129,5 @@ class RerankRecipe(TransformerRecipe):
     evaluation_keys: ClassVar[tuple[str, ...]] = (
         *Recipe.evaluation_keys,
         *("data.queries", "data.docs", "data.qrels", "data.depth"),
-        *("valid.metric", "valid.report", "valid.depth"),
+        *("valid.metric", "valid.extra_metrics", "valid.depth"),
     )

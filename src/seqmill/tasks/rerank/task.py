@@ -204,7 +204,7 @@ def _measures(recipe: RerankRecipe) -> list[str]:
     if not recipe.data.validates:
         return []
     return check_measures(
-        [recipe.valid.metric, *(recipe.valid.report or USUAL[1:])], "valid.report"
+        [recipe.valid.metric, *(recipe.valid.extra_metrics or USUAL[1:])], "valid.extra_metrics"
     )
 
 

@@ -1,5 +1,6 @@
 """How good one output is, given its reference. The built-in rewards run from 0 to 1."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from numbers import Real
@@ -50,13 +51,23 @@ def reward_named(name: str) -> Reward:
             f"loss.reward={name}: should be rougeL, chrf, bleu or module:function{hint}"
         )
     function = imported("loss.reward", name)
-    if not callable(function):
-        raise InputError(f"loss.reward={name}: not a function of an output and its reference")
+    try:
+        inspect.signature(function).bind("", "")
+    except TypeError:
+        raise InputError(
+            f"loss.reward={name}: not a function of an output and its reference"
+        ) from None
+    except ValueError:
+        pass  # A compiled function may have no signature.
 
     def checked(output: str, reference: str) -> float:
         value = function(output, reference)
+        value = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
         if not isinstance(value, Real) or not math.isfinite(value):
-            raise TrainingError(f"loss.reward={name} gave {value!r} for the output {output!r}")
+            raise TrainingError(
+                f"loss.reward={name} gave {value!r} for the output {output!r}; "
+                "it should give one finite number"
+            )
         return float(value)
 
     return checked

@@ -73,6 +73,8 @@ class Seq2Seq(TransformerTask):
     @classmethod
     def setup(cls, recipe: Seq2SeqRecipe, cache: Path, origin: Self | None) -> Setup:
         reward = reward_named(recipe.loss.reward) if recipe.loss.reward else None
+        if not reward and recipe.valid.metric in _REWARDS:
+            raise InputError(f"valid.metric={recipe.valid.metric} needs loss.reward")
         if reward:
             recipe = recipe.filled({"loss.policy": _POLICY_SHARE})
         if recipe.loss.policy:
@@ -164,8 +166,6 @@ class Seq2Seq(TransformerTask):
         pairs = self._valid_pairs(recipe)
         if name := recipe.loss.reward or self.stored.reward:
             pairs.reward = reward_named(name)
-        elif recipe.valid.metric in _REWARDS:
-            raise InputError(f"valid.metric={recipe.valid.metric} needs loss.reward")
         return pairs
 
     def _valid_pairs(self, recipe: Any) -> ValidPairs:
