@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from saving import json_lines, saved
 from support import (
+    ENGLISH,
+    GERMAN,
     TOY_RECIPES,
     counting_documents,
     hub_folder,
@@ -49,6 +51,14 @@ def write_files(folder, page, trained, real_data):
     retrieval_recipe(ranking, queries=6)
     for name in ("queries.tsv", "new-queries.tsv", "test-queries.tsv", "docs.tsv", "qrels.txt"):
         shutil.copy(ranking / name.split("-")[-1].split(".")[0], folder / name)
+    documents = (folder / "docs.tsv").read_text("utf-8")
+    for english, german in zip(ENGLISH, GERMAN, strict=True):  # BM25 needs the queries' words.
+        documents = documents.replace(german, english)
+    (folder / "docs.tsv").write_text(documents, "utf-8")
+    if page.stem == "songnet":
+        poems = (real_data / "songci/train.txt").read_text("utf-8").splitlines()[:60]
+        for name, count in (("train.txt", 60), ("valid.txt", 2), ("test.txt", 2)):
+            write_lines(folder / name, poems[:count])
     for name, real in {
         "checkpoint_best.pt": "fairseq/checkpoint.pt",
         "weights.hdf5": "elmo/lm_weights.hdf5",
@@ -64,7 +74,7 @@ def write_files(folder, page, trained, real_data):
     (folder / "recipe.yaml").write_text(to_yaml(own))
     if page.stem == "extending":
         seqmill.train(TOY_RECIPES["bert"](ranking), {"out": folder / "runs/bert"})
-    elif page.stem not in ("README", "seq2seq"):
+    elif page.stem != "README":
         for name in ("ende", "ende-2"):
             shutil.copytree(trained["out"], folder / "runs" / name)
 

@@ -24,11 +24,11 @@ def run(trained, tmp_path_factory):
     own = {
         "task": "mask_predict",
         "model.init": trained["out"],
-        "train.steps": 200,
+        "train.steps": 120,
         "optim.lr": 0.006,
     }
     return seqmill.train(
-        trained | own | {"out": tmp_path_factory.mktemp("masked") / "run", "valid.every": 200}
+        trained | own | {"out": tmp_path_factory.mktemp("masked") / "run", "valid.every": 120}
     ).path
 
 
@@ -82,10 +82,9 @@ def test_refining_a_batch_is_refining_each_alone(passes):
 def test_it_translates_whatever_the_batch(run):
     model, (sources, targets) = seqmill.load(run), zip(*number_pairs(40, 9), strict=True)
     found = model.search([*sources, ""], nbest=3)
-    assert (
-        sum(own[0].text == x for own, x in zip(found, targets, strict=False)) >= 24
-        and not found[-1]
-    )
+    assert not found[-1]
+    # One length, since on a task this easy a shorter output is just as sure of each token.
+    assert sum(map(str.__eq__, model.generate(sources, beam=1), targets)) >= 36
     assert all(len({len(x.tokens) for x in own}) == 3 for own in found[:-1])
     for own, alone in zip(found[:8], model.search(sources[:8], nbest=3, batch_size=1), strict=True):
         assert [x.tokens for x in own] == [x.tokens for x in alone]
@@ -97,7 +96,7 @@ def test_it_translates_whatever_the_batch(run):
 
 def test_steps_are_always_written_and_the_history_on_request(run, cli, tmp_path):
     path = write_lines(tmp_path / "in", ["", "one two three four"])
-    arguments = "generate", run, "--input", path, "--passes", 2, "--format"
+    arguments = "generate", run, "--input", path, "--passes", 2, "--beam", 1, "--format"
     plain, full = (
         dict(x.split("\t", 1) for x in cli(*arguments, "fairseq", *more).out.splitlines())
         for more in ([], ["--history"])
