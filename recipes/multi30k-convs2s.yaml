@@ -5,4 +5,5 @@ data:
   train: {source: data/multi30k/train.en, target: data/multi30k/train.de}
   valid: {source: data/multi30k/val.en, target: data/multi30k/val.de}
 model.architecture: convs2s
+model.dropout: 0.2
 train.epochs: 2

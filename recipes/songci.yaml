@@ -5,6 +5,7 @@ out: runs/songci
 data:
   train: data/songci/train.txt
   valid: data/songci/valid.txt
+model.dropout: 0.1
 train:
   epochs: 1
   batch_tokens: 2048

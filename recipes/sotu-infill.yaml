@@ -7,6 +7,7 @@ data:
   valid: data/sotu/valid.txt
 mask.kind: span
 tokenizer.vocab_size: 4000
+model.dropout: 0.1
 train:
   epochs: 1
   batch_tokens: 2048

@@ -205,3 +205,11 @@ def test_a_decoder_may_have_its_own_depth(recipe, tmp_path):
     assert (len(model.encoder.blocks), len(model.decoder.blocks)) == (2, 1)
     with pytest.raises(seqmill.InputError, match="decoder_layers is not that of"):
         job_for(again | {"model.decoder_layers": 2})
+
+
+def test_a_short_run_has_no_dropout_unless_it_asks(recipe):
+    def dropout(settings):
+        return job_for(recipe | settings).task.config.dropout
+
+    assert [dropout({"train.epochs": n}) for n in (2, 3, None)] == [0, 0.1, 0.1]
+    assert dropout({"train.epochs": 1, "model.dropout": 0.2}) == 0.2

@@ -1,5 +1,7 @@
 """Ancestral sampling. Each draw is a function of the sentence's key, the sample and the step."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from seqmill.decode.rules import Found, Rules
 from seqmill.decode.search import Search
 from seqmill.models.decoding import Decoding
 
-_BITS = 23  # With more, a draw times the total probability could round up to the total.
+_LEVELS, _BITS = 3, 21  # A key's 64 bits make a number for each level.
 
 
 def sample(
@@ -29,7 +31,7 @@ def sample(
         log_probs = decoding.step(tokens[:, -1])
         rules.apply(log_probs[:, None], tokens[:, 1:], alive)
         draws = uniform(keys.mix(sentence_keys[owners], numbers, history.shape[1])).to(device)
-        words = draw(log_probs.contiguous(), draws.view(len(alive), -1), search).flatten()
+        words = draw(log_probs.contiguous(), draws.view(len(alive), -1, _LEVELS), search).flatten()
         tokens = torch.cat((tokens[rows], words[:, None]), 1)
         history = torch.cat((history[rows], log_probs[rows, words, None]), 1)
 
@@ -49,12 +51,18 @@ def sample(
 
 
 def uniform(own_keys: keys.Keys) -> Tensor:
-    """A number from 0 to below 1 for each key."""
-    return torch.from_numpy((own_keys >> np.uint64(64 - _BITS)).astype(np.float32) / 2**_BITS)
+    """`[..., levels]`: independent numbers from 0 to below 1, for each key."""
+    parts = own_keys[..., None] >> np.arange(0, _LEVELS * _BITS, _BITS, dtype=np.uint64)
+    return torch.from_numpy((parts % np.uint64(2**_BITS)).astype(np.float32) / 2**_BITS)
 
 
 def draw(log_probs: Tensor, draws: Tensor, search: Search) -> Tensor:
-    """Invert the distribution function in vocabulary order, which rounding cannot rearrange."""
+    """`[rows, samples]` tokens, from that many of `uniform`'s for each row of `log_probs`.
+
+    It inverts the distribution function in vocabulary order, which rounding cannot rearrange. But
+    rounding can move a boundary past a draw, and among thousands it often would. So each level
+    chooses among a few dozen groups of tokens.
+    """
     weights = log_probs.softmax(1)
     if search.top_k or search.top_p:
         best = weights.topk(min(search.top_k or weights.shape[1], weights.shape[1])).values
@@ -62,6 +70,13 @@ def draw(log_probs: Tensor, draws: Tensor, search: Search) -> Tensor:
             before = best.cumsum(1) - best
             best = best.masked_fill(before >= search.top_p * best.sum(1, keepdim=True), 1)
         weights = weights.masked_fill(weights < best.amin(1, keepdim=True), 0)
-    totals = weights.cumsum(1)
-    words = torch.searchsorted(totals, draws * totals[:, -1:], right=True)
-    return words.clamp_max(weights.shape[1] - 1)
+    count, size = weights.shape
+    side = math.ceil(size ** (1 / _LEVELS))
+    weights = torch.nn.functional.pad(weights, (0, side**_LEVELS - size))
+    rows = torch.arange(count, device=weights.device)[:, None]
+    words = torch.zeros_like(draws[..., 0], dtype=torch.long)
+    for level, own in enumerate(draws.split(1, -1)):
+        totals = weights.view(count, side**level, side, -1).sum(3)[rows, words].cumsum(2)
+        groups = torch.searchsorted(totals, own * totals[..., -1:], right=True)
+        words = words * side + groups[..., 0].clamp_max(side - 1)
+    return words.clamp_max(size - 1)

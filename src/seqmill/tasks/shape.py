@@ -47,7 +47,10 @@ class TransformerSection(ModelSection):
     positions: Positions | None = setting(None, "Default: the task's.")
     activation: Activation | None = setting(None, "Default: the task's.")
     tie_output: bool | None = setting(None, "Project with the embedding matrix. Default: true.")
-    dropout: Rate | None = setting(None, "On embeddings and sub-layer outputs. Default: 0.1.")
+    dropout: Rate | None = setting(
+        None,
+        "On embeddings and sub-layer outputs. Default: 0.1; 0 for up to 2 epochs from scratch.",
+    )
     attention_dropout: Rate | None = setting(None, "Takes a slower attention path. Default: 0.")
     activation_dropout: Rate | None = setting(None, "Inside feed-forward layers. Default: 0.")
 

@@ -30,6 +30,7 @@ from seqmill.tasks.shape import Config, TransformerSection
 R = TypeVar("R", bound="TransformerRecipe")
 Network = Transformer | Foreign | ConvS2S
 _MOST_INHERITED_LENGTH = 1024
+_EPOCHS_WITHOUT_DROPOUT = 2  # So few cannot be learnt by heart, and dropout only slows them.
 _FINE_TUNING_RATE_AT_WIDTH_512, _FINE_TUNING_EPOCHS = 1e-4, 3
 
 
@@ -146,6 +147,8 @@ class TransformerTask(Task):
     ) -> tuple[R, dict[str, Any]]:
         """The recipe with this task's choices, and the settings that all these tasks have."""
         max_length = cls._max_length(recipe, origin)
+        if origin is None and (recipe.train.epochs or math.inf) <= _EPOCHS_WITHOUT_DROPOUT:
+            recipe = recipe.filled({"model.dropout": 0.0})
         model = recipe.model.resolved(tokens, origin.config if origin else None)
         choices: dict[str, Any] = {"data.max_length": max_length}
         if origin is None:

@@ -199,8 +199,9 @@ def _headless(path: Path, columns: Columns, beginnings: Beginnings, is_csv: bool
 
 def _spaced(rows: list[list[str]]) -> bool:
     """Whether a header and its rows were typed with a space after each delimiter."""
-    header = rows[0]
-    return all(x[:1] == " " for row in rows for x in row[1:] if x) and header[-1][-1:] != " "
+    header, cells = rows[0], [cell for row in rows[1:] for cell in row[1:] if cell]
+    usual = 2 * sum(cell.startswith(" ") for cell in cells) > len(cells)
+    return usual and all(cell.startswith(" ") and not cell.endswith(" ") for cell in header[1:])
 
 
 def _even(rows: list[tuple[int, list[str]]]) -> bool:

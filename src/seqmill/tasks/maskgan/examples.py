@@ -28,7 +28,7 @@ class BlankInputs(NamedTuple):
     layout: Layout
     blanks: Tensor  # [tokens]: true at each.
     rows: Tensor  # The same as places.
-    draws: Tensor  # [phases, tokens]: what decides each sample.
+    draws: Tensor  # [phases, tokens, levels]: what decides each sample.
 
 
 class Blanked(Examples):
