@@ -28,17 +28,18 @@ def write_corpus(data, folder, count):
 
 def watch(settings, updates):
     """The seconds until its data is ready and until its first update, and its peak in training."""
-    started, marks, peak = time.perf_counter(), {}, 0
+    started, marks, peak, said = time.perf_counter(), {}, 0, []
     with subprocess.Popen(command(settings), stderr=subprocess.PIPE, text=True) as child:
         for line in child.stderr:
-            marks.setdefault(word := line.split()[0], time.perf_counter() - started)
+            marks.setdefault(word := line.partition(" ")[0], time.perf_counter() - started)
+            said.append(line)
             if word == "update":
                 memory = psutil.Process(child.pid).memory_info()
                 peak, updates = max(peak, memory.rss - memory.shared), updates - 1
                 if not updates:
                     child.terminate()
-            elif word == "error:":
-                sys.exit(line)
+    if "update" not in marks:
+        sys.exit("".join(said))
     return marks["Data:"], marks["update"], peak / 1e6
 
 
@@ -69,7 +70,7 @@ def main():
             late = watch(settings, 1)[1]
         print(
             f"{millions:g} million pairs: ready in {ready:.0f} s ({ready / millions:.0f} s a "
-            f"million); {peak:.0f} MB private; resumes in {early:.1f} s early, {late:.1f} s late",
+            f"million); {peak:.0f} MB private in training; resumes in {early:.1f} s early, {late:.1f} s late",
             flush=True,
         )
 

@@ -4,7 +4,7 @@
 
 Both learn a vocabulary, train the shape of recipes/multi30k-quick.yaml, and search with beam 5.
 Each makes ever longer runs, with a whole schedule each, until one reaches the score. Its time is
-read off between that run and the one before.
+interpolated between that run and the one before. Each has the precision that is fastest for it.
 """
 
 import math
@@ -85,7 +85,14 @@ def compare(data, device, plot):
         for name, translate in (("seqmill", with_seqmill), ("fairseq", in_fairseq))
     }
     ours, theirs = map(minutes_to_goal, curves.values())
-    print(f"To {GOAL} BLEU: {ours:.2f} minutes against {theirs:.2f}, or {ours / theirs:.2f} of it")
+    if math.inf in (ours, theirs):
+        print(f"Not both reached {GOAL} BLEU; their longest runs are above")
+    else:
+        print(
+            f"Interpolated: {ours:.2f} minutes against {theirs:.2f}, or {ours / theirs:.2f} of it"
+        )
+        ours, theirs = (points[-1][0] for points in curves.values())
+        print(f"The first runs to reach {GOAL}: {ours / theirs:.2f} of fairseq's time")
     if plot:
         draw(curves, plot)
 

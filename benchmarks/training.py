@@ -37,17 +37,21 @@ def matmul(device):
     return matmul_rate(Hardware.choose(device), seconds=3)
 
 
-def first_update(settings):
-    """The seconds from its launch, and the run's training rows."""
-    lines = timed_lines(command(settings))
-    return next(at for at, x in lines if x.startswith("update ")), training_rows(settings["out"])
+def own_updates(settings):
+    """When each update ended, by the same clock as a peer's, and its target tokens."""
+    ends = [at for at, line in timed_lines(command(settings)) if line.startswith("update ")]
+    return list(zip(ends, (row["tokens"] for row in training_rows(settings["out"])), strict=True))
 
 
-def muon_share(settings):
-    words = command(settings | {"optim.name": "muon"})
-    timed_lines([word if word != "train" else "profile" for word in words])
-    spent = json.loads((settings["out"] / "profile.json").read_text())["updates"]["milliseconds"]
-    return spent["optimiser"] / sum(spent.values())
+def with_muon(settings, precision):
+    words = command(settings | {"optim.name": "muon", "train.precision": precision})
+    timed_lines([word if word != "train" else "profile" for word in [*words, "--updates=3"]])
+    found = json.loads((settings["out"] / "profile.json").read_text())
+    spent, name = found["updates"]["milliseconds"], f"With Muon and train.precision={precision}"
+    return {
+        f"{name}, the optimiser's share in %": 100 * spent["optimiser"] / sum(spent.values()),
+        f"{name}, tokens/s": found["updates"]["tokens_per_second"],
+    }
 
 
 def one_round(data, folder, workload, updates):
@@ -55,26 +59,28 @@ def one_round(data, folder, workload, updates):
     recipe, count = translation(data, folder) | workload.settings, WARM_UP + updates
     train(recipe | {"out": folder / "run", "train.steps": 1})
     pieces, (sources, targets) = write_pieces(data, folder)
+    workload = workload._replace(vocabulary=len(pieces) + 4)  # The text may not fill a large one.
     before = apart(matmul, workload.device)
-    started, rows = first_update(recipe | {"out": folder / "timed", "train.steps": count})
+    timed = {"seqmill": own_updates(recipe | {"out": folder / "timed", "train.steps": count})}
     peak = (before + apart(matmul, workload.device)) / 2
-    tokens, seconds = (sum(row[x] for row in rows[WARM_UP:]) for x in ("tokens", "seconds"))
-    rates = {"seqmill": tokens / seconds}
-    figures = {"Seconds to seqmill's first update": started}
     for name, peer in (("fairseq", with_fairseq), ("Eole", with_eole)):
-        ends, sizes = zip(*peer.updates(folder, workload, count, pieces), strict=True)
+        timed[name] = peer.updates(folder, workload, count, pieces)
+    rates, figures = {}, {}
+    for name, own in timed.items():
+        ends, sizes = zip(*own, strict=True)
         rates[name] = sum(sizes[WARM_UP:]) / (ends[-1] - ends[WARM_UP - 1])
-        figures[f"Seconds to {name}'s first update"] = ends[0]
+        figures[f"Seconds to the end of {name}'s first update"] = ends[0]
+        figures["The same, less the time of an update: " + name] = ends[0] - sizes[0] / rates[name]
     rates["Trainer"] = apart(with_trainer.rate, data, folder, workload, updates, workload.passes)
-    return rates, figures | {
+    used = rates["seqmill"] * workload.flop(sources / targets)
+    figures |= {
         "GFLOP/s of a matrix product": peak / 1e9,
-        "seqmill's share of that, in %": 100
-        * rates["seqmill"]
-        * workload.flop(sources / targets)
-        / peak,
-        "seqmill's peak memory, in MB": rows[-1]["memory_mb"],
-        "Muon's share of an update, in %": 100 * muon_share(recipe | {"out": folder / "run"}),
+        "seqmill's share of that, in %": 100 * used / peak,
+        "seqmill's peak memory, in MB": training_rows(folder / "timed")[-1]["memory_mb"],
     }
+    for precision in (workload.precision, "auto"):
+        figures |= with_muon(recipe | {"out": folder / "run"}, precision)
+    return rates, figures
 
 
 def compare(data, device, rounds, updates=12):

@@ -89,7 +89,8 @@ def translate(data, folder, workload, test, steps, rate, warm_up):
     options = (
         f"--max-tokens {workload.batch_tokens} --required-batch-size-multiple 1 --lr {rate} "
         f"--lr-scheduler polynomial_decay --warmup-updates {round(warm_up * steps)} "
-        f"--total-num-update {steps} --max-update {steps} --no-save-optimizer-state"
+        f"--total-num-update {steps} --max-update {steps} --no-save-optimizer-state "
+        "--weight-decay 0.1"
     )
     train(folder, workload, options)
     search = "--beam 5 --batch-size 64 --max-len-a 2 --max-len-b 10 --post-process sentencepiece"

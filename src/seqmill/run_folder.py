@@ -33,6 +33,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self.trace = path / "trace.json"
+        self.profile_trace = path / "profile-trace.json"
         self.recipe = path / RECIPE
         self.events = path / "events.jsonl"
         self.statistics = path / "statistics.json"

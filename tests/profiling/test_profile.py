@@ -131,7 +131,7 @@ def test_a_run_in_the_same_folder_is_left_alone(recipe, profile, unbroken):
     before = snapshot(recipe["out"])
     profile(recipe)
     changed = {path.name for path, x in snapshot(recipe["out"]).items() if before.get(path) != x}
-    assert changed == {"time.json", "profile.json", "trace.json"}
+    assert changed == {"time.json", "profile.json", "profile-trace.json"}
 
 
 def test_a_pipeline_does_the_arithmetic_of_one_process(recipe, profile):
@@ -140,7 +140,7 @@ def test_a_pipeline_does_the_arithmetic_of_one_process(recipe, profile):
         profile(recipe | own, "--synthetic", "20x6")[0]["updates"] for own in ({}, layout)
     )
     assert (both["tokens"], both["flop"]) == (alone["tokens"], alone["flop"])
-    assert Path(recipe["out"], "trace-1.json").is_file()
+    assert Path(recipe["out"], "profile-trace-1.json").is_file()
 
 
 @pytest.mark.parametrize(("wanted", "traced"), [("2,4", "234"), (3, "3"), ("5,99", "56")])

@@ -125,7 +125,7 @@ def profile(
 ) -> None:
     """Show where the time of a recipe's updates goes, layer by layer.
 
-    It writes time.json, profile.json and trace.json in `out`, and leaves a run there as it is.
+    It writes time.json, profile.json and profile-trace.json in `out`, and leaves a run there alone.
     """
     from seqmill.profiling.findings import table
     from seqmill.profiling.measuring import profile

@@ -62,7 +62,7 @@ def work(order: Order, seat: Seat | None) -> dict[str, Any] | None:
             processes=group.size,
             parameters=job.parameters,
             layers=layers,
-            updates=_time_updates(job, order["updates"], folder.trace),
+            updates=_time_updates(job, order["updates"], folder.profile_trace),
         )
         if not group.leads:
             return None

@@ -30,6 +30,8 @@ def announce(job: Job, out: Path) -> None:
         log.warning("optim.schedule=plateau goes by data.valid; without it the rate stays as it is")
     if max(recipe.valid.at or [0]) > job.course.total_steps:
         log.warning("valid.at lists updates after the end of the run")
+    if min(recipe.log.trace or [0]) > job.course.total_steps:
+        log.warning("log.trace begins after the end of the run")
     log.info(f"Hardware: {job.hardware}, micro-batches of up to {job.state.micro_tokens:,} tokens")
     if (processes := job.identity.processes) > 1:
         split = job.strategy.split
