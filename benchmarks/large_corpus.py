@@ -70,7 +70,8 @@ def main():
             late = watch(settings, 1)[1]
         print(
             f"{millions:g} million pairs: ready in {ready:.0f} s ({ready / millions:.0f} s a "
-            f"million); {peak:.0f} MB private in training; resumes in {early:.1f} s early, {late:.1f} s late",
+            f"million); {peak:.0f} MB private in training; resumes in {early:.1f} s early and "
+            f"{late:.1f} s late",
             flush=True,
         )
 
