@@ -127,4 +127,4 @@ def _short(key: str) -> str:
 
 
 def to_yaml(tree: dict[str, Any]) -> str:
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, width=2**30)
