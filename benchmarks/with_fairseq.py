@@ -7,27 +7,11 @@ import re
 from environments import python_of
 from runs import timed_lines
 
-# Its command takes --bf16 to mean that there is a TPU. Nothing else keeps it from a CPU.
-WITHOUT_TPU = """
-from fairseq import options
-from fairseq_cli.train import cli_main
-
-def parse(*arguments, original=options.parse_args_and_arch, **named):
-    parsed = original(*arguments, **named)
-    parsed.tpu = False
-    return parsed
-
-options.parse_args_and_arch = parse
-cli_main()
-"""
-
 
 def fairseq(tool, options, workload):
     """The lines that it prints, each with the seconds since it was started."""
     program, flags = ["-m", f"fairseq_cli.{tool}"], options.split()
     flags += ["--cpu" if workload.device == "cpu" else "--fp16"] * (tool != "preprocess")
-    if (tool, workload.device, workload.precision) == ("train", "cpu", "bf16"):
-        program = ["-c", WITHOUT_TPU, "--bf16"]
     environment = os.environ | {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
     return timed_lines([python_of("fairseq"), *program, *flags], environment)
 
