@@ -25,9 +25,9 @@ from seqmill.report.page import templates
 
 GOAL = 33
 RECIPE = Path(__file__).parents[1] / "recipes/multi30k-quick.yaml"
-UPDATES = {"seqmill": (250, 500, 750, 1000, 1500), "fairseq": (800, 1600, 2400, 3600, 5400)}
+UPDATES = {"seqmill": (400, 800, 1100, 1500, 2000), "fairseq": (700, 1500, 2200, 3000, 4000)}
 # The best on validation data of those that docs/benchmarks.md lists.
-FAIRSEQ = {"batch": 1024, "rate": 0.002, "warm_up": 0.15}
+FAIRSEQ = {"batch": 1024, "rate": 0.003, "warm_up": 0.15}
 
 
 def with_seqmill(data, device, folder, steps):

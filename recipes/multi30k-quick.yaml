@@ -5,8 +5,8 @@ data:
   train: {source: data/multi30k/train.en, target: data/multi30k/train.de}
   valid: {source: data/multi30k/val.en, target: data/multi30k/val.de}
 tokenizer.vocab_size: 4000
-model: {layers: 3, decoder_layers: 2, width: 192, heads: 4, ffn: 512, dropout: 0}
-train: {steps: 750, batch_tokens: 1024}
-optim: {lr: 0.006, momentum: 0.8, weight_decay: 0.1, decay_share: 0.9}
-valid.every: 750
+model: {layers: 3, decoder_layers: 2, width: 128, heads: 4, ffn: 384, dropout: 0}
+train: {steps: 1100, batch_tokens: 1024}
+optim: {lr: 0.007, momentum: 0.8, weight_decay: 0.1, decay_share: 0.9}
+valid.every: 1100
 checkpoint.every: 250
