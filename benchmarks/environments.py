@@ -18,7 +18,8 @@ INSTALLS = {
     ],
     "eole": [
         "configargparse pyahocorasick rapidfuzz torch-optimi aiohttp pyonmttok requests",
-        "--no-deps eole==0.6.4",  # The rest are for servers, speech and other tokenizers.
+        "uvicorn fastapi",  # Its command imports its server.
+        "--no-deps eole==0.6.4",  # The rest are for speech and other tokenizers.
     ],
 }
 # Python 3.11 refuses the dataclasses of fairseq and Hydra as defaults unless they have a hash.

@@ -25,7 +25,10 @@ def updates(folder, workload, count, pieces):
             "transformer_ff": workload.ffn,
             "share_embeddings": True,
             "share_decoder_embeddings": True,
-            "embeddings": {"position_encoding_type": "SinusoidalInterleaved"},
+            "embeddings": {
+                "word_vec_size": workload.width,
+                "position_encoding_type": "SinusoidalInterleaved",
+            },
         },
         "training": {
             "model_path": f"{folder}/eole",
