@@ -31,6 +31,7 @@ def contenders(folder, device):
     import transformers
 
     import seqmill
+    from seqmill.hardware import keeping_threads
 
     for library in ("transformers", "ctranslate2"):
         command = ["export", f"{folder}/run", "--to", library, "--out", f"{folder}/{library}"]
@@ -41,9 +42,10 @@ def contenders(folder, device):
     tokenizer = transformers.AutoTokenizer.from_pretrained(f"{folder}/transformers")
     stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(f"{folder}/transformers").to(device)
     workers = torch.get_num_threads() if device == "cpu" else 1
-    translator = ctranslate2.Translator(
-        f"{folder}/ctranslate2", device, inter_threads=workers, intra_threads=1
-    )
+    with keeping_threads():
+        translator = ctranslate2.Translator(
+            f"{folder}/ctranslate2", device, inter_threads=workers, intra_threads=1
+        )
 
     def with_seqmill(engine, lines):
         length = STEPS - 1  # The last step scores the end marker, which the others leave out.

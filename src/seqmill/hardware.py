@@ -5,9 +5,9 @@ import math
 import os
 import platform
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -141,6 +141,16 @@ class Hardware:
 def _use_threads(count: int) -> None:
     torch.get_num_threads()  # A thread's first call takes up the default, and would undo ours.
     torch.set_num_threads(count)
+
+
+@contextmanager
+def keeping_threads() -> Iterator[None]:
+    """Around a library that shares OpenMP with torch and sets its threads, as CTranslate2 does."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def keep_freed_memory(largest_bytes: int = 2**25) -> None:

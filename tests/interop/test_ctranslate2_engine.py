@@ -1,6 +1,7 @@
 """`--engine ctranslate2`, against our own search."""
 
 import pytest
+import torch
 from support import TOY_RECIPES, number_pairs, write_lines
 
 import seqmill
@@ -59,3 +60,13 @@ def test_what_it_cannot_do_is_refused(both, trained, tmp_path):
         run = seqmill.train(TOY_RECIPES[name](tmp_path), {"out": tmp_path / name, "train.steps": 1})
         with pytest.raises(seqmill.InputError, match="for Transformers of task=seq2seq"):
             seqmill.load(run.path, engine="ctranslate2")
+
+
+def test_loading_it_leaves_torch_its_threads(trained):
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        seqmill.load(trained["out"], engine="ctranslate2")
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)

@@ -14,7 +14,7 @@ from seqmill.decode.rules import Found, Rules
 from seqmill.decode.search import LENGTH_OPTIONS, Search
 from seqmill.errors import InputError
 from seqmill.extras import require
-from seqmill.hardware import Hardware
+from seqmill.hardware import Hardware, keeping_threads
 from seqmill.interop.target import vocabulary
 from seqmill.interop.to_ctranslate2 import ToCtranslate2
 from seqmill.models.config import TransformerConfig
@@ -34,7 +34,7 @@ class InCtranslate2:
         library, device = require("ctranslate2", "this engine", "ctranslate2"), hardware.device
         if task.kind != "seq2seq" or not isinstance(task.config, TransformerConfig):
             raise InputError("the CTranslate2 engine is for Transformers of task=seq2seq")
-        with tempfile.TemporaryDirectory(prefix="seqmill-") as folder:
+        with tempfile.TemporaryDirectory(prefix="seqmill-") as folder, keeping_threads():
             try:
                 ToCtranslate2(task, model).write(Path(folder))
                 self._translator = library.Translator(

@@ -9,6 +9,7 @@ from torch import nn
 
 from seqmill.data.tokenizer import JsonTokenizer, SentencePieceTokenizer
 from seqmill.extras import require
+from seqmill.hardware import keeping_threads
 from seqmill.interop.target import Writer, vocabulary
 from seqmill.models.transformer import Stack
 from seqmill.tasks.seq2seq.frame import Framing
@@ -100,7 +101,8 @@ class ToCtranslate2(Writer):
         )
 
     def reload(self, folder: Path, arithmetic: str = "float32") -> None:
-        self._translator = self._ct2.Translator(str(folder), "cpu", compute_type=arithmetic)
+        with keeping_threads():
+            self._translator = self._ct2.Translator(str(folder), "cpu", compute_type=arithmetic)
         self._ids = {piece: index for index, piece in enumerate(self._pieces)}
 
     def log_probs(self, text: str, target: list[int]) -> list[float]:
