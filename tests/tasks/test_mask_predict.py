@@ -47,19 +47,18 @@ def test_from_one_to_all_inner_tokens_are_masked_equally_often(recipe):
 
 def plainly(table, length, passes):
     """The method's description, for one canvas."""
-    canvas, scores, before, history = [MASK] * length, [0.0] * length, None, [[MASK] * length]
+    canvas, scores, history = [MASK] * length, [0.0] * length, [[MASK] * length]
     for j in range(passes):
         for place, row in zip(
             [n for n, x in enumerate(canvas) if x == MASK], table(canvas), strict=True
         ):
             canvas[place], scores[place] = int(row.argmax()), float(row.max())
-        history.append(before_masking := list(canvas))
+        history.append(list(canvas))
         count = int(length * (1 - (j + 1) / passes) + 1e-9)
-        if canvas == before or not count:
+        if not count:
             return canvas, scores, j + 1, history
         for place in sorted(range(length), key=scores.__getitem__)[:count]:
             canvas[place] = MASK
-        before = before_masking
         history.append(list(canvas))
 
 
@@ -77,6 +76,16 @@ def test_refining_a_batch_is_refining_each_alone(passes):
     lengths = [1, 2, 3, 7, 12, 5]
     found = refine(fill, torch.tensor(lengths), passes, keep_history=True)
     assert [tuple(x) for x in found] == [plainly(table, length, passes) for length in lengths]
+
+
+def test_a_pass_that_changes_nothing_does_not_end_refinement():
+    def fill(canvases, _):
+        """Token 0, until half of the canvas is shown; then token 1."""
+        masks = int((canvases == MASK).sum())
+        return torch.tensor([[-0.5, -1.0] if masks > 5 else [-1.0, -0.5]] * masks)
+
+    (found,) = refine(fill, torch.tensor([10]), 10, keep_history=False)
+    assert (found.tokens, found.steps) == ([1] * 5 + [0] * 5, 10)
 
 
 def test_it_translates_whatever_the_batch(run):

@@ -25,21 +25,24 @@ class Refinement(NamedTuple):
 
 
 def refine(fill: Fill, lengths: Tensor, passes: int, keep_history: bool) -> list[Refinement]:
-    """One for each length. A canvas is finished once a pass changes nothing in it."""
+    """One for each length. A canvas is finished once its share to mask again is under a token.
+
+    A pass that changes nothing is no reason to stop, since the next is shown more.
+    """
     real = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
     canvas, log_probs = torch.where(real, MASK, 0), torch.zeros_like(real, dtype=torch.float32)
-    filled, alive = canvas.clone(), torch.arange(len(lengths), device=lengths.device)
+    alive = torch.arange(len(lengths), device=lengths.device)
     steps, stages = torch.zeros_like(lengths), [canvas.clone()] * keep_history
     for number in range(1, passes + 1):
         masked = canvas == MASK
         log_probs[masked], canvas[masked] = fill(canvas[alive], alive).max(1)
         steps[alive] = number
         stages += [canvas.clone()] * keep_history
-        counts = lengths * (passes - number) // passes * (canvas != filled).any(1)
+        counts = lengths * (passes - number) // passes
         if not len(alive := counts.nonzero()[:, 0]):
             break
         ranks = log_probs.masked_fill(~real, torch.inf).argsort(dim=1, stable=True).argsort(1)
-        filled, canvas = canvas, canvas.masked_fill(ranks < counts[:, None], MASK)
+        canvas = canvas.masked_fill(ranks < counts[:, None], MASK)
         stages += [canvas.clone()] * keep_history
     rows = zip(canvas.tolist(), log_probs.tolist(), lengths.tolist(), steps.tolist(), strict=True)
     return [
