@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import gc
 import importlib
 import os
 import signal
@@ -54,6 +53,16 @@ def _die_with(launcher: int) -> None:
     threading.Thread(target=watch, name="seqmill-launcher-watch", daemon=True).start()
 
 
+def _leave(status: int) -> None:
+    """Skip Python's teardown, which is slow, and aborts if it meets a thread of gloo's."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
 if __name__ == "__main__":
-    atexit.register(gc.freeze)  # As the command does, to end sooner.
-    sys.exit(main(Path(sys.argv[1]), int(sys.argv[2])))
+    status = 1  # If `main` raises.
+    atexit.register(lambda: _leave(status))  # It runs after all that are registered later.
+    status = main(Path(sys.argv[1]), int(sys.argv[2]))
