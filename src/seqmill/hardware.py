@@ -160,7 +160,13 @@ def keep_freed_memory(largest_bytes: int = 2**25) -> None:
         trim_threshold, mmap_threshold = -1, -3
         libc.mallopt(mmap_threshold, largest_bytes)
         libc.mallopt(trim_threshold, 32 * largest_bytes)
-        libc.malloc_trim(0)
+        release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    """Give back what `keep_freed_memory` has kept, after work whose like will not come again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

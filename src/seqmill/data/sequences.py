@@ -31,7 +31,8 @@ class Sequences:
         return self.tokens[self.ends[index] : self.ends[index + 1]]
 
     def lengths(self) -> NDArray[np.int32]:
-        return np.diff(self.ends).astype(np.int32)
+        found = np.empty(len(self), np.int32)
+        return np.subtract(self.ends[1:], self.ends[:-1], out=found, casting="unsafe")
 
     def hashes(self) -> keys.Keys:
         """Of each sequence; 0 for an empty one."""

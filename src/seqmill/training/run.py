@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from seqmill.errors import InputError, TrainingError
-from seqmill.hardware import is_out_of_memory, keep_freed_memory
+from seqmill.hardware import is_out_of_memory, keep_freed_memory, release_freed_memory
 from seqmill.messages import quiet
 from seqmill.parallel.cluster import Seat, find_seat, joined, share_cores
 from seqmill.parallel.group import Group
@@ -80,6 +80,7 @@ def work(order: dict[str, Any], seat: Seat | None) -> dict[str, Any]:
             loop.settle(checkpoints.newest)
         if not loop.due.finished():
             announce(job, folder.path)
+            release_freed_memory()  # Learning a vocabulary alone leaves half a gigabyte.
             with stop:
                 _run(loop, stop)
         elif not folder.report.exists():

@@ -39,7 +39,7 @@ class Canvases(Examples):
     def check_lengths(self) -> None:
         """The model can only propose lengths near the source's."""
         pairs, reach = self.pairs, OFFSETS // 2
-        if len(beyond := np.flatnonzero(abs(pairs.sizes - pairs.source_sizes) > reach)):
+        if len(beyond := np.flatnonzero(abs(pairs.sizes - pairs.source_sizes()) > reach)):
             problem = (
                 f"data.train: in {counted(len(beyond), 'pair')}, from {self.where(beyond[0])} on, "
                 f"the sides differ by over {reach} tokens, which task=mask_predict cannot predict"
@@ -65,7 +65,7 @@ class Canvases(Examples):
         masked = draws.argsort(1, kind="stable").argsort(1) < counts[:, None]
         rows = np.flatnonzero(masked[layout.real.numpy()])
         targets, canvas[rows] = canvas[rows], MASK
-        offsets = inner - (self.pairs.source_sizes[ids] - frame.leads[0] - 1) + OFFSETS // 2
+        offsets = inner - (np.diff(inputs.source_layout.bounds.numpy()) - frame.leads[0] - 1) + OFFSETS // 2
         shown, *rest = map(torch.from_numpy, (canvas, rows, targets, offsets.clip(0, OFFSETS - 1)))
         sums = dict.fromkeys(("token_loss", "nll"), len(rows))
         sums |= dict.fromkeys(("length_loss", "length_accuracy"), len(ids))

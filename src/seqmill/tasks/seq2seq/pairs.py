@@ -48,18 +48,22 @@ class Pairs(Examples):
     ) -> None:
         """`frames` are those of the store's corpora, and differ in their tags alone."""
         self.source, self.target = columns
-        self._rows, self.store, self.frame = rows, store, (frame := frames[0])
+        self.store, self.frame = store, (frame := frames[0])
+        self._rows = rows.astype(np.min_scalar_type(len(self.source)))
         self._starts = np.array([*store.starts().values()] if store else [0])
         self._tags = np.array([(x.source_tag or 0, x.target_tag or 0) for x in frames])
         self.digest = store.digest if store else ""
         if frames[1:] and any(frame.leads):
             self.digest = fingerprint(self.digest, self._starts.tolist(), self._tags.tolist())
-        self.source_sizes = self.source.lengths()[rows] + frame.leads[0] + 1
         self.sizes = self.target.lengths()[rows] + frame.leads[1] + 1
-        self.costs = np.maximum(self.source_sizes, self.sizes)
+        self.costs = np.maximum(self.source_sizes(), self.sizes)
+
+    def source_sizes(self) -> NDArray[np.int32]:
+        """Worked out afresh, since whatever is kept for each pair adds up in a large corpus."""
+        return self.source.lengths()[self._rows] + self.frame.leads[0] + 1
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
-        rows, frame = self._rows[ids], self.frame
+        rows, frame = self._rows[ids].astype(np.int64), self.frame
         tags = self._tags[self._starts.searchsorted(rows, "right") - 1].T
         source, source_lengths = self.source.pack(
             rows, frame.eos, tags[0] if frame.leads[0] else None

@@ -129,7 +129,8 @@ class Seq2Seq(TransformerTask):
         recipe, settings = cls._settle(recipe, origin, tokenizer, int(train.sizes.sum()))
 
         # Search may go a little beyond anything that the training pairs needed.
-        overshoot = int((train.sizes - _LENGTH_RATIO * train.source_sizes).max()) + _LENGTH_RATIO
+        source_sizes = train.source_sizes()
+        overshoot = int((train.sizes - _LENGTH_RATIO * source_sizes).max()) + _LENGTH_RATIO
         slack = max(0, overshoot) + _LENGTH_MARGIN
         settings |= {
             "smoothing": recipe.loss.smoothing,
@@ -139,7 +140,7 @@ class Seq2Seq(TransformerTask):
             "framing": framing,
         }
         log.info(
-            f"Data: {counted(len(train), 'pair')} of {train.source_sizes.sum():,} source and "
+            f"Data: {counted(len(train), 'pair')} of {source_sizes.sum():,} source and "
             f"{train.sizes.sum():,} target tokens{describe_vocabulary(store, tokenizer)}"
         )
         return cls(settings | own, tokenizer), recipe, train
