@@ -20,6 +20,7 @@ from support import (
 
 import seqmill
 from seqmill.data.mixed_plan import MixedPlan
+from seqmill.data.mixture import Mixture
 from seqmill.recipe.schema import TrainSection
 
 TEXT_TASKS = ["causal_lm", "bert", "songnet", "elmo", "maskgan"]
@@ -68,7 +69,7 @@ def test_the_same_content_gives_the_same_run(task, tmp_path):
 def test_a_mixture_keeps_its_shares_and_its_limit_and_misses_nothing(counts, weights):
     sizes = np.random.default_rng(1).integers(1, 20, sum(counts))
     shares = np.array(weights[: len(counts)]) / sum(weights[: len(counts)])
-    plan = MixedPlan(sizes, sizes, TrainSection(batch_tokens=40), 1, counts, [*shares])
+    plan = MixedPlan(sizes, sizes, TrainSection(batch_tokens=40), 1, Mixture.of(counts, [*shares]))
     owners, seen = np.repeat(np.arange(len(counts)), counts), set()
     slots = np.maximum(1, np.round(shares * len(sizes)))
     for epoch in range(int(np.ceil(counts / slots).max())):
@@ -108,9 +109,8 @@ def test_every_task_takes_lists_and_resumes(task, tmp_path):
         }
         for split in ("train", "valid")
     )
-    weights = [{}, {}] if task == "elmo" else [{"weight": 1}, {"weight": 5}]
     sets = [valid | {"name": "a"}, train | {"name": "b"}]
-    recipe = with_data(recipe, train=[train | weights[0], valid | weights[1]], valid=sets)
+    recipe = with_data(recipe, train=[train | {"weight": 1}, valid | {"weight": 5}], valid=sets)
     whole = seqmill.train(recipe, {"out": tmp_path / "whole"})
     assert whole.metrics["loss"] == pytest.approx(
         (whole.metrics["a/loss"] + whole.metrics["b/loss"]) / 2
@@ -123,7 +123,7 @@ def test_every_task_takes_lists_and_resumes(task, tmp_path):
     assert model.evaluate() == pytest.approx(whole.metrics, abs=1e-4)
     alone = model.evaluate({"data.valid": valid})
     assert alone["loss"] == pytest.approx(whole.metrics["a/loss"], abs=1e-4)
-    with pytest.raises(seqmill.InputError, match="no weights" if task == "elmo" else "has changed"):
+    with pytest.raises(seqmill.InputError, match="has changed"):
         seqmill.train(recipe, {"data.train.1.weight": 2, "data.train.2.weight": 1})
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -36,11 +36,18 @@ def training_corpus(data: D, read: Read[D], cache: Path | None) -> Corpus:
     for view in data.members("valid").values() if data.valid.given else ():
         read(view, "valid").check()
     held = {mark for corpus in corpora.values() for mark in _slice(data, corpus, cache).marks}
+    return gathered(corpora, held, data.deduplicate)
+
+
+def gathered(
+    corpora: dict[str, Corpus], held: Set[int] = frozenset(), deduplicate: bool = False
+) -> Corpus:
+    """One after another, less the units whose marks are `held`. An only one may be called ""."""
     first = next(iter(corpora.values()))
-    if "" in corpora and not held and not data.deduplicate:
+    if "" in corpora and not held and not deduplicate:
         return first
     parts = [part for corpus in corpora.values() for part in corpus.parts]
-    return Gathered(first.key, parts, first.columns, first.reading, corpora, held, data.deduplicate)
+    return Gathered(first.key, parts, first.columns, first.reading, corpora, held, deduplicate)
 
 
 def validation_corpus(recipe: Recipe, read: Read[Any]) -> Corpus:
@@ -85,7 +92,7 @@ class HeldOut(_Derived):
 @dataclass(frozen=True)
 class Gathered(_Derived):
     members: dict[str, Corpus]
-    held: set[int]  # The marks of what any of them holds out.
+    held: Set[int]  # The marks of what any of them holds out.
     deduplicate: bool
 
     @property

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqmill import keys
+from seqmill.data.mixture import Mixture
 from seqmill.data.plan import Plan
 from seqmill.data.sequences import Ids
-from seqmill.errors import InputError
 from seqmill.recipe.schema import TrainSection
 
 
@@ -25,15 +25,10 @@ class MixedPlan(Plan):
         costs: NDArray[np.integer],
         section: TrainSection,
         seed: int,
-        counts: list[int],
-        shares: list[float],
+        mixture: Mixture,
     ) -> None:
-        """The corpora follow one another, with `counts` examples each."""
-        if not section.shuffle:
-            raise InputError("weights and data.temperature need train.shuffle")
-        self._examples, self._firsts = np.array(counts), np.cumsum([0, *counts])
-        self._slots = np.maximum(1, np.round(len(sizes) * np.array(shares))).astype(np.int64)
-        self._first_slots = np.cumsum([0, *self._slots])
+        self._firsts, self._slots = mixture
+        self._examples, self._first_slots = np.diff(self._firsts), np.cumsum([0, *self._slots])
         self._sorted = np.empty(len(sizes), np.min_scalar_type(len(sizes)))
         longest = []
         for (a, b), slots in zip(pairwise(self._firsts), self._slots, strict=True):

@@ -60,6 +60,13 @@ class Member(OneCorpus):
     encoding: Encoding | None = setting(None, "Its `data.encoding`.", free=True)
     delimiter: Delimiter | None = setting(None, "Its `data.delimiter`.", free=True)
     quoted: bool | None = setting(None, "Its `data.quoted`.", free=True)
+    queries: Name | None = setting(None, "Its `data.queries`.", free=True)
+    docs: Name | None = setting(None, "Its `data.docs`.", free=True)
+    qrels: Name | None = setting(None, "Its `data.qrels`.", free=True)
+
+    @property
+    def given(self) -> bool:
+        return super().given or self.qrels is not None
 
 
 class Files(OneCorpus):
@@ -103,21 +110,11 @@ class DataSection(Section):
         return None
 
 
-class CorpusSection(DataSection):
-    """For tasks that read through `data.gathering`."""
+class MixtureSection(DataSection):
+    """For tasks that take lists of corpora."""
 
-    delimiter: Delimiter | None = setting(
-        None, "Between a table's cells, as `;` or `tab`. Default: found from the file.", free=True
-    )
-    quoted: bool | None = setting(
-        None, 'Whether `"` encloses cells. Default: in CSV, and not in TSV.', free=True
-    )
     temperature: PositiveFloat | None = setting(
         None, "Draw from several corpora by their sizes to the power of 1 over this."
-    )
-    deduplicate: bool = setting(False, "Leave out what a training corpus repeats exactly.")
-    hold_out: NonNegativeInt = setting(
-        1000, "Without `data.valid`, the most examples of a corpus to validate on; 0 is none."
     )
 
     @model_validator(mode="after")
@@ -145,6 +142,27 @@ class CorpusSection(DataSection):
             views[member.name or str(number)] = self.changed(own | files)
         return views
 
+    def shares(self, examples: list[int]) -> list[float] | None:
+        weights = [member.weight for member in self.train.corpora or () if member.weight]
+        if self.temperature:
+            weights = [(count / max(examples)) ** (1 / self.temperature) for count in examples]
+        return [weight / sum(weights) for weight in weights] if weights[1:] else None
+
+
+class CorpusSection(MixtureSection):
+    """For tasks that read through `data.gathering`."""
+
+    delimiter: Delimiter | None = setting(
+        None, "Between a table's cells, as `;` or `tab`. Default: found from the file.", free=True
+    )
+    quoted: bool | None = setting(
+        None, 'Whether `"` encloses cells. Default: in CSV, and not in TSV.', free=True
+    )
+    deduplicate: bool = setting(False, "Leave out what a training corpus repeats exactly.")
+    hold_out: NonNegativeInt = setting(
+        1000, "Without `data.valid`, the most examples of a corpus to validate on; 0 is none."
+    )
+
     def validation_sets(self) -> dict[str, Self]:
         if self.valid.given:
             return self.members("valid")
@@ -152,12 +170,6 @@ class CorpusSection(DataSection):
 
     def unvalidated(self) -> dict[str, Any]:
         return super().unvalidated() | {"data.hold_out": 0}
-
-    def shares(self, examples: list[int]) -> list[float] | None:
-        weights = [member.weight for member in self.train.corpora or () if member.weight]
-        if self.temperature:
-            weights = [(count / max(examples)) ** (1 / self.temperature) for count in examples]
-        return [weight / sum(weights) for weight in weights] if weights[1:] else None
 
 
 def _check_list(key: str, files: Files, corpora: list[Member]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from seqmill.data.lane_plan import LanePlan
 from seqmill.data.mixed_plan import MixedPlan
+from seqmill.data.mixture import Mixture
 from seqmill.data.plan import Plan
 from seqmill.data.sequences import Ids
 from seqmill.errors import InputError
@@ -84,15 +85,16 @@ class _Joined(Examples):
 
 
 def plan_for(examples: Examples, recipe: Recipe, seed: int) -> Plan:
-    shares = shares_of(examples, recipe)
+    mixture = None
+    if shares := shares_of(examples, recipe):
+        if not recipe.train.shuffle:
+            raise InputError("weights and data.temperature need train.shuffle")
+        mixture = Mixture.of([*map(len, examples.by_corpus().values())], shares)
     if examples.runs is not None:
-        if shares:
-            raise InputError("this task reads text in order, so its corpora can have no weights")
-        return LanePlan(examples.sizes, examples.runs, recipe.train, seed)
-    if not shares:
-        return Plan(examples.sizes, examples.costs, recipe.train, seed)
-    counts = [*map(len, examples.by_corpus().values())]
-    return MixedPlan(examples.sizes, examples.costs, recipe.train, seed, counts, shares)
+        return LanePlan(examples.sizes, examples.runs, recipe.train, seed, mixture)
+    if mixture:
+        return MixedPlan(examples.sizes, examples.costs, recipe.train, seed, mixture)
+    return Plan(examples.sizes, examples.costs, recipe.train, seed)
 
 
 def shares_of(examples: Examples, recipe: Recipe) -> list[float] | None:

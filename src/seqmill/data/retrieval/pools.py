@@ -62,6 +62,10 @@ class Library:
             "the documents", [(x,) for x in self.docs], {"text": ""}, Reading(self.encoding)
         )
 
+    def has_queries_of(self, other: "Library") -> bool:
+        """Whether an id means the same query in both."""
+        return any(own.samefile(path) for own in self.queries for path in other.queries)
+
     def judged(self) -> list[str]:
         """The queries that have a text and, if there are any, judgements."""
         found = list(read_queries(self.queries, self.encoding, self.qrels or None))

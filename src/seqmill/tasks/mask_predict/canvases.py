@@ -65,7 +65,11 @@ class Canvases(Examples):
         masked = draws.argsort(1, kind="stable").argsort(1) < counts[:, None]
         rows = np.flatnonzero(masked[layout.real.numpy()])
         targets, canvas[rows] = canvas[rows], MASK
-        offsets = inner - (np.diff(inputs.source_layout.bounds.numpy()) - frame.leads[0] - 1) + OFFSETS // 2
+        offsets = (
+            inner
+            - (np.diff(inputs.source_layout.bounds.numpy()) - frame.leads[0] - 1)
+            + OFFSETS // 2
+        )
         shown, *rest = map(torch.from_numpy, (canvas, rows, targets, offsets.clip(0, OFFSETS - 1)))
         sums = dict.fromkeys(("token_loss", "nll"), len(rows))
         sums |= dict.fromkeys(("length_loss", "length_accuracy"), len(ids))

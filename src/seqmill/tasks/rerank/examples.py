@@ -1,8 +1,9 @@
 """To train on, a query with a positive and some negatives; to validate, every candidate."""
 
 import hashlib
+from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -25,26 +26,20 @@ class GroupInputs(NamedTuple):
     real: Tensor  # [groups, 1 + negatives]: the cells that the pairs fill. The positive is first.
 
 
-class Groups(Examples):
-    """One example for each query that has both classes. Each visit draws its documents afresh.
-
-    So an example's size is not known in advance, and all are given the mean.
-    """
+class Draws:
+    """The queries of one corpus that have both classes, and the documents to draw for each."""
 
     def __init__(
-        self,
-        pools: Pools,
-        pairing: Pairing,
-        negatives: int,
-        listwise: bool,
-        judged: bool,
-        judged_negatives: int = 0,
+        self, name: str, pools: Pools, negatives: int, judged: bool, judged_negatives: int
     ) -> None:
-        self._pools, self._pairing, self._negatives = pools, pairing, negatives
-        self._judged_negatives = judged_negatives
-        self._listwise, self._judged, self.digest = listwise, judged, _digest(pools)
-        candidates, usable, sizes = pools.candidates, [], []
-        for query in range(len(candidates.queries)):
+        self.name, self.pools, self.negatives = name, pools, negatives
+        self._judged, self._judged_negatives = judged, judged_negatives
+        self.key = f"data.train, the corpus {name}" if name else "data.train"
+
+    def usable(self, pairing: Pairing) -> tuple[list[int], int]:
+        """Their numbers, and the mean size of a group."""
+        pools, usable, sizes = self.pools, [], []
+        for query in range(len(pools.candidates.queries)):
             positives, others = self._classes(query)
             if len(positives) and len(others):
                 usable.append(query)
@@ -52,45 +47,32 @@ class Groups(Examples):
                 first, rest = (
                     pairing.sizes(np.array(len(pools.queries[query])), x)[1].mean() for x in lengths
                 )
-                sizes.append(first + rest * min(negatives, len(others)))
+                sizes.append(first + rest * min(self.negatives, len(others)))
         if not usable:
             raise InputError(
-                "data.train: no query has both a relevant document and another among its "
+                f"{self.key}: no query has both a relevant document and another among its "
                 "candidates; raise data.depth, or set data.positives=judged"
             )
-        used = {candidates.queries[query] for query in usable}
+        used = {pools.candidates.queries[query] for query in usable}
         if unused := [name for name in pools.asked if name not in used]:
             log.warning(
-                f"data.train: {len(unused):,} of the queries lack a positive or a negative, and "
+                f"{self.key}: {len(unused):,} of the queries lack a positive or a negative, and "
                 f"are left out: {first_few(unused[:3], len(unused))}"
             )
-        self._queries = np.array(usable)
-        self.sizes = self.costs = np.full(len(usable), round(np.mean(sizes)), np.int32)
+        return usable, round(np.mean(sizes))
 
-    def batch(self, ids: Ids, key: int | None) -> Batch:
-        pools, pairs, noise, counts = self._pools, [], [], []
-        for index, query in zip(ids.tolist(), self._queries[ids].tolist(), strict=True):
-            positives, others = (
-                own[keys.permutation(len(own), key or 0, index, name)]
-                for name, own in zip(("positive", "negative"), self._classes(query), strict=True)
-            )
-            rows = [positives[0], *self._judged_first(query, others)[: self._negatives]]
-            pairs += [(pools.queries[query], pools.collection.tokens(row)) for row in rows]
-            noise.append(keys.mix(key or 0, index, np.arange(len(rows))))
-            counts.append(len(rows))
-        real = torch.arange(1 + self._negatives) < torch.tensor(counts)[:, None]
-        inputs = GroupInputs(self._pairing.pack(pairs, np.concatenate(noise)), real)
-        comparisons = len(pairs) - len(ids)
-        return Batch(
-            inputs, {"loss": len(ids) if self._listwise else comparisons, "accuracy": comparisons}
+    def group(self, query: int, *key: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The query's tokens with those of a positive, and then of each negative."""
+        positives, others = (
+            own[keys.permutation(len(own), *key, name)]
+            for name, own in zip(("positive", "negative"), self._classes(query), strict=True)
         )
-
-    def where(self, index: int) -> str:
-        return f"the query {self._pools.candidates.queries[self._queries[index]]}"
+        rows = [positives[0], *self._judged_first(query, others)[: self.negatives]]
+        return [(self.pools.queries[query], self.pools.collection.tokens(row)) for row in rows]
 
     def _judged_first(self, query: int, rows: np.ndarray) -> np.ndarray:
         """The negatives, with up to `judged_negatives` that have a grade moved to the front."""
-        pools, own = self._pools, self._pools.candidates.of(query)
+        pools, own = self.pools, self.pools.candidates.of(query)
         graded = hashes_of(sorted(pools.qrels.get(pools.candidates.queries[query], {})))
         known = pools.rows[own][np.isin(pools.candidates.documents[own], graded)]
         first = np.flatnonzero(np.isin(rows, known))[: self._judged_negatives]
@@ -98,12 +80,54 @@ class Groups(Examples):
 
     def _classes(self, query: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows of its positives and of its negatives. What is not judged is not relevant."""
-        pools, own = self._pools, self._pools.candidates.of(query)
+        pools, own = self.pools, self.pools.candidates.of(query)
         grades = pools.qrels.get(pools.candidates.queries[query], {})
         relevant = hashes_of(sorted(name for name, grade in grades.items() if grade > 0))
         found = np.isin(pools.candidates.documents[own], relevant)
         positives = pools.collection.rows(relevant) if self._judged else pools.rows[own][found]
         return positives, pools.rows[own][~found]
+
+
+class Groups(Examples):
+    """One example for each query that has both classes. Each visit draws its documents afresh.
+
+    So an example's size is not known in advance, and all are given their corpus's mean.
+    """
+
+    def __init__(self, corpora: list[Draws], pairing: Pairing, listwise: bool) -> None:
+        self._corpora, self._pairing, self._listwise = corpora, pairing, listwise
+        queries, sizes = zip(*(own.usable(pairing) for own in corpora), strict=True)
+        counts = [*map(len, queries)]
+        self._queries, self._starts = np.concatenate(queries), [0, *accumulate(counts)]
+        self.sizes = self.costs = np.repeat(np.array(sizes, np.int32), counts)
+        digests = [_digest(own.pools) for own in corpora]
+        self.digest = fingerprint(digests) if digests[1:] else digests[0]
+
+    def batch(self, ids: Ids, key: int | None) -> Batch:
+        pairs, noise, counts = [], [], []
+        for index in ids.tolist():
+            corpus, query = self._find(index)
+            pairs += (group := corpus.group(query, key or 0, index))
+            noise.append(keys.mix(key or 0, index, np.arange(len(group))))
+            counts.append(len(group))
+        real = torch.arange(1 + self._corpora[0].negatives) < torch.tensor(counts)[:, None]
+        inputs = GroupInputs(self._pairing.pack(pairs, np.concatenate(noise)), real)
+        comparisons = len(pairs) - len(ids)
+        return Batch(
+            inputs, {"loss": len(ids) if self._listwise else comparisons, "accuracy": comparisons}
+        )
+
+    def where(self, index: int) -> str:
+        corpus, query = self._find(index)
+        whose = f" of the corpus {corpus.name}" * bool(corpus.name)
+        return f"the query {corpus.pools.candidates.queries[query]}{whose}"
+
+    def by_corpus(self) -> dict[str, range]:
+        spans = starmap(range, pairwise(self._starts))
+        return {own.name: span for own, span in zip(self._corpora, spans, strict=True)}
+
+    def _find(self, index: int) -> tuple[Draws, int]:
+        return self._corpora[bisect_right(self._starts, index) - 1], int(self._queries[index])
 
 
 class Rankings(Examples):

@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
+from seqmill.data.corpus import Corpus
+from seqmill.data.gathering import gathered
 from seqmill.data.retrieval.pools import Library
 from seqmill.data.retrieval.runs import run_lines
 from seqmill.data.sequences import Ids
@@ -27,7 +29,7 @@ from seqmill.tasks.bert.task import Bert
 from seqmill.tasks.bert.using import Reader
 from seqmill.tasks.parts import Side, transformer_parts
 from seqmill.tasks.rerank.defaults import DOC_LENGTH, MOST_LENGTH, pairing_of, with_defaults
-from seqmill.tasks.rerank.examples import GroupInputs, Groups, Rankings, report_cuts
+from seqmill.tasks.rerank.examples import Draws, GroupInputs, Groups, Rankings, report_cuts
 from seqmill.tasks.rerank.losses import ranking_losses
 from seqmill.tasks.rerank.measures import USUAL, Measures, check_measures, per_query
 from seqmill.tasks.rerank.pairs import Pairing
@@ -52,14 +54,15 @@ class Rerank(TransformerTask):
     decodes, validates_losses, starts_from = True, False, ("bert",)
     why_whole = "a CEDR head reads every layer"
     stored: Stored
-    _training: tuple[Library, list[str]] | None = None  # Its files and its queries, meanwhile.
+    _training: Sequence[tuple[Library, list[str]]] = ()  # Each corpus's files and queries.
 
     @classmethod
     def setup(cls, recipe: RerankRecipe, cache: Path, origin: Any) -> Setup:
         """`origin` may be a `Bert`."""
-        library = recipe.data.library(cache)
+        chosen = recipe.data.training_queries(cache)
+        libraries = [library for library, _ in chosen.values()]
         _measures(recipe)
-        tokenizer = cls._tokenizer(recipe, library.texts, cache, origin, NAMES["mask"][:1])
+        tokenizer = cls._tokenizer(recipe, _texts(libraries), cache, origin, NAMES["mask"][:1])
         tokenizer = with_markers(tokenizer)
         old = (
             (origin.stored.pairing, origin.stored.scores)
@@ -70,22 +73,28 @@ class Rerank(TransformerTask):
         recipe = with_defaults(recipe, cls._max_length(recipe, origin), width, *old)
         data, loss, judged = recipe.data, recipe.loss, recipe.data.positives == "judged"
         pairing = pairing_of(recipe, Markers.of(tokenizer))
-        pools = library.pools(data.choice("train", library), data.depth, tokenizer, judged)
-        report_cuts(pools, pairing)
         assert loss.negatives is not None
-        listwise = loss.name == "listwise"
-        train = Groups(pools, pairing, loss.negatives, listwise, judged, data.judged_negatives)
-        store = pools.collection.store
-        recipe, settings = cls._settle(recipe, origin, tokenizer, len(store.columns[0].tokens))
+        corpora = []
+        for name, (library, choice) in chosen.items():
+            report_cuts(pools := library.pools(choice, data.depth, tokenizer, judged), pairing)
+            corpora.append(Draws(name, pools, loss.negatives, judged, data.judged_negatives))
+        train = Groups(corpora, pairing, loss.name == "listwise")
+        stores = [own.pools.collection.store for own in corpora]
+        tokens = [len(store.columns[0].tokens) for store in stores]
+        recipe, settings = cls._settle(recipe, origin, tokenizer, sum(tokens))
         if isinstance(origin, Bert):
             settings["transformer"] = _without_its_head(settings["transformer"])
         labels = origin.stored.labels if isinstance(origin, Rerank) else 1
         task = cls(settings | {"pairing": pairing, "labels": labels, "loss": loss}, tokenizer)
-        task._training = library, pools.asked
-        log.info(
-            f"Data: {len(train):,} queries to train on; {len(store.places):,} documents of "
-            f"{len(store.columns[0].tokens):,} tokens{describe_vocabulary(store, tokenizer)}"
-        )
+        task._training = [*zip(libraries, (own.pools.asked for own in corpora), strict=True)]
+        for (name, own), store, count in zip(
+            train.by_corpus().items(), stores, tokens, strict=True
+        ):
+            log.info(
+                f"Data{f', {name}' * bool(name)}: {len(own):,} queries to train on; "
+                f"{len(store.places):,} documents of {count:,} tokens"
+                + describe_vocabulary(store, tokenizer)
+            )
         return Setup(task, recipe, train)
 
     @classmethod
@@ -128,17 +137,21 @@ class Rerank(TransformerTask):
         return self.stored.pairing.max_length
 
     def validation(self, recipe: RerankRecipe) -> Rankings:
-        library, trained_on = self._training or (recipe.data.library(None), [])
+        cache = Path(recipe.data.cache) if recipe.data.cache else None
+        library = recipe.data.library(cache, (own for own, _ in self._training))
         depth, pairing = recipe.valid.depth or recipe.data.depth, self.stored.pairing
-        pools = library.pools(recipe.data.choice("valid", library), depth, self.tokenizer)
+        pools = library.pools(recipe.data.validation_queries(library), depth, self.tokenizer)
         report_cuts(pools, pairing)
         rankings = Rankings(pools, pairing, _measures(recipe), recipe.valid.max_examples)
         if not rankings.qrels:
             raise InputError("valid.max_examples leaves no judged query")
         rankings.report_gaps()
-        if trained_on:
+        if self._training:
             log.info(f"Validation: {len(rankings.qrels):,} judged queries")
-        if both := [name for name in trained_on if name in rankings.qrels]:
+        trained_on = {
+            x for own, asked in self._training if own.has_queries_of(library) for x in asked
+        }
+        if both := [name for name in rankings.qrels if name in trained_on]:
             log.warning(f"these queries both train and validate: {first_few(both[:3], len(both))}")
         return rankings
 
@@ -200,8 +213,14 @@ class Rerank(TransformerTask):
         return Scorer(model, self.stored.pairing, self.tokenizer)
 
 
+def _texts(libraries: list[Library]) -> Corpus:
+    """To learn a vocabulary from: the documents, once however many corpora share them."""
+    distinct = {tuple(own.docs): own.texts for own in libraries}.values()
+    return gathered({str(n) * (len(distinct) > 1): own for n, own in enumerate(distinct)})
+
+
 def _measures(recipe: RerankRecipe) -> list[str]:
-    if not recipe.data.validates:
+    if not recipe.data.validation_sets():
         return []
     return check_measures(
         [recipe.valid.metric, *(recipe.valid.extra_metrics or USUAL[1:])], "valid.extra_metrics"
