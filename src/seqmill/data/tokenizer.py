@@ -7,6 +7,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -296,5 +297,8 @@ def learn_tokenizer(
         max_token_length=64,
         show_progress=False,
     )
-    inner.train_from_iterator(texts, trainer)
+    # It leaves a heap full of holes, which training would spread over. In glibc, another thread
+    # has another heap.
+    with ThreadPoolExecutor(1, "seqmill-vocabulary") as thread:
+        thread.submit(inner.train_from_iterator, texts, trainer).result()
     return JsonTokenizer(inner.to_str().encode())
