@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 
+from seqmill.errors import InputError
+
 
 class _Stderr(logging.Handler):
     """Looks `sys.stderr` up for each message, since the live display replaces it."""
@@ -31,6 +33,27 @@ def quiet(wanted: bool = True) -> Iterator[None]:
         yield
     finally:
         log.setLevel(level)
+
+
+@contextmanager
+def concerning(kind: str, name: object) -> Iterator[None]:
+    """Say which of several things each message and refusal is about. An only one has no name."""
+    if not name:
+        yield
+        return
+
+    def label(record: logging.LogRecord) -> bool:
+        record.msg, record.args = f"{kind} {name}: {record.getMessage()}", ()
+        return True
+
+    log.filters.insert(0, label)  # So that the outermost comes first in the text.
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"in {kind} {name}, {error}",)
+        raise
+    finally:
+        log.removeFilter(label)
 
 
 @cache

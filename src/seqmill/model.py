@@ -19,7 +19,7 @@ from seqmill.parallel.group import Group
 from seqmill.parallel.strategy import Kit
 from seqmill.recipe import sources
 from seqmill.recipe.parse import known_settings, parse
-from seqmill.recipe.schema import Precision
+from seqmill.recipe.schema import Precision, Recipe
 from seqmill.run_folder import RECIPE
 from seqmill.tasks.folder import ModelFolder
 from seqmill.tasks.registry import task_named_by_user
@@ -133,6 +133,7 @@ class Model:
             dropped = ("data.valid.", "valid.max_examples")
             stored = {key: value for key, value in stored.items() if not key.startswith(dropped)}
         recipe = parse(schema, sources.merged(stored, given))
+        _check_used(given, recipe)
         if not (sets := validation_sets(self._task, recipe)):
             raise InputError(
                 "data.valid is missing; name a file, or set data.valid.source and data.valid.target"
@@ -179,6 +180,18 @@ def _prompts(
         if len(columns[-1]) != len(columns[0]):
             raise InputError(f"there are {len(columns[0])} lines but {len(columns[-1])} {name}")
     return [Prompt(number, *row) for number, row in enumerate(zip(*columns, strict=True), 1)]
+
+
+def _check_used(keys: Iterable[str], recipe: Recipe) -> None:
+    """Refuse a key of `data` that every validation set of a list has its own value for."""
+    shared, sets = recipe.data.flat(), [x.flat() for x in recipe.data.validation_sets().values()]
+    lists = ("data.train", "data.valid")
+    for key in (key.removeprefix("data.") for key in keys if not key.startswith(lists)):
+        if sets and key in shared and all(own[key] != shared[key] for own in sets):
+            raise InputError(
+                f"data.{key} has no effect, since each validation set has its own; "
+                "to evaluate on other data, give data.valid too"
+            )
 
 
 def load(

@@ -17,6 +17,7 @@ from support import (
     number_pairs,
     write_lines,
 )
+from support import rows as logged
 
 import seqmill
 from seqmill.data.mixed_plan import MixedPlan
@@ -96,6 +97,25 @@ def test_weights_and_temperature_set_the_shares_and_tokenise_nothing_again(
     assert share(None, None) == 100 / 10_100
     assert share(None, None, **{"data.temperature": 2}) == pytest.approx(1 / 11, abs=1e-3)
     assert "Tokenising" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("task", TEXT_TASKS)
+def test_every_task_keeps_to_its_weights(task, tmp_path):
+    recipe = TOY_RECIPES[task](tmp_path)
+    train = [{"path": recipe[f"data.{x}"], "weight": w} for x, w in (("train", 1), ("valid", 3))]
+    leg = job_for(with_data(recipe, train=train)).course.legs[0]
+    drawn = np.concatenate([*map(leg.plan.batch, range(leg.plan.epoch))])
+    assert (drawn >= leg.train.by_corpus()["2"].start).sum() == round(0.75 * len(leg.train))
+
+
+def test_a_last_stage_that_spares_no_slice_still_gives_the_model(recipe, tmp_path):
+    large = table(tmp_path, "large", [(line, "eins") for line in long_lines(2000)])
+    stages = [{"steps": 1}, {"steps": 2, "data": table(tmp_path, "small", number_pairs(9, 1))}]
+    sizes = {"stages": stages, "train.steps": 3, "valid.max_examples": 2}
+    run = seqmill.train(with_data(recipe, train=large) | sizes)
+    assert [row["step"] for row in logged(run.path, "valid")] == [1] and not run.metrics
+    last, kept = (run.path / x / "model.safetensors" for x in ("checkpoints/step-3", "model"))
+    assert kept.read_bytes() == last.read_bytes()
 
 
 @pytest.mark.parametrize("task", ["mask_predict", *TEXT_TASKS])
@@ -221,7 +241,7 @@ def test_filters_leave_out_and_name_what_they_should(recipe, tmp_path, capsys):
         ("1=A 3=A", "numbered 1, 2, 3"),
         ("1=A 1.wieght=2", "unknown key data.train.1.wieght"),
         ("1=A 1.weight=much", "data.train.1.weight=much"),
-        ("1=A 2.name=b", "data.train.2 names no file"),
+        ("1=A 2.name=b", "data.train.2 needs a path, or source and target"),
         ("1=A 2=A 1.name=2", "two corpora called 2"),
         ("1=A 1.name=../b", "letters, digits"),
         ("1=A 2=A 1.target_tag=de", "every corpus needs a target_tag"),

@@ -1,6 +1,7 @@
 """Re-rankers that train or validate on several collections."""
 
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,16 @@ from support import (
     assert_same_run,
     job_for,
     retrieval_recipe,
+    write_lines,
 )
 
 import seqmill
 
 FILES = ("queries", "docs", "qrels")
+
+
+def end_lines(name, text):
+    Path(name).write_text(Path(name).read_text().replace("\n", f" {text}\n"))
 
 
 @pytest.fixture
@@ -27,8 +33,8 @@ def recipes(tmp_path):
     for name, queries in (("a", 20), ("b", 10)):
         (tmp_path / name).mkdir()
         found[name] = retrieval_recipe(tmp_path / name, queries) | {"train.steps": 2}
-    docs = Path(found["b"]["data.docs"])
-    docs.write_text(docs.read_text().replace("\n", " anders\n"))
+    end_lines(found["b"]["data.docs"], "anders")
+    end_lines(found["b"]["data.queries"], "otherwise")
     return found
 
 
@@ -58,6 +64,7 @@ def test_each_example_is_drawn_from_its_own_collection_by_its_share(recipes):
     pairs = leg.train.batch(np.array([3, 17]), 1).inputs.pairs
     texts = map(job.task.tokenizer.decode, np.split(pairs.tokens, pairs.layout.bounds[1:-1]))
     assert ["anders" in text for text in texts] == [False] * 3 + [True] * 3
+    assert len(job.task.tokenizer.encode(["anders"])[0]) == 1  # The vocabulary is of both.
 
 
 def test_a_list_of_one_is_that_corpus(recipes, tmp_path):
@@ -81,14 +88,19 @@ def test_named_sets_score_as_they_do_alone_on_any_layout_and_through_a_stop(reci
     assert_same_run(resumed.path, whole.path)
     train_together(recipe | layout(2) | {"out": str(tmp_path / "two")})
     assert_close_runs(tmp_path / "two", whole.path, 1e-4)
+    with pytest.raises(seqmill.InputError, match=r"data\.docs has no effect"):
+        model.evaluate({"data.docs": recipes["a"]["data.qrels"]})
+    changed = shutil.copy(recipes["b"]["data.docs"], tmp_path / "changed")
+    end_lines(changed, "neu")
+    with pytest.raises(seqmill.InputError, match=r"data\.train has changed"):
+        seqmill.train(recipe, {"data.train.2.docs": changed})
 
 
 def test_what_validates_is_kept_from_training_in_its_own_collection_only(recipes, capsys):
     recipe = listing(recipes, train=[corpus(recipes, name) for name in "ab"])
     recipe |= {"data.positives": "judged"}
     for own in recipes.values():  # So that BM25 finds candidates.
-        docs = Path(own["data.docs"])
-        docs.write_text(docs.read_text().replace("\n", f" {' '.join(ENGLISH)}\n"))
+        end_lines(own["data.docs"], " ".join(ENGLISH))
     every = {f"q{n} {name}" for name, count in (("a", 20), ("b", 10)) for n in range(count)}
     (leg,) = job_for(recipe).course.legs
     held = {f"{query} {name}" for name, own in leg.valid.items() for query in own.qrels}
@@ -103,7 +115,37 @@ def test_what_validates_is_kept_from_training_in_its_own_collection_only(recipes
     assert (len(leg.train), len(leg.valid["b"].qrels)) == (20, 10)
 
 
-def test_a_corpus_that_lacks_a_file_is_named(recipes):
-    train = [corpus(recipes, "a", "train"), corpus(recipes, "b", "train", docs=None)]
-    with pytest.raises(seqmill.InputError, match=r"data\.docs is missing for the corpus b"):
-        seqmill.train(listing(recipes, train=train))
+def test_a_query_is_known_in_a_copy_and_under_other_judgements(recipes, tmp_path, capsys):
+    end_lines(recipes["a"]["data.docs"], " ".join(ENGLISH))
+    judgements = Path(recipes["a"]["data.qrels"]).read_text().splitlines()
+    other = corpus(recipes, "a") | {
+        "name": "other",
+        "queries": str(shutil.copy(recipes["a"]["data.queries"], tmp_path / "copy")),
+        "qrels": str(write_lines(tmp_path / "fewer", judgements[1:])),
+    }
+    recipe = listing(recipes, train=[corpus(recipes, "a"), other]) | {"data.positives": "judged"}
+    (leg,) = job_for(recipe).course.legs
+    held = {query for own in leg.valid.values() for query in own.qrels}
+    trained = {query.split()[0] for query in queries_of(leg.train)}
+    assert (len(held), len(trained)) == (7, 13) and held.isdisjoint(trained)
+    job_for(listing(recipes, train=[corpus(recipes, "a", "train"), other]))
+    said = capsys.readouterr().err
+    assert "warning: corpus a: these queries both train and validate: q5, q10, q15" in said
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data.train.2.docs": None}, "in corpus b, data.docs is missing"),
+        ({"data.train.2.docs": "nothing"}, "corpus b, data.docs: there is no file nothing"),
+        ({"data.train.2.source": "a"}, "in corpus b, this task has no source"),
+        ({"data.train.1.qrels": None, "data.train.1.path": None}, "1 needs a path, or qrels"),
+        ({"data.valid": "a"}, "in validation set data.valid, data.queries is missing"),
+        ({"data.valid.1.path": "a"}, "in validation set 1, data.queries is missing"),
+        ({"data.train.1.path": None, "stages.1.data": "a"}, "name those as data.valid"),
+    ],
+)
+def test_a_refusal_names_the_corpus(recipes, change, message):
+    train = [corpus(recipes, name, "train") for name in "ab"]
+    with pytest.raises(seqmill.InputError, match=message):
+        seqmill.train(listing(recipes, train=train), change)

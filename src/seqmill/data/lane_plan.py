@@ -60,13 +60,11 @@ class LanePlan(Plan):
             return
         corpora = pairwise(self._mixture.firsts.tolist())
         for (a, b), slots in zip(corpora, self._mixture.slots.tolist(), strict=True):
-            bounds, begin, end = (
-                np.unique(self._runs.clip(a, b)),
-                epoch * slots,
-                (epoch + 1) * slots,
-            )
+            bounds = np.unique(self._runs.clip(a, b))
+            begin, end = epoch * slots, (epoch + 1) * slots  # In the corpus's endless stream.
             for turn in range(begin // (b - a), -(-end // (b - a))):
                 order = keys.permutation(len(bounds) - 1, self._seed, "mixture", a, turn)
+                # Where this pass's runs begin in that stream, and the same cut to the epoch.
                 places = turn * (b - a) + np.cumsum([0, *np.diff(bounds)[order]])
                 within = places.clip(begin, end)
                 kept = np.diff(within) > 0

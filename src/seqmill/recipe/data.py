@@ -1,6 +1,6 @@
 """The `data.*` keys that tasks share."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
@@ -60,13 +60,9 @@ class Member(OneCorpus):
     encoding: Encoding | None = setting(None, "Its `data.encoding`.", free=True)
     delimiter: Delimiter | None = setting(None, "Its `data.delimiter`.", free=True)
     quoted: bool | None = setting(None, "Its `data.quoted`.", free=True)
-    queries: Name | None = setting(None, "Its `data.queries`.", free=True)
-    docs: Name | None = setting(None, "Its `data.docs`.", free=True)
-    qrels: Name | None = setting(None, "Its `data.qrels`.", free=True)
-
-    @property
-    def given(self) -> bool:
-        return super().given or self.qrels is not None
+    queries: Name | None = setting(None, "For `rerank`: its `data.queries`.", free=True)
+    docs: Name | None = setting(None, "For `rerank`: its `data.docs`.", free=True)
+    qrels: Name | None = setting(None, "For `rerank`: its `data.qrels`.", free=True)
 
 
 class Files(OneCorpus):
@@ -117,11 +113,13 @@ class MixtureSection(DataSection):
         None, "Draw from several corpora by their sizes to the power of 1 over this."
     )
 
+    instead_of_path: ClassVar[tuple[str, ...]] = ("source", "target")  # Keys of a `Member`.
+
     @model_validator(mode="after")
     def _lists_are_whole(self) -> Self:
         for split, files in (("train", self.train), ("valid", self.valid)):
             if files.corpora:
-                _check_list(f"data.{split}", files, files.corpora)
+                _check_list(f"data.{split}", files, files.corpora, self.instead_of_path)
         if any(member.weight for member in self.valid.corpora or ()):
             raise ValueError("data.valid has no weights; its sets count alike")
         if self.temperature and any(member.weight for member in self.train.corpora or ()):
@@ -172,13 +170,13 @@ class CorpusSection(MixtureSection):
         return super().unvalidated() | {"data.hold_out": 0}
 
 
-def _check_list(key: str, files: Files, corpora: list[Member]) -> None:
+def _check_list(key: str, files: Files, corpora: list[Member], instead: tuple[str, ...]) -> None:
     if files.path or files.source or files.target:
         raise ValueError(f"give {key} as one corpus or as a list, not both")
     names = [member.name or str(number) for number, member in enumerate(corpora, 1)]
     for number, member in enumerate(corpora, 1):
-        if not member.given:
-            raise ValueError(f"{key}.{number} names no file; give it a path, or source and target")
+        if not member.given and not any(getattr(member, own) for own in instead):
+            raise ValueError(f"{key}.{number} needs a path, or {' and '.join(instead)}")
         if names.count(names[number - 1]) > 1:
             raise ValueError(f"{key} has two corpora called {names[number - 1]}")
         if member.weight is None and any(other.weight for other in corpora):

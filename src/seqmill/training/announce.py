@@ -22,7 +22,7 @@ def announce(job: Job, out: Path) -> None:
     for number, leg in enumerate(job.course.legs, 1):
         stage = f"Stage {number}, to length {leg.recipe.data.max_length}"
         _announce_leg(stage if recipe.stages else "Run", leg)
-    sets = job.course.legs[0].valid
+    sets = any(leg.valid for leg in job.course.legs)
     if recipe.data.validation_sets() and not recipe.data.valid.given:
         spared = "a slice of the training data is held out to validate on"
         log.info(f"There is no data.valid, so {spared}" if sets else f"Not validating: {NO_SLICE}")

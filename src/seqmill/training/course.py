@@ -14,6 +14,7 @@ from seqmill.data.plan import Plan
 from seqmill.data.sequences import Ids
 from seqmill.errors import InputError
 from seqmill.files import fingerprint
+from seqmill.messages import concerning
 from seqmill.optim.schedules import Schedule
 from seqmill.recipe.data import Files
 from seqmill.recipe.schema import Recipe, Shrinking
@@ -156,13 +157,11 @@ def chart(recipe: Recipe, whole: Setup, plan: Plan, cache: Path) -> Course:
         if stage.batch_tokens or stage.batch_examples:
             changes |= {f"train.{x}": getattr(stage, x) for x in ("batch_tokens", "batch_examples")}
         own = recipe.changed(changes | {"stages": None, "train.steps": steps})
-        try:
+        with concerning("stage", len(legs) + 1):
             task, _, train = (
                 whole if own.data == recipe.data else whole.task.setup(own, cache, whole.task)
             )
             valid = validation_sets(task, own, cache)
-        except InputError as error:
-            raise InputError(f"in stage {len(legs) + 1}, {error}") from error
         plan = plan_for(train, own, own.seed + len(legs))
         legs.append(Leg(own, train, valid, plan, Schedule.of(own.optim, steps, plan.epoch)))
     return Course(legs)

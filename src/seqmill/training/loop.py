@@ -71,6 +71,8 @@ class Loop:
             self.chronicle.note("memory", text)
         if state.skipped_in_a_row:
             self.chronicle.note("skipped", "Skipped a gradient that was not finite")
+        if not self.job.course.legs[self.job.course.stage_of(state.step)].valid:
+            state.best = Best()  # That of an earlier stage must not outlast this one's training.
         return applied
 
     def _log(self, written: bool, records: NoRecords, display: Display) -> None:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from seqmill.data.gathering import NothingHeldOutError
+from seqmill.messages import concerning
 from seqmill.recipe.schema import Recipe
 from seqmill.tasks.base import Examples, Task
 
@@ -15,6 +16,6 @@ def validation_sets(task: Task, recipe: Recipe, cache: Path | None = None) -> Se
     sets = {}
     for name, data in recipe.data.validation_sets().items():
         data = data.model_copy(update={"cache": cache and str(cache)})
-        with suppress(NothingHeldOutError):
+        with suppress(NothingHeldOutError), concerning("validation set", name):
             sets[name] = task.validation(recipe.model_copy(update={"data": data}))
     return sets

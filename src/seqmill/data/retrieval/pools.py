@@ -29,7 +29,7 @@ from seqmill.data.tables.columns import Reading
 from seqmill.data.tokenizer import Tokenizer
 from seqmill.errors import InputError
 from seqmill.files import fingerprint, staged
-from seqmill.messages import first_few, log
+from seqmill.messages import first_few, log, quiet
 
 USUAL_DEPTH = 100
 Choice = list[Path] | list[str]  # Files of candidates or of queries' ids; or those ids.
@@ -62,9 +62,9 @@ class Library:
             "the documents", [(x,) for x in self.docs], {"text": ""}, Reading(self.encoding)
         )
 
-    def has_queries_of(self, other: "Library") -> bool:
-        """Whether an id means the same query in both."""
-        return any(own.samefile(path) for own in self.queries for path in other.queries)
+    def texts_of(self, names: list[str]) -> dict[str, str]:
+        """Of those of these queries that it has."""
+        return read_queries(self.queries, self.encoding, set(names))
 
     def judged(self) -> list[str]:
         """The queries that have a text and, if there are any, judgements."""
@@ -77,9 +77,12 @@ class Library:
             raise InputError(f"{self.queries[0]} has no query{judged}")
         return found
 
-    def names_in(self, files: list[Path]) -> list[str]:
+    def names_in(self, choice: Choice) -> list[str]:
+        if not (files := [x for x in choice if isinstance(x, Path)]):
+            return [*map(str, choice)]
         listed = listed_queries(files, self.encoding, self.qrels)
-        return listed or read_candidates(files, self.encoding, 1).queries
+        with quiet():  # `pools` says what is odd about a run.
+            return listed or read_candidates(files, self.encoding, 1).queries
 
     def pools(
         self,
@@ -97,7 +100,7 @@ class Library:
         asked = listed_queries(files, self.encoding, self.qrels) if files else [*map(str, choice)]
         given = None if asked else read_candidates(files, self.encoding, depth)
         names = given.queries if given else asked or []
-        texts = read_queries(self.queries, self.encoding, set(names))
+        texts = self.texts_of(names)
         if unknown := [name for name in names if name not in texts]:
             raise InputError(f"{files[0]}: the query {unknown[0]} is not in {self.queries[0]}")
         if self.qrels and self.qrels.keys().isdisjoint(names):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -81,6 +82,9 @@ class Elmo(Task):
             f"{unknown / words:.3%} of them unknown; a vocabulary of {vocabulary.size:,}, "
             + (f"of which the softmax samples {samples:,}" if samples else "with a full softmax")
         )
+        store = replace(
+            store, unknown=unknown
+        )  # The lexicon has them all, and the softmax has not.
         return Setup(task, recipe, Windows(store, lexicon, task.config, window, samples))
 
     def validation(self, recipe: ElmoRecipe) -> Passages:
@@ -89,7 +93,9 @@ class Elmo(Task):
         corpus = validation_corpus(recipe, Sentences.of)
         lexicon = self.tokenizer.adding(count_words(corpus, self.tokenizer.unit, None))
         window, limit = recipe.data.max_length or _WINDOW, recipe.valid.max_examples
-        return Passages(hold(corpus, lexicon), lexicon, self.config, window, limit)
+        store = hold(corpus, lexicon)
+        store = replace(store, unknown=int((store.columns[0].tokens >= self.tokenizer.size).sum()))
+        return Passages(store, lexicon, self.config, window, limit)
 
     def build_model(self) -> BiLm:
         return BiLm(self.config)

@@ -30,15 +30,11 @@ class Draws:
     """The queries of one corpus that have both classes, and the documents to draw for each."""
 
     def __init__(
-        self, name: str, pools: Pools, negatives: int, judged: bool, judged_negatives: int
+        self, pools: Pools, pairing: Pairing, negatives: int, judged: bool, judged_negatives: int
     ) -> None:
-        self.name, self.pools, self.negatives = name, pools, negatives
+        self.pools, self.negatives = pools, negatives
         self._judged, self._judged_negatives = judged, judged_negatives
-        self.key = f"data.train, the corpus {name}" if name else "data.train"
-
-    def usable(self, pairing: Pairing) -> tuple[list[int], int]:
-        """Their numbers, and the mean size of a group."""
-        pools, usable, sizes = self.pools, [], []
+        usable, sizes = [], []
         for query in range(len(pools.candidates.queries)):
             positives, others = self._classes(query)
             if len(positives) and len(others):
@@ -47,19 +43,19 @@ class Draws:
                 first, rest = (
                     pairing.sizes(np.array(len(pools.queries[query])), x)[1].mean() for x in lengths
                 )
-                sizes.append(first + rest * min(self.negatives, len(others)))
+                sizes.append(first + rest * min(negatives, len(others)))
         if not usable:
             raise InputError(
-                f"{self.key}: no query has both a relevant document and another among its "
+                "data.train: no query has both a relevant document and another among its "
                 "candidates; raise data.depth, or set data.positives=judged"
             )
         used = {pools.candidates.queries[query] for query in usable}
         if unused := [name for name in pools.asked if name not in used]:
             log.warning(
-                f"{self.key}: {len(unused):,} of the queries lack a positive or a negative, and "
+                f"data.train: {len(unused):,} of the queries lack a positive or a negative, and "
                 f"are left out: {first_few(unused[:3], len(unused))}"
             )
-        return usable, round(np.mean(sizes))
+        self.queries, self.mean_size = usable, round(np.mean(sizes))
 
     def group(self, query: int, *key: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """The query's tokens with those of a positive, and then of each negative."""
@@ -94,20 +90,21 @@ class Groups(Examples):
     So an example's size is not known in advance, and all are given their corpus's mean.
     """
 
-    def __init__(self, corpora: list[Draws], pairing: Pairing, listwise: bool) -> None:
-        self._corpora, self._pairing, self._listwise = corpora, pairing, listwise
-        queries, sizes = zip(*(own.usable(pairing) for own in corpora), strict=True)
-        counts = [*map(len, queries)]
-        self._queries, self._starts = np.concatenate(queries), [0, *accumulate(counts)]
-        self.sizes = self.costs = np.repeat(np.array(sizes, np.int32), counts)
-        digests = [_digest(own.pools) for own in corpora]
+    def __init__(self, corpora: dict[str, Draws], pairing: Pairing, listwise: bool) -> None:
+        self._names, self._corpora = [*corpora], [*corpora.values()]
+        self._pairing, self._listwise = pairing, listwise
+        counts = [len(own.queries) for own in self._corpora]
+        self._starts = [0, *accumulate(counts)]
+        sizes = np.array([own.mean_size for own in self._corpora], np.int32)
+        self.sizes = self.costs = np.repeat(sizes, counts)
+        digests = [_digest(own.pools) for own in self._corpora]
         self.digest = fingerprint(digests) if digests[1:] else digests[0]
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
         pairs, noise, counts = [], [], []
         for index in ids.tolist():
             corpus, query = self._find(index)
-            pairs += (group := corpus.group(query, key or 0, index))
+            pairs += (group := self._corpora[corpus].group(query, key or 0, index))
             noise.append(keys.mix(key or 0, index, np.arange(len(group))))
             counts.append(len(group))
         real = torch.arange(1 + self._corpora[0].negatives) < torch.tensor(counts)[:, None]
@@ -119,15 +116,16 @@ class Groups(Examples):
 
     def where(self, index: int) -> str:
         corpus, query = self._find(index)
-        whose = f" of the corpus {corpus.name}" * bool(corpus.name)
-        return f"the query {corpus.pools.candidates.queries[query]}{whose}"
+        whose = f" of the corpus {self._names[corpus]}" if self._names[corpus] else ""
+        return f"the query {self._corpora[corpus].pools.candidates.queries[query]}{whose}"
 
     def by_corpus(self) -> dict[str, range]:
-        spans = starmap(range, pairwise(self._starts))
-        return {own.name: span for own, span in zip(self._corpora, spans, strict=True)}
+        return dict(zip(self._names, starmap(range, pairwise(self._starts)), strict=True))
 
-    def _find(self, index: int) -> tuple[Draws, int]:
-        return self._corpora[bisect_right(self._starts, index) - 1], int(self._queries[index])
+    def _find(self, index: int) -> tuple[int, int]:
+        """The number of an example's corpus, and of its query there."""
+        corpus = bisect_right(self._starts, index) - 1
+        return corpus, self._corpora[corpus].queries[index - self._starts[corpus]]
 
 
 class Rankings(Examples):

@@ -1,14 +1,12 @@
 """The recipe keys of `task=rerank`."""
 
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from seqmill.data.corpus import expand
-from seqmill.data.retrieval.pools import USUAL_DEPTH, Choice, Library
+from seqmill.data.retrieval.pools import USUAL_DEPTH
 from seqmill.errors import InputError
+from seqmill.messages import concerning
 from seqmill.models.cedr import HeadName
 from seqmill.recipe.data import MixtureSection
 from seqmill.recipe.schema import OptimSection, Recipe, ValidSection
@@ -17,8 +15,6 @@ from seqmill.tasks.bert.recipe import BertModelSection
 from seqmill.tasks.transformer import TransformerRecipe
 
 _CEDR, _PLAIN = "cedr.", ("heads.score.", "inner.classifier.")
-_HELD_OUT = 5  # Without `data.train` and `data.valid`, one judged query in this many validates.
-_FILES = ("queries", "docs", "qrels")
 
 
 class RerankDataSection(MixtureSection):
@@ -39,7 +35,10 @@ class RerankDataSection(MixtureSection):
         None, "Most tokens of a document, over all its chunks. Default: 4,096."
     )
 
+    instead_of_path: ClassVar[tuple[str, ...]] = ("qrels",)
+
     def validation_sets(self) -> dict[str, Self]:
+        """Without `data.valid`, each corpus that names no queries to train on spares some."""
         if not self.valid.given:
             return {name: own for name, own in self.members("train").items() if not own.train.given}
         return {
@@ -48,59 +47,19 @@ class RerankDataSection(MixtureSection):
         }
 
     def check_given(self) -> None:
-        for name, own in [*self.members("train").items(), *self.validation_sets().items()]:
-            own._check_files(f" for the corpus {name}" * bool(name))
-
-    def library(self, cache: Path | None, known: Iterable[Library] = ()) -> Library:
-        """One of `known` if it has the same files, since that has read them already."""
-        self._check_files()
-        queries, docs, qrels = (expand(f"data.{x}", getattr(self, x)) for x in _FILES)
-        library = Library(queries, docs, qrels, self.encoding, cache)
-        return next((own for own in known if own == library), library)
-
-    def training_queries(self, cache: Path) -> dict[str, tuple[Library, Choice]]:
-        """Of each corpus. One that names none has the judged queries that do not validate."""
-        found: dict[str, tuple[Library, Choice]] = {}
         for name, own in self.members("train").items():
-            library = own.library(cache, (known for known, _ in found.values()))
-            found[name] = library, own._named("train") or self._not_validating(library)
-        return found
+            with concerning("corpus", name):
+                own.files()
+        for name, own in self.validation_sets().items():
+            with concerning("validation set", name or "data.valid"):
+                own.files()
 
-    def validation_queries(self, library: Library) -> Choice:
-        """For one of the `validation_sets`."""
-        return self._named("valid") or _held_out(_judged(library))
-
-    def _check_files(self, whose: str = "") -> None:
-        for key in (key for key in _FILES if getattr(self, key) is None):
-            raise InputError(
-                f"data.{key} is missing{whose}; task=rerank needs queries, docs and qrels"
-            )
-
-    def _named(self, split: str) -> list[Path]:
-        files = getattr(self, split)
-        if files.source or files.target:
-            raise InputError(f"this task has no pairs; name a run or a list as data.{split}=FILE")
-        return expand(f"data.{split}", files.path) if files.path else []
-
-    def _not_validating(self, library: Library) -> list[str]:
-        judged = _judged(library)
-        held = set() if self.valid.given else set(_held_out(judged))
-        for own in self.validation_sets().values() if self.valid.given else ():
-            if (other := own.library(library.cache, [library])).has_queries_of(library):
-                held.update(other.names_in(own._named("valid")))
-        if not (chosen := [name for name in judged if name not in held]):
-            raise InputError("every judged query is for validation; name others as data.train")
-        return chosen
-
-
-def _judged(library: Library) -> list[str]:
-    if library.judgements[1:]:
-        raise InputError("data.train is missing, and data.qrels may hold test queries; name it")
-    return library.judged()
-
-
-def _held_out(judged: list[str]) -> list[str]:
-    return judged[_HELD_OUT - 1 :: _HELD_OUT] or judged[-1:]
+    def files(self) -> dict[str, str]:
+        """The collection's, by key."""
+        files = {f"data.{key}": getattr(self, key) for key in ("queries", "docs", "qrels")}
+        for key in (key for key, name in files.items() if name is None):
+            raise InputError(f"{key} is missing; task=rerank needs queries, docs and qrels")
+        return files
 
 
 class RerankModelSection(BertModelSection):

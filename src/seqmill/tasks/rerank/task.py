@@ -18,7 +18,7 @@ from seqmill.decode.pooling import Embedded, Pooling
 from seqmill.errors import InputError
 from seqmill.hardware import Hardware
 from seqmill.hub.pretrained import ONE_LABEL, Pretrained, scoring_labels
-from seqmill.messages import first_few, log
+from seqmill.messages import concerning, log
 from seqmill.models.cedr import HEADS
 from seqmill.models.config import TransformerConfig
 from seqmill.models.cross_encoder import CrossEncoder
@@ -35,6 +35,7 @@ from seqmill.tasks.rerank.measures import USUAL, Measures, check_measures, per_q
 from seqmill.tasks.rerank.pairs import Pairing
 from seqmill.tasks.rerank.recipe import RerankLossSection, RerankRecipe
 from seqmill.tasks.rerank.scoring import Scorer
+from seqmill.tasks.rerank.splits import Splits
 from seqmill.tasks.shape import TransformerSection
 from seqmill.tasks.transformer import TransformerSettings, TransformerTask, describe_vocabulary
 
@@ -54,13 +55,14 @@ class Rerank(TransformerTask):
     decodes, validates_losses, starts_from = True, False, ("bert",)
     why_whole = "a CEDR head reads every layer"
     stored: Stored
-    _training: Sequence[tuple[Library, list[str]]] = ()  # Each corpus's files and queries.
+    _splits: Splits | None = None  # While it trains.
 
     @classmethod
     def setup(cls, recipe: RerankRecipe, cache: Path, origin: Any) -> Setup:
         """`origin` may be a `Bert`."""
-        chosen = recipe.data.training_queries(cache)
-        libraries = [library for library, _ in chosen.values()]
+        _check_stages(recipe)
+        chosen = (splits := Splits(cache)).training(recipe.data)
+        libraries = [own.library for own in chosen.values()]
         _measures(recipe)
         tokenizer = cls._tokenizer(recipe, _texts(libraries), cache, origin, NAMES["mask"][:1])
         tokenizer = with_markers(tokenizer)
@@ -74,28 +76,26 @@ class Rerank(TransformerTask):
         data, loss, judged = recipe.data, recipe.loss, recipe.data.positives == "judged"
         pairing = pairing_of(recipe, Markers.of(tokenizer))
         assert loss.negatives is not None
-        corpora = []
+        corpora, tokens = {}, 0
         for name, (library, choice) in chosen.items():
-            report_cuts(pools := library.pools(choice, data.depth, tokenizer, judged), pairing)
-            corpora.append(Draws(name, pools, loss.negatives, judged, data.judged_negatives))
-        train = Groups(corpora, pairing, loss.name == "listwise")
-        stores = [own.pools.collection.store for own in corpora]
-        tokens = [len(store.columns[0].tokens) for store in stores]
-        recipe, settings = cls._settle(recipe, origin, tokenizer, sum(tokens))
+            with concerning("corpus", name):
+                pools = library.pools(choice, data.depth, tokenizer, judged)
+                report_cuts(pools, pairing)
+                own = Draws(pools, pairing, loss.negatives, judged, data.judged_negatives)
+                corpora[name], store = own, pools.collection.store
+                tokens += (count := len(store.columns[0].tokens))
+                log.info(
+                    f"Data: {len(own.queries):,} queries to train on, from {library.queries[0]}; "
+                    f"{len(store.places):,} documents of {count:,} tokens"
+                    + describe_vocabulary(store, tokenizer)
+                )
+        recipe, settings = cls._settle(recipe, origin, tokenizer, tokens)
         if isinstance(origin, Bert):
             settings["transformer"] = _without_its_head(settings["transformer"])
         labels = origin.stored.labels if isinstance(origin, Rerank) else 1
         task = cls(settings | {"pairing": pairing, "labels": labels, "loss": loss}, tokenizer)
-        task._training = [*zip(libraries, (own.pools.asked for own in corpora), strict=True)]
-        for (name, own), store, count in zip(
-            train.by_corpus().items(), stores, tokens, strict=True
-        ):
-            log.info(
-                f"Data{f', {name}' * bool(name)}: {len(own):,} queries to train on; "
-                f"{len(store.places):,} documents of {count:,} tokens"
-                + describe_vocabulary(store, tokenizer)
-            )
-        return Setup(task, recipe, train)
+        task._splits = splits
+        return Setup(task, recipe, Groups(corpora, pairing, loss.name == "listwise"))
 
     @classmethod
     def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -137,22 +137,16 @@ class Rerank(TransformerTask):
         return self.stored.pairing.max_length
 
     def validation(self, recipe: RerankRecipe) -> Rankings:
-        cache = Path(recipe.data.cache) if recipe.data.cache else None
-        library = recipe.data.library(cache, (own for own, _ in self._training))
+        library, choice = (self._splits or Splits(None)).validation(recipe.data)
         depth, pairing = recipe.valid.depth or recipe.data.depth, self.stored.pairing
-        pools = library.pools(recipe.data.validation_queries(library), depth, self.tokenizer)
+        pools = library.pools(choice, depth, self.tokenizer)
         report_cuts(pools, pairing)
         rankings = Rankings(pools, pairing, _measures(recipe), recipe.valid.max_examples)
         if not rankings.qrels:
             raise InputError("valid.max_examples leaves no judged query")
         rankings.report_gaps()
-        if self._training:
+        if self._splits:
             log.info(f"Validation: {len(rankings.qrels):,} judged queries")
-        trained_on = {
-            x for own, asked in self._training if own.has_queries_of(library) for x in asked
-        }
-        if both := [name for name in rankings.qrels if name in trained_on]:
-            log.warning(f"these queries both train and validate: {first_few(both[:3], len(both))}")
         return rankings
 
     def losses(self, model: Any, inputs: GroupInputs) -> dict[str, Tensor]:
@@ -213,10 +207,21 @@ class Rerank(TransformerTask):
         return Scorer(model, self.stored.pairing, self.tokenizer)
 
 
+def _check_stages(recipe: RerankRecipe) -> None:
+    set_aside = recipe.data.validation_sets() and not recipe.data.valid.given
+    if set_aside and any(stage.data for stage in recipe.stages or ()):
+        raise InputError(
+            "a stage has its own data, which could hold the queries that are set aside to "
+            "validate on; name those as data.valid"
+        )
+
+
 def _texts(libraries: list[Library]) -> Corpus:
     """To learn a vocabulary from: the documents, once however many corpora share them."""
-    distinct = {tuple(own.docs): own.texts for own in libraries}.values()
-    return gathered({str(n) * (len(distinct) > 1): own for n, own in enumerate(distinct)})
+    distinct = [*{tuple(own.docs): own.texts for own in libraries}.values()]
+    return (
+        gathered({str(n): own for n, own in enumerate(distinct)}) if distinct[1:] else distinct[0]
+    )
 
 
 def _measures(recipe: RerankRecipe) -> list[str]:
