@@ -203,3 +203,12 @@ def test_what_cannot_be_used_is_refused(recipe, tmp_path, settings, listed, mess
         recipe["tokenizer.path"] = write_lines(tmp_path / "vocab.txt", listed)
     with pytest.raises(seqmill.InputError, match=message):
         seqmill.train(recipe, settings)
+
+
+def test_check_counts_the_words_that_the_softmax_lacks(cli, tmp_path):
+    """A sentence's end counts as a token."""
+    train = write_lines(tmp_path / "a.txt", ["one two one two", "one two rare one"])
+    valid = write_lines(tmp_path / "b.txt", ["one new rare"])
+    found = cli("check", "task=elmo", f"data.train={train}", f"data.valid={valid}").out
+    assert "train: 10.000% of the tokens are unknown" in found
+    assert "valid: 50.000% of the tokens are unknown" in found
