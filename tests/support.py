@@ -304,3 +304,19 @@ def gradient(model):
 
 def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    """Assert that no element is further off than `tolerance` times the largest expected one.
+
+    Rounding grows with the size of the terms that are summed, and differs between processors, so
+    an absolute bound that suits small numbers on one CPU fails for large ones on another. fp32
+    rounds each operation by 6e-8, and the default leaves room for a deep model's worth of them.
+    """
+    found, expected = (torch.as_tensor(x, dtype=torch.float64).detach() for x in (found, expected))
+    assert found.shape == expected.shape
+    finite = expected.isfinite()
+    assert torch.equal(found[~finite], expected[~finite])
+    if finite.any():
+        error, size = (found - expected)[finite].abs().max(), expected[finite].abs().max()
+        assert error <= tolerance * size, f"off by {error:.2e}, among values up to {size:.2e}"

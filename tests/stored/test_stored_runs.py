@@ -1,35 +1,60 @@
-"""Runs that earlier releases stored, one for each format version."""
+"""Runs that earlier releases stored: one of every task, for each format version."""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-from support import rows
+from stored_outputs import outputs_of
+from support import assert_close, rows
 
 import seqmill
 from seqmill import run_folder
 from seqmill.tasks import folder
+from seqmill.tasks.registry import BUILT_IN
 from seqmill.training import checkpoints
 
-STORED = sorted(Path(__file__).parent.glob("format-*"))
+HERE = Path(__file__).parent
+STORED = sorted(HERE.glob("format-*/*/"))
+# Another processor sums in another order. In these runs that moves a figure by about 1e-6 of its
+# size, and a wrong mask, order of data or learning rate by 1e-2 or more.
+ROUNDING = 1e-4
 
 
-def test_the_present_formats_have_a_stored_run():
+@pytest.fixture(params=STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
+def expected(request, tmp_path, monkeypatch):
+    """What the release made of a stored run, a copy of which is in the current folder."""
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+    monkeypatch.syspath_prepend(HERE.parents[1] / "examples")
+    return json.loads(Path("expected.json").read_text("utf-8"))
+
+
+def test_every_task_has_a_stored_run_in_the_present_formats():
     def formats(run):
         files = "seqmill-run.json", "model/config.json", "checkpoints/step-3/checkpoint.json"
         return [json.loads((run / name).read_text())["format"] for name in files]
 
     present = [module.FORMAT for module in (run_folder, folder, checkpoints)]
-    assert present in [formats(stored / "run") for stored in STORED]
+    assert {path.name for path in STORED if formats(path / "run") == present} >= set(BUILT_IN)
 
 
-@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
-def test_it_opens_and_goes_on_as_it_would_have(stored, tmp_path, monkeypatch, cli):
-    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
-    expected = json.loads(Path("expected.json").read_text("utf-8"))
-    scored = seqmill.load("run").score(expected["sources"], expected["targets"])
-    assert [x.score for x in scored] == pytest.approx(expected["scores"], rel=1e-5)
+def test_a_stored_model_gives_the_releases_outputs(expected):
+    task = expected["task"]
+    model = seqmill.load("run", device="cpu", task=None if task in BUILT_IN else task)
+    outputs = outputs_of(model, task)
+    assert outputs.keys() == expected["outputs"].keys()
+    for name, values in expected["outputs"].items():
+        if name == "texts":
+            assert outputs[name] == values
+        else:
+            assert_close(outputs[name], values, ROUNDING)
+
+
+def test_a_stored_run_resumes_to_the_releases_losses(expected, cli):
     assert cli("report", "run").status == 0
+    assert len(rows("run", "train")) == 3
     assert seqmill.train("run/recipe.yaml", {"train.minutes": None}).finished
-    assert [row["loss"] for row in rows("run")] == pytest.approx(expected["losses"], rel=1e-4)
+    for found, logged in zip(rows("run"), expected["rows"], strict=True):
+        assert found.pop("split") == logged.pop("split")
+        # A policy loss is a difference of near-equal terms, and so needs a floor as well.
+        assert found == pytest.approx(logged, rel=ROUNDING, abs=1e-6)
