@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import seqmill
-from seqmill.training.job import prepare
-from seqmill.training.request import gather, read_request
+from seqmill.training.setup.prepare import prepare
+from seqmill.training.setup.request import gather, read_request
 
 
 def targets(examples):

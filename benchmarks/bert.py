@@ -28,7 +28,7 @@ TRAINERS = {
 def ours(settings):
     import seqmill
     from seqmill.interop.export import export
-    from seqmill.messages import quiet
+    from seqmill.utils.messages import quiet
 
     with quiet():
         run = seqmill.train(settings)
@@ -41,9 +41,9 @@ def pairs_of(settings):
     """Whole-length pairs as seqmill makes them, without their masks."""
     import numpy as np
 
-    from seqmill.messages import quiet
-    from seqmill.training.job import prepare
-    from seqmill.training.request import read_request
+    from seqmill.training.setup.prepare import prepare
+    from seqmill.training.setup.request import read_request
+    from seqmill.utils.messages import quiet
 
     with quiet():
         examples = prepare(

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytrec_eval
 
 from seqmill.data.retrieval.qrels import read_qrels
-from seqmill.tasks.rerank.measures import paired_interval, per_query
+from seqmill.metrics.ranking import paired_interval, per_query
 
 
 def main():

@@ -31,7 +31,7 @@ def contenders(folder, device):
     import transformers
 
     import seqmill
-    from seqmill.hardware import keeping_threads
+    from seqmill.utils.hardware import keeping_threads
 
     for library in ("transformers", "ctranslate2"):
         command = ["export", f"{folder}/run", "--to", library, "--out", f"{folder}/{library}"]

@@ -63,7 +63,7 @@ def watch(settings, updates):
 
 def move_late(run):
     """To 97% of its epoch."""
-    from seqmill.files import fingerprint, read_json, write_json
+    from seqmill.utils.files import fingerprint, read_json, write_json
 
     (path,) = run.glob("checkpoints/*/checkpoint.json")
     index = read_json(path)

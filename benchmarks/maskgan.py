@@ -10,10 +10,10 @@ and the other figures are each run's own.
 import sys
 
 import seqmill
-from seqmill.messages import quiet
 from seqmill.recipe.sources import from_words
-from seqmill.training.display import describe
-from seqmill.training.request import gather
+from seqmill.training.logs.progress import describe
+from seqmill.training.setup.request import gather
+from seqmill.utils.messages import quiet
 
 
 def main():

@@ -48,7 +48,7 @@ def pick(data):
 
 def we_train(groups, folder):
     import seqmill
-    from seqmill.messages import quiet
+    from seqmill.utils.messages import quiet
 
     names = [
         (q, f"{q}-{n}", text) for q, (_, own) in enumerate(groups) for n, text in enumerate(own)

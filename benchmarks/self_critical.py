@@ -9,9 +9,9 @@ recipes/multi30k-self-critical.yaml, with three seeds, and differ only in `loss.
 import sys
 
 import seqmill
-from seqmill.messages import quiet
 from seqmill.recipe.sources import from_words
-from seqmill.training.request import gather
+from seqmill.training.setup.request import gather
+from seqmill.utils.messages import quiet
 
 SIDES = {"likelihood": {"loss.policy": 0}, "self-critical": {}}
 

@@ -31,8 +31,8 @@ from workloads import BY_DEVICE, WARM_UP, write_pieces
 
 
 def matmul(device):
-    from seqmill.hardware import Hardware
-    from seqmill.profiling.arithmetic import matmul_rate
+    from seqmill.tools.profile.flops import matmul_rate
+    from seqmill.utils.hardware import Hardware
 
     return matmul_rate(Hardware.choose(device), seconds=3)
 

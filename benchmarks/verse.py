@@ -11,7 +11,7 @@ import json
 from pathlib import Path
 
 import seqmill
-from seqmill.data.words import cut_text
+from seqmill.data.tokenizers.words import cut_text
 from seqmill.tasks.songnet import measures
 
 

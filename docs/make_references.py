@@ -7,9 +7,9 @@ from pathlib import Path
 import typer
 
 from seqmill.cli.main import app
+from seqmill.core.registry import BUILT_IN, task_named_by_user
 from seqmill.recipe.data import CorpusSection, Member
 from seqmill.recipe.schema import Stage
-from seqmill.tasks.registry import BUILT_IN, task_named_by_user
 
 INTRODUCTION = """\
 # Recipe keys

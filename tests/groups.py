@@ -18,17 +18,17 @@ import psutil
 import torch
 from support import COMMAND, words
 
+from seqmill.core.registry import BUILT_IN, task_named_by_user
 from seqmill.parallel.cluster import Seat, joined
-from seqmill.tasks.registry import BUILT_IN
 from seqmill.training.run import work
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         *("pytest", "hypothesis", "ir_measures", "pytrec_eval", "psutil", "torch._dynamo"),
-        *("seqmill.training.verify", "seqmill.parallel.sharded", "seqmill.parallel.pipeline"),
-        *("seqmill.model", "seqmill.parallel.local_sgd"),
-        *(f"seqmill.tasks.{name}.task" for name in BUILT_IN),
+        *("seqmill.tools.verify", "seqmill.parallel.sharded", "seqmill.parallel.pipeline"),
+        *("seqmill.api", "seqmill.parallel.local_sgd"),
+        *(task_named_by_user(name).__module__ for name in BUILT_IN),
     ]
 )
 _PATIENCE_SECONDS = 120

@@ -10,7 +10,7 @@ import lzma
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from seqmill.text import zstd
+from seqmill.utils.text import zstd
 
 
 def delimited(rows, **dialect):

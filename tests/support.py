@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from seqmill import InputError, keys
+from seqmill import InputError
 from seqmill.hub.download import download
 from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer
@@ -20,9 +20,10 @@ from seqmill.nn.layout import Layout
 from seqmill.parallel.group import Group
 from seqmill.recipe.sources import from_mapping
 from seqmill.tasks.seq2seq.task import Seq2Seq
-from seqmill.training.job import prepare, start
-from seqmill.training.request import read_request
+from seqmill.training.setup.prepare import prepare, start
+from seqmill.training.setup.request import read_request
 from seqmill.training.update import find_gradient
+from seqmill.utils import rng
 
 ENGLISH = "zero one two three four five six seven eight nine".split()  # noqa: SIM905
 GERMAN = "null eins zwei drei vier fünf sechs sieben acht neun".split()  # noqa: SIM905
@@ -45,8 +46,10 @@ VARIANTS = {
 
 def number_pairs(count, seed, longest=8):
     """A toy translation task: digits spelt in English, and in German."""
-    rng = random.Random(seed)
-    numbers = [[rng.randrange(10) for _ in range(rng.randint(1, longest))] for _ in range(count)]
+    draws = random.Random(seed)
+    numbers = [
+        [draws.randrange(10) for _ in range(draws.randint(1, longest))] for _ in range(count)
+    ]
     return [tuple(" ".join(side[n] for n in row) for side in (ENGLISH, GERMAN)) for row in numbers]
 
 
@@ -83,11 +86,11 @@ def toy_recipe(folder, train=60, valid=7):
 
 def counting_documents(count, seed):
     """Each counts on from some digit, in one language, through sentences of a few words."""
-    rng, documents = random.Random(seed), []
+    draws, documents = random.Random(seed), []
     for _ in range(count):
-        names, at, lines = rng.choice([ENGLISH, GERMAN]), rng.randrange(10), []
-        for _ in range(rng.randint(1, 9)):
-            size = rng.randint(1, 7)
+        names, at, lines = draws.choice([ENGLISH, GERMAN]), draws.randrange(10), []
+        for _ in range(draws.randint(1, 9)):
+            size = draws.randint(1, 7)
             lines.append(" ".join(names[(at + n) % 10] for n in range(size)) + ".")
             at += size
         documents.append(lines)
@@ -110,16 +113,16 @@ def document_recipe(folder, task, train=30, valid=5):
 
 def retrieval_recipe(folder, queries=20):
     """A query is two digits in English. Its documents are those that begin with them in German."""
-    rng = random.Random(1)
-    asked = [divmod(n, 10) for n in rng.sample(range(100), queries)]
+    draws = random.Random(1)
+    asked = [divmod(n, 10) for n in draws.sample(range(100), queries)]
     documents, qrels, run = [], [], []
     for query, digits in enumerate(asked):
         for place in range(5):
-            begun = digits if place < 1 + query % 2 else rng.sample(range(10), 2)
-            rest = [rng.randrange(10) for _ in range(rng.choice([0, 3, 9, 30]))]
+            begun = digits if place < 1 + query % 2 else draws.sample(range(10), 2)
+            rest = [draws.randrange(10) for _ in range(draws.choice([0, 3, 9, 30]))]
             documents.append(f"d{query}-{place}\t" + " ".join(GERMAN[n] for n in (*begun, *rest)))
             qrels += [f"q{query} 0 d{query}-{place} {2 - place}"] * (begun is digits)
-            run.append(f"q{query} Q0 d{query}-{place} 0 {rng.random():.3f} toy")
+            run.append(f"q{query} Q0 d{query}-{place} 0 {draws.random():.3f} toy")
     files = {
         "queries": [f"q{n}\t{ENGLISH[a]} {ENGLISH[b]}" for n, (a, b) in enumerate(asked)],
         "docs": documents,
@@ -287,13 +290,13 @@ def random_transformer(**changes):
 
 
 def random_sentences(lengths, seed=0):
-    rng = np.random.default_rng(seed)
-    return [rng.integers(4, 23, length).tolist() for length in lengths]
+    draws = np.random.default_rng(seed)
+    return [draws.integers(4, 23, length).tolist() for length in lengths]
 
 
 def pack(sentences, ids=None):
     """Tokens and their layout. With example ids, dropout is on."""
-    noise = None if ids is None else keys.mix(7, np.array(ids))
+    noise = None if ids is None else rng.mix(7, np.array(ids))
     lengths = np.array([len(sentence) for sentence in sentences])
     return torch.tensor([t for sentence in sentences for t in sentence]), Layout.of(lengths, noise)
 

@@ -113,7 +113,7 @@ def test_what_a_page_says_to_type_works(page, trained, real_data, tmp_path, cli,
     write_files(tmp_path, page, trained, real_data)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.setattr("seqmill.checking.check._MOST_UPDATES", 2)
+    monkeypatch.setattr("seqmill.tools.check.command._MOST_UPDATES", 2)
     small, train = dict(word.split("=") for word in SMALL), seqmill.train
     monkeypatch.setattr(
         seqmill, "train", lambda x, more=None: train(x, (more or {}) | small), raising=False

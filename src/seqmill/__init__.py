@@ -3,13 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from seqmill.errors import InputError, TrainingError
+from seqmill.utils.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
     from seqmill import extending
-    from seqmill.model import Model, load
+    from seqmill.api import Model, load
+    from seqmill.core.task import Task
     from seqmill.nn.scalar_mix import ScalarMix
-    from seqmill.tasks.base import Task
     from seqmill.training.run import Run, train
 
 __version__ = "0.1.0"
@@ -27,10 +27,10 @@ __all__ = [
 
 # Imported on first use, since torch takes seconds to import and `--help` needs none of it.
 _HOMES = {
-    "Model": "model",
-    "load": "model",
+    "Model": "api",
+    "load": "api",
     "ScalarMix": "nn.scalar_mix",
-    "Task": "tasks.base",
+    "Task": "core.task",
     "Run": "training.run",
     "train": "training.run",
 }

@@ -7,23 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqmill import keys
+from seqmill.core.results import Hypothesis, Prompt
+from seqmill.core.task import Batch, Examples, Sample, Setup
 from seqmill.data.corpus import Corpus, reading_of
-from seqmill.data.gathering import training_corpus, validation_corpus
 from seqmill.data.sequences import Ids, Sequences
+from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import hold
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.decode.output import Hypothesis, Prompt
-from seqmill.errors import InputError
-from seqmill.files import fingerprint
+from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.models.masked import MaskedLm
 from seqmill.nn.layout import Layout
 from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.section import Section, setting
-from seqmill.tasks.base import Batch, Examples, Sample, Setup
-from seqmill.tasks.bert.examples import Markers
-from seqmill.tasks.bert.task import Bert
+from seqmill.tasks.encoder.bert.examples import Markers
+from seqmill.tasks.encoder.bert.task import Bert
+from seqmill.utils import rng
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import fingerprint
 
 __all__ = [
     "Batch",
@@ -121,7 +121,7 @@ def _cut(column: Sequences, length: int) -> Sequences:
 
 def _packed(column: Sequences, ids: Ids, markers: Markers, key: int | None) -> BertInput:
     tokens, lengths = column.pack(ids, markers.sep, markers.cls)
-    layout = Layout.of(lengths, None if key is None else keys.mix(key, ids))
+    layout = Layout.of(lengths, None if key is None else rng.mix(key, ids))
     return BertInput(torch.from_numpy(tokens), layout)
 
 

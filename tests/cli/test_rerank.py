@@ -14,9 +14,9 @@ import seqmill
 from seqmill.data.retrieval import bm25
 from seqmill.data.retrieval.qrels import read_qrels
 from seqmill.data.retrieval.records import read_queries
+from seqmill.metrics.ranking import per_query
 from seqmill.models.cross_encoder import CrossEncoder
-from seqmill.tasks.rerank.measures import per_query
-from seqmill.tasks.rerank.scoring import Scorer
+from seqmill.tasks.encoder.rerank.predictor import Scorer
 
 THEIRS = {
     "ndcg@20": "ndcg_cut_20",

@@ -20,8 +20,8 @@ from support import (
 from support import rows as logged
 
 import seqmill
-from seqmill.data.mixed_plan import MixedPlan
-from seqmill.data.mixture import Mixture
+from seqmill.data.sampling.mixture import Mixture
+from seqmill.data.sampling.mixture_sampler import MixedPlan
 from seqmill.recipe.schema import TrainSection
 
 TEXT_TASKS = ["causal_lm", "bert", "songnet", "elmo", "maskgan"]

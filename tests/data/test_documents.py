@@ -8,8 +8,8 @@ from seqmill import InputError
 from seqmill.data import documents
 from seqmill.data.documents import Texts
 from seqmill.data.store import hold, open_store
-from seqmill.data.tokenizer import learn_tokenizer
-from seqmill.tasks.documents import DocumentDataSection
+from seqmill.data.tokenizers.base import learn_tokenizer
+from seqmill.tasks.common.documents import DocumentDataSection
 
 DOCUMENTS = [*counting_documents(5, 1), ["  {indented} [MASK]\tand </s>", "x\u2028y"]]
 TOKENIZER = learn_tokenizer([line for lines in DOCUMENTS for line in lines], 300)

@@ -5,7 +5,7 @@ from support import number_pairs, write_pairs
 from seqmill.data import store
 from seqmill.data.corpus import Corpus
 from seqmill.data.tables.columns import Reading
-from seqmill.data.tokenizer import learn_tokenizer
+from seqmill.data.tokenizers.base import learn_tokenizer
 from seqmill.recipe.data import Files
 
 PAIRS = [*number_pairs(25, 0), ("", "nichts")]

@@ -12,9 +12,9 @@ from seqmill.data.retrieval.qrels import read_qrels
 from seqmill.data.retrieval.records import read_queries
 from seqmill.data.tables.any_kind import read_table
 from seqmill.data.tables.columns import Reading
-from seqmill.limits import NESTING, RECORD_CHARACTERS
 from seqmill.recipe.sources import from_file
-from seqmill.text import read_lines, zstd
+from seqmill.utils.limits import NESTING, RECORD_CHARACTERS
+from seqmill.utils.text import read_lines, zstd
 
 PAIR = {"source": "source", "target": "target"}
 AWKWARD = ["NA", "007", "1e5", "=1+1", '"', "a;b", "a,b", "a|b", "\t", "\n", "\u2028", " ", "é犬"]

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from support import number_pairs
 
 from seqmill import InputError
-from seqmill.data.tokenizer import learn_tokenizer
-from seqmill.data.vocabulary import load_tokenizer
-from seqmill.text import read_lines
+from seqmill.data.tokenizers.base import learn_tokenizer
+from seqmill.data.tokenizers.vocabulary import load_tokenizer
+from seqmill.utils.text import read_lines
 
 TEXTS = [side for pair in number_pairs(300, 0) for side in pair] + ["</s> <pad> <s> <unk> s/s"] * 50
 TYPED = "one </s> two<pad><s> [SEP] [MASK] __de__"

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqmill.data.vocabulary import load_tokenizer
-from seqmill.data.words import Words, cut_text, join_text
+from seqmill.data.tokenizers.vocabulary import load_tokenizer
+from seqmill.data.tokenizers.words import Words, cut_text, join_text
 
 
 @pytest.mark.parametrize(

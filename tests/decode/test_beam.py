@@ -5,8 +5,8 @@ import torch
 from support import VARIANTS, pack, random_sentences, random_transformer
 
 from seqmill.decode.beam import _best, beam_search
-from seqmill.decode.rules import Rules
-from seqmill.decode.search import Search
+from seqmill.decode.constraints import Rules
+from seqmill.decode.options import Search
 
 EOS, BANNED = 2, {0, 1, 2, 3}
 SOURCES = random_sentences([5, 1, 12, 7, 7, 3, 9], seed=3)

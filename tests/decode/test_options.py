@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from support import number_pairs, pack, toy_recipe
 
 import seqmill
+from seqmill.decode.constraints import Rules
 from seqmill.decode.mbr import pairwise_chrf
-from seqmill.decode.rules import Rules
-from seqmill.decode.search import Search
+from seqmill.decode.options import Search
 
 SOURCES, TARGETS = zip(*number_pairs(12, 8), strict=True)
 

@@ -11,11 +11,11 @@ from stock import FOREIGN, NATIVE, write_stock
 from support import ONE_UPDATE, TOY_RECIPES, assert_close_runs, assert_same_run, hub_folder, pack
 
 import seqmill
-from seqmill.models.foreign import Foreign
-from seqmill.tasks.folder import ModelFolder
-from seqmill.tasks.registry import FOR_HUB_MODELS
-from seqmill.training.job import prepare
-from seqmill.training.request import read_request
+from seqmill.core.model_folder import ModelFolder
+from seqmill.core.registry import FOR_HUB_MODELS
+from seqmill.models.hf_model import Foreign
+from seqmill.training.setup.prepare import prepare
+from seqmill.training.setup.request import read_request
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
 SOURCES = ["one two three four five six seven eight nine.", "two", "nine one one."]
@@ -125,7 +125,7 @@ def test_a_pair_is_framed_and_scored_as_transformers_trains_on_it(name, tmp_path
 @pytest.mark.parametrize("options", [{"beam": 3, "nbest": 3}, {"sample": True, "nbest": 2}])
 def test_a_batched_search_has_the_scores_of_a_whole_pass(name, options, tmp_path):
     write_stock(name, folder := tmp_path / "stock")
-    model, search = seqmill.load(folder), seqmill.model.Search(**tags(name))
+    model, search = seqmill.load(folder), seqmill.api.Search(**tags(name))
     generator = model._task.generator(model._modules, search, model._hardware)
     found = model.search(SOURCES, max_length_ratio=1, max_length=2, **options, **tags(name))
     for source, own in zip(generator.tokenizer.encode(SOURCES), found, strict=True):

@@ -9,8 +9,8 @@ import sentencepiece
 from support import VARIANTS, number_pairs
 
 import seqmill
-from seqmill.interop.to_ctranslate2 import ToCtranslate2
-from seqmill.interop.to_transformers import ToTransformers
+from seqmill.interop.ct2.exporter import ToCtranslate2
+from seqmill.interop.hf.generators import ToTransformers
 
 FIXTURES = Path(__file__).with_name("fairseq")
 LIBRARIES = ["transformers", "ctranslate2"]

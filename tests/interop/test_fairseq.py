@@ -15,8 +15,8 @@ import torch
 from support import rows, snapshot, weights
 
 import seqmill
-from seqmill.data.dictionary import read_symbols
-from seqmill.interop.fairseq_checkpoint import read_checkpoint
+from seqmill.data.tokenizers.dictionary import read_symbols
+from seqmill.interop.fairseq.checkpoint import read_checkpoint
 
 FIXTURES = Path(__file__).with_name("fairseq")
 FLAGS = {

@@ -3,9 +3,9 @@ import pytest
 import torch
 from torch import nn
 
-from seqmill import keys
 from seqmill.nn.dropout import Dropout, name_sites
 from seqmill.nn.layout import Layout
+from seqmill.utils import rng
 
 
 def sites(rate):
@@ -15,7 +15,7 @@ def sites(rate):
 
 
 def mask(site, update=0, examples=range(200)):
-    layout = Layout.of(np.full(len(examples), 20), keys.mix(update, np.array(examples)))
+    layout = Layout.of(np.full(len(examples), 20), rng.mix(update, np.array(examples)))
     return site(torch.ones(len(layout.positions), 256), layout.noise)
 
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from seqmill.models.transformer import Transformer
-from seqmill.tasks.parts import transformer_parts
+from seqmill.tasks.common.parts import transformer_parts
 from seqmill.tasks.seq2seq.task import Seq2Seq
 
 

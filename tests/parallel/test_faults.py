@@ -21,8 +21,8 @@ from support import (
 )
 
 from seqmill import InputError, TrainingError
-from seqmill.errors import GroupError
 from seqmill.tasks.seq2seq import task as seq2seq
+from seqmill.utils.errors import GroupError
 
 # In each, the last process computes a loss. A given split spares the passes that measure one.
 STRATEGIES = {

@@ -22,8 +22,8 @@ from support import (
 
 import seqmill
 from seqmill.parallel.balance import partition
-from seqmill.training.job import prepare
-from seqmill.training.request import read_request
+from seqmill.training.setup.prepare import prepare
+from seqmill.training.setup.request import read_request
 
 
 @pytest.fixture

@@ -9,9 +9,8 @@ from stored_outputs import outputs_of
 from support import assert_close, rows
 
 import seqmill
-from seqmill import run_folder
-from seqmill.tasks import folder
-from seqmill.tasks.registry import BUILT_IN
+from seqmill.core import model_folder, run_folder
+from seqmill.core.registry import BUILT_IN
 from seqmill.training import checkpoints
 
 HERE = Path(__file__).parent
@@ -34,7 +33,7 @@ def test_every_task_has_a_stored_run_in_the_present_formats():
         files = "seqmill-run.json", "model/config.json", "checkpoints/step-3/checkpoint.json"
         return [json.loads((run / name).read_text())["format"] for name in files]
 
-    present = [module.FORMAT for module in (run_folder, folder, checkpoints)]
+    present = [module.FORMAT for module in (run_folder, model_folder, checkpoints)]
     assert {path.name for path in STORED if formats(path / "run") == present} >= set(BUILT_IN)
 
 

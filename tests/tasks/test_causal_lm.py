@@ -72,7 +72,7 @@ def test_cached_search_gives_the_scores_of_a_whole_pass_in_any_batch(model, opti
         [x.tokens for x in own] for own in alone
     ]
     task = model._task
-    generator = task.generator(model._modules, seqmill.model.Search(), model._hardware)
+    generator = task.generator(model._modules, seqmill.api.Search(), model._hardware)
     for source, found in zip(task.tokenizer.encode(PROMPTS), together, strict=True):
         for item in found:
             with torch.no_grad():

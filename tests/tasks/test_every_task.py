@@ -18,9 +18,9 @@ from support import (
 )
 
 import seqmill
+from seqmill.core.registry import BUILT_IN
 from seqmill.parallel.group import Group
-from seqmill.tasks.registry import BUILT_IN
-from seqmill.training import verify
+from seqmill.tools import verify
 
 
 @pytest.fixture(params=list(dict.fromkeys([*BUILT_IN, *TOY_RECIPES])))

@@ -7,15 +7,15 @@ import pytest
 from support import assert_close_runs, assert_same_run
 
 import seqmill
-from seqmill.tasks import registry
+from seqmill.core import registry
 
 SOURCE = """
 import numpy as np
 import torch
 
 import seqmill
-from seqmill.data.tokenizer import learn_tokenizer
-from seqmill.tasks.base import Batch, Examples, Setup
+from seqmill.data.tokenizers.base import learn_tokenizer
+from seqmill.core.task import Batch, Examples, Setup
 
 
 class Numbers(Examples):

@@ -23,10 +23,10 @@ from support import (
 )
 
 import seqmill
-from seqmill.tasks.rerank.losses import ranking_losses
-from seqmill.tasks.rerank.recipe import RerankLossSection
-from seqmill.training.job import prepare
-from seqmill.training.request import read_request
+from seqmill.tasks.encoder.rerank.losses import ranking_losses
+from seqmill.tasks.encoder.rerank.recipe import RerankLossSection
+from seqmill.training.setup.prepare import prepare
+from seqmill.training.setup.request import read_request
 
 HEADS = ["plain", "knrm", "pacrr", "drmm"]
 

@@ -25,18 +25,18 @@ from support import (
 
 import seqmill
 from seqmill.data.sequences import Sequences
-from seqmill.data.words import Words
-from seqmill.decode.search import Search
-from seqmill.hardware import Hardware
+from seqmill.data.tokenizers.words import Words
+from seqmill.decode.options import Search
 from seqmill.recipe.sources import from_mapping
-from seqmill.tasks.seq2seq.frame import Frame
-from seqmill.tasks.seq2seq.generation import Generator, Limits
 from seqmill.tasks.seq2seq.pairs import Pairs
+from seqmill.tasks.seq2seq.predictor import Generator, Limits
 from seqmill.tasks.seq2seq.recipe import Seq2SeqRecipe
 from seqmill.tasks.seq2seq.rewards import BUILT_IN, rouge_l
 from seqmill.tasks.seq2seq.self_critical import SelfCritical
-from seqmill.training import resuming
+from seqmill.tasks.seq2seq.template import Frame
 from seqmill.training.checkpoints import read_checkpoint
+from seqmill.training.setup import resume
+from seqmill.utils.hardware import Hardware
 
 
 def test_the_mean_policy_gradient_is_that_of_the_expected_reward():
@@ -125,7 +125,7 @@ def test_no_file_of_a_run_gets_a_reward_imported(own_reward):
     assert "greedy_reward" not in seqmill.load(run).evaluate() and "mine" not in sys.modules
     assert "mine" not in json.dumps(json.loads((run / "model/config.json").read_text()))
     forged = read_checkpoint(newest_checkpoint(run)).identity.model_copy(update={"given": []})
-    assert "loss.reward" not in resuming.inherit(from_mapping({}), Seq2SeqRecipe, forged)
+    assert "loss.reward" not in resume.inherit(from_mapping({}), Seq2SeqRecipe, forged)
     assert "greedy_reward" in seqmill.load(run).evaluate({"loss.reward": "mine:letters"})
 
 

@@ -13,7 +13,7 @@ from groups import layout, train_together
 from support import assert_close_runs, first_gradient, job_for, poem_recipe, write_lines
 
 import seqmill
-from seqmill.data.words import Words
+from seqmill.data.tokenizers.words import Words
 from seqmill.models.songnet import Slot
 from seqmill.tasks.songnet import measures, rhymes
 from seqmill.tasks.songnet.reading import MARKERS

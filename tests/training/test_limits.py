@@ -20,9 +20,9 @@ from support import (
 )
 
 import seqmill
-from seqmill.errors import GroupError
 from seqmill.training import loop
 from seqmill.training.checkpoints import read_checkpoint
+from seqmill.utils.errors import GroupError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 

@@ -20,10 +20,12 @@ from support import (
 )
 
 import seqmill
-from seqmill import InputError, files
-from seqmill.run_folder import claim
+from seqmill import InputError
+from seqmill.core.run_folder import claim
 from seqmill.tasks.seq2seq.task import Seq2Seq
-from seqmill.training import checkpoints, defaults
+from seqmill.training import checkpoints
+from seqmill.training.setup import defaults
+from seqmill.utils import files
 
 
 def advance(recipe, updates):

@@ -13,8 +13,8 @@ import yaml
 from support import COMMAND, job_for, number_pairs, rows, weights, words, write_pairs
 
 import seqmill
-from seqmill.text import read_lines
 from seqmill.training.state import Best
+from seqmill.utils.text import read_lines
 
 
 def test_the_toy_task_is_learnt(trained):
@@ -193,7 +193,7 @@ def test_a_run_does_not_import_torchs_compiler(recipe):
 def test_a_processor_trains_in_bf16_only_where_that_is_faster(
     recipe, monkeypatch, native, width, asked, chosen
 ):
-    monkeypatch.setattr("seqmill.hardware.Hardware.multiplies_in_bf16", native)
+    monkeypatch.setattr("seqmill.utils.hardware.Hardware.multiplies_in_bf16", native)
     settings = {"model.width": width, "model.ffn": 128, "train.precision": asked}
     assert job_for(recipe | settings).hardware.precision == chosen
 

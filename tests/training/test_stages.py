@@ -15,7 +15,7 @@ from support import (
 
 import seqmill
 from seqmill.recipe.sources import from_mapping
-from seqmill.training.request import read_request
+from seqmill.training.setup.request import read_request
 
 STAGES = [
     {"steps": 4, "max_length": 10, "lr": 0.004, "warmup": 2},

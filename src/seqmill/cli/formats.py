@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.decode.output import (
+from seqmill.core.results import (
     LINE_BREAKS,
     Hypothesis,
     Prompt,
@@ -16,7 +15,8 @@ from seqmill.decode.output import (
     one_line,
     without_marks,
 )
-from seqmill.decode.search import Search
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.decode.options import Search
 
 _BITS = 1 / math.log(2)
 _BLANK = Hypothesis("", 0.0, [], [], None)

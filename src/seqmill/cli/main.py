@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 import seqmill
-from seqmill.cli import converting, using
-from seqmill.errors import InputError, TrainingError
+from seqmill.cli import convert_commands, inference_commands
+from seqmill.utils.errors import InputError, TrainingError
 
 app = typer.Typer(
     help="Train text models from plain files, and put them to work.",
@@ -46,7 +46,7 @@ def _options(
 @app.command()
 def demo(out: Annotated[Path, typer.Option(help="Its folder.")] = Path("runs/demo")) -> None:
     """Learn to pronounce English words, in about two minutes."""
-    from seqmill.demo import run_demo
+    from seqmill.tools.demo import run_demo
 
     print(run_demo(out))
 
@@ -71,8 +71,8 @@ def check(words: RecipeWords = None) -> None:
     It takes the words of `seqmill train`, and trains nothing. With `out`, it leaves the tokenised
     data there for the run.
     """
-    from seqmill.checking.check import check
-    from seqmill.training.request import gather
+    from seqmill.tools.check.command import check
+    from seqmill.training.setup.request import gather
 
     if found := check(gather(*_recipe_and_overrides(words))):
         print(found)
@@ -103,8 +103,8 @@ def verify(
 
     Nothing is written to the recipe's `out`. Exits with 1 if a difference is too large.
     """
-    from seqmill.training.request import gather
-    from seqmill.training.verify import table, verify
+    from seqmill.tools.verify import table, verify
+    from seqmill.training.setup.request import gather
 
     findings = verify(gather(*_recipe_and_overrides(words)), updates)
     print(table(findings))
@@ -127,9 +127,9 @@ def profile(
 
     It writes time.json, profile.json and profile-trace.json in `out`, and leaves a run there alone.
     """
-    from seqmill.profiling.findings import table
-    from seqmill.profiling.measuring import profile
-    from seqmill.training.request import gather
+    from seqmill.tools.profile.command import profile
+    from seqmill.tools.profile.findings import table
+    from seqmill.training.setup.request import gather
 
     if found := profile(gather(*_recipe_and_overrides(words)), updates, synthetic):
         print(table(found))
@@ -144,18 +144,18 @@ def _recipe_and_overrides(words: list[str] | None) -> tuple[str | None, dict[str
 
 
 for command in (
-    using.generate,
-    using.score,
-    using.embed,
-    using.rerank,
-    using.evaluate,
-    converting.average,
-    converting.export,
+    inference_commands.generate,
+    inference_commands.score,
+    inference_commands.embed,
+    inference_commands.rerank,
+    inference_commands.evaluate,
+    convert_commands.average,
+    convert_commands.export,
 ):
     app.command()(command)
 importing = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-importing.command()(converting.fairseq)
-importing.command()(converting.elmo)
+importing.command()(convert_commands.fairseq)
+importing.command()(convert_commands.elmo)
 app.add_typer(importing, name="import", help="Make a model from another library's files.")
 
 

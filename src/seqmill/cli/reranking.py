@@ -6,13 +6,13 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from seqmill.api import Model
 from seqmill.cli.streams import opened
 from seqmill.data.retrieval.pools import Library
 from seqmill.data.retrieval.runs import Ranking, run_lines
-from seqmill.messages import counted, log
-from seqmill.model import Model
-from seqmill.tasks.rerank.examples import Rankings, report_cuts
-from seqmill.tasks.rerank.measures import paired_interval, per_query
+from seqmill.metrics.ranking import paired_interval, per_query
+from seqmill.tasks.encoder.rerank.examples import Rankings, report_cuts
+from seqmill.utils.messages import counted, log
 
 
 def rerank(

@@ -11,12 +11,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
+from seqmill.core.results import Prompt
 from seqmill.data.binarised import Binarised, Sentences
-from seqmill.decode.output import Prompt
-from seqmill.errors import InputError
-from seqmill.files import staged
-from seqmill.messages import counted
-from seqmill.text import check_encoding, read_blocks, read_lines, stream_blocks
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import staged
+from seqmill.utils.messages import counted
+from seqmill.utils.text import check_encoding, read_blocks, read_lines, stream_blocks
 
 _OPTION = "--encoding"
 _DESCRIPTORS = [Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")]

@@ -10,11 +10,11 @@ from typing import BinaryIO
 
 import numpy as np
 
+from seqmill.api import Model
 from seqmill.cli.streams import Prompts, opened
-from seqmill.decode.pooling import Embedded, Pooling
-from seqmill.errors import InputError
-from seqmill.messages import counted, log
-from seqmill.model import Model
+from seqmill.core.pooling import Embedded, Pooling
+from seqmill.utils.errors import InputError
+from seqmill.utils.messages import counted, log
 
 Numbered = Iterator[tuple[int, Embedded]]
 _LINES_AT_ONCE = 512

@@ -12,12 +12,12 @@ from typing import ClassVar, Self
 import numpy as np
 
 from seqmill.data.corpus import Corpus
-from seqmill.data.dictionary import Dictionary, read_symbols
 from seqmill.data.tables.columns import Reading, Rows
-from seqmill.data.tokenizer import Pieces, Tokenizer
-from seqmill.errors import InputError
-from seqmill.files import checksum, fingerprint
-from seqmill.messages import counted
+from seqmill.data.tokenizers.base import Pieces, Tokenizer
+from seqmill.data.tokenizers.dictionary import Dictionary, read_symbols
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import checksum, fingerprint
+from seqmill.utils.messages import counted
 
 _MAPPED, _LEGACY = b"MMIDIDX\0\0", b"TNTIDX\0\0"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}

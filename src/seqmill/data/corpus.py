@@ -10,12 +10,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from seqmill.data.tables.any_kind import kind_of, read_table
 from seqmill.data.tables.columns import Columns, Reading, Rows
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.errors import InputError
-from seqmill.files import checksum, fingerprint
-from seqmill.messages import counted
+from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.recipe.data import CorpusSection, Files
-from seqmill.text import read_lines
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import checksum, fingerprint
+from seqmill.utils.messages import counted
+from seqmill.utils.text import read_lines
 
 
 class Row(NamedTuple):

@@ -14,9 +14,9 @@ from seqmill.data.sequences import Ids
 from seqmill.data.store import Store
 from seqmill.data.tables.any_kind import is_table, read_table
 from seqmill.data.tables.columns import Rows
-from seqmill.errors import InputError
-from seqmill.files import fingerprint
-from seqmill.text import read_lines
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import fingerprint
+from seqmill.utils.text import read_lines
 
 Lines = Iterable[tuple[int, str]]
 _UNIT_SENTENCES = 64

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seqmill.data.corpus import Corpus, Row
-from seqmill.errors import InputError
-from seqmill.files import fingerprint, read_json, staged, write_json
-from seqmill.messages import log
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import fingerprint, read_json, staged, write_json
+from seqmill.utils.messages import log
 
 _MOST_SHARE = 0.02
 _CHARACTERS_FOR_EACH = 500  # So that a thousand long documents are not all held.

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from seqmill.errors import InputError
-from seqmill.text import read_lines
+from seqmill.utils.errors import InputError
+from seqmill.utils.text import read_lines
 
 
 def pronunciations(feature: str, extra: str) -> Iterator[tuple[str, str]]:

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from seqmill import keys
+from seqmill.utils import rng
 
 Ids = NDArray[np.int64]
 _HASHED_AT_ONCE = 2**12
@@ -34,13 +34,13 @@ class Sequences:
         found = np.empty(len(self), np.int32)
         return np.subtract(self.ends[1:], self.ends[:-1], out=found, casting="unsafe")
 
-    def hashes(self) -> keys.Keys:
+    def hashes(self) -> rng.Keys:
         """Of each sequence; 0 for an empty one."""
         found = np.zeros(len(self), np.uint64)
         for start in range(0, len(self), _HASHED_AT_ONCE):
             ends = self.ends[start : start + _HASHED_AT_ONCE + 1]
             places = np.arange(ends[0], ends[-1]) - np.repeat(ends[:-1], np.diff(ends))
-            each = keys.mix(places << 32 | self.tokens[ends[0] : ends[-1]])
+            each = rng.mix(places << 32 | self.tokens[ends[0] : ends[-1]])
             totals = np.concatenate((np.zeros(1, np.uint64), each.cumsum()))
             found[start : start + _HASHED_AT_ONCE] = np.diff(totals[ends - ends[0]])
         return found

@@ -16,10 +16,10 @@ from numpy.lib import format as npy
 
 from seqmill.data.corpus import Corpus
 from seqmill.data.tables.columns import Rows
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.errors import InputError
-from seqmill.files import fingerprint
-from seqmill.pickles import Record, Unpickler
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import fingerprint
+from seqmill.utils.pickles import Record, Unpickler
 
 _FIELDS = ("input_ids", "segment_ids", "masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
 _SCALARS = ("next_sentence_labels", "valid_lengths")

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from seqmill.data.corpus import Corpus, Row
 from seqmill.data.sequences import Sequences
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.errors import InputError
-from seqmill.files import discard, fingerprint, read_json, staged, write_json
-from seqmill.messages import log
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import discard, fingerprint, read_json, staged, write_json
+from seqmill.utils.messages import log
 
 _FORMAT = 1
 _ROWS_AT_ONCE = 4096

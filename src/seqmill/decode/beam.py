@@ -8,7 +8,7 @@ the batch once it has `beam` finished hypotheses. Nothing depends on the other s
 import torch
 from torch import Tensor
 
-from seqmill.decode.rules import Found, Rules
+from seqmill.decode.constraints import Found, Rules
 from seqmill.models.decoding import Decoding
 
 _BLOCK = 64

@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill import keys
-from seqmill.decode.rules import Found, Rules
-from seqmill.decode.search import Search
+from seqmill.decode.constraints import Found, Rules
+from seqmill.decode.options import Search
 from seqmill.models.decoding import Decoding
+from seqmill.utils import rng
 
 _LEVELS, _BITS = 3, 21  # A key's 64 bits make a number for each level.
 
 
 def sample(
-    decoding: Decoding, rules: Rules, sentence_keys: keys.Keys, device: torch.device
+    decoding: Decoding, rules: Rules, sentence_keys: rng.Keys, device: torch.device
 ) -> list[list[Found]]:
     """Independent samples for each sentence, in the order drawn."""
     search, count = rules.search, rules.search.candidates
@@ -30,7 +30,7 @@ def sample(
     while True:
         log_probs = decoding.step(tokens[:, -1])
         rules.apply(log_probs[:, None], tokens[:, 1:], alive)
-        draws = uniform(keys.mix(sentence_keys[owners], numbers, history.shape[1])).to(device)
+        draws = uniform(rng.mix(sentence_keys[owners], numbers, history.shape[1])).to(device)
         words = draw(log_probs.contiguous(), draws.view(len(alive), -1, _LEVELS), search).flatten()
         tokens = torch.cat((tokens[rows], words[:, None]), 1)
         history = torch.cat((history[rows], log_probs[rows, words, None]), 1)
@@ -50,7 +50,7 @@ def sample(
             rows, alive = torch.arange(len(owners), device=device), owners.tolist()
 
 
-def uniform(own_keys: keys.Keys) -> Tensor:
+def uniform(own_keys: rng.Keys) -> Tensor:
     """`[..., levels]`: independent numbers from 0 to below 1, for each key."""
     parts = own_keys[..., None] >> np.arange(0, _LEVELS * _BITS, _BITS, dtype=np.uint64)
     return torch.from_numpy((parts % np.uint64(2**_BITS)).astype(np.float32) / 2**_BITS)

@@ -4,9 +4,9 @@ import re
 from contextlib import nullcontext
 from pathlib import Path
 
-from seqmill.data.piece_table import FILES as TABLE_FILES
-from seqmill.data.vocabulary import COMPANIONS
-from seqmill.errors import InputError
+from seqmill.data.tokenizers.piece_table import FILES as TABLE_FILES
+from seqmill.data.tokenizers.vocabulary import COMPANIONS
+from seqmill.utils.errors import InputError
 
 _NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
 _SMALL = [

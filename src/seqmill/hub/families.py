@@ -8,7 +8,7 @@ names for one tensor.
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from seqmill.models.foreign import Kind
+from seqmill.models.hf_model import Kind
 
 
 @dataclass(frozen=True)

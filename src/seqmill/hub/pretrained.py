@@ -9,17 +9,13 @@ import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
-from seqmill.data.tokenizer import JsonTokenizer, Tokenizer, library_settings
-from seqmill.data.vocabulary import COMPANIONS, load_tokenizer
-from seqmill.errors import InputError
-from seqmill.extras import require
-from seqmill.files import read_json
+from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer, library_settings
+from seqmill.data.tokenizers.vocabulary import COMPANIONS, load_tokenizer
 from seqmill.hub.families import FAMILIES, Family
 from seqmill.hub.settings import Settings, UnsupportedError, read_settings
 from seqmill.hub.weights import StoredWeights, weight_files
-from seqmill.messages import first_few, log
 from seqmill.models.config import TransformerConfig
-from seqmill.models.foreign import (
+from seqmill.models.hf_model import (
     AUTO_CLASSES,
     ForeignConfig,
     Kind,
@@ -27,6 +23,10 @@ from seqmill.models.foreign import (
     tied_names,
     without_code,
 )
+from seqmill.utils.errors import InputError
+from seqmill.utils.extras import require
+from seqmill.utils.files import read_json
+from seqmill.utils.messages import first_few, log
 
 _USUAL_LENGTH, _NO_LIMIT = 1024, 10**7
 _MAPPINGS: dict[Kind, str] = {

@@ -4,7 +4,7 @@ from typing import Any
 
 from seqmill.hub.families import FAMILIES, Family
 from seqmill.models.config import TransformerConfig
-from seqmill.models.foreign import Kind
+from seqmill.models.hf_model import Kind
 from seqmill.nn.positions import Stretch
 
 Settings = dict[str, Any]

@@ -9,12 +9,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from seqmill.errors import InputError
-from seqmill.files import read_json
 from seqmill.hub.families import Family
-from seqmill.messages import first_few
 from seqmill.models.config import TransformerConfig
-from seqmill.pickles import is_tensor, open_saved, unwrapped
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import read_json
+from seqmill.utils.messages import first_few
+from seqmill.utils.pickles import is_tensor, open_saved, unwrapped
 
 _NOT_WEIGHTS = re.compile(r"\.(attn\.bias|masked_bias|inv_freq)$")
 

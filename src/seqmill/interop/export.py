@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqmill import keys
-from seqmill.decode.search import Search
-from seqmill.errors import InputError
-from seqmill.files import check_new_folder, new_folder
-from seqmill.interop.encoders import MaskedToTransformers, ScoringToTransformers
+from seqmill.core.model_folder import ModelFolder
+from seqmill.core.registry import UnknownTaskError
+from seqmill.decode.options import Search
+from seqmill.interop.ct2.exporter import ToCtranslate2
+from seqmill.interop.hf.encoders import MaskedToTransformers, ScoringToTransformers
+from seqmill.interop.hf.generators import CausalToTransformers, Seq2SeqToTransformers
 from seqmill.interop.target import EXACT_LIMIT, Target
-from seqmill.interop.to_ctranslate2 import ToCtranslate2
-from seqmill.interop.to_transformers import CausalToTransformers, Seq2SeqToTransformers
-from seqmill.messages import counted, log
 from seqmill.models.convs2s import ConvConfig
-from seqmill.tasks.folder import ModelFolder
-from seqmill.tasks.registry import UnknownTaskError
+from seqmill.tasks.common.transformer import TransformerTask
 from seqmill.tasks.seq2seq.task import Seq2Seq
-from seqmill.tasks.transformer import TransformerTask
-from seqmill.text import read_lines
+from seqmill.utils import rng
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import check_new_folder, new_folder
+from seqmill.utils.messages import counted, log
+from seqmill.utils.text import read_lines
 
 _MADE_UP_LINES, _MOST_LINES = 12, 100
 _ROUNDED_LIMIT = 0.05  # In nats, for the mean over the tokens.
@@ -97,7 +97,7 @@ def _probes(task: TransformerTask, lines: Path | None) -> list[str]:
         markers = {"<s>", "<unk>", *reserved}
         pieces = [x for x in tokenizer.pieces(range(tokenizer.size)) if x not in markers]
         pieces = [piece for piece in pieces if "\ufffd" not in tokenizer.join([piece])]
-        draws = (keys.mix("probe", n, np.arange(1 + 2 * n)) for n in range(_MADE_UP_LINES))
+        draws = (rng.mix("probe", n, np.arange(1 + 2 * n)) for n in range(_MADE_UP_LINES))
         texts = [tokenizer.join([pieces[x % len(pieces)] for x in own.tolist()]) for own in draws]
         texts[-1] += " " + tokenizer.join(pieces[-1:])  # If tokens were added, it is one of them.
     sizes = zip(texts, map(len, tokenizer.encode(texts)), strict=True)

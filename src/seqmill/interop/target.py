@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.decode.output import Prompt
-from seqmill.decode.search import Search
-from seqmill.errors import TrainingError
-from seqmill.hardware import Hardware
+from seqmill.core.results import Prompt
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.decode.options import Search
+from seqmill.utils.errors import TrainingError
+from seqmill.utils.hardware import Hardware
 
 _OUTPUT_TOKENS = 32
 EXACT_LIMIT = 2e-3  # In nats, for any one token.

@@ -10,7 +10,6 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from seqmill import keys
 from seqmill.models.transformer import Bias
 from seqmill.nn.dropout import Dropout, name_sites
 from seqmill.nn.layout import Layout
@@ -18,6 +17,7 @@ from seqmill.nn.logits import as_output, projected_log_softmax
 from seqmill.nn.loss import CrossEntropy, projected_cross_entropy
 from seqmill.nn.normed import Normed
 from seqmill.nn.packed import Memory
+from seqmill.utils import rng
 
 _HALF = 0.5**0.5  # Keeps the variance of a sum of two.
 
@@ -202,7 +202,7 @@ class ConvS2S(nn.Module):
         kept = 1 - self.config.dropout
         variances = {"convolution": 4 * kept, "first": kept, "output": kept}
         for name, module in self.named_modules():
-            generator = torch.Generator().manual_seed(keys.key(seed, "init", name))
+            generator = torch.Generator().manual_seed(rng.key(seed, "init", name))
             if isinstance(module, nn.Embedding):
                 module.weight.normal_(0, 0.1, generator=generator)
             elif isinstance(module, Normed):

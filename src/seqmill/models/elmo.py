@@ -12,10 +12,10 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from seqmill import keys
 from seqmill.nn.dropout import Dropout, name_sites
 from seqmill.nn.logits import as_output
 from seqmill.nn.lstm import ProjectedLstm
+from seqmill.utils import rng
 
 # The characters are UTF-8 bytes, and then these.
 SENTENCE_START, SENTENCE_END, _WORD_START, _WORD_END, _PADDING = range(256, 261)
@@ -131,7 +131,7 @@ class BiLm(nn.Module):
     def initialise(self, seed: int) -> None:
         """bilm-tf's scales. The softmax starts at Zipf's law, since ids go by frequency."""
         for name, module in self.named_modules():
-            generator = torch.Generator().manual_seed(keys.key(seed, "init", name))
+            generator = torch.Generator().manual_seed(rng.key(seed, "init", name))
             if isinstance(module, nn.Embedding):
                 module.weight.uniform_(-1, 1, generator=generator)
             elif isinstance(module, nn.Linear | nn.Conv1d):

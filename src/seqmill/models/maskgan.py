@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer
 from seqmill.nn.attention import CrossAttention
-from seqmill.nn.cache import Cache
 from seqmill.nn.dropout import name_sites
+from seqmill.nn.kv_cache import Cache
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import as_output
 from seqmill.nn.packed import Packed

@@ -14,7 +14,7 @@ from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer, norm_of
 from seqmill.nn.adaptive_softmax import AdaptiveSoftmax
 from seqmill.nn.attention import CrossAttention
-from seqmill.nn.cache import Cache
+from seqmill.nn.kv_cache import Cache
 from seqmill.nn.layout import Layout
 from seqmill.nn.loss import CrossEntropy
 from seqmill.nn.packed import Memory, Packed

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from seqmill import keys
 from seqmill.models.config import TransformerConfig
 from seqmill.nn.attention import CrossAttention, Scope, SelfAttention
 from seqmill.nn.blocks import Block, FeedForward, Residual, make_norm
-from seqmill.nn.cache import Cache
 from seqmill.nn.dropout import Dropout, name_sites
+from seqmill.nn.kv_cache import Cache
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import projected_log_softmax
 from seqmill.nn.loss import CrossEntropy, projected_cross_entropy
 from seqmill.nn.packed import Memory, Packed, Remembered, Watched
 from seqmill.nn.positions import Rotary, Sinusoids
+from seqmill.utils import rng
 
 
 class Stack(nn.Module):
@@ -168,7 +168,7 @@ class Transformer(nn.Module):
         there and AdamW much slower.
         """
         for name, module in self.named_modules():
-            generator = torch.Generator().manual_seed(keys.key(seed, "init", name))
+            generator = torch.Generator().manual_seed(rng.key(seed, "init", name))
             if isinstance(module, nn.Embedding):
                 module.weight.normal_(0, self.config.width**-0.5, generator=generator)
             elif isinstance(module, nn.Linear):

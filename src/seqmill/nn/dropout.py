@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqmill import keys
+from seqmill.utils import rng
 
 _OFFSET_BITS = 20
 MAX_WIDTH = 2**16
@@ -50,12 +50,12 @@ def name_sites(model: nn.Module) -> None:
     """Key each site by its name in the whole model, which splitting the model does not change."""
     for name, module in model.named_modules():
         if isinstance(module, Dropout):
-            module.multiplier = keys.key("dropout", name) | 1
+            module.multiplier = rng.key("dropout", name) | 1
 
 
 @lru_cache(maxsize=8)
 def _pool(rate: float, device: torch.device) -> Tensor:
-    draws = keys.mix("dropout pool", np.arange(2**_OFFSET_BITS + MAX_WIDTH))
+    draws = rng.mix("dropout pool", np.arange(2**_OFFSET_BITS + MAX_WIDTH))
     kept = draws >= np.uint64(int(rate * 2**64))
     return torch.from_numpy((kept / (1 - rate)).astype(np.float32)).to(device)
 

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from seqmill import keys
+from seqmill.utils import rng
 
 
 class Layout(NamedTuple):
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     segments: Tensor | None = None  # [tokens]: 1 in the second text of a pair
 
     @classmethod
-    def of(cls, lengths: NDArray[np.integer], sequence_keys: keys.Keys | None = None) -> Self:
+    def of(cls, lengths: NDArray[np.integer], sequence_keys: rng.Keys | None = None) -> Self:
         """The layout of non-empty sequences, with one random key each if dropout is wanted."""
         lengths = lengths.astype(np.int64)
         bounds = np.concatenate(([0], np.cumsum(lengths)))
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
         token_of_cell = bounds[:-1, None] + np.minimum(np.arange(longest), lengths[:, None] - 1)
         noise = None
         if sequence_keys is not None:
-            noise = torch.from_numpy(keys.mix(sequence_keys[sequences], positions).view(np.int64))
+            noise = torch.from_numpy(rng.mix(sequence_keys[sequences], positions).view(np.int64))
         return cls(
             bounds=torch.from_numpy(bounds.astype(np.int32)),
             positions=torch.from_numpy(positions),

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from seqmill import keys
+from seqmill.utils import rng
 
 _LOGITS_AT_ONCE = 2**22  # The allocator reuses tensors of this size, and maps larger ones afresh.
 
@@ -24,7 +24,7 @@ class Draw(NamedTuple):
     def of(cls, count: int, vocabulary: int, key: int) -> Self:
         tries = 2 * count
         while True:
-            uniform = (keys.mix(key, "candidates", np.arange(tries)) >> np.uint64(11)) / 2.0**53
+            uniform = (rng.mix(key, "candidates", np.arange(tries)) >> np.uint64(11)) / 2.0**53
             drawn = np.expm1(uniform * math.log1p(vocabulary)).astype(np.int64) % vocabulary
             firsts = np.sort(np.unique(drawn, return_index=True)[1])[:count]
             if len(firsts) == count:

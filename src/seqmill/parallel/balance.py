@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from seqmill.hardware import Hardware
+from seqmill.core.task import Batch, Part
 from seqmill.parallel.timing import time_parts
-from seqmill.tasks.base import Batch, Part
+from seqmill.utils.hardware import Hardware
 
 _PASSES = 3
 

@@ -4,14 +4,19 @@ import importlib
 
 from torch import nn
 
-from seqmill.errors import InputError
-from seqmill.hardware import Hardware
+from seqmill.core.task import Task
 from seqmill.parallel.strategy import Strategy
 from seqmill.recipe.schema import ParallelSection
-from seqmill.tasks.base import Task
+from seqmill.utils.errors import InputError
+from seqmill.utils.hardware import Hardware
 
 # Imported on use, since FSDP and pipelining are slow to import.
-_CLASSES = {"data": "Data", "sharded": "Sharded", "pipeline": "Pipeline", "local_sgd": "LocalSgd"}
+_CLASSES = {
+    "data": ("data_parallel", "Data"),
+    "sharded": ("sharded", "Sharded"),
+    "pipeline": ("pipeline", "Pipeline"),
+    "local_sgd": ("local_sgd", "LocalSgd"),
+}
 
 
 def strategy_type(section: ParallelSection, processes: int) -> type[Strategy]:
@@ -19,7 +24,8 @@ def strategy_type(section: ParallelSection, processes: int) -> type[Strategy]:
     name = section.strategy
     if processes == 1 or (name == "pipeline" and section.stage_count(processes) == 1):
         name = "data"
-    return getattr(importlib.import_module(f"seqmill.parallel.{name}"), _CLASSES[name])
+    module, class_name = _CLASSES[name]
+    return getattr(importlib.import_module(f"seqmill.parallel.{module}"), class_name)
 
 
 def check_layout(

@@ -16,8 +16,8 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
-from seqmill.errors import GroupError, InputError
 from seqmill.parallel.group import Group, naming_lost_peers
+from seqmill.utils.errors import GroupError, InputError
 
 _LOOPBACK = "127.0.0.1"
 # Starting up is slow on a busy file system, however promptly running processes answer.

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from seqmill.errors import GroupError, InputError
+from seqmill.utils.errors import GroupError, InputError
 
 T = TypeVar("T")
 _PULSE_SECONDS = 0.5

@@ -23,11 +23,11 @@ from torch.distributed.elastic.multiprocessing import (
     start_processes,
 )
 
-from seqmill.errors import InputError, TrainingError
-from seqmill.files import read_json, write_json
-from seqmill.messages import counted, log
 from seqmill.parallel.group import Group
 from seqmill.parallel.stopping import Stop
+from seqmill.utils.errors import InputError, TrainingError
+from seqmill.utils.files import read_json, write_json
+from seqmill.utils.messages import counted, log
 
 _FINAL_ERRORS = {"InputError": InputError, "TrainingError": TrainingError, "OSError": OSError}
 _GRACE_SECONDS = 2

@@ -13,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from seqmill.parallel.data import Data
+from seqmill.core.task import Batch
+from seqmill.parallel.data_parallel import Data
 from seqmill.parallel.group import Group
 from seqmill.parallel.strategy import Kit, Sums, scattered
-from seqmill.tasks.base import Batch
-from seqmill.tensors import Tensors, Whole
+from seqmill.utils.tensors import Tensors, Whole
 
 
 class LocalSgd(Data):

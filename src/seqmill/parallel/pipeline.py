@@ -14,15 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
+from seqmill.core.task import Batch, Part
 from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.balance import measure, partition
 from seqmill.parallel.gradients import GradientBuffer, norm_of
 from seqmill.parallel.group import Group
 from seqmill.parallel.strategy import Kit, Strategy, Sums, Weights, account, scattered
 from seqmill.recipe.schema import OptimSection
-from seqmill.stopwatch import doing
-from seqmill.tasks.base import Batch, Part
-from seqmill.tensors import Tensors
+from seqmill.utils.stopwatch import doing
+from seqmill.utils.tensors import Tensors
 
 _PASSES_PER_STAGE = 2  # With fewer micro-batches than this, stages would mostly wait.
 

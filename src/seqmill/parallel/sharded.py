@@ -14,15 +14,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from seqmill.hardware import keep_freed_memory
+from seqmill.core.task import Batch, Task
 from seqmill.optim.muon import Shards
 from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.gradients import norm_of
 from seqmill.parallel.group import Group
 from seqmill.parallel.strategy import Kit, Strategy, Sums, Weights
 from seqmill.recipe.schema import OptimSection
-from seqmill.tasks.base import Batch, Task
-from seqmill.tensors import Tensors, Whole
+from seqmill.utils.hardware import keep_freed_memory
+from seqmill.utils.tensors import Tensors, Whole
 
 _LARGE_MODEL = 2**25
 

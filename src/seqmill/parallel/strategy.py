@@ -13,18 +13,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from seqmill.data.plan import deal
+from seqmill.core.building import build_model
+from seqmill.core.task import Batch, Task
+from seqmill.data.sampling.batch_sampler import deal
 from seqmill.data.sequences import Ids
-from seqmill.hardware import Hardware
 from seqmill.optim.muon import Shards
 from seqmill.optim.optimiser import Optimiser, trained_parameters
 from seqmill.parallel.group import Group
-from seqmill.parallel.lanes import Lanes
+from seqmill.parallel.streams import Lanes
 from seqmill.recipe.schema import OptimSection, ParallelSection
-from seqmill.stopwatch import doing
-from seqmill.tasks.base import Batch, Task
-from seqmill.tasks.building import build_model
-from seqmill.tensors import Tensors, Whole
+from seqmill.utils.hardware import Hardware
+from seqmill.utils.stopwatch import doing
+from seqmill.utils.tensors import Tensors, Whole
 
 Sums = dict[str, Tensor]
 Weights = Mapping[str, float]  # What each of a task's sums is multiplied by in the objective.

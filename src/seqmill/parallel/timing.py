@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqmill.hardware import Hardware, is_out_of_memory, tensors_in
-from seqmill.stopwatch import Stopwatch
-from seqmill.tasks.base import Batch, Carry, Part
+from seqmill.core.task import Batch, Carry, Part
+from seqmill.utils.hardware import Hardware, is_out_of_memory, tensors_in
+from seqmill.utils.stopwatch import Stopwatch
 
 REST = ""  # Stands for whatever a part does outside its layers.
 

@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from seqmill.errors import GroupError, InputError, TrainingError
-from seqmill.files import read_json, staged, write_json
-from seqmill.messages import log
+from seqmill.utils.errors import GroupError, InputError, TrainingError
+from seqmill.utils.files import read_json, staged, write_json
+from seqmill.utils.messages import log
 
 _PR_SET_PDEATHSIG = 1
 

@@ -11,9 +11,9 @@ from pydantic import (
     model_validator,
 )
 
-from seqmill.errors import InputError
 from seqmill.recipe.section import Length, Name, Section, setting
-from seqmill.text import check_encoding
+from seqmill.utils.errors import InputError
+from seqmill.utils.text import check_encoding
 
 
 def _one_character(value: Any) -> str:

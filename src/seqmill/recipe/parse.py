@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from seqmill.errors import InputError
 from seqmill.recipe.data import Member
 from seqmill.recipe.schema import Stage
 from seqmill.recipe.section import Section, nest
 from seqmill.recipe.sources import Settings
+from seqmill.utils.errors import InputError
 
 S = TypeVar("S", bound=Section)
 # Other trainers' words, whose nearest spelling here would mean something else.

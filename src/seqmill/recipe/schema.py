@@ -18,8 +18,8 @@ from pydantic import (
 
 from seqmill.recipe.data import DataSection
 from seqmill.recipe.section import Length, Name, Names, Numbers, Rate, Rates, Section, Span, setting
+from seqmill.utils.hardware import Precision
 
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
 ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt", "noam", "one_cycle", "constant"]
 Shrinking = Literal["plateau", "anneal"]  # These go by the whole run, so no stage has its own.
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import yaml
 
-from seqmill.errors import InputError
-from seqmill.limits import NESTING, RECIPE_VALUES
+from seqmill.utils.errors import InputError
+from seqmill.utils.limits import NESTING, RECIPE_VALUES
 
 Settings = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any] | None

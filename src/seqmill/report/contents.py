@@ -8,10 +8,10 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from seqmill.errors import InputError
-from seqmill.files import read_json
+from seqmill.core.run_folder import RunFolder
 from seqmill.recipe.parse import explain
-from seqmill.run_folder import RunFolder
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import read_json
 
 M = TypeVar("M", bound=BaseModel)
 Figures = dict[str, float]

@@ -9,11 +9,11 @@ from typing import Any
 
 import jinja2
 
-from seqmill.errors import InputError
-from seqmill.files import staged
 from seqmill.recipe.sources import from_file
 from seqmill.report import charts, curves
 from seqmill.report.contents import Contents, read_run
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import staged
 
 
 def write_report(paths: Sequence[Path], out: Path) -> None:

@@ -14,8 +14,11 @@ from pydantic import BaseModel
 from safetensors.torch import load_file
 from torch import Tensor
 
-from seqmill.errors import InputError, TrainingError
-from seqmill.files import (
+from seqmill.core.model_folder import WEIGHTS, write_description
+from seqmill.parallel.strategy import Strategy
+from seqmill.training.state import State
+from seqmill.utils.errors import InputError, TrainingError
+from seqmill.utils.files import (
     check_format,
     checksum,
     discard,
@@ -24,11 +27,8 @@ from seqmill.files import (
     staged,
     write_json,
 )
-from seqmill.messages import log
-from seqmill.parallel.strategy import Strategy
-from seqmill.tasks.folder import WEIGHTS, write_description
-from seqmill.tensors import Whole, write_tensors
-from seqmill.training.state import State
+from seqmill.utils.messages import log
+from seqmill.utils.tensors import Whole, write_tensors
 
 FORMAT = 1
 _INDEX = "checkpoint.json"

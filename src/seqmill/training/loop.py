@@ -3,18 +3,18 @@
 import time
 from contextlib import closing, suppress
 
+from seqmill.core.run_folder import RunFolder
 from seqmill.parallel.stopping import Interrupted, Stop
-from seqmill.run_folder import RunFolder
 from seqmill.training.checkpoints import Checkpoint, Checkpoints
-from seqmill.training.chronicle import Chronicle
-from seqmill.training.display import Display
-from seqmill.training.feed import Feed
-from seqmill.training.job import Job
-from seqmill.training.records import NoRecords, Records
-from seqmill.training.rows import training_row, validation_row
+from seqmill.training.logs.metrics import NoRecords, Records
+from seqmill.training.logs.progress import Display
+from seqmill.training.logs.report import Chronicle
+from seqmill.training.logs.rows import training_row, validation_row
+from seqmill.training.logs.tracing import Tracer
+from seqmill.training.prefetch import Feed
+from seqmill.training.setup.prepare import Job
 from seqmill.training.state import Best, Interval
-from seqmill.training.timetable import Timetable
-from seqmill.training.tracing import Tracer
+from seqmill.training.triggers import Timetable
 from seqmill.training.update import update
 from seqmill.training.validation import validate
 

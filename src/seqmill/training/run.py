@@ -12,22 +12,22 @@ from typing import Any
 
 import torch
 
-from seqmill.errors import InputError, TrainingError
-from seqmill.hardware import is_out_of_memory, keep_freed_memory, release_freed_memory
-from seqmill.messages import quiet
+from seqmill.core.run_folder import RunFolder, claim
 from seqmill.parallel.cluster import Seat, find_seat, joined, share_cores
 from seqmill.parallel.group import Group
 from seqmill.parallel.launch import launch
 from seqmill.parallel.stopping import Stop
 from seqmill.recipe.sources import Source
-from seqmill.run_folder import RunFolder, claim
-from seqmill.training.agreement import agree
-from seqmill.training.announce import announce, conclude
 from seqmill.training.checkpoints import Checkpoints, read_checkpoint
-from seqmill.training.job import Blueprint, Job, prepare, start
+from seqmill.training.logs.announce import announce, conclude
 from seqmill.training.loop import Loop
-from seqmill.training.request import Request, gather, read_request, users_settings
+from seqmill.training.setup.agreement import agree
+from seqmill.training.setup.prepare import Blueprint, Job, prepare, start
+from seqmill.training.setup.request import Request, gather, read_request, users_settings
 from seqmill.training.update import MemoryRestart
+from seqmill.utils.errors import InputError, TrainingError
+from seqmill.utils.hardware import is_out_of_memory, keep_freed_memory, release_freed_memory
+from seqmill.utils.messages import quiet
 
 
 @dataclass(frozen=True)

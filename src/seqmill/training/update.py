@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from seqmill.errors import GroupError, TrainingError
-from seqmill.hardware import is_out_of_memory
-from seqmill.messages import log
 from seqmill.parallel.strategy import Strategy, Sums
-from seqmill.stopwatch import doing
-from seqmill.training.feed import Feed, Work
+from seqmill.training.prefetch import Feed, Work
 from seqmill.training.state import State
+from seqmill.utils.errors import GroupError, TrainingError
+from seqmill.utils.hardware import is_out_of_memory
+from seqmill.utils.messages import log
+from seqmill.utils.stopwatch import doing
 
 MAX_SKIPS_IN_A_ROW = 10
 SCALE_GROWTH_STEPS = 2000

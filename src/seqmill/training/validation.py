@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from seqmill.data.plan import split
-from seqmill.messages import quiet
+from seqmill.core.task import Examples, Sample
+from seqmill.data.sampling.batch_sampler import split
+from seqmill.inference.evaluation import Sets
 from seqmill.parallel.strategy import Strategy
 from seqmill.recipe.schema import Recipe
-from seqmill.tasks.base import Examples, Sample
-from seqmill.training.feed import Work, share_of
-from seqmill.training.sets import Sets
+from seqmill.training.prefetch import Work, share_of
 from seqmill.training.state import Tally
+from seqmill.utils.messages import quiet
 
 
 class Validation(NamedTuple):

@@ -12,9 +12,9 @@ import numpy as np
 
 from seqmill.data.retrieval.records import read_records
 from seqmill.data.retrieval.runs import Ranking, in_order
-from seqmill.errors import InputError
-from seqmill.extras import require
-from seqmill.messages import counted, log
+from seqmill.utils.errors import InputError
+from seqmill.utils.extras import require
+from seqmill.utils.messages import counted, log
 
 _K1, _B = 1.2, 0.75
 _WORD = re.compile(r"\w+")

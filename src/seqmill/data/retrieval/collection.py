@@ -17,10 +17,10 @@ from seqmill.data.retrieval.runs import hashes_of
 from seqmill.data.sequences import Ids
 from seqmill.data.store import Store
 from seqmill.data.tables.columns import Rows
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.errors import InputError
-from seqmill.files import fingerprint
-from seqmill.keys import Keys
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import fingerprint
+from seqmill.utils.rng import Keys
 
 _RECORDS_AT_ONCE = 4096
 

@@ -26,10 +26,10 @@ from seqmill.data.retrieval.runs import (
 from seqmill.data.sequences import Sequences
 from seqmill.data.store import hold, open_store
 from seqmill.data.tables.columns import Reading
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.errors import InputError
-from seqmill.files import fingerprint, staged
-from seqmill.messages import first_few, log, quiet
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import fingerprint, staged
+from seqmill.utils.messages import first_few, log, quiet
 
 USUAL_DEPTH = 100
 Choice = list[Path] | list[str]  # Files of candidates or of queries' ids; or those ids.

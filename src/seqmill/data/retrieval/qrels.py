@@ -8,7 +8,7 @@ from pathlib import Path
 
 from seqmill.data.retrieval.records import named_rows
 from seqmill.data.tables.json_lines import numbered_lines
-from seqmill.errors import InputError
+from seqmill.utils.errors import InputError
 
 Qrels = dict[str, dict[str, int]]
 _NAMES = (

@@ -9,7 +9,7 @@ from typing import Literal
 from seqmill.data.tables.any_kind import kind_of, names_in, read_table
 from seqmill.data.tables.columns import Lines, Reading, Rows, plain
 from seqmill.data.tables.json_lines import cell_of, numbered_lines, record_in
-from seqmill.errors import InputError
+from seqmill.utils.errors import InputError
 
 Side = Literal["query", "doc"]
 Records = Iterator[tuple[int, str, str]]  # A line's number, an id and a text.

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from seqmill.data.retrieval.qrels import Qrels, is_header
 from seqmill.data.sequences import Ids, spans
 from seqmill.data.tables.json_lines import numbered_lines
-from seqmill.errors import InputError
-from seqmill.keys import Keys
-from seqmill.messages import counted, log
+from seqmill.utils.errors import InputError
+from seqmill.utils.messages import counted, log
+from seqmill.utils.rng import Keys
 
 Ranking = dict[str, dict[str, float]]  # Scores, by query and document.
 _PAIR_FIELDS, _RANK_FIELDS, _RUN_FIELDS = 2, 3, 6

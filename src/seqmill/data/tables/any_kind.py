@@ -5,8 +5,8 @@ from typing import Literal
 
 from seqmill.data.tables import delimited, json_lines, parquet
 from seqmill.data.tables.columns import Columns, Reading, Rows
-from seqmill.errors import InputError
-from seqmill.text import COMPRESSED_SUFFIXES, PARQUET, read_lines
+from seqmill.utils.errors import InputError
+from seqmill.utils.text import COMPRESSED_SUFFIXES, PARQUET, read_lines
 
 Kind = Literal["csv", "tsv", "json", "parquet"]
 _BY_SUFFIX: dict[str, Kind] = {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from seqmill.errors import InputError
+from seqmill.utils.errors import InputError
 
 Rows = Iterator[tuple[int, tuple[str, ...]]]  # The line on which each begins, and its cells.
 Lines = Iterator[tuple[int, str]]

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seqmill.data.tables.columns import Columns, Reading, Rows, listed, place_of, plain
-from seqmill.errors import InputError
-from seqmill.limits import RECORD_CHARACTERS, too_long
-from seqmill.messages import counted, warn_once
-from seqmill.text import read_lines
+from seqmill.utils.errors import InputError
+from seqmill.utils.limits import RECORD_CHARACTERS, too_long
+from seqmill.utils.messages import counted, warn_once
+from seqmill.utils.text import read_lines
 
 Cells = Iterator[tuple[int, list[str]]]
 _DELIMITERS = {",": "comma", ";": "semicolon", "\t": "TAB", "|": "bar"}

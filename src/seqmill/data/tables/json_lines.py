@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from seqmill.data.tables.columns import Columns, Lines, Rows, missing, place_of
-from seqmill.errors import InputError
-from seqmill.limits import NESTING
-from seqmill.text import read_lines
+from seqmill.utils.errors import InputError
+from seqmill.utils.limits import NESTING
+from seqmill.utils.text import read_lines
 
 Record = dict[str, object]
 # Numbers are text like any other cell, spelt as the file spells them. NaN is pandas' null.

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from seqmill.data.tables.columns import Columns, Rows, missing, place_of
-from seqmill.errors import InputError
-from seqmill.extras import require
-from seqmill.limits import RECORD_CHARACTERS, too_long
+from seqmill.utils.errors import InputError
+from seqmill.utils.extras import require
+from seqmill.utils.limits import RECORD_CHARACTERS, too_long
 
 _ROWS_AT_ONCE = 64  # Few, since a value that is stored once may be every row's.
 _MOST_BYTES = 4 * RECORD_CHARACTERS

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from seqmill.recipe.schema import Recipe, ValidSection
 from seqmill.recipe.section import Name, setting
-from seqmill.tasks.documents import DocumentDataSection
-from seqmill.tasks.shape import Preset, PresetName, TransformerSection
-from seqmill.tasks.transformer import TransformerRecipe
+from seqmill.tasks.common.documents import DocumentDataSection
+from seqmill.tasks.common.shape import Preset, PresetName, TransformerSection
+from seqmill.tasks.common.transformer import TransformerRecipe
 
 
 class CausalModelSection(TransformerSection):

@@ -9,24 +9,29 @@ from typing import Any, ClassVar, Self
 from pydantic import NonNegativeInt
 from torch import Tensor
 
+from seqmill.core.results import Hypothesis, Prompt, Scored, best_text
+from seqmill.core.task import SAMPLES, Part, Sample, Setup
 from seqmill.data.documents import Texts
-from seqmill.data.gathering import training_corpus, validation_corpus
+from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import hold, open_store
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.decode.output import Hypothesis, Prompt, Scored, best_text
-from seqmill.decode.search import LENGTH_OPTIONS, STEP_OPTIONS, Search
-from seqmill.hardware import Hardware
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.decode.options import LENGTH_OPTIONS, STEP_OPTIONS, Search
 from seqmill.hub.pretrained import Pretrained
-from seqmill.messages import log
 from seqmill.models.transformer import Transformer
-from seqmill.tasks.base import SAMPLES, Part, Sample, Setup
-from seqmill.tasks.causal_lm.generation import Continuer
+from seqmill.tasks.causal_lm.predictor import Continuer
 from seqmill.tasks.causal_lm.recipe import CausalLmRecipe
 from seqmill.tasks.causal_lm.windows import ValidWindows, WindowInputs, Windows
-from seqmill.tasks.documents import DocumentDataSection, describe_texts, synthetic_text
-from seqmill.tasks.parts import Side, transformer_parts
-from seqmill.tasks.shape import TransformerSection
-from seqmill.tasks.transformer import Network, TransformerSettings, TransformerTask, perplexity
+from seqmill.tasks.common.documents import DocumentDataSection, describe_texts, synthetic_text
+from seqmill.tasks.common.parts import Side, transformer_parts
+from seqmill.tasks.common.shape import TransformerSection
+from seqmill.tasks.common.transformer import (
+    Network,
+    TransformerSettings,
+    TransformerTask,
+    perplexity,
+)
+from seqmill.utils.hardware import Hardware
+from seqmill.utils.messages import log
 
 _SAMPLE_TOKENS = 30
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill import keys
+from seqmill.core.task import Batch, Examples
 from seqmill.data.documents import Texts
 from seqmill.data.sequences import Ids, spans
 from seqmill.nn.layout import Layout
-from seqmill.tasks.base import Batch, Examples
+from seqmill.utils import rng
 
 
 class WindowInputs(NamedTuple):
@@ -42,7 +42,7 @@ class Windows(Examples):
         target, previous = (tokens.take(places - n, mode="clip").astype(np.int64) for n in (0, 1))
         target[ends[self._closes[ids]] - 1] = self._eos
         previous[(ends - lengths)[self._opens[ids]]] = self._start
-        layout = Layout.of(lengths, None if key is None else keys.mix(key, ids))
+        layout = Layout.of(lengths, None if key is None else rng.mix(key, ids))
         inputs = WindowInputs(torch.from_numpy(previous), torch.from_numpy(target), layout)
         return Batch(inputs, {"loss": len(target)})
 

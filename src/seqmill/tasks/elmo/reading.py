@@ -6,12 +6,12 @@ from pathlib import Path
 from seqmill.data.corpus import Corpus
 from seqmill.data.documents import Documents
 from seqmill.data.tables.columns import Rows
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.data.words import Words
-from seqmill.errors import InputError
-from seqmill.files import fingerprint
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.words import Words
 from seqmill.tasks.elmo.recipe import SentenceDataSection
-from seqmill.text import read_lines
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import fingerprint
+from seqmill.utils.text import read_lines
 
 MARKERS = ["<S>", "</S>", "<UNK>"]
 

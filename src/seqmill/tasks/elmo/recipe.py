@@ -4,13 +4,13 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from seqmill.errors import InputError
 from seqmill.models.elmo import CharacterConfig, ElmoConfig
 from seqmill.recipe.schema import ModelSection, Recipe, ValidSection
 from seqmill.recipe.section import Length, Name, Numbers, Rate, Section, setting
-from seqmill.tasks.documents import TextDataSection
-from seqmill.tasks.shape import Width
-from seqmill.tasks.wordlist import WordSection
+from seqmill.tasks.common.documents import TextDataSection
+from seqmill.tasks.common.shape import Width
+from seqmill.tasks.common.wordlist import WordSection
+from seqmill.utils.errors import InputError
 
 _PUBLISHED_FILTERS = [32, 32, 64, 128, 256, 512, 1024]
 _LSTM = ("layers", "width", "cell", "cell_clip", "output_clip", "skips")

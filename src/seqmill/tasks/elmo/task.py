@@ -10,25 +10,25 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
-from seqmill.data.gathering import training_corpus, validation_corpus
+from seqmill.core.pooling import Embedder, Pooling
+from seqmill.core.task import Setup, Task
+from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import hold, open_store
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.data.words import Words, count_words
-from seqmill.decode.pooling import Embedder, Pooling
-from seqmill.errors import InputError
-from seqmill.hardware import Hardware
-from seqmill.messages import counted, log
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.words import Words, count_words
 from seqmill.models.elmo import BiLm, ElmoConfig
 from seqmill.nn.loss import projected_cross_entropy
 from seqmill.nn.lstm import ProjectedLstm
 from seqmill.nn.sampled_softmax import sampled_cross_entropy
-from seqmill.tasks.base import Setup, Task
-from seqmill.tasks.elmo.embedding import Reader
+from seqmill.tasks.common.transformer import perplexity
+from seqmill.tasks.common.warm_start import grow_into
+from seqmill.tasks.elmo.predictor import Reader
 from seqmill.tasks.elmo.reading import MARKERS, Sentences, read_vocabulary
 from seqmill.tasks.elmo.recipe import ElmoRecipe
 from seqmill.tasks.elmo.windows import Passages, WindowInputs, Windows
-from seqmill.tasks.inheriting import grow_into
-from seqmill.tasks.transformer import perplexity
+from seqmill.utils.errors import InputError
+from seqmill.utils.hardware import Hardware
+from seqmill.utils.messages import counted, log
 
 _WINDOW, _MOST_SAMPLES, _LEAST_SAMPLES = 20, 8192, 256
 

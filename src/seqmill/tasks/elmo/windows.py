@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill import keys
-from seqmill.data.plan import cut
+from seqmill.core.task import Batch, Examples
+from seqmill.data.sampling.batch_sampler import cut
 from seqmill.data.sequences import Ids, spans
 from seqmill.data.store import Store
-from seqmill.data.words import Words
+from seqmill.data.tokenizers.words import Words
 from seqmill.models.elmo import SENTENCE_END, SENTENCE_START, ElmoConfig, Spelling
 from seqmill.nn.sampled_softmax import Candidates, Draw
-from seqmill.tasks.base import Batch, Examples
+from seqmill.utils import rng
 
 _PASSAGE_TOKENS = 1024
 _draw = lru_cache(4)(Draw.of)  # One serves all of an update's micro-batches.
@@ -95,7 +95,7 @@ class Passages(Examples):
         )
         before, back = (np.where(x == Words.eos, Words.start, x) for x in (before, back))
         words, inputs = word_inputs(np.stack((before, after)), self._lexicon, self._config)
-        noise = None if key is None else keys.mix(key, ids, time).view(np.int64).ravel()
+        noise = None if key is None else rng.mix(key, ids, time).view(np.int64).ravel()
         return WindowInputs(
             words,
             inputs,

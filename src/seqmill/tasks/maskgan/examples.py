@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill import keys
+from seqmill.core.task import Batch, Examples
 from seqmill.data.sequences import Ids, spans
 from seqmill.data.store import Store
 from seqmill.decode.sampling import uniform
-from seqmill.errors import InputError
 from seqmill.nn.layout import Layout
-from seqmill.tasks.base import Batch, Examples
 from seqmill.tasks.maskgan.recipe import BlankSection
+from seqmill.utils import rng
+from seqmill.utils.errors import InputError
 
 PHASES = ("discriminator", "generator", "critic")
 OF_BLANKS = ("nll", "policy_loss", "reward", "advantage", "critic_loss")
@@ -61,18 +61,18 @@ class Blanked(Examples):
     def batch(self, ids: Ids, key: int | None) -> Batch:
         rollouts = np.repeat(np.arange(self._rollouts), len(ids))
         ids = np.tile(ids, self._rollouts)
-        lengths, own = self.sizes[ids].astype(np.int64), keys.mix(key or 0, ids)
-        layout = Layout.of(lengths, None if key is None else keys.mix(own, rollouts))
+        lengths, own = self.sizes[ids].astype(np.int64), rng.mix(key or 0, ids)
+        layout = Layout.of(lengths, None if key is None else rng.mix(own, rollouts))
         text = self.store.columns[0].tokens[spans(self._starts[ids], lengths)].astype(np.int64)
         blanks = self._blanks(lengths, own)[layout.real.numpy()]
-        places = keys.mix(np.repeat(keys.mix(own, rollouts), lengths), layout.positions.numpy())
+        places = rng.mix(np.repeat(rng.mix(own, rollouts), lengths), layout.positions.numpy())
         inputs = BlankInputs(
             torch.from_numpy(text),
             torch.from_numpy(np.where(blanks, self._mask, text)),
             layout,
             torch.from_numpy(blanks),
             torch.from_numpy(np.flatnonzero(blanks)),
-            torch.stack([uniform(keys.mix(places, phase)) for phase in PHASES]),
+            torch.stack([uniform(rng.mix(places, phase)) for phase in PHASES]),
         )
         return Batch(
             inputs, dict.fromkeys(OF_BLANKS, len(inputs.rows)) | dict.fromkeys(OF_TOKENS, len(text))
@@ -81,17 +81,17 @@ class Blanked(Examples):
     def row(self, index: int) -> int:
         return int(self._rows[index])
 
-    def _blanks(self, lengths: Ids, own: keys.Keys) -> np.ndarray:
+    def _blanks(self, lengths: Ids, own: rng.Keys) -> np.ndarray:
         """`[sequences, longest]`"""
         section, places = self._section, np.arange(lengths.max())
         counts = np.clip(
             section.tokens or (section.rate * lengths).astype(np.int64), 1, lengths - 1
         )
         if section.kind == "random":
-            draws = keys.mix(own[:, None], "blank", places) / 2.0**64
+            draws = rng.mix(own[:, None], "blank", places) / 2.0**64
             draws[(places == 0) | (places >= lengths[:, None])] = np.inf
             return draws.argsort(1, kind="stable").argsort(1) < counts[:, None]
         starts = lengths - counts
         if section.kind == "span":
-            starts = 1 + (keys.mix(own, "span") % starts.astype(np.uint64)).astype(np.int64)
+            starts = 1 + (rng.mix(own, "span") % starts.astype(np.uint64)).astype(np.int64)
         return (places >= starts[:, None]) & (places < (starts + counts)[:, None])

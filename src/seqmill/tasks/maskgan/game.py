@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
+from seqmill.decode.options import Search
 from seqmill.decode.sampling import draw
-from seqmill.decode.search import Search
 from seqmill.models.maskgan import MaskGanModel, Stepper
 from seqmill.nn.layout import Layout
 from seqmill.tasks.maskgan.examples import PHASES, BlankInputs

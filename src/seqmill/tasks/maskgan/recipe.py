@@ -7,9 +7,9 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from seqmill.recipe.schema import OptimSection, Recipe, ValidSection
 from seqmill.recipe.section import Name, Section, setting
-from seqmill.tasks.documents import TextDataSection
-from seqmill.tasks.shape import Preset, PresetName, TransformerSection
-from seqmill.tasks.transformer import TransformerRecipe
+from seqmill.tasks.common.documents import TextDataSection
+from seqmill.tasks.common.shape import Preset, PresetName, TransformerSection
+from seqmill.tasks.common.transformer import TransformerRecipe
 
 
 class InfillerSection(TransformerSection):

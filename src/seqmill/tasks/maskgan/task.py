@@ -8,32 +8,32 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from seqmill.core.results import Hypothesis, Prompt
+from seqmill.core.task import SAMPLES, Phase, Sample, Setup
 from seqmill.data.documents import Documents
-from seqmill.data.gathering import training_corpus, validation_corpus
 from seqmill.data.sequences import Ids
+from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import hold, open_store
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.decode.output import Hypothesis, Prompt
-from seqmill.decode.search import STEP_OPTIONS, Search
-from seqmill.errors import InputError
-from seqmill.hardware import Hardware
-from seqmill.messages import counted, log
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.decode.options import STEP_OPTIONS, Search
 from seqmill.models.maskgan import MaskGanModel
-from seqmill.tasks import generation
-from seqmill.tasks.base import SAMPLES, Phase, Sample, Setup
-from seqmill.tasks.blanks import MASKS, Blanks, Window, marked
-from seqmill.tasks.documents import TextDataSection, synthetic_text
-from seqmill.tasks.maskgan.examples import OF_BLANKS, OF_TOKENS, Blanked, BlankInputs
-from seqmill.tasks.maskgan.game import Game
-from seqmill.tasks.maskgan.measures import Trial, measure
-from seqmill.tasks.maskgan.recipe import BlankSection, GanSection, MaskGanRecipe
-from seqmill.tasks.shape import TransformerSection
-from seqmill.tasks.transformer import (
+from seqmill.tasks.common import generation
+from seqmill.tasks.common.blanks import MASKS, Blanks, Window, marked
+from seqmill.tasks.common.documents import TextDataSection, synthetic_text
+from seqmill.tasks.common.shape import TransformerSection
+from seqmill.tasks.common.transformer import (
     TransformerSettings,
     TransformerTask,
     describe_vocabulary,
     perplexity,
 )
+from seqmill.tasks.maskgan.examples import OF_BLANKS, OF_TOKENS, Blanked, BlankInputs
+from seqmill.tasks.maskgan.game import Game
+from seqmill.tasks.maskgan.measures import Trial, measure
+from seqmill.tasks.maskgan.recipe import BlankSection, GanSection, MaskGanRecipe
+from seqmill.utils.errors import InputError
+from seqmill.utils.hardware import Hardware
+from seqmill.utils.messages import counted, log
 
 _GENERATOR_RATE, _JUDGE_RATE, _SHOWN = 1e-4, 1e-3, 3
 

@@ -4,9 +4,9 @@ import re
 from itertools import groupby
 from typing import Any
 
-from seqmill.errors import InputError
 from seqmill.models.convs2s import ConvConfig, Layer
 from seqmill.nn.dropout import MAX_WIDTH
+from seqmill.utils.errors import InputError
 
 _WMT = "9x512:3,4x1024:3,2x2048:1"
 # Width, encoder and decoder. `small`, `base` and `big` have the layers of fairseq's

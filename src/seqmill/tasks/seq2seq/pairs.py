@@ -9,17 +9,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from seqmill import keys
+from seqmill.core.task import Batch, Examples
 from seqmill.data.corpus import Corpus
 from seqmill.data.sequences import Ids, Sequences
 from seqmill.data.store import Store, hold
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.errors import InputError
-from seqmill.files import fingerprint
-from seqmill.messages import counted, first_few, log
+from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.nn.layout import Layout
-from seqmill.tasks.base import Batch, Examples
-from seqmill.tasks.seq2seq.frame import Frame
+from seqmill.tasks.seq2seq.template import Frame
+from seqmill.utils import rng
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import fingerprint
+from seqmill.utils.messages import counted, first_few, log
 
 _NAMED = 3
 
@@ -73,7 +73,7 @@ class Pairs(Examples):
         )
         previous = np.roll(target, 1)
         previous[np.cumsum(target_lengths) - target_lengths] = frame.start
-        noise = None if key is None else keys.mix(key, ids)
+        noise = None if key is None else rng.mix(key, ids)
         inputs = PairInputs(
             source=torch.from_numpy(source),
             source_layout=Layout.of(source_lengths, noise),

@@ -5,14 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from seqmill.errors import InputError
 from seqmill.models.convs2s import ConvConfig
 from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.schema import Recipe, ValidSection
 from seqmill.recipe.section import Name, Rate, Section, setting
+from seqmill.tasks.common.shape import Config, Preset, PresetName, TransformerSection
+from seqmill.tasks.common.transformer import TransformerRecipe
 from seqmill.tasks.seq2seq.conv_shape import conv_choices, conv_config
-from seqmill.tasks.shape import Config, Preset, PresetName, TransformerSection
-from seqmill.tasks.transformer import TransformerRecipe
+from seqmill.utils.errors import InputError
 
 
 class ColumnsSection(Section):

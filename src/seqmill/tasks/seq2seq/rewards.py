@@ -8,9 +8,9 @@ from numbers import Real
 import regex
 from sacrebleu import BLEU, CHRF
 
-from seqmill.errors import InputError, TrainingError
+from seqmill.core.registry import imported
 from seqmill.recipe.parse import suggestion
-from seqmill.tasks.registry import imported
+from seqmill.utils.errors import InputError, TrainingError
 
 Reward = Callable[[str, str], float]
 _WORDS = regex.compile(r"\p{Han}|[[\p{L}\p{M}\p{N}]--\p{Han}]+", regex.V1)

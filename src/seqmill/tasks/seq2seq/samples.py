@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.tasks.base import SAMPLES, Attention, Sample
-from seqmill.tasks.seq2seq.generation import Generator
+from seqmill.core.task import SAMPLES, Attention, Sample
+from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.tasks.seq2seq.pairs import ValidPairs
+from seqmill.tasks.seq2seq.predictor import Generator
 
 _MOST_PICTURED = 40  # Tokens on either side.
 

@@ -12,18 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill import keys
 from seqmill.data.sequences import Sequences
 from seqmill.decode.beam import beam_search
-from seqmill.decode.rules import Found, Rules
+from seqmill.decode.constraints import Found, Rules
+from seqmill.decode.options import Search
 from seqmill.decode.sampling import sample
-from seqmill.decode.search import Search
 from seqmill.nn.layout import Layout
-from seqmill.tasks import generation
-from seqmill.tasks.seq2seq.generation import Generator
+from seqmill.tasks.common import generation
+from seqmill.tasks.common.transformer import Network
 from seqmill.tasks.seq2seq.pairs import PairInputs
+from seqmill.tasks.seq2seq.predictor import Generator
 from seqmill.tasks.seq2seq.rewards import Reward
-from seqmill.tasks.transformer import Network
+from seqmill.utils import rng
 
 # Its sums. The first is counted by target tokens, and the rest by pairs.
 POLICY, OF_PAIRS = "policy_loss", ("greedy_reward", "sampled_reward", "log_prob", "sampled_tokens")
@@ -35,7 +35,7 @@ class SelfCritical:
     generator: Generator  # Of one model.
     reward: Reward
 
-    def outputs(self, inputs: PairInputs, own_keys: keys.Keys) -> list[tuple[Found, Found]]:
+    def outputs(self, inputs: PairInputs, own_keys: rng.Keys) -> list[tuple[Found, Found]]:
         """For each pair, the greedy output and a sample. At its limit, a sample simply stops."""
         generator, frame, device = self.generator, self.generator.frame, inputs.source.device
         (model,), layout = generator.models, inputs.source_layout._replace(noise=None)
@@ -62,7 +62,7 @@ class SelfCritical:
             inputs.target_layout,
         )
         assert layout.noise is not None
-        own_keys = keys.mix(layout.noise[layout.bounds[:-1]].cpu().numpy(), "sample")
+        own_keys = rng.mix(layout.noise[layout.bounds[:-1]].cpu().numpy(), "sample")
         outputs = self.outputs(inputs, own_keys)
         targets = inputs.target.cpu().split(layout.bounds.diff().tolist())
         references = [generator.text(Found(x[lead:-1].tolist(), 0.0, [])) for x in targets]

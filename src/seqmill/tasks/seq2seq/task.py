@@ -9,39 +9,39 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from seqmill import keys
+from seqmill.core.results import Hypothesis, Prompt, Scored
+from seqmill.core.task import Part, Sample, Setup
 from seqmill.data.binarised import Binarised
 from seqmill.data.corpus import Corpus, reading_of
-from seqmill.data.gathering import training_corpus, validation_corpus
 from seqmill.data.sequences import Ids
+from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.decode.metrics import ROUGES, Rouge, text_scores
-from seqmill.decode.output import Hypothesis, Prompt, Scored
-from seqmill.decode.search import LENGTH_OPTIONS, PAIR_OPTIONS, STEP_OPTIONS, Search
-from seqmill.errors import InputError
-from seqmill.hardware import Hardware
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.decode.options import LENGTH_OPTIONS, PAIR_OPTIONS, STEP_OPTIONS, Search
 from seqmill.hub.pretrained import Pretrained
-from seqmill.messages import counted, log
-from seqmill.models.foreign import Foreign
+from seqmill.metrics.text import ROUGES, Rouge, text_scores
+from seqmill.models.hf_model import Foreign
 from seqmill.models.transformer import Transformer
-from seqmill.tasks.base import Part, Sample, Setup
-from seqmill.tasks.parts import Side, transformer_parts
-from seqmill.tasks.seq2seq.frame import Frame, Framing, as_marker, hub_framing
-from seqmill.tasks.seq2seq.generation import Generator, Limits
-from seqmill.tasks.seq2seq.pairs import PairInputs, Pairs, ValidPairs, training_pairs
-from seqmill.tasks.seq2seq.recipe import PairDataSection, Seq2SeqRecipe
-from seqmill.tasks.seq2seq.rewards import BUILT_IN as REWARDS
-from seqmill.tasks.seq2seq.rewards import Reward, reward_named
-from seqmill.tasks.seq2seq.samples import attention_of, samples_of
-from seqmill.tasks.seq2seq.self_critical import OF_PAIRS, POLICY, SelfCritical
-from seqmill.tasks.transformer import (
+from seqmill.tasks.common.parts import Side, transformer_parts
+from seqmill.tasks.common.transformer import (
     Network,
     TransformerSettings,
     TransformerTask,
     describe_vocabulary,
     perplexity,
 )
+from seqmill.tasks.seq2seq.pairs import PairInputs, Pairs, ValidPairs, training_pairs
+from seqmill.tasks.seq2seq.predictor import Generator, Limits
+from seqmill.tasks.seq2seq.recipe import PairDataSection, Seq2SeqRecipe
+from seqmill.tasks.seq2seq.rewards import BUILT_IN as REWARDS
+from seqmill.tasks.seq2seq.rewards import Reward, reward_named
+from seqmill.tasks.seq2seq.samples import attention_of, samples_of
+from seqmill.tasks.seq2seq.self_critical import OF_PAIRS, POLICY, SelfCritical
+from seqmill.tasks.seq2seq.template import Frame, Framing, as_marker, hub_framing
+from seqmill.utils import rng
+from seqmill.utils.errors import InputError
+from seqmill.utils.hardware import Hardware
+from seqmill.utils.messages import counted, log
 
 _LENGTH_RATIO, _LENGTH_MARGIN, _HUB_LENGTH_SLACK = 2, 10, 50
 _REWARDS, _POLICY_SHARE, _POLICY_RATE = OF_PAIRS[:2], 0.99, 1e-4
@@ -230,9 +230,7 @@ class Seq2Seq(TransformerTask):
         if examples.reward:
             critic = SelfCritical(generator, examples.reward)
             inputs = hardware.send(examples.batch(ids, None).inputs)
-            for own, pair in zip(
-                texts, critic.outputs(inputs, keys.mix("valid", ids)), strict=True
-            ):
+            for own, pair in zip(texts, critic.outputs(inputs, rng.mix("valid", ids)), strict=True):
                 own += map(generator.text, pair)
         return texts
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill.data.words import Words
+from seqmill.data.tokenizers.words import Words
 from seqmill.models.songnet import Slot
 from seqmill.tasks.songnet.examples import marks_of
 from seqmill.tasks.songnet.rhymes import end_words, is_chinese, rhyming, sound_of

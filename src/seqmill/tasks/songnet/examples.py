@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from seqmill import keys
+from seqmill.core.task import Batch, Examples
 from seqmill.data.sequences import Ids
 from seqmill.data.store import Store
-from seqmill.data.words import Words
-from seqmill.errors import InputError
-from seqmill.messages import counted, first_few, log
-from seqmill.tasks.base import Batch, Examples
+from seqmill.data.tokenizers.words import Words
 from seqmill.tasks.songnet.forms import Flags, Form, PoemInputs
 from seqmill.tasks.songnet.reading import is_mark
 from seqmill.tasks.songnet.templates import Template
+from seqmill.utils import rng
+from seqmill.utils.errors import InputError
+from seqmill.utils.messages import counted, first_few, log
 
 
 def marks_of(vocabulary: Words) -> Flags:
@@ -36,7 +36,7 @@ class TrainingPoems(Examples):
         self.costs = self.sizes + store.columns[1].lengths()[self._rows]
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
-        noise = keys.mix(key or 0, ids)
+        noise = rng.mix(key or 0, ids)
         forms = [
             self._form(row, own) for row, own in zip(self._rows[ids], noise[:, None], strict=True)
         ]
@@ -45,9 +45,9 @@ class TrainingPoems(Examples):
     def row(self, index: int) -> int:
         return int(self._rows[index])
 
-    def _form(self, row: int, key: keys.Keys) -> Form:
+    def _form(self, row: int, key: rng.Keys) -> Form:
         verses, title = (column[row].astype(np.int64) for column in self.store.columns)
-        draws = keys.mix(key, "reveal", np.arange(len(verses) + 2)) / 2.0**64
+        draws = rng.mix(key, "reveal", np.arange(len(verses) + 2)) / 2.0**64
         share = self._reveal + (2 * draws[0] - 1) * min(self._reveal, 1 - self._reveal)
         marks = self._marks[verses]
         return Form.of(title, verses, marks, (draws[2:] < share) | (marks & (draws[1] < 0.5)))

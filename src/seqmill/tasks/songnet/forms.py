@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from seqmill.data.sequences import Ids, spans
-from seqmill.data.words import Words
+from seqmill.data.tokenizers.words import Words
 from seqmill.models.songnet import PLACES, Slot, Templates
 from seqmill.nn.layout import Layout
 from seqmill.tasks.songnet.reading import VERSE_END

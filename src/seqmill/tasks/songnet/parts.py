@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
+from seqmill.core.task import Carry, Part
 from seqmill.models.songnet import SongNetModel
 from seqmill.nn.packed import Memory, Packed
-from seqmill.tasks.base import Carry, Part
-from seqmill.tasks.parts import Head
+from seqmill.tasks.common.parts import Head
 from seqmill.tasks.songnet.forms import PoemInputs
 
 

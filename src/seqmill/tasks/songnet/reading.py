@@ -12,14 +12,14 @@ import regex
 from seqmill.data.corpus import Corpus, reading_of
 from seqmill.data.tables.any_kind import is_table, read_table
 from seqmill.data.tables.columns import Rows
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.data.words import Unit, by_count, cut_text, join_text
-from seqmill.errors import InputError
-from seqmill.files import fingerprint
-from seqmill.messages import counted, first_few, log
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.words import Unit, by_count, cut_text, join_text
 from seqmill.tasks.songnet.notation import NOTATIONS, Poem, parse_poem
 from seqmill.tasks.songnet.recipe import PoemDataSection
-from seqmill.text import read_lines
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import fingerprint
+from seqmill.utils.messages import counted, first_few, log
+from seqmill.utils.text import read_lines
 
 MARKERS = ["<bos>", "<eos>", "<unk>", "</s>"]
 VERSE_END = MARKERS.index("</s>")

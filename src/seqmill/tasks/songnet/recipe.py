@@ -7,10 +7,10 @@ from pydantic import Field, PositiveInt
 
 from seqmill.recipe.schema import Recipe, ValidSection
 from seqmill.recipe.section import Name, Numbers, Rate, Section, setting
-from seqmill.tasks.documents import TextDataSection
-from seqmill.tasks.shape import Preset, PresetName, TransformerSection
-from seqmill.tasks.transformer import TransformerRecipe
-from seqmill.tasks.wordlist import WordSection
+from seqmill.tasks.common.documents import TextDataSection
+from seqmill.tasks.common.shape import Preset, PresetName, TransformerSection
+from seqmill.tasks.common.transformer import TransformerRecipe
+from seqmill.tasks.common.wordlist import WordSection
 
 
 class PoemDataSection(TextDataSection):

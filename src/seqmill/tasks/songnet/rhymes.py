@@ -8,8 +8,8 @@ from functools import cache
 import regex
 
 from seqmill.data.pronunciations import pronunciations
-from seqmill.extras import require
 from seqmill.tasks.songnet.reading import is_mark
+from seqmill.utils.extras import require
 
 # The thirteen rhymes of Mandarin, by their finals. pypinyin writes ü as v.
 _CLASSES = (

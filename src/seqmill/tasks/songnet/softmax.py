@@ -1,7 +1,7 @@
 """Choosing between the full softmax and the adaptive one."""
 
-from seqmill.errors import InputError
 from seqmill.tasks.songnet.recipe import SongNetRecipe
+from seqmill.utils.errors import InputError
 
 _CUTOFFS, _SMOOTHING = (2000, 10_000, 50_000), 0.1
 

@@ -9,38 +9,38 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from seqmill.data.gathering import training_corpus, validation_corpus
+from seqmill.core.results import Hypothesis, Prompt, Scored
+from seqmill.core.task import SAMPLES, Part, Sample, Setup
 from seqmill.data.sequences import Ids
+from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import hold, open_store
-from seqmill.data.tokenizer import Tokenizer
-from seqmill.data.words import Unit, Words, count_words
-from seqmill.decode.output import Hypothesis, Prompt, Scored
-from seqmill.decode.search import STEP_OPTIONS, Search
-from seqmill.errors import InputError
-from seqmill.hardware import Hardware
-from seqmill.messages import counted, log
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.words import Unit, Words, count_words
+from seqmill.decode.options import STEP_OPTIONS, Search
 from seqmill.models.config import TransformerConfig
 from seqmill.models.songnet import SongNetModel
-from seqmill.tasks.base import SAMPLES, Part, Sample, Setup
-from seqmill.tasks.shape import TransformerSection
+from seqmill.tasks.common.shape import TransformerSection
+from seqmill.tasks.common.transformer import (
+    TransformerSettings,
+    TransformerTask,
+    describe_vocabulary,
+    perplexity,
+)
 from seqmill.tasks.songnet import measures
 from seqmill.tasks.songnet.constraints import Lexicon
 from seqmill.tasks.songnet.examples import TrainingPoems, ValidPoems, marks_of
 from seqmill.tasks.songnet.forms import PoemInputs
 from seqmill.tasks.songnet.notation import parse_poem
 from seqmill.tasks.songnet.parts import songnet_parts
+from seqmill.tasks.songnet.predictor import Writer
 from seqmill.tasks.songnet.reading import MARKERS, Poems, Prose, read_vocabulary
 from seqmill.tasks.songnet.recipe import PoemDataSection, SongNetRecipe
 from seqmill.tasks.songnet.rhymes import end_words, rhyming
 from seqmill.tasks.songnet.softmax import with_softmax
 from seqmill.tasks.songnet.templates import FREE, Verses
-from seqmill.tasks.songnet.writing import Writer
-from seqmill.tasks.transformer import (
-    TransformerSettings,
-    TransformerTask,
-    describe_vocabulary,
-    perplexity,
-)
+from seqmill.utils.errors import InputError
+from seqmill.utils.hardware import Hardware
+from seqmill.utils.messages import counted, log
 
 
 class Stored(TransformerSettings):

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 import regex
 
-from seqmill.data.words import Words
+from seqmill.data.tokenizers.words import Words
 from seqmill.tasks.songnet.forms import Form
 from seqmill.tasks.songnet.reading import MARKERS, VERSE_END, is_mark
 

@@ -1,0 +1,39 @@
+"""Building a task's model: whole, or as an outline that takes no memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from seqmill.core.task import Task
+
+
+def build_model(task: Task, seed: int) -> nn.Module:
+    """Build a task's model from a seed, leaving the caller's generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model: nn.Module = task.build_model()
+    return model
+
+
+def build_outline(task: Task) -> nn.Module:
+    """A model with the right shapes, whose weights have no values."""
+    with _Hollow():
+        return build_model(task, 0)
+
+
+class _Hollow(TorchFunctionMode):
+    """Puts weights on the meta device, and computes nothing there: that would import torch's
+    compiler, which takes seconds."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.empty:
+            return function(*args, **kwargs | {"device": "meta"})
+        if function is nn.init.normal_:
+            return kwargs["tensor"]
+        return function(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Samplers, which decide the examples of each update."""

@@ -1,0 +1,1 @@
+"""Exporting models to CTranslate2, and searching with it."""

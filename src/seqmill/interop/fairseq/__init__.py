@@ -1,0 +1,1 @@
+"""Importing fairseq's checkpoints."""

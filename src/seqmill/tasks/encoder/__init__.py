@@ -1,0 +1,1 @@
+"""The tasks whose model is a BERT-style encoder."""

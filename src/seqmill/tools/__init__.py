@@ -1,0 +1,1 @@
+"""Commands that study or convert a run without training it for keeps."""

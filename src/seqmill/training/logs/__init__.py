@@ -1,0 +1,1 @@
+"""What a run writes for people: the console, `metrics.jsonl`, TensorBoard and the report."""

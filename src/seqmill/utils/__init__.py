@@ -1,0 +1,1 @@
+"""Helpers that know nothing of models or data: errors, files, messages, devices and randomness."""

@@ -1,0 +1,96 @@
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from support import number_pairs
+
+import seqmill
+from seqmill.data.tokenizers.base import JsonTokenizer
+
+LINES = [source for source, _ in number_pairs(70, 4)]
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return seqmill.load(trained["out"])
+
+
+def test_batch_size_and_order_do_not_change_an_nbest_list(model):
+    expected = dict(zip(LINES, model.search(LINES, nbest=3, batch_size=1), strict=True))
+    shuffled = random.Random(0).sample(LINES, len(LINES))
+    for lines, size in ((LINES, 5), (LINES, 64), (shuffled, 64)):
+        for line, found in zip(lines, model.search(lines, nbest=3, batch_size=size), strict=True):
+            texts, scores = zip(*((x.text, x.score) for x in expected[line]), strict=True)
+            assert tuple(item.text for item in found) == texts and len(texts) == 3
+            assert [item.score for item in found] == pytest.approx(scores, abs=1e-4)
+
+
+def test_blank_lines_stay_blank_and_in_place(model):
+    first, second = model.generate(["one two", "six"])
+    assert model.generate(["", "one two", " \t", "six", ""]) == ["", first, "", second, ""]
+    assert (model.generate([]), model.generate([""])) == ([], [""])
+
+
+def test_a_huge_line_gives_one_output_and_a_warning_with_its_number(model, capsys, monkeypatch):
+    monkeypatch.setattr("seqmill.api._LINES_AT_ONCE", 2)
+    outputs = model.generate(["one", "two", "six", "one " * 100_000, "nine"])
+    assert len(outputs) == 5 and all(outputs)
+    assert "warning: line 4 has 100,001 tokens" in capsys.readouterr().err
+
+
+def test_an_emitted_line_break_does_not_make_a_line(model, monkeypatch):
+    monkeypatch.setattr(JsonTokenizer, "decode", lambda *_: "a\nb\r\nc\rd\u2028e")
+    assert model.generate(["one"]) == ["a b c d e"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "options", "message"),
+    [("one", {}, "list of lines"), (["a"], {"beam": 0}, "beam"), (["a"], {"nbest": 9}, "nbest")],
+)
+def test_bad_arguments_are_refused(model, lines, options, message):
+    with pytest.raises(seqmill.InputError, match=message):
+        model.search(lines, **options)
+
+
+def test_a_model_folder_stands_alone_and_so_does_a_checkpoint(trained, model, tmp_path):
+    copy = shutil.copytree(Path(trained["out"], "model"), tmp_path / "copy")
+    assert seqmill.load(copy).search(LINES) == model.search(LINES)
+    assert all(seqmill.load(Path(trained["out"], "checkpoints/step-400")).generate(LINES))
+
+
+def edit(change):
+    def apply(folder):
+        config = json.loads((folder / "config.json").read_text())
+        change(config)
+        (folder / "config.json").write_text(json.dumps(config))
+
+    return apply
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (shutil.rmtree, "is not a run folder or a model folder"),
+        (lambda folder: (folder / "config.json").unlink(), "holds no model"),
+        (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "holds neither"),
+        (lambda folder: (folder / "model.safetensors").write_text("cut"), "cannot read"),
+        (edit(lambda config: config.pop("task")), "describes no model of"),
+        (edit(lambda config: config.update(format=2)), "has format 2"),
+        (edit(lambda config: config["settings"].pop("smoothing")), "config.json: smoothing"),
+        (edit(lambda config: config["settings"]["transformer"].update(ffn=8)), "does not fit"),
+        (edit(lambda config: config["settings"]["transformer"].update(vocab_size=9)), "9 pieces"),
+    ],
+)
+def test_a_broken_model_folder_is_named(trained, tmp_path, harm, message):
+    harm(shutil.copytree(Path(trained["out"], "model"), tmp_path / "copy"))
+    with pytest.raises(seqmill.InputError, match=message):
+        seqmill.load(tmp_path / "copy")
+
+
+def test_every_public_name_resolves():
+    for module in (seqmill, seqmill.extending):
+        names = [getattr(module, name).__name__.removeprefix("seqmill.") for name in module.__all__]
+        assert names == module.__all__

@@ -1,0 +1,20 @@
+import pytest
+
+from seqmill.utils.files import staged
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):
+    path = tmp_path / "file"
+    path.write_text("old")
+    with pytest.raises(OSError, match="full"), staged(path) as draft:
+        draft.write_text("half of the n")
+        raise OSError("disk full")
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("file", "old")]
+
+
+def test_a_folder_appears_only_when_whole(tmp_path):
+    with staged(tmp_path / "folder") as draft:
+        draft.mkdir()
+        (draft / "file").write_text("new")
+        assert not (tmp_path / "folder").exists()
+    assert (tmp_path / "folder/file").read_text() == "new"
