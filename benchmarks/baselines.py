@@ -14,7 +14,7 @@ import numpy as np
 
 import seqmill
 from seqmill.training.setup.prepare import prepare
-from seqmill.training.setup.request import gather, read_request
+from seqmill.training.setup.request import merge_settings, read_request
 
 
 def targets(examples):
@@ -28,8 +28,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("run", type=Path)
     run = parser.parse_args().run
-    job = prepare(read_request(gather(run / "recipe.yaml", None)), run / "cache", None)
-    last, metrics = job.course.legs[-1], seqmill.load(run).evaluate()
+    job = prepare(read_request(merge_settings(run / "recipe.yaml", None)), run / "cache", None)
+    last, metrics = job.stages.stage_runs[-1], seqmill.load(run).evaluate()
     counts = np.bincount(targets(last.train), minlength=job.task.tokenizer.size) + 1
     wanted = targets(last.valid[""])
     print("  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))

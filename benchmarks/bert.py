@@ -48,7 +48,7 @@ def pairs_of(settings):
     with quiet():
         examples = prepare(
             read_request(settings), Path(settings["data.cache"]), None
-        ).course.examples
+        ).stages.examples
     wanted = settings["train.steps"] * settings["train.batch_examples"]
     inputs = examples.batch(np.flatnonzero(examples.sizes == LENGTH)[:wanted], 1).inputs
     inputs.tokens[inputs.rows[: len(inputs.targets)]] = inputs.targets

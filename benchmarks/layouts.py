@@ -24,15 +24,17 @@ def main():
         recipe = translation(arguments.data, folder)
         recipe |= {"optim.schedule": "inverse_sqrt", "optim.warmup": updates}
         unbroken = train(recipe | {"out": f"{folder}/unbroken", "train.steps": len(LEGS) * updates})
-        for number, leg in enumerate(LEGS):
+        for number, stage_run in enumerate(LEGS):
             start, end = number * updates, (number + 1) * updates
-            moved = train(recipe | layout(*leg) | {"out": f"{folder}/moved", "train.steps": end})
+            moved = train(
+                recipe | layout(*stage_run) | {"out": f"{folder}/moved", "train.steps": end}
+            )
             pairs = list(zip(moved[start:], unbroken[start:end], strict=True))
             assert all(a[name] == b[name] for a, b in pairs for name in ("tokens", "lr"))
             difference = max(abs(a["loss"] / b["loss"] - 1) for a, b in pairs)
             worst = max(worst, difference)
             print(
-                f"Updates {start + 1}-{end}, {leg[0]} x {leg[1]}: last loss {moved[-1]['loss']:.4f}"
+                f"Updates {start + 1}-{end}, {stage_run[0]} x {stage_run[1]}: last loss {moved[-1]['loss']:.4f}"
                 f", largest difference {difference:.4%}",
                 flush=True,
             )

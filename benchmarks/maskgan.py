@@ -11,22 +11,22 @@ import sys
 
 import seqmill
 from seqmill.recipe.sources import from_words
-from seqmill.training.logs.progress import describe
-from seqmill.training.setup.request import gather
+from seqmill.training.logs.progress import format_metrics
+from seqmill.training.setup.request import merge_settings
 from seqmill.utils.messages import quiet
 
 
 def main():
-    recipe = gather("recipes/sotu-maskgan.yaml", from_words(sys.argv[1:]))
+    recipe = merge_settings("recipes/sotu-maskgan.yaml", from_words(sys.argv[1:]))
     first = seqmill.load(recipe["model.init"])
-    print(f"Before: {describe(first.evaluate())}", flush=True)
+    print(f"Before: {format_metrics(first.evaluate())}", flush=True)
     for seed in (1, 2, 3):
         with quiet():
             run = seqmill.train(recipe, {"seed": seed, "out": f"{recipe['out']}-{seed}"})
             model = seqmill.load(run.path)
             model._modules[0].discriminator = first._modules[0].discriminator
             reward = model.evaluate()["reward"]
-        print(f"Seed {seed}: {describe({'frozen_reward': reward} | run.metrics)}", flush=True)
+        print(f"Seed {seed}: {format_metrics({'frozen_reward': reward} | run.metrics)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,14 +10,14 @@ import sys
 
 import seqmill
 from seqmill.recipe.sources import from_words
-from seqmill.training.setup.request import gather
+from seqmill.training.setup.request import merge_settings
 from seqmill.utils.messages import quiet
 
 SIDES = {"likelihood": {"loss.policy": 0}, "self-critical": {}}
 
 
 def main():
-    recipe = gather("recipes/multi30k-self-critical.yaml", from_words(sys.argv[1:]))
+    recipe = merge_settings("recipes/multi30k-self-critical.yaml", from_words(sys.argv[1:]))
     asked = {
         k: x for k, x in recipe.items() if k.startswith(("data.valid", "loss.reward", "valid.max"))
     }

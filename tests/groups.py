@@ -19,7 +19,7 @@ import torch
 from support import COMMAND, words
 
 from seqmill.core.registry import BUILT_IN, task_named_by_user
-from seqmill.parallel.cluster import Seat, joined
+from seqmill.parallel.cluster import RankInfo, joined
 from seqmill.training.run import work
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -58,7 +58,7 @@ def outcomes(size, function, *arguments):
     """
     with tempfile.TemporaryDirectory() as folder:
         where = (function.__code__.co_filename, function.__name__)
-        seats = [Seat(rank, size, rank, size, file=f"{folder}/store") for rank in range(size)]
+        seats = [RankInfo(rank, size, rank, size, file=f"{folder}/store") for rank in range(size)]
         members = [_CONTEXT.Process(target=_member, args=(*where, x, arguments)) for x in seats]
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for member in members:
@@ -69,7 +69,10 @@ def outcomes(size, function, *arguments):
         for member in members:
             member.kill()
         assert not hung, f"processes {hung} hung"
-        return [pickle.loads(Path(f"{seat.file}.{seat.rank}").read_bytes()) for seat in seats]
+        return [
+            pickle.loads(Path(f"{rank_info.file}.{rank_info.rank}").read_bytes())
+            for rank_info in seats
+        ]
 
 
 def results(size, function, *arguments):
@@ -80,23 +83,23 @@ def results(size, function, *arguments):
     return found
 
 
-def _member(file, name, seat, arguments):
+def _member(file, name, rank_info, arguments):
     gc.freeze()  # A collection would copy every page of the server's.
     torch.set_num_threads(1)
     try:
-        outcome = runpy.run_path(file)[name](seat, *arguments)
+        outcome = runpy.run_path(file)[name](rank_info, *arguments)
     except Exception as error:
         outcome = error
         error.add_note(traceback.format_exc())
-    Path(f"{seat.file}.{seat.rank}").write_bytes(pickle.dumps(outcome))
+    Path(f"{rank_info.file}.{rank_info.rank}").write_bytes(pickle.dumps(outcome))
 
 
-def group_at(seat):
-    return joined(seat, torch.device("cpu"), 30)
+def group_at(rank_info):
+    return joined(rank_info, torch.device("cpu"), 30)
 
 
-def _launched(seat, function, order):
-    return function(order, seat)
+def _launched(rank_info, function, order):
+    return function(order, rank_info)
 
 
 def launch_quickly(function, order, processes):
@@ -104,9 +107,9 @@ def launch_quickly(function, order, processes):
     return results(processes, _launched, function, order)[0]
 
 
-def train_as(seat, recipe, one_update=False):
+def train_as(rank_info, recipe, one_update=False):
     """Take one seat in a run."""
-    return work({"settings": recipe, "deadline": 0.0 if one_update else None}, seat)
+    return work({"settings": recipe, "deadline": 0.0 if one_update else None}, rank_info)
 
 
 def train_together(recipe, one_update=False):

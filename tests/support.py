@@ -17,7 +17,7 @@ from seqmill.hub.download import download
 from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer
 from seqmill.nn.layout import Layout
-from seqmill.parallel.group import Group
+from seqmill.parallel.group import ProcessGroup
 from seqmill.recipe.sources import from_mapping
 from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.training.setup.prepare import prepare, start
@@ -188,8 +188,8 @@ def hub_folder(name):
 
 
 def job_for(recipe, group=None):
-    group = group or Group()
-    request = read_request(from_mapping(recipe | {"parallel.processes": group.size}))
+    group = group or ProcessGroup()
+    request = read_request(from_mapping(recipe | {"parallel.processes": group.world_size}))
     return start(prepare(request, request.out.with_name("cache"), None), group)
 
 
@@ -197,8 +197,8 @@ def first_gradient(recipe, group=None):
     """What the engine learns of the first update, and its gradient as one vector."""
     # AdamW's initialisation, since with Muon's most gradients start at zero.
     job = job_for(recipe | {"optim.name": "adamw"}, group)
-    with closing(job.feed()) as feed:
-        found = find_gradient(job.state, feed, job.strategy)
+    with closing(job.prefetcher()) as prefetcher:
+        found = find_gradient(job.state, prefetcher, job.strategy)
     parts = [x.fetch().flatten().cpu() for _, x in sorted(job.strategy.gradients().items())]
     return found, torch.cat(parts) / found.scale
 
@@ -296,9 +296,11 @@ def random_sentences(lengths, seed=0):
 
 def pack(sentences, ids=None):
     """Tokens and their layout. With example ids, dropout is on."""
-    noise = None if ids is None else rng.mix(7, np.array(ids))
+    dropout_keys = None if ids is None else rng.mix(7, np.array(ids))
     lengths = np.array([len(sentence) for sentence in sentences])
-    return torch.tensor([t for sentence in sentences for t in sentence]), Layout.of(lengths, noise)
+    return torch.tensor([t for sentence in sentences for t in sentence]), Layout.of(
+        lengths, dropout_keys
+    )
 
 
 def gradient(model):

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 
 from seqmill.core.model_folder import ModelFolder
-from seqmill.core.pooling import Embedded, Embedder, How, Pooling
+from seqmill.core.pooling import Embedded, Embedder, EmbeddingOptions, Pooling
 from seqmill.core.registry import task_named_by_user
 from seqmill.core.results import Hypothesis, Prompt, Ranked, Scored, best_text
 from seqmill.core.run_folder import RECIPE
-from seqmill.decode.options import Engine, Search
+from seqmill.decode.options import Engine, GenerationOptions
 from seqmill.inference.evaluation import validation_sets
 from seqmill.interop.ct2.predictor import InCtranslate2
-from seqmill.parallel.data_parallel import Data
-from seqmill.parallel.group import Group
-from seqmill.parallel.strategy import Kit
+from seqmill.parallel.data_parallel import DataParallel
+from seqmill.parallel.group import ProcessGroup
+from seqmill.parallel.strategy import StrategyArgs
 from seqmill.recipe import sources
 from seqmill.recipe.parse import known_settings, parse
 from seqmill.recipe.schema import Recipe
@@ -68,7 +68,9 @@ class Model:
         **options: Any,
     ) -> list[list[Hypothesis]]:
         """The `nbest` outputs of each line with their scores, best first; none for a blank line."""
-        return self._each("generate", _prompts(lines, references, prefixes), Search.of(options))
+        return self._each(
+            "generate", _prompts(lines, references, prefixes), GenerationOptions.of(options)
+        )
 
     def score(
         self, lines: Iterable[str], references: Iterable[str] | None = None, **options: Any
@@ -79,13 +81,13 @@ class Model:
         """
         if references is None and self._task.needs_references:
             raise InputError("references are missing; give the texts to score")
-        return self._each("score", _prompts(lines, references, None), Search.of(options))
+        return self._each("score", _prompts(lines, references, None), GenerationOptions.of(options))
 
     def embed(
         self,
         lines: Iterable[str],
         *,
-        pooling: How = "mean",
+        pooling: Pooling = "mean",
         layer: int | str = "top",
         normalise: bool = False,
         carry: bool = False,
@@ -94,7 +96,7 @@ class Model:
 
         `layer="all"` puts the layers after the lines.
         """
-        found = self._embedder(Pooling(pooling, layer, normalise, carry))(
+        found = self._embedder(EmbeddingOptions(pooling, layer, normalise, carry))(
             _prompts(lines, None, None)
         )
         vectors = [item.vectors for item in found]
@@ -139,7 +141,11 @@ class Model:
                 "data.valid is missing; name a file, or set data.valid.source and data.valid.target"
             )
         micro_tokens = recipe.train.micro_tokens or _EVALUATION_TOKENS
-        alone = Data(Kit(self._task, self._modules[0], self._hardware, Group(), recipe.parallel))
+        alone = DataParallel(
+            StrategyArgs(
+                self._task, self._modules[0], self._hardware, ProcessGroup(), recipe.parallel
+            )
+        )
         return validate(alone, sets, recipe, micro_tokens).metrics
 
     def _scorer(self) -> Scorer:
@@ -149,7 +155,7 @@ class Model:
             )
         return self._task.scorer(self._modules[0])
 
-    def _embedder(self, pooling: Pooling) -> Embedder:
+    def _embedder(self, pooling: EmbeddingOptions) -> Embedder:
         if len(self._modules) > 1:
             raise InputError("embed takes one model")
         embedder = self._task.embedder(self._modules[0], pooling, self._hardware)
@@ -160,7 +166,7 @@ class Model:
 
         return embed
 
-    def _each(self, verb: str, prompts: Sequence[Prompt], search: Search) -> list[Any]:
+    def _each(self, verb: str, prompts: Sequence[Prompt], search: GenerationOptions) -> list[Any]:
         results = []
         for start in range(0, len(prompts), _LINES_AT_ONCE):
             block = prompts[start : start + _LINES_AT_ONCE]

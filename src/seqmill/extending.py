@@ -12,14 +12,14 @@ from seqmill.core.task import Batch, Examples, Sample, Setup
 from seqmill.data.corpus import Corpus, reading_of
 from seqmill.data.sequences import Ids, Sequences
 from seqmill.data.splits import training_corpus, validation_corpus
-from seqmill.data.store import hold
+from seqmill.data.store import tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.models.masked import MaskedLm
 from seqmill.nn.layout import Layout
 from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.section import Section, setting
-from seqmill.tasks.encoder.bert.examples import Markers
+from seqmill.tasks.encoder.bert.examples import SpecialTokens
 from seqmill.tasks.encoder.bert.task import Bert
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
@@ -96,7 +96,10 @@ class BertSentences(Examples):
             rows = list(corpus := training_corpus(data, _table, None))
         else:
             rows = list(corpus := validation_corpus(recipe, _table))[: recipe.valid.max_examples]
-        self.store, self.cells = hold(corpus, tokenizer, rows), [row.cells for row in rows]
+        self.store, self.cells = (
+            tokenize_in_memory(corpus, tokenizer, rows),
+            [row.cells for row in rows],
+        )
         length, whole = min(bert.length, data.max_length or bert.length), self.store.columns[0]
         self._column, self._markers = _cut(whole, length), bert.stored.markers
         self.sizes = self.costs = self._column.lengths() + 2
@@ -119,7 +122,7 @@ def _cut(column: Sequences, length: int) -> Sequences:
     return Sequences.of([column[n][: max(0, length - 2)].tolist() for n in range(len(column))])
 
 
-def _packed(column: Sequences, ids: Ids, markers: Markers, key: int | None) -> BertInput:
+def _packed(column: Sequences, ids: Ids, markers: SpecialTokens, key: int | None) -> BertInput:
     tokens, lengths = column.pack(ids, markers.sep, markers.cls)
     layout = Layout.of(lengths, None if key is None else rng.mix(key, ids))
     return BertInput(torch.from_numpy(tokens), layout)

@@ -21,7 +21,7 @@ from support import rows as logged
 
 import seqmill
 from seqmill.data.sampling.mixture import Mixture
-from seqmill.data.sampling.mixture_sampler import MixedPlan
+from seqmill.data.sampling.mixture_sampler import MixtureSampler
 from seqmill.recipe.schema import TrainSection
 
 TEXT_TASKS = ["causal_lm", "bert", "songnet", "elmo", "maskgan"]
@@ -70,11 +70,13 @@ def test_the_same_content_gives_the_same_run(task, tmp_path):
 def test_a_mixture_keeps_its_shares_and_its_limit_and_misses_nothing(counts, weights):
     sizes = np.random.default_rng(1).integers(1, 20, sum(counts))
     shares = np.array(weights[: len(counts)]) / sum(weights[: len(counts)])
-    plan = MixedPlan(sizes, sizes, TrainSection(batch_tokens=40), 1, Mixture.of(counts, [*shares]))
+    sampler = MixtureSampler(
+        sizes, sizes, TrainSection(batch_tokens=40), 1, Mixture.of(counts, [*shares])
+    )
     owners, seen = np.repeat(np.arange(len(counts)), counts), set()
     slots = np.maximum(1, np.round(shares * len(sizes)))
     for epoch in range(int(np.ceil(counts / slots).max())):
-        batches = [plan.batch(epoch * plan.epoch + n) for n in range(plan.epoch)]
+        batches = [sampler.batch(epoch * sampler.epoch + n) for n in range(sampler.epoch)]
         assert max(sizes[ids].sum() for ids in batches) <= 40
         ids = np.concatenate(batches)
         assert (np.bincount(owners[ids]) == slots).all()
@@ -89,8 +91,12 @@ def test_weights_and_temperature_set_the_shares_and_tokenise_nothing_again(
 
     def share(*weights, **more):
         train = [{"path": x, "weight": w} for x, w in zip((small, large), weights, strict=True)]
-        leg = job_for(with_data(recipe, train=train) | {"data.hold_out": 0} | more).course.legs[0]
-        return (np.concatenate([*map(leg.plan.batch, range(leg.plan.epoch))]) < 100).mean()
+        stage_run = job_for(
+            with_data(recipe, train=train) | {"data.hold_out": 0} | more
+        ).stages.stage_runs[0]
+        return (
+            np.concatenate([*map(stage_run.sampler.batch, range(stage_run.sampler.epoch))]) < 100
+        ).mean()
 
     assert share(1, 1) == 0.5 and "Tokenising" in capsys.readouterr().err
     assert share(1, 3) == pytest.approx(0.25, abs=1e-3)
@@ -103,9 +109,11 @@ def test_weights_and_temperature_set_the_shares_and_tokenise_nothing_again(
 def test_every_task_keeps_to_its_weights(task, tmp_path):
     recipe = TOY_RECIPES[task](tmp_path)
     train = [{"path": recipe[f"data.{x}"], "weight": w} for x, w in (("train", 1), ("valid", 3))]
-    leg = job_for(with_data(recipe, train=train)).course.legs[0]
-    drawn = np.concatenate([*map(leg.plan.batch, range(leg.plan.epoch))])
-    assert (drawn >= leg.train.by_corpus()["2"].start).sum() == round(0.75 * len(leg.train))
+    stage_run = job_for(with_data(recipe, train=train)).stages.stage_runs[0]
+    drawn = np.concatenate([*map(stage_run.sampler.batch, range(stage_run.sampler.epoch))])
+    assert (drawn >= stage_run.train.by_corpus()["2"].start).sum() == round(
+        0.75 * len(stage_run.train)
+    )
 
 
 def test_a_last_stage_that_spares_no_slice_still_gives_the_model(recipe, tmp_path):
@@ -191,31 +199,36 @@ def test_without_validation_data_a_slice_is_held_out(task, tmp_path):
     path = saved(tmp_path, "plain.csv", PAIR if task == "seq2seq" else ["text", "other"], rows)
     recipe = with_data(recipe, train=path) | {"train.steps": 1, "data.max_length": 40}
     recipe |= {"valid.max_examples": 40}
-    leg = job_for(recipe).course.legs[0]
+    stage_run = job_for(recipe).stages.stage_runs[0]
     train, held = (
-        {row.cells[0] for row in x.store.corpus} - {""} for x in (leg.train, leg.valid[""])
+        {row.cells[0] for row in x.store.corpus} - {""}
+        for x in (stage_run.train, stage_run.valid[""])
     )
     assert train.isdisjoint(held) and train | held == set(lines) and 20 < len(held) <= 50
     run = seqmill.train(recipe)
     assert seqmill.load(run.path).evaluate() == pytest.approx(run.metrics, abs=1e-4)
-    assert not job_for(recipe | {"data.hold_out": 0}).course.legs[0].valid
+    assert not job_for(recipe | {"data.hold_out": 0}).stages.stage_runs[0].valid
 
 
 def test_no_other_corpus_trains_on_a_slice_even_backwards(recipe, tmp_path):
     pairs = [(line, line.upper()) for line in long_lines(1200)]
     each = {"whole": pairs, "part": pairs[:400], "backwards": [pair[::-1] for pair in pairs]}
-    leg = job_for(with_data(recipe, train=[table(tmp_path, *x) for x in each.items()])).course.legs[
-        0
-    ]
-    held = {frozenset(row.cells) for own in leg.valid.values() for row in own.store.corpus}
-    trained = {frozenset(row.cells) for row in leg.train.store.corpus}
-    assert [*leg.valid] == ["1", "3"] and held.isdisjoint(trained) and len(held | trained) == 1200
+    stage_run = job_for(
+        with_data(recipe, train=[table(tmp_path, *x) for x in each.items()])
+    ).stages.stage_runs[0]
+    held = {frozenset(row.cells) for own in stage_run.valid.values() for row in own.store.corpus}
+    trained = {frozenset(row.cells) for row in stage_run.train.store.corpus}
+    assert (
+        [*stage_run.valid] == ["1", "3"]
+        and held.isdisjoint(trained)
+        and len(held | trained) == 1200
+    )
 
 
 def test_one_long_document_spares_passages(tmp_path):
     path = write_lines(tmp_path / "book.txt", long_lines(6000))
-    leg = job_for(with_data(TOY_RECIPES["bert"](tmp_path), train=path)).course.legs[0]
-    assert len([row for row in leg.valid[""].store.corpus if row.cells[0]]) == 64
+    stage_run = job_for(with_data(TOY_RECIPES["bert"](tmp_path), train=path)).stages.stage_runs[0]
+    assert len([row for row in stage_run.valid[""].store.corpus if row.cells[0]]) == 64
 
 
 def test_filters_leave_out_and_name_what_they_should(recipe, tmp_path, capsys):
@@ -227,11 +240,11 @@ def test_filters_leave_out_and_name_what_they_should(recipe, tmp_path, capsys):
         ("six " * 9, "a"),
     ]
     recipe = with_data(recipe, train=table(tmp_path, "a", pairs))
-    train = job_for(recipe | {"data.deduplicate": True, "data.max_ratio": 4}).course.examples
+    train = job_for(recipe | {"data.deduplicate": True, "data.max_ratio": 4}).stages.examples
     assert [train.where(n)[-1] for n in range(len(train))] == ["2", "3"]
     said = capsys.readouterr().err
     assert "1 duplicate, left out" in said and "2 pairs over data.max_ratio=4, left out" in said
-    assert len(job_for(recipe).course.examples) == 5
+    assert len(job_for(recipe).stages.examples) == 5
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from support import counting_documents, write_documents, write_lines
 from seqmill import InputError
 from seqmill.data import documents
 from seqmill.data.documents import Texts
-from seqmill.data.store import hold, open_store
+from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import learn_tokenizer
 from seqmill.tasks.common.documents import DocumentDataSection
 
@@ -17,7 +17,11 @@ TOKENIZER = learn_tokenizer([line for lines in DOCUMENTS for line in lines], 300
 
 def texts_of(path, sentences=False, **settings):
     section = DocumentDataSection(train={"path": str(path)}, **settings)
-    return Texts(hold((section.sentences if sentences else section.documents)("train"), TOKENIZER))
+    return Texts(
+        tokenize_in_memory(
+            (section.sentences if sentences else section.documents)("train"), TOKENIZER
+        )
+    )
 
 
 def decoded(texts):

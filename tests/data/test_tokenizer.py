@@ -24,7 +24,7 @@ LEARNT = learn_tokenizer(TEXTS, 400)
 def test_a_learnt_tokenizer_gives_any_text_back(text):
     (ids,) = LEARNT.encode([text])
     assert LEARNT.decode(ids) == text
-    assert LEARNT.control.isdisjoint(ids)
+    assert LEARNT.special_ids.isdisjoint(ids)
 
 
 def test_learning_is_repeatable_whatever_the_order():
@@ -73,8 +73,8 @@ def test_given_tokenizers_keep_typed_markers_as_text(tmp_path, kind):
     text = "one </s> two <pad> three"
     ids, foreign = tokenizer.encode([text, "汉"])
     assert tokenizer.decode(ids) == text
-    assert tokenizer.control.isdisjoint(ids)
-    assert tokenizer.eos in tokenizer.control and tokenizer.eos < tokenizer.size
+    assert tokenizer.special_ids.isdisjoint(ids)
+    assert tokenizer.eos in tokenizer.special_ids and tokenizer.eos < tokenizer.size
     assert tokenizer.unk in foreign
 
     tokenizer.save(tmp_path)

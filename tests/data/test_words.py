@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
-from seqmill.data.tokenizers.words import Words, cut_text, join_text
+from seqmill.data.tokenizers.words import WordTokenizer, cut_text, join_text
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,6 @@ def test_joined_pieces_are_cut_into_the_same(text, unit):
 
 
 def test_a_typed_marker_is_text_and_a_saved_vocabulary_is_the_same(tmp_path):
-    words = Words(["<S>", "</S>", "<UNK>"], ["a", "</S>"], "spaces")
+    words = WordTokenizer(["<S>", "</S>", "<UNK>"], ["a", "</S>"], "spaces")
     words.save(tmp_path)
     assert load_tokenizer(tmp_path).encode(["a <S> </S>"]) == [[3, words.unk, 4]]

@@ -5,8 +5,8 @@ import torch
 from support import VARIANTS, pack, random_sentences, random_transformer
 
 from seqmill.decode.beam import _best, beam_search
-from seqmill.decode.constraints import Rules
-from seqmill.decode.options import Search
+from seqmill.decode.constraints import Constraints
+from seqmill.decode.options import GenerationOptions
 
 EOS, BANNED = 2, {0, 1, 2, 3}
 SOURCES = random_sentences([5, 1, 12, 7, 7, 3, 9], seed=3)
@@ -23,7 +23,7 @@ def ending_model(**changes):
 
 
 def search(model, sources, limits, beam, banned=BANNED):
-    rules = Rules(Search(beam), limits, [[]] * len(sources), EOS, None, banned)
+    rules = Constraints(GenerationOptions(beam), limits, [[]] * len(sources), EOS, None, banned)
     return beam_search(model.begin(model.encode(*pack(sources))), rules, "cpu")
 
 

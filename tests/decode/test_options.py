@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from support import number_pairs, pack, toy_recipe
 
 import seqmill
-from seqmill.decode.constraints import Rules
+from seqmill.decode.constraints import Constraints
 from seqmill.decode.mbr import pairwise_chrf
-from seqmill.decode.options import Search
+from seqmill.decode.options import GenerationOptions
 
 SOURCES, TARGETS = zip(*number_pairs(12, 8), strict=True)
 
@@ -122,7 +122,7 @@ def test_prefixes_lengths_and_repeats_are_obeyed(unsure, sample):
 @pytest.mark.parametrize("size", [2, 3])
 def test_no_repeat_forbids_exactly_the_repeats(size):
     tokens = torch.randint(3, 6, (20, 9), generator=torch.Generator().manual_seed(size))
-    rules = Rules(Search(no_repeat=size), [99], [[]], 2, None, [])
+    rules = Constraints(GenerationOptions(no_repeat=size), [99], [[]], 2, None, [])
     (found,) = rules.apply(torch.zeros(1, 20, 6), tokens, [0]).isinf().tolist()
     for row, banned in zip(tokens.tolist(), found, strict=True):
         seen = [row[start : start + size] for start in range(10 - size)]

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from seqmill.decode.options import Search
+from seqmill.decode.options import GenerationOptions
 from seqmill.decode.sampling import draw, uniform
 from seqmill.utils import rng
 
 
 def drawn(log_probs, count):
-    return draw(log_probs[None], uniform(rng.mix(np.arange(count)))[None], Search())[0]
+    return draw(log_probs[None], uniform(rng.mix(np.arange(count)))[None], GenerationOptions())[0]
 
 
 @pytest.mark.parametrize("size", [1, 2, 27, 28, 125])

@@ -13,7 +13,7 @@ from support import ONE_UPDATE, TOY_RECIPES, assert_close_runs, assert_same_run,
 import seqmill
 from seqmill.core.model_folder import ModelFolder
 from seqmill.core.registry import FOR_HUB_MODELS
-from seqmill.models.hf_model import Foreign
+from seqmill.models.hf_model import HfModel
 from seqmill.training.setup.prepare import prepare
 from seqmill.training.setup.request import read_request
 
@@ -30,7 +30,7 @@ def tags(name, prefix=""):
 
 
 def logits(model, states):
-    if isinstance(model, Foreign):
+    if isinstance(model, HfModel):
         return states
     return torch.nn.functional.linear(states, model.output_weight, model.logits.bias)
 
@@ -87,7 +87,7 @@ def recipe_for(name, folder, tmp_path):
 def test_logits_and_ids_are_transformers_before_and_after_a_run_and_its_export(name, tmp_path, cli):
     stock, tokenizer = write_stock(name, folder := tmp_path / "stock")
     opened = ModelFolder.open(folder)
-    assert isinstance(opened.load(), Foreign) == (name in FOREIGN)
+    assert isinstance(opened.load(), HfModel) == (name in FOREIGN)
     assert largest_error(folder, stock, tokenizer) < 1e-4
     ours = opened.task.tokenizer
     assert ours.source.encode(SOURCES) == tokenizer(SOURCES, add_special_tokens=False)["input_ids"]

@@ -27,11 +27,13 @@ def importing(cli, files):
 def test_the_vectors_are_bilm_tfs(files, importing, cli, monkeypatch):
     assert importing().status == 0
     monkeypatch.setattr(vectors, "_LINES_AT_ONCE", 4)  # The state must outlast a block.
-    for lane, lines in enumerate(json.loads((files / "lm_embeddings_sentences.json").read_text())):
+    for stream, lines in enumerate(
+        json.loads((files / "lm_embeddings_sentences.json").read_text())
+    ):
         path = write_lines(files / "in.txt", lines)
         result = cli("embed", files / "model", "--input", path, "--pooling", "none", "--carry")
         found = [np.array(json.loads(line)["vectors"]) for line in result.out.splitlines()]
-        with h5py.File(files / f"lm_embeddings_{lane}.hdf5") as file:
+        with h5py.File(files / f"lm_embeddings_{stream}.hdf5") as file:
             expected = [np.concatenate(file[str(n)][()], 1) for n in range(len(lines))]
         assert np.concatenate(found) == pytest.approx(np.concatenate(expected), abs=1e-5)
         alone = seqmill.load(files / "model").embed(lines[:2], pooling="none")

@@ -37,7 +37,9 @@ class Padded:
         self.tokens = torch.ones(self.real.shape, dtype=torch.long)
         self.tokens[self.real] = pack(sentences)[0]
         self.positions = torch.arange(self.real.shape[1]).repeat(len(sentences))
-        self.noise = torch.zeros_like(self.tokens).masked_scatter(self.real, layout.noise).flatten()
+        self.dropout_keys = (
+            torch.zeros_like(self.tokens).masked_scatter(self.real, layout.dropout_keys).flatten()
+        )
 
     def attend_self(self, layer, qkv):
         q, k, v = qkv.unflatten(0, self.real.shape).unbind(2)
@@ -53,7 +55,7 @@ class Padded:
         scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[-1] ** 0.5
         weights = scores.masked_fill(~allowed, -torch.inf).softmax(-1)
         if layer.dropout.rate:
-            kept = layer.dropout.head_masks(self.noise, layer.heads, k.shape[1])
+            kept = layer.dropout.head_masks(self.dropout_keys, layer.heads, k.shape[1])
             weights = weights * kept.unflatten(0, self.real.shape).transpose(1, 2)
         return torch.einsum("bhqk,bkhd->bqhd", weights, v).flatten(0, 1)
 

@@ -16,7 +16,7 @@ def sites(rate):
 
 def mask(site, update=0, examples=range(200)):
     layout = Layout.of(np.full(len(examples), 20), rng.mix(update, np.array(examples)))
-    return site(torch.ones(len(layout.positions), 256), layout.noise)
+    return site(torch.ones(len(layout.positions), 256), layout.dropout_keys)
 
 
 def correlation(first, second):
@@ -51,10 +51,10 @@ def test_a_mask_ignores_the_batch_and_the_ambient_generator():
 
 
 def test_backward_uses_the_forward_mask():
-    site, noise = sites(0.4)[0], torch.arange(1, 6) << 40
+    site, dropout_keys = sites(0.4)[0], torch.arange(1, 6) << 40
     x, residual = torch.randn(2, 5, 8, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda a, b: site(a, noise, b), (x, residual))
-    assert torch.autograd.gradcheck(lambda a: site(a, noise), (x,))
+    assert torch.autograd.gradcheck(lambda a, b: site(a, dropout_keys, b), (x, residual))
+    assert torch.autograd.gradcheck(lambda a: site(a, dropout_keys), (x,))
 
 
 def test_evaluation_drops_nothing():

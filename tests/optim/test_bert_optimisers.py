@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from seqmill.optim.optimiser import Optimiser, trained_parameters
-from seqmill.parallel.group import Group
+from seqmill.parallel.group import ProcessGroup
 from seqmill.recipe.schema import OptimSection
 
 BETA1, BETA2, EPS, DECAY = 0.9, 0.999, 1e-6, 0.01
@@ -41,7 +41,9 @@ def test_updates_follow_the_formula(settings, formula):
         name: x * rng.normal(size=(4, 5) if x > 0.1 and x != 1 else 5) for name, x in scales.items()
     }
     model = torch.nn.ParameterDict({name: torch.tensor(w) for name, w in ws.items()})
-    optimiser = Optimiser(model, trained_parameters(model), OptimSection(**settings), Group())
+    optimiser = Optimiser(
+        model, trained_parameters(model), OptimSection(**settings), ProcessGroup()
+    )
     ms, vs = dict.fromkeys(ws, 0), dict.fromkeys(ws, 0)
     for t, rate in enumerate([0.1, 0.03, 0.2, 0.01], 1):
         for name, w in ws.items():

@@ -4,10 +4,10 @@ import pytest
 import torch
 from support import random_transformer, relative_error
 
-from seqmill.optim.muon import Muon, Shards
+from seqmill.optim.muon import Muon, ParameterSharding
 from seqmill.optim.optimiser import Optimiser, trained_parameters
 from seqmill.optim.polar import _STEPS, orthogonalise
-from seqmill.parallel.group import Group
+from seqmill.parallel.group import ProcessGroup
 from seqmill.recipe.schema import OptimSection
 
 SHAPES = [(12, 12), (36, 12), (12, 36), (12, 12)]
@@ -20,7 +20,7 @@ def test_muon_is_torchs_but_for_its_iteration(monkeypatch):
     torch.manual_seed(0)
     start = [torch.randn(shape) for shape in SHAPES]
     ours, theirs = copy.deepcopy(start), copy.deepcopy(start)
-    muon = Muon(dict(zip("abcd", ours, strict=True)), 0.9, 0.1, Group(), Shards())
+    muon = Muon(dict(zip("abcd", ours, strict=True)), 0.9, 0.1, ProcessGroup(), ParameterSharding())
     reference = torch.optim.Muon(theirs, 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         for first, second in zip(ours, theirs, strict=True):
@@ -36,7 +36,9 @@ def test_adagrad_is_elmos_with_sums_that_start_at_one():
     torch.manual_seed(0)
     model = torch.nn.Linear(3, 2, bias=False)
     expected, sums = model.weight.detach().clone(), 1
-    optimiser = Optimiser(model, trained_parameters(model), OptimSection(name="adagrad"), Group())
+    optimiser = Optimiser(
+        model, trained_parameters(model), OptimSection(name="adagrad"), ProcessGroup()
+    )
     for grad in torch.randn(3, 2, 3):
         model.weight.grad, sums = grad, sums + grad**2
         optimiser.step(0.2)
@@ -74,7 +76,7 @@ def test_matrices_decay_and_norms_and_biases_do_not(name):
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     optimiser = Optimiser(
-        model, trained_parameters(model), OptimSection(name=name, weight_decay=0.5), Group()
+        model, trained_parameters(model), OptimSection(name=name, weight_decay=0.5), ProcessGroup()
     )
     optimiser.step(0.1)
     for key, value in model.state_dict().items():

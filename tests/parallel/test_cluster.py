@@ -12,7 +12,7 @@ from groups import kill_tree, layout, read_until, started, train_together, train
 from support import ONE_UPDATE, assert_same_run, words
 
 from seqmill import InputError
-from seqmill.parallel.cluster import find_seat
+from seqmill.parallel.cluster import find_rank_info
 
 
 def slurm(rank, **changes):
@@ -44,20 +44,25 @@ def expected(recipe, tmp_path):
 )
 def test_slurm_names_the_first_node(nodes, first):
     tasks = {"STEP_NUM_TASKS": 7, "STEP_TASKS_PER_NODE": "2(x3),1", "STEP_NODELIST": nodes}
-    seat = find_seat(slurm(6, NODEID=3, LOCALID=0, **tasks))
-    assert (seat.rank, seat.size, seat.local_rank, seat.local_size) == (6, 7, 0, 1)
-    assert (seat.host, seat.port) == (first, find_seat(slurm(0)).port)
+    rank_info = find_rank_info(slurm(6, NODEID=3, LOCALID=0, **tasks))
+    assert (
+        rank_info.rank,
+        rank_info.world_size,
+        rank_info.local_rank,
+        rank_info.local_world_size,
+    ) == (6, 7, 0, 1)
+    assert (rank_info.host, rank_info.port) == (first, find_rank_info(slurm(0)).port)
 
 
 def test_a_batch_script_or_a_single_task_is_no_group():
-    assert find_seat({"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_JOB_ID": "7"}) is None
-    assert find_seat(slurm(0, STEP_NUM_TASKS=1, STEP_TASKS_PER_NODE=1)) is None
+    assert find_rank_info({"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_JOB_ID": "7"}) is None
+    assert find_rank_info(slurm(0, STEP_NUM_TASKS=1, STEP_TASKS_PER_NODE=1)) is None
 
 
 def test_mpirun_across_machines_asks_for_an_address():
     values = {"RANK": 0, "SIZE": 2, "LOCAL_RANK": 0, "LOCAL_SIZE": 1}
     with pytest.raises(InputError, match="-x MASTER_ADDR"):
-        find_seat({f"OMPI_COMM_WORLD_{name}": str(value) for name, value in values.items()})
+        find_rank_info({f"OMPI_COMM_WORLD_{name}": str(value) for name, value in values.items()})
 
 
 def test_slurms_variables(recipe, expected):

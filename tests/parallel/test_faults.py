@@ -32,7 +32,7 @@ STRATEGIES = {
 }
 
 
-def troubled(seat, recipe, trouble):
+def troubled(rank_info, recipe, trouble):
     """Train, with something going wrong in the last process's passes."""
 
     def short_of_memory(call, inputs, sums):
@@ -48,9 +48,9 @@ def troubled(seat, recipe, trouble):
         "signal": lambda call, *_: call == 3 and signal.raise_signal(signal.SIGUSR1),
         "silence": lambda call, *_: call == 3 and time.sleep(5),
     }
-    if seat.rank == seat.size - 1:
+    if rank_info.rank == rank_info.world_size - 1:
         tamper(pytest.MonkeyPatch(), changes[trouble])
-    return train_as(seat, recipe)
+    return train_as(rank_info, recipe)
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
@@ -128,7 +128,7 @@ def test_a_silent_peer_is_given_up(recipe, strategy):
     assert isinstance(error, GroupError) and "parallel.timeout=3 " in str(error)
 
 
-def slow_to_tokenise(seat, recipe):
+def slow_to_tokenise(rank_info, recipe):
     def slowly(*arguments):
         built = any(path.is_dir() for path in arguments[-1].iterdir())
         time.sleep(0 if built else 6)
@@ -137,7 +137,7 @@ def slow_to_tokenise(seat, recipe):
 
     open_store, calls = seq2seq.open_store, []
     seq2seq.open_store = slowly
-    return train_as(seat, recipe)["finished"], calls
+    return train_as(rank_info, recipe)["finished"], calls
 
 
 def test_data_is_prepared_once_and_may_take_longer_than_the_timeout(recipe):
@@ -145,9 +145,9 @@ def test_data_is_prepared_once_and_may_take_longer_than_the_timeout(recipe):
     assert found == [(True, [False]), (True, [True])]
 
 
-def elsewhere(seat, recipe, folder):
-    os.chdir(folder / str(seat.rank))
-    return train_as(seat, recipe)
+def elsewhere(rank_info, recipe, folder):
+    os.chdir(folder / str(rank_info.rank))
+    return train_as(rank_info, recipe)
 
 
 def test_bad_input_on_any_process_is_the_error_of_all(recipe, tmp_path):
@@ -160,8 +160,8 @@ def test_bad_input_on_any_process_is_the_error_of_all(recipe, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def disagreeing(seat, recipe, change):
-    return train_as(seat, recipe | (change if seat.rank else {}))
+def disagreeing(rank_info, recipe, change):
+    return train_as(rank_info, recipe | (change if rank_info.rank else {}))
 
 
 def test_processes_that_were_given_different_runs_are_refused(recipe, tmp_path):
@@ -176,15 +176,15 @@ def test_processes_that_were_given_different_runs_are_refused(recipe, tmp_path):
     results(2, disagreeing, recipe | layout(2, "sharded"), {"train.micro_tokens": 20})
 
 
-def measuring_with_little_memory(seat, recipe):
+def measuring_with_little_memory(rank_info, recipe):
     def change(_, inputs, __):
         sizes.append(len(inputs.target))
-        if len(inputs.target) > 15 and seat.rank == 0:
+        if len(inputs.target) > 15 and rank_info.rank == 0:
             exhaust()
 
     sizes = []
     tamper(pytest.MonkeyPatch(), change)
-    return train_as(seat, recipe)["finished"], sizes
+    return train_as(rank_info, recipe)["finished"], sizes
 
 
 def test_a_split_is_measured_on_as_much_as_fits(recipe):

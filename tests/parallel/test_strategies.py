@@ -39,8 +39,8 @@ def uneven(recipe, tmp_path):
     return recipe | write_pairs(tmp_path, "train", pairs) | sizes
 
 
-def gradients(seat, recipes):
-    with group_at(seat) as group:
+def gradients(rank_info, recipes):
+    with group_at(rank_info) as group:
         found = [first_gradient(recipe, group) for recipe in recipes]
     return [(update.sums, update.counts, update.norm, vector) for update, vector in found]
 
@@ -134,10 +134,10 @@ def test_local_sgd_is_separate_runs_that_are_averaged(recipe):
     for step in range(1, 6):
         for share, job in enumerate(jobs):
             job.strategy._share, job.strategy._shares = share, 2
-            with closing(job.feed()) as feed:
-                work = feed.get(step - 1, job.state.micro_tokens)
+            with closing(job.prefetcher()) as prefetcher:
+                work = prefetcher.get(step - 1, job.state.micro_tokens)
             job.strategy.backward(work.batches, work.counts, 1.0)
-            job.strategy.step(step, job.course.rate(step), 1.0)
+            job.strategy.step(step, job.stages.rate(step), 1.0)
         if step in (2, 4, 5):
             for first, second in zip(*(job.model.state_dict().values() for job in jobs)):  # noqa: B905
                 second.copy_(first.lerp_(second, 0.5))

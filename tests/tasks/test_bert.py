@@ -56,7 +56,7 @@ def numbered(folder, **changes):
 
 def test_pairs_follow_on_or_come_from_another_document_afresh_each_pass(tmp_path):
     job, names = numbered(tmp_path)
-    examples, markers, labels, seen = job.course.examples, job.task.stored.markers, [], set()
+    examples, markers, labels, seen = job.stages.examples, job.task.stored.markers, [], set()
     for key in range(1, 9):
         inputs, sequences = everything(examples, key)
         labels.append(inputs.labels)
@@ -77,7 +77,7 @@ def test_pairs_follow_on_or_come_from_another_document_afresh_each_pass(tmp_path
 
 def test_without_pairs_each_token_comes_once_in_whole_sentences(tmp_path):
     job, names = numbered(tmp_path, **{"loss.next_sentence": False, "data.short_share": 0})
-    inputs, sequences = everything(job.course.examples, 1)
+    inputs, sequences = everything(job.stages.examples, 1)
     assert [names[n - 4] for ids in sequences for n in ids[1:-1]] == names
     assert all(names[ids[1] - 4].endswith("w0") for ids in sequences) and not len(inputs.labels)
     assert job.task.objective == {"mlm_loss": 1.0}
@@ -86,13 +86,13 @@ def test_without_pairs_each_token_comes_once_in_whole_sentences(tmp_path):
 @pytest.mark.parametrize("most", [2, 80])
 def test_masks_have_their_quota_and_their_proportions(tmp_path, most):
     job, _ = numbered(tmp_path, **{"mask.max_predictions": most, "data.max_length": 64})
-    examples, markers, fates, chosen = job.course.examples, job.task.stored.markers, [], []
+    examples, markers, fates, chosen = job.stages.examples, job.task.stored.markers, [], []
     for key in range(1, 41):
         inputs, _ = everything(examples, key)
         places = inputs.rows[: len(inputs.targets)]
         counts = np.histogram(places, inputs.layout.bounds)[0].tolist()
         assert counts == [min(most, max(1, round(0.15 * n))) for n in examples.sizes.tolist()]
-        assert not set(inputs.targets.tolist()) & job.task.tokenizer.control
+        assert not set(inputs.targets.tolist()) & job.task.tokenizer.special_ids
         seen = inputs.tokens[places]
         fates += torch.where(seen == markers.mask, 0, 1 + (seen == inputs.targets)).tolist()
         chosen.append(tuple(places.tolist()))
@@ -101,8 +101,10 @@ def test_masks_have_their_quota_and_their_proportions(tmp_path, most):
 
 
 def test_an_examples_masks_depend_on_neither_its_batch_nor_in_validation_the_seed(recipe):
-    first, second = (job_for(recipe | {"seed": seed}).course.legs[0] for seed in (1, 2))
-    assert torch.equal(*(everything(leg.valid[""], None)[0].tokens for leg in (first, second)))
+    first, second = (job_for(recipe | {"seed": seed}).stages.stage_runs[0] for seed in (1, 2))
+    assert torch.equal(
+        *(everything(stage_run.valid[""], None)[0].tokens for stage_run in (first, second))
+    )
     alone = [first.train.batch(np.array([n]), 5).inputs.tokens for n in range(len(first.train))]
     assert torch.cat(alone).equal(everything(first.train, 5)[0].tokens)
 
@@ -115,8 +117,8 @@ def test_whole_words_are_masked_whole(recipe, tmp_path, given):
     recipe |= {"tokenizer.path": str(vocabulary)} if given else {"tokenizer.vocab_size": 275}
     lines, recipe["data.short_share"] = [[" ".join(ENGLISH * 30)]] * 3, 0
     job = job_for(recipe | {"data.train": write_documents(tmp_path / "long.txt", lines)})
-    job.course.examples.sizes = job.course.examples.sizes[:9]  # Whole ones, where any word fits.
-    inputs, sequences = everything(job.course.examples, 1)
+    job.stages.examples.sizes = job.stages.examples.sizes[:9]  # Whole ones, where any word fits.
+    inputs, sequences = everything(job.stages.examples, 1)
     tokens, hidden = [n for ids in sequences for n in ids], set(inputs.rows.tolist())
     inner = [
         place
@@ -138,7 +140,9 @@ def test_one_word_lines_give_a_finite_loss(recipe, tmp_path, changes):
 def test_each_loss_is_a_mean_over_its_own_count(recipe):
     job = job_for(recipe)
     inputs, counts, _ = (
-        job.course.legs[0].valid[""].batch(np.arange(len(job.course.legs[0].valid[""])), None)
+        job.stages.stage_runs[0]
+        .valid[""]
+        .batch(np.arange(len(job.stages.stage_runs[0].valid[""])), None)
     )
     model = job.model.eval()
     states = model.encode(inputs.tokens, inputs.layout).states
@@ -258,7 +262,7 @@ SEQUENCES = [[2, 5, 6, 3, 7, 3], [2, 14, 3, 9, 10, 11, 12, 3], [2, 8, 9, 10, 3, 
 def test_gluonnlps_shards_give_their_pairs_and_labels(shards, tmp_path, protocol):
     write_shard(tmp_path / "part-000.npz", SEQUENCES, protocol)
     write_shard(tmp_path / "part-001.npz", SEQUENCES[:1] * 2, protocol)  # Its arrays are 2-D.
-    inputs, sequences = everything(job_for(shards).course.examples, 1)
+    inputs, sequences = everything(job_for(shards).stages.examples, 1)
     assert sequences == SEQUENCES + SEQUENCES[:1] * 2 and inputs.labels.tolist() == [0, 1, 0, 0, 1]
 
 
@@ -266,7 +270,7 @@ def test_shards_are_cut_to_length_and_renumbered_for_another_model(shards, tmp_p
     write_shard(tmp_path / "part-000.npz", SEQUENCES)
     other = write_lines(tmp_path / "vocab.txt", PIECES[::-1])
     shards |= {"tokenizer.path": str(other), "data.max_length": 6}
-    sequences = everything(job_for(shards).course.examples, 1)[1]
+    sequences = everything(job_for(shards).stages.examples, 1)[1]
     cut = [SEQUENCES[0], [2, 14, 3, 9, 10, 3], [2, 8, 9, 3, 6, 3]]
     assert sequences == [[14 - n for n in ids] for ids in cut]
     assert (

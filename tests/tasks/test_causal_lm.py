@@ -26,9 +26,11 @@ def model(run):
 @pytest.mark.parametrize("max_length", [2, 7, 500])
 def test_every_token_and_one_end_a_document_are_targets_once_an_epoch(tmp_path, max_length):
     job = job_for(document_recipe(tmp_path, "causal_lm") | {"data.max_length": max_length})
-    course, tokenizer = job.course, job.task.tokenizer
-    ids = np.concatenate([course.batch(n) for n in range(course.legs[0].plan.batches_in(1))])
-    inputs = course.examples.batch(np.sort(ids), 1).inputs
+    stages, tokenizer = job.stages, job.task.tokenizer
+    ids = np.concatenate(
+        [stages.batch(n) for n in range(stages.stage_runs[0].sampler.batches_in(1))]
+    )
+    inputs = stages.examples.batch(np.sort(ids), 1).inputs
     documents = tokenizer.encode(["\n".join(lines) for lines in counting_documents(30, 1)])
     assert inputs.target.tolist() == [x for ids in documents for x in (*ids, tokenizer.eos)]
     assert inputs.previous.tolist() == inputs.target.roll(1).tolist()

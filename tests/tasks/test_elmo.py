@@ -47,15 +47,15 @@ def test_an_epoch_has_each_pair_of_neighbours_once_in_each_direction(recipe, pas
     job = job_for(
         recipe | {"model.input": "words", "model.filters": None, "tokenizer.min_count": 1}
     )
-    course, names = job.course, job.task.tokenizer.pieces
+    stages, names = job.stages, job.task.tokenizer.pieces
     marked = [["<S>", *words, "</S>"] for words in sentences(recipe["data.train"])]
     onward = Counter(pair for words in marked for pair in pairwise(words))
-    epoch, orders = course.legs[0].plan.epoch, []
+    epoch, orders = stages.stage_runs[0].sampler.epoch, []
     for first in (0, epoch):
         found = [Counter(), Counter()]
-        orders.append([course.batch(n).tolist() for n in range(first, first + epoch)])
+        orders.append([stages.batch(n).tolist() for n in range(first, first + epoch)])
         for ids in orders[-1]:
-            batch = course.examples.batch(np.array(ids), 1).inputs
+            batch = stages.examples.batch(np.array(ids), 1).inputs
             read = batch.words[batch.inputs].flatten(1)[:, batch.cells]
             for own, inputs, targets in zip(found, read, batch.targets, strict=True):
                 own.update(zip(names(inputs.tolist()), names(targets.tolist()), strict=True))
@@ -124,8 +124,8 @@ def test_local_sgd_and_stages_resume_exactly(recipe, tmp_path):
 def test_a_sampled_update_leaves_the_other_rows_of_the_softmax_alone(recipe):
     recipe |= {"train.batch_examples": 1, "loss.samples": 4}
     job = job_for(recipe)
-    batch = job.course.examples.batch(job.course.batch(0), 5).inputs
-    job.task.carry(job.model, batch, torch.zeros(1, job.task.lane_width))[0]["loss"].backward()
+    batch = job.stages.examples.batch(job.stages.batch(0), 5).inputs
+    job.task.carry(job.model, batch, torch.zeros(1, job.task.stream_width))[0]["loss"].backward()
     touched = job.model.softmax.weight.grad.any(1).nonzero().flatten().tolist()
     assert set(touched) == set(batch.candidates.ids.tolist()) and len(touched) <= 14
     assert "perplexity" not in rows(seqmill.train(recipe).path, "train")[0]

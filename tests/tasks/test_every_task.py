@@ -19,7 +19,7 @@ from support import (
 
 import seqmill
 from seqmill.core.registry import BUILT_IN
-from seqmill.parallel.group import Group
+from seqmill.parallel.group import ProcessGroup
 from seqmill.tools import verify
 
 
@@ -84,7 +84,7 @@ def test_recomputing_keeps_less_and_gives_the_same_gradient(recipe):
 def test_a_divided_model_can_be_frozen_recomputed_and_stepped_by_lamb(recipe, unbroken, strategy):
     if not divides(recipe):
         with pytest.raises(seqmill.InputError, match=r"consecutive parts, and .*; use data"):
-            job_for(recipe | layout(2, strategy), Group(size=2))
+            job_for(recipe | layout(2, strategy), ProcessGroup(size=2))
         return
     frozen = ("embedding", "*coder.positions", "*.segments", "*.embedding_norm", "*.0.attention")
     start = job_for(recipe | {"optim.name": "lamb"}).model.state_dict()

@@ -33,13 +33,13 @@ def run(trained, tmp_path_factory):
 
 
 def test_from_one_to_all_inner_tokens_are_masked_equally_often(recipe):
-    examples, counts = job_for(recipe).course.examples, Counter()
+    examples, counts = job_for(recipe).stages.examples, Counter()
     ids = np.flatnonzero(examples.sizes == 5)
     for key in range(150):
         inputs, whole = examples.batch(ids, key).inputs, examples.pairs.batch(ids, key).inputs
         canvases = inputs.canvas.view(-1, 6)
         counts.update((canvases == MASK).sum(1).tolist())
-        assert (canvases[:, [0, -1]] == examples.pairs.frame.eos).all()
+        assert (canvases[:, [0, -1]] == examples.pairs.template.eos).all()
         restored = inputs.canvas.index_put((inputs.rows,), inputs.targets)
         assert torch.equal(restored.view(-1, 6)[:, 1:].flatten(), whole.target)
     assert counts == pytest.approx(dict.fromkeys((1, 2, 3, 4), 150 * len(ids) / 4), rel=0.2)

@@ -131,8 +131,8 @@ def test_each_phase_steps_its_own_network_at_its_own_rate_and_in_turn(recipe, mo
                 )
 
     monkeypatch.setattr(job.strategy, "step", watched)
-    with closing(job.feed()) as feed:
-        update(job.state, feed, job.strategy, 1.0)
+    with closing(job.prefetcher()) as prefetcher:
+        update(job.state, prefetcher, job.strategy, 1.0)
     assert moves == [pytest.approx({name: rate}, rel=1e-3) for name, rate in rates.items()]
     assert (job.state.step, job.state.batches) == (1, 1)
 

@@ -60,7 +60,7 @@ def test_draws_are_uniform_keyed_and_of_the_right_class(tmp_path, recipe, positi
     job = job_for(recipe | {"data.valid": None, "data.positives": positives})
     firsts, others = Counter(), Counter()
     for key in range(600):
-        pairs = job.course.examples.batch(np.array([0]), key).inputs.pairs
+        pairs = job.stages.examples.batch(np.array([0]), key).inputs.pairs
         first, *rest = job.task.tokenizer.pieces(pairs.tokens[pairs.layout.bounds[1:] - 2].tolist())
         assert len(set(rest)) == 2
         firsts[first[-1]] += 1
@@ -76,7 +76,7 @@ def test_a_negative_that_was_judged_comes_first_if_asked(recipe):
     write_lines(Path(recipe["data.train"]), [f"q0 d{n}" for n in range(6)])
     job, drawn = job_for(recipe | {"data.valid": None, "data.judged_negatives": 1}), set()
     for key in range(100):
-        pairs = job.course.examples.batch(np.array([0]), key).inputs.pairs
+        pairs = job.stages.examples.batch(np.array([0]), key).inputs.pairs
         last = job.task.tokenizer.pieces(pairs.tokens[pairs.layout.bounds[1:] - 2].tolist())
         drawn.add("".join(piece[-1] for piece in last))
     assert drawn == {f"0{a}{b}" for a in "12" for b in "12345" if a != b}
@@ -96,7 +96,7 @@ def scrambled(recipe):
 @pytest.mark.parametrize("head", HEADS)
 def test_no_score_or_gradient_depends_on_the_batch(recipe, head, chunks):
     job = scrambled(recipe | {"model.head": head, "model.chunks": chunks, "data.query_length": 5})
-    examples, parameters = job.course.examples, list(job.model.parameters())
+    examples, parameters = job.stages.examples, list(job.model.parameters())
 
     def gradient(*batches):
         inputs = [examples.batch(np.array(ids), 3).inputs for ids in batches]

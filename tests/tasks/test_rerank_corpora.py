@@ -57,11 +57,13 @@ def queries_of(examples):
 def test_each_example_is_drawn_from_its_own_collection_by_its_share(recipes):
     train = [corpus(recipes, "a", "train", weight=1), corpus(recipes, "b", "train", weight=3)]
     job = job_for(listing(recipes, train=train) | {"data.max_length": 200})
-    (leg,) = job.course.legs
-    assert leg.train.by_corpus() == {"a": range(15), "b": range(15, 20)} and not leg.valid
-    drawn = np.concatenate([*map(leg.plan.batch, range(leg.plan.epoch))])
+    (stage_run,) = job.stages.stage_runs
+    assert (
+        stage_run.train.by_corpus() == {"a": range(15), "b": range(15, 20)} and not stage_run.valid
+    )
+    drawn = np.concatenate([*map(stage_run.sampler.batch, range(stage_run.sampler.epoch))])
     assert (drawn >= 15).mean() == 0.75
-    pairs = leg.train.batch(np.array([3, 17]), 1).inputs.pairs
+    pairs = stage_run.train.batch(np.array([3, 17]), 1).inputs.pairs
     texts = map(job.task.tokenizer.decode, np.split(pairs.tokens, pairs.layout.bounds[1:-1]))
     assert ["anders" in text for text in texts] == [False] * 3 + [True] * 3
     assert len(job.task.tokenizer.encode(["anders"])[0]) == 1  # The vocabulary is of both.
@@ -102,17 +104,21 @@ def test_what_validates_is_kept_from_training_in_its_own_collection_only(recipes
     for own in recipes.values():  # So that BM25 finds candidates.
         end_lines(own["data.docs"], " ".join(ENGLISH))
     every = {f"q{n} {name}" for name, count in (("a", 20), ("b", 10)) for n in range(count)}
-    (leg,) = job_for(recipe).course.legs
-    held = {f"{query} {name}" for name, own in leg.valid.items() for query in own.qrels}
+    (stage_run,) = job_for(recipe).stages.stage_runs
+    held = {f"{query} {name}" for name, own in stage_run.valid.items() for query in own.qrels}
     assert (
-        held == {"q4 a", "q9 a", "q14 a", "q19 a", "q4 b", "q9 b"} == every - queries_of(leg.train)
+        held
+        == {"q4 a", "q9 a", "q14 a", "q19 a", "q4 b", "q9 b"}
+        == every - queries_of(stage_run.train)
     )
-    (leg,) = job_for(recipe | {"data.valid": [corpus(recipes, "b", "valid")]}).course.legs
-    assert every - queries_of(leg.train) == {f"q{n} b" for n in range(5)}
+    (stage_run,) = job_for(
+        recipe | {"data.valid": [corpus(recipes, "b", "valid")]}
+    ).stages.stage_runs
+    assert every - queries_of(stage_run.train) == {f"q{n} b" for n in range(5)}
     assert "both train and validate" not in capsys.readouterr().err
     unseen = {"data.train": [corpus(recipes, "a")], "data.valid": [corpus(recipes, "b")]}
-    (leg,) = job_for(recipe | unseen).course.legs
-    assert (len(leg.train), len(leg.valid["b"].qrels)) == (20, 10)
+    (stage_run,) = job_for(recipe | unseen).stages.stage_runs
+    assert (len(stage_run.train), len(stage_run.valid["b"].qrels)) == (20, 10)
 
 
 def test_a_query_is_known_in_a_copy_and_under_other_judgements(recipes, tmp_path, capsys):
@@ -124,9 +130,9 @@ def test_a_query_is_known_in_a_copy_and_under_other_judgements(recipes, tmp_path
         "qrels": str(write_lines(tmp_path / "fewer", judgements[1:])),
     }
     recipe = listing(recipes, train=[corpus(recipes, "a"), other]) | {"data.positives": "judged"}
-    (leg,) = job_for(recipe).course.legs
-    held = {query for own in leg.valid.values() for query in own.qrels}
-    trained = {query.split()[0] for query in queries_of(leg.train)}
+    (stage_run,) = job_for(recipe).stages.stage_runs
+    held = {query for own in stage_run.valid.values() for query in own.qrels}
+    trained = {query.split()[0] for query in queries_of(stage_run.train)}
     assert (len(held), len(trained)) == (7, 13) and held.isdisjoint(trained)
     job_for(listing(recipes, train=[corpus(recipes, "a", "train"), other]))
     said = capsys.readouterr().err

@@ -25,15 +25,15 @@ from support import (
 
 import seqmill
 from seqmill.data.sequences import Sequences
-from seqmill.data.tokenizers.words import Words
-from seqmill.decode.options import Search
+from seqmill.data.tokenizers.words import WordTokenizer
+from seqmill.decode.options import GenerationOptions
 from seqmill.recipe.sources import from_mapping
 from seqmill.tasks.seq2seq.pairs import Pairs
 from seqmill.tasks.seq2seq.predictor import Generator, Limits
 from seqmill.tasks.seq2seq.recipe import Seq2SeqRecipe
 from seqmill.tasks.seq2seq.rewards import BUILT_IN, rouge_l
 from seqmill.tasks.seq2seq.self_critical import SelfCritical
-from seqmill.tasks.seq2seq.template import Frame
+from seqmill.tasks.seq2seq.template import PairTemplate
 from seqmill.training.checkpoints import read_checkpoint
 from seqmill.training.setup import resume
 from seqmill.utils.hardware import Hardware
@@ -41,14 +41,16 @@ from seqmill.utils.hardware import Hardware
 
 def test_the_mean_policy_gradient_is_that_of_the_expected_reward():
     """Five ids and at most two of them: 21 outputs. Dropout is on, and must have no part."""
-    words, count, limit = Words(["<s>", "</s>", "<unk>"], "ab", "spaces"), 6000, 2
+    words, count, limit = WordTokenizer(["<s>", "</s>", "<unk>"], "ab", "spaces"), 6000, 2
     model = random_transformer(vocab_size=5, encoder_layers=1, decoder_layers=1).float().train()
     with torch.no_grad():
         model.embedding.weight *= 0.5
-    frame, limits = Frame(words.eos, words.eos), Limits(9, 9, 0, limit)
-    generator = Generator([model], words, Hardware.choose("cpu"), Search(), limits, frame)
+    template, limits = PairTemplate(words.eos, words.eos), Limits(9, 9, 0, limit)
+    generator = Generator(
+        [model], words, Hardware.choose("cpu"), GenerationOptions(), limits, template
+    )
     columns = [Sequences.of([ids] * count) for ids in ([3, 4], [4, 3])]
-    inputs = Pairs(columns, np.arange(count), [frame]).batch(np.arange(count), 1).inputs
+    inputs = Pairs(columns, np.arange(count), [template]).batch(np.arange(count), 1).inputs
     sums = SelfCritical(generator, rouge_l).losses(inputs)
     (sums["policy_loss"] / count).backward()
     found = gradient(model)

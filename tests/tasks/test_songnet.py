@@ -13,10 +13,10 @@ from groups import layout, train_together
 from support import assert_close_runs, first_gradient, job_for, poem_recipe, write_lines
 
 import seqmill
-from seqmill.data.tokenizers.words import Words
+from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.models.songnet import Slot
 from seqmill.tasks.songnet import measures, rhymes
-from seqmill.tasks.songnet.reading import MARKERS
+from seqmill.tasks.songnet.reading import SPECIAL_TOKENS
 from seqmill.tasks.songnet.templates import Template
 
 # Three rhymes, and a class of one.
@@ -67,7 +67,7 @@ def shape(text):
 
 
 def test_the_streams_are_aligned_with_the_targets():
-    vocabulary = Words(MARKERS, "山天，。", "characters")
+    vocabulary = WordTokenizer(SPECIAL_TOKENS, "山天，。", "characters")
     form = Template.read("天", ["_山，_。", "_"], vocabulary).form
     word, rhyme, mark, verse_end, end, title = Slot
     assert form.streams().T.tolist() == [
@@ -82,7 +82,7 @@ def test_the_streams_are_aligned_with_the_targets():
 
 @pytest.mark.parametrize("reveal", [0, 0.2, 0.9])
 def test_the_share_of_words_given_away_is_as_asked(recipe, reveal):
-    examples = job_for(recipe | {"data.reveal": reveal}).course.examples
+    examples = job_for(recipe | {"data.reveal": reveal}).stages.examples
     batches = [examples.batch(np.arange(len(examples)), key).inputs for key in range(12)]
     slots, given = torch.cat([x.templates.streams for x in batches]).T[:2]
     assert (given[slots <= Slot.RHYME] > 0).float().mean() == pytest.approx(reveal, abs=0.02)
@@ -233,13 +233,13 @@ def test_it_pre_trains_on_any_text_and_goes_on_to_poems(recipe, tmp_path):
     text = {"data.train": write_lines(tmp_path / "text", lines), "data.kind": "text"}
     text |= {"data.valid": None, "data.max_length": 16, "out": tmp_path / "first"}
     job = job_for(recipe | text)
-    examples = job.course.examples
+    examples = job.stages.examples
     targets = examples.batch(np.arange(len(examples)), 1).inputs.target.tolist()
     written = "".join(job.task.tokenizer.pieces(targets)).replace("<eos>", "")
     assert written.replace("</s>", "") == "".join(lines).replace(" ", "")
     assert written.count("。") == written.count("。</s>") and examples.sizes.max() == 16
     assert (
-        len(job_for(recipe | text | {"data.min_length": 5}).course.examples)
+        len(job_for(recipe | text | {"data.min_length": 5}).stages.examples)
         == (examples.sizes >= 5).sum()
     )
 

@@ -27,20 +27,20 @@ from seqmill.utils.errors import GroupError
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
-def with_little_memory(seat, recipe, megabytes):
+def with_little_memory(rank_info, recipe, megabytes):
     """The last process may grow only so much beyond its size before update 1."""
     update = loop.update
 
-    def limited(state, feed, *arguments):
+    def limited(state, prefetcher, *arguments):
         if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
-            feed.get(state.batches, state.micro_tokens)  # Starts its thread.
+            prefetcher.get(state.batches, state.micro_tokens)  # Starts its thread.
             limit = psutil.Process().memory_info().data + megabytes * 2**20
             resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-        return update(state, feed, *arguments)
+        return update(state, prefetcher, *arguments)
 
-    if seat.rank == seat.size - 1:
+    if rank_info.rank == rank_info.world_size - 1:
         loop.update = limited
-    return train_as(seat if seat.size > 1 else None, recipe)
+    return train_as(rank_info if rank_info.world_size > 1 else None, recipe)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import yaml
 from support import COMMAND, job_for, number_pairs, rows, weights, words, write_pairs
 
 import seqmill
-from seqmill.training.state import Best
+from seqmill.training.state import BestValidation
 from seqmill.utils.text import read_lines
 
 
@@ -51,7 +51,7 @@ def test_logged_scores_equal_sacrebleus_on_the_raw_files(trained, tmp_path, caps
 def test_perplexity_is_that_of_the_unsmoothed_loss(recipe):
     run = seqmill.train(recipe, {"loss.smoothing": 0.3})
     job = job_for(recipe | {"model.init": run.path, "loss.smoothing": 0})
-    batch = job.course.legs[0].valid[""].batch(torch.arange(7).numpy(), None)
+    batch = job.stages.stage_runs[0].valid[""].batch(torch.arange(7).numpy(), None)
     plain = job.task.losses(job.model, batch.inputs)["loss"].item()
     assert run.metrics["perplexity"] == pytest.approx(math.exp(plain / batch.counts["loss"]), 1e-5)
     assert run.metrics["loss"] != pytest.approx(run.metrics["nll"])
@@ -123,7 +123,7 @@ def test_the_seed_decides_the_run_and_ambient_state_does_not(recipe, tmp_path):
 
 
 def test_best_prefers_the_later_of_equals_and_never_nan():
-    best, seen = Best(), []
+    best, seen = BestValidation(), []
     for step, value in enumerate([math.nan, 3.0, 3.0, math.nan, 2.0, 4.0]):
         best.consider(step, {"bleu": value}, "bleu", higher=True)
         seen.append((best.step, best.stale))
@@ -141,8 +141,12 @@ def test_defaults_are_chosen_from_real_corpora_and_recorded(real_data, tmp_path,
     assert (stored["train"]["batch_tokens"], stored["optim"]["lr"]) == (2048, 0.006)
 
     summaries = job_for(recipe | {"data.train": real_data / "scitldr/train.jsonl"})
-    (leg,) = summaries.course.legs
-    assert (len(leg.train), len(leg.valid[""]), summaries.recipe.model.preset) == (1952, 40, "tiny")
+    (stage_run,) = summaries.stages.stage_runs
+    assert (len(stage_run.train), len(stage_run.valid[""]), summaries.recipe.model.preset) == (
+        1952,
+        40,
+        "tiny",
+    )
 
 
 def test_tensorboard_holds_the_logged_figures(recipe):

@@ -6,7 +6,7 @@ from support import ONE_UPDATE, assert_same_run, rows
 
 import seqmill
 from seqmill.optim.optimiser import Optimiser, trained_parameters
-from seqmill.parallel.group import Group
+from seqmill.parallel.group import ProcessGroup
 from seqmill.recipe.schema import OptimSection
 from seqmill.training.state import Plateau
 
@@ -54,7 +54,7 @@ def test_nag_is_fairseqs():
     torch.manual_seed(0)
     model, section = torch.nn.Linear(3, 2, bias=False), OptimSection(name="nag", momentum=0.99)
     expected, velocity = model.weight.detach().clone(), 0
-    optimiser = Optimiser(model, trained_parameters(model), section, Group())
+    optimiser = Optimiser(model, trained_parameters(model), section, ProcessGroup())
     for grad in torch.randn(4, 2, 3):
         model.weight.grad, decayed = grad.clone(), grad + section.weight_decay * expected
         optimiser.step(0.25)

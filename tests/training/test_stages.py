@@ -30,8 +30,8 @@ def recipe(tmp_path):
 
 
 def test_each_stage_has_its_own_lengths_batches_and_schedule(recipe):
-    course = job_for(recipe).course
-    longest = [course.examples.sizes[course.batch(n)].max() for n in range(7)]
+    stages = job_for(recipe).stages
+    longest = [stages.examples.sizes[stages.batch(n)].max() for n in range(7)]
     assert max(longest[:4]) == 10 < max(longest[4:]) <= 30
     run = seqmill.train(recipe)
     found = rows(run.path, "train")

@@ -53,10 +53,10 @@ def test_loss_per_sentence_rescales_the_gradient_and_not_the_log(recipe):
 
 def test_dropout_differs_between_updates_on_the_same_examples(recipe):
     job = job_for(recipe | {"train.batch_tokens": 10**6, "train.shuffle": False})
-    feed = job.feed()
-    first, second = (feed.get(number, 10**6).batches[0].inputs for number in (0, 1))
+    prefetcher = job.prefetcher()
+    first, second = (prefetcher.get(number, 10**6).batches[0].inputs for number in (0, 1))
     assert torch.equal(first.target, second.target)
-    assert (first.target_layout.noise != second.target_layout.noise).all()
+    assert (first.target_layout.dropout_keys != second.target_layout.dropout_keys).all()
 
 
 @pytest.mark.parametrize("clip", [0, 0.01, 1000])

@@ -1,7 +1,7 @@
 import torch
 from safetensors.torch import load_file
 
-from seqmill.utils.tensors import Whole, write_tensors
+from seqmill.utils.tensors import LazyFullTensor, write_tensors
 
 
 def test_the_library_reads_what_we_write(tmp_path):
@@ -13,5 +13,5 @@ def test_the_library_reads_what_we_write(tmp_path):
         "empty": torch.zeros(0, 4),
         "größe/1": torch.ones(1, dtype=torch.float64),
     }
-    write_tensors(tmp_path / "file", {name: Whole.of(x) for name, x in tensors.items()})
+    write_tensors(tmp_path / "file", {name: LazyFullTensor.of(x) for name, x in tensors.items()})
     torch.testing.assert_close(load_file(tmp_path / "file"), tensors, rtol=0, atol=0)

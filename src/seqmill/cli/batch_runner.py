@@ -13,7 +13,7 @@ from seqmill.api import Model
 from seqmill.cli.formats import Formats
 from seqmill.cli.streams import Prompts, opened
 from seqmill.core.results import Prompt, best_text
-from seqmill.decode.options import Search
+from seqmill.decode.options import GenerationOptions
 from seqmill.metrics.text import METRICS
 from seqmill.utils.errors import InputError, LineError
 from seqmill.utils.messages import counted, log
@@ -25,7 +25,7 @@ _USUAL_UNKNOWN_SHARE = 0.05
 class Answering:
     model: Model
     prompts: Prompts
-    search: Search
+    options: GenerationOptions
     style: str
     output: Path | None
     quiet: bool  # Nothing goes to stdout.
@@ -66,7 +66,7 @@ class Answering:
 
     @property
     def _formats(self) -> Formats:
-        return Formats(self.model._task.tokenizer, self.search, self.prompts.keeps_line_breaks)
+        return Formats(self.model._task.tokenizer, self.options, self.prompts.keeps_line_breaks)
 
     def _answers(self, verb: str) -> Iterator[tuple[list[Prompt], list[Any]]]:
         """Write each block's results, and give them: a list for each prompt."""
@@ -80,7 +80,7 @@ class Answering:
             for block in self.prompts.blocks():
                 started = time.perf_counter()
                 try:
-                    results = self.model._each(verb, block, self.search)
+                    results = self.model._each(verb, block, self.options)
                 except LineError as error:
                     raise InputError(f"{self.prompts.name}:{error.line}: {error.reason}") from None
                 results = [[item] for item in results] if verb == "score" else results

@@ -61,7 +61,9 @@ def export(
     target_tag: Annotated[str | None, Option(help="The target language to export for.")] = None,
 ) -> None:
     """Write a model for another library, and check that it gives the same outputs there."""
-    from seqmill.decode.options import Search
+    from seqmill.decode.options import GenerationOptions
     from seqmill.interop import export
 
-    export.export(model, to, out, int8, input, Search(source_tag=source_tag, target_tag=target_tag))
+    export.export(
+        model, to, out, int8, input, GenerationOptions(source_tag=source_tag, target_tag=target_tag)
+    )

@@ -16,7 +16,7 @@ from seqmill.core.results import (
     without_marks,
 )
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.decode.options import Search
+from seqmill.decode.options import GenerationOptions
 
 _BITS = 1 / math.log(2)
 _BLANK = Hypothesis("", 0.0, [], [], None)
@@ -27,7 +27,7 @@ class Formats:
     """Each format is a method of its name."""
 
     tokenizer: Tokenizer
-    search: Search
+    options: GenerationOptions
     keeps_line_breaks: bool = False  # In `text`, where a blank line then follows each output.
 
     def text(self, _: Prompt, found: Sequence[Hypothesis]) -> str:
@@ -35,7 +35,7 @@ class Formats:
             each = ([*filter(str.strip, item.text.splitlines()), "", ""] for item in found)
             return "".join(map("\n".join, each))
         return "".join(f"{one_line(item.text)}\n" for item in found) + "\n" * (
-            self.search.nbest - len(found)
+            self.options.nbest - len(found)
         )
 
     def jsonl(self, prompt: Prompt, found: Sequence[Hypothesis]) -> str:
@@ -58,7 +58,7 @@ class Formats:
             text = tokens if self.tokenizer.takes_tokens else item.text
             rows += [("H", f"{score}\t{tokens}"), ("D", f"{score}\t{text}")]
             rows.append(("P", " ".join(f"{x * _BITS:.4f}" for x in item.log_probs)))
-            if self.search.alignment:
+            if self.options.alignment:
                 links = enumerate(item.alignment or [])
                 rows.append(("A", " ".join(f"{source}-{target}" for target, source in links)))
             if isinstance(item, Scored):
@@ -86,7 +86,7 @@ class Formats:
 
     def _tokens_of(self, tokenizer: Tokenizer, text: str, unknown: str) -> str:
         pieces = tokenizer.split(text)
-        if not self.search.replace_unknown:
+        if not self.options.replace_unknown:
             ids = tokenizer.encode([text])[0]
             pieces = [
                 unknown if n == tokenizer.unk else x for n, x in zip(ids, pieces, strict=True)
@@ -94,4 +94,4 @@ class Formats:
         return self._unmarked(" ".join(pieces))
 
     def _unmarked(self, text: str) -> str:
-        return without_marks(text, self.search.remove_marks)
+        return without_marks(text, self.options.remove_marks)

@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 import seqmill
-from seqmill.decode.options import Engine, Marks, Search
+from seqmill.decode.options import Engine, GenerationOptions, Marks
 from seqmill.utils.errors import InputError
 
 Models = Annotated[
@@ -59,25 +59,29 @@ def generate(
     quiet: Quiet = False,
     beam: Annotated[
         int, Option(help="1 is greedy search. For task=mask_predict, lengths to try.")
-    ] = Search.beam,
-    nbest: Annotated[int, Option(help="Outputs for each input line.")] = Search.nbest,
+    ] = GenerationOptions.beam,
+    nbest: Annotated[int, Option(help="Outputs for each input line.")] = GenerationOptions.nbest,
     length_penalty: Annotated[
         float, Option(help="Scores are divided by length to this power.")
-    ] = Search.length_penalty,
+    ] = GenerationOptions.length_penalty,
     unknown_penalty: Annotated[
         float, Option(help="Nats taken from the unknown token.")
-    ] = Search.unknown_penalty,
-    min_length: Annotated[int, Option(help="Fewest tokens in an output.")] = Search.min_length,
+    ] = GenerationOptions.unknown_penalty,
+    min_length: Annotated[
+        int, Option(help="Fewest tokens in an output.")
+    ] = GenerationOptions.min_length,
     max_length: Annotated[int | None, Option(help="Most tokens. [default: the model's]")] = None,
     max_length_ratio: Annotated[
         float | None, Option(help="Allow this many more for each source token.")
     ] = None,
     no_repeat: Annotated[int, Option(metavar="N", help="Repeat no N-gram of tokens.")] = 0,
     sample: Annotated[bool, Option("--sample", help="Draw outputs at random.")] = False,
-    temperature: Annotated[float, Option(help="Divides the logits.")] = Search.temperature,
+    temperature: Annotated[
+        float, Option(help="Divides the logits.")
+    ] = GenerationOptions.temperature,
     top_k: Annotated[int | None, Option(help="Sample among the K likeliest tokens.")] = None,
     top_p: Annotated[float | None, Option(help="Sample among the likeliest that hold P.")] = None,
-    seed: Annotated[int, Option(help="Of the samples.")] = Search.seed,
+    seed: Annotated[int, Option(help="Of the samples.")] = GenerationOptions.seed,
     mbr: Annotated[bool, Option("--mbr", help="Choose among --beam candidates by chrF.")] = False,
     prefix: Annotated[Path | None, Option(help="How each output must begin, a line each.")] = None,
     prefix_tokens: Annotated[int, Option(help="Begin with this many of the reference's.")] = 0,
@@ -100,14 +104,18 @@ def generate(
     rhyme_scheme: Annotated[
         str | None, Option(help="The same, by a scheme such as ABAB. [default: the poem's]")
     ] = None,
-    passes: Annotated[int, Option(help="Most passes of task=mask_predict.")] = Search.passes,
+    passes: Annotated[
+        int, Option(help="Most passes of task=mask_predict.")
+    ] = GenerationOptions.passes,
     history: Annotated[bool, Option("--history", help="Add its tokens at each pass.")] = False,
     document: Document = "line",
     shard: Shard = None,
     engine: Annotated[
         Engine, Option(help="What searches. int8 is the quickest on a CPU.")
     ] = "seqmill",
-    batch_size: Annotated[int, Option(help="Lines searched at once.")] = Search.batch_size,
+    batch_size: Annotated[
+        int, Option(help="Lines searched at once.")
+    ] = GenerationOptions.batch_size,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
     precision: Precision = "fp32",
@@ -119,14 +127,14 @@ def generate(
     if history and format == "text":
         raise InputError("--history needs --format jsonl or --format fairseq")
     prompts = (Prompts if document == "line" else Blocks)(input, reference, prefix, encoding, shard)
-    options = {field.name: context.params[field.name] for field in fields(Search)}
+    values = {field.name: context.params[field.name] for field in fields(GenerationOptions)}
     if dictionary is not None:
-        options["dictionary"] = read_replacements(dictionary, encoding)
+        values["dictionary"] = read_replacements(dictionary, encoding)
         prompts.files.append(dictionary)
     try:
-        search = Search.of(options)
+        options = GenerationOptions.of(values)
     except InputError as error:
-        names = r"\b(" + "|".join(options) + r")\b"
+        names = r"\b(" + "|".join(values) + r")\b"
         flagged = re.sub(names, lambda name: "--" + name[0].replace("_", "-"), str(error))
         raise InputError(flagged) from None
     if replace_unknown and prompts.binarised:
@@ -134,7 +142,7 @@ def generate(
     from seqmill.cli.batch_runner import Answering
 
     model = seqmill.load(*models, device=device, precision=precision, task=task, engine=engine)
-    Answering(model, prompts, search, format, output, quiet).generate(metric or [])
+    Answering(model, prompts, options, format, output, quiet).generate(metric or [])
 
 
 def score(
@@ -163,7 +171,7 @@ def score(
     from seqmill.cli.streams import Blocks, Prompts
 
     prompts = (Prompts if document == "line" else Blocks)(input, reference, None, encoding, shard)
-    search = Search(
+    options = GenerationOptions(
         alignment=alignment,
         remove_marks=remove_marks,
         source_prefix=source_prefix,
@@ -171,7 +179,7 @@ def score(
         target_tag=target_tag,
     )
     model = seqmill.load(*models, device=device, precision=precision, task=task)
-    Answering(model, prompts, search, format, output, quiet).score()
+    Answering(model, prompts, options, format, output, quiet).score()
 
 
 def embed(
@@ -198,12 +206,12 @@ def embed(
     """Write a vector for each input line, in order."""
     from seqmill.cli.streams import Prompts
     from seqmill.cli.vectors import write_vectors
-    from seqmill.core.pooling import Pooling
+    from seqmill.core.pooling import EmbeddingOptions
 
     if carry and shard:
         raise InputError("--carry needs every line in turn, so it cannot be combined with --shard")
     prompts = Prompts(input, None, None, encoding, shard)
-    how = Pooling(pooling, layer, normalise, carry)
+    how = EmbeddingOptions(pooling, layer, normalise, carry)
     write_vectors(
         seqmill.load(model, device=device, precision=precision, task=task), prompts, how, output
     )
@@ -236,7 +244,7 @@ def rerank(
     from seqmill.cli import reranking
     from seqmill.cli.streams import known_encoding
     from seqmill.data.corpus import expand
-    from seqmill.data.retrieval.pools import Library
+    from seqmill.data.retrieval.pools import RetrievalDataset
     from seqmill.metrics.ranking import USUAL, check_measures
 
     if metric and not qrels:
@@ -245,7 +253,7 @@ def rerank(
     given = {"--queries": queries, "--qrels": qrels, "--run": run}
     asked, judged, candidates = (expand(key, x) if x else [] for key, x in given.items())
     texts = [path for pattern in docs for path in expand("--docs", pattern)]
-    library = Library(asked, texts, judged, known_encoding(encoding), None)
+    library = RetrievalDataset(asked, texts, judged, known_encoding(encoding), None)
     loaded = seqmill.load(model, device=device, precision=precision, task=task)
     reranking.rerank(loaded, library, candidates, depth, measures, output)
 

@@ -72,9 +72,9 @@ def check(words: RecipeWords = None) -> None:
     data there for the run.
     """
     from seqmill.tools.check.command import check
-    from seqmill.training.setup.request import gather
+    from seqmill.training.setup.request import merge_settings
 
-    if found := check(gather(*_recipe_and_overrides(words))):
+    if found := check(merge_settings(*_recipe_and_overrides(words))):
         print(found)
 
 
@@ -104,9 +104,9 @@ def verify(
     Nothing is written to the recipe's `out`. Exits with 1 if a difference is too large.
     """
     from seqmill.tools.verify import table, verify
-    from seqmill.training.setup.request import gather
+    from seqmill.training.setup.request import merge_settings
 
-    findings = verify(gather(*_recipe_and_overrides(words)), updates)
+    findings = verify(merge_settings(*_recipe_and_overrides(words)), updates)
     print(table(findings))
     raise typer.Exit(0 if all(finding.passed for finding in findings) else 1)
 
@@ -129,9 +129,9 @@ def profile(
     """
     from seqmill.tools.profile.command import profile
     from seqmill.tools.profile.findings import table
-    from seqmill.training.setup.request import gather
+    from seqmill.training.setup.request import merge_settings
 
-    if found := profile(gather(*_recipe_and_overrides(words)), updates, synthetic):
+    if found := profile(merge_settings(*_recipe_and_overrides(words)), updates, synthetic):
         print(table(found))
 
 

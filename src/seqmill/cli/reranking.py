@@ -8,7 +8,7 @@ from pathlib import Path
 
 from seqmill.api import Model
 from seqmill.cli.streams import opened
-from seqmill.data.retrieval.pools import Library
+from seqmill.data.retrieval.pools import RetrievalDataset
 from seqmill.data.retrieval.runs import Ranking, run_lines
 from seqmill.metrics.ranking import paired_interval, per_query
 from seqmill.tasks.encoder.rerank.examples import Rankings, report_cuts
@@ -17,7 +17,7 @@ from seqmill.utils.messages import counted, log
 
 def rerank(
     model: Model,
-    library: Library,
+    library: RetrievalDataset,
     run: list[Path],
     depth: int | None,
     measures: list[str],

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 from seqmill.core.results import Prompt
-from seqmill.data.binarised import Binarised, Sentences
+from seqmill.data.binarised import Binarised, BinarisedSide
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import staged
+from seqmill.utils.files import atomic_write
 from seqmill.utils.messages import counted
 from seqmill.utils.text import check_encoding, read_blocks, read_lines, stream_blocks
 
@@ -133,7 +133,7 @@ def _asking(blocks: Iterator[list[str]]) -> Iterator[list[str]]:
     print(file=sys.stderr)
 
 
-def _sentences(sentences: Sentences) -> _Column:
+def _sentences(sentences: BinarisedSide) -> _Column:
     reader = iter(sentences)
     blocks = iter(lambda: list(islice(reader, _SENTENCES_AT_ONCE)), [])
     return _Column(str(sentences.path), len(sentences), blocks)
@@ -169,7 +169,7 @@ def opened(output: Path | None, inputs: list[Path]) -> Iterator[BinaryIO]:
     direct = output.parent in _DESCRIPTORS or (output.exists() and not output.is_file())
     with ExitStack() as stack:
         try:
-            target = output if direct else stack.enter_context(staged(output.resolve()))
+            target = output if direct else stack.enter_context(atomic_write(output.resolve()))
             file = stack.enter_context(target.open("ab"))
             if not direct and output.exists():
                 shutil.copymode(output, target)

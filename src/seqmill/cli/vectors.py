@@ -12,7 +12,7 @@ import numpy as np
 
 from seqmill.api import Model
 from seqmill.cli.streams import Prompts, opened
-from seqmill.core.pooling import Embedded, Pooling
+from seqmill.core.pooling import Embedded, EmbeddingOptions
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted, log
 
@@ -20,7 +20,9 @@ Numbered = Iterator[tuple[int, Embedded]]
 _LINES_AT_ONCE = 512
 
 
-def write_vectors(model: Model, prompts: Prompts, pooling: Pooling, output: Path | None) -> None:
+def write_vectors(
+    model: Model, prompts: Prompts, pooling: EmbeddingOptions, output: Path | None
+) -> None:
     as_array = output is not None and output.suffix == ".npy"
     if as_array and pooling.pooling == "none":
         raise InputError(
@@ -55,7 +57,7 @@ def _array(found: Numbered, file: BinaryIO) -> int:
     return lines
 
 
-def _json_lines(found: Numbered, file: BinaryIO, pooling: Pooling) -> int:
+def _json_lines(found: Numbered, file: BinaryIO, pooling: EmbeddingOptions) -> int:
     lines = 0
     for line, item in found:
         # By way of text, so that a number has only the digits that float32 needs.

@@ -18,13 +18,13 @@ def build_model(task: Task, seed: int) -> nn.Module:
     return model
 
 
-def build_outline(task: Task) -> nn.Module:
+def build_meta_model(task: Task) -> nn.Module:
     """A model with the right shapes, whose weights have no values."""
-    with _Hollow():
+    with _MetaInit():
         return build_model(task, 0)
 
 
-class _Hollow(TorchFunctionMode):
+class _MetaInit(TorchFunctionMode):
     """Puts weights on the meta device, and computes nothing there: that would import torch's
     compiler, which takes seconds."""
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from seqmill.core.building import build_model, build_outline
+from seqmill.core.building import build_meta_model, build_model
 from seqmill.core.registry import BUILT_IN, FOR_HUB_MODELS, task_named_by_file, task_named_by_user
 from seqmill.core.task import Task
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
@@ -22,7 +22,7 @@ from seqmill.hub.pretrained import open_pretrained
 from seqmill.recipe.parse import explain
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import check_format, new_folder, read_json, write_json
-from seqmill.utils.tensors import Whole, write_tensors
+from seqmill.utils.tensors import LazyFullTensor, write_tensors
 
 FORMAT = 1
 CONFIG = "config.json"
@@ -38,9 +38,11 @@ def write_description(folder: Path, name: str, task: Task) -> None:
 
 def write_model(out: Path, name: str, task: Task, weights: Mapping[str, Tensor]) -> None:
     """Make a new model folder."""
-    with new_folder(out) as draft:
-        write_description(draft, name, task)
-        write_tensors(draft / WEIGHTS, {key: Whole.of(value) for key, value in weights.items()})
+    with new_folder(out) as tmp_path:
+        write_description(tmp_path, name, task)
+        write_tensors(
+            tmp_path / WEIGHTS, {key: LazyFullTensor.of(value) for key, value in weights.items()}
+        )
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class ModelFolder:
 
     def weights(self) -> Iterable[tuple[str, Tensor]]:
         """By name. They are checked against the task's model."""
-        outline = build_outline(self.task)
+        outline = build_meta_model(self.task)
         return self._read({name: value.shape for name, value in outline.state_dict().items()})
 
     def load(self) -> Any:

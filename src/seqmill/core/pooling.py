@@ -12,7 +12,7 @@ from torch import Tensor
 from seqmill.core.results import Prompt
 from seqmill.utils.errors import InputError
 
-How = Literal["mean", "first", "none"]
+Pooling = Literal["mean", "first", "none"]
 
 
 class Embedded(NamedTuple):
@@ -24,14 +24,14 @@ Embedder = Callable[[Sequence[Prompt]], list[Embedded]]
 
 
 @dataclass(frozen=True)
-class Pooling:
-    pooling: How = "mean"
+class EmbeddingOptions:
+    pooling: Pooling = "mean"
     layer: int | str = "top"  # Or `average`, `all`, or a number, of which 0 is the embeddings.
     normalise: bool = False
     carry: bool = False  # Whether a line starts from the state that the one before it left.
 
     def __post_init__(self) -> None:
-        if self.pooling not in get_args(How):
+        if self.pooling not in get_args(Pooling):
             raise InputError(f"pooling is mean, first or none, not {self.pooling!r}")
         if self.layer not in ("top", "average", "all") and not str(self.layer).isdecimal():
             raise InputError(f"layer is top, average, all or a number, not {self.layer!r}")

@@ -12,12 +12,12 @@ from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import to_yaml
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import (
+    atomic_write,
     check_format,
     checksum,
-    is_draft,
+    is_temporary,
     read_json,
-    staged,
-    sweep,
+    remove_temporaries,
     write_json,
 )
 
@@ -49,13 +49,13 @@ class RunFolder:
         self.report = path / "report.html"
 
     def write_recipe(self, recipe: Recipe) -> None:
-        with staged(self.recipe) as draft:
-            draft.write_text(to_yaml(recipe.model_dump()), encoding="utf-8")
+        with atomic_write(self.recipe) as tmp_path:
+            tmp_path.write_text(to_yaml(recipe.model_dump()), encoding="utf-8")
 
     def limit_micro_tokens(self, layout: str, micro_tokens: int) -> None:
         """Leave word for the next processes of this layout, which ran out of memory."""
-        with staged(self.path / _LIMIT) as draft:
-            write_json(draft, {layout: micro_tokens})
+        with atomic_write(self.path / _LIMIT) as tmp_path:
+            write_json(tmp_path, {layout: micro_tokens})
 
     def micro_token_limits(self) -> dict[str, int]:
         return read_json(self.path / _LIMIT) if (self.path / _LIMIT).exists() else {}
@@ -68,23 +68,23 @@ class RunFolder:
 
     def keep_outputs(self, step: int, ending: str, text: str) -> None:
         self.validation.mkdir(exist_ok=True)
-        with staged(self.validation / f"step-{step}.{ending}") as draft:
-            draft.write_bytes(text.encode())
+        with atomic_write(self.validation / f"step-{step}.{ending}") as tmp_path:
+            tmp_path.write_bytes(text.encode())
 
     def publish(self, files: list[Path], model: Path) -> None:
         """Make a model folder a copy of these files. Within a run, only the weights ever differ."""
         if not model.exists():
             model.parent.mkdir(exist_ok=True)
-            with staged(model) as draft:
-                draft.mkdir()
+            with atomic_write(model) as tmp_path:
+                tmp_path.mkdir()
                 for file in files:
-                    shutil.copy(file, draft)
+                    shutil.copy(file, tmp_path)
             return
         for file in sorted(files, key=lambda file: file.name == WEIGHTS):
             copy = model / file.name
             if not copy.exists() or checksum(copy) != checksum(file):
-                with staged(copy) as draft:
-                    shutil.copy(file, draft)
+                with atomic_write(copy) as tmp_path:
+                    shutil.copy(file, tmp_path)
 
 
 @contextmanager
@@ -104,11 +104,11 @@ def claim(path: Path) -> Iterator[RunFolder]:
     new = not run.is_marked()
     try:
         if new:
-            with staged(path / _MARKER) as draft:
-                write_json(draft, {"format": FORMAT})
+            with atomic_write(path / _MARKER) as tmp_path:
+                write_json(tmp_path, {"format": FORMAT})
         check_format(read_json(path / _MARKER), FORMAT, path / _MARKER)
         for folder in (path, run.cache, run.checkpoints, run.model, run.snapshots, run.validation):
-            sweep(folder)
+            remove_temporaries(folder)
         yield run
     except InputError:
         if new and not (path / RECIPE).exists():
@@ -130,7 +130,7 @@ def _refuse_foreign(path: Path) -> None:
         return
     if not path.is_dir():
         raise InputError(f"out={path} is a file; name a new or empty folder")
-    names = sorted(p.name for p in path.iterdir() if p.name not in _LITTER and not is_draft(p))
+    names = sorted(p.name for p in path.iterdir() if p.name not in _LITTER and not is_temporary(p))
     if names:
         raise InputError(
             f"out={path} holds files that are not a seqmill run, such as {names[0]}; "

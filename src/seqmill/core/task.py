@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from seqmill.core.pooling import Embedded, Embedder, Pooling
+from seqmill.core.pooling import Embedded, Embedder, EmbeddingOptions
 from seqmill.core.results import Hypothesis, Prompt, Scored
 from seqmill.data.sequences import Ids
-from seqmill.data.store import Store
+from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.decode.options import Search
+from seqmill.decode.options import GenerationOptions
 from seqmill.hub.pretrained import Pretrained
-from seqmill.models.hf_model import Kind
+from seqmill.models.hf_model import HeadKind
 from seqmill.recipe.schema import Recipe
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 
     inputs: Any  # Host tensors, in any nest of tuples, named tuples, lists and dictionaries.
     counts: dict[str, int]  # For each sum that `Task.losses` gives, the number of things summed.
-    lanes: Tensor | None = None  # Each example's lane, if they run in lanes. The engine sets it.
+    streams: Tensor | None = None  # Each example's lane, if they run in lanes. The engine sets it.
 
 
 class Examples(ABC):
@@ -44,7 +44,7 @@ class Examples(ABC):
     # To train in lanes: the bounds of the runs of examples that must follow one another. Each
     # update then takes the next example of every lane, and `Task.carry` replaces `Task.losses`.
     runs: Ids | None = None
-    store: Store | None = None  # What they were made from. Weights and statistics need it.
+    store: TokenStore | None = None  # What they were made from. Weights and statistics need it.
     problems: Mapping[str, int] = {}  # How many rows were left out or cut, by the reason.
 
     def __len__(self) -> int:
@@ -86,17 +86,17 @@ class Sample(NamedTuple):
     attention: Attention | None = None
 
 
-Carry = tuple[Tensor, ...]
+Activations = tuple[Tensor, ...]
 
 
-class Part(NamedTuple):
+class PipelineLayer(NamedTuple):
     """One of the consecutive parts of a model, between which a pipeline may be cut."""
 
     name: str
     modules: list[nn.Module]  # Those whose parameters it uses. Parts may share some.
     # From the fp32 carry of the part before (the first has none) and the batch's inputs, to the
     # next carry. The last part gives the task's sums instead.
-    run: Callable[[Carry, Any], Carry | dict[str, Tensor]]
+    run: Callable[[Activations, Any], Activations | dict[str, Tensor]]
     shapes: Callable[[Any], list[tuple[int, ...]]]  # Of the carry that it gets, from the inputs.
     # A module that it calls and no other part uses, which need only be whole while it runs.
     block: nn.Module | None = None
@@ -131,12 +131,12 @@ class Task(ABC):
     decodes: ClassVar[bool] = False  # Whether validation uses `predict` and `judge`.
     validates_losses: ClassVar[bool] = True  # Whether it uses `losses`.
     starts_from: ClassVar[tuple[str, ...]] = ()  # Other tasks whose models `model.init` may name.
-    kind: ClassVar[Kind | None] = None  # The head that it wants of a hub model.
+    kind: ClassVar[HeadKind | None] = None  # The head that it wants of a hub model.
     # The weight of each sum that is minimised. Other sums are only reported.
     objective: Mapping[str, float] = {"loss": 1.0}
 
     keeps_last = False  # Whether no metric says which model is best, so that the latest counts.
-    lane_width = 0  # How many numbers it carries along a lane. They start at zero.
+    stream_width = 0  # How many numbers it carries along a lane. They start at zero.
     why_whole = "this task cannot"  # Why it gives no `parts`, if it gives none.
 
     def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
@@ -204,11 +204,11 @@ class Task(ABC):
         """`losses` for examples in lanes, from and to their `[examples, lane_width]` states."""
         raise NotImplementedError
 
-    def parts(self, model: Any) -> list[Part]:
+    def parts(self, model: Any) -> list[PipelineLayer]:
         """`losses` in consecutive parts. Without them, a model cannot be sharded or pipelined."""
         return []
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+    def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         """The figures to log, `loss` among them, from each sum divided by its count."""
         return means
 
@@ -233,13 +233,21 @@ class Task(ABC):
         return []
 
     def generate(
-        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Any],
+        prompts: Sequence[Prompt],
+        options: GenerationOptions,
+        hardware: Hardware,
     ) -> list[list[Hypothesis]]:
         """The best outputs for each prompt. Several models are an ensemble."""
         raise InputError("this model's task does not generate text")
 
     def score(
-        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Any],
+        prompts: Sequence[Prompt],
+        options: GenerationOptions,
+        hardware: Hardware,
     ) -> list[Scored]:
         """How likely each prompt's reference is."""
         raise InputError("this model's task does not score lines")
@@ -249,12 +257,12 @@ class Task(ABC):
         return prompt.source
 
     def embed(
-        self, model: Any, prompts: Sequence[Prompt], pooling: Pooling, hardware: Hardware
+        self, model: Any, prompts: Sequence[Prompt], pooling: EmbeddingOptions, hardware: Hardware
     ) -> list[Embedded]:
         """The vectors of each prompt."""
         raise InputError("this model does not embed text, as a bert or elmo model does")
 
-    def embedder(self, model: Any, pooling: Pooling, hardware: Hardware) -> Embedder:
+    def embedder(self, model: Any, pooling: EmbeddingOptions, hardware: Hardware) -> Embedder:
         """`embed` for one input, whose blocks of lines come in order."""
         if pooling.carry:
             raise InputError("carry is for an elmo model; this one has no state between lines")

@@ -24,7 +24,7 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 1
 _NAME = re.compile(r"(?P<split>[^.]+)\.(?P<pair>[^.]+)\.(?P<language>[^.]+)\.idx")
 
 
-class Sentences:
+class BinarisedSide:
     """One `.bin` file with its `.idx`."""
 
     def __init__(self, path: Path, dictionary: Path) -> None:
@@ -118,8 +118,8 @@ class Binarised(Corpus):
             (source, target),
         )
 
-    def side(self, column: int, part: int = 0) -> Sentences:
-        return Sentences(self.parts[part][column], self.dictionaries[column])
+    def side(self, column: int, part: int = 0) -> BinarisedSide:
+        return BinarisedSide(self.parts[part][column], self.dictionaries[column])
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         if not isinstance(tokenizer, Dictionary):
@@ -138,7 +138,7 @@ class Binarised(Corpus):
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
-        source, target = map(Sentences, part, self.dictionaries)
+        source, target = map(BinarisedSide, part, self.dictionaries)
         if len(source) != len(target):
             raise InputError(
                 f"{self.key}: {source.path} has {counted(len(source), 'sentence')} but "

@@ -11,7 +11,7 @@ import numpy as np
 
 from seqmill.data.corpus import Corpus, Row
 from seqmill.data.sequences import Ids
-from seqmill.data.store import Store
+from seqmill.data.store import TokenStore
 from seqmill.data.tables.any_kind import is_table, read_table
 from seqmill.data.tables.columns import Rows
 from seqmill.utils.errors import InputError
@@ -87,7 +87,7 @@ def _joined(lines: Lines) -> Lines:
 class Texts:
     """A store of `Documents`, as one stream of tokens. Bounds include the end."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: TokenStore) -> None:
         (column,) = store.columns
         self.store, self.tokens, self.rows = store, column.tokens, column.ends
         self.documents: Ids = np.unique(np.append(self.rows[1:][column.lengths() == 0], 0))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from seqmill.data.corpus import Corpus, Row
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import fingerprint, read_json, staged, write_json
+from seqmill.utils.files import atomic_write, fingerprint, read_json, write_json
 from seqmill.utils.messages import log
 
 _MOST_SHARE = 0.02
@@ -41,8 +41,8 @@ def slice_of(corpus: Corpus, most: int, cache: Path | None) -> Slice:
             log.warning("%s is damaged, and will be rebuilt", path)
     found = _choose(corpus, most)
     if path:
-        with staged(path) as draft:
-            write_json(draft, found._asdict(), indent=0)
+        with atomic_write(path) as tmp_path:
+            write_json(tmp_path, found._asdict(), indent=0)
     return found
 
 

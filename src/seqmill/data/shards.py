@@ -26,7 +26,7 @@ _SCALARS = ("next_sentence_labels", "valid_lengths")
 
 
 @dataclass(frozen=True)
-class Shards(Corpus):
+class NpzShards(Corpus):
     """A row's cells are its two texts' ids, unmasked and without markers; and the first text's
     length with the label, which is 1 if the second text is random."""
 

@@ -36,10 +36,10 @@ def training_corpus(data: D, read: Read[D], cache: Path | None) -> Corpus:
     for view in data.members("valid").values() if data.valid.given else ():
         read(view, "valid").check()
     held = {mark for corpus in corpora.values() for mark in _slice(data, corpus, cache).marks}
-    return gathered(corpora, held, data.deduplicate)
+    return concat_corpora(corpora, held, data.deduplicate)
 
 
-def gathered(
+def concat_corpora(
     corpora: dict[str, Corpus], held: Set[int] = frozenset(), deduplicate: bool = False
 ) -> Corpus:
     """One after another, less the units whose marks are `held`. An only one may be called ""."""
@@ -47,7 +47,7 @@ def gathered(
     if "" in corpora and not held and not deduplicate:
         return first
     parts = [part for corpus in corpora.values() for part in corpus.parts]
-    return Gathered(first.key, parts, first.columns, first.reading, corpora, held, deduplicate)
+    return ConcatCorpus(first.key, parts, first.columns, first.reading, corpora, held, deduplicate)
 
 
 def validation_corpus(recipe: Recipe, read: Read[Any]) -> Corpus:
@@ -90,7 +90,7 @@ class HeldOut(_Derived):
 
 
 @dataclass(frozen=True)
-class Gathered(_Derived):
+class ConcatCorpus(_Derived):
     members: dict[str, Corpus]
     held: Set[int]  # The marks of what any of them holds out.
     deduplicate: bool

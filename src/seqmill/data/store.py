@@ -18,7 +18,7 @@ from seqmill.data.corpus import Corpus, Row
 from seqmill.data.sequences import Sequences
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import discard, fingerprint, read_json, staged, write_json
+from seqmill.utils.files import atomic_write, discard, fingerprint, read_json, write_json
 from seqmill.utils.messages import log
 
 _FORMAT = 1
@@ -27,7 +27,7 @@ _CHARACTERS_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True)
-class Store:
+class TokenStore:
     corpus: Corpus
     columns: list[Sequences]
     places: NDArray[np.uint32]  # [rows, 2]: each row's part of the corpus, and line
@@ -44,7 +44,7 @@ class Store:
         return self.corpus.where(part, line, column)
 
 
-def open_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> Store:
+def open_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> TokenStore:
     """The corpus as tokens, building the store if the cache has no whole one."""
     folder = cache / f"tokens-{fingerprint(_FORMAT, corpus.fingerprint, tokenizer.fingerprint)}"
     if folder.exists() and not _whole(folder):
@@ -53,8 +53,8 @@ def open_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> Store:
     if not folder.exists():
         log.info("Tokenising %s", corpus.key)
         try:
-            with staged(folder) as draft:
-                _build(draft, corpus, tokenizer)
+            with atomic_write(folder) as tmp_path:
+                _build(tmp_path, corpus, tokenizer)
         except OSError:
             if not _whole(folder):  # Else another run that shares the cache got there first.
                 raise
@@ -64,10 +64,12 @@ def open_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> Store:
         for n in range(len(corpus.columns))
     ]
     places = _map(folder / "places", "<u4").reshape(-1, 2)
-    return Store(corpus, columns, places, index["digest"], index["unknown"])
+    return TokenStore(corpus, columns, places, index["digest"], index["unknown"])
 
 
-def hold(corpus: Corpus, tokenizer: Tokenizer, rows: list[Row] | None = None) -> Store:
+def tokenize_in_memory(
+    corpus: Corpus, tokenizer: Tokenizer, rows: list[Row] | None = None
+) -> TokenStore:
     """The same in memory, for a small corpus or some of its rows."""
     rows = list(corpus) if rows is None else rows
     columns = [_encoded(corpus, tokenizer, n, rows) for n in range(len(corpus.columns))]
@@ -75,7 +77,7 @@ def hold(corpus: Corpus, tokenizer: Tokenizer, rows: list[Row] | None = None) ->
     unknown = sum(
         int((column.tokens == tokenizer.unk).sum()) for column in columns[: corpus.text_columns]
     )
-    return Store(corpus, columns, _places(rows), digest.hexdigest()[:24], unknown)
+    return TokenStore(corpus, columns, _places(rows), digest.hexdigest()[:24], unknown)
 
 
 def _encoded(corpus: Corpus, tokenizer: Tokenizer, column: int, rows: list[Row]) -> Sequences:

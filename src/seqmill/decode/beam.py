@@ -8,16 +8,18 @@ the batch once it has `beam` finished hypotheses. Nothing depends on the other s
 import torch
 from torch import Tensor
 
-from seqmill.decode.constraints import Found, Rules
-from seqmill.models.decoding import Decoding
+from seqmill.decode.constraints import Constraints, TokenHypothesis
+from seqmill.models.decoding import DecoderState
 
 _BLOCK = 64
 
 
-def beam_search(decoding: Decoding, rules: Rules, device: torch.device) -> list[list[Found]]:
+def beam_search(
+    decoding: DecoderState, rules: Constraints, device: torch.device
+) -> list[list[TokenHypothesis]]:
     """Up to `beam` hypotheses for each sentence, best first."""
-    beam, eos = rules.search.beam, rules.eos
-    found: list[list[Found]] = [[] for _ in rules.limits]
+    beam, eos = rules.options.beam, rules.eos
+    found: list[list[TokenHypothesis]] = [[] for _ in rules.limits]
     alive = list(range(len(found)))
     tokens = rules.start(device)  # [hypotheses, 1 + length]
     history = torch.zeros(len(alive), 0, device=device)  # [hypotheses, length]: log-probabilities
@@ -36,7 +38,9 @@ def beam_search(decoding: Decoding, rules: Rules, device: torch.device) -> list[
         paths = torch.cat((history[ended], steps[rows, ranks, None]), 1).tolist()
         for row, ids, path in zip(rows.tolist(), tokens[ended, 1:].tolist(), paths, strict=True):
             if len(found[alive[row]]) < beam:
-                found[alive[row]].append(Found.of(ids, path, rules.search.length_penalty))
+                found[alive[row]].append(
+                    TokenHypothesis.of(ids, path, rules.options.length_penalty)
+                )
 
         ranks = ends.to(torch.uint8).argsort(dim=1, stable=True)[:, :beam]
         scores = totals.masked_fill(ends, -torch.inf).gather(1, ranks)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from seqmill.decode.options import Search
+from seqmill.decode.options import GenerationOptions
 
 # Takes one sentence's `[hypotheses, vocabulary]` log-probabilities and `[hypotheses, length]`
 # tokens, and sets to -inf whatever cannot come next. It must leave each hypothesis some token.
-Guide = Callable[[Tensor, Tensor], None]
+LogitsProcessor = Callable[[Tensor, Tensor], None]
 
 
-class Found(NamedTuple):
+class TokenHypothesis(NamedTuple):
     tokens: list[int]  # Without the end marker.
     score: float
     log_probs: list[float]  # With the end marker's.
@@ -25,10 +25,10 @@ class Found(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rules:
+class Constraints:
     """For some sentences."""
 
-    search: Search
+    options: GenerationOptions
     limits: Sequence[int]  # The most tokens in each sentence's output.
     prefixes: Sequence[Sequence[int]]  # What each must begin with; it may end with `eos`.
     eos: int
@@ -36,7 +36,9 @@ class Rules:
     banned: Collection[int]  # Never chosen, unless it is `eos`.
     first: Sequence[int] | None = None  # Each one's first input to the decoder. Default: `eos`.
     open_ended: bool = False  # Whether an output may stop at its limit without predicting `eos`.
-    guides: Sequence[Guide] | None = None  # One for each sentence. They overrule `no_repeat`.
+    processors: Sequence[LogitsProcessor] | None = (
+        None  # One for each sentence. They overrule `no_repeat`.
+    )
 
     def of(self, sentences: Sequence[int]) -> Self:
         """The rules for some of the sentences."""
@@ -45,7 +47,7 @@ class Rules:
             "prefixes": self.prefixes,
             "first": self.first,
         }
-        own["guides"] = self.guides
+        own["guides"] = self.processors
         picked: Any = {name: x and [x[n] for n in sentences] for name, x in own.items()}
         return replace(self, **picked)
 
@@ -58,7 +60,7 @@ class Rules:
 
         `tokens` is `[sentences x hypotheses, length so far]`, and `alive` numbers the sentences.
         """
-        search, length = self.search, tokens.shape[1]
+        options, length = self.options, tokens.shape[1]
         forced = {
             row: self.eos if length >= self.limits[n] else self.prefixes[n][length]
             for row, n in enumerate(alive)
@@ -70,17 +72,17 @@ class Rules:
             kept[[length >= self.limits[alive[row]] for row in rows]] = 0
 
         log_probs[:, :, [index for index in self.banned if index != self.eos]] = -torch.inf
-        if search.unknown_penalty and self.unk is not None:
-            log_probs[:, :, self.unk] -= search.unknown_penalty
-        if length < search.min_length:
+        if options.unknown_penalty and self.unk is not None:
+            log_probs[:, :, self.unk] -= options.unknown_penalty
+        if length < options.min_length:
             log_probs[:, :, self.eos] = -torch.inf
-        if self.guides:
+        if self.processors:
             for n, own, so_far in zip(alive, log_probs, tokens.chunk(len(alive)), strict=True):
-                self.guides[n](own, so_far)
-        if 0 < search.no_repeat <= length:
-            guided = log_probs.clone() if self.guides else None
-            grams = tokens.unfold(1, search.no_repeat, 1)
-            begun = (grams[:, :, :-1] == tokens[:, None, length - search.no_repeat + 1 :]).all(2)
+                self.processors[n](own, so_far)
+        if 0 < options.no_repeat <= length:
+            guided = log_probs.clone() if self.processors else None
+            grams = tokens.unfold(1, options.no_repeat, 1)
+            begun = (grams[:, :, :-1] == tokens[:, None, length - options.no_repeat + 1 :]).all(2)
             penalties = torch.where(begun, -torch.inf, 0.0).to(log_probs.dtype)
             log_probs.flatten(0, 1).scatter_add_(1, grams[:, :, -1], penalties)
             if guided is not None:

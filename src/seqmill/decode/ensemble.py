@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from seqmill.models.decoding import Decoding
+from seqmill.models.decoding import DecoderState
 
 
 def mean_probability(log_probs: Sequence[Tensor]) -> Tensor:
@@ -19,7 +19,7 @@ def mean_probability(log_probs: Sequence[Tensor]) -> Tensor:
 class Ensemble:
     """A `Decoding`. The temperature applies to each member, before they are averaged."""
 
-    def __init__(self, members: Sequence[Decoding], temperature: float) -> None:
+    def __init__(self, members: Sequence[DecoderState], temperature: float) -> None:
         self._members, self._temperature = members, temperature
 
     def step(self, tokens: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ _REAL = {
 
 
 @dataclass(frozen=True)
-class Search:
+class GenerationOptions:
     beam: int = 5
     nbest: int = 1
     batch_size: int = 64
@@ -83,7 +83,7 @@ class Search:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is None and getattr(Search, name) is None:
+            if value is None and getattr(GenerationOptions, name) is None:
                 continue
             if name in _WHOLE and not (isinstance(value, Integral) and int(value) >= _WHOLE[name]):
                 raise InputError(
@@ -116,7 +116,7 @@ class Search:
     def allow(self, searcher: str, *names: str) -> None:
         """Raise if an option is set that is not among these, or among those of every task."""
         for name, value in vars(self).items():
-            if name not in (*names, *_GENERAL) and value != getattr(Search, name):
+            if name not in (*names, *_GENERAL) and value != getattr(GenerationOptions, name):
                 raise InputError(f"the option {name.replace('_', '-')} is not for {searcher}")
 
     @property

@@ -6,20 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill.decode.constraints import Found, Rules
-from seqmill.decode.options import Search
-from seqmill.models.decoding import Decoding
+from seqmill.decode.constraints import Constraints, TokenHypothesis
+from seqmill.decode.options import GenerationOptions
+from seqmill.models.decoding import DecoderState
 from seqmill.utils import rng
 
 _LEVELS, _BITS = 3, 21  # A key's 64 bits make a number for each level.
 
 
 def sample(
-    decoding: Decoding, rules: Rules, sentence_keys: rng.Keys, device: torch.device
-) -> list[list[Found]]:
+    decoding: DecoderState, rules: Constraints, sentence_keys: rng.Keys, device: torch.device
+) -> list[list[TokenHypothesis]]:
     """Independent samples for each sentence, in the order drawn."""
-    search, count = rules.search, rules.search.candidates
-    found: list[dict[int, Found]] = [{} for _ in rules.limits]
+    options, count = rules.options, rules.options.candidates
+    found: list[dict[int, TokenHypothesis]] = [{} for _ in rules.limits]
     # To the model, each sample is a sentence of its own from the second step on.
     owners, numbers = np.divmod(np.arange(len(found) * count), count)
     rows = torch.from_numpy(owners).to(device)  # Where each sample's distribution is.
@@ -31,7 +31,7 @@ def sample(
         log_probs = decoding.step(tokens[:, -1])
         rules.apply(log_probs[:, None], tokens[:, 1:], alive)
         draws = uniform(rng.mix(sentence_keys[owners], numbers, history.shape[1])).to(device)
-        words = draw(log_probs.contiguous(), draws.view(len(alive), -1, _LEVELS), search).flatten()
+        words = draw(log_probs.contiguous(), draws.view(len(alive), -1, _LEVELS), options).flatten()
         tokens = torch.cat((tokens[rows], words[:, None]), 1)
         history = torch.cat((history[rows], log_probs[rows, words, None]), 1)
 
@@ -39,7 +39,7 @@ def sample(
         ended = (words == rules.eos).cpu().numpy() | (history.shape[1] > max(rules.limits))
         for row in np.flatnonzero(ended).tolist():
             ids, path = tokens[row, 1:-1].tolist(), history[row].tolist()
-            found[owners[row]][numbers[row]] = Found.of(ids, path, search.length_penalty)
+            found[owners[row]][numbers[row]] = TokenHypothesis.of(ids, path, options.length_penalty)
         if ended.all():
             return [[own[number] for number in range(count)] for own in found]
         if ended.any() or len(rows) > len(alive):
@@ -56,7 +56,7 @@ def uniform(own_keys: rng.Keys) -> Tensor:
     return torch.from_numpy((parts % np.uint64(2**_BITS)).astype(np.float32) / 2**_BITS)
 
 
-def draw(log_probs: Tensor, draws: Tensor, search: Search) -> Tensor:
+def draw(log_probs: Tensor, draws: Tensor, options: GenerationOptions) -> Tensor:
     """`[rows, samples]` tokens, from that many of `uniform`'s for each row of `log_probs`.
 
     It inverts the distribution function in vocabulary order, which rounding cannot rearrange. But
@@ -64,11 +64,11 @@ def draw(log_probs: Tensor, draws: Tensor, search: Search) -> Tensor:
     chooses among a few dozen groups of tokens.
     """
     weights = log_probs.softmax(1)
-    if search.top_k or search.top_p:
-        best = weights.topk(min(search.top_k or weights.shape[1], weights.shape[1])).values
-        if search.top_p:
+    if options.top_k or options.top_p:
+        best = weights.topk(min(options.top_k or weights.shape[1], weights.shape[1])).values
+        if options.top_p:
             before = best.cumsum(1) - best
-            best = best.masked_fill(before >= search.top_p * best.sum(1, keepdim=True), 1)
+            best = best.masked_fill(before >= options.top_p * best.sum(1, keepdim=True), 1)
         weights = weights.masked_fill(weights < best.amin(1, keepdim=True), 0)
     count, size = weights.shape
     side = math.ceil(size ** (1 / _LEVELS))

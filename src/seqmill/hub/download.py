@@ -5,13 +5,13 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from seqmill.data.tokenizers.piece_table import FILES as TABLE_FILES
-from seqmill.data.tokenizers.vocabulary import COMPANIONS
+from seqmill.data.tokenizers.vocabulary import HF_TOKENIZER_FILES
 from seqmill.utils.errors import InputError
 
 _NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
 _SMALL = [
     *("config.json", "generation_config.json", "tokenizer.json", "vocab.txt", "merges.txt"),
-    *("tokenizer.model", "spiece.model", *COMPANIONS, *TABLE_FILES),
+    *("tokenizer.model", "spiece.model", *HF_TOKENIZER_FILES, *TABLE_FILES),
 ]
 _WEIGHTS = {
     "model.safetensors": ["model.safetensors*", "model-*-of-*.safetensors"],

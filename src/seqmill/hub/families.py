@@ -8,13 +8,13 @@ names for one tensor.
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from seqmill.models.hf_model import Kind
+from seqmill.models.hf_model import HeadKind
 
 
 @dataclass(frozen=True)
 class Family:
     stock_class: str
-    kind: Kind
+    kind: HeadKind
     prefix: str
     fixed: dict[str, Any]  # Our settings that it has no choice of.
     settings: dict[str, str]  # From ours to its own; `a,b` must be equal.
@@ -28,7 +28,7 @@ class Family:
     exported: dict[str, Any] = field(default_factory=dict)  # What else a new model's settings say.
     transposed: bool = False  # Whether its blocks keep their matrices as `[in, out]`.
 
-    def serves(self, kind: Kind) -> bool:
+    def serves(self, kind: HeadKind) -> bool:
         return kind == self.kind or (kind, self.kind) == ("scoring", "masked")
 
 

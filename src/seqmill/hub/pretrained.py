@@ -9,18 +9,18 @@ import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
-from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer, library_settings
-from seqmill.data.tokenizers.vocabulary import COMPANIONS, load_tokenizer
+from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer, hf_tokenizer_settings
+from seqmill.data.tokenizers.vocabulary import HF_TOKENIZER_FILES, load_tokenizer
 from seqmill.hub.families import FAMILIES, Family
 from seqmill.hub.settings import Settings, UnsupportedError, read_settings
 from seqmill.hub.weights import StoredWeights, weight_files
 from seqmill.models.config import TransformerConfig
 from seqmill.models.hf_model import (
     AUTO_CLASSES,
-    ForeignConfig,
-    Kind,
-    library_config,
+    HeadKind,
+    HfConfig,
     tied_names,
+    transformers_config,
     without_code,
 )
 from seqmill.utils.errors import InputError
@@ -29,7 +29,7 @@ from seqmill.utils.files import read_json
 from seqmill.utils.messages import first_few, log
 
 _USUAL_LENGTH, _NO_LIMIT = 1024, 10**7
-_MAPPINGS: dict[Kind, str] = {
+_MAPPINGS: dict[HeadKind, str] = {
     "seq2seq": "SEQ_TO_SEQ_CAUSAL_LM",
     "masked": "MASKED_LM",
     "causal": "CAUSAL_LM",
@@ -46,7 +46,7 @@ class Provenance(BaseModel):
     config: dict[str, Any]
     generation: dict[str, Any]
 
-    def marker(self, role: str) -> int | None:
+    def special_token_id(self, role: str) -> int | None:
         """An id that either file names, as `ROLE_token_id`."""
         values = (own.get(f"{role}_token_id") for own in (self.generation, self.config))
         return next((value for value in values if isinstance(value, int)), None)
@@ -55,15 +55,15 @@ class Provenance(BaseModel):
 @dataclass(frozen=True)
 class Pretrained:
     location: str
-    kind: Kind
+    kind: HeadKind
     provenance: Provenance
     tokenizer: Tokenizer
-    config: TransformerConfig | ForeignConfig
+    config: TransformerConfig | HfConfig
     has: Callable[[str], bool]  # Whether it has a weight, by our name.
     tensors: Callable[[Mapping[str, torch.Size]], Iterator[tuple[str, Tensor]]]
 
 
-def open_pretrained(folder: Path, location: str, wanted: Kind | None = None) -> Pretrained:
+def open_pretrained(folder: Path, location: str, wanted: HeadKind | None = None) -> Pretrained:
     """`wanted` chooses among the heads that the model could have. Default: the one that it has."""
     settings, generation = read_json(folder / "config.json"), folder / "generation_config.json"
     if settings.get("quantization_config"):
@@ -93,7 +93,7 @@ def scoring_labels(settings: Settings) -> int:
     return labels if name.endswith("ForSequenceClassification") and labels <= 2 else 0
 
 
-def _claimed_kind(settings: Settings) -> Kind | None:
+def _claimed_kind(settings: Settings) -> HeadKind | None:
     name = (settings.get("architectures") or [""])[0]
     if name.endswith(("ForCausalLM", "LMHeadModel")):
         return "causal"
@@ -103,7 +103,7 @@ def _claimed_kind(settings: Settings) -> Kind | None:
 
 
 def _native(
-    folder: Path, location: str, family: Family, provenance: Provenance, kind: Kind
+    folder: Path, location: str, family: Family, provenance: Provenance, kind: HeadKind
 ) -> Pretrained:
     config = read_settings(family, provenance.config)
     weights = StoredWeights(folder, family, location)
@@ -132,7 +132,7 @@ def _native(
 
 
 def _foreign(
-    folder: Path, location: str, provenance: Provenance, wanted: Kind | None
+    folder: Path, location: str, provenance: Provenance, wanted: HeadKind | None
 ) -> Pretrained:
     name = provenance.config["model_type"]
     hf = require("transformers", f"{location}, a {name} model,", "transformers")
@@ -141,7 +141,7 @@ def _foreign(
             f"{location} is a {name} model, which transformers {hf.__version__} does not have; "
             "code that comes with a model is never run"
         )
-    kinds: list[Kind] = [x for x in _MAPPINGS if _has_head(name, x)]
+    kinds: list[HeadKind] = [x for x in _MAPPINGS if _has_head(name, x)]
     if "masked" not in kinds:  # A pair of texts is framed as an encoder takes it.
         kinds = [x for x in kinds if x != "scoring"]
     if not kinds:
@@ -159,7 +159,7 @@ def _foreign(
     try:
         model, report = getattr(hf, AUTO_CLASSES[kind]).from_pretrained(
             folder,
-            config=library_config(settings),
+            config=transformers_config(settings),
             dtype=torch.float32,
             trust_remote_code=False,
             local_files_only=True,
@@ -185,9 +185,9 @@ def _foreign(
 
     text = model.config.get_text_config()
     positions = getattr(text, "max_position_embeddings", None)
-    usual = library_settings(tokenizer.companions).get("model_max_length", _NO_LIMIT)
+    usual = hf_tokenizer_settings(tokenizer.hf_tokenizer_files).get("model_max_length", _NO_LIMIT)
     limit = min(usual, positions if positions and positions > 0 else _NO_LIMIT)
-    config = ForeignConfig(
+    config = HfConfig(
         kind=kind,
         library=settings,
         vocab_size=text.vocab_size,
@@ -204,7 +204,7 @@ def _foreign(
     return Pretrained(location, kind, provenance, tokenizer, config, lambda _: False, tensors)
 
 
-def _has_head(model_type: str, kind: Kind) -> bool:
+def _has_head(model_type: str, kind: HeadKind) -> bool:
     auto = require("transformers.models.auto.modeling_auto", "it", "transformers")
     return model_type in getattr(auto, f"MODEL_FOR_{_MAPPINGS[kind]}_MAPPING_NAMES")
 
@@ -232,5 +232,6 @@ def _tokenizer(folder: Path, location: str, provenance: Provenance) -> Tokenizer
     except Exception as error:
         raise InputError(f"the tokenizer of {location} cannot become a tokenizer.json") from error
     return JsonTokenizer(
-        content, {x: (folder / x).read_bytes() for x in COMPANIONS if (folder / x).is_file()}
+        content,
+        {x: (folder / x).read_bytes() for x in HF_TOKENIZER_FILES if (folder / x).is_file()},
     )

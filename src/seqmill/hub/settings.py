@@ -4,7 +4,7 @@ from typing import Any
 
 from seqmill.hub.families import FAMILIES, Family
 from seqmill.models.config import TransformerConfig
-from seqmill.models.hf_model import Kind
+from seqmill.models.hf_model import HeadKind
 from seqmill.nn.positions import Stretch
 
 Settings = dict[str, Any]
@@ -81,7 +81,7 @@ def revised(family: Family, stored: Settings, config: TransformerConfig) -> Sett
     return stored | changes
 
 
-def model_type_for(kind: Kind, config: TransformerConfig) -> str | None:
+def model_type_for(kind: HeadKind, config: TransformerConfig) -> str | None:
     """The first family whose settings, read back, give the same model."""
     ignored = _DROPOUT | _OF_WEIGHTS
     for name, family in FAMILIES.items():

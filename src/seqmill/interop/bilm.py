@@ -10,10 +10,10 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from seqmill.core.model_folder import write_model
-from seqmill.data.tokenizers.words import Words
+from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.models.elmo import CHARACTERS, CharacterConfig, ElmoConfig
 from seqmill.recipe.parse import explain
-from seqmill.tasks.elmo.reading import MARKERS
+from seqmill.tasks.elmo.reading import SPECIAL_TOKENS
 from seqmill.tasks.elmo.task import Elmo
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
@@ -58,7 +58,7 @@ def import_elmo(weights: Path, options: Path, out: Path) -> None:
         raise InputError(f"{weights} cannot be read as HDF5: {error}") from error
     if unused:
         raise InputError(f"{weights} does not fit {options}: it also has {min(unused)}")
-    task = Elmo({"elmo": config}, Words(MARKERS, (), "spaces"))
+    task = Elmo({"elmo": config}, WordTokenizer(SPECIAL_TOKENS, (), "spaces"))
     write_model(out, "elmo", task, {name: x.contiguous() for name, x in tensors.items()})
     log.info(
         f"The model is in {out}: {config.layers + 1} layers of width {2 * config.width}, for "

@@ -12,11 +12,11 @@ import torch
 
 from seqmill.core.model_folder import ModelFolder
 from seqmill.core.registry import UnknownTaskError
-from seqmill.decode.options import Search
+from seqmill.decode.options import GenerationOptions
 from seqmill.interop.ct2.exporter import ToCtranslate2
 from seqmill.interop.hf.encoders import MaskedToTransformers, ScoringToTransformers
 from seqmill.interop.hf.generators import CausalToTransformers, Seq2SeqToTransformers
-from seqmill.interop.target import EXACT_LIMIT, Target
+from seqmill.interop.target import EXACT_LIMIT, Exporter
 from seqmill.models.convs2s import ConvConfig
 from seqmill.tasks.common.transformer import TransformerTask
 from seqmill.tasks.seq2seq.task import Seq2Seq
@@ -28,7 +28,7 @@ from seqmill.utils.text import read_lines
 
 _MADE_UP_LINES, _MOST_LINES = 12, 100
 _ROUNDED_LIMIT = 0.05  # In nats, for the mean over the tokens.
-_TO_TRANSFORMERS: dict[str, Callable[[Any, Any], Target]] = {
+_TO_TRANSFORMERS: dict[str, Callable[[Any, Any], Exporter]] = {
     "seq2seq": Seq2SeqToTransformers,
     "causal": CausalToTransformers,
     "masked": MaskedToTransformers,
@@ -43,7 +43,7 @@ _KINDS = {
 
 
 def export(
-    location: str, library: str, out: Path, int8: bool, lines: Path | None, tags: Search
+    location: str, library: str, out: Path, int8: bool, lines: Path | None, tags: GenerationOptions
 ) -> None:
     if int8 and library != "ctranslate2":
         raise InputError("--int8 is for --to ctranslate2")
@@ -71,9 +71,9 @@ def export(
     except ValueError as error:
         raise InputError(f"{location} cannot be exported to {library}: {error}") from error
     texts = _probes(task, lines)
-    with new_folder(out) as draft, torch.no_grad():
-        target.write(draft)
-        target.reload(draft)
+    with new_folder(out) as tmp_path, torch.no_grad():
+        target.write(tmp_path)
+        target.reload(tmp_path)
         agreement = target.compare(texts, EXACT_LIMIT if target.exact else _ROUNDED_LIMIT)
         verdict = (
             f"Reloaded in {target.library} and compared with seqmill on "
@@ -81,16 +81,18 @@ def export(
         )
         if int8 and isinstance(target, ToCtranslate2):
             # This depends on the processor, so it is reported and not judged.
-            target.reload(draft, "int8")
+            target.reload(tmp_path, "int8")
             verdict += f" With int8 arithmetic too, {target.compare(texts, math.inf)}."
-        (draft / "README.md").write_text(_card(target, out, verdict), "utf-8")
+        (tmp_path / "README.md").write_text(_card(target, out, verdict), "utf-8")
     log.info(f"{verdict}\nThe model is in {out}, and its README.md shows how to use it")
 
 
 def _probes(task: TransformerTask, lines: Path | None) -> list[str]:
     """The user's first lines, or lines of random pieces. None is empty or too long."""
     tokenizer = task.tokenizer.source
-    reserved = tokenizer.pieces([n for n in (*tokenizer.control, tokenizer.unk) if n is not None])
+    reserved = tokenizer.pieces(
+        [n for n in (*tokenizer.special_ids, tokenizer.unk) if n is not None]
+    )
     if lines is not None:
         texts = list(islice(read_lines(lines, option=None), _MOST_LINES))
     else:
@@ -112,7 +114,7 @@ def _probes(task: TransformerTask, lines: Path | None) -> list[str]:
     return texts
 
 
-def _card(target: Target, out: Path, verdict: str) -> str:
+def _card(target: Exporter, out: Path, verdict: str) -> str:
     config, tokenizer = target.config, target.tokenizer
     name, tag = _KINDS[str(target.task.kind)]
     parameters = sum(x.numel() for x in target.model.parameters())

@@ -9,7 +9,7 @@ import numpy as np
 
 from seqmill.core.results import Prompt
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.decode.options import Search
+from seqmill.decode.options import GenerationOptions
 from seqmill.utils.errors import TrainingError
 from seqmill.utils.hardware import Hardware
 
@@ -17,7 +17,7 @@ _OUTPUT_TOKENS = 32
 EXACT_LIMIT = 2e-3  # In nats, for any one token.
 
 
-class Target(ABC):
+class Exporter(ABC):
     """Raises a ValueError, when made, if the library cannot express the model.
 
     After `reload`, answers come from the written files alone.
@@ -50,13 +50,15 @@ class Target(ABC):
         return TrainingError(f"{self.library} disagrees{where}: {problem}; nothing is kept")
 
 
-class Writer(Target):
+class GeneratorExporter(Exporter):
     """The export of a model that writes text. Ids are ours, and have no end marker."""
 
     def __init__(self, task: Any, model: Any) -> None:
         super().__init__(task, model)
-        search = Search(beam=1, max_length=max(1, min(_OUTPUT_TOKENS, task.length // 2 - 2)))
-        self.generator = task.generator([model], search, Hardware.choose("cpu"))
+        options = GenerationOptions(
+            beam=1, max_length=max(1, min(_OUTPUT_TOKENS, task.length // 2 - 2))
+        )
+        self.generator = task.generator([model], options, Hardware.choose("cpu"))
 
     @abstractmethod
     def log_probs(self, text: str, target: list[int]) -> list[float]:
@@ -76,7 +78,7 @@ class Writer(Target):
                 raise self.disagreement(problem, text)
             found = self.log_probs(text, ours.tokens)[: len(ours.log_probs)]
             errors += np.abs(np.subtract(found, ours.log_probs)).tolist()
-            theirs = self.greedy(text, generator.search.max_length)
+            theirs = self.greedy(text, generator.options.max_length)
             same += theirs == ours.tokens
             if self.exact and theirs != ours.tokens:
                 pairs = zip([*theirs, -1], [*ours.tokens, -2], strict=False)
@@ -100,7 +102,7 @@ def vocabulary(tokenizer: Tokenizer) -> list[str]:
     for index, piece in enumerate(pieces):
         left[piece] -= 1
         if left[piece]:
-            later = index in tokenizer.control or index == tokenizer.unk
+            later = index in tokenizer.special_ids or index == tokenizer.unk
             place = pieces.index(piece, index + 1) if later else index
             pieces[place] = f"<unused{place}>"
     return pieces

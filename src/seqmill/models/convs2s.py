@@ -15,7 +15,7 @@ from seqmill.nn.dropout import Dropout, name_sites
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import as_output, projected_log_softmax
 from seqmill.nn.loss import CrossEntropy, projected_cross_entropy
-from seqmill.nn.normed import Normed
+from seqmill.nn.normed import WeightNormLinear
 from seqmill.nn.packed import Memory
 from seqmill.utils import rng
 
@@ -50,10 +50,10 @@ class ConvConfig(BaseModel):
         return True
 
 
-class Scope(Protocol):
-    noise: Tensor | None
+class ConvContext(Protocol):
+    dropout_keys: Tensor | None
     positions: Tensor
-    matrices: dict[Normed, Tensor] | None
+    matrices: dict[WeightNormLinear, Tensor] | None
 
     def windows(self, block: "ConvBlock", x: Tensor) -> Tensor:
         """`[tokens, channels]` to `[tokens, kernel x channels]`, with zeros beyond a sequence."""
@@ -72,10 +72,14 @@ def _read(queries: Tensor, source: Tensor, real: Tensor) -> tuple[Tensor, Tensor
 class _Whole:
     """The `Scope` of whole sequences. It keeps the weights of each attention."""
 
-    matrices: dict[Normed, Tensor] | None = None
+    matrices: dict[WeightNormLinear, Tensor] | None = None
 
     def __init__(self, layout: Layout, memory: Memory | None) -> None:
-        self.noise, self.positions, self.seen = layout.noise, layout.positions, list[Tensor]()
+        self.dropout_keys, self.positions, self.seen = (
+            layout.dropout_keys,
+            layout.positions,
+            list[Tensor](),
+        )
         self._layout, self._memory = layout, memory
         self._source = memory and memory.layout.pad(memory.states)
 
@@ -103,20 +107,22 @@ class ConvBlock(nn.Module):
         channels, self.kernel, self.skip, attends = layer
         self.before = self.kernel - 1 if causal else (self.kernel - 1) // 2
         self.dropout = Dropout(config.dropout)
-        self.convolution = Normed(self.kernel * earlier[-1], 2 * channels)
+        self.convolution = WeightNormLinear(self.kernel * earlier[-1], 2 * channels)
         projects = self.skip and earlier[-self.skip] != channels
-        self.projection = Normed(earlier[-self.skip], channels) if projects else None
-        self.query = Normed(channels, config.width) if causal and attends else None
-        self.context = Normed(config.width, channels) if causal and attends else None
+        self.projection = WeightNormLinear(earlier[-self.skip], channels) if projects else None
+        self.query = WeightNormLinear(channels, config.width) if causal and attends else None
+        self.context = WeightNormLinear(config.width, channels) if causal and attends else None
 
-    def forward(self, x: Tensor, residual: Tensor, embedded: Tensor, scope: Scope) -> Tensor:
-        windows = scope.windows(self, self.dropout(x, scope.noise))
-        x = nn.functional.glu(self.convolution(windows, scope.matrices))
+    def forward(
+        self, x: Tensor, residual: Tensor, embedded: Tensor, context: ConvContext
+    ) -> Tensor:
+        windows = context.windows(self, self.dropout(x, context.dropout_keys))
+        x = nn.functional.glu(self.convolution(windows, context.matrices))
         if self.query and self.context:
-            contexts = scope.attend((self.query(x, scope.matrices) + embedded) * _HALF)
-            x = (self.context(contexts, scope.matrices) + x) * _HALF
+            contexts = context.attend((self.query(x, context.matrices) + embedded) * _HALF)
+            x = (self.context(contexts, context.matrices) + x) * _HALF
         if self.projection:
-            residual = self.projection(residual, scope.matrices)
+            residual = self.projection(residual, context.matrices)
         return (x + residual) * _HALF if self.skip else x
 
 
@@ -125,20 +131,23 @@ class ConvStack(nn.Module):
         super().__init__()
         channels = [layers[0].channels, *(layer.channels for layer in layers)]
         self.positions = nn.Embedding(config.max_length, config.width)
-        self.dropout, self.first = Dropout(config.dropout), Normed(config.width, channels[0])
+        self.dropout, self.first = (
+            Dropout(config.dropout),
+            WeightNormLinear(config.width, channels[0]),
+        )
         self.blocks = nn.ModuleList(
             ConvBlock(layer, channels[:n], config, causal) for n, layer in enumerate(layers, 1)
         )
-        self.last = Normed(channels[-1], config.output_width if causal else config.width)
+        self.last = WeightNormLinear(channels[-1], config.output_width if causal else config.width)
         self._skips = [layer.skip for layer in layers]
 
-    def forward(self, vectors: Tensor, scope: Scope) -> tuple[Tensor, Tensor]:
+    def forward(self, vectors: Tensor, context: ConvContext) -> tuple[Tensor, Tensor]:
         """The final states, and the embeddings with their positions."""
-        embedded = self.dropout(vectors + self.positions(scope.positions), scope.noise)
-        outputs = [self.first(embedded, scope.matrices)]
+        embedded = self.dropout(vectors + self.positions(context.positions), context.dropout_keys)
+        outputs = [self.first(embedded, context.matrices)]
         for block, skip in zip(self.blocks, self._skips, strict=True):
-            outputs.append(block(outputs[-1], outputs[-skip], embedded, scope))
-        return self.last(outputs[-1], scope.matrices), embedded
+            outputs.append(block(outputs[-1], outputs[-skip], embedded, context))
+        return self.last(outputs[-1], context.matrices), embedded
 
 
 class ConvS2S(nn.Module):
@@ -155,7 +164,7 @@ class ConvS2S(nn.Module):
         if config.tie_output:
             self.logits = Bias(config.vocab_size)
         else:
-            self.output = as_output(Normed(config.output_width, config.vocab_size))
+            self.output = as_output(WeightNormLinear(config.output_width, config.vocab_size))
         name_sites(self)
 
     def encode(self, tokens: Tensor, layout: Layout) -> Memory:
@@ -169,10 +178,10 @@ class ConvS2S(nn.Module):
 
     def decode(self, tokens: Tensor, layout: Layout, memory: Memory | None = None) -> Tensor:
         states, _ = self.decoder(self.embedding(tokens), _Whole(layout, memory))
-        return self.dropout(states, layout.noise)
+        return self.dropout(states, layout.dropout_keys)
 
     def projection(self) -> tuple[Tensor, Tensor | None]:
-        if isinstance(output := getattr(self, "output", None), Normed):
+        if isinstance(output := getattr(self, "output", None), WeightNormLinear):
             return output.matrix(), output.bias
         return self.embedding.weight, self.logits.bias
 
@@ -185,13 +194,13 @@ class ConvS2S(nn.Module):
 
     def attention(self, tokens: Tensor, layout: Layout, memory: Memory) -> Tensor:
         """`[sequences, longest, longest source]`: the mean over the layers."""
-        self.decoder(self.embedding(tokens), scope := _Whole(layout, memory))
-        return torch.stack(scope.seen).mean(0)
+        self.decoder(self.embedding(tokens), context := _Whole(layout, memory))
+        return torch.stack(context.seen).mean(0)
 
-    def begin(self, memory: Memory | None, prompts: tuple[Tensor, Layout]) -> "ConvDecoding":
+    def begin(self, memory: Memory | None, prompts: tuple[Tensor, Layout]) -> "ConvDecoderState":
         """The prompts must be of one length, and the first step be given their last tokens."""
         assert memory is not None
-        decoding = ConvDecoding(self, memory)
+        decoding = ConvDecoderState(self, memory)
         for tokens in prompts[1].grid(prompts[0]).T[:-1]:
             decoding.step(tokens)
         return decoding
@@ -205,15 +214,15 @@ class ConvS2S(nn.Module):
             generator = torch.Generator().manual_seed(rng.key(seed, "init", name))
             if isinstance(module, nn.Embedding):
                 module.weight.normal_(0, 0.1, generator=generator)
-            elif isinstance(module, Normed):
+            elif isinstance(module, WeightNormLinear):
                 module.draw(variances.get(name.rpartition(".")[2], 1.0), generator)
 
 
-class ConvDecoding:
+class ConvDecoderState:
     """A `models.decoding.Decoding`, and the `Scope` of its steps."""
 
-    noise: Tensor | None = None
-    matrices: dict[Normed, Tensor] | None
+    dropout_keys: Tensor | None = None
+    matrices: dict[WeightNormLinear, Tensor] | None
 
     def __init__(self, model: ConvS2S, memory: Memory) -> None:
         self._model, self._projection, self.matrices = model, model.projection(), {}

@@ -31,8 +31,10 @@ class CrossEncoder(Encoder):
 
     def logits_of(self, firsts: Tensor, layout: Layout) -> Tensor:
         """In fp32, since in half precision many scores would tie."""
-        noise = None if layout.noise is None else layout.noise[layout.bounds[:-1]]
-        pooled = self.heads["dropout"](self._activation(self.heads["pooler"](firsts)), noise)
+        dropout_keys = (
+            None if layout.dropout_keys is None else layout.dropout_keys[layout.bounds[:-1]]
+        )
+        pooled = self.heads["dropout"](self._activation(self.heads["pooler"](firsts)), dropout_keys)
         weight, bias = (x.float() for x in self.heads["score"].parameters())
         with torch.autocast(firsts.device.type, enabled=False):
             return nn.functional.linear(pooled.float(), weight, bias)

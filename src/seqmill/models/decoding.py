@@ -5,7 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 
-class Decoding(Protocol):
+class DecoderState(Protocol):
     """A batch of sentences part-way through being generated.
 
     It starts with one hypothesis for each sentence. Hypotheses are numbered sentence by sentence,

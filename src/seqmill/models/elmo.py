@@ -103,12 +103,12 @@ class Direction(nn.Module):
         self._skips = config.skips
 
     def forward(
-        self, x: Tensor, state: Tensor, real: Tensor | None, noise: Tensor | None = None
+        self, x: Tensor, state: Tensor, real: Tensor | None, dropout_keys: Tensor | None = None
     ) -> tuple[list[Tensor], Tensor]:
         """Each layer's `[time, rows, width]`, and the new state. `noise` is `[time x rows]`."""
 
         def dropped(site: int, x: Tensor) -> Tensor:
-            return self.dropouts[site](x.flatten(0, 1), noise).view_as(x)
+            return self.dropouts[site](x.flatten(0, 1), dropout_keys).view_as(x)
 
         layers, states, x = [], list(state.chunk(len(self.blocks), 1)), dropped(0, x)
         for number, block in enumerate(self.blocks):

@@ -20,8 +20,8 @@ from seqmill.nn.packed import Memory
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 
-Kind = Literal["seq2seq", "causal", "masked", "scoring"]
-AUTO_CLASSES: dict[Kind, str] = {
+HeadKind = Literal["seq2seq", "causal", "masked", "scoring"]
+AUTO_CLASSES: dict[HeadKind, str] = {
     "seq2seq": "AutoModelForSeq2SeqLM",
     "causal": "AutoModelForCausalLM",
     "masked": "AutoModelForMaskedLM",
@@ -32,10 +32,10 @@ _NAMES_CODE = re.compile(r"auto_map|custom_pipelines|.*_implementation.*|.*kerne
 _DROPOUT = re.compile(r".*(dropout(_rate|_prob)?|pdrop|layerdrop)")
 
 
-class ForeignConfig(BaseModel):
+class HfConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    kind: Kind
+    kind: HeadKind
     library: dict[str, Any]  # The model's own `config.json`.
     vocab_size: PositiveInt
     max_length: PositiveInt
@@ -51,7 +51,7 @@ def without_code(settings: Any) -> Any:
     return {k: without_code(x) for k, x in settings.items() if not _NAMES_CODE.fullmatch(k)}
 
 
-def library_config(settings: dict[str, Any]) -> Any:
+def transformers_config(settings: dict[str, Any]) -> Any:
     hf = require("transformers", f"a {settings.get('model_type')} model", "transformers")
     hf.logging.disable_progress_bar()
     return hf.AutoConfig.for_model(**without_code(settings))
@@ -63,12 +63,12 @@ def tied_names(model: nn.Module) -> dict[str, str]:
     return {name: first[parameter] for name, parameter in every if name != first[parameter]}
 
 
-class Foreign(nn.Module):
+class HfModel(nn.Module):
     """Its state holds a tied parameter once."""
 
-    def __init__(self, config: ForeignConfig) -> None:
+    def __init__(self, config: HfConfig) -> None:
         super().__init__()
-        self.config, settings = config, library_config(config.library)
+        self.config, settings = config, transformers_config(config.library)
         settings.get_text_config().vocab_size = config.vocab_size
         if config.dropout is not None:
             _set_dropout(settings, config.dropout)
@@ -96,7 +96,7 @@ class Foreign(nn.Module):
         (newer or self.inner.gradient_checkpointing_enable)()
 
     def encode(self, tokens: Tensor, layout: Layout) -> Memory:
-        with _seeded(layout.noise, 0):
+        with _seeded(layout.dropout_keys, 0):
             found = self.inner.get_encoder()(**_padded(tokens, layout))
         return Memory(_packed(found.last_hidden_state, layout), layout)
 
@@ -105,11 +105,11 @@ class Foreign(nn.Module):
         if memory is not None:
             read = _reading(memory.layout.grid(memory.states), memory.layout.real)
             inputs = {f"decoder_{name}": value for name, value in inputs.items()} | read
-        with _seeded(layout.noise, 1):
+        with _seeded(layout.dropout_keys, 1):
             return _packed(self.inner(**inputs, use_cache=False).logits, layout)
 
     def read(self, tokens: Tensor, layout: Layout, rows: Tensor) -> Tensor:
-        with _seeded(layout.noise, 0):
+        with _seeded(layout.dropout_keys, 0):
             logits = self.inner(**_padded(tokens, layout)).logits
         return logits.flatten(0, 1)[layout.cell_of_token[rows]]
 
@@ -117,7 +117,7 @@ class Foreign(nn.Module):
         inputs = _padded(tokens, layout)
         if layout.segments is not None and self.config.library.get("type_vocab_size", 0) > 1:
             inputs["token_type_ids"] = layout.grid(layout.segments)
-        with _seeded(layout.noise, 0):
+        with _seeded(layout.dropout_keys, 0):
             found = self.inner(**inputs, output_hidden_states=layers)
         return found.logits.float(), [_packed(x, layout) for x in found.hidden_states or ()]
 
@@ -137,15 +137,15 @@ class Foreign(nn.Module):
     def attention(self, *_: Any) -> Tensor:
         raise InputError("this model runs through transformers, and so gives no alignments")
 
-    def begin(self, memory: Memory | None, prompts: tuple[Tensor, Layout]) -> "ForeignDecoding":
-        return ForeignDecoding(self, memory, *prompts)
+    def begin(self, memory: Memory | None, prompts: tuple[Tensor, Layout]) -> "HfDecoderState":
+        return HfDecoderState(self, memory, *prompts)
 
 
-class ForeignDecoding:
+class HfDecoderState:
     """A `models.decoding.Decoding`. A model without the usual cache rereads its text each step."""
 
     def __init__(
-        self, model: Foreign, memory: Memory | None, tokens: Tensor, layout: Layout
+        self, model: HfModel, memory: Memory | None, tokens: Tensor, layout: Layout
     ) -> None:
         self._model, self._past = model, None
         self._memory = [memory.layout.grid(memory.states), memory.layout.real] if memory else []
@@ -199,21 +199,21 @@ def _reading(states: Tensor, real: Tensor) -> dict[str, Any]:
 
 
 @contextmanager
-def _seeded(noise: Tensor | None, site: int) -> Iterator[None]:
+def _seeded(dropout_keys: Tensor | None, site: int) -> Iterator[None]:
     """Make the model's own dropout a function of the micro-batch, so that a run resumes exactly."""
-    if noise is None:
+    if dropout_keys is None:
         yield
         return
-    with torch.random.fork_rng([noise.device] if noise.is_cuda else []):
-        torch.manual_seed((int(noise[0]) + site) % 2**63)
+    with torch.random.fork_rng([dropout_keys.device] if dropout_keys.is_cuda else []):
+        torch.manual_seed((int(dropout_keys[0]) + site) % 2**63)
         yield
 
 
-def _drop_tied(model: Foreign, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+def _drop_tied(model: HfModel, state: dict[str, Tensor], prefix: str, _: Any) -> None:
     for name in model.config.tied:
         del state[f"{prefix}inner.{name}"]
 
 
-def _repeat_tied(model: Foreign, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _repeat_tied(model: HfModel, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     for name, first in model.config.tied.items():
         state[f"{prefix}inner.{name}"] = state[f"{prefix}inner.{first}"]

@@ -7,7 +7,7 @@ from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import as_output
-from seqmill.nn.packed import Memory, Packed
+from seqmill.nn.packed import Memory, PackedAttention
 
 MASK = -1  # No token of the vocabulary, so that a real unknown is never taken for one.
 OFFSETS = 256  # The classes of a target's length less its source's, around the middle one.
@@ -26,7 +26,7 @@ class MaskedDecoder(Transformer):
 
     def fill(self, canvas: Tensor, layout: Layout, memory: Memory, rows: Tensor) -> Tensor:
         """`[rows, width]`: the states from which those places are predicted."""
-        return self.decoder(self.embed(canvas), Packed(layout, memory), rows)
+        return self.decoder(self.embed(canvas), PackedAttention(layout, memory), rows)
 
     def offsets(self, memory: Memory) -> Tensor:
         """`[sequences, OFFSETS]` logits, from the mean of the encoder's states."""

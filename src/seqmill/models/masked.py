@@ -8,18 +8,18 @@ from seqmill.models.transformer import Transformer, norm_of
 from seqmill.nn.blocks import ACTIVATIONS
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import as_output
-from seqmill.nn.packed import Packed
+from seqmill.nn.packed import PackedAttention
 from seqmill.nn.positions import Sinusoids
 
 
 class Encoder(Transformer):
     def read(self, tokens: Tensor, layout: Layout, rows: Tensor) -> Tensor:
         """`[rows, width]`: the final states of some tokens."""
-        return self.encoder(self.embedding(tokens), Packed(layout), rows)
+        return self.encoder(self.embedding(tokens), PackedAttention(layout), rows)
 
     def layers(self, tokens: Tensor, layout: Layout) -> list[Tensor]:
         """`[tokens, width]` for the embeddings, and after each block."""
-        return list(self.encoder.layers(self.embedding(tokens), Packed(layout)))
+        return list(self.encoder.layers(self.embedding(tokens), PackedAttention(layout)))
 
     @torch.no_grad()
     def initialise(self, seed: int, zero_branches: bool) -> None:

@@ -11,17 +11,19 @@ from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer
 from seqmill.nn.attention import CrossAttention
 from seqmill.nn.dropout import name_sites
-from seqmill.nn.kv_cache import Cache
+from seqmill.nn.kv_cache import KVCache
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import as_output
-from seqmill.nn.packed import Packed
+from seqmill.nn.packed import PackedAttention
 
 
 class Infiller(Transformer):
     def read(self, blanked: Tensor, tokens: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
         """The final states at `rows`, or everywhere. Each has seen `tokens` up to its own place."""
         memory = self.encode(blanked, layout)
-        return self.decoder(self._inputs(tokens, memory.states), Packed(layout, memory), rows)
+        return self.decoder(
+            self._inputs(tokens, memory.states), PackedAttention(layout, memory), rows
+        )
 
     def _inputs(self, tokens: Tensor, aligned: Tensor) -> Tensor:
         return self.embedding(tokens) + aligned * self.config.width**-0.5
@@ -33,7 +35,7 @@ class Stepper:
     def __init__(self, model: Infiller, blanked: Tensor, layout: Layout) -> None:
         memory = model.encode(blanked, layout)
         readers = [layer for layer in model.decoder.modules() if isinstance(layer, CrossAttention)]
-        self._model, self._cache = model, Cache(memory, readers)
+        self._model, self._cache = model, KVCache(memory, readers)
         self._aligned = iter(layout.grid(memory.states).unbind(1))
 
     def step(self, tokens: Tensor, rows: Tensor) -> Tensor:

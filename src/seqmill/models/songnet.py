@@ -14,10 +14,10 @@ from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer, norm_of
 from seqmill.nn.adaptive_softmax import AdaptiveSoftmax
 from seqmill.nn.attention import CrossAttention
-from seqmill.nn.kv_cache import Cache
+from seqmill.nn.kv_cache import KVCache
 from seqmill.nn.layout import Layout
 from seqmill.nn.loss import CrossEntropy
-from seqmill.nn.packed import Memory, Packed
+from seqmill.nn.packed import Memory, PackedAttention
 
 PLACES = 512  # Later verses, and earlier tokens of a verse, share the last embedding.
 
@@ -78,7 +78,7 @@ class SongNetModel(Transformer):
     def write(self, previous: Tensor, layout: Layout, templates: Templates) -> Tensor:
         """`[tokens, width]`: the state from which each token is predicted."""
         added, memory = self.plan(templates)
-        return self.decoder(self.embedding(previous) + added, Packed(layout, memory))
+        return self.decoder(self.embedding(previous) + added, PackedAttention(layout, memory))
 
     def log_probs(self, states: Tensor) -> Tensor:
         if self.adaptive:
@@ -91,13 +91,13 @@ class SongNetModel(Transformer):
         return super().cross_entropy(self.head(states), targets, smoothing)
 
 
-class SongNetDecoding:
+class SongNetDecoderState:
     """A `models.decoding.Decoding`. Beyond a template's end, its last entry is repeated."""
 
     def __init__(self, model: SongNetModel, templates: Templates, layout: Layout) -> None:
         added, memory = model.plan(templates)
         readers = [layer for layer in model.decoder.modules() if isinstance(layer, CrossAttention)]
-        self._model, self._cache, self._added = model, Cache(memory, readers), added
+        self._model, self._cache, self._added = model, KVCache(memory, readers), added
         self._next, self._last = layout.bounds[:-1].long(), layout.bounds[1:].long() - 1
 
     def step(self, tokens: Tensor) -> Tensor:

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from seqmill.models.config import TransformerConfig
-from seqmill.nn.attention import CrossAttention, Scope, SelfAttention
+from seqmill.nn.attention import AttentionContext, CrossAttention, SelfAttention
 from seqmill.nn.blocks import Block, FeedForward, Residual, make_norm
 from seqmill.nn.dropout import Dropout, name_sites
-from seqmill.nn.kv_cache import Cache
+from seqmill.nn.kv_cache import KVCache
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import projected_log_softmax
 from seqmill.nn.loss import CrossEntropy, projected_cross_entropy
-from seqmill.nn.packed import Memory, Packed, Remembered, Watched
+from seqmill.nn.packed import CaptureAttention, Memory, PackedAttention, Prefill
 from seqmill.nn.positions import Rotary, Sinusoids
 from seqmill.utils import rng
 
@@ -35,29 +35,31 @@ class Stack(nn.Module):
         self.blocks = nn.ModuleList(_block(config, causal, cross) for _ in range(layers))
         self.norm = norm_of(config) if config.norm_place == "pre" else nn.Identity()
 
-    def embed(self, vectors: Tensor, scope: Scope) -> Tensor:
+    def embed(self, vectors: Tensor, context: AttentionContext) -> Tensor:
         x = vectors * self.scale
         if self.positions is not None:
-            x = x + self.positions(scope.positions)
+            x = x + self.positions(context.positions)
         if self.segments is not None:
-            single = scope.segments is None or self.segments.num_embeddings == 1
-            x = x + (self.segments.weight[0] if single else self.segments(scope.segments))
-        return self.dropout(self.embedding_norm(x), scope.noise)
+            single = context.segments is None or self.segments.num_embeddings == 1
+            x = x + (self.segments.weight[0] if single else self.segments(context.segments))
+        return self.dropout(self.embedding_norm(x), context.dropout_keys)
 
-    def forward(self, vectors: Tensor, scope: Scope, rows: Tensor | None = None) -> Tensor:
+    def forward(
+        self, vectors: Tensor, context: AttentionContext, rows: Tensor | None = None
+    ) -> Tensor:
         """With `rows`, the final states of those tokens alone."""
-        x = self.embed(vectors, scope)
+        x = self.embed(vectors, context)
         *earlier, last = self.blocks
         for block in earlier:
-            x = block(x, scope)
-        return self.norm(last(x, scope, rows))
+            x = block(x, context)
+        return self.norm(last(x, context, rows))
 
-    def layers(self, vectors: Tensor, scope: Scope) -> Iterator[Tensor]:
+    def layers(self, vectors: Tensor, context: AttentionContext) -> Iterator[Tensor]:
         """The embeddings, and then each block's output. The last is the final states."""
-        x = self.embed(vectors, scope)
+        x = self.embed(vectors, context)
         for block in self.blocks:
             yield x
-            x = block(x, scope)
+            x = block(x, context)
         yield self.norm(x)
 
 
@@ -135,11 +137,13 @@ class Transformer(nn.Module):
         return self.projection.weight
 
     def encode(self, tokens: Tensor, layout: Layout) -> Memory:
-        return Memory(self.encoder(self.embedding_of(self.encoder)(tokens), Packed(layout)), layout)
+        return Memory(
+            self.encoder(self.embedding_of(self.encoder)(tokens), PackedAttention(layout)), layout
+        )
 
     def decode(self, tokens: Tensor, layout: Layout, memory: Memory | None = None) -> Tensor:
         """`[tokens, width]`: the state from which each token's successor is predicted."""
-        return self.decoder(self.embedding(tokens), Packed(layout, memory))
+        return self.decoder(self.embedding(tokens), PackedAttention(layout, memory))
 
     def log_probs(self, states: Tensor) -> Tensor:
         return projected_log_softmax(states, self.output_weight, self.logits.bias)
@@ -150,15 +154,15 @@ class Transformer(nn.Module):
 
     def attention(self, tokens: Tensor, layout: Layout, memory: Memory) -> Tensor:
         """`[sequences, longest, longest source]`: the last layer's, averaged over its heads."""
-        scope = Watched(layout, memory)
-        self.decoder(self.embedding(tokens), scope)
-        return scope.seen[-1]
+        context = CaptureAttention(layout, memory)
+        self.decoder(self.embedding(tokens), context)
+        return context.seen[-1]
 
     def begin(
         self, memory: Memory | None = None, prompts: tuple[Tensor, Layout] | None = None
-    ) -> "TransformerDecoding":
+    ) -> "TransformerDecoderState":
         """The first step must be given each prompt's last token."""
-        return TransformerDecoding(self, memory, prompts)
+        return TransformerDecoderState(self, memory, prompts)
 
     @torch.no_grad()
     def initialise(self, seed: int, zero_branches: bool) -> None:
@@ -185,18 +189,18 @@ class Transformer(nn.Module):
             norms[-1].weight[1::2] = -1
 
 
-class TransformerDecoding:
+class TransformerDecoderState:
     """A `models.decoding.Decoding` with a key/value cache."""
 
     def __init__(
         self, model: Transformer, memory: Memory | None, prompts: tuple[Tensor, Layout] | None
     ) -> None:
         readers = [layer for layer in model.decoder.modules() if isinstance(layer, CrossAttention)]
-        self._model, self._cache = model, Cache(memory, readers)
+        self._model, self._cache = model, KVCache(memory, readers)
         if prompts is not None and prompts[1].longest > 1:
-            tokens, scope = prompts[0], Remembered(prompts[1], memory)
-            model.decoder(model.embedding(tokens), scope, rows=tokens[:0])
-            self._cache.resume(scope)
+            tokens, context = prompts[0], Prefill(prompts[1], memory)
+            model.decoder(model.embedding(tokens), context, rows=tokens[:0])
+            self._cache.resume(context)
 
     def step(self, tokens: Tensor) -> Tensor:
         self._cache.advance(len(tokens), tokens.device)

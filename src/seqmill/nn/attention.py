@@ -10,7 +10,7 @@ from seqmill.nn.linear import Linear
 from seqmill.nn.positions import Rotary
 
 
-class Scope(Protocol):
+class AttentionContext(Protocol):
     """What a stack needs to know about the tokens that pass through it.
 
     `nn.packed.Packed` stands for whole sequences, and `nn.cache.Cache` for one decoding step.
@@ -25,7 +25,7 @@ class Scope(Protocol):
         """`[tokens]`: which text of a pair each token belongs to. None means the first."""
 
     @property
-    def noise(self) -> Tensor | None:
+    def dropout_keys(self) -> Tensor | None:
         """`[tokens]`: dropout keys."""
 
     def attend_self(self, layer: "SelfAttention", qkv: Tensor) -> Tensor:
@@ -68,14 +68,14 @@ class SelfAttention(nn.Module):
         spread = torch.cat((own, shared, shared + heads.keys))
         self.register_buffer("spread", spread if heads.keys < heads.queries else None, False)
 
-    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         qkv = self.qkv(x).unflatten(1, (-1, self.head_width))
         if self.spread is not None:
             qkv = qkv.index_select(1, self.spread)
         qkv = qkv.unflatten(1, (3, -1))
         if self.rotary is not None:
-            qkv = self.rotary(qkv, scope.positions)
-        return self.out(scope.attend_self(self, qkv).flatten(1))
+            qkv = self.rotary(qkv, context.positions)
+        return self.out(context.attend_self(self, qkv).flatten(1))
 
 
 class CrossAttention(nn.Module):
@@ -91,6 +91,6 @@ class CrossAttention(nn.Module):
         """`[tokens, width]` to keys and values, `[tokens, 2, heads, head_width]`."""
         return self.kv(memory).unflatten(1, (2, self.heads, -1))
 
-    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         queries = self.q(x).unflatten(1, (self.heads, -1))
-        return self.out(scope.attend_memory(self, queries).flatten(1))
+        return self.out(context.attend_memory(self, queries).flatten(1))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seqmill.nn.attention import Scope
+from seqmill.nn.attention import AttentionContext
 from seqmill.nn.dropout import Dropout
 from seqmill.nn.linear import Linear
 
@@ -45,8 +45,8 @@ class FeedForward(nn.Module):
         self.out = Linear(hidden, width, bias)
         self.dropout = Dropout(dropout)
 
-    def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        return self.out(self.dropout(self.activation(self.up(x)), scope.noise))
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
+        return self.out(self.dropout(self.activation(self.up(x)), context.dropout_keys))
 
 
 class Residual(nn.Module):
@@ -57,27 +57,27 @@ class Residual(nn.Module):
         self.layer, self.norm, self.pre_norm = layer, norm, place == "pre"
         self.dropout = Dropout(dropout)
 
-    def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        branch = self.layer(self.norm(x) if self.pre_norm else x, scope)
-        x = self.dropout(branch, scope.noise, residual=x)
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
+        branch = self.layer(self.norm(x) if self.pre_norm else x, context)
+        x = self.dropout(branch, context.dropout_keys, residual=x)
         return x if self.pre_norm else self.norm(x)
 
 
 class _Picked(NamedTuple):
     """All that a feed-forward layer asks of its scope."""
 
-    noise: Tensor | None
+    dropout_keys: Tensor | None
 
 
 class Block(nn.ModuleDict):
     """Named sub-layers, applied in order. The last treats each token by itself."""
 
-    def forward(self, x: Tensor, scope: Scope, rows: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext, rows: Tensor | None = None) -> Tensor:
         """With `rows`, only those tokens are finished, which saves most of the work."""
         *mixing, last = self.values()
         for sublayer in mixing:
-            x = sublayer(x, scope)
+            x = sublayer(x, context)
         if rows is None:
-            return last(x, scope)
-        picked = _Picked(None if scope.noise is None else scope.noise[rows])
-        return last(x.index_select(0, rows), cast(Scope, picked))
+            return last(x, context)
+        picked = _Picked(None if context.dropout_keys is None else context.dropout_keys[rows])
+        return last(x.index_select(0, rows), cast(AttentionContext, picked))

@@ -27,23 +27,25 @@ class Dropout(nn.Module):
         super().__init__()
         self.rate = rate
 
-    def active(self, noise: Tensor | None) -> bool:
-        return self.training and self.rate > 0 and noise is not None
+    def active(self, dropout_keys: Tensor | None) -> bool:
+        return self.training and self.rate > 0 and dropout_keys is not None
 
-    def forward(self, x: Tensor, noise: Tensor | None, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, dropout_keys: Tensor | None, residual: Tensor | None = None
+    ) -> Tensor:
         """`residual + dropout(x)` for `x` of `[tokens, width]` and `noise` of `[tokens]`."""
-        if noise is None or not self.active(noise):
+        if dropout_keys is None or not self.active(dropout_keys):
             return x if residual is None else residual + x
-        return _Drop.apply(x, residual, self._offsets(noise), self.rate)
+        return _Drop.apply(x, residual, self._offsets(dropout_keys), self.rate)
 
-    def head_masks(self, noise: Tensor, heads: int, width: int) -> Tensor:
+    def head_masks(self, dropout_keys: Tensor, heads: int, width: int) -> Tensor:
         """`[tokens, heads, width]` scaled masks. A wider mask extends a narrower one."""
-        per_head = noise[:, None] * (2 * torch.arange(heads, device=noise.device) + 1)
+        per_head = dropout_keys[:, None] * (2 * torch.arange(heads, device=dropout_keys.device) + 1)
         return _masks(self._offsets(per_head.flatten()), width, self.rate).view(-1, heads, width)
 
-    def _offsets(self, noise: Tensor) -> Tensor:
+    def _offsets(self, dropout_keys: Tensor) -> Tensor:
         # Multiply-shift hashing: the product wraps, and its top bits are the well-mixed ones.
-        return ((noise * self.multiplier) >> (64 - _OFFSET_BITS)) & (2**_OFFSET_BITS - 1)
+        return ((dropout_keys * self.multiplier) >> (64 - _OFFSET_BITS)) & (2**_OFFSET_BITS - 1)
 
 
 def name_sites(model: nn.Module) -> None:

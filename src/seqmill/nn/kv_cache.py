@@ -5,12 +5,12 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from seqmill.nn.attention import CrossAttention, SelfAttention
-from seqmill.nn.packed import Memory, Remembered
+from seqmill.nn.packed import Memory, Prefill
 
 _SPARE_STEPS = 8  # The least room that is made at once.
 
 
-class Cache:
+class KVCache:
     """The `Scope` of one decoding step.
 
     Its tokens are hypotheses: the same number for each sentence, sentence by sentence. They share
@@ -18,7 +18,7 @@ class Cache:
     mask shows each its own ancestors, so reordering a beam copies nothing but the mask.
     """
 
-    noise = segments = None
+    dropout_keys = segments = None
     positions: Tensor
 
     def __init__(self, memory: Memory | None, readers: list[CrossAttention]) -> None:
@@ -37,7 +37,7 @@ class Cache:
                 kv = memory.layout.pad(layer.project(memory.states))
                 self._memory[layer] = kv.movedim(2, 0).contiguous()
 
-    def resume(self, prompts: Remembered) -> None:
+    def resume(self, prompts: Prefill) -> None:
         """Start from whole prompts, less each one's last token, which the first step takes."""
         layout = prompts.layout
         self._past, self._starts = dict(prompts.kept), layout.real.sum(1) - 1

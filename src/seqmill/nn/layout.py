@@ -22,7 +22,7 @@ class Layout(NamedTuple):
     real: Tensor  # [sequences, longest]: which cells of the padded grid hold a token
     cell_of_token: Tensor  # [tokens]: index into the flattened grid
     token_of_cell: Tensor  # [sequences * longest]: padding repeats its sequence's last token
-    noise: Tensor | None  # [tokens], int64: each token's dropout key; None turns dropout off
+    dropout_keys: Tensor | None  # [tokens], int64: each token's dropout key; None turns dropout off
     segments: Tensor | None = None  # [tokens]: 1 in the second text of a pair
 
     @classmethod
@@ -34,9 +34,11 @@ class Layout(NamedTuple):
         real = np.arange(longest) < lengths[:, None]
         sequences, positions = (np.ascontiguousarray(axis) for axis in np.nonzero(real))
         token_of_cell = bounds[:-1, None] + np.minimum(np.arange(longest), lengths[:, None] - 1)
-        noise = None
+        dropout_keys = None
         if sequence_keys is not None:
-            noise = torch.from_numpy(rng.mix(sequence_keys[sequences], positions).view(np.int64))
+            dropout_keys = torch.from_numpy(
+                rng.mix(sequence_keys[sequences], positions).view(np.int64)
+            )
         return cls(
             bounds=torch.from_numpy(bounds.astype(np.int32)),
             positions=torch.from_numpy(positions),
@@ -44,7 +46,7 @@ class Layout(NamedTuple):
             real=torch.from_numpy(real),
             cell_of_token=torch.from_numpy(sequences * longest + positions),
             token_of_cell=torch.from_numpy(token_of_cell.ravel()),
-            noise=noise,
+            dropout_keys=dropout_keys,
         )
 
     def pad(self, packed: Tensor) -> Tensor:

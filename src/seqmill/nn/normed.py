@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Normed(nn.Linear):
+class WeightNormLinear(nn.Linear):
     """Each output's weights have the direction of `weight`, and the length `gain`."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
@@ -14,7 +14,9 @@ class Normed(nn.Linear):
     def matrix(self) -> Tensor:
         return self.weight * (self.gain / self.weight.norm(dim=1).clamp_min(1e-12))[:, None]
 
-    def forward(self, x: Tensor, matrices: "dict[Normed, Tensor] | None" = None) -> Tensor:
+    def forward(
+        self, x: Tensor, matrices: "dict[WeightNormLinear, Tensor] | None" = None
+    ) -> Tensor:
         """`matrices` keeps each layer's `matrix` from one decoding step to the next."""
         matrices = {} if matrices is None else matrices
         if self not in matrices:

@@ -24,7 +24,7 @@ class Memory(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedAttention:
     """The `Scope` of whole sequences, none of which sees another."""
 
     layout: Layout
@@ -39,11 +39,11 @@ class Packed:
         return self.layout.segments
 
     @property
-    def noise(self) -> Tensor | None:
-        return self.layout.noise
+    def dropout_keys(self) -> Tensor | None:
+        return self.layout.dropout_keys
 
     def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
-        if has_varlen_kernel(qkv) and not layer.dropout.active(self.noise):
+        if has_varlen_kernel(qkv) and not layer.dropout.active(self.dropout_keys):
             q, k, v = qkv.unbind(1)
             return self._varlen(q, k, v, self.layout, layer.causal)
         q, k, v = self.layout.pad(qkv)
@@ -52,7 +52,7 @@ class Packed:
     def attend_memory(self, layer: CrossAttention, queries: Tensor) -> Tensor:
         assert self.memory is not None, "a stack with cross-attention needs a memory"
         kv, source = layer.project(self.memory.states), self.memory.layout
-        if has_varlen_kernel(kv) and not layer.dropout.active(self.noise):
+        if has_varlen_kernel(kv) and not layer.dropout.active(self.dropout_keys):
             k, v = kv.unbind(1)
             return self._varlen(queries, k, v, source, causal=False)
         k, v = source.pad(kv)
@@ -80,8 +80,8 @@ class Packed:
         """`q`, `k` and `v` are `[heads, sequences, length, head_width]`."""
         # Padding comes last, so a causal mask already hides it from every real query.
         mask = None if causal else source.key_mask()
-        if self.noise is not None and dropout.active(self.noise):
-            kept = self.layout.pad(dropout.head_masks(self.noise, len(q), source.longest))
+        if self.dropout_keys is not None and dropout.active(self.dropout_keys):
+            kept = self.layout.pad(dropout.head_masks(self.dropout_keys, len(q), source.longest))
             out = (_weights(q, k, mask, causal) * kept).to(v.dtype) @ v
         elif q.is_cpu and source.longest <= _SHORT:
             # Products this small are slower in half precision.
@@ -95,7 +95,7 @@ class Packed:
 
 
 @dataclass(frozen=True)
-class Watched(Packed):
+class CaptureAttention(PackedAttention):
     """Also keeps each cross-attention layer's `[sequences, longest, longest source]` weights."""
 
     seen: list[Tensor] = field(default_factory=list)
@@ -110,7 +110,7 @@ class Watched(Packed):
 
 
 @dataclass(frozen=True)
-class Remembered(Packed):
+class Prefill(PackedAttention):
     """Also keeps each self-attention layer's `[sequences, 2, heads, longest, head_width]` keys
     and values."""
 

@@ -20,19 +20,19 @@ _ACCELERATOR_STACK = 2**26
 _MOST_STACKS_HELD = 8
 
 
-class Team(Protocol):
+class ReplicaGroup(Protocol):
     """The processes that make one and the same update."""
 
     @property
     def rank(self) -> int: ...
 
     @property
-    def size(self) -> int: ...
+    def world_size(self) -> int: ...
 
     def broadcast(self, tensor: Tensor, source: int) -> Tensor: ...
 
 
-class Shards:
+class ParameterSharding:
     """How the tensors that an optimiser holds relate to whole parameters. Here, they are whole."""
 
     def shape(self, name: str, part: Tensor) -> tuple[int, ...]:
@@ -57,8 +57,8 @@ class Muon:
         matrices: dict[str, Tensor],
         momentum: float,
         decay: float,
-        team: Team,
-        shards: Shards,
+        team: ReplicaGroup,
+        shards: ParameterSharding,
         bf16: bool = False,
     ) -> None:
         self._matrices, self._beta, self._decay = matrices, momentum, decay
@@ -71,12 +71,14 @@ class Muon:
         for (rows, columns), names in sorted(by_shape.items(), key=lambda item: sorted(item[0])):
             budget = _CPU_STACK if matrices[names[0]].is_cpu else _ACCELERATOR_STACK
             count = -(-len(names) // max(1, budget // (rows * columns)))
-            count = min(len(names), count + -count % team.size)  # An even share for each process.
+            count = min(
+                len(names), count + -count % team.world_size
+            )  # An even share for each process.
             self._stacks += [names[start::count] for start in range(count)]
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        at_once = min(self._team.size, _MOST_STACKS_HELD)
+        at_once = min(self._team.world_size, _MOST_STACKS_HELD)
         for start in range(0, len(self._stacks), at_once):
             stacks = self._stacks[start : start + at_once]
             updates = [torch.stack([self._direction(name) for name in names]) for names in stacks]

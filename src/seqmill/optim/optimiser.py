@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from seqmill.optim.bert import BertAdam, Lamb
 from seqmill.optim.moving_average import MovingAverage
-from seqmill.optim.muon import Muon, Shards, Team
-from seqmill.optim.rules import Adagrad, AdamW, Rule, Sgd
+from seqmill.optim.muon import Muon, ParameterSharding, ReplicaGroup
+from seqmill.optim.rules import Adagrad, AdamW, Sgd, UpdateRule
 from seqmill.recipe.schema import OptimSection
 
 
@@ -24,11 +24,11 @@ class Optimiser:
         model: nn.Module,
         held: dict[str, Tensor],
         section: OptimSection,
-        team: Team,
-        shards: Shards | None = None,
+        team: ReplicaGroup,
+        shards: ParameterSharding | None = None,
         bf16: bool = False,
     ) -> None:
-        self._held, self._shards = held, shards or Shards()
+        self._held, self._shards = held, shards or ParameterSharding()
         section = section.completed()
         hidden = _hidden_matrices(model) if section.name == "muon" else set()
         factors = section.rate_factors(list(held))
@@ -89,7 +89,7 @@ class Optimiser:
                 self._states[name][key].copy_(value)
 
 
-def _rule(section: OptimSection, shards: Shards) -> Rule:
+def _rule(section: OptimSection, shards: ParameterSharding) -> UpdateRule:
     """The optimiser of all that is not Muon's."""
     assert section.beta2 is not None and section.eps is not None
     betas = (section.beta1, section.beta2)

@@ -15,7 +15,7 @@ from torch.optim.sgd import sgd
 State = dict[str, Tensor]
 
 
-class Rule(ABC):
+class UpdateRule(ABC):
     """How weights follow their `.grad`. It keeps no state, and is given each weight's."""
 
     @abstractmethod
@@ -26,7 +26,7 @@ class Rule(ABC):
         """Change weights and states in place."""
 
 
-class AdamW(Rule):
+class AdamW(UpdateRule):
     def __init__(self, betas: tuple[float, float], eps: float) -> None:
         self._betas, self._eps = betas, eps
 
@@ -54,7 +54,7 @@ class AdamW(Rule):
         )
 
 
-class Sgd(Rule):
+class Sgd(UpdateRule):
     def __init__(self, momentum: float, nesterov: bool) -> None:
         self._momentum, self._nesterov = momentum, nesterov
 
@@ -75,7 +75,7 @@ class Sgd(Rule):
         )
 
 
-class Adagrad(Rule):
+class Adagrad(UpdateRule):
     """It has no weight decay."""
 
     def __init__(self, accumulator: float) -> None:

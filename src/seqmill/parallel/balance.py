@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from seqmill.core.task import Batch, Part
+from seqmill.core.task import Batch, PipelineLayer
 from seqmill.parallel.timing import time_parts
 from seqmill.utils.hardware import Hardware
 
 _PASSES = 3
 
 
-def measure(parts: Sequence[Part], batches: Iterable[Batch], hardware: Hardware) -> list[float]:
+def measure(
+    parts: Sequence[PipelineLayer], batches: Iterable[Batch], hardware: Hardware
+) -> list[float]:
     """Each part's cost. If no batch fits in memory, they are equal."""
     timing = time_parts(parts, batches, hardware, _PASSES)
     return timing.costs if timing else [1.0] * len(parts)

@@ -12,7 +12,7 @@ from seqmill.utils.hardware import Hardware
 
 # Imported on use, since FSDP and pipelining are slow to import.
 _CLASSES = {
-    "data": ("data_parallel", "Data"),
+    "data": ("data_parallel", "DataParallel"),
     "sharded": ("sharded", "Sharded"),
     "pipeline": ("pipeline", "Pipeline"),
     "local_sgd": ("local_sgd", "LocalSgd"),
@@ -35,7 +35,7 @@ def check_layout(
 
     The model may be on the meta device.
     """
-    divided = strategy_type(section, processes).divides_model
+    divided = strategy_type(section, processes).is_model_parallel
     parts = task.parts(model)
     if divided and not parts:
         raise InputError(

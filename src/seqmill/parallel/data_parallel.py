@@ -4,18 +4,20 @@ from torch import Tensor
 
 from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.gradients import GradientBuffer, norm_of
-from seqmill.parallel.group import Group
-from seqmill.parallel.strategy import Kit, Strategy
+from seqmill.parallel.group import ProcessGroup
+from seqmill.parallel.strategy import Strategy, StrategyArgs
 from seqmill.recipe.schema import OptimSection
-from seqmill.utils.tensors import Tensors, Whole
+from seqmill.utils.tensors import LazyFullTensor, Tensors
 
 
-class Data(Strategy):
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
-        self._model.to(kit.hardware.device)
+class DataParallel(Strategy):
+    def __init__(self, args: StrategyArgs) -> None:
+        super().__init__(args)
+        self._model.to(args.hardware.device)
         self._trained = trained_parameters(self._model)
-        self._peers: Group = kit.group  # The processes that make the same update as this one.
+        self._peers: ProcessGroup = (
+            args.group
+        )  # The processes that make the same update as this one.
 
     def prepare(self, section: OptimSection) -> None:
         self._held = [trained_parameters(self._model, phase.module) for phase in self.phases]
@@ -27,18 +29,18 @@ class Data(Strategy):
         return self._buffers[self.phase]
 
     def reduce(self) -> Tensor:
-        self._peers.sum(self._buffer.flat)
-        return norm_of([self._buffer.slice_for(self._peers.rank, self._peers.size)])
+        self._peers.all_reduce(self._buffer.flat)
+        return norm_of([self._buffer.slice_for(self._peers.rank, self._peers.world_size)])
 
     def weights(self) -> Tensors:
-        return {name: Whole.of(value) for name, value in self._model.state_dict().items()}
+        return {name: LazyFullTensor.of(value) for name, value in self._model.state_dict().items()}
 
     def gradients(self) -> Tensors:
         held = self._held[self.phase]
-        return {name: Whole.of(p.grad) for name, p in held.items() if p.grad is not None}
+        return {name: LazyFullTensor.of(p.grad) for name, p in held.items() if p.grad is not None}
 
     def optimiser_state(self) -> Tensors:
-        return {name: Whole.of(value) for name, value in self._optimiser_tensors().items()}
+        return {name: LazyFullTensor.of(value) for name, value in self._optimiser_tensors().items()}
 
     def _zero_gradients(self) -> None:
         self._buffer.flat.zero_()

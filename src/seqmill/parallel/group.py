@@ -21,85 +21,85 @@ _PULSE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Group:
+class ProcessGroup:
     """Every method is collective: all the members must call it, in the same order."""
 
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     handle: Any = None  # torch's process group.
     timeout: timedelta | None = None
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Add up in place."""
-        if self.size > 1:
+        if self.world_size > 1:
             dist.all_reduce(tensor, group=self.handle)
         return tensor
 
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
         """Copy one member's tensor over everyone's."""
-        if self.size > 1:
+        if self.world_size > 1:
             dist.broadcast(tensor, group=self.handle, group_src=source)
         return tensor
 
-    def collect(self, values: Sequence[float]) -> NDArray[np.float64]:
+    def all_gather_floats(self, values: Sequence[float]) -> NDArray[np.float64]:
         """`[members, values]`: everyone's numbers, so that all can reach the same decision."""
         return self._stack(torch.tensor(values, dtype=torch.float64)).numpy()
 
-    def gather(self, content: Any) -> list[Any]:
+    def all_gather_json(self, content: Any) -> list[Any]:
         """Everyone's content. It travels as JSON, so that no peer is ever unpickled."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [content]
         data = json.dumps(content).encode()
-        longest = int(self.collect([len(data)]).max())
+        longest = int(self.all_gather_floats([len(data)]).max())
         rows = self._stack(torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8))
         return [json.loads(row.numpy().tobytes()) for row in rows]
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def run_on_main(self, work: Callable[[], T]) -> T:
         """Have the leader alone do something of any length, and give everyone its JSON result.
 
         The leader sends a pulse meanwhile, so only its silence can run into the timeout.
         """
-        if self.size == 1:
+        if self.world_size == 1:
             return work()
         result = None
-        with self.jointly():
-            if self.leads:
+        with self.sync_errors():
+            if self.is_main:
                 with self._pulsing():
                     result = work()
             else:
                 while self.broadcast(torch.zeros(1), 0).item():
                     pass
-        return self.gather(result)[0]
+        return self.all_gather_json(result)[0]
 
     @contextmanager
-    def jointly(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         """Raise any member's `InputError` on all of them."""
         try:
             yield
         except InputError as error:
-            self.gather(str(error))
+            self.all_gather_json(str(error))
             raise
-        for rank, message in enumerate(self.gather(None)):
+        for rank, message in enumerate(self.all_gather_json(None)):
             if message is not None:
                 raise InputError(message if rank == 0 else f"process {rank}: {message}")
 
-    def subgroup(self, ranks: Sequence[int]) -> "Group | None":
+    def subgroup(self, ranks: Sequence[int]) -> "ProcessGroup | None":
         """Some members of the whole group, in rising order; None for the others."""
-        if len(ranks) == self.size:
+        if len(ranks) == self.world_size:
             return self
         handle = dist.new_group(list(ranks), self.timeout) if len(ranks) > 1 else None
         if self.rank not in ranks:
             return None
-        return Group(ranks.index(self.rank), len(ranks), handle, self.timeout)
+        return ProcessGroup(ranks.index(self.rank), len(ranks), handle, self.timeout)
 
     def _stack(self, row: Tensor) -> Tensor:
-        if self.size == 1:
+        if self.world_size == 1:
             return row[None]
-        rows = row.new_empty(self.size, len(row))
+        rows = row.new_empty(self.world_size, len(row))
         dist.all_gather(list(rows), row, group=self.handle)
         return rows
 

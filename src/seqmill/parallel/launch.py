@@ -23,7 +23,7 @@ from torch.distributed.elastic.multiprocessing import (
     start_processes,
 )
 
-from seqmill.parallel.group import Group
+from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.stopping import Stop
 from seqmill.utils.errors import InputError, TrainingError
 from seqmill.utils.files import read_json, write_json
@@ -45,7 +45,7 @@ def launch(
     Payload and result are JSON. The group is restarted up to `restarts` times in a row with no
     change in `progress()`. A signal is passed to the workers, and then raised here.
     """
-    order = {
+    payload = {
         "function": f"{function.__module__}:{function.__name__}",
         "payload": payload,
         "size": processes,
@@ -53,10 +53,10 @@ def launch(
         "path": sys.path,
         "log_level": log.level,
     }
-    failures, mark, stop = 0, progress(), Stop(Group())
+    failures, mark, stop = 0, progress(), Stop(ProcessGroup())
     while True:
         with tempfile.TemporaryDirectory(prefix="seqmill-") as folder:
-            write_json(Path(folder, "order.json"), order)
+            write_json(Path(folder, "order.json"), payload)
             reports, death = _attempt(Path(folder), processes, stop)
         for report in reports:
             if report.get("error") in _FINAL_ERRORS:

@@ -14,17 +14,17 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from seqmill.core.task import Batch
-from seqmill.parallel.data_parallel import Data
-from seqmill.parallel.group import Group
-from seqmill.parallel.strategy import Kit, Sums, scattered
-from seqmill.utils.tensors import Tensors, Whole
+from seqmill.parallel.data_parallel import DataParallel
+from seqmill.parallel.group import ProcessGroup
+from seqmill.parallel.strategy import StrategyArgs, Sums, scattered
+from seqmill.utils.tensors import LazyFullTensor, Tensors
 
 
-class LocalSgd(Data):
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
-        self._peers = Group()
-        self._every = kit.section.average_every
+class LocalSgd(DataParallel):
+    def __init__(self, args: StrategyArgs) -> None:
+        super().__init__(args)
+        self._peers = ProcessGroup()
+        self._every = args.section.average_every
 
     def backward(self, batches: Sequence[Batch], counts: Mapping[str, int], scale: float) -> Sums:
         own = {name: sum(batch.counts[name] for batch in batches) for name in counts}
@@ -68,7 +68,7 @@ class LocalSgd(Data):
             prefix = f"{self.group.rank}/{kind}/"
             return {n.removeprefix(prefix): x for n, x in processes.items() if n.startswith(prefix)}
 
-        if len({name.partition("/")[0] for name in processes}) == self.group.size:
+        if len({name.partition("/")[0] for name in processes}) == self.group.world_size:
             self._model.load_state_dict(own("weights"))
             optimiser = own("optimiser")
         super().restore(optimiser, {})
@@ -82,11 +82,11 @@ class LocalSgd(Data):
             parameter.detach().copy_(part.view_as(parameter))
 
     def _mean(self, tensor: Tensor) -> Tensor:
-        return self.group.sum(tensor.clone()).div_(self.group.size)
+        return self.group.all_reduce(tensor.clone()).div_(self.group.world_size)
 
     def _means(self, tensors: Tensors) -> Tensors:
         return {
-            name: Whole(x.shape, x.dtype, partial(self._mean, x.fetch()))
+            name: LazyFullTensor(x.shape, x.dtype, partial(self._mean, x.fetch()))
             if x.dtype.is_floating_point
             else x
             for name, x in tensors.items()

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from seqmill.core.task import Batch, Part
+from seqmill.core.task import Batch, PipelineLayer
 from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.balance import measure, partition
 from seqmill.parallel.gradients import GradientBuffer, norm_of
-from seqmill.parallel.group import Group
-from seqmill.parallel.strategy import Kit, Strategy, Sums, Weights, account, scattered
+from seqmill.parallel.group import ProcessGroup
+from seqmill.parallel.strategy import Strategy, StrategyArgs, Sums, Weights, account, scattered
 from seqmill.recipe.schema import OptimSection
 from seqmill.utils.stopwatch import doing
 from seqmill.utils.tensors import Tensors
@@ -37,30 +37,30 @@ class _Stage(nn.Module):
 
 
 class Pipeline(Strategy):
-    divides_model = True
+    is_model_parallel = True
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
-        group, parts = kit.group, kit.task.parts(kit.model)
-        self._stages = kit.section.stage_count(group.size)
+    def __init__(self, args: StrategyArgs) -> None:
+        super().__init__(args)
+        group, parts = args.group, args.task.parts(args.model)
+        self._stages = args.section.stage_count(group.world_size)
         self._share, self._stage = divmod(group.rank, self._stages)
-        self._shares = group.size // self._stages
+        self._shares = group.world_size // self._stages
         self.reports = self._stage == self._stages - 1
         self._least_passes = _PASSES_PER_STAGE * self._stages
-        self._schedule = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}[kit.section.schedule]
+        self._schedule = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}[args.section.schedule]
 
         def balanced() -> list[int]:
-            return partition(measure(parts, kit.samples(), kit.hardware), self._stages)
+            return partition(measure(parts, args.samples(), args.hardware), self._stages)
 
-        self.split = kit.section.split or group.lead(balanced)
+        self.split = args.section.split or group.run_on_main(balanced)
         stages = [parts[a:b] for a, b in pairwise(accumulate(self.split, initial=0))]
         self._parts = stages[self._stage]
         self._next = None if self.reports else stages[self._stage + 1][0]
-        self._holders = _holders(kit.model, stages)
-        for name, parameter in kit.model.named_parameters():
+        self._holders = _holders(args.model, stages)
+        for name, parameter in args.model.named_parameters():
             if self._stage not in self._holders[name]:
                 parameter.data = parameter.new_empty(0)
-        kit.model.to(kit.hardware.device)
+        args.model.to(args.hardware.device)
 
         lines = [group.subgroup(self._ranks(range(self._stages), [n])) for n in range(self._shares)]
         self._line = _only(lines)
@@ -83,8 +83,8 @@ class Pipeline(Strategy):
 
     def reduce(self) -> Tensor:
         for buffer, team in self._buffers:
-            team.sum(buffer.flat)
-        parts = [buffer.slice_for(team.rank, team.size) for buffer, team in self._buffers]
+            team.all_reduce(buffer.flat)
+        parts = [buffer.slice_for(team.rank, team.world_size) for buffer, team in self._buffers]
         return norm_of(parts).to(self.hardware.device)
 
     def weights(self) -> Tensors:
@@ -108,7 +108,7 @@ class Pipeline(Strategy):
     def _run(self, batches: Sequence[Batch], weights: Weights | None) -> Sums:
         """Stages exchange tensors of one size: these batches' largest carry, flattened."""
         device, count, totals = self.hardware.device, len(batches), Sums()
-        inputs = [self.hardware.send(batch.inputs) for batch in batches]
+        inputs = [self.hardware.to_device(batch.inputs) for batch in batches]
         size_in, size_out = (
             max(sum(map(math.prod, part.shapes(x))) for x in inputs) if part else 0
             for part in (self._parts[0], self._next)
@@ -157,7 +157,7 @@ class Pipeline(Strategy):
         return scattered(held, self._line, self.hardware.device)
 
 
-def _holders(model: nn.Module, stages: list[list[Part]]) -> dict[str, tuple[int, ...]]:
+def _holders(model: nn.Module, stages: list[list[PipelineLayer]]) -> dict[str, tuple[int, ...]]:
     """The stages that use each parameter. The first keeps any that none uses."""
     used = [{p for part in parts for m in part.modules for p in m.parameters()} for parts in stages]
     return {
@@ -166,7 +166,7 @@ def _holders(model: nn.Module, stages: list[list[Part]]) -> dict[str, tuple[int,
     }
 
 
-def _only(groups: list[Group | None]) -> Group:
+def _only(groups: list[ProcessGroup | None]) -> ProcessGroup:
     """The one that this process belongs to."""
     (group,) = filter(None, groups)
     return group

@@ -15,14 +15,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from seqmill.core.task import Batch, Task
-from seqmill.optim.muon import Shards
+from seqmill.optim.muon import ParameterSharding
 from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.gradients import norm_of
-from seqmill.parallel.group import Group
-from seqmill.parallel.strategy import Kit, Strategy, Sums, Weights
+from seqmill.parallel.group import ProcessGroup
+from seqmill.parallel.strategy import Strategy, StrategyArgs, Sums, Weights
 from seqmill.recipe.schema import OptimSection
 from seqmill.utils.hardware import keep_freed_memory
-from seqmill.utils.tensors import Tensors, Whole
+from seqmill.utils.tensors import LazyFullTensor, Tensors
 
 _LARGE_MODEL = 2**25
 
@@ -38,8 +38,8 @@ class _Root(nn.Module):
         return self.task.losses(self.model, inputs)
 
 
-class _Rows(Shards):
-    def __init__(self, parameters: dict[str, Any], group: Group) -> None:
+class _Rows(ParameterSharding):
+    def __init__(self, parameters: dict[str, Any], group: ProcessGroup) -> None:
         self._parameters, self._group = parameters, group
 
     def shape(self, name: str, part: Tensor) -> tuple[int, ...]:
@@ -52,32 +52,32 @@ class _Rows(Shards):
         ).full_tensor()
 
     def part(self, whole: Tensor) -> Tensor:
-        rows = -(-len(whole) // self._group.size)
+        rows = -(-len(whole) // self._group.world_size)
         return whole[self._group.rank * rows :][:rows]
 
     def total(self, value: Tensor) -> Tensor:
-        return self._group.sum(value)
+        return self._group.all_reduce(value)
 
 
 class Sharded(Strategy):
-    divides_model = True
+    is_model_parallel = True
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
-        if sum(p.numel() for p in kit.model.parameters()) > _LARGE_MODEL:
+    def __init__(self, args: StrategyArgs) -> None:
+        super().__init__(args)
+        if sum(p.numel() for p in args.model.parameters()) > _LARGE_MODEL:
             # Gathering and freeing its blocks would fragment the heap by more than sharding saves.
             keep_freed_memory(2**20)
-        mesh = DeviceMesh.from_group(kit.group.handle, kit.hardware.device.type)
-        self._root: Any = _Root(kit.task, kit.model)
-        blocks = [part.block for part in kit.task.parts(kit.model) if part.block is not None]
+        mesh = DeviceMesh.from_group(args.group.handle, args.hardware.device.type)
+        self._root: Any = _Root(args.task, args.model)
+        blocks = [part.block for part in args.task.parts(args.model) if part.block is not None]
         for module in [*blocks, self._root]:
             unit = fully_shard(module, mesh=mesh)
             # The loss is already divided by the whole update's count, so sum; do not average.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         # While a module runs, FSDP swaps these for gathered ones.
-        self._sharded: dict[str, Any] = dict(kit.model.named_parameters(remove_duplicate=False))
-        self._rows = _Rows(self._sharded, kit.group)
+        self._sharded: dict[str, Any] = dict(args.model.named_parameters(remove_duplicate=False))
+        self._rows = _Rows(self._sharded, args.group)
 
     def prepare(self, section: OptimSection) -> None:
         self._own = {name: self._local(name) for name in trained_parameters(self._model)}
@@ -94,7 +94,9 @@ class Sharded(Strategy):
 
     def weights(self) -> Tensors:
         return {
-            name: self._gathered(name, self._local(name)) if name in self._sharded else Whole.of(x)
+            name: self._gathered(name, self._local(name))
+            if name in self._sharded
+            else LazyFullTensor.of(x)
             for name, x in self._model.state_dict().items()
         }
 
@@ -103,7 +105,7 @@ class Sharded(Strategy):
 
     def optimiser_state(self) -> Tensors:
         return {
-            name: self._gathered(name.rpartition("/")[0], x) if x.ndim else Whole.of(x)
+            name: self._gathered(name.rpartition("/")[0], x) if x.ndim else LazyFullTensor.of(x)
             for name, x in self._optimiser_tensors().items()
         }
 
@@ -124,7 +126,7 @@ class Sharded(Strategy):
     def _local(self, name: str) -> Tensor:
         return self._sharded[name].detach().to_local()
 
-    def _gathered(self, name: str, part: Tensor) -> Whole:
-        return Whole(
+    def _gathered(self, name: str, part: Tensor) -> LazyFullTensor:
+        return LazyFullTensor(
             self._rows.shape(name, part), part.dtype, partial(self._rows.whole, name, part)
         )

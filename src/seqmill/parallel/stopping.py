@@ -6,7 +6,7 @@ import time
 from types import FrameType
 from typing import Any, Self
 
-from seqmill.parallel.group import Group
+from seqmill.parallel.group import ProcessGroup
 
 _SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
@@ -23,7 +23,7 @@ class Stop:
     Its questions are collective: what one process has heard, all act on.
     """
 
-    def __init__(self, group: Group, deadline: float | None = None) -> None:
+    def __init__(self, group: ProcessGroup, deadline: float | None = None) -> None:
         self._group, self._deadline = group, deadline
         self._previous: dict[int, Any] = {}
         self._interrupts = 0
@@ -48,7 +48,7 @@ class Stop:
 
     def _agree(self) -> tuple[int, bool]:
         late = self._deadline is not None and time.time() >= self._deadline
-        number, late = self._group.collect([self.signal, late]).max(0)
+        number, late = self._group.all_gather_floats([self.signal, late]).max(0)
         if number:
             self.signal = int(number)
         return int(number), bool(late)

@@ -15,33 +15,33 @@ from torch import Tensor, nn
 
 from seqmill.core.building import build_model
 from seqmill.core.task import Batch, Task
-from seqmill.data.sampling.batch_sampler import deal
+from seqmill.data.sampling.batch_sampler import shard_across_ranks
 from seqmill.data.sequences import Ids
-from seqmill.optim.muon import Shards
+from seqmill.optim.muon import ParameterSharding
 from seqmill.optim.optimiser import Optimiser, trained_parameters
-from seqmill.parallel.group import Group
-from seqmill.parallel.streams import Lanes
+from seqmill.parallel.group import ProcessGroup
+from seqmill.parallel.streams import StreamStates
 from seqmill.recipe.schema import OptimSection, ParallelSection
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.stopwatch import doing
-from seqmill.utils.tensors import Tensors, Whole
+from seqmill.utils.tensors import LazyFullTensor, Tensors
 
 Sums = dict[str, Tensor]
 Weights = Mapping[str, float]  # What each of a task's sums is multiplied by in the objective.
 
 
 @dataclass(frozen=True)
-class Kit:
+class StrategyArgs:
     """What a strategy is made from."""
 
     task: Task
     model: nn.Module  # Whole, on the CPU, and the same in every process.
     hardware: Hardware
-    group: Group
+    group: ProcessGroup
     section: ParallelSection
     # For measuring: a typical micro-batch, and then ever smaller ones.
     samples: Callable[[], Iterable[Batch]] = tuple
-    lanes: int = 0
+    streams: int = 0
 
 
 class Strategy(ABC):
@@ -53,30 +53,34 @@ class Strategy(ABC):
 
     # Whether the model is divided, so that its passes involve other processes. None can then redo
     # a pass alone, and all must make equally many.
-    divides_model: ClassVar[bool] = False
+    is_model_parallel: ClassVar[bool] = False
     split: list[int] | None = None  # The parts in each pipeline stage.
     _optimisers: list[Optimiser]  # One for each phase.
 
-    def __init__(self, kit: Kit) -> None:
-        self.task, self.hardware, self.group = kit.task, kit.hardware, kit.group
-        self._model = kit.model
+    def __init__(self, args: StrategyArgs) -> None:
+        self.task, self.hardware, self.group = args.task, args.hardware, args.group
+        self._model = args.model
         # Which share of each batch is this process's, and whether it is the one to report on it.
-        self._share, self._shares, self.reports = kit.group.rank, kit.group.size, True
+        self._share, self._shares, self.reports = args.group.rank, args.group.world_size, True
         self._least_passes = 1
         # A phase whose parameters are all frozen is left out.
-        self.phases = [x for x in kit.task.phases() if trained_parameters(kit.model, x.module)]
+        self.phases = [x for x in args.task.phases() if trained_parameters(args.model, x.module)]
         self.phase = 0  # Which of them `backward`, `reduce`, `gradients` and `step` are about.
-        self.lanes = Lanes(kit.lanes, kit.task.lane_width, kit.group, kit.hardware.device)
+        self.streams = StreamStates(
+            args.streams, args.task.stream_width, args.group, args.hardware.device
+        )
 
     @abstractmethod
     def prepare(self, section: OptimSection) -> None:
         """Make room for gradients, and an optimiser. Evaluation needs neither."""
 
-    def deal(self, ids: Ids, costs: NDArray[np.integer], micro_tokens: int) -> list[Ids]:
+    def local_micro_batches(
+        self, ids: Ids, costs: NDArray[np.integer], micro_tokens: int
+    ) -> list[Ids]:
         """This process's micro-batches, of which some may be empty. Not collective."""
-        shares = deal(ids, costs, self._shares, micro_tokens, self._least_passes)
+        shares = shard_across_ranks(ids, costs, self._shares, micro_tokens, self._least_passes)
         own = shares[self._share]
-        if self.divides_model:
+        if self.is_model_parallel:
             own += [ids[:0]] * (max(self._least_passes, *map(len, shares)) - len(own))
         return own
 
@@ -88,7 +92,7 @@ class Strategy(ABC):
         if not self._model.training:
             self._model.train()
         self._zero_gradients()
-        self.lanes.begin()
+        self.streams.begin()
         objective = self.phases[self.phase].objective
         return self._run(batches, {n: w * scale / max(1, counts[n]) for n, w in objective.items()})
 
@@ -110,10 +114,10 @@ class Strategy(ABC):
         optimiser = self._optimisers[self.phase]
         optimiser.step(rate * self.phases[self.phase].rate, scale)
         optimiser.average(number)
-        self.lanes.advance()
+        self.streams.advance()
 
     @contextmanager
-    def published(self) -> Iterator[None]:
+    def with_ema_weights(self) -> Iterator[None]:
         """Meanwhile the model holds the weights that are validated and saved. Not collective."""
         self._swap()
         try:
@@ -129,7 +133,7 @@ class Strategy(ABC):
         decodes. Any other gets None in its place.
         """
         self._model.eval()
-        if not self.divides_model:
+        if not self.is_model_parallel:
             yield self._model
         elif not self.task.decodes:
             yield None
@@ -165,8 +169,8 @@ class Strategy(ABC):
         self,
         held: dict[str, Tensor],
         section: OptimSection,
-        team: Group,
-        rows: Shards | None = None,
+        team: ProcessGroup,
+        rows: ParameterSharding | None = None,
     ) -> Optimiser:
         return Optimiser(self._model, held, section, team, rows, self.hardware.precision == "bf16")
 
@@ -191,13 +195,15 @@ class Strategy(ABC):
         """Pass each batch forward, and with `weights` backward."""
         totals: Sums = {}
         for batch in batches:
-            inputs, lanes = self.hardware.send((batch.inputs, batch.lanes))
+            inputs, streams = self.hardware.to_device((batch.inputs, batch.streams))
             with doing("forward"), self.hardware.autocast():
-                if lanes is None:
+                if streams is None:
                     sums = self._losses(inputs)
                 else:
-                    sums, states = self.task.carry(self._model, inputs, self.lanes.states[lanes])
-                    self.lanes.reach(lanes, states)
+                    sums, states = self.task.carry(
+                        self._model, inputs, self.streams.states[streams]
+                    )
+                    self.streams.reach(streams, states)
             loss = account(batch, sums, weights or {}, totals)
             if weights is not None:
                 torch.autograd.backward(loss)
@@ -213,7 +219,7 @@ def account(batch: Batch, sums: Sums, weights: Weights, totals: Sums) -> Tensor:
     return sum((sums[name] * (weight * real) for name, weight in weights.items()), zero)
 
 
-def scattered(held: Mapping[str, Tensor], group: Group, device: torch.device) -> Tensors:
+def scattered(held: Mapping[str, Tensor], group: ProcessGroup, device: torch.device) -> Tensors:
     """Tensors of which each is whole on some process, from those that this one holds."""
 
     def fetch(name: str, holder: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -223,8 +229,8 @@ def scattered(held: Mapping[str, Tensor], group: Group, device: torch.device) ->
 
     own = {name: (x.shape, str(x.dtype).removeprefix("torch.")) for name, x in held.items()}
     tensors = {}
-    for holder, described in reversed(list(enumerate(group.gather(own)))):
+    for holder, described in reversed(list(enumerate(group.all_gather_json(own)))):
         for name, (shape, dtype) in described.items():
             kind = (tuple(shape), getattr(torch, dtype))
-            tensors[name] = Whole(*kind, partial(fetch, name, holder, *kind))
+            tensors[name] = LazyFullTensor(*kind, partial(fetch, name, holder, *kind))
     return dict(sorted(tensors.items()))

@@ -7,11 +7,11 @@ a checkpoint does not depend on the layout.
 import torch
 from torch import Tensor
 
-from seqmill.parallel.group import Group
+from seqmill.parallel.group import ProcessGroup
 
 
-class Lanes:
-    def __init__(self, count: int, width: int, group: Group, device: torch.device) -> None:
+class StreamStates:
+    def __init__(self, count: int, width: int, group: ProcessGroup, device: torch.device) -> None:
         self.states, self._group = torch.zeros(count, width, device=device), group
         # What this update has reached. The last column marks the lanes that it has been through.
         self._reached = torch.zeros(count, width + 1, device=device)
@@ -20,11 +20,11 @@ class Lanes:
         """Forget any attempt at an update that was abandoned."""
         self._reached.zero_()
 
-    def reach(self, lanes: Tensor, states: Tensor) -> None:
-        self._reached[lanes] = torch.nn.functional.pad(states.detach().float(), (0, 1), value=1)
+    def reach(self, streams: Tensor, states: Tensor) -> None:
+        self._reached[streams] = torch.nn.functional.pad(states.detach().float(), (0, 1), value=1)
 
     def advance(self) -> None:
         """Take up the states that the update reached. Collective."""
         if len(self.states):
-            reached = self._group.sum(self._reached)
+            reached = self._group.all_reduce(self._reached)
             self.states = torch.where(reached[:, -1:] > 0, reached[:, :-1], self.states)

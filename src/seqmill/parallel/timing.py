@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqmill.core.task import Batch, Carry, Part
+from seqmill.core.task import Activations, Batch, PipelineLayer
 from seqmill.utils.hardware import Hardware, is_out_of_memory, tensors_in
 from seqmill.utils.stopwatch import Stopwatch
 
@@ -37,7 +37,7 @@ class Timing(NamedTuple):
 
 
 def time_parts(
-    parts: Sequence[Part], batches: Iterable[Batch], hardware: Hardware, passes: int
+    parts: Sequence[PipelineLayer], batches: Iterable[Batch], hardware: Hardware, passes: int
 ) -> Timing | None:
     """Medians over some passes, after one to warm up, on the first batch that fits in memory."""
     for tries, batch in enumerate(batches):
@@ -50,11 +50,11 @@ def time_parts(
 
 
 def _each_part(
-    parts: Sequence[Part], batch: Batch, hardware: Hardware, passes: int
+    parts: Sequence[PipelineLayer], batch: Batch, hardware: Hardware, passes: int
 ) -> Iterator[tuple[str, dict[str, Times]]]:
     """Only one is on the device at a time."""
-    inputs = hardware.send(batch.inputs)
-    carry: Carry = ()
+    inputs = hardware.to_device(batch.inputs)
+    carry: Activations = ()
     for part in parts:
         weights = [p for module in part.modules for p in module.to(hardware.device).parameters()]
         wanted, readings = [x for x in (*carry, *weights) if x.requires_grad], []
@@ -72,7 +72,7 @@ def _each_part(
             module.cpu()
 
 
-def _layers(part: Part) -> dict[str, nn.Module]:
+def _layers(part: PipelineLayer) -> dict[str, nn.Module]:
     """A block's sub-layers; or in a whole model, its embeddings and the members of its lists."""
 
     def within(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

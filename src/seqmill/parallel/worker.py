@@ -12,31 +12,31 @@ from pathlib import Path
 from typing import Any
 
 from seqmill.utils.errors import GroupError, InputError, TrainingError
-from seqmill.utils.files import read_json, staged, write_json
+from seqmill.utils.files import atomic_write, read_json, write_json
 from seqmill.utils.messages import log
 
 _PR_SET_PDEATHSIG = 1
 
 
 def main(folder: Path, rank: int) -> int:
-    order = read_json(folder / "order.json")
-    _die_with(order["launcher"])
-    sys.path[:] = order["path"]
-    log.setLevel(order["log_level"])
-    from seqmill.parallel.cluster import Seat  # Only now, since torch takes seconds to import.
+    payload = read_json(folder / "order.json")
+    _die_with(payload["launcher"])
+    sys.path[:] = payload["path"]
+    log.setLevel(payload["log_level"])
+    from seqmill.parallel.cluster import RankInfo  # Only now, since torch takes seconds to import.
 
-    module, _, name = order["function"].partition(":")
+    module, _, name = payload["function"].partition(":")
     function = getattr(importlib.import_module(module), name)
-    seat = Seat(rank, order["size"], rank, order["size"], file=str(folder / "store"))
+    rank_info = RankInfo(rank, payload["size"], rank, payload["size"], file=str(folder / "store"))
     report: dict[str, Any]
     try:
-        report = {"result": function(order["payload"], seat), "leads": rank == 0}
+        report = {"result": function(payload["payload"], rank_info), "leads": rank == 0}
     except (InputError, TrainingError, OSError) as error:
         kinds = (GroupError, InputError, TrainingError, OSError)
         kind = next(kind for kind in kinds if isinstance(error, kind))
         report = {"error": kind.__name__, "message": str(error)}
-    with staged(folder / f"report-{rank}.json") as draft:
-        write_json(draft, report)
+    with atomic_write(folder / f"report-{rank}.json") as tmp_path:
+        write_json(tmp_path, report)
     return 1 if "error" in report else 0
 
 

@@ -13,7 +13,7 @@ from seqmill.recipe.sources import from_file
 from seqmill.report import charts, curves
 from seqmill.report.contents import Contents, read_run
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import staged
+from seqmill.utils.files import atomic_write
 
 
 def write_report(paths: Sequence[Path], out: Path) -> None:
@@ -36,8 +36,8 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
             differences=_differences([*settings.values()]),
         )
     )
-    with staged(out) as draft:
-        draft.write_text(page, "utf-8", "replace")
+    with atomic_write(out) as tmp_path:
+        tmp_path.write_text(page, "utf-8", "replace")
 
 
 def check_place(out: Path) -> None:

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from seqmill.core.model_folder import WEIGHTS
 from seqmill.core.run_folder import RunFolder
-from seqmill.training.checkpoints import Checkpoints, is_whole, read_checkpoint
+from seqmill.training.checkpoints import Checkpoints, is_intact, read_checkpoint
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import check_new_folder, new_folder
 from seqmill.utils.messages import counted, log
-from seqmill.utils.tensors import Whole, write_tensors
+from seqmill.utils.tensors import LazyFullTensor, write_tensors
 
 
 def average_checkpoints(run: Path, last: int, out: Path) -> None:
@@ -20,7 +20,7 @@ def average_checkpoints(run: Path, last: int, out: Path) -> None:
         raise InputError(f"{run} is not a run folder")
     paths: list[Path] = []
     for path in reversed(Checkpoints(RunFolder(run).checkpoints).all()):
-        if len(paths) < last and is_whole(path):
+        if len(paths) < last and is_intact(path):
             paths.insert(0, path)
     if len(paths) < last:
         raise InputError(
@@ -33,12 +33,12 @@ def average_checkpoints(run: Path, last: int, out: Path) -> None:
         for name, value in weights.items():
             sums[name] = value.double() + sums.get(name, 0)
     means = {
-        name: Whole.of((sums[name] / last).to(x.dtype) if x.is_floating_point() else x)
+        name: LazyFullTensor.of((sums[name] / last).to(x.dtype) if x.is_floating_point() else x)
         for name, x in weights.items()
     }
-    with new_folder(out) as draft:
+    with new_folder(out) as tmp_path:
         for file in read_checkpoint(paths[-1]).model_files():
             if file.name != WEIGHTS:
-                (draft / file.name).write_bytes(file.read_bytes())
-        write_tensors(draft / WEIGHTS, means)
+                (tmp_path / file.name).write_bytes(file.read_bytes())
+        write_tensors(tmp_path / WEIGHTS, means)
     log.info(f"The mean of {', '.join(path.name for path in paths)} is in {out}")

@@ -15,7 +15,7 @@ from seqmill.data.tokenizers.base import learn_tokenizer
 from seqmill.training.run import train
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import is_draft, staged
+from seqmill.utils.files import atomic_write, is_temporary
 from seqmill.utils.messages import log
 
 _RECIPE = {
@@ -69,19 +69,19 @@ def _write_data(folder: Path, splits: dict[str, list[str]], lexicon: Lexicon) ->
     out = folder.parent
     if (folder / "tokenizer.json").is_file() and (folder / "test.tsv").is_file():
         return
-    if out.exists() and (not out.is_dir() or not all(map(is_draft, out.iterdir()))):
+    if out.exists() and (not out.is_dir() or not all(map(is_temporary, out.iterdir()))):
         raise InputError(f"--out {out} holds files that are not the demo's; name a new folder")
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"--out {out} cannot be written: {error.strerror}") from error
-    with staged(folder) as draft:
-        draft.mkdir()
+    with atomic_write(folder) as tmp_path:
+        tmp_path.mkdir()
         for name, words in splits.items():
             rows = [f"{word}\t{sounds}\n" for word in words for sounds in lexicon[word]]
-            (draft / f"{name}.tsv").write_text("source\ttarget\n" + "".join(rows), "utf-8")
+            (tmp_path / f"{name}.tsv").write_text("source\ttarget\n" + "".join(rows), "utf-8")
         # Learnt from the sounds alone, it has one piece for each and leaves spellings as letters.
-        learn_tokenizer((lexicon[word][0] for word in splits["train"]), 500).save(draft)
+        learn_tokenizer((lexicon[word][0] for word in splits["train"]), 500).save(tmp_path)
 
 
 def _report(words: list[str], guesses: list[str], lexicon: Lexicon) -> str:

@@ -20,18 +20,18 @@ import torch
 from safetensors.torch import load_file
 
 from seqmill.core.model_folder import WEIGHTS
-from seqmill.parallel.cluster import Seat, find_seat
+from seqmill.parallel.cluster import RankInfo, find_rank_info
 from seqmill.parallel.launch import launch
 from seqmill.recipe.section import nest
 from seqmill.recipe.sources import Settings, merged, to_yaml
 from seqmill.training.checkpoints import read_checkpoint
 from seqmill.training.run import session, train
-from seqmill.training.setup.prepare import Blueprint, Job, prepare, start
+from seqmill.training.setup.prepare import PreparedRun, TrainContext, prepare, start
 from seqmill.training.setup.request import Request, read_request, users_settings, without_validation
 from seqmill.training.update import find_gradient
 from seqmill.utils.errors import InputError, TrainingError
 from seqmill.utils.messages import counted, log, quiet
-from seqmill.utils.tensors import Tensors, Whole, write_tensors
+from seqmill.utils.tensors import LazyFullTensor, Tensors, write_tensors
 
 # Rounding alone gives about 1e-7 in fp32. But if it carries one of n ReLU inputs across zero, the
 # gradient moves by about 1 / sqrt(n), which is several 1e-4 for a small model's update.
@@ -58,7 +58,7 @@ class Finding:
 
 
 def verify(settings: Settings, updates: int) -> list[Finding]:
-    if find_seat() is not None:
+    if find_rank_info() is not None:
         raise InputError("verify starts its own processes; run it without torchrun, mpirun or srun")
     with tempfile.TemporaryDirectory(prefix="seqmill-verify-") as name:
         folder = Path(name)
@@ -81,12 +81,12 @@ def verify(settings: Settings, updates: int) -> list[Finding]:
         with quiet():
             train(settings)
             last = read_checkpoint(request.out / f"checkpoints/step-{updates + 1}")
-            blueprint = prepare(request, folder, last)
-        findings = list(_compare_layouts(settings, request, blueprint, folder, updates))
-        return [*findings, _kill_and_resume(settings, blueprint, folder)]
+            prepared = prepare(request, folder, last)
+        findings = list(_compare_layouts(settings, request, prepared, folder, updates))
+        return [*findings, _kill_and_resume(settings, prepared, folder)]
 
 
-def _layouts(request: Request, blueprint: Blueprint) -> dict[str, Settings]:
+def _layouts(request: Request, prepared: PreparedRun) -> dict[str, Settings]:
     """By name, in order of process count. The first is the reference."""
 
     def layout(processes: int, strategy: str = "data", stages: int | None = None) -> Settings:
@@ -98,8 +98,8 @@ def _layouts(request: Request, blueprint: Blueprint) -> dict[str, Settings]:
         }
         return {f"parallel.{key}": value for key, value in values.items()}
 
-    tokens = int(blueprint.course.examples.costs[blueprint.course.batch(1)].sum())
-    small = max(1, min(tokens, blueprint.state.micro_tokens) // 3)
+    tokens = int(prepared.stages.examples.costs[prepared.stages.batch(1)].sum())
+    small = max(1, min(tokens, prepared.state.micro_tokens) // 3)
     layouts = {
         "1 process": layout(1),
         f"1 process, micro-batches of {small}": layout(1) | {"train.micro_tokens": small},
@@ -117,9 +117,9 @@ def _layouts(request: Request, blueprint: Blueprint) -> dict[str, Settings]:
 
 
 def _compare_layouts(
-    settings: Settings, request: Request, blueprint: Blueprint, folder: Path, updates: int
+    settings: Settings, request: Request, prepared: PreparedRun, folder: Path, updates: int
 ) -> Iterator[Finding]:
-    layouts, limit = _layouts(request, blueprint), _LIMITS[blueprint.hardware.precision]
+    layouts, limit = _layouts(request, prepared), _LIMITS[prepared.hardware.precision]
     reference = None
     for processes, alike in groupby(layouts, lambda name: layouts[name]["parallel.processes"]):
         names = list(alike)
@@ -128,9 +128,9 @@ def _compare_layouts(
             continue
         log.info("Comparing on %s", "1 process" if processes == 1 else f"{processes} processes")
         each = [settings | layouts[name] for name in names]
-        order = {"layouts": each, "folder": str(folder), "updates": updates}
+        payload = {"layouts": each, "folder": str(folder), "updates": updates}
         with quiet():
-            results = probe(order, None) if processes == 1 else launch(probe, order, processes)
+            results = probe(payload, None) if processes == 1 else launch(probe, payload, processes)
         for name, result in zip(names, results, strict=True):
             if isinstance(result, str):
                 yield Finding(name, skipped=result)
@@ -143,17 +143,17 @@ def _compare_layouts(
                 yield Finding(name, loss, _worst(result["gradients"]), limit=limit)
 
 
-def probe(order: dict[str, Any], seat: Seat | None) -> list[Any]:
+def probe(payload: dict[str, Any], rank_info: RankInfo | None) -> list[Any]:
     """For each layout, its losses and its gradients' differences; or why it cannot run."""
-    folder, results = Path(order["folder"]), list[Any]()
-    with session(read_request(order["layouts"][0], seat), seat) as group:
-        for settings in order["layouts"]:
-            request, losses, gradients = read_request(settings, seat), [], []
+    folder, results = Path(payload["folder"]), list[Any]()
+    with session(read_request(payload["layouts"][0], rank_info), rank_info) as group:
+        for settings in payload["layouts"]:
+            request, losses, gradients = read_request(settings, rank_info), [], []
             try:
-                for step in range(1, order["updates"] + 1):
+                for step in range(1, payload["updates"] + 1):
                     checkpoint = read_checkpoint(request.out / f"checkpoints/step-{step}")
-                    job = start(prepare(request, folder, checkpoint), group)
-                    loss, difference = _probe_update(job, folder / f"gradient-{step}")
+                    context = start(prepare(request, folder, checkpoint), group)
+                    loss, difference = _probe_update(context, folder / f"gradient-{step}")
                     losses.append(loss)
                     gradients.append(difference)
                 results.append({"losses": losses, "gradients": gradients})
@@ -162,14 +162,14 @@ def probe(order: dict[str, Any], seat: Seat | None) -> list[Any]:
     return results
 
 
-def _probe_update(job: Job, reference: Path) -> tuple[float, float]:
+def _probe_update(context: TrainContext, reference: Path) -> tuple[float, float]:
     """Every phase, from the same weights. The first layout to come here sets the reference."""
-    strategy, loss, differences = job.strategy, 0.0, []
+    strategy, loss, differences = context.strategy, 0.0, []
     for strategy.phase, phase in enumerate(strategy.phases):  # noqa: B020
-        with closing(job.feed()) as feed:
-            found = find_gradient(job.state, feed, strategy)
+        with closing(context.prefetcher()) as prefetcher:
+            found = find_gradient(context.state, prefetcher, strategy)
         gradients = {
-            name: Whole(x.shape, x.dtype, lambda x=x, scale=found.scale: x.fetch() / scale)  # type: ignore[misc]
+            name: LazyFullTensor(x.shape, x.dtype, lambda x=x, scale=found.scale: x.fetch() / scale)  # type: ignore[misc]
             for name, x in strategy.gradients().items()
         }
         if not (path := reference.with_suffix(f".{strategy.phase}")).exists():
@@ -180,11 +180,11 @@ def _probe_update(job: Job, reference: Path) -> tuple[float, float]:
     return loss, _worst(differences)
 
 
-def _kill_and_resume(settings: Settings, blueprint: Blueprint, folder: Path) -> Finding:
+def _kill_and_resume(settings: Settings, prepared: PreparedRun, folder: Path) -> Finding:
     log.info("Killing a run and resuming it")
-    assert blueprint.checkpoint is not None
-    unbroken, out = blueprint.checkpoint.path, folder / "killed"
-    settings = settings | {"out": str(out), "parallel.split": blueprint.checkpoint.state.split}
+    assert prepared.checkpoint is not None
+    unbroken, out = prepared.checkpoint.path, folder / "killed"
+    settings = settings | {"out": str(out), "parallel.split": prepared.checkpoint.state.split}
     (folder / "killed.yaml").write_text(to_yaml(nest(settings)), "utf-8")
     command = [sys.executable, "-P", "-m", "seqmill", "train", str(folder / "killed.yaml")]
     paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -202,10 +202,12 @@ def _kill_and_resume(settings: Settings, blueprint: Blueprint, folder: Path) -> 
     with quiet():
         train(settings)
     resumed = load_file(out / "checkpoints" / unbroken.name / WEIGHTS)
-    difference = _difference({n: Whole.of(x) for n, x in resumed.items()}, unbroken / WEIGHTS)
+    difference = _difference(
+        {n: LazyFullTensor.of(x) for n, x in resumed.items()}, unbroken / WEIGHTS
+    )
     # Only a CPU promises the same bits.
-    exact = blueprint.hardware.device.type == "cpu"
-    limit = 0.0 if exact else _LIMITS[blueprint.hardware.precision]
+    exact = prepared.hardware.device.type == "cpu"
+    limit = 0.0 if exact else _LIMITS[prepared.hardware.precision]
     return Finding("killed and resumed", weights=difference, limit=limit)
 
 

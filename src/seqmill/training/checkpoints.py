@@ -16,19 +16,19 @@ from torch import Tensor
 
 from seqmill.core.model_folder import WEIGHTS, write_description
 from seqmill.parallel.strategy import Strategy
-from seqmill.training.state import State
+from seqmill.training.state import TrainState
 from seqmill.utils.errors import InputError, TrainingError
 from seqmill.utils.files import (
+    atomic_write,
     check_format,
     checksum,
     discard,
     fingerprint,
     read_json,
-    staged,
     write_json,
 )
 from seqmill.utils.messages import log
-from seqmill.utils.tensors import Whole, write_tensors
+from seqmill.utils.tensors import LazyFullTensor, write_tensors
 
 FORMAT = 1
 _INDEX = "checkpoint.json"
@@ -37,7 +37,7 @@ _PROCESSES = "processes.safetensors"
 _LANES = "lanes.safetensors"
 
 
-class Identity(BaseModel):
+class RunFingerprint(BaseModel):
     """What decides a run, and so must hold for it to be resumed."""
 
     recipe: dict[str, Any]  # Resolved, by dotted key.
@@ -52,8 +52,8 @@ class Identity(BaseModel):
 class Checkpoint:
     path: Path
     files: dict[str, str]  # Checksums by name.
-    identity: Identity
-    state: State
+    identity: RunFingerprint
+    state: TrainState
 
     def model_files(self) -> list[Path]:
         others = _OPTIMISER, _PROCESSES, _LANES
@@ -63,13 +63,15 @@ class Checkpoint:
         processes = load_file(self.path / _PROCESSES) if _PROCESSES in self.files else {}
         strategy.restore(load_file(self.path / _OPTIMISER), processes)
         if _LANES in self.files:
-            strategy.lanes.states.copy_(load_file(self.path / _LANES)["states"])
+            strategy.streams.states.copy_(load_file(self.path / _LANES)["states"])
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Read one that is known to be whole."""
     index = read_json(path / _INDEX)
-    return Checkpoint(path, index["files"], Identity(**index["identity"]), State(**index["state"]))
+    return Checkpoint(
+        path, index["files"], RunFingerprint(**index["identity"]), TrainState(**index["state"])
+    )
 
 
 class Checkpoints:
@@ -82,7 +84,7 @@ class Checkpoints:
 
     def find_newest(self) -> None:
         for path in reversed(self.all()):
-            if is_whole(path):
+            if is_intact(path):
                 self.newest = read_checkpoint(path)
                 return
             self._damaged.append(path)
@@ -96,24 +98,24 @@ class Checkpoints:
         while self._damaged:
             discard(self._damaged.pop())
 
-    def save(self, identity: Identity, state: State, strategy: Strategy) -> Checkpoint:
+    def save(self, identity: RunFingerprint, state: TrainState, strategy: Strategy) -> Checkpoint:
         """Collective. The leader writes, while the others hand it their parts."""
         path = self._folder / f"step-{state.step}"
         state = state.model_copy(deep=True)
         files = {}
         if self.newest is not None and self.newest.path == path:
             files = self.newest.files  # The tensors are the same as long as the step is.
-            if strategy.group.leads:
-                with staged(path / _INDEX) as draft:
-                    _write_index(draft, files, identity, state)
-        elif strategy.group.leads:
+            if strategy.group.is_main:
+                with atomic_write(path / _INDEX) as tmp_path:
+                    _write_index(tmp_path, files, identity, state)
+        elif strategy.group.is_main:
             self._folder.mkdir(exist_ok=True)
-            with staged(path) as draft:
-                draft.mkdir()
-                write_description(draft, identity.recipe["task"], strategy.task)
-                _write_tensor_files(draft, strategy, state.step)
-                files = {file.name: checksum(file) for file in sorted(draft.iterdir())}
-                _write_index(draft / _INDEX, files, identity, state)
+            with atomic_write(path) as tmp_path:
+                tmp_path.mkdir()
+                write_description(tmp_path, identity.recipe["task"], strategy.task)
+                _write_tensor_files(tmp_path, strategy, state.step)
+                files = {file.name: checksum(file) for file in sorted(tmp_path.iterdir())}
+                _write_index(tmp_path / _INDEX, files, identity, state)
         else:
             _write_tensor_files(None, strategy, state.step)
         self.newest = Checkpoint(path, files, identity, state)
@@ -128,7 +130,9 @@ class Checkpoints:
         return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
 
 
-def _write_index(path: Path, files: dict[str, str], identity: Identity, state: State) -> None:
+def _write_index(
+    path: Path, files: dict[str, str], identity: RunFingerprint, state: TrainState
+) -> None:
     content = {
         "format": FORMAT,
         "files": files,
@@ -139,23 +143,23 @@ def _write_index(path: Path, files: dict[str, str], identity: Identity, state: S
 
 
 def _write_tensor_files(folder: Path | None, strategy: Strategy, step: int) -> None:
-    def finite(tensor: Whole) -> Tensor:
+    def finite(tensor: LazyFullTensor) -> Tensor:
         value = tensor.fetch()
         if not value.isfinite().all():
             raise TrainingError(f"update {step} left weights that are not finite")
         return value
 
-    with strategy.published():
+    with strategy.with_ema_weights():
         weights = {n: x._replace(fetch=partial(finite, x)) for n, x in strategy.weights().items()}
         write_tensors(folder and folder / WEIGHTS, weights)
         write_tensors(folder and folder / _OPTIMISER, strategy.optimiser_state())
         if processes := strategy.process_state():
             write_tensors(folder and folder / _PROCESSES, processes)
-    if len(states := strategy.lanes.states):
-        write_tensors(folder and folder / _LANES, {"states": Whole.of(states)})
+    if len(states := strategy.streams.states):
+        write_tensors(folder and folder / _LANES, {"states": LazyFullTensor.of(states)})
 
 
-def is_whole(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     """Check a checkpoint's every byte, and warn if it is damaged."""
     try:
         index = read_json(path / _INDEX)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from seqmill.core.task import Batch, Examples, Setup
-from seqmill.data.sampling.batch_sampler import Plan
+from seqmill.data.sampling.batch_sampler import BatchSampler
 from seqmill.data.sampling.mixture import Mixture
-from seqmill.data.sampling.mixture_sampler import MixedPlan
-from seqmill.data.sampling.stream_sampler import LanePlan
+from seqmill.data.sampling.mixture_sampler import MixtureSampler
+from seqmill.data.sampling.stream_sampler import StreamSampler
 from seqmill.data.sequences import Ids
 from seqmill.inference.evaluation import Sets, validation_sets
 from seqmill.optim.schedules import Schedule
@@ -23,28 +23,37 @@ from seqmill.utils.files import fingerprint
 from seqmill.utils.messages import concerning
 
 
-class Leg(NamedTuple):
+class StageRun(NamedTuple):
     """One stage, with its own recipe."""
 
     recipe: Recipe
     train: Examples
     valid: Sets
-    plan: Plan
+    sampler: BatchSampler
     schedule: Schedule
 
 
-class Course:
-    def __init__(self, legs: list[Leg]) -> None:
-        self.legs = legs
-        self.bounds = list(accumulate((leg.schedule.total_steps for leg in legs), initial=0))
-        self.total_steps, self.lanes = self.bounds[-1], max(leg.plan.lanes for leg in legs)
-        self._offsets = list(accumulate((len(leg.train) for leg in legs[:-1]), initial=0))
-        self.examples = _Joined(legs, self._offsets) if legs[1:] else legs[0].train
+class Stages:
+    def __init__(self, stage_runs: list[StageRun]) -> None:
+        self.stage_runs = stage_runs
+        self.bounds = list(
+            accumulate((stage_run.schedule.total_steps for stage_run in stage_runs), initial=0)
+        )
+        self.total_steps, self.streams = (
+            self.bounds[-1],
+            max(stage_run.sampler.streams for stage_run in stage_runs),
+        )
+        self._offsets = list(
+            accumulate((len(stage_run.train) for stage_run in stage_runs[:-1]), initial=0)
+        )
+        self.examples = (
+            _Joined(stage_runs, self._offsets) if stage_runs[1:] else stage_runs[0].train
+        )
 
     def digests(self) -> dict[str, str | None]:
         """They change whenever the examples, their weights or the validation sets do."""
-        shares = [shares_of(leg.train, leg.recipe) for leg in self.legs]
-        sets = [[own.digest for own in leg.valid.values()] for leg in self.legs]
+        shares = [corpus_shares(stage_run.train, stage_run.recipe) for stage_run in self.stage_runs]
+        sets = [[own.digest for own in stage_run.valid.values()] for stage_run in self.stage_runs]
         train = fingerprint(self.examples.digest, shares)
         return {"data.train": train, "data.valid": fingerprint(sets) if any(sets) else None}
 
@@ -55,23 +64,28 @@ class Course:
     def batch(self, number: int) -> Ids:
         """Of `examples`, for a batch counted from 0."""
         stage = self.stage_of(number + 1)
-        return self.legs[stage].plan.batch(number - self.bounds[stage]) + self._offsets[stage]
+        return (
+            self.stage_runs[stage].sampler.batch(number - self.bounds[stage]) + self._offsets[stage]
+        )
 
     def rate(self, step: int) -> float:
         stage = self.stage_of(step)
-        return self.legs[stage].schedule.rate(step - self.bounds[stage])
+        return self.stage_runs[stage].schedule.rate(step - self.bounds[stage])
 
     def epochs_in(self, batches: int) -> float:
         stage = self.stage_of(batches)
-        done = sum(leg.plan.epochs_in(leg.schedule.total_steps) for leg in self.legs[:stage])
-        return done + self.legs[stage].plan.epochs_in(batches - self.bounds[stage])
+        done = sum(
+            stage_run.sampler.epochs_in(stage_run.schedule.total_steps)
+            for stage_run in self.stage_runs[:stage]
+        )
+        return done + self.stage_runs[stage].sampler.epochs_in(batches - self.bounds[stage])
 
 
 class _Joined(Examples):
     """Every stage's examples. A batch never holds those of two."""
 
-    def __init__(self, legs: list[Leg], offsets: list[int]) -> None:
-        self._parts, self._offsets = [leg.train for leg in legs], offsets
+    def __init__(self, stage_runs: list[StageRun], offsets: list[int]) -> None:
+        self._parts, self._offsets = [stage_run.train for stage_run in stage_runs], offsets
         self.sizes = np.concatenate([part.sizes for part in self._parts])
         self.costs = np.concatenate([part.costs for part in self._parts])
         self.digest = fingerprint([part.digest for part in self._parts])
@@ -85,20 +99,20 @@ class _Joined(Examples):
         return self._parts[stage].where(index - self._offsets[stage])
 
 
-def plan_for(examples: Examples, recipe: Recipe, seed: int) -> Plan:
+def build_sampler(examples: Examples, recipe: Recipe, seed: int) -> BatchSampler:
     mixture = None
-    if shares := shares_of(examples, recipe):
+    if shares := corpus_shares(examples, recipe):
         if not recipe.train.shuffle:
             raise InputError("weights and data.temperature need train.shuffle")
         mixture = Mixture.of([*map(len, examples.by_corpus().values())], shares)
     if examples.runs is not None:
-        return LanePlan(examples.sizes, examples.runs, recipe.train, seed, mixture)
+        return StreamSampler(examples.sizes, examples.runs, recipe.train, seed, mixture)
     if mixture:
-        return MixedPlan(examples.sizes, examples.costs, recipe.train, seed, mixture)
-    return Plan(examples.sizes, examples.costs, recipe.train, seed)
+        return MixtureSampler(examples.sizes, examples.costs, recipe.train, seed, mixture)
+    return BatchSampler(examples.sizes, examples.costs, recipe.train, seed)
 
 
-def shares_of(examples: Examples, recipe: Recipe) -> list[float] | None:
+def corpus_shares(examples: Examples, recipe: Recipe) -> list[float] | None:
     corpora = examples.by_corpus()
     for name in (name for name, own in corpora.items() if name and not own):
         raise InputError(f"data.train: the corpus {name} gives no example that can be used")
@@ -133,14 +147,22 @@ def spanning_stages(recipe: Recipe) -> Recipe:
     return recipe
 
 
-def chart(recipe: Recipe, whole: Setup, plan: Plan, cache: Path) -> Course:
+def build_stages(recipe: Recipe, whole: Setup, sampler: BatchSampler, cache: Path) -> Stages:
     """From a resolved recipe with its own data and plan."""
     if not recipe.stages:
-        schedule = Schedule.of(recipe.optim, total_steps(recipe.train, plan), plan.epoch)
-        return Course(
-            [Leg(recipe, whole.train, validation_sets(whole.task, recipe, cache), plan, schedule)]
+        schedule = Schedule.of(recipe.optim, total_steps(recipe.train, sampler), sampler.epoch)
+        return Stages(
+            [
+                StageRun(
+                    recipe,
+                    whole.train,
+                    validation_sets(whole.task, recipe, cache),
+                    sampler,
+                    schedule,
+                )
+            ]
         )
-    legs: list[Leg] = []
+    stage_runs: list[StageRun] = []
     for stage, steps in zip(recipe.stages, _stage_steps(recipe), strict=True):
         changes: dict[str, Any] = {"data.max_length": stage.max_length}
         changes |= {f"optim.{key}": getattr(stage, key) for key in ("lr", "warmup", "schedule")}
@@ -150,21 +172,25 @@ def chart(recipe: Recipe, whole: Setup, plan: Plan, cache: Path) -> Course:
             and stage.schedule not in (None, "noam")
             and not stage.lr
         ):
-            raise InputError(f"stages.{len(legs) + 1}.lr is missing; optim.lr is noam's factor")
+            raise InputError(
+                f"stages.{len(stage_runs) + 1}.lr is missing; optim.lr is noam's factor"
+            )
         if stage.data:
             changes |= {f"data.train.{key}": None for key in Files.model_fields}
             changes["data.train.path"] = stage.data
         if stage.batch_tokens or stage.batch_examples:
             changes |= {f"train.{x}": getattr(stage, x) for x in ("batch_tokens", "batch_examples")}
         own = recipe.changed(changes | {"stages": None, "train.steps": steps})
-        with concerning("stage", len(legs) + 1):
+        with concerning("stage", len(stage_runs) + 1):
             task, _, train = (
                 whole if own.data == recipe.data else whole.task.setup(own, cache, whole.task)
             )
             valid = validation_sets(task, own, cache)
-        plan = plan_for(train, own, own.seed + len(legs))
-        legs.append(Leg(own, train, valid, plan, Schedule.of(own.optim, steps, plan.epoch)))
-    return Course(legs)
+        sampler = build_sampler(train, own, own.seed + len(stage_runs))
+        stage_runs.append(
+            StageRun(own, train, valid, sampler, Schedule.of(own.optim, steps, sampler.epoch))
+        )
+    return Stages(stage_runs)
 
 
 def _stage_steps(recipe: Recipe) -> list[int]:

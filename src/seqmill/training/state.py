@@ -8,7 +8,7 @@ from pydantic import BaseModel
 _MARGIN = 1e-4  # The share by which a loss must fall to count as better, as in fairseq.
 
 
-class Tally(BaseModel):
+class MetricSums(BaseModel):
     """Sums with their counts, to be divided once."""
 
     model_config = {"ser_json_inf_nan": "constants"}
@@ -25,10 +25,10 @@ class Tally(BaseModel):
         return {name: value / max(1, self.counts[name]) for name, value in self.sums.items()}
 
 
-class Interval(BaseModel):
+class LogWindow(BaseModel):
     """The updates since the last training row."""
 
-    tally: Tally = Tally()
+    tally: MetricSums = MetricSums()
     updates: int = 0
     skipped: int = 0
     overflows: int = 0
@@ -41,7 +41,7 @@ class Interval(BaseModel):
     norms: dict[str, float] = {}  # By parameter, in the last update that was asked for them.
 
 
-class Best(BaseModel):
+class BestValidation(BaseModel):
     """The best validation so far."""
 
     step: int | None = None
@@ -81,7 +81,7 @@ class Plateau(BaseModel):
             self.factor *= shrink
 
 
-class State(BaseModel):
+class TrainState(BaseModel):
     step: int = 0  # Updates applied.
     batches: int = 0  # Batches drawn. A skipped update advances only this.
     skipped_in_a_row: int = 0
@@ -91,6 +91,6 @@ class State(BaseModel):
     loss_scale: float = 2.0**14  # Used in fp16 alone.
     steps_at_scale: int = 0
     metrics_bytes: int = 0  # How much of metrics.jsonl this state has written.
-    interval: Interval = Interval()
-    best: Best = Best()
+    interval: LogWindow = LogWindow()
+    best: BestValidation = BestValidation()
     plateau: Plateau = Plateau()

@@ -1,19 +1,19 @@
 """What is due at the point that a run has reached."""
 
-from seqmill.training.setup.prepare import Blueprint
+from seqmill.training.setup.prepare import PreparedRun
 
 
-class Timetable:
-    def __init__(self, job: Blueprint) -> None:
-        self._course, self._recipe, self._state = job.course, job.recipe, job.state
+class Triggers:
+    def __init__(self, context: PreparedRun) -> None:
+        self._course, self._recipe, self._state = context.stages, context.recipe, context.state
 
     def finished(self) -> bool:
-        return self.out_of_patience() or (self.at_end() and not self.owes_validation())
+        return self.out_of_patience() or (self.at_end() and not self.should_validate())
 
     def at_end(self) -> bool:
         steps, epochs, state = self._recipe.train.steps, self._recipe.train.epochs, self._state
-        plan = self._course.legs[0].plan  # A run of several stages has no epochs.
-        out_of_data = epochs is not None and state.batches >= plan.batches_in(epochs)
+        sampler = self._course.stage_runs[0].sampler  # A run of several stages has no epochs.
+        out_of_data = epochs is not None and state.batches >= sampler.batches_in(epochs)
         return out_of_data or (steps is not None and state.step >= steps) or self.out_of_rate()
 
     def out_of_patience(self) -> bool:
@@ -23,7 +23,7 @@ class Timetable:
     def out_of_rate(self) -> bool:
         """Whether the next update's rate has been shrunk to `optim.min_lr`."""
         step, least = self._state.step, self._recipe.optim.min_lr
-        if not least or step < max(1, self._course.legs[0].schedule.warmup_steps):
+        if not least or step < max(1, self._course.stage_runs[0].schedule.warmup_steps):
             return False
         return self._course.rate(step + 1) * self._state.plateau.factor <= least * (1 + 1e-9)
 
@@ -38,17 +38,17 @@ class Timetable:
         section = self._recipe.valid
         return self._every(section.every) or self._state.step in (section.at or ())
 
-    def owes_validation(self) -> bool:
+    def should_validate(self) -> bool:
         step = self._state.step
         due = self.plans_validation() or self.at_end() or step in self._course.bounds[1:-1]
-        valid = self._course.legs[self._course.stage_of(step)].valid
+        valid = self._course.stage_runs[self._course.stage_of(step)].valid
         return bool(valid) and due and self._state.validated_step < step
 
-    def owes_snapshot(self) -> bool:
+    def should_snapshot(self) -> bool:
         return self._recipe.valid.snapshots and self._state.validated_step == self._state.step
 
     def saves(self) -> bool:
-        kept = self._state.best.step == self._state.step or self.owes_snapshot()
+        kept = self._state.best.step == self._state.step or self.should_snapshot()
         return kept or self._every(self._recipe.checkpoint.every)
 
     def _every(self, updates: int | None) -> bool:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from seqmill.parallel.strategy import Strategy, Sums
-from seqmill.training.prefetch import Feed, Work
-from seqmill.training.state import State
+from seqmill.training.prefetch import LocalBatch, Prefetcher
+from seqmill.training.state import TrainState
 from seqmill.utils.errors import GroupError, TrainingError
 from seqmill.utils.hardware import is_out_of_memory
 from seqmill.utils.messages import log
@@ -40,7 +40,7 @@ class MemoryRestart(GroupError):  # noqa: N818
 class Gradient(NamedTuple):
     """What is known of the gradient that the strategy now holds. All is over all processes."""
 
-    work: Work
+    work: LocalBatch
     sums: dict[str, float]
     counts: dict[str, int]
     norm: float  # Of the objective's own gradient.
@@ -48,15 +48,17 @@ class Gradient(NamedTuple):
     finite: bool
 
 
-def update(state: State, feed: Feed, strategy: Strategy, clip: float, norms: bool = False) -> bool:
+def update(
+    state: TrainState, prefetcher: Prefetcher, strategy: Strategy, clip: float, norms: bool = False
+) -> bool:
     """Draw the next batch and learn from it, phase by phase. False if nothing was learnt.
 
     A gradient that is not finite ends the update, and earlier phases stay made.
     """
     started, interval, made = time.perf_counter(), state.interval, list[Gradient]()
-    rate = feed.course.rate(state.step + 1) * state.plateau.factor
+    rate = prefetcher.stages.rate(state.step + 1) * state.plateau.factor
     for strategy.phase in range(len(strategy.phases)):  # noqa: B020
-        if not (gradient := find_gradient(state, feed, strategy)).finite:
+        if not (gradient := find_gradient(state, prefetcher, strategy)).finite:
             _skip(state, partly=bool(made))
             break
         if norms:
@@ -76,13 +78,13 @@ def update(state: State, feed: Feed, strategy: Strategy, clip: float, norms: boo
         interval.updates, interval.rate = interval.updates + 1, rate
         interval.clipped += any(0 < clip < gradient.norm for gradient in made)
         interval.norm_sum += math.hypot(*(gradient.norm for gradient in made))
-        interval.tokens += int(feed.examples.sizes[gradient.work.ids].sum())
+        interval.tokens += int(prefetcher.examples.sizes[gradient.work.ids].sum())
         interval.examples += len(gradient.work.ids)
     interval.seconds += time.perf_counter() - started
     return bool(made)
 
 
-def _skip(state: State, partly: bool) -> None:
+def _skip(state: TrainState, partly: bool) -> None:
     state.skipped_in_a_row += 1
     state.interval.skipped += 1
     if state.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
@@ -94,18 +96,18 @@ def _skip(state: State, partly: bool) -> None:
     log.warning("update %d: the gradient is not finite; skipping %s", state.step + 1, what)
 
 
-def find_gradient(state: State, feed: Feed, strategy: Strategy) -> Gradient:
+def find_gradient(state: TrainState, prefetcher: Prefetcher, strategy: Strategy) -> Gradient:
     """The gradient of the next batch, in the strategy's present phase.
 
     In fp16, an overflow halves the loss scale and the same batch is tried again, so that which
     examples are learnt from does not depend on rounding.
     """
     if strategy.hardware.precision != "fp16":
-        return _attempt(state, feed, strategy, 1.0)
+        return _attempt(state, prefetcher, strategy, 1.0)
     if state.steps_at_scale >= SCALE_GROWTH_STEPS:
         state.loss_scale, state.steps_at_scale = min(2 * state.loss_scale, _MAX_SCALE), 0
     scale = state.loss_scale
-    while not (gradient := _attempt(state, feed, strategy, scale)).finite:
+    while not (gradient := _attempt(state, prefetcher, strategy, scale)).finite:
         if scale <= 1 or not all(map(math.isfinite, gradient.sums.values())):
             return gradient  # The scale is not to blame, and stays as it was.
         scale /= 2
@@ -115,23 +117,25 @@ def find_gradient(state: State, feed: Feed, strategy: Strategy) -> Gradient:
     return gradient
 
 
-def _attempt(state: State, feed: Feed, strategy: Strategy, scale: float) -> Gradient:
+def _attempt(
+    state: TrainState, prefetcher: Prefetcher, strategy: Strategy, scale: float
+) -> Gradient:
     group, micro_tokens = strategy.group, state.micro_tokens
     with doing("data"):
-        work = feed.get(state.batches, micro_tokens)
-    totals = group.collect(list(work.counts.values())).sum(0)
+        work = prefetcher.get(state.batches, micro_tokens)
+    totals = group.all_gather_floats(list(work.counts.values())).sum(0)
     counts = {name: int(total) for name, total in zip(work.counts, totals, strict=True)}
     while (sums := _backward(strategy, work, counts, scale)) is None:
-        micro_tokens = _smaller(work, feed)
-        if strategy.divides_model:
+        micro_tokens = _smaller(work, prefetcher)
+        if strategy.is_model_parallel:
             raise MemoryRestart(state.step + 1, micro_tokens)
-        work = feed.get(state.batches, micro_tokens)
+        work = prefetcher.get(state.batches, micro_tokens)
 
     with doing("reduce"):
         part = strategy.reduce()
     # The one point in an update at which the host waits for the device.
     own = torch.stack([part, *(sums.get(name, torch.zeros_like(part)) for name in counts)]).tolist()
-    table = group.collect([micro_tokens, *own, *(name in sums for name in counts)])
+    table = group.all_gather_floats([micro_tokens, *own, *(name in sums for name in counts)])
     if (least := int(table[:, 0].min())) < state.micro_tokens:
         state.micro_tokens = least
         log.warning(
@@ -144,7 +148,9 @@ def _attempt(state: State, feed: Feed, strategy: Strategy, scale: float) -> Grad
     return Gradient(work, values, counts, norm, scale, bool(np.isfinite(table).all()))
 
 
-def _backward(strategy: Strategy, work: Work, counts: dict[str, int], scale: float) -> Sums | None:
+def _backward(
+    strategy: Strategy, work: LocalBatch, counts: dict[str, int], scale: float
+) -> Sums | None:
     """None if memory ran out. Returning lets go of the failed pass's tensors."""
     try:
         with doing("backward"):  # The strategy sets its forward passes apart.
@@ -155,13 +161,13 @@ def _backward(strategy: Strategy, work: Work, counts: dict[str, int], scale: flo
         return None
 
 
-def _smaller(work: Work, feed: Feed) -> int:
+def _smaller(work: LocalBatch, prefetcher: Prefetcher) -> int:
     """Half the largest micro-batch that can be divided."""
-    costs = feed.examples.costs
-    if shared := [int(costs[piece].sum()) for piece in work.pieces if len(piece) > 1]:
+    costs = prefetcher.examples.costs
+    if shared := [int(costs[piece].sum()) for piece in work.micro_batch_ids if len(piece) > 1]:
         return max(1, max(shared) // 2)
     longest = int(work.ids[costs[work.ids].argmax()])
     raise TrainingError(
-        f"{feed.examples.where(longest)}: this example of {costs[longest]:,} tokens does not fit "
+        f"{prefetcher.examples.where(longest)}: this example of {costs[longest]:,} tokens does not fit "
         "in memory even alone; lower data.max_length or use a smaller model"
     )

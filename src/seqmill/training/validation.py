@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from seqmill.core.task import Examples, Sample
-from seqmill.data.sampling.batch_sampler import split
+from seqmill.data.sampling.batch_sampler import make_micro_batches
 from seqmill.inference.evaluation import Sets
 from seqmill.parallel.strategy import Strategy
 from seqmill.recipe.schema import Recipe
-from seqmill.training.prefetch import Work, share_of
-from seqmill.training.state import Tally
+from seqmill.training.prefetch import LocalBatch, local_batch
+from seqmill.training.state import MetricSums
 from seqmill.utils.messages import quiet
 
 
@@ -50,7 +50,7 @@ def validate(
     with strategy.evaluation() as model:
         for name, examples in sets.items():
             sums, outputs = _pass(strategy, model, examples, recipe, micro_tokens, between_batches)
-            each[name] = sums | strategy.group.lead(partial(judge, name, outputs))
+            each[name] = sums | strategy.group.run_on_main(partial(judge, name, outputs))
     for metric in next(iter(each.values())):
         found.metrics[metric] = fmean(own[metric] for own in each.values() if metric in own)
     for name in filter(None, each):
@@ -68,25 +68,31 @@ def _pass(
 ) -> tuple[dict[str, float], list[Any]]:
     """The metrics that are sums, and each example's output if the task decodes."""
     task, group, hardware = strategy.task, strategy.group, strategy.hardware
-    tally, outputs = Tally(), list[tuple[int, Any]]()
-    for ids in split(np.arange(len(examples)), examples.costs, micro_tokens * group.size):
+    tally, outputs = MetricSums(), list[tuple[int, Any]]()
+    for ids in make_micro_batches(
+        np.arange(len(examples)), examples.costs, micro_tokens * group.world_size
+    ):
         between_batches()
         if task.validates_losses:
-            _add_losses(tally, strategy, share_of(strategy, examples, ids, None, micro_tokens))
-        if task.decodes and len(own := ids[group.rank :: group.size]):
+            _add_losses(tally, strategy, local_batch(strategy, examples, ids, None, micro_tokens))
+        if task.decodes and len(own := ids[group.rank :: group.world_size]):
             with torch.no_grad(), hardware.autocast():
                 predictions = task.predict(model, examples, own, recipe, hardware)
             outputs += zip(own.tolist(), predictions, strict=True)
-    metrics = task.summarise(tally.means()) if task.validates_losses else {}
-    by_example = dict(pair for part in group.gather(outputs) for pair in part)
+    metrics = task.finalize_metrics(tally.means()) if task.validates_losses else {}
+    by_example = dict(pair for part in group.all_gather_json(outputs) for pair in part)
     return metrics, [by_example[index] for index in sorted(by_example)]
 
 
-def _add_losses(tally: Tally, strategy: Strategy, work: Work) -> None:
+def _add_losses(tally: MetricSums, strategy: Strategy, work: LocalBatch) -> None:
     sums = strategy.evaluate(work.batches)
     values = [float(sums.get(name, 0)) for name in work.counts]
     given = [name in sums for name in work.counts]
-    table = strategy.group.collect([*values, *work.counts.values(), *given]).sum(0).reshape(3, -1)
+    table = (
+        strategy.group.all_gather_floats([*values, *work.counts.values(), *given])
+        .sum(0)
+        .reshape(3, -1)
+    )
     tally.add(
         {name: float(table[0, n]) for n, name in enumerate(work.counts) if table[2, n]},
         dict(zip(work.counts, map(int, table[1]), strict=True)),

@@ -16,20 +16,20 @@ _PARTIAL = ".partial-"
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a free name beside `path`; the file or folder made there then becomes `path`.
 
     A file replaces an older one. A folder must be new.
     """
-    draft = _draft_name(path)
+    tmp_path = _draft_name(path)
     try:
-        yield draft
-        for item in [*draft.iterdir(), draft] if draft.is_dir() else [draft]:
+        yield tmp_path
+        for item in [*tmp_path.iterdir(), tmp_path] if tmp_path.is_dir() else [tmp_path]:
             _sync(item)
-        os.replace(draft, path)
+        os.replace(tmp_path, path)
         _sync(path.parent)
     finally:
-        _remove(draft)
+        _remove(tmp_path)
 
 
 def check_new_folder(path: Path) -> None:
@@ -44,27 +44,27 @@ def new_folder(path: Path) -> Iterator[Path]:
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft = stack.enter_context(staged(path.resolve()))
-            draft.mkdir()
+            tmp_path = stack.enter_context(atomic_write(path.resolve()))
+            tmp_path.mkdir()
         except OSError as error:
             raise InputError(f"--out {path} cannot be written: {error.strerror}") from error
-        yield draft
+        yield tmp_path
 
 
 def discard(path: Path) -> None:
     """Delete a folder without ever leaving a part of it under its own name."""
-    draft = _draft_name(path)
-    os.replace(path, draft)
-    _remove(draft)
+    tmp_path = _draft_name(path)
+    os.replace(path, tmp_path)
+    _remove(tmp_path)
 
 
-def sweep(folder: Path) -> None:
+def remove_temporaries(folder: Path) -> None:
     """Delete the drafts that a killed process left in a folder that is ours alone."""
-    for draft in folder.glob(f"{_PARTIAL}*"):
-        _remove(draft)
+    for tmp_path in folder.glob(f"{_PARTIAL}*"):
+        _remove(tmp_path)
 
 
-def is_draft(path: Path) -> bool:
+def is_temporary(path: Path) -> bool:
     return path.name.startswith(_PARTIAL)
 
 

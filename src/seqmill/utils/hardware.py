@@ -96,14 +96,14 @@ class Hardware:
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(threads)
 
-    def stage(self, inputs: T) -> T:
+    def pin_memory(self, inputs: T) -> T:
         """Pin host tensors, so that sending them to a GPU does not wait for the GPU."""
         if self.device.type != "cuda":
             return inputs
         with torch.cuda.device(self.device):
             return _each_tensor(inputs, lambda tensor: tensor.pin_memory())
 
-    def send(self, inputs: T) -> T:
+    def to_device(self, inputs: T) -> T:
         """Move the tensors in any nest of tuples, lists and dictionaries to the device."""
         asynchronous = self.device.type == "cuda"
         return _each_tensor(inputs, lambda x: x.to(self.device, non_blocking=asynchronous))

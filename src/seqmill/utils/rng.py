@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Keys = NDArray[np.uint64]
-Part = int | str | NDArray[np.integer]
+KeyInput = int | str | NDArray[np.integer]
 
 
-def mix(*parts: Part) -> Keys:
+def mix(*parts: KeyInput) -> Keys:
     """Hash the parts, in order, to 64 bits with SplitMix64. Arrays broadcast."""
     state = np.zeros(1, np.uint64)
     for part in parts:
@@ -34,7 +34,7 @@ def permutation(size: int, *parts: int | str) -> NDArray[np.int64]:
     return np.argsort(mix(*parts, np.arange(size)), kind="stable")
 
 
-def _bits(part: Part) -> Keys:
+def _bits(part: KeyInput) -> Keys:
     if isinstance(part, str):
         part = int.from_bytes(hashlib.blake2b(part.encode(), digest_size=8).digest(), "little")
     if isinstance(part, int):

@@ -26,7 +26,7 @@ _CODES = {
 }
 
 
-class Whole(NamedTuple):
+class LazyFullTensor(NamedTuple):
     """A tensor that may have to be gathered from several processes, which must all fetch it."""
 
     shape: tuple[int, ...]
@@ -38,7 +38,7 @@ class Whole(NamedTuple):
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach)
 
 
-Tensors = Mapping[str, Whole]
+Tensors = Mapping[str, LazyFullTensor]
 
 
 def write_tensors(path: Path | None, tensors: Tensors) -> None:

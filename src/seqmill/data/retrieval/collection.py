@@ -15,7 +15,7 @@ from seqmill.data.corpus import Corpus, encode_cells
 from seqmill.data.retrieval.records import read_records
 from seqmill.data.retrieval.runs import hashes_of
 from seqmill.data.sequences import Ids
-from seqmill.data.store import Store
+from seqmill.data.store import TokenStore
 from seqmill.data.tables.columns import Rows
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.utils.errors import InputError
@@ -65,7 +65,7 @@ class WantedDocuments(Corpus):
 
 
 class Collection:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: TokenStore) -> None:
         self.store = store
         self._texts, self._names, parts = store.columns
         self._hashes = parts.tokens.astype("<u2", copy=False).view("<u8")

@@ -24,18 +24,18 @@ from seqmill.data.retrieval.runs import (
     run_lines,
 )
 from seqmill.data.sequences import Sequences
-from seqmill.data.store import hold, open_store
+from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tables.columns import Reading
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import fingerprint, staged
+from seqmill.utils.files import atomic_write, fingerprint
 from seqmill.utils.messages import first_few, log, quiet
 
 USUAL_DEPTH = 100
-Choice = list[Path] | list[str]  # Files of candidates or of queries' ids; or those ids.
+QuerySelection = list[Path] | list[str]  # Files of candidates or of queries' ids; or those ids.
 
 
-class Pools(NamedTuple):
+class CandidatePools(NamedTuple):
     asked: list[str]  # The queries, those without a candidate included.
     candidates: Candidates
     queries: Sequences  # The tokens of `candidates.queries`.
@@ -45,7 +45,7 @@ class Pools(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Library:
+class RetrievalDataset:
     queries: list[Path]
     docs: list[Path]
     judgements: list[Path]
@@ -77,7 +77,7 @@ class Library:
             raise InputError(f"{self.queries[0]} has no query{judged}")
         return found
 
-    def names_in(self, choice: Choice) -> list[str]:
+    def names_in(self, choice: QuerySelection) -> list[str]:
         if not (files := [x for x in choice if isinstance(x, Path)]):
             return [*map(str, choice)]
         listed = listed_queries(files, self.encoding, self.qrels)
@@ -86,12 +86,12 @@ class Library:
 
     def pools(
         self,
-        choice: Choice,
+        choice: QuerySelection,
         depth: int | None,
         tokenizer: Tokenizer,
         relevant: bool = False,
         complete: bool = False,
-    ) -> Pools:
+    ) -> CandidatePools:
         """With `relevant`, the collection has every relevant document, a candidate or not.
 
         With `complete`, a run answers for every judged query, and not only for those that it has.
@@ -121,7 +121,11 @@ class Library:
         corpus = WantedDocuments(
             "the documents", self.texts.parts, columns, self.texts.reading, wanted
         )
-        store = open_store(corpus, tokenizer, self.cache) if self.cache else hold(corpus, tokenizer)
+        store = (
+            open_store(corpus, tokenizer, self.cache)
+            if self.cache
+            else tokenize_in_memory(corpus, tokenizer)
+        )
         collection = Collection(store)
         rows = collection.rows(candidates.documents)
         if (missing := int((rows < 0).sum())) > 0:
@@ -133,7 +137,7 @@ class Library:
                 f"{self.judgements[0]}: the document {others[absent[0]]} is not in {self.docs[0]}"
             )
         queries = Sequences.of(encode_cells(tokenizer, [texts[x] for x in candidates.queries]))
-        return Pools(names, candidates, queries, collection, rows, qrels)
+        return CandidatePools(names, candidates, queries, collection, rows, qrels)
 
     def _retrieved(self, queries: dict[str, str], depth: int) -> Candidates:
         with tempfile.TemporaryDirectory() as scratch:
@@ -143,7 +147,7 @@ class Library:
                 ranking = bm25.retrieve(self.docs, self.encoding, queries, depth)
                 if not ranking:
                     raise InputError(f"no query shares a word with a document of {self.docs[0]}")
-                with staged(path) as draft, draft.open("w", encoding="utf-8") as file:
+                with atomic_write(path) as tmp_path, tmp_path.open("w", encoding="utf-8") as file:
                     file.writelines(run_lines(ranking, "bm25"))
             return read_candidates([path], "utf-8", depth)
 

@@ -26,10 +26,10 @@ _SLICES = 8
 _MOST_PADDED = 2  # A micro-batch's examples times its longest, in multiples of its limit.
 
 
-class Plan:
+class BatchSampler:
     """`sizes` are what `batch_tokens` counts. `costs` order the examples of equal size."""
 
-    lanes = 0  # How many a `LanePlan` has.
+    streams = 0  # How many a `LanePlan` has.
 
     def __init__(
         self,
@@ -109,7 +109,9 @@ class Plan:
         ties = rng.mix(self._seed, "ties", epoch, ids)
         ids = ids[np.lexsort((ties, self._costs[ids], self._sizes[ids]))]
         limits = (self._section.batch_tokens, self._section.batch_examples)
-        bounds = cut(self._sizes[ids], *(limit and -(-limit // _SLICES) for limit in limits))
+        bounds = batch_bounds(
+            self._sizes[ids], *(limit and -(-limit // _SLICES) for limit in limits)
+        )
         ranks = rng.mix(self._seed, "slices", window, np.arange(len(bounds) - 1))
         return ids[np.argsort(np.repeat(ranks, np.diff(bounds)), kind="stable")]
 
@@ -119,10 +121,14 @@ class Plan:
         return order, self._cut(order)
 
     def _cut(self, order: Ids) -> list[int]:
-        return cut(self._sizes[order], self._section.batch_tokens, self._section.batch_examples)
+        return batch_bounds(
+            self._sizes[order], self._section.batch_tokens, self._section.batch_examples
+        )
 
 
-def cut(sizes: NDArray[np.integer], max_tokens: int | None, max_examples: int | None) -> list[int]:
+def batch_bounds(
+    sizes: NDArray[np.integer], max_tokens: int | None, max_examples: int | None
+) -> list[int]:
     """The bounds of consecutive runs, each as long as the limits allow, and never empty."""
     totals = np.concatenate(([0], np.cumsum(sizes, dtype=np.int64)))
     bounds = [0]
@@ -136,7 +142,7 @@ def cut(sizes: NDArray[np.integer], max_tokens: int | None, max_examples: int | 
     return bounds
 
 
-def deal(
+def shard_across_ranks(
     ids: Ids, costs: NDArray[np.integer], shares: int, max_tokens: int, least: int
 ) -> list[list[Ids]]:
     """Each share's micro-batches: about `least` or more, if it has that many examples.
@@ -147,18 +153,20 @@ def deal(
     turn = np.arange(len(ids)) % (2 * shares)
     owners = np.minimum(turn, 2 * shares - 1 - turn)
     hands = [ids[owners == share] for share in range(shares)]
-    return [split(hand, costs, max_tokens, least) for hand in hands]
+    return [make_micro_batches(hand, costs, max_tokens, least) for hand in hands]
 
 
-def split(ids: Ids, costs: NDArray[np.integer], max_tokens: int, least: int = 1) -> list[Ids]:
+def make_micro_batches(
+    ids: Ids, costs: NDArray[np.integer], max_tokens: int, least: int = 1
+) -> list[Ids]:
     """Sort examples by cost and part them into few micro-batches, of even size."""
     ids = ids[np.argsort(costs[ids], kind="stable")]
     sizes = costs[ids]
-    bounds = cut(sizes, max_tokens, None)
+    bounds = batch_bounds(sizes, max_tokens, None)
     if len(ids) and (count := max(len(bounds) - 1, least)) > 1:
         even = int(sizes.sum()) // count + int(sizes[-1])
         if even < max_tokens:
-            bounds = cut(sizes, even, None)
+            bounds = batch_bounds(sizes, even, None)
     return [part for a, b in pairwise(bounds) for part in _alike(ids[a:b], costs, max_tokens)]
 
 

@@ -11,14 +11,14 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from seqmill.data.sampling.batch_sampler import Plan
+from seqmill.data.sampling.batch_sampler import BatchSampler
 from seqmill.data.sampling.mixture import Mixture
 from seqmill.data.sequences import Ids
 from seqmill.recipe.schema import TrainSection
 from seqmill.utils import rng
 
 
-class MixedPlan(Plan):
+class MixtureSampler(BatchSampler):
     def __init__(
         self,
         sizes: NDArray[np.integer],

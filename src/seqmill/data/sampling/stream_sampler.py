@@ -14,7 +14,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from seqmill.data.sampling.batch_sampler import Plan
+from seqmill.data.sampling.batch_sampler import BatchSampler
 from seqmill.data.sampling.mixture import Mixture
 from seqmill.data.sequences import Ids, spans
 from seqmill.recipe.schema import TrainSection
@@ -22,7 +22,7 @@ from seqmill.utils import rng
 from seqmill.utils.errors import InputError
 
 
-class LanePlan(Plan):
+class StreamSampler(BatchSampler):
     def __init__(
         self,
         sizes: NDArray[np.integer],
@@ -36,9 +36,9 @@ class LanePlan(Plan):
         self._runs, self._section, self._seed, self._mixture = runs, section, seed, mixture
         total = int(mixture.slots.sum()) if mixture else len(sizes)
         fitting = section.batch_tokens and max(1, section.batch_tokens // int(sizes.max()))
-        self.lanes = min(filter(None, (total, fitting, section.batch_examples)))
-        shortest, longer = divmod(total, self.lanes)
-        self._lengths = shortest + (np.arange(self.lanes) < longer)
+        self.streams = min(filter(None, (total, fitting, section.batch_examples)))
+        shortest, longer = divmod(total, self.streams)
+        self._lengths = shortest + (np.arange(self.streams) < longer)
         self._starts = np.cumsum(self._lengths) - self._lengths
         self._counts, self._curriculum_pass = [int(self._lengths[0])], 0
         self._stream: tuple[int, Ids] | None = None

@@ -19,7 +19,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from seqmill.utils.errors import InputError
 
 # fairseq's order, which M2M100 shares.
-MARKERS = ["<s>", "<pad>", "</s>", "<unk>"]
+SPECIAL_TOKENS = ["<s>", "<pad>", "</s>", "<unk>"]
 _END_MARKERS = ["</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>", "[SEP]"]
 # A word keeps its combining marks, so that Indic scripts are not cut at every vowel.
 _WORDS = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
@@ -33,9 +33,9 @@ class Tokenizer(ABC):
     size: int
     eos: int  # Ends every sequence, and starts the decoder.
     unk: int | None  # None if any text can be encoded.
-    control: frozenset[int]  # Ids that stand for no text.
+    special_ids: frozenset[int]  # Ids that stand for no text.
     # What transformers keeps beside the vocabulary, to be handed back in an export.
-    companions: Mapping[str, bytes] = {}
+    hf_tokenizer_files: Mapping[str, bytes] = {}
     takes_tokens = False  # Whether its text is itself tokens, as another program cut them.
 
     @property
@@ -79,7 +79,7 @@ class Tokenizer(ABC):
     def _ids(self) -> dict[str, int]:
         return {piece: index for index, piece in enumerate(self.pieces(range(self.size)))}
 
-    def markers(self, pair: bool = False) -> list[int | None]:
+    def special_token_template(self, pair: bool = False) -> list[int | None]:
         """The ids that its own library would put around one text or two, each shown as None."""
         return [None, None] if pair else [None]
 
@@ -114,8 +114,10 @@ class Tokenizer(ABC):
 class JsonTokenizer(Tokenizer):
     filename = "tokenizer.json"
 
-    def __init__(self, content: bytes, companions: Mapping[str, bytes] | None = None) -> None:
-        self.content, self.companions = content, companions or {}
+    def __init__(
+        self, content: bytes, hf_tokenizer_files: Mapping[str, bytes] | None = None
+    ) -> None:
+        self.content, self.hf_tokenizer_files = content, hf_tokenizer_files or {}
         self._inner = inner = tokenizers.Tokenizer.from_buffer(content)
         inner.no_padding()
         inner.no_truncation()
@@ -124,7 +126,7 @@ class JsonTokenizer(Tokenizer):
             inner.model.dropout = None
         added = inner.get_added_tokens_decoder()
         special = {token.content: index for index, token in added.items() if token.special}
-        names = [named_marker(self.companions, "eos"), *_END_MARKERS]
+        names = [named_special_token(self.hf_tokenizer_files, "eos"), *_END_MARKERS]
         end = next((name for name in names if name in special), None)
         if end is None:
             end = "</s>"
@@ -134,12 +136,12 @@ class JsonTokenizer(Tokenizer):
         model = json.loads(content)["model"]
         unknown = model.get("unk_token")
         self.unk = inner.token_to_id(unknown) if unknown else model.get("unk_id")
-        self.control = frozenset(index for index in special.values() if index != self.unk)
+        self.special_ids = frozenset(index for index in special.values() if index != self.unk)
         self.size = max(inner.get_vocab().values()) + 1
 
     @property
     def files(self) -> dict[str, bytes]:
-        return {self.filename: self.content, **self.companions}
+        return {self.filename: self.content, **self.hf_tokenizer_files}
 
     def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "JsonTokenizer":
         trial, inner = (tokenizers.Tokenizer.from_str(self._inner.to_str()) for _ in range(2))
@@ -149,9 +151,9 @@ class JsonTokenizer(Tokenizer):
         spaced = len(ids) > len(self._stem) + 1 or trial.decode(ids) != "a zq"
         inner.add_tokens([" " * spaced + token for token in tokens])
         inner.add_special_tokens(list(tags))
-        return JsonTokenizer(inner.to_str().encode(), self.companions)
+        return JsonTokenizer(inner.to_str().encode(), self.hf_tokenizer_files)
 
-    def markers(self, pair: bool = False) -> list[int | None]:
+    def special_token_template(self, pair: bool = False) -> list[int | None]:
         found = self._inner.encode("a", "a" if pair else None)
         marked = [
             n if is_marker else None
@@ -186,11 +188,11 @@ class JsonTokenizer(Tokenizer):
 
     def _spell_markers(self, ids: list[int]) -> list[int]:
         """Unigram and word-level models hold their markers as ordinary pieces, and match them."""
-        if self.control.isdisjoint(ids):
+        if self.special_ids.isdisjoint(ids):
             return ids
         spelt = []
         for index in ids:
-            if index not in self.control:
+            if index not in self.special_ids:
                 spelt.append(index)
                 continue
             for character in self._inner.id_to_token(index):
@@ -208,7 +210,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.eos = inner.eos_id() if inner.eos_id() >= 0 else pieces
         self.size = max(pieces, self.eos + 1)
         self.unk = inner.unk_id()
-        self.control = frozenset({self.eos, *filter(inner.is_control, range(pieces))})
+        self.special_ids = frozenset({self.eos, *filter(inner.is_control, range(pieces))})
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -245,15 +247,15 @@ class SentencePieceTokenizer(Tokenizer):
         return self._inner.decode_pieces(list(pieces)).replace("▁", " ") if pieces else ""
 
 
-def library_settings(companions: Mapping[str, bytes]) -> dict[str, Any]:
+def hf_tokenizer_settings(hf_tokenizer_files: Mapping[str, bytes]) -> dict[str, Any]:
     """What transformers' files say of a tokenizer."""
     names = ("special_tokens_map.json", "tokenizer_config.json")
-    each = [json.loads(companions[name]) for name in names if name in companions]
+    each = [json.loads(hf_tokenizer_files[name]) for name in names if name in hf_tokenizer_files]
     return {key: value for own in each for key, value in own.items() if value is not None}
 
 
-def named_marker(companions: Mapping[str, bytes], role: str) -> str | None:
-    found = library_settings(companions).get(f"{role}_token")
+def named_special_token(hf_tokenizer_files: Mapping[str, bytes], role: str) -> str | None:
+    found = hf_tokenizer_settings(hf_tokenizer_files).get(f"{role}_token")
     return found.get("content") if isinstance(found, dict) else found
 
 
@@ -292,7 +294,7 @@ def learn_tokenizer(
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,
-        special_tokens=[*MARKERS, *tags],
+        special_tokens=[*SPECIAL_TOKENS, *tags],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         max_token_length=64,
         show_progress=False,

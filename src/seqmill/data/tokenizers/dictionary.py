@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from seqmill.data.tokenizers.base import (
-    MARKERS,
+    SPECIAL_TOKENS,
     Pieces,
     SentencePieceTokenizer,
     Tokenizer,
@@ -23,7 +23,7 @@ def read_symbols(path: Path) -> list[str]:
     lines = [line.rstrip() for line in read_lines(path, option=None)]
     while lines and not lines[-1]:
         lines.pop()
-    symbols, seen = [*MARKERS], set(MARKERS)
+    symbols, seen = [*SPECIAL_TOKENS], set(SPECIAL_TOKENS)
     for number, line in enumerate(lines, 1):
         symbol, space, count = line.removesuffix(_OVERWRITE).rpartition(" ")
         if not space or not count.removeprefix("-").isdecimal():
@@ -41,8 +41,10 @@ def read_symbols(path: Path) -> list[str]:
 class Dictionary(Tokenizer):
     """Without a segmenter, text must be in tokens already, separated by white space."""
 
-    eos, unk = MARKERS.index("</s>"), MARKERS.index("<unk>")
-    control = frozenset({MARKERS.index("<pad>"), eos})  # fairseq lets a search choose <s>.
+    eos, unk = SPECIAL_TOKENS.index("</s>"), SPECIAL_TOKENS.index("<unk>")
+    special_ids = frozenset(
+        {SPECIAL_TOKENS.index("<pad>"), eos}
+    )  # fairseq lets a search choose <s>.
 
     def __init__(
         self,
@@ -53,7 +55,7 @@ class Dictionary(Tokenizer):
         self.symbols, self.segmenter, self._source = symbols, segmenter, source or self
         self.size, self.takes_tokens = len(symbols), segmenter is None
         self._typed = {
-            symbol: index for symbol, index in self._ids.items() if index >= len(MARKERS)
+            symbol: index for symbol, index in self._ids.items() if index >= len(SPECIAL_TOKENS)
         }
 
     @classmethod
@@ -102,8 +104,8 @@ class Dictionary(Tokenizer):
 
     def _written(self) -> bytes:
         """The counts are not kept, since nothing uses them."""
-        lines, seen = [], set(MARKERS)
-        for symbol in self.symbols[len(MARKERS) :]:
+        lines, seen = [], set(SPECIAL_TOKENS)
+        for symbol in self.symbols[len(SPECIAL_TOKENS) :]:
             lines.append(f"{symbol} 1{_OVERWRITE * (symbol in seen)}\n")
             seen.add(symbol)
         return "".join(lines).encode()

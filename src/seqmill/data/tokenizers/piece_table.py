@@ -8,8 +8,8 @@ from typing import Any
 from seqmill.data.tokenizers.base import (
     SentencePieceTokenizer,
     Tokenizer,
-    library_settings,
-    named_marker,
+    hf_tokenizer_settings,
+    named_special_token,
 )
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
@@ -23,9 +23,9 @@ class PieceTable(Tokenizer):
     """Made from transformers' own files, which it keeps as they are."""
 
     def __init__(self, files: Mapping[str, bytes], side: int = 1) -> None:
-        self.companions, self._marian = files, MARIAN[0] in files
+        self.hf_tokenizer_files, self._marian = files, MARIAN[0] in files
         self._segmenter = SentencePieceTokenizer(files[MARIAN[side] if self._marian else M2M100])
-        settings = library_settings(files)
+        settings = hf_tokenizer_settings(files)
         own = side and settings.get("separate_vocabs")
         table: dict[str, int] = json.loads(files[_TARGET_TABLE if own else TABLE])
         marks = {piece for piece in table if re.fullmatch(r"<s>|</s>|<pad>|>>.+<<", piece)}
@@ -38,10 +38,10 @@ class PieceTable(Tokenizer):
             table |= added
         self._symbols = {index: piece for piece, index in table.items()}
         self.size = max(self._symbols) + 1
-        self.eos = table[named_marker(files, "eos") or "</s>"]
-        self.unk = table[named_marker(files, "unk") or "<unk>"]
-        self.control = frozenset({self.eos, *(table[piece] for piece in marks)} - {self.unk})
-        self._typed = {piece: n for piece, n in table.items() if n not in self.control}
+        self.eos = table[named_special_token(files, "eos") or "</s>"]
+        self.unk = table[named_special_token(files, "unk") or "<unk>"]
+        self.special_ids = frozenset({self.eos, *(table[piece] for piece in marks)} - {self.unk})
+        self._typed = {piece: n for piece, n in table.items() if n not in self.special_ids}
         self._source = PieceTable(files, 0) if side and self._marian else self
 
     @property
@@ -50,11 +50,11 @@ class PieceTable(Tokenizer):
 
     @property
     def files(self) -> dict[str, bytes]:
-        return dict(self.companions)
+        return dict(self.hf_tokenizer_files)
 
     def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "PieceTable":
         files = self.files
-        if self._marian and not library_settings(files).get("separate_vocabs"):
+        if self._marian and not hf_tokenizer_settings(files).get("separate_vocabs"):
             if wrong := [tag for tag in tags if not re.fullmatch(">>.+<<", tag)]:
                 raise InputError(f"tokenizer.add_tags: Marian writes {wrong[0]} as >>{wrong[0]}<<")
             for name in MARIAN:
@@ -74,7 +74,7 @@ class PieceTable(Tokenizer):
         return [[self._typed.get(x, self.unk) for x in self.split(text)] for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.join(self.pieces([index for index in ids if index not in self.control]))
+        return self.join(self.pieces([index for index in ids if index not in self.special_ids]))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return [self._symbols.get(index, f"<unused{index}>") for index in ids]

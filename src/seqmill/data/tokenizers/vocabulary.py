@@ -20,15 +20,15 @@ from seqmill.data.tokenizers.piece_table import FILES as TABLE_FILES
 from seqmill.data.tokenizers.piece_table import TABLE, PieceTable
 from seqmill.data.tokenizers.wordpiece import read_pieces, tokenizer_of
 from seqmill.data.tokenizers.words import FILE as WORDS_FILE
-from seqmill.data.tokenizers.words import Words
+from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.recipe.schema import Recipe, TokenizerSection
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import fingerprint, staged
+from seqmill.utils.files import atomic_write, fingerprint
 from seqmill.utils.messages import log
 
 _METHOD = 1  # Raise it when the same corpus would give another vocabulary.
 _SAMPLE_CHARACTERS = 200_000_000
-COMPANIONS = (
+HF_TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -61,14 +61,14 @@ def _in_folder(folder: Path) -> Tokenizer | None:
         segmenter = spm if spm.is_file() else None
         return Dictionary.open(folder / SOURCE_FILE, folder / TARGET_FILE, segmenter)
     if (folder / WORDS_FILE).is_file():
-        return Words.open(folder / WORDS_FILE)
-    companions = contents(COMPANIONS)
+        return WordTokenizer.open(folder / WORDS_FILE)
+    hf_tokenizer_files = contents(HF_TOKENIZER_FILES)
     if json.is_file():
-        return JsonTokenizer(json.read_bytes().removeprefix(BOM_UTF8), companions)
+        return JsonTokenizer(json.read_bytes().removeprefix(BOM_UTF8), hf_tokenizer_files)
     if TABLE in (files := contents(TABLE_FILES)) and len(files) > 1:
-        return PieceTable(files | companions)
+        return PieceTable(files | hf_tokenizer_files)
     if (folder / "vocab.txt").is_file():
-        return tokenizer_of(read_pieces(folder / "vocab.txt") or [], folder, companions)
+        return tokenizer_of(read_pieces(folder / "vocab.txt") or [], folder, hf_tokenizer_files)
     return read_tokenizer(spm) if spm.is_file() else None
 
 
@@ -80,7 +80,7 @@ def choose_tokenizer(
     tokenizer = origin or _given_or_learnt(section, corpus, cache, tags)
     tokens, tags = section.add_tokens or [], section.add_tags or []
     for tag in tags:
-        if tag in tokens or tokenizer.id_of(tag) not in (None, *tokenizer.control):
+        if tag in tokens or tokenizer.id_of(tag) not in (None, *tokenizer.special_ids):
             raise InputError(f"tokenizer.add_tags: {tag} is a piece of text; choose another name")
     whole = [len(ids) == 1 and ids != [tokenizer.unk] for ids in tokenizer.encode(tokens)]
     tokens = [x for x, known in zip(tokens, whole, strict=True) if not known]
@@ -101,7 +101,7 @@ def _given_or_learnt(
             raise InputError(f"{corpus.key} has its own dictionary; leave out tokenizer.vocab_size")
         return tokenizer
     if given is not None:
-        if isinstance(tokenizer := load_tokenizer(given), Words):
+        if isinstance(tokenizer := load_tokenizer(given), WordTokenizer):
             raise InputError(f"tokenizer.path={given} has whole words, for task=songnet or elmo")
         return tokenizer
     name = fingerprint(_METHOD, corpus.fingerprint, section.vocab_size, *tags)
@@ -116,8 +116,8 @@ def _given_or_learnt(
     log.info("Learning a vocabulary of up to %s pieces", f"{size:,}")
     sample = islice(corpus, 0, None, characters // _SAMPLE_CHARACTERS + 1)
     learnt = learn_tokenizer((cell for row in sample for cell in row.cells), size, tags)
-    with staged(path) as draft:
-        draft.write_bytes(learnt.content)
+    with atomic_write(path) as tmp_path:
+        tmp_path.write_bytes(learnt.content)
     return learnt
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from seqmill.data.tokenizers.base import JsonTokenizer, library_settings
+from seqmill.data.tokenizers.base import JsonTokenizer, hf_tokenizer_settings
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import read_json
 from seqmill.utils.messages import log
@@ -33,7 +33,7 @@ def read_pieces(path: Path) -> list[str] | None:
 
 
 def tokenizer_of(
-    pieces: list[str], path: Path, companions: Mapping[str, bytes] | None = None
+    pieces: list[str], path: Path, hf_tokenizer_files: Mapping[str, bytes] | None = None
 ) -> JsonTokenizer:
     """Text is lower-cased if the pieces hold no capitals."""
     table = {piece: index for index, piece in enumerate(pieces)}
@@ -49,11 +49,11 @@ def tokenizer_of(
         inner.pre_tokenizer, inner.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     else:
         cased = any(re.fullmatch(r"(##)?[A-Z]\w*", piece) for piece in pieces)
-        lower = library_settings(companions or {}).get("do_lower_case", not cased)
+        lower = hf_tokenizer_settings(hf_tokenizer_files or {}).get("do_lower_case", not cased)
         inner = tokenizers.Tokenizer(models.WordPiece(table, unk_token=unknown))
         inner.normalizer = normalizers.BertNormalizer(lowercase=lower)
         inner.pre_tokenizer, inner.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
     inner.add_special_tokens(
         [name for name in (*_MARKERS, "<s>", "</s>", unknown) if name in table]
     )
-    return JsonTokenizer(inner.to_str().encode(), companions)
+    return JsonTokenizer(inner.to_str().encode(), hf_tokenizer_files)

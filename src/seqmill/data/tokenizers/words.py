@@ -12,7 +12,7 @@ import regex
 from seqmill.data.corpus import Corpus
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import check_format, fingerprint, read_json, staged, write_json
+from seqmill.utils.files import atomic_write, check_format, fingerprint, read_json, write_json
 from seqmill.utils.messages import log
 
 Unit = Literal["characters", "words", "spaces"]
@@ -44,7 +44,7 @@ def join_text(pieces: Sequence[str], unit: Unit) -> str:
     return ("" if unit == "characters" else " ").join(pieces)
 
 
-class Words(Tokenizer):
+class WordTokenizer(Tokenizer):
     """The first markers are those of a start, an end and an unknown word. No text becomes one."""
 
     start, eos, unk = 0, 1, 2
@@ -53,10 +53,13 @@ class Words(Tokenizer):
         self.reserved, self.words, self.unit = list(markers), list(words), unit
         self._symbols = [*markers, *self.words]
         self._typed = {word: index for index, word in enumerate(self.words, len(markers))}
-        self.size, self.control = len(self._symbols), frozenset(range(len(markers))) - {self.unk}
+        self.size, self.special_ids = (
+            len(self._symbols),
+            frozenset(range(len(markers))) - {self.unk},
+        )
 
     @classmethod
-    def open(cls, path: Path) -> "Words":
+    def open(cls, path: Path) -> "WordTokenizer":
         content = read_json(path)
         check_format(content, _FORMAT, path)
         markers, words, unit = (content.get(name) for name in ("markers", "words", "unit"))
@@ -69,11 +72,11 @@ class Words(Tokenizer):
         content = {"unit": self.unit, "markers": self.reserved, "words": self.words}
         return {FILE: json.dumps({"format": _FORMAT} | content, ensure_ascii=False).encode()}
 
-    def adding(self, tokens: Iterable[str], tags: Sequence[str] = ()) -> "Words":
+    def adding(self, tokens: Iterable[str], tags: Sequence[str] = ()) -> "WordTokenizer":
         if tags:
             raise InputError("tokenizer.add_tags: this task has no use for tags")
         new = [token for token in dict.fromkeys(tokens) if token not in self._typed]
-        return Words(self.reserved, [*self.words, *new], self.unit)
+        return WordTokenizer(self.reserved, [*self.words, *new], self.unit)
 
     def ids(self, pieces: Iterable[str]) -> list[int]:
         return [self._typed.get(piece, self.unk) for piece in pieces]
@@ -113,6 +116,6 @@ def count_words(corpus: Corpus, unit: Unit, cache: Path | None) -> dict[str, int
             counter.update(cut_text(cell, unit))
     counts = by_count(counter)
     if path:
-        with staged(path) as draft:
-            write_json(draft, counts)
+        with atomic_write(path) as tmp_path:
+            write_json(tmp_path, counts)
     return counts

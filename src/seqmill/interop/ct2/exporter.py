@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from seqmill.data.tokenizers.base import JsonTokenizer, SentencePieceTokenizer
-from seqmill.interop.target import Writer, vocabulary
+from seqmill.interop.target import GeneratorExporter, vocabulary
 from seqmill.models.transformer import Stack
 from seqmill.tasks.seq2seq.task import Seq2Seq
-from seqmill.tasks.seq2seq.template import Framing
+from seqmill.tasks.seq2seq.template import TemplateSettings
 from seqmill.utils.extras import require
 from seqmill.utils.hardware import keeping_threads
 
@@ -40,11 +40,15 @@ _TOKENIZING = {
 }
 
 
-class ToCtranslate2(Writer):
+class ToCtranslate2(GeneratorExporter):
     library = "CTranslate2"
 
     def __init__(self, task: Any, model: Any, int8: bool = False) -> None:
-        if not isinstance(task, Seq2Seq) or task.stored.hub or task.stored.framing != Framing():
+        if (
+            not isinstance(task, Seq2Seq)
+            or task.stored.hub
+            or task.stored.framing != TemplateSettings()
+        ):
             raise ValueError(
                 "seqmill writes it only for seq2seq models without tags or a prefix, that did not "
                 "come from the hub; export to transformers, and run ct2-transformers-converter"
@@ -52,7 +56,7 @@ class ToCtranslate2(Writer):
         super().__init__(task, model)
         self._ct2 = require("ctranslate2", "this export", "ctranslate2")
         self.exact, self._pieces = not int8, vocabulary(self.tokenizer)
-        banned = sorted(self.tokenizer.control - {self.tokenizer.eos})
+        banned = sorted(self.tokenizer.special_ids - {self.tokenizer.eos})
         self._banned = [[self._pieces[index]] for index in banned]
         if self.config.positions == "rotary":
             raise ValueError("its encoder always adds positions, and model.positions is rotary")
@@ -80,7 +84,7 @@ class ToCtranslate2(Writer):
         spec.config.eos_token = spec.config.decoder_start_token = spec.config.bos_token = end
         # It adds an unknown marker of its own to a vocabulary that lacks the one named.
         unk = self.tokenizer.unk
-        spec.config.unk_token = pieces[min(self.tokenizer.control) if unk is None else unk]
+        spec.config.unk_token = pieces[min(self.tokenizer.special_ids) if unk is None else unk]
         spec.register_source_vocabulary(vocabulary(self.tokenizer.source))
         spec.register_target_vocabulary(pieces)
         spec.validate()

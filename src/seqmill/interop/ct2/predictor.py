@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from seqmill.core.results import Hypothesis, Prompt
-from seqmill.decode.constraints import Found, Rules
-from seqmill.decode.options import LENGTH_OPTIONS, Search
+from seqmill.decode.constraints import Constraints, TokenHypothesis
+from seqmill.decode.options import LENGTH_OPTIONS, GenerationOptions
 from seqmill.interop.ct2.exporter import ToCtranslate2
 from seqmill.interop.target import vocabulary
 from seqmill.models.config import TransformerConfig
-from seqmill.tasks.common.generation import Tokens, like_lengths
+from seqmill.tasks.common.generation import Tokens, length_sorted_batches
 from seqmill.tasks.seq2seq.predictor import Generator
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
@@ -52,44 +52,48 @@ class InCtranslate2:
         self._ids = {piece: index for index, piece in enumerate(self._pieces)}
 
     def generate(
-        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Any],
+        prompts: Sequence[Prompt],
+        options: GenerationOptions,
+        hardware: Hardware,
     ) -> list[list[Hypothesis]]:
-        search.allow("the CTranslate2 engine", *_OPTIONS)
-        ours = self._task.generator(models, search, hardware)
+        options.allow("the CTranslate2 engine", *_OPTIONS)
+        ours = self._task.generator(models, options, hardware)
         return _Delegating(**vars(ours), finder=self._find).generate(prompts)
 
-    def _find(self, sources: Tokens, rules: Rules) -> list[list[Found]]:
-        search, pending = rules.search, dict[int, Any]()
-        for ids in like_lengths(sources, search):
+    def _find(self, sources: Tokens, rules: Constraints) -> list[list[TokenHypothesis]]:
+        options, pending = rules.options, dict[int, Any]()
+        for ids in length_sorted_batches(sources, options):
             own = rules.of(ids)
             prefixes = [[self._pieces[n] for n in prefix] for prefix in own.prefixes]
             results = self._translator.translate_batch(
                 [[self._source_pieces[n] for n in sources[index]] for index in ids],
                 prefixes if any(prefixes) else None,
                 asynchronous=True,
-                beam_size=search.beam,
-                num_hypotheses=search.beam if search.mbr else search.nbest,
-                length_penalty=search.length_penalty,
-                no_repeat_ngram_size=search.no_repeat,
+                beam_size=options.beam,
+                num_hypotheses=options.beam if options.mbr else options.nbest,
+                length_penalty=options.length_penalty,
+                no_repeat_ngram_size=options.no_repeat,
                 suppress_sequences=[[self._pieces[n]] for n in own.banned if n != own.eos],
                 max_input_length=0,
-                min_decoding_length=search.min_length,
+                min_decoding_length=options.min_length,
                 max_decoding_length=max(own.limits) + 1,  # It has one limit for a batch.
                 return_scores=True,
             )
             pending |= dict(zip(ids, results, strict=True))
-        found: list[list[Found]] = [[] for _ in sources]
+        found: list[list[TokenHypothesis]] = [[] for _ in sources]
         for index, result in ((index, x.result()) for index, x in pending.items()):
             for pieces, score in zip(result.hypotheses, result.scores, strict=True):
                 tokens = [self._ids[piece] for piece in pieces[: rules.limits[index]]]
-                found[index].append(Found(tokens, score, []))
+                found[index].append(TokenHypothesis(tokens, score, []))
         return found
 
 
 @dataclass(frozen=True)
 class _Delegating(Generator):
-    finder: Callable[[Tokens, Rules], list[list[Found]]]
+    finder: Callable[[Tokens, Constraints], list[list[TokenHypothesis]]]
 
-    def find(self, sources: Tokens, prefixes: Tokens | None = None) -> list[list[Found]]:
+    def find(self, sources: Tokens, prefixes: Tokens | None = None) -> list[list[TokenHypothesis]]:
         rules = self.rules(np.array([*map(len, sources)]), prefixes or [[] for _ in sources])
         return self.finder(sources, rules)

@@ -9,7 +9,7 @@ import torch
 from pydantic import BaseModel, PositiveInt, ValidationError
 from torch import Tensor
 
-from seqmill.core.building import build_outline
+from seqmill.core.building import build_meta_model
 from seqmill.core.model_folder import write_model
 from seqmill.data.binarised import Binarised
 from seqmill.data.tokenizers.dictionary import Dictionary
@@ -22,7 +22,7 @@ from seqmill.models.convs2s import ConvConfig
 from seqmill.nn.blocks import Activation
 from seqmill.recipe.parse import suggestion
 from seqmill.recipe.section import Rate
-from seqmill.tasks.seq2seq.task import Seq2Seq, Stored
+from seqmill.tasks.seq2seq.task import Seq2Seq, Seq2SeqSettings
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import check_new_folder
 from seqmill.utils.messages import first_few, log
@@ -85,7 +85,7 @@ def import_fairseq(
         tokenizer = _tokenizer(_dictionaries(settings, dictionaries), weights, spm)
         if tokenizer.source is not tokenizer:
             config = config.model_copy(update={"source_vocab_size": tokenizer.source.size})
-        description = Stored(
+        description = Seq2SeqSettings(
             transformer=config,
             smoothing=settings.label_smoothing,
             length_ratio=0,
@@ -213,7 +213,7 @@ def _tokenizer(files: Sequence[Path], weights: dict[str, Tensor], spm: Path | No
 
 def _convert(weights: dict[str, Tensor], task: Seq2Seq) -> dict[str, Tensor]:
     """Every weight must find its place, or the model would silently be another."""
-    wanted = build_outline(task).state_dict()
+    wanted = build_meta_model(task).state_dict()
     if isinstance(task.config, ConvConfig):
         return fconv_weights(weights, wanted)
     sources = {ours: [own[0] for own in their_names(FAIRSEQ, ours)] for ours in wanted}

@@ -11,9 +11,9 @@ from seqmill.hub.families import FAMILIES
 from seqmill.hub.pretrained import ONE_LABEL
 from seqmill.interop.hf import tokenizer_files
 from seqmill.interop.hf.generators import ToTransformers
-from seqmill.interop.hf.model_files import stock_type
+from seqmill.interop.hf.model_files import hf_model_type
 from seqmill.tasks.common.generation import packed
-from seqmill.tasks.encoder.bert.examples import Markers
+from seqmill.tasks.encoder.bert.examples import SpecialTokens
 from seqmill.utils.files import read_json, write_json
 from seqmill.utils.hardware import Hardware
 
@@ -22,7 +22,7 @@ _RAW_SCORES = {"sentence_transformers": {"activation_fn": "torch.nn.modules.line
 
 
 class _Encoder(ToTransformers):
-    _frame: Markers
+    _frame: SpecialTokens
 
     def _verdict(self, what: str, errors: list[Tensor], bound: float) -> str:
         error = float(torch.stack([x.abs().max() for x in errors]).max())
@@ -94,7 +94,7 @@ class ScoringToTransformers(_Encoder):
         self._frame = self._pairing.markers
         if self._pairing.head != "plain":
             raise ValueError(f"no stock class has model.head={self._pairing.head}")
-        if family := FAMILIES.get(stock_type(task)):
+        if family := FAMILIES.get(hf_model_type(task)):
             self._stock_class = family.stock_class.replace("MaskedLM", "SequenceClassification")
 
     def usage(self) -> str:

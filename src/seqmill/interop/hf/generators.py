@@ -10,18 +10,18 @@ import torch
 from seqmill.data.tokenizers.base import JsonTokenizer
 from seqmill.data.tokenizers.piece_table import PieceTable
 from seqmill.interop.hf import tokenizer_files
-from seqmill.interop.hf.model_files import stock_type, write_stock_model
-from seqmill.interop.target import Target, Writer
+from seqmill.interop.hf.model_files import hf_model_type, write_hf_model
+from seqmill.interop.target import Exporter, GeneratorExporter
 from seqmill.models.hf_model import AUTO_CLASSES
-from seqmill.tasks.common.generation import unwritable
-from seqmill.tasks.seq2seq.template import LANGUAGE_TAG, PREFIX_KEY, as_marker
+from seqmill.tasks.common.generation import banned_ids
+from seqmill.tasks.seq2seq.template import LANGUAGE_TAG, PREFIX_KEY, tag_token
 from seqmill.utils.extras import require
 from seqmill.utils.files import read_json, write_json
 
 _PAD = 1  # M2M100 and FSMT count positions from the padding's id.
 
 
-class ToTransformers(Target):
+class ToTransformers(Exporter):
     library = "transformers"
 
     def __init__(self, task: Any, model: Any) -> None:
@@ -29,7 +29,7 @@ class ToTransformers(Target):
         self._hf = require("transformers", "this export", "transformers")
         self._hub, self._auto = task.stored.hub, AUTO_CLASSES[task.kind]
         self._stock_class: str | None = None
-        stock_type(task)
+        hf_model_type(task)
         tokenizer = self.tokenizer
         pad = tokenizer.id_of("<pad>", "[PAD]")
         self._pad = tokenizer.eos if pad is None else pad
@@ -43,7 +43,7 @@ class ToTransformers(Target):
 
     def write(self, folder: Path) -> None:
         self._hf.logging.disable_progress_bar()
-        write_stock_model(folder, self.task, self.model, self._markers(), self._stock_class)
+        write_hf_model(folder, self.task, self.model, self._markers(), self._stock_class)
         self._write_rest(folder)
 
     def reload(self, folder: Path) -> None:
@@ -78,7 +78,7 @@ class ToTransformers(Target):
         """The tokenizer, and the settings of generation."""
 
 
-class _Generating(ToTransformers, Writer):
+class _Generating(ToTransformers, GeneratorExporter):
     _lead = ""  # What the user must type before a text.
 
     def check_tokenizer(self, text: str, source: list[int], target: list[int]) -> str | None:
@@ -107,22 +107,22 @@ class _Generating(ToTransformers, Writer):
         return {name: found[name] for name in ("input_ids", "attention_mask")}
 
     def _banned(self) -> list[int]:
-        return sorted(set(unwritable(self.tokenizer, self.model)) - {self.tokenizer.eos})
+        return sorted(set(banned_ids(self.tokenizer, self.model)) - {self.tokenizer.eos})
 
 
 class Seq2SeqToTransformers(_Generating):
     def __init__(self, task: Any, model: Any) -> None:
         super().__init__(task, model)
-        tokenizer, self._frame = self.tokenizer, self.generator.frame
-        tag = self._frame.source_tag
+        tokenizer, self._template = self.tokenizer, self.generator.template
+        tag = self._template.source_tag
         self._tag = "" if tag is None else tokenizer.source.pieces([tag])[0]
         # Marian's tokenizer looks for its tag in the text.
         typed = self._tag.startswith(">>") and not isinstance(tokenizer, JsonTokenizer)
-        self._lead = f"{self._tag} " * typed + self._frame.prefix
+        self._lead = f"{self._tag} " * typed + self._template.prefix
         if tokenizer.source is not tokenizer and tokenizer.takes_tokens:
             raise ValueError("no stock tokenizer has two dictionaries without SentencePiece")
-        if not self._hub and stock_type(task) in ("m2m_100", "fsmt"):
-            if _PAD not in tokenizer.control - {tokenizer.eos}:
+        if not self._hub and hf_model_type(task) in ("m2m_100", "fsmt"):
+            if _PAD not in tokenizer.special_ids - {tokenizer.eos}:
                 raise ValueError(
                     f"its classes pad with id {_PAD}, which this tokenizer needs itself"
                 )
@@ -136,7 +136,7 @@ class Seq2SeqToTransformers(_Generating):
         )
 
     def log_probs(self, text: str, target: list[int]) -> list[float]:
-        prompt = self._frame.prompt
+        prompt = self._template.prompt
         ids = torch.tensor([[*prompt, *target, self.tokenizer.eos]])
         logits = self._stock(
             **self._inputs(text), decoder_input_ids=ids[:, :-1], use_cache=False
@@ -147,11 +147,11 @@ class Seq2SeqToTransformers(_Generating):
 
     def greedy(self, text: str, limit: int) -> list[int]:
         return self._greedy(
-            limit, **self._inputs(text), decoder_input_ids=torch.tensor([self._frame.prompt])
+            limit, **self._inputs(text), decoder_input_ids=torch.tensor([self._template.prompt])
         )
 
     def _markers(self) -> dict[str, int]:
-        eos, start = self.tokenizer.eos, self._frame.start
+        eos, start = self.tokenizer.eos, self._template.start
         return {
             "pad_token_id": self._pad,
             "bos_token_id": start,
@@ -160,11 +160,11 @@ class Seq2SeqToTransformers(_Generating):
         }
 
     def _write_rest(self, folder: Path) -> None:
-        tokenizer, frame = self.tokenizer, self._frame
+        tokenizer, template = self.tokenizer, self._template
         settings = read_json(folder / "config.json")
-        if frame.prefix or PREFIX_KEY in settings:
-            write_json(folder / "config.json", settings | {PREFIX_KEY: frame.prefix})
-        tags = {} if frame.target_tag is None else {"forced_bos_token_id": frame.target_tag}
+        if template.prefix or PREFIX_KEY in settings:
+            write_json(folder / "config.json", settings | {PREFIX_KEY: template.prefix})
+        tags = {} if template.target_tag is None else {"forced_bos_token_id": template.target_tag}
         if self._hub and (self._hub.generation or not tags):
             generation = self._hub.generation
         else:
@@ -173,27 +173,31 @@ class Seq2SeqToTransformers(_Generating):
                 "early_stopping": True,
                 "max_length": self.config.max_length,
             }
-            generation |= {"min_length": len(frame.prompt) + 1, **self._markers()}
+            generation |= {"min_length": len(template.prompt) + 1, **self._markers()}
             # So that `forced_bos_token_id` can ask for any of its languages.
             tagged = self.task.stored.framing.target_tags
-            free = {tokenizer.id_of(as_marker(x), x) for x in tagged} | {frame.target_tag}
+            free = {tokenizer.id_of(tag_token(x), x) for x in tagged} | {template.target_tag}
             generation["suppress_tokens"] = [x for x in self._banned() if x not in free]
         if generation:
             write_json(folder / "generation_config.json", generation | tags)
 
-        control = tokenizer.pieces(sorted(tokenizer.control))
-        languages = self._hub and sum(bool(LANGUAGE_TAG.fullmatch(x)) for x in control) > 1
-        usual = self._hub and tokenizer.markers()[0] == frame.source_tag
+        special_ids = tokenizer.pieces(sorted(tokenizer.special_ids))
+        languages = self._hub and sum(bool(LANGUAGE_TAG.fullmatch(x)) for x in special_ids) > 1
+        usual = self._hub and tokenizer.special_token_template()[0] == template.source_tag
         if languages or usual or isinstance(tokenizer, PieceTable):
             language = self._tag.strip("_") if isinstance(tokenizer, PieceTable) else self._tag
             tokenizer_files.write_as_it_came(
                 folder, tokenizer, {"src_lang": language} if languages else {}
             )
         else:
-            single = [*([] if frame.source_tag is None else [frame.source_tag]), "$A", frame.eos]
+            single = [
+                *([] if template.source_tag is None else [template.source_tag]),
+                "$A",
+                template.eos,
+            ]
             options = {"model_max_length": self.config.max_length, "split_special_tokens": True}
             tokenizer_files.write_new(
-                folder, tokenizer, {"pad": self._pad, "eos": frame.eos}, single, None, **options
+                folder, tokenizer, {"pad": self._pad, "eos": template.eos}, single, None, **options
             )
 
 

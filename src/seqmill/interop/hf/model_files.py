@@ -14,7 +14,7 @@ from seqmill.tasks.common.transformer import TransformerTask
 from seqmill.utils.files import write_json
 
 
-def stock_type(task: TransformerTask) -> str:
+def hf_model_type(task: TransformerTask) -> str:
     """The `model_type` that it came as or can leave as; or a ValueError."""
     config, tokenizer = task.config, task.tokenizer
     if task.stored.hub:
@@ -31,7 +31,7 @@ def stock_type(task: TransformerTask) -> str:
     return name
 
 
-def write_stock_model(
+def write_hf_model(
     folder: Path,
     task: TransformerTask,
     model: Any,
@@ -39,7 +39,7 @@ def write_stock_model(
     stock_class: str | None,
 ) -> None:
     """`markers` are settings for a new `config.json`. `stock_class` replaces the family's usual."""
-    config, name, hub = task.config, stock_type(task), task.stored.hub
+    config, name, hub = task.config, hf_model_type(task), task.stored.hub
     if not isinstance(config, TransformerConfig):
         model.inner.save_pretrained(folder)
         return

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from seqmill.core.results import Hypothesis, Prompt, Scored
 from seqmill.data.corpus import encode_cells
-from seqmill.data.sampling.batch_sampler import split
+from seqmill.data.sampling.batch_sampler import make_micro_batches
 from seqmill.data.sequences import spans
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.decode.constraints import Found, Rules
-from seqmill.decode.options import Search
-from seqmill.models.decoding import Decoding
+from seqmill.decode.constraints import Constraints, TokenHypothesis
+from seqmill.decode.options import GenerationOptions
+from seqmill.models.decoding import DecoderState
 from seqmill.tasks.common import generation
 from seqmill.tasks.common.generation import Tokens
 from seqmill.tasks.common.transformer import Network
@@ -32,21 +32,21 @@ class Continuer:
     models: Sequence[Network]
     tokenizer: Tokenizer
     hardware: Hardware
-    search: Search
+    options: GenerationOptions
     start: int
     starts_prompts: bool
 
     def generate(self, prompts: Sequence[Prompt]) -> list[list[Hypothesis]]:
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("a language model's input is its prefix; give no other")
-        if self.search.min_length >= self._most:
+        if self.options.min_length >= self._most:
             raise InputError(f"the minimum length is over this model's limit of {self._most - 1:,}")
         return [
             [
                 Hypothesis(
                     self.text(x), x.score, self.tokenizer.pieces(x.tokens), x.log_probs, None
                 )
-                for x in generation.chosen(found, self.search, self.text)
+                for x in generation.select_nbest(found, self.options, self.text)
             ]
             for found in self.find(self.encode(prompts))
         ]
@@ -72,12 +72,12 @@ class Continuer:
             for text, ids, own in found
         ]
 
-    def text(self, found: Found) -> str:
+    def text(self, found: TokenHypothesis) -> str:
         return self.tokenizer.decode_onward(found.tokens)
 
     def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         """A long prompt loses its beginning, to leave room for the output."""
-        wanted = min(self._limit(0), max(self._most // 2, self.search.min_length))
+        wanted = min(self._limit(0), max(self._most // 2, self.options.min_length))
         most = max(1, self._most - wanted - self.starts_prompts)
         encoded = encode_cells(self.tokenizer, [prompt.source for prompt in prompts])
         for prompt, ids in zip(prompts, encoded, strict=True):
@@ -85,19 +85,19 @@ class Continuer:
                 log.warning(f"line {prompt.line} has {len(ids):,} tokens; using the last {most:,}")
         return [ids[-most:] for ids in encoded]
 
-    def find(self, sources: Tokens) -> list[list[Found]]:
+    def find(self, sources: Tokens) -> list[list[TokenHypothesis]]:
         tokenizer = self.tokenizer
-        rules = Rules(
-            self.search,
+        rules = Constraints(
+            self.options,
             [max(1, min(self._limit(len(x)), self._most - len(self.framed(x)))) for x in sources],
             [[] for _ in sources],
             tokenizer.eos,
             tokenizer.unk,
-            generation.unwritable(tokenizer, self.models[0]),
+            generation.banned_ids(tokenizer, self.models[0]),
             first=[self.framed(source)[-1] for source in sources],
             open_ended=True,
         )
-        return generation.find_each(sources, rules, self._begin, self.hardware)
+        return generation.search_in_batches(sources, rules, self._begin, self.hardware)
 
     def force(self, sources: Tokens, targets: Tokens) -> list[Tensor]:
         """For each pair, `[target tokens + 1, 3]`: log-probability, rank and entropy."""
@@ -111,11 +111,11 @@ class Continuer:
         return min(model.config.max_length for model in self.models)
 
     def _limit(self, prompt_tokens: int) -> int:
-        ratio, slack = self.search.max_length_ratio or 0, self.search.max_length
+        ratio, slack = self.options.max_length_ratio or 0, self.options.max_length
         limit = ratio * prompt_tokens + (_USUAL_TOKENS if slack is None else slack)
-        return max(int(limit), self.search.min_length)
+        return max(int(limit), self.options.min_length)
 
-    def _begin(self, sources: Tokens) -> list[Decoding]:
+    def _begin(self, sources: Tokens) -> list[DecoderState]:
         prompts = generation.packed([*map(self.framed, sources)], self.hardware)
         return [model.begin(None, prompts) for model in self.models]
 
@@ -133,7 +133,9 @@ class Continuer:
             np.array([len(x) - 1 for _, x, _ in windows], np.int64),
             dict[int, Tensor](),
         )
-        batches = split(np.arange(len(windows)), lengths, generation.FORCED_BATCH_TOKENS)
+        batches = make_micro_batches(
+            np.arange(len(windows)), lengths, generation.FORCED_BATCH_TOKENS
+        )
         for ids in (batch.tolist() for batch in batches):
             inputs = generation.packed([windows[n][1][:-1] for n in ids], self.hardware)
             counts, device = [windows[n][2] for n in ids], self.hardware.device
@@ -142,7 +144,7 @@ class Continuer:
             )
             wanted = [token for n in ids for token in windows[n][1][-windows[n][2] :]]
             states = [model.decode(*inputs)[rows] for model in self.models]
-            own = generation.figures(self.models, states, torch.tensor(wanted, device=device))
+            own = generation.token_stats(self.models, states, torch.tensor(wanted, device=device))
             found |= dict(zip(ids, own.split(counts), strict=True))
         results = [[torch.zeros(0, 3, dtype=torch.float64)] for _ in sources]
         for number, (owner, _, _) in enumerate(windows):

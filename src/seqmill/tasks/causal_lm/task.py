@@ -10,12 +10,12 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from seqmill.core.results import Hypothesis, Prompt, Scored, best_text
-from seqmill.core.task import SAMPLES, Part, Sample, Setup
+from seqmill.core.task import SAMPLES, PipelineLayer, Sample, Setup
 from seqmill.data.documents import Texts
 from seqmill.data.splits import training_corpus, validation_corpus
-from seqmill.data.store import hold, open_store
+from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.decode.options import LENGTH_OPTIONS, STEP_OPTIONS, Search
+from seqmill.decode.options import LENGTH_OPTIONS, STEP_OPTIONS, GenerationOptions
 from seqmill.hub.pretrained import Pretrained
 from seqmill.models.transformer import Transformer
 from seqmill.tasks.causal_lm.predictor import Continuer
@@ -36,17 +36,22 @@ from seqmill.utils.messages import log
 _SAMPLE_TOKENS = 30
 
 
-class Stored(TransformerSettings):
+class CausalLmSettings(TransformerSettings):
     start: NonNegativeInt  # What a document's first token is predicted from.
     starts_prompts: bool = True  # Whether a prompt is given it too. GPT-2's are not.
 
 
 class CausalLm(TransformerTask):
-    recipe_type, settings_type, kind, default_length = CausalLmRecipe, Stored, "causal", 256
+    recipe_type, settings_type, kind, default_length = (
+        CausalLmRecipe,
+        CausalLmSettings,
+        "causal",
+        256,
+    )
     metrics: ClassVar[Mapping[str, bool]] = dict.fromkeys(
         ("loss", "perplexity", "bits_per_byte"), False
     )
-    stored: Stored
+    stored: CausalLmSettings
 
     @classmethod
     def setup(cls, recipe: CausalLmRecipe, cache: Path, origin: Self | None) -> Setup:
@@ -80,17 +85,19 @@ class CausalLm(TransformerTask):
 
     @classmethod
     def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
-        lead, tokenizer = pretrained.tokenizer.markers()[0], pretrained.tokenizer
+        lead, tokenizer = pretrained.tokenizer.special_token_template()[0], pretrained.tokenizer
         start = next(
             x
-            for x in (lead, pretrained.provenance.marker("bos"), tokenizer.eos)
-            if x in tokenizer.control
+            for x in (lead, pretrained.provenance.special_token_id("bos"), tokenizer.eos)
+            if x in tokenizer.special_ids
         )
         return {"start": start, "starts_prompts": lead is not None}
 
     def validation(self, recipe: CausalLmRecipe) -> ValidWindows:
         texts = Texts(
-            hold(validation_corpus(recipe, DocumentDataSection.documents), self.tokenizer)
+            tokenize_in_memory(
+                validation_corpus(recipe, DocumentDataSection.documents), self.tokenizer
+            )
         )
         max_length, limit = self._max_length(recipe, self), recipe.valid.max_examples
         return ValidWindows(texts, self.stored.start, self.tokenizer.eos, max_length, limit)
@@ -98,7 +105,7 @@ class CausalLm(TransformerTask):
     def losses(self, model: Network, inputs: WindowInputs) -> dict[str, Tensor]:
         return self._head(model, model.decode(inputs.previous, inputs.layout), inputs)
 
-    def _parts(self, model: Transformer) -> list[Part]:
+    def _parts(self, model: Transformer) -> list[PipelineLayer]:
         sides: list[Side] = [lambda inputs: (inputs.previous, inputs.layout)]
         return transformer_parts(model, sides, partial(self._head, model), model.output_modules)
 
@@ -106,7 +113,7 @@ class CausalLm(TransformerTask):
         loss, nll, _ = model.cross_entropy(states, inputs.target, 0.0)
         return {"loss": loss, "bits_per_byte": nll / math.log(2)}
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+    def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         return {"loss": means["loss"], "perplexity": perplexity(means["loss"])} | means
 
     def samples(
@@ -118,24 +125,34 @@ class CausalLm(TransformerTask):
         ]
         prompts = [Prompt(number, text) for number, text in enumerate(texts, 1)]
         found = self.generate(
-            [model], prompts, Search(sample=True, top_k=20, max_length=length), hardware
+            [model], prompts, GenerationOptions(sample=True, top_k=20, max_length=length), hardware
         )
         pairs = zip(texts, map(best_text, found), strict=True)
         return [Sample({"Prompt": text, "Sampled continuation": rest}) for text, rest in pairs]
 
     def generate(
-        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Any],
+        prompts: Sequence[Prompt],
+        options: GenerationOptions,
+        hardware: Hardware,
     ) -> list[list[Hypothesis]]:
-        return self.generator(models, search, hardware).generate(prompts)
+        return self.generator(models, options, hardware).generate(prompts)
 
     def score(
-        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Any],
+        prompts: Sequence[Prompt],
+        options: GenerationOptions,
+        hardware: Hardware,
     ) -> list[Scored]:
-        return self.generator(models, search, hardware).score(prompts)
+        return self.generator(models, options, hardware).score(prompts)
 
-    def generator(self, models: Sequence[Network], search: Search, hardware: Hardware) -> Continuer:
-        search.allow("task=causal_lm", "unknown_penalty", *STEP_OPTIONS, *LENGTH_OPTIONS)
+    def generator(
+        self, models: Sequence[Network], options: GenerationOptions, hardware: Hardware
+    ) -> Continuer:
+        options.allow("task=causal_lm", "unknown_penalty", *STEP_OPTIONS, *LENGTH_OPTIONS)
         stored = self.stored
         return Continuer(
-            models, self.tokenizer, hardware, search, stored.start, stored.starts_prompts
+            models, self.tokenizer, hardware, options, stored.start, stored.starts_prompts
         )

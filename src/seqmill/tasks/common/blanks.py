@@ -11,8 +11,8 @@ from torch import Tensor
 
 from seqmill.core.results import Hypothesis, Prompt, one_line
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.decode.constraints import Found, Rules
-from seqmill.decode.options import Search
+from seqmill.decode.constraints import Constraints, TokenHypothesis
+from seqmill.decode.options import GenerationOptions
 from seqmill.tasks.common import generation
 from seqmill.tasks.common.generation import Tokens
 from seqmill.utils.errors import InputError
@@ -42,19 +42,19 @@ class Blanks:
     room: int  # The most tokens in a window.
     hardware: Hardware
 
-    def fill(self, prompts: Sequence[Prompt], search: Search) -> list[list[Hypothesis]]:
+    def fill(self, prompts: Sequence[Prompt], options: GenerationOptions) -> list[list[Hypothesis]]:
         """The rest of a line stays as it was written."""
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("this model fills blanks, and takes no prefixes")
-        tokenizer, blank = self.tokenizer, [search.blank] if search.blank else MASKS
+        tokenizer, blank = self.tokenizer, [options.blank] if options.blank else MASKS
         lines = [re.split("|".join(map(re.escape, blank)), prompt.source) for prompt in prompts]
         sources = [self._encode(texts) if texts[1:] else [] for texts in lines]
         self._report(prompts, sources, blank[0])
-        banned = [*tokenizer.control, *range(tokenizer.size, self.vocab_size)]
+        banned = [*tokenizer.special_ids, *range(tokenizer.size, self.vocab_size)]
         banned += [] if tokenizer.unk is None else [tokenizer.unk]
         limits, prefixes = [ids.count(self.mask) for ids in sources], [list[int]() for _ in sources]
-        rules = Rules(search, limits, prefixes, tokenizer.eos, None, banned, open_ended=True)
-        found = generation.find_each(
+        rules = Constraints(options, limits, prefixes, tokenizer.eos, None, banned, open_ended=True)
+        found = generation.search_in_batches(
             sources,
             rules,
             lambda x: [_Filling(self, own, x) for own in self.guesses],
@@ -62,8 +62,8 @@ class Blanks:
         )
         results = []
         for texts, own in zip(lines, found, strict=True):
-            text, unchanged = partial(self._filled, texts), [Found([], 0.0, [])]
-            own = generation.chosen(own, search, text) or unchanged * bool(texts[0].strip())
+            text, unchanged = partial(self._filled, texts), [TokenHypothesis([], 0.0, [])]
+            own = generation.select_nbest(own, options, text) or unchanged * bool(texts[0].strip())
             results.append(
                 [
                     Hypothesis(text(x), x.score, tokenizer.pieces(x.tokens), x.log_probs, None)
@@ -91,7 +91,7 @@ class Blanks:
             ids += [self.mask, *self.tokenizer.encode_onward(text)]
         return ids
 
-    def _filled(self, texts: list[str], found: Found) -> str:
+    def _filled(self, texts: list[str], found: TokenHypothesis) -> str:
         line = texts[0]
         for token, text in zip(found.tokens, texts[1:], strict=True):
             piece = self.tokenizer.decode_onward([token])
@@ -134,7 +134,7 @@ class _Filling:
 
 def marked(tokenizer: Tokenizer, ids: list[int], places: list[int]) -> str:
     """A text on one line, with the tokens at those places in brackets."""
-    pieces = [" " if n in tokenizer.control else tokenizer.decode_onward([n]) for n in ids]
+    pieces = [" " if n in tokenizer.special_ids else tokenizer.decode_onward([n]) for n in ids]
     for n in places:
         pieces[n] = f"{' ' * pieces[n].startswith(' ')}[{pieces[n].strip()}]"
     return one_line("".join(pieces)).replace("\t", " ").strip()

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from seqmill.core.results import Scored
-from seqmill.data.sampling.batch_sampler import cut
+from seqmill.data.sampling.batch_sampler import batch_bounds
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.beam import beam_search
-from seqmill.decode.constraints import Found, Rules
+from seqmill.decode.constraints import Constraints, TokenHypothesis
 from seqmill.decode.ensemble import Ensemble, mean_probability
 from seqmill.decode.mbr import by_consensus
-from seqmill.decode.options import Search
+from seqmill.decode.options import GenerationOptions
 from seqmill.decode.sampling import sample
-from seqmill.models.decoding import Decoding
+from seqmill.models.decoding import DecoderState
 from seqmill.nn.layout import Layout
 from seqmill.tasks.common.transformer import Network
 from seqmill.utils import rng
@@ -32,63 +32,71 @@ _LOGITS_AT_ONCE = 2**22
 
 def packed(sequences: Tokens, hardware: Hardware) -> tuple[Tensor, Layout]:
     tokens = torch.tensor([token for sequence in sequences for token in sequence])
-    return hardware.send((tokens, Layout.of(np.array([*map(len, sequences)]))))
+    return hardware.to_device((tokens, Layout.of(np.array([*map(len, sequences)]))))
 
 
-def unwritable(tokenizer: Tokenizer, model: Network) -> list[int]:
+def banned_ids(tokenizer: Tokenizer, model: Network) -> list[int]:
     """The ids that stand for no text."""
-    return [*tokenizer.control, *range(tokenizer.size, model.config.vocab_size)]
+    return [*tokenizer.special_ids, *range(tokenizer.size, model.config.vocab_size)]
 
 
-def like_lengths(sources: Sequence[Sized], search: Search) -> list[list[int]]:
+def length_sorted_batches(sources: Sequence[Sized], options: GenerationOptions) -> list[list[int]]:
     """The sources that are not empty, by number, in batches. The slowest comes first."""
     lengths = np.array([*map(len, sources)])
     order = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]
-    bounds = cut(lengths[order], _SEARCH_BATCH_TOKENS, search.batch_size)
+    bounds = batch_bounds(lengths[order], _SEARCH_BATCH_TOKENS, options.batch_size)
     return [order[start:end].tolist() for start, end in pairwise(bounds)][::-1]
 
 
-def find_each(
+def search_in_batches(
     sources: Sequence[S],
-    rules: Rules,
-    begin: Callable[[Sequence[S]], Sequence[Decoding]],
+    rules: Constraints,
+    begin: Callable[[Sequence[S]], Sequence[DecoderState]],
     hardware: Hardware,
-) -> list[list[Found]]:
+) -> list[list[TokenHypothesis]]:
     """Search in batches of like length. An empty source has no hypotheses.
 
     A source's `str` keys its samples.
     """
-    search, batches = rules.search, like_lengths(sources, rules.search)
+    options, batches = rules.options, length_sorted_batches(sources, rules.options)
 
-    def run(ids: list[int]) -> list[list[Found]]:
-        decoding = Ensemble(begin([sources[n] for n in ids]), search.temperature)
-        if not search.sample:
+    def run(ids: list[int]) -> list[list[TokenHypothesis]]:
+        decoding = Ensemble(begin([sources[n] for n in ids]), options.temperature)
+        if not options.sample:
             return beam_search(decoding, rules.of(ids), hardware.device)
         # Keyed by content, so that neither order nor sharding changes a line's samples.
-        own_keys = [rng.key(search.seed, "sample", str(sources[n])) for n in ids]
+        own_keys = [rng.key(options.seed, "sample", str(sources[n])) for n in ids]
         return sample(decoding, rules.of(ids), np.array(own_keys, np.uint64), hardware.device)
 
-    results: list[list[Found]] = [[] for _ in sources]
+    results: list[list[TokenHypothesis]] = [[] for _ in sources]
     for ids, found in zip(batches, hardware.infer_each(run, batches), strict=True):
         for index, own in zip(ids, found, strict=True):
-            results[index] = _unended(own, rules.limits[index], search) if rules.open_ended else own
+            results[index] = (
+                _unended(own, rules.limits[index], options) if rules.open_ended else own
+            )
     return results
 
 
-def _unended(found: list[Found], limit: int, search: Search) -> list[Found]:
+def _unended(
+    found: list[TokenHypothesis], limit: int, options: GenerationOptions
+) -> list[TokenHypothesis]:
     """Take the end marker, which the model did not choose, from those that reached the limit."""
-    found = [Found.of(x.tokens, x.log_probs[:limit], search.length_penalty) for x in found]
-    return found if search.sample else sorted(found, key=lambda item: -item.score)
+    found = [
+        TokenHypothesis.of(x.tokens, x.log_probs[:limit], options.length_penalty) for x in found
+    ]
+    return found if options.sample else sorted(found, key=lambda item: -item.score)
 
 
-def chosen(found: list[Found], search: Search, text: Callable[[Found], str]) -> list[Found]:
+def select_nbest(
+    found: list[TokenHypothesis], options: GenerationOptions, text: Callable[[TokenHypothesis], str]
+) -> list[TokenHypothesis]:
     """The candidates of one line that are given out."""
-    if search.mbr:
+    if options.mbr:
         found = [found[n] for n in by_consensus([*map(text, found)])]
-    return found[: search.nbest]
+    return found[: options.nbest]
 
 
-def figures(models: Sequence[Network], states: Sequence[Tensor], targets: Tensor) -> Tensor:
+def token_stats(models: Sequence[Network], states: Sequence[Tensor], targets: Tensor) -> Tensor:
     """`[targets, 3]`: log-probability, rank and entropy, from each model's final states."""
     rows, parts = max(1, _LOGITS_AT_ONCE // models[0].config.vocab_size), []
     for wanted, *each in zip(*(x.split(rows) for x in (targets, *states)), strict=True):

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from seqmill.core.task import Carry, Part
+from seqmill.core.task import Activations, PipelineLayer
 from seqmill.models.transformer import Stack, Transformer
 from seqmill.nn.layout import Layout
-from seqmill.nn.packed import Memory, Packed
+from seqmill.nn.packed import Memory, PackedAttention
 
 Side = Callable[[Any], tuple[Tensor, Layout]]  # From a batch's inputs to one stack's tokens.
 Head = Callable[[Tensor, Any], dict[str, Tensor]]  # From final states and inputs to sums.
@@ -16,7 +16,7 @@ Head = Callable[[Tensor, Any], dict[str, Tensor]]  # From final states and input
 
 def transformer_parts(
     model: Transformer, sides: list[Side], head: Head, head_modules: list[nn.Module]
-) -> list[Part]:
+) -> list[PipelineLayer]:
     """`sides` has one entry for each stack that the model has, the encoder's first.
 
     The carry is the running stack's activations; and in a second stack, the first one's result.
@@ -28,35 +28,35 @@ def transformer_parts(
         begun = sides[: stack + 1][::-1]
         return lambda inputs: [(len(side(inputs)[0]), model.config.width) for side in begun]
 
-    def embedding(index: int) -> Part:
+    def embedding(index: int) -> PipelineLayer:
         name, stack = stacks[index]
         finish = [earlier.norm for _, earlier in stacks[:index]]
 
-        def run(carry: Carry, inputs: Any) -> Carry:
+        def run(carry: Activations, inputs: Any) -> Activations:
             tokens, layout = sides[index](inputs)
             memory = [norm(x) for norm, x in zip(finish, carry, strict=True)]
-            return stack.embed(model.embedding_of(stack)(tokens), Packed(layout)), *memory
+            return stack.embed(model.embedding_of(stack)(tokens), PackedAttention(layout)), *memory
 
         modules = [model.embedding_of(stack), stack.embedding_norm, *finish]
         modules += filter(None, [stack.positions, stack.segments])
-        return Part(f"{name}.embedding", modules, run, shapes(index - 1))
+        return PipelineLayer(f"{name}.embedding", modules, run, shapes(index - 1))
 
-    def block(index: int, number: int) -> Part:
+    def block(index: int, number: int) -> PipelineLayer:
         name, stack = stacks[index]
         module = stack.blocks[number]
 
-        def run(carry: Carry, inputs: Any) -> Carry:
+        def run(carry: Activations, inputs: Any) -> Activations:
             memory = Memory(carry[1], sides[0](inputs)[1]) if index else None
-            return module(carry[0], Packed(sides[index](inputs)[1], memory)), *carry[1:]
+            return module(carry[0], PackedAttention(sides[index](inputs)[1], memory)), *carry[1:]
 
-        return Part(f"{name}.{number}", [module], run, shapes(index), block=module)
+        return PipelineLayer(f"{name}.{number}", [module], run, shapes(index), block=module)
 
     parts = []
     for index, (_, stack) in enumerate(stacks):
         parts += [embedding(index), *(block(index, n) for n in range(len(stack.blocks)))]
     norm = stacks[-1][1].norm
 
-    def finish(carry: Carry, inputs: Any) -> dict[str, Tensor]:
+    def finish(carry: Activations, inputs: Any) -> dict[str, Tensor]:
         return head(norm(carry[0]), inputs)
 
-    return [*parts, Part("head", [norm, *head_modules], finish, shapes(len(stacks) - 1))]
+    return [*parts, PipelineLayer("head", [norm, *head_modules], finish, shapes(len(stacks) - 1))]

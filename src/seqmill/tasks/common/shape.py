@@ -7,14 +7,14 @@ from pydantic import Field, PositiveInt
 
 from seqmill.models.config import Positions, TransformerConfig, check_heads
 from seqmill.models.convs2s import ConvConfig
-from seqmill.models.hf_model import ForeignConfig
+from seqmill.models.hf_model import HfConfig
 from seqmill.nn.blocks import Activation, Norm, NormPlace
 from seqmill.nn.dropout import MAX_WIDTH
 from seqmill.recipe.schema import ModelSection
 from seqmill.recipe.section import Rate, setting
 from seqmill.utils.errors import InputError
 
-Config = TransformerConfig | ForeignConfig | ConvConfig
+Config = TransformerConfig | HfConfig | ConvConfig
 PresetName = Literal["tiny", "small", "medium", "base", "big"]
 Width = Annotated[int, Field(ge=2, le=MAX_WIDTH)]
 
@@ -56,7 +56,7 @@ class TransformerSection(ModelSection):
 
     def resolved(self, tokens: int, origin: Config | None) -> Self:
         """Every key filled in: as given, else by the preset, the origin, or the corpus size."""
-        if isinstance(origin, ForeignConfig):
+        if isinstance(origin, HfConfig):
             fixed = ("preset", *_SIZES, *_PARTS, "attention_dropout", "activation_dropout")
             if given := [name for name in fixed if getattr(self, name) is not None]:
                 raise InputError(

@@ -10,25 +10,25 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
 from seqmill.core.registry import FOR_HUB_MODELS
-from seqmill.core.task import Part, Task
+from seqmill.core.task import PipelineLayer, Task
 from seqmill.data.corpus import Corpus
-from seqmill.data.store import Store
+from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer
 from seqmill.data.tokenizers.vocabulary import check_agrees, choose_tokenizer
 from seqmill.hub.pretrained import Pretrained, Provenance
 from seqmill.models.config import TransformerConfig
 from seqmill.models.convs2s import ConvBlock, ConvConfig, ConvS2S
-from seqmill.models.hf_model import Foreign, ForeignConfig
+from seqmill.models.hf_model import HfConfig, HfModel
 from seqmill.models.transformer import Transformer
 from seqmill.nn.blocks import Block
 from seqmill.recipe.schema import Recipe
 from seqmill.tasks.common.shape import Config, TransformerSection
-from seqmill.tasks.common.warm_start import grow_into
+from seqmill.tasks.common.warm_start import load_and_resize
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import log
 
 R = TypeVar("R", bound="TransformerRecipe")
-Network = Transformer | Foreign | ConvS2S
+Network = Transformer | HfModel | ConvS2S
 _MOST_INHERITED_LENGTH = 1024
 _EPOCHS_WITHOUT_DROPOUT = 2  # So few cannot be learnt by heart, and dropout only slows them.
 _FINE_TUNING_RATE_AT_WIDTH_512, _FINE_TUNING_EPOCHS = 1e-4, 3
@@ -55,7 +55,7 @@ class TransformerTask(Task):
         self.stored: Any = self.settings_type.model_validate(settings)
         super().__init__(self.stored.model_dump(mode="json"), tokenizer)
         self.config: Config = self.stored.transformer
-        if isinstance(self.config, ForeignConfig):
+        if isinstance(self.config, HfConfig):
             self.why_whole = "transformers runs this one"
         elif isinstance(self.config, ConvConfig):
             self.why_whole = "a ConvS2S's layers read more than the one before them"
@@ -79,8 +79,8 @@ class TransformerTask(Task):
         return self.config.max_length
 
     def build_model(self) -> Network:
-        if isinstance(self.config, ForeignConfig):
-            return Foreign(self.config)
+        if isinstance(self.config, HfConfig):
+            return HfModel(self.config)
         return (
             ConvS2S(self.config)
             if isinstance(self.config, ConvConfig)
@@ -91,15 +91,15 @@ class TransformerTask(Task):
         model.initialise(recipe.seed, zero_branches=recipe.optim.name == "muon")
 
     def inherit(self, model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
-        grow_into(model, weights)
+        load_and_resize(model, weights)
 
     def recompute(self, model: Network) -> None:
-        return model.recompute() if isinstance(model, Foreign) else super().recompute(model)
+        return model.recompute() if isinstance(model, HfModel) else super().recompute(model)
 
     def _blocks(self, model: Transformer) -> list[nn.Module]:
         return [module for module in model.modules() if isinstance(module, Block | ConvBlock)]
 
-    def parts(self, model: Network) -> list[Part]:
+    def parts(self, model: Network) -> list[PipelineLayer]:
         return self._parts(model) if isinstance(model, Transformer) else []
 
     @classmethod
@@ -107,7 +107,7 @@ class TransformerTask(Task):
         """The settings that are this task's own."""
         return {}
 
-    def _parts(self, model: Any) -> list[Part]:
+    def _parts(self, model: Any) -> list[PipelineLayer]:
         return []
 
     def _build(self, config: TransformerConfig) -> Transformer:
@@ -166,7 +166,7 @@ class TransformerTask(Task):
         given = recipe.tokenizer.path or recipe.model.init or recipe.tokenizer.extends
         if not given and isinstance(tokenizer, JsonTokenizer):
             choices["tokenizer.vocab_size"] = tokenizer.size
-        if isinstance(config, ForeignConfig) and config.dropout != 0:
+        if isinstance(config, HfConfig) and config.dropout != 0:
             log.info(
                 "transformers runs this model and draws its dropout, so other processes or "
                 "micro-batches make another run, unless model.dropout=0"
@@ -180,7 +180,7 @@ class TransformerTask(Task):
         """The fields of a new model's `TransformerConfig` that no recipe key sets."""
 
 
-def describe_vocabulary(store: Store, tokenizer: Tokenizer) -> str:
+def describe_vocabulary(store: TokenStore, tokenizer: Tokenizer) -> str:
     """How a line about the data's tokens ends."""
     total = sum(len(column.tokens) for column in store.columns[: store.corpus.text_columns])
     unknown = (

@@ -8,7 +8,7 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.messages import first_few, log
 
 
-def grow_into(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
+def load_and_resize(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
     """A new token starts as the mean of the old ones, which leaves their odds as they were."""
     state = model.state_dict()
     frozen = {name for name, x in model.named_parameters() if not x.requires_grad}

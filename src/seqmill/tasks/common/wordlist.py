@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
-from seqmill.data.tokenizers.words import Unit, Words, cut_text
+from seqmill.data.tokenizers.words import Unit, WordTokenizer, cut_text
 from seqmill.recipe.schema import TokenizerSection
 from seqmill.recipe.section import Name, Names, setting
 from seqmill.utils.errors import InputError
@@ -30,14 +30,14 @@ class WordSection(TokenizerSection):
         None, "Rarer tokens are unknown. Default: 2, and 1 for a vocabulary file."
     )
 
-    def inherited(self, origin: Words | None, init: str | None) -> Words | None:
+    def inherited(self, origin: WordTokenizer | None, init: str | None) -> WordTokenizer | None:
         """The vocabulary of the weights that the run starts from, or of a model in `path`."""
         path = Path(self.path).expanduser() if self.path else None
         if origin and init and not (path and path.is_file()) and (path or self.min_count):
             key = "path" if path else "min_count"
             log.warning(f"tokenizer.{key} is unused, since the weights bring their own vocabulary")
         if origin is None and path and path.is_dir():
-            if not isinstance(other := load_tokenizer(path), Words):
+            if not isinstance(other := load_tokenizer(path), WordTokenizer):
                 raise InputError(f"tokenizer.path={path} has subwords, and this task whole tokens")
             origin = other
         if origin and self.unit not in (None, origin.unit):
@@ -48,10 +48,10 @@ class WordSection(TokenizerSection):
         self,
         markers: Sequence[str],
         unit: Unit,
-        inherited: Words | None,
+        inherited: WordTokenizer | None,
         counted: Callable[[], dict[str, int]],
         read: Callable[[Path, int], list[str]],
-    ) -> Words:
+    ) -> WordTokenizer:
         """`counted` gives the corpus's counts, and `read` a file's tokens of some least count."""
         if inherited:
             words = inherited.words
@@ -75,4 +75,6 @@ class WordSection(TokenizerSection):
         for token in self.add_tokens or ():
             if cut_text(token, unit) != [token]:
                 raise InputError(f"tokenizer.add_tokens: {token} is not one of the {unit}")
-        return Words(markers, words, unit).adding(self.add_tokens or (), self.add_tags or ())
+        return WordTokenizer(markers, words, unit).adding(
+            self.add_tokens or (), self.add_tags or ()
+        )

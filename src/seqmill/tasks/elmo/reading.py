@@ -7,13 +7,13 @@ from seqmill.data.corpus import Corpus
 from seqmill.data.documents import Documents
 from seqmill.data.tables.columns import Rows
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.data.tokenizers.words import Words
+from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.tasks.elmo.recipe import SentenceDataSection
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint
 from seqmill.utils.text import read_lines
 
-MARKERS = ["<S>", "</S>", "<UNK>"]
+SPECIAL_TOKENS = ["<S>", "</S>", "<UNK>"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Sentences(Documents):
         return fingerprint(super().fingerprint, "sentences")
 
     def encode(self, tokenizer: Tokenizer, column: int, cells: list[str]) -> list[list[int]]:
-        return [[*ids, Words.eos] for ids in tokenizer.encode(cells)]
+        return [[*ids, WordTokenizer.eos] for ids in tokenizer.encode(cells)]
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
         return ((number, cells) for number, cells in super()._read(part) if cells[0])
@@ -48,7 +48,7 @@ def read_vocabulary(path: Path, least_count: int) -> list[str]:
             raise InputError(f"{path}:{number}: expected one token, with no count or space")
         if token in lines:
             raise InputError(f"{path}:{number}: {token} is on line {lines[token]} already")
-        if token not in ("", "!!!MAXTERMID", *MARKERS):
+        if token not in ("", "!!!MAXTERMID", *SPECIAL_TOKENS):
             lines[token] = number
     if not lines:
         raise InputError(f"tokenizer.path: {path} lists no token")

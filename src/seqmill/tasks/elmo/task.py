@@ -10,20 +10,20 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
-from seqmill.core.pooling import Embedder, Pooling
+from seqmill.core.pooling import Embedder, EmbeddingOptions
 from seqmill.core.task import Setup, Task
 from seqmill.data.splits import training_corpus, validation_corpus
-from seqmill.data.store import hold, open_store
+from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.data.tokenizers.words import Words, count_words
+from seqmill.data.tokenizers.words import WordTokenizer, count_words
 from seqmill.models.elmo import BiLm, ElmoConfig
 from seqmill.nn.loss import projected_cross_entropy
 from seqmill.nn.lstm import ProjectedLstm
 from seqmill.nn.sampled_softmax import sampled_cross_entropy
 from seqmill.tasks.common.transformer import perplexity
-from seqmill.tasks.common.warm_start import grow_into
+from seqmill.tasks.common.warm_start import load_and_resize
 from seqmill.tasks.elmo.predictor import Reader
-from seqmill.tasks.elmo.reading import MARKERS, Sentences, read_vocabulary
+from seqmill.tasks.elmo.reading import SPECIAL_TOKENS, Sentences, read_vocabulary
 from seqmill.tasks.elmo.recipe import ElmoRecipe
 from seqmill.tasks.elmo.windows import Passages, WindowInputs, Windows
 from seqmill.utils.errors import InputError
@@ -33,7 +33,7 @@ from seqmill.utils.messages import counted, log
 _WINDOW, _MOST_SAMPLES, _LEAST_SAMPLES = 20, 8192, 256
 
 
-class Stored(BaseModel):
+class ElmoSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     elmo: ElmoConfig
@@ -43,13 +43,16 @@ class Elmo(Task):
     recipe_type = ElmoRecipe
     metrics: ClassVar[Mapping[str, bool]] = {"loss": False, "perplexity": False}
     why_whole = "ELMo's LSTMs carry a state from each update to the next"
-    tokenizer: Words
+    tokenizer: WordTokenizer
 
     def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
-        stored = Stored.model_validate(settings)
+        stored = ElmoSettings.model_validate(settings)
         super().__init__(stored.model_dump(mode="json"), tokenizer)
-        self.config, self.lane_width = stored.elmo, stored.elmo.state_width
-        if not isinstance(tokenizer, Words) or self.config.vocab_size not in (0, tokenizer.size):
+        self.config, self.stream_width = stored.elmo, stored.elmo.state_width
+        if not isinstance(tokenizer, WordTokenizer) or self.config.vocab_size not in (
+            0,
+            tokenizer.size,
+        ):
             raise ValueError(f"the model needs a list of {self.config.vocab_size} words")
 
     @classmethod
@@ -62,7 +65,9 @@ class Elmo(Task):
         inherited = section.inherited(kept, recipe.model.init)
         unit = inherited.unit if inherited else section.unit or "spaces"
         counts = count_words(corpus, unit, cache)
-        vocabulary = section.vocabulary(MARKERS, unit, inherited, lambda: counts, read_vocabulary)
+        vocabulary = section.vocabulary(
+            SPECIAL_TOKENS, unit, inherited, lambda: counts, read_vocabulary
+        )
         lexicon, words = vocabulary.adding(counts), sum(counts.values())
         store = open_store(corpus, lexicon, cache)
 
@@ -93,7 +98,7 @@ class Elmo(Task):
         corpus = validation_corpus(recipe, Sentences.of)
         lexicon = self.tokenizer.adding(count_words(corpus, self.tokenizer.unit, None))
         window, limit = recipe.data.max_length or _WINDOW, recipe.valid.max_examples
-        store = hold(corpus, lexicon)
+        store = tokenize_in_memory(corpus, lexicon)
         store = replace(store, unknown=int((store.columns[0].tokens >= self.tokenizer.size).sum()))
         return Passages(store, lexicon, self.config, window, limit)
 
@@ -105,7 +110,7 @@ class Elmo(Task):
 
     def inherit(self, model: BiLm, weights: Iterable[tuple[str, Tensor]]) -> None:
         model.initialise(0)  # For a softmax, if they have none.
-        grow_into(model, weights)
+        load_and_resize(model, weights)
 
     def _blocks(self, model: BiLm) -> list[nn.Module]:
         return [module for module in model.modules() if isinstance(module, ProjectedLstm)]
@@ -114,7 +119,7 @@ class Elmo(Task):
         """From a state of zero, and a few steps at a time, since these rows are long."""
         _, length, rows = inputs.inputs.shape
         vectors, tops = model.embedding(inputs.words), []
-        states = next(model.parameters()).new_zeros(rows, self.lane_width)
+        states = next(model.parameters()).new_zeros(rows, self.stream_width)
         for start in range(0, length, _WINDOW):
             top, states = _tops(model, vectors[inputs.inputs[:, start:][:, :_WINDOW]], states)
             tops.append(top)
@@ -124,17 +129,17 @@ class Elmo(Task):
         self, model: BiLm, inputs: WindowInputs, states: Tensor
     ) -> tuple[dict[str, Tensor], Tensor]:
         vectors = nn.functional.embedding(inputs.inputs, model.embedding(inputs.words))
-        tops, states = _tops(model, vectors, states, inputs.real, inputs.noise)
+        tops, states = _tops(model, vectors, states, inputs.real, inputs.dropout_keys)
         return _sums(model, tops, inputs), states
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+    def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         """A sampled loss is no likelihood, and so has no perplexity."""
         if "forward" not in means:
             return means
         each = {f"{name}_perplexity": perplexity(means[name]) for name in ("forward", "backward")}
         return {"loss": means["loss"], "perplexity": perplexity(means["loss"])} | each
 
-    def embedder(self, model: BiLm, pooling: Pooling, hardware: Hardware) -> Embedder:
+    def embedder(self, model: BiLm, pooling: EmbeddingOptions, hardware: Hardware) -> Embedder:
         return Reader(model, self.tokenizer, pooling, hardware)
 
 
@@ -149,11 +154,13 @@ def _tops(
     vectors: Tensor,
     states: Tensor,
     real: Tensor | None = None,
-    noise: Tensor | None = None,
+    dropout_keys: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """From `[2, time, rows, width]` to the same of the top layer, with the new states."""
     each = zip(model.directions, vectors, states.chunk(2, 1), strict=True)
-    layers, reached = zip(*(read(x, state, real, noise) for read, x, state in each), strict=True)
+    layers, reached = zip(
+        *(read(x, state, real, dropout_keys) for read, x, state in each), strict=True
+    )
     return torch.stack([own[-1] for own in layers]), torch.cat(reached, 1)
 
 

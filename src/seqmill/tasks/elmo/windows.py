@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from seqmill.core.task import Batch, Examples
-from seqmill.data.sampling.batch_sampler import cut
+from seqmill.data.sampling.batch_sampler import batch_bounds
 from seqmill.data.sequences import Ids, spans
-from seqmill.data.store import Store
-from seqmill.data.tokenizers.words import Words
+from seqmill.data.store import TokenStore
+from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.models.elmo import SENTENCE_END, SENTENCE_START, ElmoConfig, Spelling
 from seqmill.nn.sampled_softmax import Candidates, Draw
 from seqmill.utils import rng
@@ -30,11 +30,11 @@ class WindowInputs(NamedTuple):
     real: Tensor | None  # [time, rows]: false beyond a row's end; None if none ends early.
     cells: Tensor  # [tokens]: the real ones among time x rows.
     targets: Tensor  # [2, tokens]
-    noise: Tensor | None  # [time x rows]
+    dropout_keys: Tensor | None  # [time x rows]
     candidates: Candidates | None  # For a sampled softmax.
 
 
-def word_inputs(ids: Ids, lexicon: Words, config: ElmoConfig) -> tuple[Tensor, Tensor]:
+def word_inputs(ids: Ids, lexicon: WordTokenizer, config: ElmoConfig) -> tuple[Tensor, Tensor]:
     """What the input layer takes for each distinct word, and which of them each id is.
 
     `lexicon` is the model's vocabulary followed by the text's other words, which a character CNN
@@ -44,32 +44,35 @@ def word_inputs(ids: Ids, lexicon: Words, config: ElmoConfig) -> tuple[Tensor, T
     if config.characters is None:
         words = torch.from_numpy(known(distinct, config))
     else:
-        marks: dict[int, Spelling] = {Words.start: [SENTENCE_START], Words.eos: [SENTENCE_END]}
+        marks: dict[int, Spelling] = {
+            WordTokenizer.start: [SENTENCE_START],
+            WordTokenizer.eos: [SENTENCE_END],
+        }
         pairs = zip(distinct.tolist(), lexicon.pieces(distinct.tolist()), strict=True)
         words = config.characters.spell([marks.get(n) or x.encode() for n, x in pairs])
     return words, torch.from_numpy(which.reshape(ids.shape))
 
 
 def known(ids: Ids, config: ElmoConfig) -> Ids:
-    return np.where(ids < config.vocab_size, ids, Words.unk)
+    return np.where(ids < config.vocab_size, ids, WordTokenizer.unk)
 
 
 class Passages(Examples):
     """For evaluation, each passage is an example, which is read from a state of zero."""
 
-    store: Store
+    store: TokenStore
 
     def __init__(
         self,
-        store: Store,
-        lexicon: Words,
+        store: TokenStore,
+        lexicon: WordTokenizer,
         config: ElmoConfig,
         window: int,
         limit: int | None = None,
     ) -> None:
         (column,), self.digest = store.columns, store.digest
         self.store, self._lexicon, self._config = store, lexicon, config
-        bounds = column.ends[cut(column.lengths()[:limit], _PASSAGE_TOKENS, None)]
+        bounds = column.ends[batch_bounds(column.lengths()[:limit], _PASSAGE_TOKENS, None)]
         # For each example, its first target, and its passage's first and last.
         self._places, self._firsts, self._lasts = bounds[:-1], bounds[:-1], bounds[1:] - 1
         self.sizes = np.diff(bounds).astype(np.int32)
@@ -93,16 +96,18 @@ class Passages(Examples):
         before, onward, after, back = (
             tokens[places].astype(np.int64) for places in (ahead - 1, ahead, behind, behind - 1)
         )
-        before, back = (np.where(x == Words.eos, Words.start, x) for x in (before, back))
+        before, back = (
+            np.where(x == WordTokenizer.eos, WordTokenizer.start, x) for x in (before, back)
+        )
         words, inputs = word_inputs(np.stack((before, after)), self._lexicon, self._config)
-        noise = None if key is None else rng.mix(key, ids, time).view(np.int64).ravel()
+        dropout_keys = None if key is None else rng.mix(key, ids, time).view(np.int64).ravel()
         return WindowInputs(
             words,
             inputs,
             None if real.all() else torch.from_numpy(real),
             torch.from_numpy(np.flatnonzero(real)),
             torch.from_numpy(known(np.stack((onward[real], back[real])), self._config)),
-            None if noise is None else torch.from_numpy(noise),
+            None if dropout_keys is None else torch.from_numpy(dropout_keys),
             None,
         )
 
@@ -111,7 +116,12 @@ class Windows(Passages):
     """For training, a passage is a run of windows, which follow one another along a lane."""
 
     def __init__(
-        self, store: Store, lexicon: Words, config: ElmoConfig, window: int, samples: int
+        self,
+        store: TokenStore,
+        lexicon: WordTokenizer,
+        config: ElmoConfig,
+        window: int,
+        samples: int,
     ) -> None:
         super().__init__(store, lexicon, config, window)
         counts, self._samples = -(-self.sizes.astype(np.int64) // window), samples

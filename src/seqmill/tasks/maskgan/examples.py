@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seqmill.core.task import Batch, Examples
 from seqmill.data.sequences import Ids, spans
-from seqmill.data.store import Store
+from seqmill.data.store import TokenStore
 from seqmill.decode.sampling import uniform
 from seqmill.nn.layout import Layout
 from seqmill.tasks.maskgan.recipe import BlankSection
@@ -34,11 +34,11 @@ class BlankInputs(NamedTuple):
 class Blanked(Examples):
     """In evaluation, the draws are the same whatever the run's seed."""
 
-    store: Store
+    store: TokenStore
 
     def __init__(
         self,
-        store: Store,
+        store: TokenStore,
         mask: int,
         section: BlankSection,
         max_length: int,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
-from seqmill.decode.options import Search
+from seqmill.decode.options import GenerationOptions
 from seqmill.decode.sampling import draw
 from seqmill.models.maskgan import MaskGanModel, Stepper
 from seqmill.nn.layout import Layout
@@ -70,7 +70,9 @@ class Game:
             states = stepper.step(tokens, rows := blanks[:, place].nonzero()[:, 0])
             if len(rows):
                 log_probs = self._policy(model, states).contiguous()
-                grid[rows, place] = draw(log_probs, draws[rows, place, None], Search())[:, 0]
+                grid[rows, place] = draw(log_probs, draws[rows, place, None], GenerationOptions())[
+                    :, 0
+                ]
             tokens = grid[:, place]
         return grid[layout.real]
 
@@ -120,4 +122,4 @@ class Game:
 
 
 def _quiet(layout: Layout) -> Layout:
-    return layout._replace(noise=None)
+    return layout._replace(dropout_keys=None)

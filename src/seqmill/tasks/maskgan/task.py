@@ -13,9 +13,9 @@ from seqmill.core.task import SAMPLES, Phase, Sample, Setup
 from seqmill.data.documents import Documents
 from seqmill.data.sequences import Ids
 from seqmill.data.splits import training_corpus, validation_corpus
-from seqmill.data.store import hold, open_store
+from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.decode.options import STEP_OPTIONS, Search
+from seqmill.decode.options import STEP_OPTIONS, GenerationOptions
 from seqmill.models.maskgan import MaskGanModel
 from seqmill.tasks.common import generation
 from seqmill.tasks.common.blanks import MASKS, Blanks, Window, marked
@@ -38,17 +38,17 @@ from seqmill.utils.messages import counted, log
 _GENERATOR_RATE, _JUDGE_RATE, _SHOWN = 1e-4, 1e-3, 3
 
 
-class Stored(TransformerSettings):
+class MaskGanSettings(TransformerSettings):
     game: GanSection
     mask: BlankSection = BlankSection()
 
 
 class MaskGan(TransformerTask):
-    recipe_type, settings_type, default_length, decodes = MaskGanRecipe, Stored, 32, True
+    recipe_type, settings_type, default_length, decodes = MaskGanRecipe, MaskGanSettings, 32, True
     metrics: ClassVar[Mapping[str, bool]] = {"loss": False, "perplexity": False}
     objective: Mapping[str, float] = {"nll": 1.0}
     why_whole = "MaskGAN's networks are trained in turn, on samples"
-    stored: Stored
+    stored: MaskGanSettings
     _rates = 1.0, 1.0  # The discriminator's and the critic's, over the generator's.
 
     def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
@@ -57,7 +57,11 @@ class MaskGan(TransformerTask):
             raise ValueError(f"its vocabulary has no {MASKS[0]}")
         self._mask, self.keeps_last = mask, bool(self.stored.game.adversarial)
         banned = sorted(
-            {*tokenizer.control, mask, tokenizer.eos if tokenizer.unk is None else tokenizer.unk}
+            {
+                *tokenizer.special_ids,
+                mask,
+                tokenizer.eos if tokenizer.unk is None else tokenizer.unk,
+            }
         )
         self.game = Game(self.stored.game, tokenizer.eos, banned)
 
@@ -112,7 +116,7 @@ class MaskGan(TransformerTask):
     def validation(self, recipe: MaskGanRecipe) -> Blanked:
         recipe = self._with_own_blanks(recipe)
         store, length = (
-            hold(validation_corpus(recipe, _lines), self.tokenizer),
+            tokenize_in_memory(validation_corpus(recipe, _lines), self.tokenizer),
             self._max_length(recipe, self),
         )
         return Blanked(store, self._mask, recipe.mask, length, 1, recipe.valid.max_examples)
@@ -136,7 +140,7 @@ class MaskGan(TransformerTask):
             Phase(game.critic, {"critic_loss": 1.0}, "critic", last),
         ]
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+    def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         """`loss` is the generator's on the true tokens; or if that is frozen, the others' sum."""
         own = {name: means[name] for name in (*OF_TOKENS, *OF_BLANKS[1:]) if name in means}
         if "nll" not in means:
@@ -146,7 +150,7 @@ class MaskGan(TransformerTask):
     def predict(
         self, model: Any, examples: Blanked, ids: Ids, recipe: Any, hardware: Hardware
     ) -> list[Trial]:
-        game, inputs = self.game, hardware.send(examples.batch(ids, None).inputs)
+        game, inputs = self.game, hardware.to_device(examples.batch(ids, None).inputs)
         filled, layout = game.rollout(model, inputs, "generator"), inputs.layout
         counts = (layout.grid(inputs.blanks) & layout.real).sum(1).tolist()
         columns = [x.split(examples.sizes[ids].tolist()) for x in (inputs.text, filled)]
@@ -180,13 +184,17 @@ class MaskGan(TransformerTask):
         return [Sample(self._marked(own)) for own in outputs[:SAMPLES]]
 
     def generate(
-        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Any],
+        prompts: Sequence[Prompt],
+        options: GenerationOptions,
+        hardware: Hardware,
     ) -> list[list[Hypothesis]]:
-        search.allow("task=maskgan", "blank", *STEP_OPTIONS)
+        options.allow("task=maskgan", "blank", *STEP_OPTIONS)
         guesses = [partial(self._guess, model, hardware) for model in models]
         room = min(model.config.max_length for model in models)
         blanks = Blanks(guesses, self.tokenizer, self._mask, self.config.vocab_size, room, hardware)
-        return blanks.fill(prompts, search)
+        return blanks.fill(prompts, options)
 
     def _guess(self, model: MaskGanModel, hardware: Hardware, windows: Sequence[Window]) -> Tensor:
         blanked, layout = generation.packed([x.blanked for x in windows], hardware)

@@ -12,10 +12,10 @@ from torch import Tensor
 from seqmill.core.task import Batch, Examples
 from seqmill.data.corpus import Corpus
 from seqmill.data.sequences import Ids, Sequences
-from seqmill.data.store import Store, hold
+from seqmill.data.store import TokenStore, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.nn.layout import Layout
-from seqmill.tasks.seq2seq.template import Frame
+from seqmill.tasks.seq2seq.template import PairTemplate
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint
@@ -43,36 +43,36 @@ class Pairs(Examples):
         self,
         columns: list[Sequences],
         rows: Ids,
-        frames: Sequence[Frame],
-        store: Store | None = None,
+        templates: Sequence[PairTemplate],
+        store: TokenStore | None = None,
     ) -> None:
         """`frames` are those of the store's corpora, and differ in their tags alone."""
         self.source, self.target = columns
-        self.store, self.frame = store, (frame := frames[0])
+        self.store, self.template = store, (template := templates[0])
         self._rows = rows.astype(np.min_scalar_type(len(self.source)))
         self._starts = np.array([*store.starts().values()] if store else [0])
-        self._tags = np.array([(x.source_tag or 0, x.target_tag or 0) for x in frames])
+        self._tags = np.array([(x.source_tag or 0, x.target_tag or 0) for x in templates])
         self.digest = store.digest if store else ""
-        if frames[1:] and any(frame.leads):
+        if templates[1:] and any(template.prefix_lengths):
             self.digest = fingerprint(self.digest, self._starts.tolist(), self._tags.tolist())
-        self.sizes = self.target.lengths()[rows] + frame.leads[1] + 1
+        self.sizes = self.target.lengths()[rows] + template.prefix_lengths[1] + 1
         self.costs = np.maximum(self.source_sizes(), self.sizes)
 
     def source_sizes(self) -> NDArray[np.int32]:
         """Worked out afresh, since whatever is kept for each pair adds up in a large corpus."""
-        return self.source.lengths()[self._rows] + self.frame.leads[0] + 1
+        return self.source.lengths()[self._rows] + self.template.prefix_lengths[0] + 1
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
-        rows, frame = self._rows[ids].astype(np.int64), self.frame
+        rows, template = self._rows[ids].astype(np.int64), self.template
         tags = self._tags[self._starts.searchsorted(rows, "right") - 1].T
         source, source_lengths = self.source.pack(
-            rows, frame.eos, tags[0] if frame.leads[0] else None
+            rows, template.eos, tags[0] if template.prefix_lengths[0] else None
         )
         target, target_lengths = self.target.pack(
-            rows, frame.eos, tags[1] if frame.leads[1] else None
+            rows, template.eos, tags[1] if template.prefix_lengths[1] else None
         )
         previous = np.roll(target, 1)
-        previous[np.cumsum(target_lengths) - target_lengths] = frame.start
+        previous[np.cumsum(target_lengths) - target_lengths] = template.start
         noise = None if key is None else rng.mix(key, ids)
         inputs = PairInputs(
             source=torch.from_numpy(source),
@@ -98,13 +98,16 @@ class ValidPairs(Pairs):
         self,
         corpus: Corpus,
         tokenizer: Tokenizer,
-        frame: Frame,
+        template: PairTemplate,
         max_length: int,
         limit: int | None,
         spare: int,
     ) -> None:
         rows = list(islice(corpus, limit))
-        store, room = hold(corpus, tokenizer, rows), _room(frame, max_length - spare)
+        store, room = (
+            tokenize_in_memory(corpus, tokenizer, rows),
+            _room(template, max_length - spare),
+        )
         lengths = np.stack([column.lengths() for column in store.columns])
         if not lengths.all(0).any():
             raise InputError(
@@ -120,18 +123,22 @@ class ValidPairs(Pairs):
         ]
         texts = [[row.cells[side] for row in rows] for side in (0, 1)]
         self.sources, self.references = encoded[0], [*map(tokenizer.plain, texts[1])]
-        super().__init__([*map(Sequences.of, encoded)], np.arange(len(rows)), [frame], store)
-        self.digest = fingerprint(texts, frame)
+        super().__init__([*map(Sequences.of, encoded)], np.arange(len(rows)), [template], store)
+        self.digest = fingerprint(texts, template)
 
 
 def training_pairs(
-    store: Store, frames: Sequence[Frame], max_length: int, spare: int, max_ratio: float | None
+    store: TokenStore,
+    templates: Sequence[PairTemplate],
+    max_length: int,
+    spare: int,
+    max_ratio: float | None,
 ) -> Pairs:
     """The pairs that have text on both sides and fit the limits, with `spare` tokens to spare."""
     lengths = np.stack([column.lengths() for column in store.columns])
     rules = {
         "with an empty side": lengths == 0,
-        f"over data.max_length={max_length}": lengths > _room(frames[0], max_length - spare),
+        f"over data.max_length={max_length}": lengths > _room(templates[0], max_length - spare),
     }
     if max_ratio:
         rules[f"over data.max_ratio={max_ratio:g}"] = lengths > max_ratio * lengths[::-1]
@@ -144,17 +151,17 @@ def training_pairs(
         raise InputError(
             f"{store.corpus.key}: no pair can be used, from {store.where(0)} on: there are {counts}"
         )
-    pairs = Pairs(store.columns, np.flatnonzero(usable), frames, store)
+    pairs = Pairs(store.columns, np.flatnonzero(usable), templates, store)
     pairs.problems = _report(store, {f"{rule}, left out": x for rule, x in rules.items()})
     return pairs
 
 
-def _room(frame: Frame, max_length: int) -> NDArray[np.int64]:
+def _room(template: PairTemplate, max_length: int) -> NDArray[np.int64]:
     """`[sides, 1]`: the most tokens of text."""
-    return max_length - 1 - np.array(frame.leads)[:, None]
+    return max_length - 1 - np.array(template.prefix_lengths)[:, None]
 
 
-def _report(store: Store, problems: dict[str, NDArray[np.bool_]]) -> dict[str, int]:
+def _report(store: TokenStore, problems: dict[str, NDArray[np.bool_]]) -> dict[str, int]:
     """Warn of each problem, which is `[sides, rows]`, and give their counts."""
     counts = {}
     for problem, faulty in problems.items():

@@ -10,18 +10,18 @@ from torch import Tensor
 
 from seqmill.core.results import Hypothesis, Prompt, Scored, one_line, without_marks
 from seqmill.data.corpus import encode_cells
-from seqmill.data.sampling.batch_sampler import split
+from seqmill.data.sampling.batch_sampler import make_micro_batches
 from seqmill.data.sequences import Sequences
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.decode.constraints import Found, Rules
-from seqmill.decode.options import Search
-from seqmill.models.decoding import Decoding
+from seqmill.decode.constraints import Constraints, TokenHypothesis
+from seqmill.decode.options import GenerationOptions
+from seqmill.models.decoding import DecoderState
 from seqmill.nn.packed import Memory
 from seqmill.tasks.common import generation
 from seqmill.tasks.common.generation import Tokens
 from seqmill.tasks.common.transformer import Network
 from seqmill.tasks.seq2seq.pairs import PairInputs, Pairs
-from seqmill.tasks.seq2seq.template import Frame
+from seqmill.tasks.seq2seq.template import PairTemplate
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import log
@@ -42,17 +42,19 @@ class Generator:
     models: Sequence[Network]
     tokenizer: Tokenizer
     hardware: Hardware
-    search: Search
+    options: GenerationOptions
     limits: Limits
-    frame: Frame
+    template: PairTemplate
 
     def generate(self, prompts: Sequence[Prompt]) -> list[list[Hypothesis]]:
-        search, sources = self.search, self.encode(prompts)
-        if search.min_length > (most := self.limits.target):
+        options, sources = self.options, self.encode(prompts)
+        if options.min_length > (most := self.limits.target):
             raise InputError(f"the minimum length is over this model's limit of {most:,} tokens")
         found = self.find(sources, self._prefixes(prompts))
         owners = [
-            (n, x) for n, own in enumerate(found) for x in generation.chosen(own, search, self.text)
+            (n, x)
+            for n, own in enumerate(found)
+            for x in generation.select_nbest(own, options, self.text)
         ]
         alignments = self._align([sources[n] for n, _ in owners], [x.tokens for _, x in owners])
         results: list[list[Hypothesis]] = [[] for _ in prompts]
@@ -60,7 +62,7 @@ class Generator:
             pieces = self._pieces(prompts[index], item.tokens, alignment)
             changed = pieces != self.tokenizer.pieces(item.tokens)
             text = self._finished(self.tokenizer.join(pieces)) if changed else self.text(item)
-            shown = alignment if search.alignment else None
+            shown = alignment if options.alignment else None
             results[index].append(Hypothesis(text, item.score, pieces, item.log_probs, shown))
         return results
 
@@ -79,47 +81,47 @@ class Generator:
             )
         ]
 
-    def text(self, found: Found) -> str:
+    def text(self, found: TokenHypothesis) -> str:
         return self._finished(self.tokenizer.decode(found.tokens))
 
-    def find(self, sources: Tokens, prefixes: Tokens | None = None) -> list[list[Found]]:
+    def find(self, sources: Tokens, prefixes: Tokens | None = None) -> list[list[TokenHypothesis]]:
         rules = self.rules(np.array([*map(len, sources)]), prefixes or [[] for _ in sources])
-        return generation.find_each(sources, rules, self._begin, self.hardware)
+        return generation.search_in_batches(sources, rules, self._begin, self.hardware)
 
-    def rules(self, lengths: np.ndarray, prefixes: Tokens) -> Rules:
+    def rules(self, lengths: np.ndarray, prefixes: Tokens) -> Constraints:
         """For sources of these lengths."""
-        search, tokenizer, limits = self.search, self.tokenizer, self._output_limits(lengths)
-        limits = np.maximum(limits, [*map(len, prefixes)]).clip(search.min_length)
-        return Rules(
-            search,
+        options, tokenizer, limits = self.options, self.tokenizer, self._output_limits(lengths)
+        limits = np.maximum(limits, [*map(len, prefixes)]).clip(options.min_length)
+        return Constraints(
+            options,
             limits.clip(None, self.limits.target).tolist(),
             prefixes,
             tokenizer.eos,
             tokenizer.unk,
-            generation.unwritable(tokenizer, self.models[0]),
-            first=self.frame.prompt[-1:] * len(lengths),
+            generation.banned_ids(tokenizer, self.models[0]),
+            first=self.template.prompt[-1:] * len(lengths),
         )
 
     def force(self, sources: Tokens, targets: Tokens) -> list[Tensor]:
         """For each pair, `[target tokens + 1, 3]`: log-probability, rank and entropy."""
-        results, lead = dict[int, Tensor](), self.frame.leads[1]
+        results, lead = dict[int, Tensor](), self.template.prefix_lengths[1]
         for ids, inputs, memories in self._forced_batches(sources, targets):
             states = [
                 model.decode(inputs.previous, inputs.target_layout, memory)
                 for model, memory in zip(self.models, memories, strict=True)
             ]
-            found = generation.figures(self.models, states, inputs.target)
+            found = generation.token_stats(self.models, states, inputs.target)
             sizes = [lead + len(targets[n]) + 1 for n in ids]
             results |= dict(zip(ids, found.split(sizes), strict=True))
         return [results[n][lead:] for n in range(len(sources))]
 
     def framed(self, source: list[int]) -> list[int]:
-        tag = self.frame.source_tag
-        return [*([] if tag is None else [tag]), *source, self.frame.eos]
+        tag = self.template.source_tag
+        return [*([] if tag is None else [tag]), *source, self.template.eos]
 
-    def _begin(self, sources: Tokens) -> list[Decoding]:
+    def _begin(self, sources: Tokens) -> list[DecoderState]:
         inputs = generation.packed([*map(self.framed, sources)], self.hardware)
-        prompts = generation.packed([self.frame.prompt] * len(sources), self.hardware)
+        prompts = generation.packed([self.template.prompt] * len(sources), self.hardware)
         return [model.begin(model.encode(*inputs), prompts) for model in self.models]
 
     def _pieces(self, prompt: Prompt, tokens: list[int], alignment: list[int] | None) -> list[str]:
@@ -133,15 +135,15 @@ class Generator:
             for place in (place for place, token in enumerate(tokens) if token == tokenizer.unk):
                 if place < len(given):
                     pieces[place] = given[place]
-                elif self.search.replace_unknown and alignment:
+                elif self.options.replace_unknown and alignment:
                     word = words[alignment[place]]
-                    pieces[place] = (self.search.dictionary or {}).get(word, word)
+                    pieces[place] = (self.options.dictionary or {}).get(word, word)
         return pieces
 
     def _align(self, sources: Tokens, targets: Tokens) -> list[list[int] | None]:
         """By the last layer's attention, averaged over heads and models, less the end markers."""
         results: list[list[int] | None] = [None for _ in sources]
-        if not self.search.alignment and not self.search.replace_unknown:
+        if not self.options.alignment and not self.options.replace_unknown:
             return results
         for n, weights in self.attention(sources, targets):
             results[n] = weights.argmax(1).tolist() if weights.numel() else []
@@ -155,21 +157,23 @@ class Generator:
                 for model, memory in zip(self.models, memories, strict=True)
             ]
             for n, weights in zip(ids, torch.stack(each).mean(0).cpu(), strict=True):
-                unframed = weights[self.frame.leads[1] :, self.frame.leads[0] :]
+                unframed = weights[
+                    self.template.prefix_lengths[1] :, self.template.prefix_lengths[0] :
+                ]
                 yield n, unframed[: len(targets[n]), : len(sources[n])]
 
     def _forced_batches(
         self, sources: Tokens, targets: Tokens
     ) -> Iterator[tuple[list[int], PairInputs, list[Memory]]]:
         columns, rows = [Sequences.of(sources), Sequences.of(targets)], np.arange(len(sources))
-        pairs = Pairs(columns, rows, [self.frame])
-        for ids in split(rows, pairs.costs, generation.FORCED_BATCH_TOKENS):
-            inputs = self.hardware.send(pairs.batch(ids, None).inputs)
+        pairs = Pairs(columns, rows, [self.template])
+        for ids in make_micro_batches(rows, pairs.costs, generation.FORCED_BATCH_TOKENS):
+            inputs = self.hardware.to_device(pairs.batch(ids, None).inputs)
             memories = [model.encode(inputs.source, inputs.source_layout) for model in self.models]
             yield ids.tolist(), inputs, memories
 
     def _output_limits(self, lengths: np.ndarray) -> np.ndarray:
-        ratio, slack = self.search.max_length_ratio, self.search.max_length
+        ratio, slack = self.options.max_length_ratio, self.options.max_length
         if ratio is None:
             ratio = self.limits.ratio if slack is None else 0
         limits = ratio * lengths.astype(float) + (self.limits.slack if slack is None else slack)
@@ -191,10 +195,10 @@ class Generator:
         return [ids[:most] for ids in encoded]
 
     def _prefixed(self, source: str) -> str:
-        return self.frame.prefix + source if self.frame.prefix and source.strip() else source
+        return self.template.prefix + source if self.template.prefix and source.strip() else source
 
     def _prefixes(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        if not (count := self.search.prefix_tokens):
+        if not (count := self.options.prefix_tokens):
             return self.encode(prompts, "prefix")
         if any(prompt.reference is None for prompt in prompts):
             raise InputError("prefix tokens are taken from references; give those too")
@@ -203,4 +207,4 @@ class Generator:
         return [[*ids, self.tokenizer.eos][:count] for ids in self.encode(prompts, "reference")]
 
     def _finished(self, text: str) -> str:
-        return one_line(without_marks(text, self.search.remove_marks))
+        return one_line(without_marks(text, self.options.remove_marks))

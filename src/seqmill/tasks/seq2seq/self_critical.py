@@ -14,8 +14,8 @@ from torch import Tensor
 
 from seqmill.data.sequences import Sequences
 from seqmill.decode.beam import beam_search
-from seqmill.decode.constraints import Found, Rules
-from seqmill.decode.options import Search
+from seqmill.decode.constraints import Constraints, TokenHypothesis
+from seqmill.decode.options import GenerationOptions
 from seqmill.decode.sampling import sample
 from seqmill.nn.layout import Layout
 from seqmill.tasks.common import generation
@@ -27,7 +27,7 @@ from seqmill.utils import rng
 
 # Its sums. The first is counted by target tokens, and the rest by pairs.
 POLICY, OF_PAIRS = "policy_loss", ("greedy_reward", "sampled_reward", "log_prob", "sampled_tokens")
-_GREEDY, _SAMPLING = Search(beam=1), Search(sample=True, min_length=0)
+_GREEDY, _SAMPLING = GenerationOptions(beam=1), GenerationOptions(sample=True, min_length=0)
 
 
 @dataclass(frozen=True)
@@ -35,21 +35,23 @@ class SelfCritical:
     generator: Generator  # Of one model.
     reward: Reward
 
-    def outputs(self, inputs: PairInputs, own_keys: rng.Keys) -> list[tuple[Found, Found]]:
+    def outputs(
+        self, inputs: PairInputs, own_keys: rng.Keys
+    ) -> list[tuple[TokenHypothesis, TokenHypothesis]]:
         """For each pair, the greedy output and a sample. At its limit, a sample simply stops."""
-        generator, frame, device = self.generator, self.generator.frame, inputs.source.device
-        (model,), layout = generator.models, inputs.source_layout._replace(noise=None)
-        lengths = layout.bounds.diff().cpu().numpy() - 1 - frame.leads[0]
+        generator, template, device = self.generator, self.generator.template, inputs.source.device
+        (model,), layout = generator.models, inputs.source_layout._replace(dropout_keys=None)
+        lengths = layout.bounds.diff().cpu().numpy() - 1 - template.prefix_lengths[0]
         greedy = generator.rules(lengths, [[] for _ in lengths])
-        free: Rules = replace(greedy, search=_SAMPLING, banned=(), open_ended=True)
-        prompts = generation.packed([frame.prompt] * len(lengths), generator.hardware)
+        free: Constraints = replace(greedy, options=_SAMPLING, banned=(), open_ended=True)
+        prompts = generation.packed([template.prompt] * len(lengths), generator.hardware)
         with torch.no_grad(), _without_dropout(model):
             memory = model.encode(inputs.source, layout)
             best = beam_search(
-                model.begin(memory, prompts), replace(greedy, search=_GREEDY), device
+                model.begin(memory, prompts), replace(greedy, options=_GREEDY), device
             )
             drawn = sample(model.begin(memory, prompts), free, own_keys, device)
-        nothing = Found([], 0.0, [])  # What a model that gives NaN finds.
+        nothing = TokenHypothesis([], 0.0, [])  # What a model that gives NaN finds.
         return [
             (first[0] if first else nothing, second._replace(log_probs=second.log_probs[:limit]))
             for first, (second,), limit in zip(best, drawn, free.limits, strict=True)
@@ -58,14 +60,16 @@ class SelfCritical:
     def losses(self, inputs: PairInputs) -> dict[str, Tensor]:
         generator, lead, layout = (
             self.generator,
-            self.generator.frame.leads[1],
+            self.generator.template.prefix_lengths[1],
             inputs.target_layout,
         )
-        assert layout.noise is not None
-        own_keys = rng.mix(layout.noise[layout.bounds[:-1]].cpu().numpy(), "sample")
+        assert layout.dropout_keys is not None
+        own_keys = rng.mix(layout.dropout_keys[layout.bounds[:-1]].cpu().numpy(), "sample")
         outputs = self.outputs(inputs, own_keys)
         targets = inputs.target.cpu().split(layout.bounds.diff().tolist())
-        references = [generator.text(Found(x[lead:-1].tolist(), 0.0, [])) for x in targets]
+        references = [
+            generator.text(TokenHypothesis(x[lead:-1].tolist(), 0.0, [])) for x in targets
+        ]
         rewards = torch.tensor(
             [
                 [self.reward(generator.text(found), reference) for found in pair]
@@ -79,14 +83,14 @@ class SelfCritical:
         figures = *rewards.sum(0), log_probs.sum(), tokens
         return {POLICY: policy} | dict(zip(OF_PAIRS, figures, strict=True))
 
-    def log_probs(self, inputs: PairInputs, samples: list[Found]) -> Tensor:
+    def log_probs(self, inputs: PairInputs, samples: list[TokenHypothesis]) -> Tensor:
         """`[samples]`, with a gradient: of as many tokens as each has `log_probs`."""
-        (model,), frame = self.generator.models, self.generator.frame
+        (model,), template = self.generator.models, self.generator.template
         drawn = Sequences.of([x.tokens for x in samples])
-        target, lengths = drawn.pack(np.arange(len(samples)), frame.eos, frame.target_tag)
+        target, lengths = drawn.pack(np.arange(len(samples)), template.eos, template.target_tag)
         previous = np.roll(target, 1)
-        previous[np.cumsum(lengths) - lengths] = frame.start
-        tokens, before, layout, counts = self.generator.hardware.send(
+        previous[np.cumsum(lengths) - lengths] = template.start
+        tokens, before, layout, counts = self.generator.hardware.to_device(
             (
                 torch.from_numpy(target),
                 torch.from_numpy(previous),
@@ -95,9 +99,9 @@ class SelfCritical:
             )
         )
         with _without_dropout(model):
-            memory = model.encode(inputs.source, inputs.source_layout._replace(noise=None))
+            memory = model.encode(inputs.source, inputs.source_layout._replace(dropout_keys=None))
             each = model.log_probs(model.decode(before, layout, memory)).gather(1, tokens[:, None])
-        places = torch.arange(layout.longest, device=each.device) - frame.leads[1]
+        places = torch.arange(layout.longest, device=each.device) - template.prefix_lengths[1]
         return (layout.grid(each[:, 0]) * ((places >= 0) & (places < counts[:, None]))).sum(1)
 
 

@@ -10,17 +10,17 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from seqmill.core.results import Hypothesis, Prompt, Scored
-from seqmill.core.task import Part, Sample, Setup
+from seqmill.core.task import PipelineLayer, Sample, Setup
 from seqmill.data.binarised import Binarised
 from seqmill.data.corpus import Corpus, reading_of
 from seqmill.data.sequences import Ids
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.decode.options import LENGTH_OPTIONS, PAIR_OPTIONS, STEP_OPTIONS, Search
+from seqmill.decode.options import LENGTH_OPTIONS, PAIR_OPTIONS, STEP_OPTIONS, GenerationOptions
 from seqmill.hub.pretrained import Pretrained
 from seqmill.metrics.text import ROUGES, Rouge, text_scores
-from seqmill.models.hf_model import Foreign
+from seqmill.models.hf_model import HfModel
 from seqmill.models.transformer import Transformer
 from seqmill.tasks.common.parts import Side, transformer_parts
 from seqmill.tasks.common.transformer import (
@@ -37,7 +37,12 @@ from seqmill.tasks.seq2seq.rewards import BUILT_IN as REWARDS
 from seqmill.tasks.seq2seq.rewards import Reward, reward_named
 from seqmill.tasks.seq2seq.samples import attention_of, samples_of
 from seqmill.tasks.seq2seq.self_critical import OF_PAIRS, POLICY, SelfCritical
-from seqmill.tasks.seq2seq.template import Frame, Framing, as_marker, hub_framing
+from seqmill.tasks.seq2seq.template import (
+    PairTemplate,
+    TemplateSettings,
+    hub_template_settings,
+    tag_token,
+)
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
@@ -47,26 +52,31 @@ _LENGTH_RATIO, _LENGTH_MARGIN, _HUB_LENGTH_SLACK = 2, 10, 50
 _REWARDS, _POLICY_SHARE, _POLICY_RATE = OF_PAIRS[:2], 0.99, 1e-4
 
 
-class Stored(TransformerSettings):
+class Seq2SeqSettings(TransformerSettings):
     smoothing: float
     # An output has at most `length_ratio` x source tokens + `length_slack` tokens.
     length_ratio: NonNegativeInt
     length_slack: NonNegativeInt
     # A source's and a target's limits, where they are lower than the model's `max_length`.
     side_lengths: tuple[PositiveInt, PositiveInt] | None = None
-    framing: Framing = Framing()
+    framing: TemplateSettings = TemplateSettings()
     reward: Literal["rougeL", "chrf", "bleu"] | None = (
         None  # Only a built-in one is kept, since a file may name no code.
     )
 
 
 class Seq2Seq(TransformerTask):
-    recipe_type, settings_type, kind, default_length = Seq2SeqRecipe, Stored, "seq2seq", 1024
+    recipe_type, settings_type, kind, default_length = (
+        Seq2SeqRecipe,
+        Seq2SeqSettings,
+        "seq2seq",
+        1024,
+    )
     decodes = needs_references = True
     metrics: ClassVar[Mapping[str, bool]] = dict.fromkeys(
         ("chrf", "bleu", *ROUGES, *_REWARDS), True
     ) | dict.fromkeys(("loss", "nll", "perplexity"), False)
-    stored: Stored
+    stored: Seq2SeqSettings
     _reward: Reward | None = None  # While it trains self-critically.
     _spare_places = 0  # How many more positions than tokens its decoder needs.
 
@@ -90,7 +100,7 @@ class Seq2Seq(TransformerTask):
         task, recipe, train = cls._read_pairs(recipe, cache, origin, {"reward": kept})
         by_pair, share = recipe.loss.per == "sentence", recipe.loss.policy or 0.0
         task.objective = {"sentence_loss" if by_pair else "loss": 1 - share}
-        if share and task.stored.framing.target_tag is None and train.frame.leads[1]:
+        if share and task.stored.framing.target_tag is None and train.template.prefix_lengths[1]:
             raise InputError("self-critical training takes one target_tag for all its corpora")
         if share:
             task._reward, task.why_whole = reward, "self-critical training decodes in each update"
@@ -112,20 +122,22 @@ class Seq2Seq(TransformerTask):
         cls, recipe: Any, cache: Path, origin: Any, own: dict[str, Any]
     ) -> tuple[Self, Any, Pairs]:
         """The task, its recipe and its training pairs. `own` are further settings to store."""
-        inherited = origin.stored.framing if origin else Framing()
+        inherited = origin.stored.framing if origin else TemplateSettings()
         each = [inherited.under(view) for view in recipe.data.members("train").values()]
-        framing = Framing.of_all(each)
+        framing = TemplateSettings.of_all(each)
         corpus = training_corpus(recipe.data, partial(_corpus, framing.source_prefix or ""), cache)
         max_length = cls._max_length(recipe, origin)
         listed = (
             x for own in recipe.data.train.corpora or () for x in (own.source_tag, own.target_tag)
         )
-        tags = sorted({*map(as_marker, filter(None, listed))})
+        tags = sorted({*map(tag_token, filter(None, listed))})
         tokenizer = cls._tokenizer(recipe, corpus, cache, origin, tags)
-        frames = [own.frame(tokenizer, bool(origin and origin.stored.hub)) for own in each]
+        templates = [own.template(tokenizer, bool(origin and origin.stored.hub)) for own in each]
         corpus.check_tokenizer(tokenizer)
         store = open_store(corpus, tokenizer, cache)
-        train = training_pairs(store, frames, max_length, cls._spare_places, recipe.data.max_ratio)
+        train = training_pairs(
+            store, templates, max_length, cls._spare_places, recipe.data.max_ratio
+        )
         recipe, settings = cls._settle(recipe, origin, tokenizer, int(train.sizes.sum()))
 
         # Search may go a little beyond anything that the training pairs needed.
@@ -157,7 +169,7 @@ class Seq2Seq(TransformerTask):
     @classmethod
     def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
         lengths = {"length_ratio": _LENGTH_RATIO, "length_slack": _HUB_LENGTH_SLACK}
-        return {"smoothing": 0.0, "framing": hub_framing(pretrained), **lengths}
+        return {"smoothing": 0.0, "framing": hub_template_settings(pretrained), **lengths}
 
     @property
     def length(self) -> int:
@@ -170,12 +182,17 @@ class Seq2Seq(TransformerTask):
         return pairs
 
     def _valid_pairs(self, recipe: Any) -> ValidPairs:
-        frame = self._frame(recipe.data)
-        corpus = validation_corpus(recipe, partial(_corpus, frame.prefix))
+        template = self._template(recipe.data)
+        corpus = validation_corpus(recipe, partial(_corpus, template.prefix))
         corpus.check_tokenizer(self.tokenizer)
         max_length = max(self.stored.side_lengths or [self.config.max_length])
         pairs = ValidPairs(
-            corpus, self.tokenizer, frame, max_length, recipe.valid.max_examples, self._spare_places
+            corpus,
+            self.tokenizer,
+            template,
+            max_length,
+            recipe.valid.max_examples,
+            self._spare_places,
         )
         if recipe.valid.metric in ROUGES:
             pairs.wants_rouge = bool(Rouge())  # Now is the time to find its library missing.
@@ -187,12 +204,14 @@ class Seq2Seq(TransformerTask):
             model, model.decode(inputs.previous, inputs.target_layout, memory), inputs
         )
         if self._reward and model.training:
-            generator = self.generator([model], Search(), Hardware(inputs.source.device, "fp32"))
+            generator = self.generator(
+                [model], GenerationOptions(), Hardware(inputs.source.device, "fp32")
+            )
             sums |= SelfCritical(generator, self._reward).losses(inputs)
             sums["sentence_policy"] = sums[POLICY]
         return sums
 
-    def _parts(self, model: Transformer) -> list[Part]:
+    def _parts(self, model: Transformer) -> list[PipelineLayer]:
         if self._reward:
             return []
         sides: list[Side] = [
@@ -205,7 +224,7 @@ class Seq2Seq(TransformerTask):
         loss, nll, _ = model.cross_entropy(states, inputs.target, self.stored.smoothing)
         return {"loss": loss, "nll": nll, "sentence_loss": loss}
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+    def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         usual = {"loss": means["loss"], "nll": means["nll"], "perplexity": perplexity(means["nll"])}
         if POLICY not in means:
             return usual
@@ -223,13 +242,13 @@ class Seq2Seq(TransformerTask):
         hardware: Hardware,
     ) -> list[list[str]]:
         """Each pair's output; and with a reward, its greedy output and a sample."""
-        search = Search(beam=recipe.valid.beam)
-        generator = self.generator([model], search, hardware, examples.frame)
+        options = GenerationOptions(beam=recipe.valid.beam)
+        generator = self.generator([model], options, hardware, examples.template)
         found = generator.find([examples.sources[index] for index in ids])
         texts = [[generator.text(own[0]) if own else ""] for own in found]
         if examples.reward:
             critic = SelfCritical(generator, examples.reward)
-            inputs = hardware.send(examples.batch(ids, None).inputs)
+            inputs = hardware.to_device(examples.batch(ids, None).inputs)
             for own, pair in zip(texts, critic.outputs(inputs, rng.mix("valid", ids)), strict=True):
                 own += map(generator.text, pair)
         return texts
@@ -249,41 +268,51 @@ class Seq2Seq(TransformerTask):
         self, model: Any, examples: Any, outputs: list[list[str]], hardware: Hardware
     ) -> list[Sample]:
         found = samples_of(examples, [own[0] for own in outputs], self.tokenizer)
-        if found and not isinstance(model, Foreign):
-            generator = self.generator([model], Search(), hardware, examples.frame)
+        if found and not isinstance(model, HfModel):
+            generator = self.generator([model], GenerationOptions(), hardware, examples.template)
             attention = attention_of(generator, examples.sources[0], outputs[0][0])
             found[0] = found[0]._replace(attention=attention)
         return found
 
     def generate(
-        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Any],
+        prompts: Sequence[Prompt],
+        options: GenerationOptions,
+        hardware: Hardware,
     ) -> list[list[Hypothesis]]:
-        search.allow(
+        options.allow(
             "task=seq2seq", "unknown_penalty", *STEP_OPTIONS, *LENGTH_OPTIONS, *PAIR_OPTIONS
         )
-        return self.generator(models, search, hardware).generate(prompts)
+        return self.generator(models, options, hardware).generate(prompts)
 
     def score(
-        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Any],
+        prompts: Sequence[Prompt],
+        options: GenerationOptions,
+        hardware: Hardware,
     ) -> list[Scored]:
-        return self.generator(models, search, hardware).score(prompts)
+        return self.generator(models, options, hardware).score(prompts)
 
     def generator(
         self,
         models: Sequence[Network],
-        search: Search,
+        options: GenerationOptions,
         hardware: Hardware,
-        frame: Frame | None = None,
+        template: PairTemplate | None = None,
     ) -> Generator:
-        stored, frame = self.stored, frame or self._frame(search)
+        stored, template = self.stored, template or self._template(options)
         shortest = min(model.config.max_length for model in models)
-        sides = zip(stored.side_lengths or (shortest, shortest), frame.leads, strict=True)
+        sides = zip(
+            stored.side_lengths or (shortest, shortest), template.prefix_lengths, strict=True
+        )
         source, target = (min(most, shortest) - 1 - lead for most, lead in sides)
         limits = Limits(source, target, stored.length_ratio, stored.length_slack)
-        return Generator(models, self.tokenizer, hardware, search, limits, frame)
+        return Generator(models, self.tokenizer, hardware, options, limits, template)
 
-    def _frame(self, given: PairDataSection | Search) -> Frame:
-        return self.stored.framing.under(given).frame(self.tokenizer, bool(self.stored.hub))
+    def _template(self, given: PairDataSection | GenerationOptions) -> PairTemplate:
+        return self.stored.framing.under(given).template(self.tokenizer, bool(self.stored.hub))
 
 
 def _corpus(prefix: str, data: PairDataSection, split: str) -> Corpus:

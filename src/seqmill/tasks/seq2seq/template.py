@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
-from seqmill.data.tokenizers.base import Tokenizer, library_settings
+from seqmill.data.tokenizers.base import Tokenizer, hf_tokenizer_settings
 from seqmill.hub.pretrained import Pretrained
 from seqmill.recipe.parse import suggestion
 from seqmill.utils.errors import InputError
@@ -18,7 +18,7 @@ _MARIAN_TAG = re.compile(r">>.+<<")
 PREFIX_KEY = "source_prefix"  # In an export's `config.json`. transformers only carries it along.
 
 
-class Frame(NamedTuple):
+class PairTemplate(NamedTuple):
     start: int
     eos: int
     prefix: str = ""
@@ -26,7 +26,7 @@ class Frame(NamedTuple):
     target_tag: int | None = None
 
     @property
-    def leads(self) -> tuple[int, int]:
+    def prefix_lengths(self) -> tuple[int, int]:
         """How many tokens go before a source, and before a target."""
         return int(self.source_tag is not None), int(self.target_tag is not None)
 
@@ -36,7 +36,7 @@ class Frame(NamedTuple):
         return [self.start] if self.target_tag is None else [self.start, self.target_tag]
 
 
-class Framing(BaseModel):
+class TemplateSettings(BaseModel):
     """The recipe keys and search options that choose a `Frame`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -64,11 +64,11 @@ class Framing(BaseModel):
         own = {name: getattr(given, name, None) for name in type(self).model_fields}
         return self.model_copy(update={name: x for name, x in own.items() if x is not None})
 
-    def frame(self, tokenizer: Tokenizer, multilingual: bool) -> Frame:
+    def template(self, tokenizer: Tokenizer, multilingual: bool) -> PairTemplate:
         for side in ("source", "target"):
             if (tags := getattr(self, f"{side}_tags")) and not getattr(self, f"{side}_tag"):
                 raise _needs_tag(side, tags)
-        return Frame(
+        return PairTemplate(
             tokenizer.eos if self.start is None else self.start,
             tokenizer.eos,
             self.source_prefix or "",
@@ -77,7 +77,7 @@ class Framing(BaseModel):
         )
 
 
-def as_marker(tag: str) -> str:
+def tag_token(tag: str) -> str:
     """A tag's spelling in a new vocabulary, where `de` may also be a piece of text."""
     return f"__{tag}__" if tag[0].isalnum() else tag
 
@@ -91,8 +91,8 @@ def _find_tag(tokenizer: Tokenizer, side: str, name: str | None, multilingual: b
     """`multilingual` models that have language tags of a known form must be given one."""
     if name is None and not multilingual:
         return None
-    control = sorted(tokenizer.control)
-    tags = dict(zip(tokenizer.pieces(control), control, strict=True))
+    special_ids = sorted(tokenizer.special_ids)
+    tags = dict(zip(tokenizer.pieces(special_ids), special_ids, strict=True))
     if name is None:
         forms = [LANGUAGE_TAG, *[_MARIAN_TAG] * (side == "source")]
         languages = [tag for tag in tags if any(form.fullmatch(tag) for form in forms)]
@@ -108,25 +108,30 @@ def _find_tag(tokenizer: Tokenizer, side: str, name: str | None, multilingual: b
     )
 
 
-def hub_framing(pretrained: Pretrained) -> Framing:
+def hub_template_settings(pretrained: Pretrained) -> TemplateSettings:
     """The settings that give a hub model the inputs that transformers would give it."""
     tokenizer, provenance = pretrained.tokenizer, pretrained.provenance
-    markers = tokenizer.markers()
+    markers = tokenizer.special_token_template()
     place = markers.index(None)
     before, after = [x for x in markers[:place] if x is not None], markers[place + 1 :]
     usual = len(before) < 2 and after in ([], [tokenizer.eos])
     # NLLB's files may keep an older order than its tokenizer uses.
     if not usual and provenance.config["model_type"] != "m2m_100":
         raise InputError(f"{pretrained.location} puts markers around a text in an unsupported way")
-    lead = "".join(tokenizer.pieces([x for x in before if x in tokenizer.control]))
+    lead = "".join(tokenizer.pieces([x for x in before if x in tokenizer.special_ids]))
     lead = "" if LANGUAGE_TAG.fullmatch(lead) else lead  # A language is never assumed.
-    forced, start = provenance.marker("forced_bos"), provenance.marker("decoder_start")
+    forced, start = (
+        provenance.special_token_id("forced_bos"),
+        provenance.special_token_id("decoder_start"),
+    )
     target = lead if lead == "<s>" else None
-    if forced is not None and forced in tokenizer.control:
+    if forced is not None and forced in tokenizer.special_ids:
         (target,) = tokenizer.pieces([forced])
-    return Framing(
-        start=provenance.marker("bos") if start is None else start,
-        source_tag=library_settings(tokenizer.companions).get("src_lang") or lead or None,
+    return TemplateSettings(
+        start=provenance.special_token_id("bos") if start is None else start,
+        source_tag=hf_tokenizer_settings(tokenizer.hf_tokenizer_files).get("src_lang")
+        or lead
+        or None,
         target_tag=target,
         source_prefix=provenance.config.get(PREFIX_KEY) or None,
     )

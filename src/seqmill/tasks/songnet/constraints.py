@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill.data.tokenizers.words import Words
+from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.models.songnet import Slot
 from seqmill.tasks.songnet.examples import marks_of
 from seqmill.tasks.songnet.rhymes import end_words, is_chinese, rhyming, sound_of
@@ -18,7 +18,7 @@ _LEAST_CHOICE = 4  # A rhyme is begun only if this many words have it, where any
 class Lexicon:
     """What is known of each token of a vocabulary."""
 
-    def __init__(self, vocabulary: Words, device: torch.device) -> None:
+    def __init__(self, vocabulary: WordTokenizer, device: torch.device) -> None:
         self._vocabulary, self._marks = vocabulary, marks_of(vocabulary)
         self.marks = torch.from_numpy(self._marks).to(device)
         self.words = ~self.marks

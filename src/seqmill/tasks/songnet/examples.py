@@ -4,8 +4,8 @@ import numpy as np
 
 from seqmill.core.task import Batch, Examples
 from seqmill.data.sequences import Ids
-from seqmill.data.store import Store
-from seqmill.data.tokenizers.words import Words
+from seqmill.data.store import TokenStore
+from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.tasks.songnet.forms import Flags, Form, PoemInputs
 from seqmill.tasks.songnet.reading import is_mark
 from seqmill.tasks.songnet.templates import Template
@@ -14,7 +14,7 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted, first_few, log
 
 
-def marks_of(vocabulary: Words) -> Flags:
+def marks_of(vocabulary: WordTokenizer) -> Flags:
     """For each id, whether it is punctuation or a space."""
     return np.array([False] * len(vocabulary.reserved) + [*map(is_mark, vocabulary.words)])
 
@@ -26,9 +26,11 @@ class TrainingPoems(Examples):
     familiar. Half the time, all the punctuation is given, as it is when a poem's form is followed.
     """
 
-    store: Store
+    store: TokenStore
 
-    def __init__(self, store: Store, marks: Flags, limits: tuple[int, int], reveal: float) -> None:
+    def __init__(
+        self, store: TokenStore, marks: Flags, limits: tuple[int, int], reveal: float
+    ) -> None:
         self.store, self._marks, self._reveal, self.digest = store, marks, reveal, store.digest
         lengths = store.columns[0].lengths() + 1
         self._rows, self.problems = within(store, lengths, *limits)
@@ -56,12 +58,17 @@ class TrainingPoems(Examples):
 class ValidPoems(Examples):
     """Their templates give away nothing, or with `marks` the punctuation."""
 
-    store: Store
+    store: TokenStore
 
     measures_rhyme = True
 
     def __init__(
-        self, store: Store, vocabulary: Words, max_length: int, marks: bool, limit: int | None
+        self,
+        store: TokenStore,
+        vocabulary: WordTokenizer,
+        max_length: int,
+        marks: bool,
+        limit: int | None,
     ) -> None:
         self.store, self.digest = store, store.digest
         rows, self.problems = within(store, store.columns[0].lengths() + 1, 1, max_length)
@@ -85,7 +92,9 @@ def batch_of(inputs: PoemInputs) -> Batch:
     return Batch(inputs, dict.fromkeys(("loss", "nll", "accuracy"), len(inputs.target)))
 
 
-def within(store: Store, lengths: np.ndarray, least: int, most: int) -> tuple[Ids, dict[str, int]]:
+def within(
+    store: TokenStore, lengths: np.ndarray, least: int, most: int
+) -> tuple[Ids, dict[str, int]]:
     """The rows whose lengths are allowed. A poem is left out whole: a part has another form."""
     key, kept = store.corpus.key, np.flatnonzero((least <= lengths) & (lengths <= most))
     limits = {f"under data.min_length={least}": lengths < least}

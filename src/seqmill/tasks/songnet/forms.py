@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from seqmill.data.sequences import Ids, spans
-from seqmill.data.tokenizers.words import Words
+from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.models.songnet import PLACES, Slot, Templates
 from seqmill.nn.layout import Layout
 from seqmill.tasks.songnet.reading import VERSE_END
@@ -31,7 +31,7 @@ class Form(NamedTuple):
         others = np.flatnonzero(slots != Slot.MARK)
         last = others[:-1][ends[others[1:]] & ~ends[others[:-1]]]
         slots[last] = Slot.RHYME
-        tokens = np.append(verses, Words.eos)
+        tokens = np.append(verses, WordTokenizer.eos)
         return cls(title, tokens, np.append(slots, Slot.END), np.append(given & ~ends, False))
 
     @property
@@ -73,6 +73,6 @@ class PoemInputs(NamedTuple):
         )
         target = np.concatenate([form.tokens for form in forms]).astype(np.int64)
         previous = np.roll(target, 1)
-        previous[np.cumsum(lengths) - lengths] = Words.start
+        previous[np.cumsum(lengths) - lengths] = WordTokenizer.start
         tokens = map(torch.from_numpy, (previous, target))
         return cls(next(tokens), next(tokens), Layout.of(lengths, noise), templates)

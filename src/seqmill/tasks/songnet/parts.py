@@ -4,32 +4,32 @@ from typing import Any
 
 from torch import nn
 
-from seqmill.core.task import Carry, Part
+from seqmill.core.task import Activations, PipelineLayer
 from seqmill.models.songnet import SongNetModel
-from seqmill.nn.packed import Memory, Packed
+from seqmill.nn.packed import Memory, PackedAttention
 from seqmill.tasks.common.parts import Head
 from seqmill.tasks.songnet.forms import PoemInputs
 
 
-def songnet_parts(model: SongNetModel, head: Head) -> list[Part]:
+def songnet_parts(model: SongNetModel, head: Head) -> list[PipelineLayer]:
     stack, width = model.decoder, model.config.width
 
     def shapes(inputs: PoemInputs) -> list[tuple[int, ...]]:
         return [(len(inputs.target), width), (len(inputs.templates.streams), width)]
 
-    def embed(_: Carry, inputs: PoemInputs) -> Carry:
+    def embed(_: Activations, inputs: PoemInputs) -> Activations:
         added, memory = model.plan(inputs.templates)
         vectors = model.embedding(inputs.previous) + added
-        return stack.embed(vectors, Packed(inputs.layout)), memory.states
+        return stack.embed(vectors, PackedAttention(inputs.layout)), memory.states
 
-    def block(number: int, module: nn.Module) -> Part:
-        def run(carry: Carry, inputs: PoemInputs) -> Carry:
-            scope = Packed(inputs.layout, Memory(carry[1], inputs.templates.layout))
-            return module(carry[0], scope), carry[1]
+    def block(number: int, module: nn.Module) -> PipelineLayer:
+        def run(carry: Activations, inputs: PoemInputs) -> Activations:
+            context = PackedAttention(inputs.layout, Memory(carry[1], inputs.templates.layout))
+            return module(carry[0], context), carry[1]
 
-        return Part(f"decoder.{number}", [module], run, shapes, block=module)
+        return PipelineLayer(f"decoder.{number}", [module], run, shapes, block=module)
 
-    def finish(carry: Carry, inputs: PoemInputs) -> Any:
+    def finish(carry: Activations, inputs: PoemInputs) -> Any:
         return head(stack.norm(carry[0]), inputs)
 
     first = [
@@ -39,7 +39,7 @@ def songnet_parts(model: SongNetModel, head: Head) -> list[Part]:
         *filter(None, [stack.positions]),
     ]
     return [
-        Part("decoder.embedding", first, embed, lambda _: []),
+        PipelineLayer("decoder.embedding", first, embed, lambda _: []),
         *(block(number, module) for number, module in enumerate(stack.blocks)),
-        Part("head", [stack.norm, *model.output_modules], finish, shapes),
+        PipelineLayer("head", [stack.norm, *model.output_modules], finish, shapes),
     ]

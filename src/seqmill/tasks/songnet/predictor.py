@@ -8,16 +8,16 @@ from itertools import groupby
 import numpy as np
 
 from seqmill.core.results import Hypothesis, Prompt, Scored
-from seqmill.data.sampling.batch_sampler import split
-from seqmill.data.tokenizers.words import Words
-from seqmill.decode.constraints import Found, Rules
-from seqmill.decode.options import Search
-from seqmill.models.songnet import SongNetDecoding, SongNetModel
+from seqmill.data.sampling.batch_sampler import make_micro_batches
+from seqmill.data.tokenizers.words import WordTokenizer
+from seqmill.decode.constraints import Constraints, TokenHypothesis
+from seqmill.decode.options import GenerationOptions
+from seqmill.models.songnet import SongNetDecoderState, SongNetModel
 from seqmill.tasks.common import generation
 from seqmill.tasks.songnet.constraints import Constraint, Lexicon, rhyme_groups
 from seqmill.tasks.songnet.forms import PoemInputs
 from seqmill.tasks.songnet.notation import Poem, parse_poem
-from seqmill.tasks.songnet.reading import MARKERS, VERSE_END
+from seqmill.tasks.songnet.reading import SPECIAL_TOKENS, VERSE_END
 from seqmill.tasks.songnet.rhymes import end_words, sound_of
 from seqmill.tasks.songnet.templates import Template, Verses
 from seqmill.utils.errors import InputError, LineError
@@ -30,10 +30,10 @@ _SLACK = 16  # Tokens by which an unconstrained poem may overrun its template.
 @dataclass(frozen=True)
 class Writer:
     models: Sequence[SongNetModel]
-    vocabulary: Words
+    vocabulary: WordTokenizer
     lexicon: Lexicon
     hardware: Hardware
-    search: Search
+    options: GenerationOptions
 
     def generate(self, prompts: Sequence[Prompt]) -> list[list[Hypothesis]]:
         if any(prompt.prefix is not None for prompt in prompts):
@@ -43,7 +43,7 @@ class Writer:
         each = self.find([template for _, template in read.values()])
         for (n, (poem, template)), found in zip(read.items(), each, strict=True):
             text = partial(self._text, poem, template)
-            for item in generation.chosen(found, self.search, text):
+            for item in generation.select_nbest(found, self.options, text):
                 pieces = self._pieces(template, item)
                 results[n].append(Hypothesis(text(item), item.score, pieces, item.log_probs, None))
             self._report_misses(prompts[n].line, template, found[0])
@@ -58,30 +58,41 @@ class Writer:
             raise LineError(unfinished[0], "this is a template, and only a poem can be scored")
         results = [Scored("", 0.0, [], [], None, 0.0, 0.0)] * len(prompts)
         lengths = np.array([len(read.get(n, ())) for n in range(len(prompts))])
-        for ids in split(np.flatnonzero(lengths), lengths, generation.FORCED_BATCH_TOKENS):
-            inputs = self.hardware.send(PoemInputs.of([read[n].form for n in ids]))
+        for ids in make_micro_batches(
+            np.flatnonzero(lengths), lengths, generation.FORCED_BATCH_TOKENS
+        ):
+            inputs = self.hardware.to_device(PoemInputs.of([read[n].form for n in ids]))
             states = [
                 x.write(inputs.previous, inputs.layout, inputs.templates) for x in self.models
             ]
-            figures = generation.figures(self.models, states, inputs.target)
+            figures = generation.token_stats(self.models, states, inputs.target)
             for n, own in zip(ids, figures.split(lengths[ids].tolist()), strict=True):
                 results[n] = generation.scored(prompts[n].source, read[n].pieces, own, None)
         return results
 
-    def find(self, templates: Sequence[Template]) -> list[list[Found]]:
-        guides, limits = None, [len(template) - 1 for template in templates]
-        if self.search.constrain:
-            guides = [Constraint(x, self._groups(x), self.lexicon) for x in templates]
+    def find(self, templates: Sequence[Template]) -> list[list[TokenHypothesis]]:
+        processors, limits = None, [len(template) - 1 for template in templates]
+        if self.options.constrain:
+            processors = [Constraint(x, self._groups(x), self.lexicon) for x in templates]
         else:
             limits = [min(limit + _SLACK, self._most - 1) for limit in limits]
         # A constraint writes the unknown token only where it is fixed.
-        banned = [Words.start, *[Words.unk] * (guides is None)]
-        starts, nothing = [Words.start] * len(limits), [list[int]()] * len(limits)
-        rules = Rules(self.search, limits, nothing, Words.eos, None, banned, starts, guides=guides)
-        return generation.find_each(templates, rules, self._begin, self.hardware)
+        banned = [WordTokenizer.start, *[WordTokenizer.unk] * (processors is None)]
+        starts, nothing = [WordTokenizer.start] * len(limits), [list[int]()] * len(limits)
+        rules = Constraints(
+            self.options,
+            limits,
+            nothing,
+            WordTokenizer.eos,
+            None,
+            banned,
+            starts,
+            processors=processors,
+        )
+        return generation.search_in_batches(templates, rules, self._begin, self.hardware)
 
-    def verses(self, template: Template, found: Found) -> Verses:
-        parts = groupby(self._pieces(template, found), MARKERS[VERSE_END].__eq__)
+    def verses(self, template: Template, found: TokenHypothesis) -> Verses:
+        parts = groupby(self._pieces(template, found), SPECIAL_TOKENS[VERSE_END].__eq__)
         return [list(verse) for is_end, verse in parts if not is_end]
 
     @property
@@ -89,9 +100,9 @@ class Writer:
         return min(model.config.max_length for model in self.models)
 
     def _groups(self, template: Template) -> list[list[int]]:
-        if not (self.search.rhyme or self.search.rhyme_scheme):
+        if not (self.options.rhyme or self.options.rhyme_scheme):
             return []
-        return rhyme_groups(template, self.search.rhyme_scheme, self.lexicon)
+        return rhyme_groups(template, self.options.rhyme_scheme, self.lexicon)
 
     def _read(self, prompt: Prompt) -> tuple[Poem, Template]:
         try:
@@ -106,24 +117,28 @@ class Writer:
             )
         return poem, template
 
-    def _begin(self, templates: Sequence[Template]) -> list[SongNetDecoding]:
-        inputs = self.hardware.send(PoemInputs.of([template.form for template in templates]))
-        return [SongNetDecoding(model, inputs.templates, inputs.layout) for model in self.models]
+    def _begin(self, templates: Sequence[Template]) -> list[SongNetDecoderState]:
+        inputs = self.hardware.to_device(PoemInputs.of([template.form for template in templates]))
+        return [
+            SongNetDecoderState(model, inputs.templates, inputs.layout) for model in self.models
+        ]
 
-    def _pieces(self, template: Template, found: Found) -> list[str]:
+    def _pieces(self, template: Template, found: TokenHypothesis) -> list[str]:
         """An unknown token is the fixed text that it stands for."""
         pieces, written = self.vocabulary.pieces(found.tokens), template.pieces
-        return [written[n] if found.tokens[n] == Words.unk else x for n, x in enumerate(pieces)]
+        return [
+            written[n] if found.tokens[n] == WordTokenizer.unk else x for n, x in enumerate(pieces)
+        ]
 
-    def _text(self, poem: Poem, template: Template, found: Found) -> str:
+    def _text(self, poem: Poem, template: Template, found: TokenHypothesis) -> str:
         verses = self.verses(template, found)
-        held = self.search.constrain
+        held = self.options.constrain
         return poem.written(
             template.spaced(verses) if held else [*map(self.vocabulary.join, verses)]
         )
 
-    def _report_misses(self, line: int, template: Template, found: Found) -> None:
-        if (self.search.rhyme or self.search.rhyme_scheme) and not self._groups(template):
+    def _report_misses(self, line: int, template: Template, found: TokenHypothesis) -> None:
+        if (self.options.rhyme or self.options.rhyme_scheme) and not self._groups(template):
             hint = "; part verses with </s>, or add --document block" * (len(template.verses) == 1)
             log.warning(f"line {line} has no verses that are to rhyme{hint}")
         words = end_words(self.verses(template, found))

@@ -21,8 +21,8 @@ from seqmill.utils.files import fingerprint
 from seqmill.utils.messages import counted, first_few, log
 from seqmill.utils.text import read_lines
 
-MARKERS = ["<bos>", "<eos>", "<unk>", "</s>"]
-VERSE_END = MARKERS.index("</s>")
+SPECIAL_TOKENS = ["<bos>", "<eos>", "<unk>", "</s>"]
+VERSE_END = SPECIAL_TOKENS.index("</s>")
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
 _CLAUSE_ENDS = frozenset("，。！？；…,.!?;")
 _SAMPLE_LINES = 200
@@ -145,7 +145,7 @@ def read_vocabulary(path: Path, least_count: int) -> list[str]:
             odd += [f"{path}:{number}"] * bool(fields)
         elif not fields[1].isdecimal():
             raise InputError(f"{path}:{number}: expected a token, a TAB and a count")
-        elif fields[0] not in MARKERS:
+        elif fields[0] not in SPECIAL_TOKENS:
             counts[fields[0]] = counts.get(fields[0], 0) + int(fields[1])
     if not counts:
         raise InputError(f"tokenizer.path: {path} has no line of a token, a TAB and a count")

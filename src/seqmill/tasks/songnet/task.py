@@ -10,13 +10,13 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from seqmill.core.results import Hypothesis, Prompt, Scored
-from seqmill.core.task import SAMPLES, Part, Sample, Setup
+from seqmill.core.task import SAMPLES, PipelineLayer, Sample, Setup
 from seqmill.data.sequences import Ids
 from seqmill.data.splits import training_corpus, validation_corpus
-from seqmill.data.store import hold, open_store
+from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.data.tokenizers.words import Unit, Words, count_words
-from seqmill.decode.options import STEP_OPTIONS, Search
+from seqmill.data.tokenizers.words import Unit, WordTokenizer, count_words
+from seqmill.decode.options import STEP_OPTIONS, GenerationOptions
 from seqmill.models.config import TransformerConfig
 from seqmill.models.songnet import SongNetModel
 from seqmill.tasks.common.shape import TransformerSection
@@ -33,7 +33,7 @@ from seqmill.tasks.songnet.forms import PoemInputs
 from seqmill.tasks.songnet.notation import parse_poem
 from seqmill.tasks.songnet.parts import songnet_parts
 from seqmill.tasks.songnet.predictor import Writer
-from seqmill.tasks.songnet.reading import MARKERS, Poems, Prose, read_vocabulary
+from seqmill.tasks.songnet.reading import SPECIAL_TOKENS, Poems, Prose, read_vocabulary
 from seqmill.tasks.songnet.recipe import PoemDataSection, SongNetRecipe
 from seqmill.tasks.songnet.rhymes import end_words, rhyming
 from seqmill.tasks.songnet.softmax import with_softmax
@@ -43,22 +43,22 @@ from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import counted, log
 
 
-class Stored(TransformerSettings):
+class SongNetSettings(TransformerSettings):
     cutoffs: tuple[PositiveInt, ...] = ()  # Of an adaptive softmax.
     smoothing: float = 0.0
 
 
 class SongNet(TransformerTask):
-    recipe_type, settings_type, default_length, decodes = SongNetRecipe, Stored, 300, True
+    recipe_type, settings_type, default_length, decodes = SongNetRecipe, SongNetSettings, 300, True
     metrics: ClassVar[Mapping[str, bool]] = dict.fromkeys(
         ("loss", "nll", "perplexity"), False
     ) | dict.fromkeys(("accuracy", *measures.NAMES), True)
-    stored: Stored
-    tokenizer: Words
+    stored: SongNetSettings
+    tokenizer: WordTokenizer
 
     def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
         super().__init__(settings, tokenizer)
-        if not isinstance(tokenizer, Words):
+        if not isinstance(tokenizer, WordTokenizer):
             raise ValueError("the model needs a list of words or characters")
         self._lexicons: dict[torch.device, Lexicon] = {}
 
@@ -73,7 +73,7 @@ class SongNet(TransformerTask):
         )
         corpus = training_corpus(recipe.data, partial(_corpus, unit, max_length), cache)
         counts = partial(count_words, corpus, unit, cache)
-        vocabulary = section.vocabulary(MARKERS, unit, inherited, counts, read_vocabulary)
+        vocabulary = section.vocabulary(SPECIAL_TOKENS, unit, inherited, counts, read_vocabulary)
         store, limits = open_store(corpus, vocabulary, cache), (recipe.data.min_length, max_length)
         train = TrainingPoems(store, marks_of(vocabulary), limits, recipe.data.reveal)
 
@@ -99,7 +99,7 @@ class SongNet(TransformerTask):
     def validation(self, recipe: SongNetRecipe) -> ValidPoems:
         section, max_length = recipe.valid, self._max_length(recipe, self)
         corpus = validation_corpus(recipe, partial(_corpus, self.tokenizer.unit, max_length))
-        store = hold(corpus, self.tokenizer)
+        store = tokenize_in_memory(corpus, self.tokenizer)
         poems = ValidPoems(store, self.tokenizer, max_length, section.marks, section.max_examples)
         try:
             for template in poems.templates:
@@ -115,14 +115,14 @@ class SongNet(TransformerTask):
         states = model.write(inputs.previous, inputs.layout, inputs.templates)
         return self._head(model, states, inputs)
 
-    def _parts(self, model: SongNetModel) -> list[Part]:
+    def _parts(self, model: SongNetModel) -> list[PipelineLayer]:
         return songnet_parts(model, partial(self._head, model))
 
     def _head(self, model: SongNetModel, states: Tensor, inputs: PoemInputs) -> dict[str, Tensor]:
         loss, nll, hits = model.cross_entropy(states, inputs.target, self.stored.smoothing)
         return {"loss": loss, "nll": nll, "accuracy": hits}
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+    def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         means = means | {"perplexity": perplexity(means["nll"])}
         return {name: means[name] for name in self.metrics if name in means}
 
@@ -131,8 +131,10 @@ class SongNet(TransformerTask):
     ) -> list[Verses]:
         rhyme, top_k = recipe.valid.rhyme, recipe.valid.top_k
         held = rhyme or recipe.valid.constrain
-        search = Search(sample=True, top_k=top_k, seed=recipe.seed, constrain=held, rhyme=rhyme)
-        writer = self._writer([model], search, hardware)
+        options = GenerationOptions(
+            sample=True, top_k=top_k, seed=recipe.seed, constrain=held, rhyme=rhyme
+        )
+        writer = self._writer([model], options, hardware)
         templates = [examples.templates[n] for n in ids]
         return [*map(writer.verses, templates, (found[0] for found in writer.find(templates)))]
 
@@ -155,24 +157,34 @@ class SongNet(TransformerTask):
         return [Sample({"Form of": given, "Written": written}) for given, written in texts]
 
     def generate(
-        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Any],
+        prompts: Sequence[Prompt],
+        options: GenerationOptions,
+        hardware: Hardware,
     ) -> list[list[Hypothesis]]:
-        return self._writer(models, search, hardware).generate(prompts)
+        return self._writer(models, options, hardware).generate(prompts)
 
     def score(
-        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Any],
+        prompts: Sequence[Prompt],
+        options: GenerationOptions,
+        hardware: Hardware,
     ) -> list[Scored]:
-        return self._writer(models, search, hardware).score(prompts)
+        return self._writer(models, options, hardware).score(prompts)
 
     def text_in(self, prompt: Prompt) -> str:
         verses = parse_poem(prompt.source).verses if prompt.source.strip() else []
         return "".join(x for x in "\n".join(verses) if x not in FREE)
 
-    def _writer(self, models: Sequence[Any], search: Search, hardware: Hardware) -> Writer:
-        search.allow("task=songnet", "constrain", "rhyme", "rhyme_scheme", *STEP_OPTIONS)
+    def _writer(
+        self, models: Sequence[Any], options: GenerationOptions, hardware: Hardware
+    ) -> Writer:
+        options.allow("task=songnet", "constrain", "rhyme", "rhyme_scheme", *STEP_OPTIONS)
         if (device := hardware.device) not in self._lexicons:
             self._lexicons[device] = Lexicon(self.tokenizer, device)
-        return Writer(models, self.tokenizer, self._lexicons[device], hardware, search)
+        return Writer(models, self.tokenizer, self._lexicons[device], hardware, options)
 
 
 def _corpus(unit: Unit, max_length: int, data: PoemDataSection, split: str) -> Poems:

@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 import regex
 
-from seqmill.data.tokenizers.words import Words
+from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.tasks.songnet.forms import Form
-from seqmill.tasks.songnet.reading import MARKERS, VERSE_END, is_mark
+from seqmill.tasks.songnet.reading import SPECIAL_TOKENS, VERSE_END, is_mark
 
 FREE = frozenset("_＿")
 Verses = list[list[str]]
@@ -23,7 +23,7 @@ class Template:
     gaps: list[list[bool]]  # For each of the verses' pieces, whether a space goes before it.
 
     @classmethod
-    def read(cls, title: str, verses: list[str], vocabulary: Words) -> Self:
+    def read(cls, title: str, verses: list[str], vocabulary: WordTokenizer) -> Self:
         """With a free place, all else is fixed. Without one, it is a poem whose form to follow.
 
         Raises a ValueError that says what is wrong.
@@ -42,7 +42,9 @@ class Template:
         return cls(title, pieces, _form(title, pieces, vocabulary, given, ~given), False, gaps)
 
     @classmethod
-    def following(cls, title: str, verses: list[str], vocabulary: Words, marks: bool) -> Self:
+    def following(
+        cls, title: str, verses: list[str], vocabulary: WordTokenizer, marks: bool
+    ) -> Self:
         """A poem's form, in which with `marks` its punctuation is fixed."""
         pieces, gaps = _cut(verses, vocabulary)
         found = np.array([*map(is_mark, _flat(pieces))])
@@ -68,7 +70,7 @@ class Template:
         return str([self.title, self.verses])
 
 
-def _cut(verses: list[str], vocabulary: Words) -> tuple[Verses, list[list[bool]]]:
+def _cut(verses: list[str], vocabulary: WordTokenizer) -> tuple[Verses, list[list[bool]]]:
     """Their pieces and gaps. A space is a piece only among characters that include one."""
     spaces = vocabulary.id_of(" ") is not None
     pieces = [[x for x in vocabulary.split(verse) if spaces or x != " "] for verse in verses]
@@ -81,11 +83,11 @@ def _cut(verses: list[str], vocabulary: Words) -> tuple[Verses, list[list[bool]]
 
 
 def _flat(verses: Verses) -> list[str]:
-    return [piece for verse in verses for piece in (*verse, MARKERS[VERSE_END])]
+    return [piece for verse in verses for piece in (*verse, SPECIAL_TOKENS[VERSE_END])]
 
 
 def _form(
-    title: str, verses: Verses, vocabulary: Words, given: np.ndarray, words: np.ndarray
+    title: str, verses: Verses, vocabulary: WordTokenizer, given: np.ndarray, words: np.ndarray
 ) -> Form:
     ids = [token for verse in verses for token in (*vocabulary.ids(verse), VERSE_END)]
     marks = np.array([*map(is_mark, _flat(verses))]) & ~words

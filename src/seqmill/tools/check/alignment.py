@@ -9,7 +9,7 @@ from itertools import groupby
 
 import numpy as np
 
-from seqmill.data.store import Store
+from seqmill.data.store import TokenStore
 
 _BLOCK = 100
 _SHIFTS = (0, 1, -1, 2, -2, 3, -3)
@@ -18,7 +18,7 @@ _RELATED, _UNRELATED = 0.55, 0.3
 _MOST_NAMED = 5
 
 
-def misalignments(name: str, store: Store) -> Iterator[str]:
+def misalignments(name: str, store: TokenStore) -> Iterator[str]:
     if not store.corpus.holds_pairs or len(store.places) < _BLOCK:
         return
     source, target = (np.log1p(column.lengths(), dtype=np.float32) for column in store.columns)

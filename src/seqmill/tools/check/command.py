@@ -6,14 +6,14 @@ from contextlib import closing
 from datetime import timedelta
 from typing import Any
 
-from seqmill.parallel.cluster import Seat
+from seqmill.parallel.cluster import RankInfo
 from seqmill.recipe.sources import Settings
 from seqmill.report.contents import Statistics
 from seqmill.tools.check.alignment import misalignments
 from seqmill.tools.check.repeats import repeats_in
-from seqmill.tools.dry_run import Order, make_update, prepared, rehearse
+from seqmill.tools.dry_run import Payload, dry_run, make_update, preparing
 from seqmill.training.logs.statistics import statistics_of
-from seqmill.training.setup.prepare import Blueprint, Job, start
+from seqmill.training.setup.prepare import PreparedRun, TrainContext, start
 from seqmill.utils.messages import counted, log
 
 _SECONDS, _MOST_UPDATES = 4, 20
@@ -22,30 +22,32 @@ _SECONDS, _MOST_UPDATES = 4, 20
 def check(settings: Settings) -> str | None:
     """The findings, as text. None for all but the first of an outside launcher's processes."""
     with tempfile.TemporaryDirectory(prefix="seqmill-check-") as folder:
-        return rehearse(work, settings | {"out": settings.get("out") or folder})
+        return dry_run(work, settings | {"out": settings.get("out") or folder})
 
 
-def work(order: Order, seat: Seat | None) -> str | None:
+def work(payload: Payload, rank_info: RankInfo | None) -> str | None:
     """What each process does."""
-    with prepared(order, seat, _study) as (blueprint, group, text):
+    with preparing(payload, rank_info, _study) as (prepared, group, text):
         log.info("Timing a few updates")
-        job = start(blueprint, group)
-        seconds, steps = _seconds_an_update(job), job.course.total_steps
-        where = f"{group.size} processes, each " * (group.size > 1) + str(job.hardware)
+        context = start(prepared, group)
+        seconds, steps = _seconds_an_update(context), context.stages.total_steps
+        where = f"{group.world_size} processes, each " * (group.world_size > 1) + str(
+            context.hardware
+        )
         estimate = (
-            f"The run would train {job.parameters:,} parameters for {counted(steps, 'update')}, in "
+            f"The run would train {context.parameters:,} parameters for {counted(steps, 'update')}, in "
             f"about {timedelta(seconds=round(seconds * steps))} on {where}, without validation."
         )
-        return f"{text}\n\n{estimate}" if group.leads else None
+        return f"{text}\n\n{estimate}" if group.is_main else None
 
 
-def _study(blueprint: Blueprint) -> str:
-    leg = blueprint.course.legs[0]
-    statistics = statistics_of(leg)
+def _study(prepared: PreparedRun) -> str:
+    stage_run = prepared.stages.stage_runs[0]
+    statistics = statistics_of(stage_run)
     problems = statistics.notes
-    if train := leg.train.store:
-        sets = {f"valid {name}".strip(): x.store for name, x in leg.valid.items() if x.store}
-        problems += repeats_in(train, sets, getattr(leg.recipe.data, "deduplicate", True))
+    if train := stage_run.train.store:
+        sets = {f"valid {name}".strip(): x.store for name, x in stage_run.valid.items() if x.store}
+        problems += repeats_in(train, sets, getattr(stage_run.recipe.data, "deduplicate", True))
         for name, store in ({"train": train} | sets).items():
             problems += misalignments(name, store)
     found = "\n".join(f"- {problem}" for problem in problems)
@@ -68,13 +70,17 @@ def _table(statistics: Statistics) -> str:
     )
 
 
-def _seconds_an_update(job: Job) -> float:
+def _seconds_an_update(context: TrainContext) -> float:
     """The mean of the later half, since the first ones warm up. Collective."""
     spent = list[float]()
-    with closing(job.feed()) as feed:
+    with closing(context.prefetcher()) as prefetcher:
         while len(spent) < 2 or (sum(spent) < _SECONDS and len(spent) < _MOST_UPDATES):
             started = time.perf_counter()
-            make_update(job, feed)
-            spent.append(float(job.strategy.group.collect([time.perf_counter() - started]).max()))
+            make_update(context, prefetcher)
+            spent.append(
+                float(
+                    context.strategy.group.all_gather_floats([time.perf_counter() - started]).max()
+                )
+            )
     later = spent[len(spent) // 2 :]
     return sum(later) / len(later)

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from seqmill.data.store import Store
+from seqmill.data.store import TokenStore
 from seqmill.utils import rng
 from seqmill.utils.messages import first_few
 
 _NAMED = 3
 
 
-def repeats_in(train: Store, sets: dict[str, Store], deduplicated: bool) -> Iterator[str]:
+def repeats_in(train: TokenStore, sets: dict[str, TokenStore], deduplicated: bool) -> Iterator[str]:
     """Rows are compared by their tokens. Blank ones, which part documents, do not count."""
     firsts = train.columns[0].hashes()
     others = [column.hashes() for column in train.columns[1:]]
@@ -31,7 +31,7 @@ def repeats_in(train: Store, sets: dict[str, Store], deduplicated: bool) -> Iter
             yield f"{name}: {_listed(valid, shared, own)} {what} in the training data too"
 
 
-def _listed(store: Store, flagged: np.ndarray, hashes: rng.Keys) -> str:
+def _listed(store: TokenStore, flagged: np.ndarray, hashes: rng.Keys) -> str:
     rows, total = np.flatnonzero(flagged), np.count_nonzero(hashes)
     some = first_few([store.where(row) for row in rows[:_NAMED].tolist()], len(rows))
     return f"{len(rows):,} of {total:,} texts ({len(rows) / total:.2%}; {some})"

@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 
 from seqmill.core.model_folder import ModelFolder
-from seqmill.data.tokenizers.base import MARKERS
+from seqmill.data.tokenizers.base import SPECIAL_TOKENS
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
 from seqmill.recipe.sources import Settings, merged
 from seqmill.training.setup.request import read_request
@@ -16,7 +16,7 @@ from seqmill.utils import rng
 from seqmill.utils.errors import InputError
 
 _VOCABULARY, _LEAST_LENGTH = 8000, 4
-_SPECIAL = [*MARKERS, "<mask>"]
+_SPECIAL = [*SPECIAL_TOKENS, "<mask>"]
 
 
 def with_synthetic_data(settings: Settings, shape: str, updates: int, folder: Path) -> Settings:

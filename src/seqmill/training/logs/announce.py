@@ -5,36 +5,38 @@ from pathlib import Path
 from seqmill.core.run_folder import RECIPE
 from seqmill.inference.evaluation import NO_SLICE
 from seqmill.parallel.choose import idle_keys
-from seqmill.training.logs.progress import describe
+from seqmill.training.logs.progress import format_metrics
 from seqmill.training.loop import Loop
-from seqmill.training.setup.prepare import Job
-from seqmill.training.stages import Leg
+from seqmill.training.setup.prepare import TrainContext
+from seqmill.training.stages import StageRun
 from seqmill.utils.messages import counted, log
 
 
-def announce(job: Job, out: Path) -> None:
-    recipe = job.recipe
+def announce(context: TrainContext, out: Path) -> None:
+    recipe = context.recipe
     keys = ("init", "preset", "layers", "width", "heads", "ffn", "dropout")
     shape = [f"{key} {value}" for key in keys if (value := getattr(recipe.model, key, None))]
-    log.info(f"Model: {', '.join([f'{job.parameters:,} parameters', *shape])}")
-    if job.frozen:
-        log.info(f"model.freeze leaves {job.frozen:,} of them as they are")
-    for number, leg in enumerate(job.course.legs, 1):
-        stage = f"Stage {number}, to length {leg.recipe.data.max_length}"
-        _announce_leg(stage if recipe.stages else "Run", leg)
-    sets = any(leg.valid for leg in job.course.legs)
+    log.info(f"Model: {', '.join([f'{context.parameters:,} parameters', *shape])}")
+    if context.frozen:
+        log.info(f"model.freeze leaves {context.frozen:,} of them as they are")
+    for number, stage_run in enumerate(context.stages.stage_runs, 1):
+        stage = f"Stage {number}, to length {stage_run.recipe.data.max_length}"
+        _announce_leg(stage if recipe.stages else "Run", stage_run)
+    sets = any(stage_run.valid for stage_run in context.stages.stage_runs)
     if recipe.data.validation_sets() and not recipe.data.valid.given:
         spared = "a slice of the training data is held out to validate on"
         log.info(f"There is no data.valid, so {spared}" if sets else f"Not validating: {NO_SLICE}")
     if recipe.optim.schedule == "plateau" and not sets:
         log.warning("optim.schedule=plateau goes by data.valid; without it the rate stays as it is")
-    if max(recipe.valid.at or [0]) > job.course.total_steps:
+    if max(recipe.valid.at or [0]) > context.stages.total_steps:
         log.warning("valid.at lists updates after the end of the run")
-    if min(recipe.log.trace or [0]) > job.course.total_steps:
+    if min(recipe.log.trace or [0]) > context.stages.total_steps:
         log.warning("log.trace begins after the end of the run")
-    log.info(f"Hardware: {job.hardware}, micro-batches of up to {job.state.micro_tokens:,} tokens")
-    if (processes := job.identity.processes) > 1:
-        split = job.strategy.split
+    log.info(
+        f"Hardware: {context.hardware}, micro-batches of up to {context.state.micro_tokens:,} tokens"
+    )
+    if (processes := context.identity.processes) > 1:
+        split = context.strategy.split
         stages = f", parallel.split={','.join(map(str, split))}" if split else ""
         how = f"parallel.strategy={recipe.parallel.strategy}{stages}"
         log.info(f"Processes: {processes} like that, {how}")
@@ -42,17 +44,17 @@ def announce(job: Job, out: Path) -> None:
         where = f"under parallel.strategy={recipe.parallel.strategy}"
         log.warning(f"{', '.join(idle)}: unused {where if processes > 1 else 'in one process'}")
     log.info(f"Every setting is in {out / RECIPE}")
-    if job.state.batches:
-        log.info(f"Resuming after update {job.state.step:,}")
+    if context.state.batches:
+        log.info(f"Resuming after update {context.state.step:,}")
 
 
-def _announce_leg(name: str, leg: Leg) -> None:
-    recipe, schedule = leg.recipe, leg.schedule
+def _announce_leg(name: str, stage_run: StageRun) -> None:
+    recipe, schedule = stage_run.recipe, stage_run.schedule
     limits = {"token": recipe.train.batch_tokens, "example": recipe.train.batch_examples}
     size = " and ".join(counted(limit, unit) for unit, limit in limits.items() if limit)
     log.info(
         f"{name}: {counted(schedule.total_steps, 'update')} of up to {size} "
-        f"({leg.plan.epochs_in(schedule.total_steps):.3g} epochs); {recipe.optim.name} at rate "
+        f"({stage_run.sampler.epochs_in(schedule.total_steps):.3g} epochs); {recipe.optim.name} at rate "
         f"{schedule.peak:g}, {schedule.name} schedule, {schedule.warmup_steps:,} to warm up"
     )
     if schedule.warmup_steps > (
@@ -79,6 +81,6 @@ def conclude(loop: Loop) -> None:
             f"{loop.folder.checkpoints / f'step-{state.step}'}"
         )
     else:
-        kept = "last" if loop.job.task.keeps_last else "best"
+        kept = "last" if loop.context.task.keeps_last else "best"
         log.info(f"The {kept} model, of update {best.step:,}, is in {loop.folder.model}")
-        log.info(f"Its validation: {describe(best.metrics)}")
+        log.info(f"Its validation: {format_metrics(best.metrics)}")

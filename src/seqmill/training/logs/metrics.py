@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from seqmill.core.run_folder import RunFolder
-from seqmill.training.state import State
+from seqmill.training.state import TrainState
 
 Row = dict[str, Any]
 
@@ -24,17 +24,17 @@ class NoRecords:
         pass
 
 
-class Records(NoRecords):
+class MetricsWriter(NoRecords):
     """Opens the logs as they were at `state`, dropping rows that will be written again."""
 
-    def __init__(self, run: RunFolder, state: State, tensorboard: bool) -> None:
+    def __init__(self, run: RunFolder, state: TrainState, tensorboard: bool) -> None:
         self._file = run.metrics.open("ab")
         self._file.truncate(min(state.metrics_bytes, run.metrics.stat().st_size))
         self._board = None
         if tensorboard:
-            from seqmill.training.logs.tensorboard import Board  # Slow to import.
+            from seqmill.training.logs.tensorboard import TensorBoardWriter  # Slow to import.
 
-            self._board = Board(run.tensorboard, state.step + 1)
+            self._board = TensorBoardWriter(run.tensorboard, state.step + 1)
 
     def write(self, row: Row) -> None:
         # JSON has no NaN or infinity.

@@ -19,7 +19,7 @@ _LABELS = {"bleu": "BLEU", "chrf": "chrF"}
 _BOOKKEEPING = ("split", "step", "epoch", "seconds")
 
 
-class Display:
+class ProgressDisplay:
     def __init__(self, first_step: int, total_steps: int) -> None:
         self._first_step, self._total_steps = first_step, total_steps
         self._started = time.monotonic()
@@ -44,7 +44,7 @@ class Display:
     def validation(self, row: Row, best: bool) -> None:
         scores = {name: value for name, value in row.items() if name not in _BOOKKEEPING}
         mark = "  (best so far)" if best else ""
-        log.info(f"Validation at update {row['step']:,}: {describe(scores)}{mark}")
+        log.info(f"Validation at update {row['step']:,}: {format_metrics(scores)}{mark}")
 
     def close(self) -> None:
         if self._live is not None:
@@ -55,7 +55,7 @@ class Display:
         return timedelta(seconds=round(pace * (self._total_steps - step)))
 
 
-def describe(metrics: dict[str, float]) -> str:
+def format_metrics(metrics: dict[str, float]) -> str:
     return "  ".join(f"{_LABELS.get(name, name)} {value:.4g}" for name, value in metrics.items())
 
 

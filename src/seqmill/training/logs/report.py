@@ -10,29 +10,29 @@ from seqmill.core.run_folder import RunFolder
 from seqmill.report.contents import Event, Samples, Shown
 from seqmill.report.page import write_report
 from seqmill.training.logs.statistics import statistics_of
-from seqmill.training.setup.prepare import Job
+from seqmill.training.setup.prepare import TrainContext
 from seqmill.training.validation import Validation
-from seqmill.utils.files import staged
+from seqmill.utils.files import atomic_write
 
 _SECONDS_BETWEEN_REPORTS = 20
 
 
-class Chronicle:
+class ReportLogger:
     """Only the leader's writes anything."""
 
-    def __init__(self, job: Job, folder: RunFolder) -> None:
-        self._job, self._folder, self._leads = job, folder, job.strategy.group.leads
+    def __init__(self, context: TrainContext, folder: RunFolder) -> None:
+        self._job, self._folder, self._leads = context, folder, context.strategy.group.is_main
         self._reported = time.monotonic()
 
     def begin(self) -> None:
         if not self._leads:
             return
-        job, again = self._job, self._folder.events.exists()
-        self._folder.write_recipe(job.recipe)
-        _write(self._folder.statistics, statistics_of(job.course.legs[0]))
-        kind, processes = "resumed" if again else "started", job.identity.processes
+        context, again = self._job, self._folder.events.exists()
+        self._folder.write_recipe(context.recipe)
+        _write(self._folder.statistics, statistics_of(context.stages.stage_runs[0]))
+        kind, processes = "resumed" if again else "started", context.identity.processes
         each = f"{processes} processes, each " * (processes > 1)
-        self.note(kind, f"{kind.capitalize()}: {each}{job.hardware}")
+        self.note(kind, f"{kind.capitalize()}: {each}{context.hardware}")
 
     def note(self, kind: str, text: str) -> None:
         """Unlike the rows of `metrics.jsonl`, an event outlasts a return to a checkpoint."""
@@ -63,5 +63,5 @@ class Chronicle:
 
 
 def _write(path: Path, content: BaseModel) -> None:
-    with staged(path) as draft:
-        draft.write_text(content.model_dump_json(), "utf-8")
+    with atomic_write(path) as tmp_path:
+        tmp_path.write_text(content.model_dump_json(), "utf-8")

@@ -4,21 +4,23 @@ import numpy as np
 
 from seqmill.core.task import Examples
 from seqmill.report.contents import CorpusStatistics, Statistics
-from seqmill.training.stages import Leg, shares_of
+from seqmill.training.stages import StageRun, corpus_shares
 
 _BINS = 24
 
 
-def statistics_of(leg: Leg) -> Statistics:
-    train, corpora = leg.train, leg.train.by_corpus()
-    shares = shares_of(train, leg.recipe) or [len(own) / len(train) for own in corpora.values()]
+def statistics_of(stage_run: StageRun) -> Statistics:
+    train, corpora = stage_run.train, stage_run.train.by_corpus()
+    shares = corpus_shares(train, stage_run.recipe) or [
+        len(own) / len(train) for own in corpora.values()
+    ]
     rows = [
         _described("train", name, train.sizes[own.start : own.stop], share)
         for (name, own), share in zip(corpora.items(), shares, strict=True)
     ]
-    rows += [_described("valid", name, own.sizes, None) for name, own in leg.valid.items()]
+    rows += [_described("valid", name, own.sizes, None) for name, own in stage_run.valid.items()]
     notes = _notes("train", train)
-    for name, own in leg.valid.items():
+    for name, own in stage_run.valid.items():
         notes += _notes(f"valid {name}".strip(), own)
     return Statistics(corpora=rows, notes=notes)
 

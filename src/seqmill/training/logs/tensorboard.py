@@ -13,7 +13,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 
-class Board:
+class TensorBoardWriter:
     """A new file, which tells TensorBoard to forget older files' events from `first_step` on."""
 
     def __init__(self, folder: Path, first_step: int) -> None:

@@ -1,7 +1,7 @@
 """Checking that processes which were started separately are about to make the same run."""
 
-from seqmill.parallel.group import Group
-from seqmill.training.setup.prepare import Blueprint
+from seqmill.parallel.group import ProcessGroup
+from seqmill.training.setup.prepare import PreparedRun
 from seqmill.utils.errors import InputError
 
 # Paths and devices may differ between machines. The data is compared by content.
@@ -20,14 +20,14 @@ _LOCAL = (
 )
 
 
-def agree(blueprint: Blueprint, group: Group) -> None:
+def agree(prepared: PreparedRun, group: ProcessGroup) -> None:
     """Refuse any difference by name, and settle on the least micro-batch size. Collective."""
-    identity = blueprint.identity
+    identity = prepared.identity
     # Other data would change many defaults, so it is the first thing to name.
     own = {f"the digest of {key}": digest for key, digest in identity.data.items()}
     own |= {key: value for key, value in identity.recipe.items() if not key.startswith(_LOCAL)}
-    own |= {"train.precision": blueprint.hardware.precision}
-    leaders, *others = group.gather(own)
+    own |= {"train.precision": prepared.hardware.precision}
+    leaders, *others = group.all_gather_json(own)
     for rank, theirs in enumerate(others, 1):
         for key in leaders | theirs:
             if leaders.get(key) != theirs.get(key):
@@ -35,4 +35,4 @@ def agree(blueprint: Blueprint, group: Group) -> None:
                     f"{key} is {leaders.get(key)} in process 0 and {theirs.get(key)} in process "
                     f"{rank}; every process needs the same recipe and the same files"
                 )
-    blueprint.state.micro_tokens = int(group.collect([blueprint.state.micro_tokens]).min())
+    prepared.state.micro_tokens = int(group.all_gather_floats([prepared.state.micro_tokens]).min())

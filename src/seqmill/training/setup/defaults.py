@@ -11,7 +11,7 @@ from dataclasses import replace
 from torch import nn
 
 from seqmill.core.task import Examples
-from seqmill.data.sampling.batch_sampler import Plan
+from seqmill.data.sampling.batch_sampler import BatchSampler
 from seqmill.nn.linear import Linear
 from seqmill.recipe.schema import Recipe, TrainSection
 from seqmill.utils.hardware import Hardware
@@ -24,7 +24,7 @@ _FINE_TUNING_RATE_SHARE = 0.25
 _LEAST_WIDTH_FOR_BF16 = 128  # In narrower layers, converting costs a CPU what the products save.
 
 
-def choose_budget(recipe: Recipe, examples: Examples) -> Recipe:
+def default_batch_and_epochs(recipe: Recipe, examples: Examples) -> Recipe:
     """The size of an update, and the length of the run."""
     tokens = int(examples.sizes.sum())
     choices = {}
@@ -46,20 +46,20 @@ def choose_precision(section: TrainSection, hardware: Hardware, model: nn.Module
     )
 
 
-def total_steps(section: TrainSection, plan: Plan) -> int:
-    limits = [section.steps, section.epochs and plan.batches_in(section.epochs)]
+def total_steps(section: TrainSection, sampler: BatchSampler) -> int:
+    limits = [section.steps, section.epochs and sampler.batches_in(section.epochs)]
     return min(limit for limit in limits if limit)
 
 
-def choose_pace(
-    recipe: Recipe, plan: Plan, model: nn.Module, hardware: Hardware, share: float
+def default_lr_and_intervals(
+    recipe: Recipe, sampler: BatchSampler, model: nn.Module, hardware: Hardware, share: float
 ) -> Recipe:
     """The rate, its warm-up, the micro-batch size, and how often to validate and save.
 
     `share` is how much of the model one process holds.
     """
     recipe = recipe.model_copy(update={"optim": recipe.optim.completed()})
-    steps, optimiser = total_steps(recipe.train, plan), str(recipe.optim.name)
+    steps, optimiser = total_steps(recipe.train, sampler), str(recipe.optim.name)
     warmup = _WARMUP_SHARE.get(optimiser, _USUAL_WARMUP_SHARE)
     if not recipe.stages and recipe.optim.cycle == "run":
         warmup = min(round(warmup * steps), 4000)
@@ -73,14 +73,14 @@ def choose_pace(
     # What backward keeps for a token is close to the inputs and outputs of the linear layers.
     activation_bytes = 4 * sum(layer.in_features + layer.out_features for layer in linears)
     parameters = round(share * sum(p.numel() for p in model.parameters()))
-    every = None if recipe.valid.at else min(plan.epoch * math.ceil(100 / plan.epoch), 5000)
+    every = None if recipe.valid.at else min(sampler.epoch * math.ceil(100 / sampler.epoch), 5000)
     return recipe.filled(
         {
             "optim.lr": float(f"{rate:.2g}"),
             "optim.warmup": warmup,
             "optim.width": width if "noam" in schedules else None,
             "train.micro_tokens": hardware.micro_tokens(max(1, activation_bytes), parameters),
-            "valid.every": recipe.valid.every_epochs * plan.epoch
+            "valid.every": recipe.valid.every_epochs * sampler.epoch
             if recipe.valid.every_epochs
             else every,
             "checkpoint.every": min(max(100 * (steps // 2000), 100), 1000),

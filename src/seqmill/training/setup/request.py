@@ -11,7 +11,7 @@ import torch
 from seqmill.core.registry import task_named_by_user
 from seqmill.core.run_folder import RECIPE, RunFolder
 from seqmill.core.task import Task
-from seqmill.parallel.cluster import Seat
+from seqmill.parallel.cluster import RankInfo
 from seqmill.recipe.parse import known_settings, parse
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import Settings, Source, from_file, from_mapping, merged
@@ -30,7 +30,7 @@ class Request:
     processes: int  # Over all machines.
 
 
-def gather(recipe: Source, overrides: Mapping[str, Any] | None) -> Settings:
+def merge_settings(recipe: Source, overrides: Mapping[str, Any] | None) -> Settings:
     """A recipe file or mapping, with the overrides laid over it."""
     if not isinstance(recipe, str | os.PathLike):
         return merged(from_mapping(recipe or {}), from_mapping(overrides or {}))
@@ -41,7 +41,7 @@ def gather(recipe: Source, overrides: Mapping[str, Any] | None) -> Settings:
     return merged(base, from_mapping(overrides or {}))
 
 
-def read_request(settings: Settings, seat: Seat | None = None) -> Request:
+def read_request(settings: Settings, rank_info: RankInfo | None = None) -> Request:
     if "task" not in settings:  # Perhaps it is misspelt.
         known_settings(Recipe, {key: None for key in settings if "." not in key})
     task_type = task_named_by_user(settings.get("task"))
@@ -55,8 +55,8 @@ def read_request(settings: Settings, seat: Seat | None = None) -> Request:
         raise InputError(f"valid.metric={recipe.valid.metric}: should be one of {choices}")
     if recipe.valid.patience and not recipe.data.validation_sets():
         raise InputError("valid.patience needs data.valid")
-    processes = seat.size if seat else recipe.parallel.processes
-    hardware = _hardware(recipe, seat, processes)
+    processes = rank_info.world_size if rank_info else recipe.parallel.processes
+    hardware = _hardware(recipe, rank_info, processes)
     return Request(task_type, given, recipe, Path(recipe.out).expanduser(), hardware, processes)
 
 
@@ -71,7 +71,7 @@ def without_validation(settings: Settings) -> Settings:
     return merged(settings, schema.model_fields["data"].default.unvalidated())
 
 
-def _hardware(recipe: Recipe, seat: Seat | None, processes: int) -> Hardware:
+def _hardware(recipe: Recipe, rank_info: RankInfo | None, processes: int) -> Hardware:
     device, gpus = recipe.train.device, torch.cuda.device_count()
     if processes > 1 and device not in ("auto", "cpu", "cuda"):
         raise InputError(
@@ -79,9 +79,9 @@ def _hardware(recipe: Recipe, seat: Seat | None, processes: int) -> Hardware:
             "use cpu or cuda, and choose GPUs with CUDA_VISIBLE_DEVICES"
         )
     # An outside launcher may show each process only its own GPU.
-    if seat is None and device != "cpu" and 0 < gpus < processes:
+    if rank_info is None and device != "cpu" and 0 < gpus < processes:
         raise InputError(
             f"parallel.processes={processes} needs a GPU for each, and this machine has "
             f"{counted(gpus, 'GPU')}; use fewer, or train.device=cpu"
         )
-    return Hardware.choose(device, recipe.train.precision, seat.local_rank if seat else 0)
+    return Hardware.choose(device, recipe.train.precision, rank_info.local_rank if rank_info else 0)

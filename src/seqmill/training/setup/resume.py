@@ -4,8 +4,8 @@ from seqmill.optim.schedules import Schedule
 from seqmill.recipe.parse import parse
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import Settings
-from seqmill.training.checkpoints import Checkpoint, Identity
-from seqmill.training.state import State
+from seqmill.training.checkpoints import Checkpoint, RunFingerprint
+from seqmill.training.state import TrainState
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import log
 
@@ -13,7 +13,7 @@ _LENGTH = {"train.steps", "train.epochs"}
 _ADVICE = "Choose a new out; to start it from these weights, add model.init={out}"
 
 
-def inherit(given: Settings, schema: type[Recipe], past: Identity) -> Settings:
+def inherit(given: Settings, schema: type[Recipe], past: RunFingerprint) -> Settings:
     """Add the values that the run chose for itself, so that new defaults cannot disturb it."""
     fresh = schema.free_keys() | set(past.given) | (_LENGTH if _LENGTH & given.keys() else set())
     known = {key for key, _ in schema.walk()} - set(schema.code_keys)
@@ -29,7 +29,7 @@ def users_own(given: Settings, recipe: Recipe, checkpoint: Checkpoint | None) ->
     return sorted(k for k in given if k in past.given or values[k] != past.recipe.get(k))
 
 
-def check_settings(recipe: Recipe, past: Identity, *, resolved: bool) -> None:
+def check_settings(recipe: Recipe, past: RunFingerprint, *, resolved: bool) -> None:
     """Refuse any change that could affect the result. Unresolved keys are compared later."""
     ignored = recipe.free_keys() | _LENGTH
     before = type(recipe)().flat() | past.recipe
@@ -45,7 +45,7 @@ def check_settings(recipe: Recipe, past: Identity, *, resolved: bool) -> None:
         )
 
 
-def check_run(recipe: Recipe, identity: Identity, checkpoint: Checkpoint, epoch: int) -> None:
+def check_run(recipe: Recipe, identity: RunFingerprint, checkpoint: Checkpoint, epoch: int) -> None:
     """Refuse other settings, other data, or a length that would have changed a past rate."""
     past, done = checkpoint.identity, checkpoint.state.step
     check_settings(recipe, past, resolved=True)
@@ -69,7 +69,7 @@ def _shown(value: object) -> str:
     )
 
 
-def state_for(identity: Identity, checkpoint: Checkpoint) -> State:
+def state_for(identity: RunFingerprint, checkpoint: Checkpoint) -> TrainState:
     """The saved state. Its micro-batch size holds unless the setting or the device has changed."""
     past, wanted = checkpoint.identity, identity.recipe["train.micro_tokens"]
     same = (past.recipe["train.micro_tokens"], past.device_type) == (wanted, identity.device_type)
@@ -78,7 +78,7 @@ def state_for(identity: Identity, checkpoint: Checkpoint) -> State:
     return checkpoint.state.model_copy(update={} if same else {"micro_tokens": wanted}, deep=True)
 
 
-def _local_layout(identity: Identity) -> tuple[int, int] | None:
+def _local_layout(identity: RunFingerprint) -> tuple[int, int] | None:
     if identity.processes == 1 or identity.recipe["parallel.strategy"] != "local_sgd":
         return None
     return identity.processes, identity.recipe["parallel.average_every"]

@@ -24,12 +24,12 @@ NAMES = {
 }
 
 
-def with_markers(tokenizer: Tokenizer) -> Tokenizer:
+def with_special_tokens(tokenizer: Tokenizer) -> Tokenizer:
     missing = [names[0] for names in NAMES.values() if tokenizer.id_of(*names) is None]
     return tokenizer.adding([], missing) if missing else tokenizer
 
 
-class Markers(BaseModel):
+class SpecialTokens(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     cls: NonNegativeInt
@@ -42,7 +42,7 @@ class Markers(BaseModel):
         found = {role: tokenizer.id_of(*names) for role, names in NAMES.items()}
         for role in (role for role, index in found.items() if index is None):
             raise ValueError(f"its vocabulary has no {' or '.join(NAMES[role])}")
-        between = max(1, len(tokenizer.markers(pair=True)) - 4)
+        between = max(1, len(tokenizer.special_token_template(pair=True)) - 4)
         return cls.model_validate(found | {"between": between})
 
     def around(self, ids: list[int]) -> list[int]:
@@ -63,7 +63,7 @@ class MaskedExamples(Examples):
     def __init__(
         self,
         segments: Segments,
-        markers: Markers,
+        markers: SpecialTokens,
         masker: Masker,
         next_sentence: bool,
         accuracy: bool = True,

@@ -21,7 +21,7 @@ class Masked(NamedTuple):
 class Masker:
     def __init__(self, section: MaskSection, tokenizer: Tokenizer, mask: int) -> None:
         self._section, self._mask = section, mask
-        self._words = np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.control))
+        self._words = np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.special_ids))
         self._continues = np.zeros(tokenizer.size, bool)
         if section.whole_word:
             firsts = (tokenizer.decode_onward([n])[:1] for n in self._words.tolist())

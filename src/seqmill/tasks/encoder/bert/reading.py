@@ -4,11 +4,11 @@ from pathlib import Path
 
 from seqmill.data.corpus import Corpus
 from seqmill.data.documents import Texts
-from seqmill.data.shards import Shards
-from seqmill.data.store import Store
+from seqmill.data.shards import NpzShards
+from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
-from seqmill.tasks.encoder.bert.examples import Markers
+from seqmill.tasks.encoder.bert.examples import SpecialTokens
 from seqmill.tasks.encoder.bert.recipe import BertDataSection
 from seqmill.tasks.encoder.bert.segments import DocumentSegments, Segments, ShardSegments
 from seqmill.utils.errors import InputError
@@ -16,7 +16,7 @@ from seqmill.utils.messages import counted, log
 
 
 def corpus_of(
-    data: BertDataSection, split: str, model: tuple[Tokenizer, Markers] | None = None
+    data: BertDataSection, split: str, model: tuple[Tokenizer, SpecialTokens] | None = None
 ) -> Corpus:
     """Shards can be read only once the model's vocabulary is known."""
     documents = data.sentences(split)
@@ -27,7 +27,7 @@ def corpus_of(
         return documents
     described = documents.key, documents.parts, {"tokens": "", "notes": ""}, documents.reading
     if model is None:
-        return Shards(*described, (), (0, 0))
+        return NpzShards(*described, (), (0, 0))
     tokenizer, markers = model
     ids = list(range(tokenizer.size))
     if data.vocabulary is not None:
@@ -37,13 +37,18 @@ def corpus_of(
             if (index := tokenizer.id_of(piece)) is None:
                 raise InputError(f"data.vocabulary has {piece}, and the model's vocabulary has not")
             ids.append(index)
-    return Shards(*described, tuple(ids), (markers.cls, markers.sep))
+    return NpzShards(*described, tuple(ids), (markers.cls, markers.sep))
 
 
 def segments_of(
-    store: Store, markers: Markers, max_length: int, pairs: bool, short_share: float, seed: int
+    store: TokenStore,
+    markers: SpecialTokens,
+    max_length: int,
+    pairs: bool,
+    short_share: float,
+    seed: int,
 ) -> Segments:
-    shards = isinstance(store.corpus.first, Shards)
+    shards = isinstance(store.corpus.first, NpzShards)
     room = max_length - 2 - markers.between * (pairs or shards)
     if room < 2:
         raise InputError(f"data.max_length={max_length} leaves no room between the markers")

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from seqmill.data.documents import Texts
 from seqmill.data.sequences import Ids
-from seqmill.data.store import Store
+from seqmill.data.store import TokenStore
 from seqmill.utils import rng
 
 _STRETCH = 2**16  # Longer documents are cut as several, so that all can be cut side by side.
@@ -24,7 +24,7 @@ class Segments(Protocol):
     tokens: NDArray[np.integer]
     lengths: Ids  # Each example's tokens of text, which no draw changes.
     paired: NDArray[np.bool_]
-    store: Store
+    store: TokenStore
 
     def place(self, ids: Ids, noise: rng.Keys) -> Placed:
         """`noise` has a key for each example."""
@@ -104,7 +104,7 @@ class DocumentSegments:
 class ShardSegments:
     """The pairs of `Shards`. One that is too long is cut at the end of its longer text."""
 
-    def __init__(self, store: Store, room: int) -> None:
+    def __init__(self, store: TokenStore, room: int) -> None:
         texts, notes = store.columns
         self.store, self.tokens = store, texts.tokens
         firsts, self._random = notes.tokens.reshape(-1, 2).T.astype(np.int64)

@@ -8,15 +8,15 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from torch import Tensor
 
-from seqmill.core.pooling import Embedded, Pooling
+from seqmill.core.pooling import Embedded, EmbeddingOptions
 from seqmill.core.results import Hypothesis, Prompt
-from seqmill.core.task import SAMPLES, Part, Sample, Setup
+from seqmill.core.task import SAMPLES, PipelineLayer, Sample, Setup
 from seqmill.data.documents import Texts
-from seqmill.data.shards import Shards
+from seqmill.data.shards import NpzShards
 from seqmill.data.splits import training_corpus, validation_corpus
-from seqmill.data.store import hold, open_store
+from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.decode.options import STEP_OPTIONS, Search
+from seqmill.decode.options import STEP_OPTIONS, GenerationOptions
 from seqmill.hub.pretrained import Pretrained
 from seqmill.models.config import TransformerConfig
 from seqmill.models.masked import MaskedLm
@@ -29,9 +29,9 @@ from seqmill.tasks.common.transformer import TransformerSettings, TransformerTas
 from seqmill.tasks.encoder.bert.examples import (
     NAMES,
     BertInputs,
-    Markers,
     MaskedExamples,
-    with_markers,
+    SpecialTokens,
+    with_special_tokens,
 )
 from seqmill.tasks.encoder.bert.masking import Masker
 from seqmill.tasks.encoder.bert.predictor import MaskedNetwork, Reader
@@ -42,13 +42,13 @@ from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import counted, log
 
 
-class Stored(TransformerSettings):
-    markers: Markers
+class BertSettings(TransformerSettings):
+    markers: SpecialTokens
     next_sentence: bool
 
 
 class Bert(TransformerTask):
-    recipe_type, settings_type, kind, default_length = BertRecipe, Stored, "masked", 128
+    recipe_type, settings_type, kind, default_length = BertRecipe, BertSettings, "masked", 128
     metrics: ClassVar[Mapping[str, bool]] = {
         "loss": False,
         "mlm_loss": False,
@@ -56,7 +56,7 @@ class Bert(TransformerTask):
         "nsp_loss": False,
         "nsp_accuracy": True,
     }
-    stored: Stored
+    stored: BertSettings
 
     def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
         super().__init__(settings, tokenizer)
@@ -72,10 +72,14 @@ class Bert(TransformerTask):
             recipe = recipe.changed(given)
         max_length, pairs = cls._max_length(recipe, origin), bool(recipe.loss.next_sentence)
         corpus = training_corpus(recipe.data, corpus_of, cache)
-        if (shards := isinstance(corpus.first, Shards)) and not (origin or recipe.tokenizer.path):
+        if (shards := isinstance(corpus.first, NpzShards)) and not (
+            origin or recipe.tokenizer.path
+        ):
             raise InputError("data.vocabulary is missing; name the shards' vocabulary file")
-        tokenizer = with_markers(cls._tokenizer(recipe, corpus, cache, origin, NAMES["mask"][:1]))
-        markers = origin.stored.markers if origin else Markers.of(tokenizer)
+        tokenizer = with_special_tokens(
+            cls._tokenizer(recipe, corpus, cache, origin, NAMES["mask"][:1])
+        )
+        markers = origin.stored.markers if origin else SpecialTokens.of(tokenizer)
         if shards:
             read = partial(corpus_of, model=(tokenizer, markers))
             corpus = training_corpus(recipe.data, read, cache)
@@ -115,7 +119,7 @@ class Bert(TransformerTask):
         whole = all(
             pretrained.has(f"heads.{x}.weight") for x in ("dense", "pooler", "next_sentence")
         )
-        return {"markers": Markers.of(pretrained.tokenizer), "next_sentence": whole}
+        return {"markers": SpecialTokens.of(pretrained.tokenizer), "next_sentence": whole}
 
     def _build(self, config: TransformerConfig) -> MaskedLm:
         return MaskedLm(config, self.stored.next_sentence)
@@ -129,7 +133,7 @@ class Bert(TransformerTask):
         self._need_head()
         tokenizer, markers, pairs = self.tokenizer, self.stored.markers, self.stored.next_sentence
         read = partial(corpus_of, model=(tokenizer, markers))
-        store = hold(validation_corpus(recipe, read), tokenizer)
+        store = tokenize_in_memory(validation_corpus(recipe, read), tokenizer)
         segments = segments_of(store, markers, self._max_length(recipe, self), pairs, 0, 0)
         masker = Masker(recipe.mask, tokenizer, markers.mask)
         return MaskedExamples(segments, markers, masker, pairs, limit=recipe.valid.max_examples)
@@ -137,7 +141,7 @@ class Bert(TransformerTask):
     def losses(self, model: MaskedNetwork, inputs: BertInputs) -> dict[str, Tensor]:
         return self._head(model, model.read(inputs.tokens, inputs.layout, inputs.rows), inputs)
 
-    def _parts(self, model: MaskedLm) -> list[Part]:
+    def _parts(self, model: MaskedLm) -> list[PipelineLayer]:
         def head(states: Tensor, inputs: BertInputs) -> dict[str, Tensor]:
             return self._head(model, states.index_select(0, inputs.rows), inputs)
 
@@ -152,7 +156,7 @@ class Bert(TransformerTask):
         sums = {f"{name}_loss": term.loss for name, term in terms.items()}
         return sums | {f"{name}_accuracy": term.hits for name, term in terms.items()}
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+    def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         means = means | {"loss": sum(means[name] for name in self.objective)}
         return {name: means[name] for name in self.metrics if name in means}
 
@@ -162,7 +166,7 @@ class Bert(TransformerTask):
         """Each with its guesses at the masked places, and what stood there."""
         found, tokenizer = [], self.tokenizer
         for index in range(min(SAMPLES, len(examples))):
-            inputs = hardware.send(examples.batch(np.array([index]), None).inputs)
+            inputs = hardware.to_device(examples.batch(np.array([index]), None).inputs)
             rows = inputs.rows[: len(inputs.targets)]
             states = model.guess(model.read(inputs.tokens, inputs.layout, rows))
             fills = {"Guessed": model.log_probs(states).argmax(1), "True": inputs.targets}
@@ -173,14 +177,18 @@ class Bert(TransformerTask):
         return found
 
     def generate(
-        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Any],
+        prompts: Sequence[Prompt],
+        options: GenerationOptions,
+        hardware: Hardware,
     ) -> list[list[Hypothesis]]:
         self._need_head()
-        search.allow("task=bert", "blank", "unknown_penalty", *STEP_OPTIONS)
-        return Reader(models, self.tokenizer, self.stored.markers, hardware).fill(prompts, search)
+        options.allow("task=bert", "blank", "unknown_penalty", *STEP_OPTIONS)
+        return Reader(models, self.tokenizer, self.stored.markers, hardware).fill(prompts, options)
 
     def embed(
-        self, model: Any, prompts: Sequence[Prompt], pooling: Pooling, hardware: Hardware
+        self, model: Any, prompts: Sequence[Prompt], pooling: EmbeddingOptions, hardware: Hardware
     ) -> list[Embedded]:
         return Reader([model], self.tokenizer, self.stored.markers, hardware).embed(
             prompts, pooling

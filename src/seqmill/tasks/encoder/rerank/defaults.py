@@ -3,7 +3,7 @@
 from typing import Any
 
 from seqmill.recipe.schema import Stage
-from seqmill.tasks.encoder.bert.examples import Markers
+from seqmill.tasks.encoder.bert.examples import SpecialTokens
 from seqmill.tasks.encoder.rerank.pairs import Pairing
 from seqmill.tasks.encoder.rerank.recipe import RerankRecipe
 from seqmill.utils.errors import InputError
@@ -49,7 +49,7 @@ def with_defaults(
     return recipe.filled(choices)
 
 
-def pairing_of(recipe: RerankRecipe, markers: Markers) -> Pairing:
+def pairing_of(recipe: RerankRecipe, markers: SpecialTokens) -> Pairing:
     lengths = recipe.data.model_dump(include={"max_length", "query_length", "doc_length"})
     pairing = Pairing(
         markers=markers, **lengths, **recipe.model.model_dump(include={"head", "chunks"})

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from seqmill.core.task import Batch, Examples
-from seqmill.data.retrieval.pools import Pools
+from seqmill.data.retrieval.pools import CandidatePools
 from seqmill.data.retrieval.runs import Ranking, hashes_of
 from seqmill.data.sequences import Ids
 from seqmill.tasks.encoder.rerank.pairs import Pairing, PairInputs
@@ -30,7 +30,12 @@ class Draws:
     """The queries of one corpus that have both classes, and the documents to draw for each."""
 
     def __init__(
-        self, pools: Pools, pairing: Pairing, negatives: int, judged: bool, judged_negatives: int
+        self,
+        pools: CandidatePools,
+        pairing: Pairing,
+        negatives: int,
+        judged: bool,
+        judged_negatives: int,
     ) -> None:
         self.pools, self.negatives = pools, negatives
         self._judged, self._judged_negatives = judged, judged_negatives
@@ -132,7 +137,7 @@ class Rankings(Examples):
     """One example for each candidate of the first `limit` queries."""
 
     def __init__(
-        self, pools: Pools, pairing: Pairing, measures: list[str], limit: int | None = None
+        self, pools: CandidatePools, pairing: Pairing, measures: list[str], limit: int | None = None
     ) -> None:
         self._pools, self._pairing, self.measures = pools, pairing, measures
         self._bounds, self.digest = pools.candidates.bounds[: limit and limit + 1], _digest(pools)
@@ -186,7 +191,7 @@ class Rankings(Examples):
             )
 
 
-def report_cuts(pools: Pools, pairing: Pairing) -> None:
+def report_cuts(pools: CandidatePools, pairing: Pairing) -> None:
     long = np.flatnonzero(pools.queries.lengths() > pairing.query_length)
     if len(long):
         some = first_few([pools.candidates.queries[n] for n in long[:3]], len(long))
@@ -198,7 +203,7 @@ def report_cuts(pools: Pools, pairing: Pairing) -> None:
         log.warning(f"{documents} over data.doc_length={pairing.doc_length}, cut to it: {some}")
 
 
-def _digest(pools: Pools) -> str:
+def _digest(pools: CandidatePools) -> str:
     arrays = pools.candidates.bounds, pools.rows, pools.queries.tokens, pools.queries.ends
     sums = [hashlib.sha256(array.data).hexdigest() for array in arrays]
     return fingerprint(pools.collection.store.digest, sums, pools.asked, pools.qrels)

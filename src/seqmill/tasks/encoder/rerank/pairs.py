@@ -12,7 +12,7 @@ from torch import Tensor
 from seqmill.data.sequences import Ids
 from seqmill.models.cedr import HeadName, Matches
 from seqmill.nn.layout import Layout
-from seqmill.tasks.encoder.bert.examples import Markers
+from seqmill.tasks.encoder.bert.examples import SpecialTokens
 from seqmill.utils import rng
 
 Text = NDArray[np.integer]
@@ -31,7 +31,7 @@ class Pairing(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    markers: Markers
+    markers: SpecialTokens
     max_length: PositiveInt
     query_length: PositiveInt
     doc_length: PositiveInt

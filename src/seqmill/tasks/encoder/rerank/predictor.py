@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from seqmill.data.corpus import encode_cells
-from seqmill.data.sampling.batch_sampler import split
+from seqmill.data.sampling.batch_sampler import make_micro_batches
 from seqmill.data.sequences import Ids, Sequences
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.tasks.common.generation import FORCED_BATCH_TOKENS
@@ -46,9 +46,9 @@ class Scorer:
     ) -> list[float]:
         """The scores of numbered pairs, found in batches of like length."""
         scores = np.zeros(len(costs))
-        batches = split(np.arange(len(costs)), costs, FORCED_BATCH_TOKENS)[::-1]
+        batches = make_micro_batches(np.arange(len(costs)), costs, FORCED_BATCH_TOKENS)[::-1]
         found = hardware.infer_each(
-            lambda ids: self.scores(hardware.send(pack(ids))).tolist(), batches
+            lambda ids: self.scores(hardware.to_device(pack(ids))).tolist(), batches
         )
         for ids, own in zip(batches, found, strict=True):
             scores[ids] = own

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seqmill.data.corpus import expand
-from seqmill.data.retrieval.pools import Choice, Library
+from seqmill.data.retrieval.pools import QuerySelection, RetrievalDataset
 from seqmill.tasks.encoder.rerank.recipe import RerankDataSection
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import concerning, first_few, log
@@ -16,15 +16,15 @@ _HELD_OUT = 5  # Where no file names the queries, one judged query in this many 
 
 
 class Split(NamedTuple):
-    library: Library
-    choice: Choice
+    library: RetrievalDataset
+    choice: QuerySelection
 
 
 class Splits:
     """It keeps each library that it opens, so that judgements are read once."""
 
     def __init__(self, cache: Path | None) -> None:
-        self._cache, self._libraries = cache, list[Library]()
+        self._cache, self._libraries = cache, list[RetrievalDataset]()
 
     def validation(self, data: RerankDataSection) -> Split:
         """For one of the `validation_sets`."""
@@ -59,9 +59,9 @@ class Splits:
             raise InputError("every judged query is for validation; name others as data.train")
         return Split(library, chosen)
 
-    def _library(self, data: RerankDataSection) -> Library:
+    def _library(self, data: RerankDataSection) -> RetrievalDataset:
         queries, docs, qrels = (expand(key, name) for key, name in data.files().items())
-        library = Library(queries, docs, qrels, data.encoding, self._cache)
+        library = RetrievalDataset(queries, docs, qrels, data.encoding, self._cache)
         if library not in self._libraries:
             self._libraries.append(library)
         return self._libraries[self._libraries.index(library)]
@@ -76,7 +76,7 @@ def _named(data: RerankDataSection, split: str) -> list[Path]:
     return expand(f"data.{split}", files.path) if files.path else []
 
 
-def _judged(library: Library) -> list[str]:
+def _judged(library: RetrievalDataset) -> list[str]:
     if library.judgements[1:]:
         raise InputError("data.train is missing, and data.qrels may hold test queries; name it")
     return library.judged()

@@ -7,21 +7,21 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from seqmill.core.pooling import Embedded, Pooling
+from seqmill.core.pooling import Embedded, EmbeddingOptions
 from seqmill.core.results import Prompt
-from seqmill.core.task import SAMPLES, Part, Sample, Setup
+from seqmill.core.task import SAMPLES, PipelineLayer, Sample, Setup
 from seqmill.data.corpus import Corpus
-from seqmill.data.retrieval.pools import Library
+from seqmill.data.retrieval.pools import RetrievalDataset
 from seqmill.data.retrieval.runs import run_lines
 from seqmill.data.sequences import Ids
-from seqmill.data.splits import gathered
+from seqmill.data.splits import concat_corpora
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.hub.pretrained import ONE_LABEL, Pretrained, scoring_labels
 from seqmill.metrics.ranking import USUAL, Measures, check_measures, per_query
 from seqmill.models.cedr import HEADS
 from seqmill.models.config import TransformerConfig
 from seqmill.models.cross_encoder import CrossEncoder
-from seqmill.models.hf_model import ForeignConfig, library_config
+from seqmill.models.hf_model import HfConfig, transformers_config
 from seqmill.tasks.common.parts import Side, transformer_parts
 from seqmill.tasks.common.shape import TransformerSection
 from seqmill.tasks.common.transformer import (
@@ -29,7 +29,7 @@ from seqmill.tasks.common.transformer import (
     TransformerTask,
     describe_vocabulary,
 )
-from seqmill.tasks.encoder.bert.examples import NAMES, Markers, with_markers
+from seqmill.tasks.encoder.bert.examples import NAMES, SpecialTokens, with_special_tokens
 from seqmill.tasks.encoder.bert.predictor import Reader
 from seqmill.tasks.encoder.bert.task import Bert
 from seqmill.tasks.encoder.rerank.defaults import DOC_LENGTH, MOST_LENGTH, pairing_of, with_defaults
@@ -46,7 +46,7 @@ from seqmill.utils.messages import concerning, log
 _SHOWN_TOKENS = 60
 
 
-class Stored(TransformerSettings):
+class RerankSettings(TransformerSettings):
     pairing: Pairing
     labels: Literal[1, 2] = 1  # With two, the score is their difference.
     scores: bool = True  # False for a hub encoder that has no scoring head yet.
@@ -54,11 +54,16 @@ class Stored(TransformerSettings):
 
 
 class Rerank(TransformerTask):
-    recipe_type, settings_type, kind, default_length = RerankRecipe, Stored, "scoring", MOST_LENGTH
+    recipe_type, settings_type, kind, default_length = (
+        RerankRecipe,
+        RerankSettings,
+        "scoring",
+        MOST_LENGTH,
+    )
     metrics: ClassVar[Mapping[str, bool]] = Measures()
     decodes, validates_losses, starts_from = True, False, ("bert",)
     why_whole = "a CEDR head reads every layer"
-    stored: Stored
+    stored: RerankSettings
     _splits: Splits | None = None  # While it trains.
 
     @classmethod
@@ -69,7 +74,7 @@ class Rerank(TransformerTask):
         libraries = [own.library for own in chosen.values()]
         _measures(recipe)
         tokenizer = cls._tokenizer(recipe, _texts(libraries), cache, origin, NAMES["mask"][:1])
-        tokenizer = with_markers(tokenizer)
+        tokenizer = with_special_tokens(tokenizer)
         old = (
             (origin.stored.pairing, origin.stored.scores)
             if isinstance(origin, Rerank)
@@ -78,7 +83,7 @@ class Rerank(TransformerTask):
         width = origin.config.width if origin else None
         recipe = with_defaults(recipe, cls._max_length(recipe, origin), width, *old)
         data, loss, judged = recipe.data, recipe.loss, recipe.data.positives == "judged"
-        pairing = pairing_of(recipe, Markers.of(tokenizer))
+        pairing = pairing_of(recipe, SpecialTokens.of(tokenizer))
         assert loss.negatives is not None
         corpora, tokens = {}, 0
         for name, (library, choice) in chosen.items():
@@ -109,7 +114,7 @@ class Rerank(TransformerTask):
     def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
         length = min(pretrained.config.max_length, MOST_LENGTH)
         pairing = Pairing(
-            markers=Markers.of(pretrained.tokenizer),
+            markers=SpecialTokens.of(pretrained.tokenizer),
             max_length=length,
             query_length=length // 2,
             doc_length=DOC_LENGTH,
@@ -122,8 +127,8 @@ class Rerank(TransformerTask):
     def build_model(self) -> Any:
         model, config, pairing = super().build_model(), self.config, self.stored.pairing
         if pairing.head != "plain":
-            if isinstance(config, ForeignConfig):
-                layers = library_config(config.library).num_hidden_layers
+            if isinstance(config, HfConfig):
+                layers = transformers_config(config.library).num_hidden_layers
             else:
                 assert isinstance(config, TransformerConfig)
                 layers = config.encoder_layers
@@ -158,7 +163,7 @@ class Rerank(TransformerTask):
             self.scorer(model).scores(inputs.pairs), inputs.real, self.stored.loss
         )
 
-    def _parts(self, model: CrossEncoder) -> list[Part]:
+    def _parts(self, model: CrossEncoder) -> list[PipelineLayer]:
         def head(states: Tensor, inputs: GroupInputs) -> dict[str, Tensor]:
             layout = inputs.pairs.layout
             logits = model.logits_of(states[layout.bounds[:-1]], layout)
@@ -169,13 +174,15 @@ class Rerank(TransformerTask):
         plain = self.stored.pairing.head == "plain"
         return transformer_parts(model, sides, head, [model.heads]) if plain else []
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+    def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         return {name: means[name] for name in ("loss", "accuracy")}
 
     def predict(
         self, model: Any, examples: Rankings, ids: Ids, recipe: Any, hardware: Hardware
     ) -> list[float]:
-        return self.scorer(model).scores(hardware.send(examples.batch(ids, None).inputs)).tolist()
+        return (
+            self.scorer(model).scores(hardware.to_device(examples.batch(ids, None).inputs)).tolist()
+        )
 
     def judge(self, examples: Rankings, outputs: list[float]) -> dict[str, float]:
         rankings = {"": examples.ranking(outputs), "first_stage_": examples.ranking()}
@@ -199,7 +206,7 @@ class Rerank(TransformerTask):
         return found
 
     def embed(
-        self, model: Any, prompts: Sequence[Prompt], pooling: Pooling, hardware: Hardware
+        self, model: Any, prompts: Sequence[Prompt], pooling: EmbeddingOptions, hardware: Hardware
     ) -> list[Embedded]:
         return Reader([model], self.tokenizer, self.stored.pairing.markers, hardware).embed(
             prompts, pooling
@@ -220,11 +227,13 @@ def _check_stages(recipe: RerankRecipe) -> None:
         )
 
 
-def _texts(libraries: list[Library]) -> Corpus:
+def _texts(libraries: list[RetrievalDataset]) -> Corpus:
     """To learn a vocabulary from: the documents, once however many corpora share them."""
     distinct = [*{tuple(own.docs): own.texts for own in libraries}.values()]
     return (
-        gathered({str(n): own for n, own in enumerate(distinct)}) if distinct[1:] else distinct[0]
+        concat_corpora({str(n): own for n, own in enumerate(distinct)})
+        if distinct[1:]
+        else distinct[0]
     )
 
 
@@ -237,8 +246,8 @@ def _measures(recipe: RerankRecipe) -> list[str]:
 
 
 def _without_its_head(
-    config: TransformerConfig | ForeignConfig,
-) -> TransformerConfig | ForeignConfig:
+    config: TransformerConfig | HfConfig,
+) -> TransformerConfig | HfConfig:
     if isinstance(config, TransformerConfig):
         return config.model_copy(update={"output_bias": False, "tie_output": True})
     return config.model_copy(

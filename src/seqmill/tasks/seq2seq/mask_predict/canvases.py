@@ -49,15 +49,15 @@ class Canvases(Examples):
             log.warning(problem)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
-        inputs, frame = self.pairs.batch(ids, key).inputs, self.pairs.frame
+        inputs, template = self.pairs.batch(ids, key).inputs, self.pairs.template
         lengths, noise = self.sizes[ids].astype(np.int64) + 1, rng.mix(key or 0, ids)
         canvas = np.insert(
-            inputs.target.numpy(), inputs.target_layout.bounds[:-1].numpy(), frame.start
+            inputs.target.numpy(), inputs.target_layout.bounds[:-1].numpy(), template.start
         )
         layout = Layout.of(lengths, None if key is None else noise)
         inner, places = (
-            lengths - len(frame.prompt) - 1,
-            np.arange(layout.longest) - len(frame.prompt),
+            lengths - len(template.prompt) - 1,
+            np.arange(layout.longest) - len(template.prompt),
         )
         counts = np.minimum(inner, 1 + (rng.mix(noise, "count") / 2.0**64 * inner).astype(int))
         draws = rng.mix(noise[:, None], "mask", places) / 2.0**64
@@ -67,7 +67,7 @@ class Canvases(Examples):
         targets, canvas[rows] = canvas[rows], MASK
         offsets = (
             inner
-            - (np.diff(inputs.source_layout.bounds.numpy()) - frame.leads[0] - 1)
+            - (np.diff(inputs.source_layout.bounds.numpy()) - template.prefix_lengths[0] - 1)
             + OFFSETS // 2
         )
         shown, *rest = map(torch.from_numpy, (canvas, rows, targets, offsets.clip(0, OFFSETS - 1)))

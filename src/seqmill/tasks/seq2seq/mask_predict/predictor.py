@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from seqmill.core.results import Hypothesis, Prompt, Refined
-from seqmill.data.sampling.batch_sampler import cut
+from seqmill.data.sampling.batch_sampler import batch_bounds
 from seqmill.data.sequences import spans
-from seqmill.decode.constraints import Found
+from seqmill.decode.constraints import TokenHypothesis
 from seqmill.decode.ensemble import mean_probability
 from seqmill.decode.refinement import Refinement, refine
 from seqmill.models.mask_predict import MASK, OFFSETS
@@ -34,13 +34,13 @@ class Refiner:
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("prefixes are not for task=mask_predict")
         found = self.find(self.base.encode(prompts))
-        return [[*map(self._shown, own[: self.base.search.nbest])] for own in found]
+        return [[*map(self._shown, own[: self.base.options.nbest])] for own in found]
 
     def find(self, sources: Tokens) -> list[list[Refinement]]:
         """Each source's candidates, best first. An empty source has none."""
-        search, lengths = self.base.search, np.array([*map(len, sources)])
+        options, lengths = self.base.options, np.array([*map(len, sources)])
         order = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]
-        bounds = cut(lengths[order] * search.beam, _BATCH_TOKENS, search.batch_size)
+        bounds = batch_bounds(lengths[order] * options.beam, _BATCH_TOKENS, options.batch_size)
         batches = [order[start:end].tolist() for start, end in pairwise(bounds)]
         each = self.base.hardware.infer_each(lambda x: self._run([sources[n] for n in x]), batches)
         found = {
@@ -51,7 +51,7 @@ class Refiner:
         return [found.get(n, []) for n in range(len(sources))]
 
     def text(self, found: Refinement) -> str:
-        return self.base.text(Found(found.tokens, found.score, found.log_probs))
+        return self.base.text(TokenHypothesis(found.tokens, found.score, found.log_probs))
 
     def _run(self, sources: Tokens) -> list[list[Refinement]]:
         base, hardware = self.base, self.base.hardware
@@ -59,18 +59,18 @@ class Refiner:
         framed = [*map(base.framed, sources)]
         memories = [model.encode(*generation.packed(framed, hardware)) for model in models]
         owners, lengths = self._lengths(sources, memories)
-        sizes, prompt = np.array([*map(len, framed)]), torch.tensor(base.frame.prompt)
-        banned = generation.unwritable(base.tokenizer, models[0])
+        sizes, prompt = np.array([*map(len, framed)]), torch.tensor(base.template.prompt)
+        banned = generation.banned_ids(base.tokenizer, models[0])
 
         def fill(canvases: Tensor, numbers: Tensor) -> Tensor:
             own, inner = owners[numbers.cpu().numpy()], lengths[numbers.cpu().numpy()]
             grid = torch.cat(
                 (prompt.to(canvases).expand(len(own), -1), canvases, canvases[:, :1]), 1
             )
-            grid[np.arange(len(own)), len(prompt) + inner] = base.frame.eos
+            grid[np.arange(len(own)), len(prompt) + inner] = base.template.eos
             read = torch.from_numpy(spans((np.cumsum(sizes) - sizes)[own], sizes[own]))
             layouts = Layout.of(len(prompt) + inner + 1), Layout.of(sizes[own])
-            (layout, source), read = hardware.send((layouts, read))
+            (layout, source), read = hardware.to_device((layouts, read))
             canvas = grid[:, : layout.longest][layout.real]
             rows = (canvas == MASK).nonzero()[:, 0]
             states = (
@@ -81,14 +81,14 @@ class Refiner:
                 [x.log_probs(y) for x, y in zip(models, states, strict=True)]
             )
             log_probs[:, banned] = -torch.inf
-            if base.search.unknown_penalty and base.tokenizer.unk is not None:
-                log_probs[:, base.tokenizer.unk] -= base.search.unknown_penalty
+            if base.options.unknown_penalty and base.tokenizer.unk is not None:
+                log_probs[:, base.tokenizer.unk] -= base.options.unknown_penalty
             return log_probs
 
         wanted = torch.from_numpy(lengths).to(hardware.device)
         results: list[list[Refinement]] = [[] for _ in sources]
         for owner, item in zip(
-            owners, refine(fill, wanted, base.search.passes, base.search.history), strict=True
+            owners, refine(fill, wanted, base.options.passes, base.options.history), strict=True
         ):
             results[owner].append(item)
         return [sorted(own, key=lambda item: -item.score) for own in results]
@@ -101,11 +101,11 @@ class Refiner:
         most = np.array(base.rules(sizes, [[] for _ in sizes]).limits).clip(1)
         lengths = sizes[:, None] + np.arange(OFFSETS) - OFFSETS // 2
         lengths = lengths.clip(
-            np.minimum(max(1, base.search.min_length), most)[:, None], most[:, None]
+            np.minimum(max(1, base.options.min_length), most)[:, None], most[:, None]
         )
         order = mean_probability(each).argsort(dim=1, descending=True, stable=True).cpu().numpy()
         ranked = np.take_along_axis(lengths, order, 1).tolist()
-        chosen = [[*dict.fromkeys(own)][: base.search.beam] for own in ranked]
+        chosen = [[*dict.fromkeys(own)][: base.options.beam] for own in ranked]
         return np.repeat(np.arange(len(chosen)), [*map(len, chosen)]), np.concatenate(chosen)
 
     def _shown(self, found: Refinement) -> Refined:

@@ -9,9 +9,9 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from seqmill.core.results import Hypothesis, Prompt, Scored
-from seqmill.core.task import Part, Sample, Setup
+from seqmill.core.task import PipelineLayer, Sample, Setup
 from seqmill.data.sequences import Ids
-from seqmill.decode.options import LENGTH_OPTIONS, Search
+from seqmill.decode.options import LENGTH_OPTIONS, GenerationOptions
 from seqmill.metrics.text import ROUGES
 from seqmill.models.config import TransformerConfig
 from seqmill.models.mask_predict import MaskedDecoder
@@ -21,7 +21,7 @@ from seqmill.tasks.seq2seq.mask_predict.canvases import Canvases, CanvasInputs
 from seqmill.tasks.seq2seq.mask_predict.predictor import Refiner
 from seqmill.tasks.seq2seq.mask_predict.recipe import MaskPredictRecipe
 from seqmill.tasks.seq2seq.samples import samples_of
-from seqmill.tasks.seq2seq.template import Frame
+from seqmill.tasks.seq2seq.template import PairTemplate
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
 
@@ -29,21 +29,21 @@ _OPTIONS = ["passes", "history", "unknown_penalty", "remove_marks", *LENGTH_OPTI
 _OPTIONS += ["source_prefix", "source_tag", "target_tag"]
 
 
-class Stored(seq2seq.Stored):
+class MaskPredictSettings(seq2seq.Seq2SeqSettings):
     length_weight: NonNegativeFloat
 
 
 class MaskPredict(seq2seq.Seq2Seq):
     """It reads pairs, and judges outputs, as `seq2seq` does."""
 
-    recipe_type, settings_type, kind = MaskPredictRecipe, Stored, None  # type: ignore[assignment]
+    recipe_type, settings_type, kind = MaskPredictRecipe, MaskPredictSettings, None  # type: ignore[assignment]
     metrics: ClassVar[Mapping[str, bool]] = dict.fromkeys(("chrf", "bleu", *ROUGES), True) | {
         "loss": False,
         "nll": False,
     }
     starts_from, why_whole = ("seq2seq",), "Mask-Predict has a head on each stack"
     needs_references, _spare_places = False, 1
-    stored: Stored
+    stored: MaskPredictSettings
 
     @classmethod
     def setup(cls, recipe: Any, cache: Path, origin: Any) -> Setup:
@@ -74,18 +74,18 @@ class MaskPredict(seq2seq.Seq2Seq):
         length, _, hits = cross_entropy(model.offsets(memory), given.offsets, 0.0)
         return {"token_loss": loss, "nll": nll, "length_loss": length, "length_accuracy": hits}
 
-    def _parts(self, model: Any) -> list[Part]:
+    def _parts(self, model: Any) -> list[PipelineLayer]:
         return []
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+    def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         loss = means["token_loss"] + self.stored.length_weight * means["length_loss"]
         return {"loss": loss} | {x: means[x] for x in ("nll", "length_loss", "length_accuracy")}
 
     def predict(
         self, model: Any, examples: Any, ids: Ids, recipe: Any, hardware: Hardware
     ) -> list[list[str]]:
-        search = Search(beam=recipe.valid.beam, passes=recipe.valid.passes)
-        refiner = self._refiner([model], search, hardware, examples.pairs.frame)
+        options = GenerationOptions(beam=recipe.valid.beam, passes=recipe.valid.passes)
+        refiner = self._refiner([model], options, hardware, examples.pairs.template)
         found = refiner.find([examples.pairs.sources[index] for index in ids])
         return [[refiner.text(own[0]) if own else ""] for own in found]
 
@@ -98,19 +98,31 @@ class MaskPredict(seq2seq.Seq2Seq):
         return samples_of(examples.pairs, [own[0] for own in outputs], self.tokenizer)
 
     def generate(
-        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Any],
+        prompts: Sequence[Prompt],
+        options: GenerationOptions,
+        hardware: Hardware,
     ) -> list[list[Hypothesis]]:
-        search.allow("task=mask_predict", *_OPTIONS)
-        return self._refiner(models, search, hardware).generate(prompts)
+        options.allow("task=mask_predict", *_OPTIONS)
+        return self._refiner(models, options, hardware).generate(prompts)
 
     def score(
-        self, models: Sequence[Any], prompts: Sequence[Prompt], search: Search, hardware: Hardware
+        self,
+        models: Sequence[Any],
+        prompts: Sequence[Prompt],
+        options: GenerationOptions,
+        hardware: Hardware,
     ) -> list[Scored]:
         raise InputError("a mask_predict model gives no probability to a whole reference")
 
     def _refiner(
-        self, models: Sequence[Any], search: Search, hardware: Hardware, frame: Frame | None = None
+        self,
+        models: Sequence[Any],
+        options: GenerationOptions,
+        hardware: Hardware,
+        template: PairTemplate | None = None,
     ) -> Refiner:
-        base = self.generator(models, search, hardware, frame)
+        base = self.generator(models, options, hardware, template)
         limits = base.limits._replace(target=base.limits.target - self._spare_places)
         return Refiner(replace(base, limits=limits))
