@@ -47,7 +47,7 @@ class Constraints:
             "prefixes": self.prefixes,
             "first": self.first,
         }
-        own["guides"] = self.processors
+        own["processors"] = self.processors
         picked: Any = {name: x and [x[n] for n in sentences] for name, x in own.items()}
         return replace(self, **picked)
 
