@@ -56,7 +56,9 @@ def check_layout(
             )
             raise InputError(f"{key} {len(parts)}, the number of the model's parts: {names}")
     parameters = sum(p.numel() for p in model.parameters())
-    needed = 12 * parameters * copies  # A weight, its gradient and at least one moment, in fp32.
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    # Each has a weight in fp32, and a trained one also has a gradient and at least one moment.
+    needed = (4 * parameters + 8 * trained) * copies
     if needed > hardware.total_bytes():
         raise InputError(
             f"a model of {parameters:,} parameters needs at least {needed / 1e9:,.0f} GB of memory "

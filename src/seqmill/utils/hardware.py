@@ -108,16 +108,23 @@ class Hardware:
         asynchronous = self.device.type == "cuda"
         return _each_tensor(inputs, lambda x: x.to(self.device, non_blocking=asynchronous))
 
-    def micro_tokens(self, bytes_per_token: int, parameters: int) -> int:
-        """A micro-batch size, as a power of two, from the activation memory of one token."""
+    def micro_tokens(self, bytes_per_token: int, trained: int, frozen: int) -> int:
+        """Return a micro-batch size that should fit in memory, in tokens, as a power of two.
+
+        `bytes_per_token` is the activation memory of one token. `trained` and `frozen` count the
+        parameters of each kind that this process holds.
+        """
         if self.device.type == "cuda":
-            # Weights, gradients, two moments and a half-precision copy come first.
-            room, most = int(self.total_bytes() - 18 * parameters) // 2, 2**16
+            # A trained parameter has a weight, a gradient, two moments and a half-precision copy.
+            # A frozen one has only its weight.
+            free_bytes = int(self.total_bytes() - 18 * trained - 4 * frozen) // 2
+            limit = 2**16
         else:
+            free_bytes = 2**29
             # More than a thousand rows for each thread only spill out of the cache.
-            room, most = 2**29, 2**10 * min(2, torch.get_num_threads())
-        fits = max(256, room // bytes_per_token)
-        return min(most, 1 << (fits.bit_length() - 1))
+            limit = 2**10 * min(2, torch.get_num_threads())
+        tokens_that_fit = max(256, free_bytes // bytes_per_token)
+        return min(limit, 1 << (tokens_that_fit.bit_length() - 1))
 
     def total_bytes(self) -> float:
         """The device's memory; infinite where that cannot be learnt."""

@@ -72,14 +72,15 @@ def default_lr_and_intervals(
         rate *= _FINE_TUNING_RATE_SHARE
     # What backward keeps for a token is close to the inputs and outputs of the linear layers.
     activation_bytes = 4 * sum(layer.in_features + layer.out_features for layer in linears)
-    parameters = round(share * sum(p.numel() for p in model.parameters()))
+    trained = round(share * sum(p.numel() for p in model.parameters() if p.requires_grad))
+    frozen = round(share * sum(p.numel() for p in model.parameters() if not p.requires_grad))
     every = None if recipe.valid.at else min(sampler.epoch * math.ceil(100 / sampler.epoch), 5000)
     return recipe.filled(
         {
             "optim.lr": float(f"{rate:.2g}"),
             "optim.warmup": warmup,
             "optim.width": width if "noam" in schedules else None,
-            "train.micro_tokens": hardware.micro_tokens(max(1, activation_bytes), parameters),
+            "train.micro_tokens": hardware.micro_tokens(max(1, activation_bytes), trained, frozen),
             "valid.every": recipe.valid.every_epochs * sampler.epoch
             if recipe.valid.every_epochs
             else every,

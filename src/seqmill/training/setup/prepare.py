@@ -87,6 +87,7 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
     setup = request.task_type.setup(recipe, cache, origin.task if origin else None)
     task, recipe, train = setup
     outline = build_meta_model(task)
+    freeze(outline, recipe.model.freeze or ())  # A frozen parameter needs less memory.
     hardware = choose_precision(recipe.train, hardware, outline)
     share = check_layout(recipe.parallel, request.processes, task, outline, hardware)
 
