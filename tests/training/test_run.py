@@ -172,9 +172,11 @@ def test_a_terminal_gets_a_live_display_and_a_pipe_plain_lines(recipe, tmp_path,
                 live += chunk
     os.close(ours)
     assert b"\x1b[" in live and "\x1b" not in plain
-    figures = "loss perplexity tokens/s tokens/update examples/update rate norm clipped memory left"
-    for figure in ["update 6/6", "Validation", *figures.split()]:
+    figures = ["loss", "perplexity", "lr", "grad norm", "tokens/s", "memory", "left"]
+    for figure in ["update 6/6", "Validation", *figures]:
         assert figure in plain and figure in live.decode()
+    for figure in ("tokens/update", "examples/update", "clipped"):
+        assert figure in live.decode()
 
 
 def test_a_run_does_not_import_torchs_compiler(recipe):

@@ -66,7 +66,7 @@ class RunFolder:
     def snapshot(self, step: int) -> Path:
         return self.snapshots / f"step-{step}"
 
-    def keep_outputs(self, step: int, ending: str, text: str) -> None:
+    def write_validation_output(self, step: int, ending: str, text: str) -> None:
         self.validation.mkdir(exist_ok=True)
         with atomic_write(self.validation / f"step-{step}.{ending}") as tmp_path:
             tmp_path.write_bytes(text.encode())

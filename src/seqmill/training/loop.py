@@ -6,9 +6,7 @@ from contextlib import closing, suppress
 from seqmill.core.run_folder import RunFolder
 from seqmill.parallel.stopping import Interrupted, Stop
 from seqmill.training.checkpoints import Checkpoint, Checkpoints
-from seqmill.training.logs.metrics import MetricsWriter, NoRecords
-from seqmill.training.logs.progress import ProgressDisplay
-from seqmill.training.logs.report import ReportLogger
+from seqmill.training.logs.logger import RunLogger
 from seqmill.training.logs.rows import training_row, validation_row
 from seqmill.training.logs.tracing import Tracer
 from seqmill.training.prefetch import Prefetcher
@@ -20,98 +18,119 @@ from seqmill.training.validation import validate
 
 
 class Loop:
-    def __init__(self, context: TrainContext, folder: RunFolder, checkpoints: Checkpoints) -> None:
-        self.context, self.recipe, self.state = context, context.recipe, context.state
-        self.folder, self.checkpoints = folder, checkpoints
-        self.due, self.report_logger = Triggers(context), ReportLogger(context, folder)
+    """The loop that every process of a run goes through in step with the others."""
+
+    def __init__(
+        self, context: TrainContext, folder: RunFolder, checkpoints: Checkpoints, logger: RunLogger
+    ) -> None:
+        self.triggers = Triggers(context)
+        self._context = context
+        self._recipe = context.recipe
+        self._state = context.state
+        self._group = context.strategy.group
+        self._folder = folder
+        self._checkpoints = checkpoints
+        self._logger = logger
 
     def run(self, stop: Stop) -> None:
         """Train until the run is finished or `stop` asks, leaving a checkpoint either way."""
-        context, state, due, group = self.context, self.state, self.due, self.context.strategy.group
-        board = self.recipe.log.tensorboard
+        triggers = self.triggers
         with (
-            closing(
-                MetricsWriter(self.folder, state, board) if group.is_main else NoRecords()
-            ) as records,
-            closing(context.prefetcher()) as prefetcher,
-            closing(ProgressDisplay(state.step, context.stages.total_steps)) as display,
-            Tracer(self.recipe.log.trace, self.folder.trace, group) as tracer,
+            closing(self._context.prefetcher()) as prefetcher,
+            Tracer(self._recipe.log.trace, self._folder.trace, self._group) as tracer,
         ):
             while True:
                 # A resumed run may owe a validation that a signal cut short.
-                if not due.should_validate():
-                    with tracer.update(state.step + 1):
+                if not triggers.should_validate():
+                    with tracer.update(self._state.step + 1):
                         applied = self._update(prefetcher)
-                    self._log((applied and due.logs()) or due.at_end(), records, display)
-                if due.should_validate():
+                    row_is_due = applied and triggers.should_log()
+                    self._log(end_row=row_is_due or triggers.made_last_update())
+                if triggers.should_validate():
                     with suppress(Interrupted):
-                        self._validate(stop, records, display)
-                    self._log(due.finished(), records, display)
-                leaving = stop.requested() or due.finished()
-                if leaving or due.saves():
-                    state.metrics_bytes = records.sync()
-                    self.after_save(
-                        self.checkpoints.save(context.identity, state, context.strategy)
-                    )
-                if leaving:
+                        self._validate(stop)
+                    self._log(end_row=triggers.is_finished())
+                is_leaving = stop.requested() or triggers.is_finished()
+                if is_leaving or triggers.should_save():
+                    self._save()
+                if is_leaving:
                     return
-                self.report_logger.report()
 
     def after_save(self, checkpoint: Checkpoint) -> None:
-        """What follows a save. It can be repeated, so resuming completes it after a crash."""
-        if not self.context.strategy.group.is_main:
+        """Publish a checkpoint's model if it is to be kept, and delete the oldest checkpoints.
+
+        This can be repeated, so resuming completes it after a crash.
+        """
+        if not self._group.is_main:
             return
-        if self.state.best.step in (None, self.state.step):
-            self.folder.publish(checkpoint.model_files(), self.folder.model)
-        if self.due.should_snapshot():
-            self.folder.publish(checkpoint.model_files(), self.folder.snapshot(self.state.step))
-        self.checkpoints.prune(self.recipe.checkpoint.keep)
+        step = self._state.step
+        if self._state.best.step in (None, step):
+            self._folder.publish(checkpoint.model_files(), self._folder.model)
+        if self.triggers.should_snapshot():
+            self._folder.publish(checkpoint.model_files(), self._folder.snapshot(step))
+        self._checkpoints.prune(self._recipe.checkpoint.keep)
 
     def _update(self, prefetcher: Prefetcher) -> bool:
-        state, size, norms = self.state, self.state.micro_tokens, self.due.logs_norms_next()
-        applied = update(state, prefetcher, self.context.strategy, self.recipe.train.clip, norms)
-        if state.micro_tokens < size:
+        """Learn from the next batch, and return False if its gradient had to be skipped."""
+        state = self._state
+        micro_tokens_before = state.micro_tokens
+        with_norms = self.triggers.needs_parameter_norms()
+        clip = self._recipe.train.clip
+        applied = update(state, prefetcher, self._context.strategy, clip, with_norms)
+        if state.micro_tokens < micro_tokens_before:
             text = f"Ran out of memory, and tried again with {state.micro_tokens:,} tokens a pass"
-            self.report_logger.note("memory", text)
+            self._logger.on_event("memory", text)
         if state.skipped_in_a_row:
-            self.report_logger.note("skipped", "Skipped a gradient that was not finite")
-        if not self.context.stages.stage_runs[self.context.stages.stage_of(state.step)].valid:
-            state.best = (
-                BestValidation()
-            )  # That of an earlier stage must not outlast this one's training.
+            self._logger.on_event("skipped", "Skipped a gradient that was not finite")
+        if not self._context.stages.stage_run_of(state.step).valid:
+            # An earlier stage's best model must not outlast this stage's training.
+            state.best = BestValidation()
         return applied
 
-    def _log(self, written: bool, records: NoRecords, display: ProgressDisplay) -> None:
-        if self.state.interval.updates:
-            figures = self.context.task.finalize_metrics(self.state.interval.tally.means())
-            display.training(row := training_row(self.context, figures), figures, logged=written)
-            if written:
-                records.write(row)
-                self.state.interval = LogWindow()
+    def _log(self, end_row: bool) -> None:
+        """Pass on the figures since the last training row, and with `end_row` begin a new row."""
+        if not self._state.interval.updates:
+            return
+        row = training_row(self._context)
+        if end_row:
+            self._logger.on_row(row)
+            self._state.interval = LogWindow()
+        self._logger.on_update(row)
 
-    def _validate(self, stop: Stop, records: NoRecords, display: ProgressDisplay) -> None:
-        context, state, started = self.context, self.state, time.perf_counter()
-        sets, size = (
-            context.stages.stage_runs[context.stages.stage_of(state.step)].valid,
-            state.micro_tokens,
-        )
-        with context.strategy.with_ema_weights():
-            found = validate(context.strategy, sets, context.recipe, size, stop.raise_if_signalled)
-        best = self._update_best(found.metrics)
-        context.strategy.group.run_on_main(lambda: self.report_logger.validated(found, best))
-        records.write(row := validation_row(context, found.metrics, time.perf_counter() - started))
-        display.validation(row, best and not context.task.keeps_last)
+    def _validate(self, stop: Stop) -> None:
+        """Score the model on the present stage's validation sets, and log the result."""
+        started_at = time.perf_counter()
+        strategy = self._context.strategy
+        sets = self._context.stages.stage_run_of(self._state.step).valid
+        with strategy.with_ema_weights():
+            validation = validate(
+                strategy, sets, self._recipe, self._state.micro_tokens, stop.raise_if_signalled
+            )
+        self._record_validation(validation.metrics)
+        # The outputs may take longer to write than the other processes would wait in silence.
+        self._group.run_on_main(lambda: self._logger.on_validation(validation))
+        seconds = time.perf_counter() - started_at
+        self._logger.on_row(validation_row(self._context, validation.metrics, seconds))
 
-    def _update_best(self, metrics: dict[str, float]) -> bool:
-        """Move the best model, patience and the plateau. True if this validation is the best."""
-        context, state, name = self.context, self.state, self.recipe.valid.metric
-        higher, regular = context.task.metrics[name], self.due.plans_validation()
-        stage = context.stages.stage_of  # Each is validated at its own length.
-        if context.task.keeps_last or stage(state.best.step or state.step) < stage(state.step):
+    def _record_validation(self, metrics: dict[str, float]) -> None:
+        """Move the best model, early stopping and the `plateau` schedule on by one validation."""
+        state = self._state
+        stages = self._context.stages
+        metric = self._recipe.valid.metric
+        higher_is_better = self._context.task.metrics[metric]
+        is_scheduled = self.triggers.is_scheduled_validation()
+        # Each stage is validated at its own length, so the metrics of two cannot be compared.
+        is_new_stage = stages.stage_of(state.best.step or state.step) < stages.stage_of(state.step)
+        if self._context.keeps_last or is_new_stage:
             state.best = BestValidation()
-        state.best.consider(state.step, metrics, name, higher, regular)
-        if regular and self.recipe.optim.schedule == "plateau":
-            worse = -metrics[name] if higher else metrics[name]
-            state.plateau.consider(metrics.get("loss", worse), self.recipe.optim.shrink)
+        state.best.consider(state.step, metrics, metric, higher_is_better, is_scheduled)
+        if is_scheduled and self._recipe.optim.schedule == "plateau":
+            metric_as_loss = -metrics[metric] if higher_is_better else metrics[metric]
+            state.plateau.consider(metrics.get("loss", metric_as_loss), self._recipe.optim.shrink)
         state.validated_step = state.step
-        return state.best.step == state.step
+
+    def _save(self) -> None:
+        """Write a checkpoint of the present update, once the logs that it counts on are safe."""
+        self._logger.before_save()
+        context = self._context
+        self.after_save(self._checkpoints.save(context.identity, self._state, context.strategy))

@@ -5,7 +5,7 @@ import json
 import signal
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,10 @@ from seqmill.parallel.launch import launch
 from seqmill.parallel.stopping import Stop
 from seqmill.recipe.sources import Source
 from seqmill.training.checkpoints import Checkpoints, read_checkpoint
-from seqmill.training.logs.announce import announce, conclude
+from seqmill.training.logs.fan_out import build_logger
+from seqmill.training.logs.logger import RunLogger
 from seqmill.training.loop import Loop
-from seqmill.training.setup.agreement import agree
+from seqmill.training.setup.agreement import check_processes_agree
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, prepare, start
 from seqmill.training.setup.request import Request, merge_settings, read_request, users_settings
 from seqmill.training.update import MemoryRestart
@@ -32,12 +33,12 @@ from seqmill.utils.messages import quiet
 
 @dataclass(frozen=True)
 class Run:
-    """Where a run stands when `train` returns."""
+    """The standing of a run when `train` returns."""
 
-    path: Path
-    step: int  # Updates made.
-    finished: bool  # False if `train.minutes` stopped it.
-    metrics: dict[str, float]  # The validation of the best model; empty if there was none.
+    path: Path  # The run folder.
+    step: int  # The number of updates made.
+    finished: bool  # False if `train.minutes` stopped the run.
+    metrics: dict[str, float]  # The best model's validation metrics; empty if there are none.
 
 
 def train(recipe: Source = None, overrides: Mapping[str, Any] | None = None) -> Run:
@@ -51,7 +52,7 @@ def train(recipe: Source = None, overrides: Mapping[str, Any] | None = None) -> 
     minutes = request.recipe.train.minutes
     payload = {
         "settings": users_settings(request),
-        "deadline": minutes and time.time() + 60 * minutes,
+        "deadline": time.time() + 60 * minutes if minutes else None,
     }
     if rank_info is not None or request.processes == 1:
         outcome = work(payload, rank_info)
@@ -61,79 +62,67 @@ def train(recipe: Source = None, overrides: Mapping[str, Any] | None = None) -> 
         def progress() -> object:
             return Checkpoints(folder.checkpoints).all()[-1:], folder.micro_token_limits()
 
-        outcome = launch(
-            work, payload, request.processes, request.recipe.parallel.restarts, progress
-        )
-    if number := outcome.pop("signal"):
-        signal.raise_signal(number)  # All is saved, so let it do what it would have done.
+        restarts = request.recipe.parallel.restarts
+        outcome = launch(work, payload, request.processes, restarts, progress)
+    if signal_number := outcome.pop("signal"):
+        # Everything is saved, so the signal may do what it would have done.
+        signal.raise_signal(signal_number)
     return Run(request.out, **outcome)
 
 
 def work(payload: dict[str, Any], rank_info: RankInfo | None) -> dict[str, Any]:
-    """What each process of a run does."""
+    """Do one process's part of a run, and return the fields of `Run` and any signal that came.
+
+    `payload` holds the user's `settings`, and the `deadline` in seconds since 1970 or None.
+    """
     request = read_request(payload["settings"], rank_info)
+    folder = RunFolder(request.out)
+    checkpoints = Checkpoints(folder.checkpoints)
     with (
         explaining_shortages(request.out),
         session(request, rank_info) as group,
-        ExitStack() as held,
+        ExitStack() as cleanup,
     ):
-        folder = RunFolder(request.out)
-        checkpoints = Checkpoints(folder.checkpoints)
-        context = _begin(request, group, folder, checkpoints, held)
-        loop, stop = Loop(context, folder, checkpoints), Stop(group, payload["deadline"])
+        context = _set_up(request, group, folder, checkpoints, cleanup)
+        logger = cleanup.enter_context(closing(build_logger(context, folder)))
+        loop = Loop(context, folder, checkpoints, logger)
+        stop = Stop(group, payload["deadline"])
         if checkpoints.newest is not None:
             checkpoints.drop_damaged()
             loop.after_save(checkpoints.newest)
-        if not loop.due.finished():
-            announce(context, folder.path)
+        if not loop.triggers.is_finished():
             release_freed_memory()  # Learning a vocabulary alone leaves half a gigabyte.
-            with stop:
-                _run(loop, stop)
-        elif not folder.report.exists():
-            loop.report_logger.report(at_once=True)
-        conclude(loop)
-    outcome = {"step": context.state.step, "finished": loop.due.finished(), "signal": stop.signal}
-    return outcome | {"metrics": context.state.best.metrics}
-
-
-def _run(loop: Loop, stop: Stop) -> None:
-    context, report_logger = loop.context, loop.report_logger
-    try:
-        report_logger.begin()
-        loop.run(stop)
-    except MemoryRestart as shortage:
-        loop.folder.limit_micro_tokens(_layout(context), shortage.micro_tokens)
-        report_logger.note("memory", str(shortage))
-        raise
-    except TrainingError as error:
-        with suppress(OSError):
-            report_logger.note("failed", f"Failed: {error}")
-            report_logger.report(at_once=True)
-        raise
-
-    def end() -> None:
-        kind = "finished" if loop.due.finished() else "stopped"
-        report_logger.note(kind, kind.capitalize())
-        report_logger.report(at_once=True)
-
-    context.strategy.group.run_on_main(end)  # Nobody leaves before the last save is whole.
+            cleanup.enter_context(stop)
+            with _recording_failures(context, folder, logger):
+                if group.is_main:
+                    folder.write_recipe(context.recipe)
+                logger.on_start()
+                loop.run(stop)
+        group.run_on_main(logger.on_end)  # No process leaves before the last save is whole.
+    return {
+        "step": context.state.step,
+        "finished": loop.triggers.is_finished(),
+        "metrics": context.state.best.metrics,
+        "signal": stop.signal,
+    }
 
 
 @contextmanager
 def session(request: Request, rank_info: RankInfo | None) -> Iterator[ProcessGroup]:
-    """Join the other processes. Only the leader speaks."""
+    """Join the run's other processes, and silence the messages of all but the main one."""
     keep_freed_memory()
     # Setting the count also fixes how BLAS divides its work, which must not change after a search.
     torch.set_num_threads(torch.get_num_threads())
     if rank_info is not None:
         share_cores(rank_info)
-    device, seconds = request.hardware.device, request.recipe.parallel.timeout
-    with joined(rank_info, device, seconds) as group, quiet(not group.is_main):
+    timeout = request.recipe.parallel.timeout
+    with joined(rank_info, request.hardware.device, timeout) as group, quiet(not group.is_main):
         yield group
 
 
 @contextmanager
 def explaining_shortages(out: Path) -> Iterator[None]:
+    """Turn a full disk or a lack of memory into a `TrainingError` that says what to do."""
     try:
         yield
     except OSError as error:
@@ -151,46 +140,69 @@ def explaining_shortages(out: Path) -> Iterator[None]:
         ) from error
 
 
-def _begin(
+@contextmanager
+def _recording_failures(
+    context: TrainContext, folder: RunFolder, logger: RunLogger
+) -> Iterator[None]:
+    """Log the error that ends a run, and store the micro-batch size that a restart must use."""
+    try:
+        yield
+    except MemoryRestart as restart:
+        folder.limit_micro_tokens(_memory_layout(context), restart.micro_tokens)
+        logger.on_event("memory", str(restart))
+        raise
+    except TrainingError as error:
+        with suppress(OSError):
+            logger.on_event("failed", f"Failed: {error}")
+        raise
+
+
+def _set_up(
     request: Request,
     group: ProcessGroup,
     folder: RunFolder,
     checkpoints: Checkpoints,
-    held: ExitStack,
+    cleanup: ExitStack,
 ) -> TrainContext:
-    """The leader claims the folder and prepares the data; the others then find it ready."""
-    prepared_runs: list[PreparedRun] = []
+    """Prepare the run on every process, from the newest whole checkpoint if there is one.
 
-    def go_first() -> tuple[str | None, dict[str, int]]:
-        held.enter_context(claim(folder.path))
+    The main process goes first: it locks the folder until `cleanup` closes, and fills the data
+    cache, which the others then find ready.
+    """
+    prepared: PreparedRun
+
+    def prepare_on_main() -> tuple[str | None, dict[str, int]]:
+        nonlocal prepared
+        cleanup.enter_context(claim(folder.path))
         checkpoints.find_newest()
-        if checkpoints.newest is None and folder.model.exists():
+        newest = checkpoints.newest
+        if newest is None and folder.model.exists():
             raise InputError(
                 f"out={folder.path} holds a trained model but no checkpoint to resume from; "
                 f"choose a new out, and to start from that model add model.init={folder.path}"
             )
-        prepared_runs.append(prepare(request, folder.cache, checkpoints.newest))
-        newest = checkpoints.newest
+        prepared = prepare(request, folder.cache, newest)
         return newest.path.name if newest else None, folder.micro_token_limits()
 
-    newest, limits = group.run_on_main(go_first)
+    checkpoint_name, limits = group.run_on_main(prepare_on_main)
     with group.sync_errors():
         if not group.is_main:
             if not folder.is_marked():
                 raise InputError(f"out={folder.path} must be on storage that every machine shares")
-            checkpoints.newest = read_checkpoint(folder.checkpoints / newest) if newest else None
-            prepared_runs.append(prepare(request, folder.cache, checkpoints.newest))
-    (prepared,), state = prepared_runs, prepared_runs[0].state
-    state.micro_tokens = min(state.micro_tokens, limits.get(_layout(prepared), 2**62))
-    agree(prepared, group)
+            if checkpoint_name is not None:
+                checkpoints.newest = read_checkpoint(folder.checkpoints / checkpoint_name)
+            prepared = prepare(request, folder.cache, checkpoints.newest)
+    check_processes_agree(prepared, group)
+    state = prepared.state
+    micro_tokens = min(state.micro_tokens, limits.get(_memory_layout(prepared), state.micro_tokens))
+    state.micro_tokens = int(group.all_gather_floats([micro_tokens]).min())
     return start(prepared, group)
 
 
-def _layout(context: PreparedRun) -> str:
-    """What decides how much memory a micro-batch has."""
-    recipe, where = context.recipe, context.identity
-    parallel = recipe.parallel.model_dump(
+def _memory_layout(run: PreparedRun) -> str:
+    """Return the settings that decide how much memory a micro-batch has, as one string."""
+    parallel = run.recipe.parallel.model_dump(
         include={"strategy", "pipeline_stages", "split", "schedule"}
     )
-    size = recipe.train.micro_tokens
-    return json.dumps([where.device_type, where.processes, size, *parallel.values()])
+    hardware = [run.identity.device_type, run.identity.processes]
+    return json.dumps([*hardware, run.recipe.train.micro_tokens, *parallel.values()])

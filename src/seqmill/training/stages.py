@@ -61,6 +61,10 @@ class Stages:
         """From 0, for an update counted from 1."""
         return bisect_left(self.bounds[1:-1], step)
 
+    def stage_run_of(self, step: int) -> StageRun:
+        """Return the stage that makes update `step`, counted from 1."""
+        return self.stage_runs[self.stage_of(step)]
+
     def batch(self, number: int) -> Ids:
         """Of `examples`, for a batch counted from 0."""
         stage = self.stage_of(number + 1)

@@ -1,55 +1,76 @@
-"""What is due at the point that a run has reached."""
+"""The rules for when a run logs, validates, saves and ends."""
 
 from seqmill.training.setup.prepare import PreparedRun
 
 
 class Triggers:
-    def __init__(self, context: PreparedRun) -> None:
-        self._course, self._recipe, self._state = context.stages, context.recipe, context.state
+    """The tests of what is due at the update that a run has reached. All processes answer alike."""
 
-    def finished(self) -> bool:
-        return self.out_of_patience() or (self.at_end() and not self.should_validate())
+    def __init__(self, run: PreparedRun) -> None:
+        self._stages = run.stages
+        self._recipe = run.recipe
+        self._state = run.state
 
-    def at_end(self) -> bool:
-        steps, epochs, state = self._recipe.train.steps, self._recipe.train.epochs, self._state
-        sampler = self._course.stage_runs[0].sampler  # A run of several stages has no epochs.
-        out_of_data = epochs is not None and state.batches >= sampler.batches_in(epochs)
-        return out_of_data or (steps is not None and state.step >= steps) or self.out_of_rate()
+    def is_finished(self) -> bool:
+        """Return whether the run has neither an update nor a validation left to make."""
+        return self.is_out_of_patience() or (self.made_last_update() and not self.should_validate())
 
-    def out_of_patience(self) -> bool:
+    def made_last_update(self) -> bool:
+        """Return whether the run has reached `train.steps`, `train.epochs` or `optim.min_lr`."""
+        section = self._recipe.train
+        sampler = self._stages.stage_runs[0].sampler  # A run of several stages has no epochs.
+        if section.epochs is not None and self._state.batches >= sampler.batches_in(section.epochs):
+            return True
+        if section.steps is not None and self._state.step >= section.steps:
+            return True
+        return self.reached_min_lr()
+
+    def is_out_of_patience(self) -> bool:
+        """Return whether early stopping ends the run here."""
         patience = self._recipe.valid.patience
         return patience is not None and self._state.best.stale >= patience
 
-    def out_of_rate(self) -> bool:
-        """Whether the next update's rate has been shrunk to `optim.min_lr`."""
-        step, least = self._state.step, self._recipe.optim.min_lr
-        if not least or step < max(1, self._course.stage_runs[0].schedule.warmup_steps):
+    def reached_min_lr(self) -> bool:
+        """Return whether the next update's learning rate has shrunk to `optim.min_lr`."""
+        step = self._state.step
+        min_lr = self._recipe.optim.min_lr
+        if not min_lr or step < max(1, self._stages.stage_runs[0].schedule.warmup_steps):
             return False
-        return self._course.rate(step + 1) * self._state.plateau.factor <= least * (1 + 1e-9)
+        # The margin is for rounding, since 0.1 * 0.1 is a little more than 0.01.
+        return self._stages.rate(step + 1) * self._state.plateau.factor <= min_lr * (1 + 1e-9)
 
-    def logs(self) -> bool:
-        return self._every(self._recipe.log.every)
+    def should_log(self) -> bool:
+        """Return whether `log.every` asks for a training row at this update."""
+        return self._is_multiple_of(self._recipe.log.every)
 
-    def logs_norms_next(self) -> bool:
-        step, section = self._state.step + 1, self._recipe.log
-        return section.gradients and (step % section.every == 0 or step == self._course.total_steps)
+    def needs_parameter_norms(self) -> bool:
+        """Return whether the next update must measure the gradient norm of each parameter."""
+        step = self._state.step + 1
+        section = self._recipe.log
+        return section.gradients and (step % section.every == 0 or step == self._stages.total_steps)
 
-    def plans_validation(self) -> bool:
+    def is_scheduled_validation(self) -> bool:
+        """Return whether `valid.every` or `valid.at` names this update."""
         section = self._recipe.valid
-        return self._every(section.every) or self._state.step in (section.at or ())
+        return self._is_multiple_of(section.every) or self._state.step in (section.at or ())
 
     def should_validate(self) -> bool:
+        """Return whether a validation is still to be made: on schedule, or at a stage's end."""
         step = self._state.step
-        due = self.plans_validation() or self.at_end() or step in self._course.bounds[1:-1]
-        valid = self._course.stage_runs[self._course.stage_of(step)].valid
-        return bool(valid) and due and self._state.validated_step < step
+        ends_a_stage = self.made_last_update() or step in self._stages.bounds[1:-1]
+        is_due = self.is_scheduled_validation() or ends_a_stage
+        has_sets = bool(self._stages.stage_run_of(step).valid)
+        return has_sets and is_due and self._state.validated_step < step
 
     def should_snapshot(self) -> bool:
+        """Return whether `valid.snapshots` keeps the model of this update."""
         return self._recipe.valid.snapshots and self._state.validated_step == self._state.step
 
-    def saves(self) -> bool:
-        kept = self._state.best.step == self._state.step or self.should_snapshot()
-        return kept or self._every(self._recipe.checkpoint.every)
+    def should_save(self) -> bool:
+        """Return whether a checkpoint is due, on schedule or because this model is to be kept."""
+        is_kept = self._state.best.step == self._state.step or self.should_snapshot()
+        return is_kept or self._is_multiple_of(self._recipe.checkpoint.every)
 
-    def _every(self, updates: int | None) -> bool:
-        return updates is not None and self._state.step > 0 and self._state.step % updates == 0
+    def _is_multiple_of(self, interval: int | None) -> bool:
+        """Return whether the updates made are a positive multiple of `interval`, if it is set."""
+        return interval is not None and self._state.step > 0 and self._state.step % interval == 0

@@ -1,4 +1,4 @@
-"""What a run keeps for its report: events, the data's statistics and the best model's samples."""
+"""The logger that keeps `report.html` current, along with the files that it is made from."""
 
 import time
 from datetime import datetime
@@ -9,59 +9,80 @@ from pydantic import BaseModel
 from seqmill.core.run_folder import RunFolder
 from seqmill.report.contents import Event, Samples, Shown
 from seqmill.report.page import write_report
+from seqmill.training.logs.logger import RunLogger
+from seqmill.training.logs.rows import Row
 from seqmill.training.logs.statistics import statistics_of
 from seqmill.training.setup.prepare import TrainContext
+from seqmill.training.triggers import Triggers
 from seqmill.training.validation import Validation
 from seqmill.utils.files import atomic_write
 
 _SECONDS_BETWEEN_REPORTS = 20
 
 
-class ReportLogger:
-    """Only the leader's writes anything."""
+class ReportLogger(RunLogger):
+    """A logger that stores events, data statistics and validation outputs, and renders the page."""
 
     def __init__(self, context: TrainContext, folder: RunFolder) -> None:
-        self._job, self._folder, self._leads = context, folder, context.strategy.group.is_main
-        self._reported = time.monotonic()
+        self._context = context
+        self._folder = folder
+        self._has_started = False
+        self._rendered_at = time.monotonic()
 
-    def begin(self) -> None:
-        if not self._leads:
-            return
-        context, again = self._job, self._folder.events.exists()
-        self._folder.write_recipe(context.recipe)
-        _write(self._folder.statistics, statistics_of(context.stages.stage_runs[0]))
-        kind, processes = "resumed" if again else "started", context.identity.processes
-        each = f"{processes} processes, each " * (processes > 1)
-        self.note(kind, f"{kind.capitalize()}: {each}{context.hardware}")
+    def on_start(self) -> None:
+        context = self._context
+        self._has_started = True
+        _write_json_model(self._folder.statistics, statistics_of(context.stages.stage_runs[0]))
+        kind = "resumed" if self._folder.events.exists() else "started"
+        hardware = str(context.hardware)
+        if context.identity.processes > 1:
+            hardware = f"{context.identity.processes} processes, each {hardware}"
+        self._append_event(kind, f"{kind.capitalize()}: {hardware}")
 
-    def note(self, kind: str, text: str) -> None:
-        """Unlike the rows of `metrics.jsonl`, an event outlasts a return to a checkpoint."""
-        if self._leads:
-            now = datetime.now().astimezone().isoformat(" ", "seconds")
-            event = Event(time=now, step=self._job.state.step, kind=kind, text=text)
-            with self._folder.events.open("a", encoding="utf-8") as file:
-                file.write(event.model_dump_json() + "\n")
+    def on_update(self, row: Row) -> None:
+        if time.monotonic() - self._rendered_at > _SECONDS_BETWEEN_REPORTS:
+            self._render()
 
-    def validated(self, found: Validation, best: bool) -> None:
-        step = self._job.state.step
-        for ending, text in found.reports.items():
-            self._folder.keep_outputs(step, ending, text)
-        if best and self._leads:
-            shown = [
-                Shown(set=name, texts=texts, attention=attention and attention._asdict())
-                for name, own in found.samples.items()
-                for texts, attention in own
+    def on_validation(self, validation: Validation) -> None:
+        """Store the validation's output files, and its samples if the model is the best so far."""
+        state = self._context.state
+        for suffix, text in validation.reports.items():
+            self._folder.write_validation_output(state.step, suffix, text)
+        if state.best.step == state.step:
+            samples = [
+                Shown(set=name, texts=texts, attention=attention._asdict() if attention else None)
+                for name, set_samples in validation.samples.items()
+                for texts, attention in set_samples
             ]
-            _write(self._folder.samples, Samples(step=step, samples=shown))
+            _write_json_model(self._folder.samples, Samples(step=state.step, samples=samples))
 
-    def report(self, at_once: bool = False) -> None:
-        if self._leads and (
-            at_once or time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS
-        ):
-            write_report([self._folder.path], self._folder.report)
-            self._reported = time.monotonic()
+    def on_event(self, kind: str, text: str) -> None:
+        self._append_event(kind, text)
+        if kind == "failed":
+            self._render()
+
+    def on_end(self) -> None:
+        """Render the last page. A run that had finished already gets one only if it has none."""
+        if self._has_started:
+            kind = "finished" if Triggers(self._context).is_finished() else "stopped"
+            self._append_event(kind, kind.capitalize())
+        if self._has_started or not self._folder.report.exists():
+            self._render()
+
+    def _append_event(self, kind: str, text: str) -> None:
+        """Add a line to `events.jsonl`, which unlike a row outlasts a return to a checkpoint."""
+        now = datetime.now().astimezone().isoformat(" ", "seconds")
+        event = Event(time=now, step=self._context.state.step, kind=kind, text=text)
+        with self._folder.events.open("a", encoding="utf-8") as file:
+            file.write(event.model_dump_json() + "\n")
+
+    def _render(self) -> None:
+        """Write `report.html` from the files in the run folder."""
+        write_report([self._folder.path], self._folder.report)
+        self._rendered_at = time.monotonic()
 
 
-def _write(path: Path, content: BaseModel) -> None:
+def _write_json_model(path: Path, content: BaseModel) -> None:
+    """Replace a file, atomically, with a pydantic model's JSON."""
     with atomic_write(path) as tmp_path:
         tmp_path.write_text(content.model_dump_json(), "utf-8")

@@ -1,46 +1,66 @@
-"""Counts and lengths of a run's examples."""
+"""The counts and lengths of a run's examples, for the report and for `seqmill check`."""
+
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from seqmill.core.task import Examples
 from seqmill.report.contents import CorpusStatistics, Statistics
 from seqmill.training.stages import StageRun, corpus_shares
 
-_BINS = 24
+_HISTOGRAM_BINS = 24
 
 
 def statistics_of(stage_run: StageRun) -> Statistics:
-    train, corpora = stage_run.train, stage_run.train.by_corpus()
-    shares = corpus_shares(train, stage_run.recipe) or [
-        len(own) / len(train) for own in corpora.values()
+    """Return the statistics of each training corpus and each validation set of a stage."""
+    train = stage_run.train
+    ids_by_corpus = train.by_corpus()
+    shares = corpus_shares(train, stage_run.recipe)
+    if not shares:
+        shares = [len(ids) / len(train) for ids in ids_by_corpus.values()]
+    corpora = [
+        _describe_corpus("train", name, train.sizes[ids.start : ids.stop], share)
+        for (name, ids), share in zip(ids_by_corpus.items(), shares, strict=True)
     ]
-    rows = [
-        _described("train", name, train.sizes[own.start : own.stop], share)
-        for (name, own), share in zip(corpora.items(), shares, strict=True)
-    ]
-    rows += [_described("valid", name, own.sizes, None) for name, own in stage_run.valid.items()]
-    notes = _notes("train", train)
-    for name, own in stage_run.valid.items():
-        notes += _notes(f"valid {name}".strip(), own)
-    return Statistics(corpora=rows, notes=notes)
+    notes = _describe_problems("train", train)
+    for name, examples in stage_run.valid.items():
+        corpora.append(_describe_corpus("valid", name, examples.sizes, None))
+        notes += _describe_problems(f"valid {name}".strip(), examples)
+    return Statistics(corpora=corpora, notes=notes)
 
 
-def _described(split: str, name: str, sizes: np.ndarray, share: float | None) -> CorpusStatistics:
-    counts = np.bincount(sizes, minlength=1)
-    lengths = counts.cumsum().searchsorted([0.5, len(sizes) / 2, 0.95 * len(sizes), len(sizes)])
-    bins = np.arange(len(counts)) * min(_BINS, len(counts)) // len(counts)
-    own = {"split": split, "name": name, "examples": len(sizes), "tokens": sizes.sum().item()}
-    shape = {"lengths": lengths.tolist(), "histogram": np.bincount(bins, counts).tolist()}
-    return CorpusStatistics.model_validate(own | shape | {"share": share})
+def _describe_corpus(
+    split: Literal["train", "valid"], name: str, sizes: NDArray[np.int32], share: float | None
+) -> CorpusStatistics:
+    """Summarise a corpus from the token count of each example and its share of an epoch."""
+    count_by_length = np.bincount(sizes, minlength=1)
+    # These are the ranks of the shortest example, the median, the 95th percentile and the longest.
+    ranks = [0.5, len(sizes) / 2, 0.95 * len(sizes), len(sizes)]
+    num_lengths = len(count_by_length)
+    bin_of_length = np.arange(num_lengths) * min(_HISTOGRAM_BINS, num_lengths) // num_lengths
+    return CorpusStatistics(
+        split=split,
+        name=name,
+        examples=len(sizes),
+        tokens=sizes.sum().item(),
+        share=share,
+        lengths=count_by_length.cumsum().searchsorted(ranks).tolist(),
+        histogram=np.bincount(bin_of_length, count_by_length).tolist(),
+    )
 
 
-def _notes(name: str, examples: Examples) -> list[str]:
-    if (store := examples.store) is None:
+def _describe_problems(label: str, examples: Examples) -> list[str]:
+    """Return a sentence on unknown tokens, and one for each reason to drop or cut rows."""
+    store = examples.store
+    if store is None:
         return []
-    tokens = sum(len(column.tokens) for column in store.columns[: store.corpus.text_columns])
-    rows, unknown = len(store.places), store.unknown / max(1, tokens)
-    notes = [f"{name}: {unknown:.3%} of the tokens are unknown"] * bool(unknown)
-    problems = examples.problems.items()
-    return notes + [
-        f"{name}: {n:,} of {rows:,} ({n / rows:.2%}) {what}" for what, n in problems if n
-    ]
+    notes = []
+    if store.unknown:
+        tokens = sum(len(column.tokens) for column in store.columns[: store.corpus.text_columns])
+        notes.append(f"{label}: {store.unknown / max(1, tokens):.3%} of the tokens are unknown")
+    rows = len(store.places)
+    for problem, count in examples.problems.items():
+        if count:
+            notes.append(f"{label}: {count:,} of {rows:,} ({count / rows:.2%}) {problem}")
+    return notes

@@ -49,6 +49,11 @@ class PreparedRun:
     state: TrainState
     checkpoint: Checkpoint | None
 
+    @property
+    def keeps_last(self) -> bool:
+        """Whether the run keeps its latest model, because no metric says which is best."""
+        return self.task.keeps_last
+
     def sample_ids(self) -> list[Ids]:
         """For measuring: a typical micro-batch, and then ever smaller ones."""
         costs, shares = self.stages.examples.costs, self.identity.processes

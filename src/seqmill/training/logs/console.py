@@ -1,0 +1,39 @@
+"""The logger that talks to the person at the keyboard, on stderr."""
+
+from seqmill.core.run_folder import RunFolder
+from seqmill.training.logs.announce import announce_end, announce_start
+from seqmill.training.logs.logger import RunLogger
+from seqmill.training.logs.progress import ProgressDisplay, validation_lines
+from seqmill.training.logs.rows import Row
+from seqmill.training.setup.prepare import TrainContext
+from seqmill.utils.messages import log
+
+
+class ConsoleLogger(RunLogger):
+    """A logger that describes the run, shows its progress, and says where its results are."""
+
+    def __init__(self, context: TrainContext, folder: RunFolder) -> None:
+        self._context = context
+        self._folder = folder
+        self._progress = ProgressDisplay(context.state.step, context.stages.total_steps)
+
+    def on_start(self) -> None:
+        announce_start(self._context, self._folder)
+        self._progress.start()
+
+    def on_update(self, row: Row) -> None:
+        self._progress.refresh(row)
+
+    def on_row(self, row: Row) -> None:
+        if row["split"] == "train":
+            self._progress.print_row(row)
+        else:
+            is_best = self._context.state.best.step == row["step"] and not self._context.keeps_last
+            log.info(validation_lines(row, is_best))
+
+    def on_end(self) -> None:
+        self._progress.stop()
+        announce_end(self._context, self._folder)
+
+    def close(self) -> None:
+        self._progress.stop()
