@@ -1,4 +1,4 @@
-"""Building a task's model: whole, or as an outline that takes no memory."""
+"""Building a task's model, with real weights or as a meta model that takes no memory."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from seqmill.core.task import Task
 
 
 def build_model(task: Task, seed: int) -> nn.Module:
-    """Build a task's model from a seed, leaving the caller's generator as it was."""
+    """Build a task's model from a seed, leaving the caller's random state as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model: nn.Module = task.build_model()
@@ -19,14 +19,16 @@ def build_model(task: Task, seed: int) -> nn.Module:
 
 
 def build_meta_model(task: Task) -> nn.Module:
-    """A model with the right shapes, whose weights have no values."""
+    """Build a model whose weights have the right shapes and no values."""
     with _MetaInit():
         return build_model(task, 0)
 
 
 class _MetaInit(TorchFunctionMode):
-    """Puts weights on the meta device, and computes nothing there: that would import torch's
-    compiler, which takes seconds."""
+    """Puts new weights on the meta device, and skips their initialisation.
+
+    Computing on that device would import torch's compiler, which takes seconds.
+    """
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None

@@ -1,54 +1,57 @@
-"""Which of a model's vectors stand for a line. The names are public, as options of `embed`."""
+"""The options of `embed`, which choose the vectors that stand for a line. Their names are public."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from seqmill.core.results import Prompt
 from seqmill.utils.errors import InputError
 
 Pooling = Literal["mean", "first", "none"]
 
 
-class Embedded(NamedTuple):
-    tokens: list[str]
-    vectors: NDArray[np.float32]  # [layers, tokens, width], less the dimensions that are pooled
-
-
-Embedder = Callable[[Sequence[Prompt]], list[Embedded]]
-
-
 @dataclass(frozen=True)
 class EmbeddingOptions:
+    """Which layer's states to take, and how to pool them over a line's tokens."""
+
     pooling: Pooling = "mean"
-    layer: int | str = "top"  # Or `average`, `all`, or a number, of which 0 is the embeddings.
+    layer: int | str = "top"  # This may be `average`, `all`, or a number; 0 is the embeddings.
     normalise: bool = False
-    carry: bool = False  # Whether a line starts from the state that the one before it left.
+    carry: bool = False  # Whether a line starts from the state that the previous line left.
 
     def __post_init__(self) -> None:
         if self.pooling not in get_args(Pooling):
             raise InputError(f"pooling is mean, first or none, not {self.pooling!r}")
         if self.layer not in ("top", "average", "all") and not str(self.layer).isdecimal():
             raise InputError(f"layer is top, average, all or a number, not {self.layer!r}")
+        for name in ("normalise", "carry"):
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                raise InputError(f"{name} is True or False, not {getattr(self, name)!r}")
 
-    def apply(self, layers: Sequence[Tensor], lengths: list[int]) -> list[NDArray[np.float32]]:
-        """From each layer's `[tokens, width]` to each sequence's vectors."""
-        if self.layer in ("average", "all"):
-            chosen = torch.stack([layer.float() for layer in layers])
-            chosen = chosen.mean(0) if self.layer == "average" else chosen
-        elif (number := -1 if self.layer == "top" else int(self.layer)) < len(layers):
-            chosen = layers[number].float()
-        else:
-            raise InputError(f"there is no layer {number}; this model has 0 to {len(layers) - 1}")
-        each = list(chosen.cpu().split(lengths, -2))
+    def pool(self, layers: Sequence[Tensor], lengths: list[int]) -> list[NDArray[np.float32]]:
+        """Turn each layer's packed `[tokens, width]` states into each sequence's vectors."""
+        sequences = list(self._select_layer(layers).cpu().split(lengths, -2))
+        if self.pooling == "first":
+            sequences = [states[..., :1, :] for states in sequences]
         if self.pooling != "none":
-            each = [x if self.pooling == "mean" else x[..., :1, :] for x in each]
-            each = [x.mean(-2) if x.shape[-2] else x.sum(-2) for x in each]  # No tokens give zeros.
+            # A sequence without tokens gets zeros, which its sum is and its mean is not.
+            sequences = [
+                states.mean(-2) if states.shape[-2] else states.sum(-2) for states in sequences
+            ]
         if self.normalise:
-            each = [torch.nn.functional.normalize(x, dim=-1) for x in each]
-        return [x.numpy().copy() for x in each]
+            sequences = [torch.nn.functional.normalize(vectors, dim=-1) for vectors in sequences]
+        return [vectors.numpy().copy() for vectors in sequences]
+
+    def _select_layer(self, layers: Sequence[Tensor]) -> Tensor:
+        """Return `[tokens, width]` in fp32, or `[layers, tokens, width]` for `layer="all"`."""
+        if self.layer in ("average", "all"):
+            stacked = torch.stack([layer.float() for layer in layers])
+            return stacked.mean(0) if self.layer == "average" else stacked
+        number = -1 if self.layer == "top" else int(self.layer)
+        if number >= len(layers):
+            raise InputError(f"there is no layer {number}; this model has 0 to {len(layers) - 1}")
+        return layers[number].float()

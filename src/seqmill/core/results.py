@@ -1,65 +1,89 @@
-"""What a search is asked, and its results as users receive them."""
+"""What a predictor is asked, and what it answers."""
 
-import re
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from seqmill.decode.options import Marks
+import numpy as np
+from numpy.typing import NDArray
 
-LINE_BREAKS = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
+FinishReason = Literal["stop", "length", "blank", "error"]
 
 
 class Prompt(NamedTuple):
-    line: int  # From 1, in the whole input.
+    """One input of a model."""
+
+    line: int  # The input's number, counted from 1 over the whole file or list.
     source: str
     reference: str | None = None
-    prefix: str | None = None
+    prefix: str | None = None  # The text with which the output must begin.
 
 
 @dataclass(frozen=True)
 class Hypothesis:
+    """One output that a search found."""
+
     text: str
     score: float  # The sum of `log_probs`, over their number to the power of the length penalty.
     tokens: list[str]
-    log_probs: list[float]  # In nats: one for each token, and then the end marker's.
+    log_probs: list[float]  # In nats: one for each token, and then one for the EOS token.
     alignment: list[int] | None  # For each token, the source token that it attends to most.
+    # This is `length` if the output was stopped, or a scored text was cut, at a length limit.
+    finish_reason: Literal["stop", "length"] = field(default="stop", kw_only=True)
 
 
 @dataclass(frozen=True)
 class Scored(Hypothesis):
-    """A given output. Both figures are means over its tokens and its end marker."""
+    """A given text with its scores. `rank` and `entropy` are means over its tokens and its EOS."""
 
-    rank: float  # 1 + the number of likelier tokens.
-    entropy: float  # Of the model's whole distribution, in nats.
+    rank: float  # One more than the number of likelier tokens.
+    entropy: float  # The entropy of the model's whole distribution, in nats.
 
 
 @dataclass(frozen=True)
 class Refined(Hypothesis):
-    """Mask-Predict's. It has no end marker, and its score is the mean of `log_probs`."""
+    """An output of Mask-Predict. It has no EOS token, and its score is the mean of `log_probs`."""
 
-    steps: int  # The passes that were made.
-    history: list[list[str]] | None  # On request, its tokens before and after each pass.
+    steps: int  # The number of passes that were made.
+    history: list[list[str]] | None  # On request, the tokens before and after each pass.
+
+
+class Embedded(NamedTuple):
+    """The vectors of one input."""
+
+    tokens: list[str]
+    vectors: NDArray[np.float32]  # [layers, tokens, width], less the dimensions that are pooled
+    state: Any = None  # What a recurrent model needs to go on from the end of this input.
 
 
 class Ranked(NamedTuple):
+    """A document's position among its query's candidates, with its score."""
+
     index: int  # type: ignore[assignment]
     score: float
 
 
-def one_line(text: str) -> str:
-    """Replace whatever any reader might take for a line end."""
-    return LINE_BREAKS.sub(" ", text)
+Output = TypeVar("Output")
 
 
-def without_marks(text: str, marks: Marks | None) -> str:
-    """Join subwords into words. Text that has no such marks is left as it is."""
-    if marks == "bpe":
-        return text.replace("@@ ", "").removesuffix("@@")
-    if marks == "sentencepiece" and "▁" in text:
-        return text.replace(" ", "").replace("▁", " ").strip()
-    return text
+@dataclass(frozen=True)
+class Result(Generic[Output]):
+    """A predictor's answer for one input: its outputs, best first, or the reason for having none."""
+
+    line: int
+    outputs: list[Output]
+    error: str | None = None
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        """Why the best output ended, or else `error`, or `blank` for an input with no outputs."""
+        if self.error is not None:
+            return "error"
+        if not self.outputs:
+            return "blank"
+        best = self.outputs[0]
+        return best.finish_reason if isinstance(best, Hypothesis) else "stop"
 
 
 def best_text(hypotheses: list[Hypothesis]) -> str:
-    """A blank input has no hypotheses, and gives a blank output."""
+    """Return the text of the first hypothesis, or an empty string if there is none."""
     return hypotheses[0].text if hypotheses else ""

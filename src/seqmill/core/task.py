@@ -1,21 +1,16 @@
 """The contract between a task and the engine."""
 
 from abc import ABC, abstractmethod
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 
-from seqmill.core.pooling import Embedded, Embedder, EmbeddingOptions
-from seqmill.core.results import Hypothesis, Prompt, Scored
+from seqmill.core.examples import Examples
+from seqmill.core.predictor import Predictor
+from seqmill.core.results import Hypothesis, Prompt
 from seqmill.data.sequences import Ids
-from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.options import GenerationOptions
 from seqmill.hub.pretrained import Pretrained
@@ -24,213 +19,145 @@ from seqmill.recipe.schema import Recipe
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
 
-SAMPLES = 4  # How many a report shows of each validation set.
-
-
-class Batch(NamedTuple):
-    """The examples of one forward pass."""
-
-    inputs: Any  # Host tensors, in any nest of tuples, named tuples, lists and dictionaries.
-    counts: dict[str, int]  # For each sum that `Task.losses` gives, the number of things summed.
-    streams: Tensor | None = None  # Each example's lane, if they run in lanes. The engine sets it.
-
-
-class Examples(ABC):
-    """A numbered set of examples."""
-
-    sizes: NDArray[np.int32]  # Each example's tokens, as `train.batch_tokens` counts them.
-    costs: NDArray[np.int32]  # The same, as `train.micro_tokens` counts them.
-    digest: str  # Changes whenever the content does.
-    # To train in lanes: the bounds of the runs of examples that must follow one another. Each
-    # update then takes the next example of every lane, and `Task.carry` replaces `Task.losses`.
-    runs: Ids | None = None
-    store: TokenStore | None = None  # What they were made from. Weights and statistics need it.
-    problems: Mapping[str, int] = {}  # How many rows were left out or cut, by the reason.
-
-    def __len__(self) -> int:
-        return len(self.sizes)
-
-    @abstractmethod
-    def batch(self, ids: Ids, key: int | None) -> Batch:
-        """Gather examples. This runs on a background thread, ahead of the model.
-
-        In training, `key` stands for the seed and the update, and anything random about an
-        example must come from `keys.mix(key, its id)`. In evaluation it is None.
-        """
-
-    def row(self, index: int) -> int:
-        """The row of `store` in which an example begins. It never falls as the index rises."""
-        return index
-
-    def where(self, index: int) -> str:
-        """An example's place in the user's files, for messages."""
-        return self.store.where(self.row(index)) if self.store else f"example {index + 1}"
-
-    def by_corpus(self) -> dict[str, range]:
-        """The examples of each corpus that they were gathered from, by name."""
-        starts, every = self.store.starts() if self.store else {"": 0}, range(len(self))
-        bounds = [bisect_left(every, row, key=self.row) for row in starts.values()]
-        return dict(zip(starts, map(range, bounds, [*bounds[1:], len(self)]), strict=True))
+SAMPLES = 4  # The report shows this many samples of each validation set.
+Sums = dict[str, Tensor]  # Scalar sums over a batch, by name.
 
 
 class Attention(NamedTuple):
+    """The attention of one output over its source, for the report to draw."""
+
     source: list[str]
     output: list[str]
-    weights: list[list[float]]  # For each token of the output, over those of the source.
+    weights: list[list[float]]  # [output tokens, source tokens]
 
 
 class Sample(NamedTuple):
-    """Something that a model made of a validation example, for the report."""
+    """What a model made of one validation example, for the report to show."""
 
     texts: dict[str, str]  # By heading.
     attention: Attention | None = None
 
 
-Activations = tuple[Tensor, ...]
+class Recurrence(NamedTuple):
+    """The state that truncated BPTT carries from one update to the next, in each stream."""
 
-
-class PipelineLayer(NamedTuple):
-    """One of the consecutive parts of a model, between which a pipeline may be cut."""
-
-    name: str
-    modules: list[nn.Module]  # Those whose parameters it uses. Parts may share some.
-    # From the fp32 carry of the part before (the first has none) and the batch's inputs, to the
-    # next carry. The last part gives the task's sums instead.
-    run: Callable[[Activations, Any], Activations | dict[str, Tensor]]
-    shapes: Callable[[Any], list[tuple[int, ...]]]  # Of the carry that it gets, from the inputs.
-    # A module that it calls and no other part uses, which need only be whole while it runs.
-    block: nn.Module | None = None
+    width: int  # The number of values in one stream's state. They start at zero.
+    # Maps the model, the inputs and the `[examples, width]` states to the sums and the new states.
+    losses: Callable[[Any, Any, Tensor], tuple[Sums, Tensor]]
 
 
 class Phase(NamedTuple):
-    """One of the steps of an update. Each has its own gradient, clipping and optimiser."""
+    """One optimiser step within an update. Each has its own gradient, clipping and optimiser."""
 
-    losses: Callable[[Any, Any], dict[str, Tensor]]  # As `Task.losses`. No two give the same sum.
-    objective: Mapping[str, float]
-    module: str = ""  # The name of the part of the model that it trains, if not all.
-    rate: float = 1.0  # Over `optim.lr`.
+    losses: Callable[[Any, Any], Sums]  # Like `Task.losses`. No two phases return the same sum.
+    objective: Mapping[str, float]  # The weight of each sum that this phase minimises.
+    module: str = ""  # The name of the submodule that it trains, if not the whole model.
+    lr_factor: float = 1.0  # Its learning rate, as a multiple of `optim.lr`.
+    # If `losses` does more with the model than call `model(inputs)` once, a sentence that says
+    # what. Such a model cannot be sharded or pipelined.
+    needs_whole_model: str | None = None
+    recurrence: Recurrence | None = None  # Replaces `losses` for examples that have `runs`.
 
 
 class Setup(NamedTuple):
+    """What a task makes of a recipe before training."""
+
     task: "Task"
-    recipe: Recipe  # With the task's own choices filled in. The engine fills in the rest.
+    recipe: Recipe  # With the task's own defaults filled in. The engine fills in the rest.
     train: Examples
 
 
+class Evaluator(ABC):
+    """Computes the metrics of one validation set that are not sums, such as BLEU or F1."""
+
+    with_losses = True  # Whether validation also sums `Task.losses` over the examples.
+
+    @abstractmethod
+    def predict(self, predictor: Any, ids: Ids) -> Sequence[Any]:
+        """Return one JSON value for each of these examples, by using the task's predictor.
+
+        Processes share the examples, and no value may depend on which are predicted together.
+        """
+
+    @abstractmethod
+    def compute_metrics(self, outputs: list[Any]) -> dict[str, float]:
+        """Return the metrics by name, from the predictions for all the examples in order."""
+
+    def files(self, outputs: list[Any]) -> dict[str, str]:
+        """Return texts for the run to keep in `validation/`, by the ending of each file's name."""
+        return {}
+
+
 class Task(ABC):
-    """A kind of model with its data, losses and metrics.
+    """A kind of model, with its data, losses and metrics.
 
     An instance holds what a model folder holds, less the weights. It never knows how an update is
-    cut up: it gives sums and counts, and the engine divides once.
+    divided into micro-batches or among processes: it returns sums with their counts, and the
+    engine divides once.
     """
 
     recipe_type: ClassVar[type[Recipe]] = Recipe
-    # The metrics that may choose the best model, and whether higher is better for each.
-    metrics: ClassVar[Mapping[str, bool]] = {"loss": False}
-    needs_references: ClassVar[bool] = False  # Whether `score` does.
-    decodes: ClassVar[bool] = False  # Whether validation uses `predict` and `judge`.
-    validates_losses: ClassVar[bool] = True  # Whether it uses `losses`.
     starts_from: ClassVar[tuple[str, ...]] = ()  # Other tasks whose models `model.init` may name.
-    kind: ClassVar[HeadKind | None] = None  # The head that it wants of a hub model.
-    # The weight of each sum that is minimised. Other sums are only reported.
+    # The metrics that `valid.metric` may name, and whether higher is better for each. A run keeps
+    # the last model of an instance that has none, such as a GAN.
+    metrics: Mapping[str, bool] = {"loss": False}
+    # The weight of each sum that is minimised. Other sums are only logged.
     objective: Mapping[str, float] = {"loss": 1.0}
 
-    keeps_last = False  # Whether no metric says which model is best, so that the latest counts.
-    stream_width = 0  # How many numbers it carries along a lane. They start at zero.
-    why_whole = "this task cannot"  # Why it gives no `parts`, if it gives none.
-
     def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
-        self.settings = settings  # Plain JSON: enough to build the model again.
+        """Take `settings`, which are plain JSON and enough to build the model again."""
+        self.settings = settings
         self.tokenizer = tokenizer
 
     @classmethod
     @abstractmethod
-    def setup(cls, recipe: Any, cache: Path, origin: Self | None) -> Setup:
-        """Read and check the data, and settle the model's shape.
+    def setup(cls, recipe: Any, cache: Path, origin: Any) -> Setup:
+        """Read and check the training data, and decide the tokenizer and the model's shape.
 
-        `origin` is the task of the weights that the run starts from (a checkpoint, or
-        `model.init`), whose tokenizer and shape must be kept.
+        `origin` is the task of the weights that the run starts from, which are a checkpoint's or
+        those of `model.init`, or None. Its tokenizer and shape must be kept.
         """
-
-    @classmethod
-    def from_hub(cls, pretrained: Pretrained) -> Self:
-        """The task that a model in transformers' format is, as it stands."""
-        raise InputError(f"{pretrained.location} is a hub model, which this task cannot start from")
-
-    @classmethod
-    def synthetic(cls, lengths: Sequence[int], lines: Callable[[int], str]) -> dict[str, Any]:
-        """The `data.*` settings that give examples of one length, or pairs of two.
-
-        `lines` names a file whose every line has the number of tokens that it is given.
-        """
-        raise InputError("--synthetic: this task has no made-up data; profile it on your own")
 
     @abstractmethod
     def validation(self, recipe: Any) -> Examples:
-        """The examples of `data.valid`, which names one set, up to `valid.max_examples`."""
+        """Return the examples of `data.valid`, which names one set, up to `valid.max_examples`."""
 
     @abstractmethod
     def build_model(self) -> Any:
-        """A `torch.nn.Module` on the CPU. The engine seeds torch before it calls this."""
+        """Return a new `torch.nn.Module` on the CPU. The engine seeds torch before calling this."""
 
     def initialise(self, model: Any, recipe: Any) -> None:  # noqa: B027
         """Set the first weights of a model that is trained from scratch."""
 
     def inherit(self, model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Set them instead from those of `model.init`."""
+        """Set the first weights of a model from the named weights of `model.init`."""
         model.load_state_dict(dict(weights))
 
-    def recompute(self, model: Any) -> None:
-        """Have the backward pass run each block again, instead of keeping its activations."""
-        if not (blocks := self._blocks(model)):
-            raise InputError(f"train.recompute: a {type(self).__name__} model has no blocks")
-        for block in blocks:
-            # Dropout is keyed, so there is no generator's state to keep.
-            options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
-            vars(block)["forward"] = partial(checkpoint, block.forward, **options)
-
-    def _blocks(self, model: Any) -> list[nn.Module]:
-        return [part.block for part in self.parts(model) if part.block is not None]
-
     @abstractmethod
-    def losses(self, model: Any, inputs: Any) -> dict[str, Tensor]:
-        """Scalar sums over a batch. None may depend on which examples share the batch."""
+    def losses(self, model: Any, inputs: Any) -> Sums:
+        """Return scalar sums over a batch. None may depend on which examples share the batch."""
 
-    def phases(self) -> list[Phase]:
-        """In order. Each sees the weights that the one before it left."""
+    def phases(self, recipe: Any) -> list[Phase]:
+        """Return the optimiser steps of one update. Each sees the weights that the last left."""
         return [Phase(self.losses, self.objective)]
 
-    def carry(self, model: Any, inputs: Any, states: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        """`losses` for examples in lanes, from and to their `[examples, lane_width]` states."""
-        raise NotImplementedError
-
-    def parts(self, model: Any) -> list[PipelineLayer]:
-        """`losses` in consecutive parts. Without them, a model cannot be sharded or pipelined."""
-        return []
-
     def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
-        """The figures to log, `loss` among them, from each sum divided by its count."""
+        """Return the figures to log, `loss` among them, from each sum divided by its count."""
         return means
 
-    def predict(
-        self, model: Any, examples: Any, ids: Ids, recipe: Any, hardware: Hardware
-    ) -> Sequence[Any]:
-        """One JSON value for each of some validation examples, for `judge`."""
-        raise NotImplementedError
-
-    def judge(self, examples: Any, outputs: list[Any]) -> dict[str, float]:
-        """Metrics that are not sums, from the outputs for all the examples in order."""
-        raise NotImplementedError
-
-    def reports(self, examples: Any, outputs: list[Any]) -> dict[str, str]:
-        """Texts made from the same, which the run keeps; by the ending of their file's name."""
-        return {}
+    def evaluator(self, examples: Any, recipe: Any) -> Evaluator | None:
+        """Return what scores a validation set by its predictions, or None to use only losses."""
+        return None
 
     def samples(
         self, model: Any, examples: Any, outputs: list[Any], hardware: Hardware
     ) -> list[Sample]:
-        """A few, of the first validation examples. `outputs` are empty unless the task decodes."""
+        """Return a few samples for the report. `outputs` are the evaluator's predictions, if any."""
         return []
+
+    def predictor(self, models: Sequence[Any], hardware: Hardware) -> Predictor:
+        """Return what runs these loaded models as an ensemble. By default it calls `generate`."""
+        return _GeneratingPredictor(self, models, hardware)
 
     def generate(
         self,
@@ -239,31 +166,35 @@ class Task(ABC):
         options: GenerationOptions,
         hardware: Hardware,
     ) -> list[list[Hypothesis]]:
-        """The best outputs for each prompt. Several models are an ensemble."""
+        """Return each prompt's outputs, best first, in a task that has no `predictor` of its own."""
         raise InputError("this model's task does not generate text")
 
-    def score(
-        self,
-        models: Sequence[Any],
-        prompts: Sequence[Prompt],
-        options: GenerationOptions,
-        hardware: Hardware,
-    ) -> list[Scored]:
-        """How likely each prompt's reference is."""
-        raise InputError("this model's task does not score lines")
 
-    def text_in(self, prompt: Prompt) -> str:
-        """What its tokenizer is given of a prompt, for counting unknown tokens."""
-        return prompt.source
+class HubTask(Task):
+    """A task that a model in transformers' format can be used as, or fine-tuned as."""
 
-    def embed(
-        self, model: Any, prompts: Sequence[Prompt], pooling: EmbeddingOptions, hardware: Hardware
-    ) -> list[Embedded]:
-        """The vectors of each prompt."""
-        raise InputError("this model does not embed text, as a bert or elmo model does")
+    hub_head: ClassVar[HeadKind]  # The head that this task needs on such a model.
 
-    def embedder(self, model: Any, pooling: EmbeddingOptions, hardware: Hardware) -> Embedder:
-        """`embed` for one input, whose blocks of lines come in order."""
-        if pooling.carry:
-            raise InputError("carry is for an elmo model; this one has no state between lines")
-        return partial(self.embed, model, pooling=pooling, hardware=hardware)
+    @classmethod
+    @abstractmethod
+    def from_hub(cls, pretrained: Pretrained) -> Self:
+        """Return the task that runs a pretrained model as it stands."""
+
+    @abstractmethod
+    def hub_defaults(self, recipe: Any) -> dict[str, Any]:
+        """Return defaults for fine-tuning by dotted key, if the weights came from the hub."""
+
+
+class _GeneratingPredictor(Predictor):
+    """The predictor of a task that only has `generate`, which is handed every option."""
+
+    generate_options = tuple(GenerationOptions.model_fields)
+
+    def __init__(self, task: Task, models: Sequence[Any], hardware: Hardware) -> None:
+        super().__init__(models, task.tokenizer, hardware)
+        self._task = task
+
+    def generate_block(
+        self, prompts: Sequence[Prompt], options: GenerationOptions
+    ) -> list[list[Hypothesis]]:
+        return self._task.generate(self.models, prompts, options, self.hardware)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from seqmill.decode.constraints import Constraints, TokenHypothesis
-from seqmill.models.decoding import DecoderState
+from seqmill.models.protocols import DecoderState
 
 _BLOCK = 64
 

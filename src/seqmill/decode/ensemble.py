@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from seqmill.models.decoding import DecoderState
+from seqmill.models.protocols import DecoderState
 
 
 def mean_probability(log_probs: Sequence[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seqmill.decode.constraints import Constraints, TokenHypothesis
 from seqmill.decode.options import GenerationOptions
-from seqmill.models.decoding import DecoderState
+from seqmill.models.protocols import DecoderState
 from seqmill.utils import rng
 
 _LEVELS, _BITS = 3, 21  # A key's 64 bits make a number for each level.

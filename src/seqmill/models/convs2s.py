@@ -219,7 +219,7 @@ class ConvS2S(nn.Module):
 
 
 class ConvDecoderState:
-    """A `models.decoding.Decoding`, and the `Scope` of its steps."""
+    """A `models.protocols.DecoderState`, and the `Scope` of its steps."""
 
     dropout_keys: Tensor | None = None
     matrices: dict[WeightNormLinear, Tensor] | None

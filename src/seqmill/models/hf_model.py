@@ -142,7 +142,7 @@ class HfModel(nn.Module):
 
 
 class HfDecoderState:
-    """A `models.decoding.Decoding`. A model without the usual cache rereads its text each step."""
+    """A `models.protocols.DecoderState`. A model without the usual cache rereads its text each step."""
 
     def __init__(
         self, model: HfModel, memory: Memory | None, tokens: Tensor, layout: Layout

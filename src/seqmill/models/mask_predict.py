@@ -5,30 +5,56 @@ from torch import Tensor, nn
 
 from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer
-from seqmill.nn.layout import Layout
+from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
+from seqmill.nn.layered import Activations
 from seqmill.nn.logits import as_output
+from seqmill.nn.loss import cross_entropy
 from seqmill.nn.packed import Memory, PackedAttention
 
-MASK = -1  # No token of the vocabulary, so that a real unknown is never taken for one.
-OFFSETS = 256  # The classes of a target's length less its source's, around the middle one.
+MASK = -1  # This is no id of the vocabulary, so a real unknown token is never taken for a mask.
+# A target's length is predicted as one of this many classes. The middle one is the source's length.
+LENGTH_CLASSES = 256
 
 
-class MaskedDecoder(Transformer):
+class MaskPredictModel(Transformer):
+    """An encoder-decoder that fills the masked positions of a target, and predicts its length."""
+
     causal = False
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__(config)
-        self.mask, self.length = nn.Embedding(1, config.width), nn.Linear(config.width, OFFSETS)
-        as_output(self.length)
+        self.mask = nn.Embedding(1, config.width)
+        self.length = as_output(nn.Linear(config.width, LENGTH_CLASSES))
 
-    def embed(self, canvas: Tensor) -> Tensor:
-        return torch.where(canvas[:, None] == MASK, self.mask.weight, self.embedding(canvas.relu()))
+    @property
+    def input_modules(self) -> list[nn.Module]:
+        return [self.embedding, self.mask]
 
-    def fill(self, canvas: Tensor, layout: Layout, memory: Memory, rows: Tensor) -> Tensor:
-        """`[rows, width]`: the states from which those places are predicted."""
-        return self.decoder(self.embed(canvas), PackedAttention(layout, memory), rows)
+    def embed_inputs(self, batch: PackedBatch, encoded: Activations) -> Activations:
+        return self._embed_masked(batch.tokens), *encoded
 
-    def offsets(self, memory: Memory) -> Tensor:
-        """`[sequences, OFFSETS]` logits, from the mean of the encoder's states."""
+    @property
+    def head_modules(self) -> list[nn.Module]:
+        return [*super().head_modules, self.length]
+
+    def apply_head(self, states: Tensor, batch: PackedBatch, memory: Memory | None) -> ModelOutput:
+        """Return the losses of the masked tokens and, given `batch.labels`, of the lengths."""
+        output: ModelOutput = super().apply_head(states, batch, memory)
+        if batch.labels is None or memory is None:
+            return output
+        length_loss = cross_entropy(self.length_logits(memory), batch.labels, 0.0)
+        return ModelOutput(states, {**output.losses, "labels": length_loss})
+
+    def refine(self, targets: PackedSequences, memory: Memory, rows: Tensor) -> Tensor:
+        """Run one pass of the search, and return the `[rows, width]` states of masked positions."""
+        context = PackedAttention(targets.layout, memory)
+        return self.decoder(self._embed_masked(targets.tokens), context, rows)
+
+    def length_logits(self, memory: Memory) -> Tensor:
+        """Return `[sequences, LENGTH_CLASSES]` logits, from the mean of the encoder's states."""
         real = memory.layout.real[:, :, None]
         return self.length((memory.layout.pad(memory.states) * real).sum(1) / real.sum(1))
+
+    def _embed_masked(self, tokens: Tensor) -> Tensor:
+        """Look up `[tokens]` ids, some of which are `MASK`."""
+        return torch.where(tokens[:, None] == MASK, self.mask.weight, self.embedding(tokens.relu()))

@@ -92,7 +92,7 @@ class SongNetModel(Transformer):
 
 
 class SongNetDecoderState:
-    """A `models.decoding.Decoding`. Beyond a template's end, its last entry is repeated."""
+    """A `models.protocols.DecoderState`. Beyond a template's end, its last entry is repeated."""
 
     def __init__(self, model: SongNetModel, templates: Templates, layout: Layout) -> None:
         added, memory = model.plan(templates)

@@ -1,15 +1,19 @@
-"""One Transformer that serves as an encoder, a decoder, or both."""
+"""One Transformer (Vaswani et al. 2017) that serves as an encoder, a decoder, or both."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from seqmill.models.config import TransformerConfig
 from seqmill.nn.attention import AttentionContext, CrossAttention, SelfAttention
+from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.blocks import Block, FeedForward, Residual, make_norm
 from seqmill.nn.dropout import Dropout, name_sites
 from seqmill.nn.kv_cache import KVCache
+from seqmill.nn.layered import Activations, LayeredModel, PipelineLayer
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import projected_log_softmax
 from seqmill.nn.loss import CrossEntropy, projected_cross_entropy
@@ -17,11 +21,14 @@ from seqmill.nn.packed import CaptureAttention, Memory, PackedAttention, Prefill
 from seqmill.nn.positions import Rotary, Sinusoids
 from seqmill.utils import rng
 
+Shapes = list[tuple[int, ...]]
+
 
 class Stack(nn.Module):
-    """Token vectors to final states, both `[tokens, width]`."""
+    """An encoder or a decoder, which maps token vectors to final states, both `[tokens, width]`."""
 
     def __init__(self, config: TransformerConfig, layers: int, causal: bool, cross: bool) -> None:
+        """Build `layers` blocks, each with cross-attention if `cross` is set."""
         super().__init__()
         self.scale = config.width**0.5 if config.scale_embedding else 1.0
         self.positions: nn.Module | None = None
@@ -30,77 +37,98 @@ class Stack(nn.Module):
         elif config.positions == "learned":
             self.positions = nn.Embedding(config.max_length, config.width)
         self.segments = nn.Embedding(config.segments, config.width) if config.segments else None
-        self.embedding_norm = norm_of(config) if config.embedding_norm else nn.Identity()
+        self.embedding_norm = build_norm(config) if config.embedding_norm else nn.Identity()
         self.dropout = Dropout(config.dropout)
-        self.blocks = nn.ModuleList(_block(config, causal, cross) for _ in range(layers))
-        self.norm = norm_of(config) if config.norm_place == "pre" else nn.Identity()
+        self.blocks = nn.ModuleList(_build_block(config, causal, cross) for _ in range(layers))
+        self.norm = build_norm(config) if config.norm_place == "pre" else nn.Identity()
+
+    @property
+    def input_modules(self) -> list[nn.Module]:
+        """The modules that `embed` uses."""
+        optional = [self.positions, self.segments]
+        return [self.embedding_norm, *(module for module in optional if module is not None)]
 
     def embed(self, vectors: Tensor, context: AttentionContext) -> Tensor:
+        """Add positions and segments to token vectors, which gives the first block's input."""
         x = vectors * self.scale
         if self.positions is not None:
             x = x + self.positions(context.positions)
         if self.segments is not None:
-            single = context.segments is None or self.segments.num_embeddings == 1
-            x = x + (self.segments.weight[0] if single else self.segments(context.segments))
+            one_segment = context.segments is None or self.segments.num_embeddings == 1
+            x = x + (self.segments.weight[0] if one_segment else self.segments(context.segments))
         return self.dropout(self.embedding_norm(x), context.dropout_keys)
 
     def forward(
         self, vectors: Tensor, context: AttentionContext, rows: Tensor | None = None
     ) -> Tensor:
-        """With `rows`, the final states of those tokens alone."""
+        """Return the final states of all the tokens, or only of those in `rows`."""
         x = self.embed(vectors, context)
         *earlier, last = self.blocks
         for block in earlier:
             x = block(x, context)
         return self.norm(last(x, context, rows))
 
-    def layers(self, vectors: Tensor, context: AttentionContext) -> Iterator[Tensor]:
-        """The embeddings, and then each block's output. The last is the final states."""
+    def hidden_states(self, vectors: Tensor, context: AttentionContext) -> Iterator[Tensor]:
+        """Yield the embeddings and then each block's output. The last is the final states."""
         x = self.embed(vectors, context)
         for block in self.blocks:
             yield x
             x = block(x, context)
         yield self.norm(x)
 
+    def new_cache(self, memory: Memory | None) -> KVCache:
+        """Return an empty KV cache, with the memory projected for each cross-attention layer."""
+        layers = [layer for layer in self.modules() if isinstance(layer, CrossAttention)]
+        return KVCache(memory, layers)
 
-def norm_of(config: TransformerConfig) -> nn.Module:
+
+def build_norm(config: TransformerConfig) -> nn.Module:
+    """Build a LayerNorm or an RMSNorm of the model's width."""
     return make_norm(config.norm, config.width, config.norm_eps)
 
 
-def _block(config: TransformerConfig, causal: bool, cross: bool) -> Block:
-    width, heads, dropout = config.width, config.self_attention, config.attention_dropout
+def _build_block(config: TransformerConfig, causal: bool, cross: bool) -> Block:
+    """Build self-attention, cross-attention if `cross` is set, and a feed-forward layer."""
+    heads = config.self_attention
     rotary = None
     if config.positions == "rotary":
         rotary = Rotary(heads.width, config.rotary_base, config.rotary_stretch)
-    biases = config.qkv_bias, config.attention_out_bias
-    layers: dict[str, nn.Module] = {
-        "attention": SelfAttention(width, heads, dropout, causal, rotary, biases)
+    biases = (config.qkv_bias, config.attention_out_bias)
+    sublayers: dict[str, nn.Module] = {
+        "attention": SelfAttention(
+            config.width, heads, config.attention_dropout, causal, rotary, biases
+        )
     }
     if cross:
-        layers["cross"] = CrossAttention(width, config.heads, dropout)
-    layers["ffn"] = FeedForward(
-        width, config.ffn, config.activation, config.activation_dropout, config.ffn_bias
+        sublayers["cross"] = CrossAttention(config.width, config.heads, config.attention_dropout)
+    sublayers["ffn"] = FeedForward(
+        config.width, config.ffn, config.activation, config.activation_dropout, config.ffn_bias
     )
     return Block(
         {
-            name: Residual(layer, norm_of(config), config.norm_place, config.dropout)
-            for name, layer in layers.items()
+            name: Residual(sublayer, build_norm(config), config.norm_place, config.dropout)
+            for name, sublayer in sublayers.items()
         }
     )
 
 
-class Bias(nn.Module):
-    """A bias of the logits, or none. It is a module so that a `Part` can name it."""
+class OutputBias(nn.Module):
+    """The bias of the logits, or none. It is a module so that a pipeline layer can list it."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.bias = nn.Parameter(torch.zeros(size)) if size else None
 
 
-class Transformer(nn.Module):
-    """A stack of no layers is left out; the decoder has cross-attention if there is an encoder."""
+class Transformer(LayeredModel):
+    """A Transformer over packed batches. A stack that the config gives no layers is left out.
 
-    reads_memory = False  # Whether it has even without one.
+    Its forward pass encodes `batch.source` if there are two stacks, runs the last stack on
+    `batch.tokens`, and applies the head. A variant overrides `embed_inputs` or `apply_head`, with
+    the list of modules that each uses.
+    """
+
+    reads_memory = False  # Whether the decoder has cross-attention even without an encoder.
     causal = True  # Whether a token of the decoder sees only those before it.
 
     def __init__(self, config: TransformerConfig) -> None:
@@ -116,52 +144,95 @@ class Transformer(nn.Module):
             self.decoder = Stack(config, config.decoder_layers, self.causal, cross)
         if not config.tie_output:
             self.output = nn.Embedding(config.vocab_size, config.width)
-        self.logits = Bias(config.vocab_size * config.output_bias)
+        self.logits = OutputBias(config.vocab_size if config.output_bias else 0)
         name_sites(self)
 
-    def embedding_of(self, stack: Stack) -> nn.Embedding:
-        own = self.config.source_vocab_size and stack is self.encoder
-        return self.source_embedding if own else self.embedding
+    @property
+    def encoder_embedding(self) -> nn.Embedding:
+        """The table of source tokens, which is the target's too unless the vocabularies differ."""
+        return self.source_embedding if self.config.source_vocab_size else self.embedding
 
     @property
     def projection(self) -> nn.Embedding:
+        """The table whose product with the final states is the logits."""
         return self.embedding if self.config.tie_output else self.output
 
     @property
-    def output_modules(self) -> list[nn.Module]:
-        return [self.projection, self.logits]
+    def input_modules(self) -> list[nn.Module]:
+        """The modules that `embed_inputs` uses."""
+        return [self.embedding]
+
+    def embed_inputs(self, batch: PackedBatch, encoded: Activations) -> Activations:
+        """Return the last stack's token vectors, followed by the states that it attends to, if any.
+
+        `encoded` holds the encoder's final states if there are two stacks, and is empty otherwise.
+        """
+        return self.embedding(batch.tokens), *encoded
+
+    def memory_layout(self, batch: PackedBatch) -> Layout | None:
+        """Return the layout of the states that cross-attention reads, if there are any."""
+        return None if batch.source is None else batch.source.layout
 
     @property
-    def output_weight(self) -> Tensor:
-        """`[vocabulary, width]`: final states times its transpose are the logits."""
-        return self.projection.weight
+    def head_modules(self) -> list[nn.Module]:
+        """The modules that `apply_head` uses."""
+        return [self.projection, self.logits]
 
-    def encode(self, tokens: Tensor, layout: Layout) -> Memory:
-        return Memory(
-            self.encoder(self.embedding_of(self.encoder)(tokens), PackedAttention(layout)), layout
-        )
-
-    def decode(self, tokens: Tensor, layout: Layout, memory: Memory | None = None) -> Tensor:
-        """`[tokens, width]`: the state from which each token's successor is predicted."""
-        return self.decoder(self.embedding(tokens), PackedAttention(layout, memory))
+    def apply_head(self, states: Tensor, batch: PackedBatch, memory: Memory | None) -> Any:
+        """Turn the `[rows, width]` final states into the model's output."""
+        if batch.targets is None:
+            return ModelOutput(states, {})
+        loss = self.cross_entropy(states, batch.targets, batch.label_smoothing)
+        return ModelOutput(states, {"targets": loss})
 
     def log_probs(self, states: Tensor) -> Tensor:
-        return projected_log_softmax(states, self.output_weight, self.logits.bias)
+        """Turn final states into `[rows, vocabulary]` log-probabilities in fp32."""
+        return projected_log_softmax(states, self.projection.weight, self.logits.bias)
 
     def cross_entropy(self, states: Tensor, targets: Tensor, smoothing: float) -> CrossEntropy:
-        weight, bias = self.output_weight, self.logits.bias
-        return projected_cross_entropy(states, weight, targets, smoothing, bias)
+        """Return the summed loss of the targets, without ever holding all the logits."""
+        return projected_cross_entropy(
+            states, self.projection.weight, targets, smoothing, self.logits.bias
+        )
 
-    def attention(self, tokens: Tensor, layout: Layout, memory: Memory) -> Tensor:
-        """`[sequences, longest, longest source]`: the last layer's, averaged over its heads."""
-        context = CaptureAttention(layout, memory)
-        self.decoder(self.embedding(tokens), context)
+    def pipeline_layers(self) -> list[PipelineLayer]:
+        """Return the embedding and the blocks of each stack, and then the head.
+
+        The activations are the running stack's, followed by the states that it attends to.
+        """
+        has_two_stacks = self.config.encoder_layers > 0 and self.config.decoder_layers > 0
+        name = "decoder" if self.config.decoder_layers else "encoder"
+        stack: Stack = getattr(self, name)
+        layers = self._source_layers() if has_two_stacks else []
+        modules = [*self.input_modules, *stack.input_modules]
+        if has_two_stacks:
+            modules.append(self.encoder.norm)
+        embed = partial(self._run_embedding, stack)
+        shapes = self._source_shapes if has_two_stacks else _no_shapes
+        layers.append(PipelineLayer(f"{name}.embedding", modules, embed, shapes))
+        for number, block in enumerate(stack.blocks):
+            run = partial(self._run_block, block, number == len(stack.blocks) - 1)
+            layers.append(PipelineLayer(f"{name}.{number}", [block], run, self._shapes, block))
+        head = partial(self._run_head, stack)
+        head_modules = [stack.norm, *self.head_modules]
+        return [*layers, PipelineLayer("head", head_modules, head, self._head_shapes)]
+
+    def encode(self, source: PackedSequences) -> Memory:
+        """Run the encoder alone, for a search to attend to."""
+        vectors = self.encoder_embedding(source.tokens)
+        return Memory(self.encoder(vectors, PackedAttention(source.layout)), source.layout)
+
+    def cross_attention(self, batch: PackedBatch) -> Tensor:
+        """Return the last block's `[sequences, longest target, longest source]` mean weights."""
+        assert batch.source is not None
+        context = CaptureAttention(batch.layout, self.encode(batch.source))
+        self.decoder(self.embedding(batch.tokens), context)
         return context.seen[-1]
 
-    def begin(
-        self, memory: Memory | None = None, prompts: tuple[Tensor, Layout] | None = None
+    def start_decoding(
+        self, memory: Memory | None = None, prompts: PackedSequences | None = None
     ) -> "TransformerDecoderState":
-        """The first step must be given each prompt's last token."""
+        """Read all but the last token of each prompt, which the first step must be given."""
         return TransformerDecoderState(self, memory, prompts)
 
     @torch.no_grad()
@@ -169,7 +240,7 @@ class Transformer(nn.Module):
         """Draw each matrix from the seed and its own name.
 
         With `zero_branches`, every block starts as the identity. Muon learns much faster from
-        there and AdamW much slower.
+        there, and AdamW much slower.
         """
         for name, module in self.named_modules():
             generator = torch.Generator().manual_seed(rng.key(seed, "init", name))
@@ -188,24 +259,87 @@ class Transformer(nn.Module):
             norms = [m for m in self.decoder.modules() if isinstance(m, nn.LayerNorm | nn.RMSNorm)]
             norms[-1].weight[1::2] = -1
 
+    def _source_layers(self) -> list[PipelineLayer]:
+        """Return the encoder's pipeline layers, in a model that also has a decoder."""
+
+        def embed(_: Activations, batch: Any) -> Activations:
+            vectors = self.encoder_embedding(batch.source.tokens)
+            return (self.encoder.embed(vectors, PackedAttention(batch.source.layout)),)
+
+        def run_block(block: nn.Module, activations: Activations, batch: Any) -> Activations:
+            return (block(activations[0], PackedAttention(batch.source.layout)),)
+
+        modules = [self.encoder_embedding, *self.encoder.input_modules]
+        layers = [PipelineLayer("encoder.embedding", modules, embed, _no_shapes)]
+        for number, block in enumerate(self.encoder.blocks):
+            run = partial(run_block, block)
+            layers.append(
+                PipelineLayer(f"encoder.{number}", [block], run, self._source_shapes, block)
+            )
+        return layers
+
+    def _run_embedding(self, stack: Stack, source: Activations, batch: PackedBatch) -> Activations:
+        """Finish the encoder's states, if there are any, and embed the last stack's tokens."""
+        encoded = tuple(self.encoder.norm(states) for states in source)
+        vectors, *memory = self.embed_inputs(batch, encoded)
+        return stack.embed(vectors, PackedAttention(batch.layout)), *memory
+
+    def _run_block(
+        self, block: nn.Module, is_last: bool, activations: Activations, batch: PackedBatch
+    ) -> Activations:
+        """Run a block of the last stack. The final one finishes only the tokens in `batch.rows`."""
+        context = PackedAttention(batch.layout, self._memory_in(activations, batch))
+        return block(activations[0], context, batch.rows if is_last else None), *activations[1:]
+
+    def _run_head(self, stack: Stack, activations: Activations, batch: PackedBatch) -> Any:
+        """Apply the last stack's final norm, and then the head."""
+        states = stack.norm(activations[0])
+        return self.apply_head(states, batch, self._memory_in(activations, batch))
+
+    def _memory_in(self, activations: Activations, batch: PackedBatch) -> Memory | None:
+        """Return the states that cross-attention reads, with their layout, if there are any."""
+        layout = self.memory_layout(batch)
+        return None if layout is None else Memory(activations[1], layout)
+
+    def _source_shapes(self, batch: PackedBatch) -> Shapes:
+        """Return the shape of the states that cross-attention reads, in a list, if any."""
+        layout = self.memory_layout(batch)
+        return [] if layout is None else [(len(layout.positions), self.config.width)]
+
+    def _shapes(self, batch: PackedBatch) -> Shapes:
+        """Return the shapes of the activations that a block of the last stack takes."""
+        return [(len(batch.tokens), self.config.width), *self._source_shapes(batch)]
+
+    def _head_shapes(self, batch: PackedBatch) -> Shapes:
+        """Return the shapes of the activations that the head takes."""
+        rows = len(batch.tokens if batch.rows is None else batch.rows)
+        return [(rows, self.config.width), *self._source_shapes(batch)]
+
+
+def _no_shapes(_: PackedBatch) -> Shapes:
+    """Return the input shapes of a model's first layer, which takes no activations."""
+    return []
+
 
 class TransformerDecoderState:
-    """A `models.decoding.Decoding` with a key/value cache."""
+    """A Transformer's `DecoderState`, which keeps earlier keys and values in a KV cache."""
 
     def __init__(
-        self, model: Transformer, memory: Memory | None, prompts: tuple[Tensor, Layout] | None
+        self, model: Transformer, memory: Memory | None, prompts: PackedSequences | None
     ) -> None:
-        readers = [layer for layer in model.decoder.modules() if isinstance(layer, CrossAttention)]
-        self._model, self._cache = model, KVCache(memory, readers)
-        if prompts is not None and prompts[1].longest > 1:
-            tokens, context = prompts[0], Prefill(prompts[1], memory)
-            model.decoder(model.embedding(tokens), context, rows=tokens[:0])
-            self._cache.resume(context)
+        self._model = model
+        self._cache = model.decoder.new_cache(memory)
+        if prompts is not None and prompts.layout.longest > 1:
+            prefill = Prefill(prompts.layout, memory)
+            model.decoder(model.embedding(prompts.tokens), prefill, rows=prompts.tokens[:0])
+            self._cache.resume(prefill)
 
     def step(self, tokens: Tensor) -> Tensor:
+        """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` log-probabilities."""
         self._cache.advance(len(tokens), tokens.device)
         states = self._model.decoder(self._model.embedding(tokens), self._cache)
         return self._model.log_probs(states)
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
+        """Keep these hypotheses, which belong to these sentences, or to all if that is None."""
         self._cache.select(hypotheses, sentences)

@@ -16,7 +16,7 @@ from seqmill.data.sequences import spans
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.constraints import Constraints, TokenHypothesis
 from seqmill.decode.options import GenerationOptions
-from seqmill.models.decoding import DecoderState
+from seqmill.models.protocols import DecoderState
 from seqmill.tasks.common import generation
 from seqmill.tasks.common.generation import Tokens
 from seqmill.tasks.common.transformer import Network

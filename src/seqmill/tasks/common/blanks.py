@@ -104,7 +104,7 @@ class Blanks:
 
 
 class _Filling:
-    """A `models.decoding.Decoding` whose steps are a line's blanks."""
+    """A `models.protocols.DecoderState` whose steps are a line's blanks."""
 
     def __init__(self, blanks: Blanks, guess: Guess, lines: Tokens) -> None:
         self._blanks, self._guess, self._begun = blanks, guess, False

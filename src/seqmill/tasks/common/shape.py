@@ -1,4 +1,4 @@
-"""The `model.*` keys of the tasks that train a Transformer, and how they become a shape."""
+"""The `model.*` keys of the tasks that train a Transformer, and how they become its config."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
@@ -14,67 +14,93 @@ from seqmill.recipe.schema import ModelSection
 from seqmill.recipe.section import Rate, setting
 from seqmill.utils.errors import InputError
 
-Config = TransformerConfig | HfConfig | ConvConfig
+ModelConfig = TransformerConfig | HfConfig | ConvConfig
 PresetName = Literal["tiny", "small", "medium", "base", "big"]
 Width = Annotated[int, Field(ge=2, le=MAX_WIDTH)]
 
-_DROPOUT = {"dropout": 0.1, "attention_dropout": 0.0, "activation_dropout": 0.0}
-_SIZES = ("layers", "width", "heads", "ffn")
-_PARTS = ("norm", "norm_place", "positions", "activation", "tie_output")
+_DEFAULT_DROPOUT = {"dropout": 0.1, "attention_dropout": 0.0, "activation_dropout": 0.0}
+_BLOCK_SIZES = ("width", "heads", "ffn")
+_COMPONENTS = ("norm", "norm_place", "positions", "activation", "tie_output")
 
 
 class Preset(NamedTuple):
+    """A named size of model."""
+
     layers: int
     width: int
     heads: int
     ffn: int
-    tokens: float  # The least corpus that it is chosen for.
+    tokens: float  # The smallest corpus for which it is the default.
 
 
 class TransformerSection(ModelSection):
-    presets: ClassVar[Mapping[PresetName, Preset]]
-    standard: ClassVar[
-        Mapping[str, Any]
-    ] = {}  # Where the task's parts are not `TransformerConfig`'s.
+    """The `model.*` keys of a Transformer. Each task's subclass has its own presets."""
 
-    preset: PresetName | None = setting(None, "Sets the next four keys. Default: from the data.")
-    layers: PositiveInt | None = setting(None, "Blocks in each stack.")
-    width: Width | None = setting(None, "Width of the embeddings and the blocks.")
-    heads: PositiveInt | None = setting(None, "Attention heads; must divide `width`.")
-    ffn: Width | None = setting(None, "Hidden width of the feed-forward layers.")
-    norm: Norm | None = setting(None, "Default: the task's.")
-    norm_place: NormPlace | None = setting(None, "Around each sub-layer. Default: the task's.")
-    positions: Positions | None = setting(None, "Default: the task's.")
-    activation: Activation | None = setting(None, "Default: the task's.")
-    tie_output: bool | None = setting(None, "Project with the embedding matrix. Default: true.")
+    presets: ClassVar[Mapping[PresetName, Preset]]
+    # The task's default norm, positions and so on, where they are not `TransformerConfig`'s.
+    components: ClassVar[Mapping[str, Any]] = {}
+
+    preset: PresetName | None = setting(
+        None,
+        "A named model size, which sets `layers`, `width`, `heads` and `ffn`. "
+        "Default: from the size of the corpus.",
+    )
+    layers: PositiveInt | None = setting(None, "Number of Transformer blocks in each stack.")
+    width: Width | None = setting(None, "Hidden size of the embeddings and the blocks.")
+    heads: PositiveInt | None = setting(
+        None, "Number of attention heads, which must divide `width`."
+    )
+    ffn: Width | None = setting(None, "Inner size of the feed-forward layers.")
+    norm: Norm | None = setting(None, "Use LayerNorm or RMSNorm. Default: the task's choice.")
+    norm_place: NormPlace | None = setting(
+        None, "Normalise before or after each sub-layer. Default: the task's choice."
+    )
+    positions: Positions | None = setting(
+        None, "Kind of position embedding. Default: the task's choice."
+    )
+    activation: Activation | None = setting(
+        None, "Activation function of the feed-forward layers. Default: the task's choice."
+    )
+    tie_output: bool | None = setting(
+        None, "Tie the output projection to the token embeddings. Default: true."
+    )
     dropout: Rate | None = setting(
         None,
-        "On embeddings and sub-layer outputs. Default: 0.1; 0 for up to 2 epochs from scratch.",
+        "Dropout on the embeddings and on each sub-layer's output. Default: 0.1, or 0 when "
+        "training from scratch for at most 2 epochs.",
     )
-    attention_dropout: Rate | None = setting(None, "Takes a slower attention path. Default: 0.")
-    activation_dropout: Rate | None = setting(None, "Inside feed-forward layers. Default: 0.")
+    attention_dropout: Rate | None = setting(
+        None, "Dropout on the attention weights, which takes a slower path. Default: 0."
+    )
+    activation_dropout: Rate | None = setting(
+        None, "Dropout inside the feed-forward layers. Default: 0."
+    )
 
-    def resolved(self, tokens: int, origin: Config | None) -> Self:
-        """Every key filled in: as given, else by the preset, the origin, or the corpus size."""
+    @classmethod
+    def preset_for(cls, tokens: int) -> PresetName:
+        """Return the largest preset that suits a corpus of this many tokens."""
+        return [name for name, preset in cls.presets.items() if tokens >= preset.tokens][-1]
+
+    def resolved(self, tokens: int, origin: ModelConfig | None) -> Self:
+        """Fill in every key that is unset: from the preset, the origin, or the corpus's size.
+
+        `origin` is the config of the weights that the run starts from. Raises if a key
+        contradicts it.
+        """
         if isinstance(origin, HfConfig):
-            fixed = ("preset", *_SIZES, *_PARTS, "attention_dropout", "activation_dropout")
-            if given := [name for name in fixed if getattr(self, name) is not None]:
-                raise InputError(
-                    f"model.{given[0]} cannot be set for a model that transformers runs"
-                )
+            self._refuse_shape_keys()
             return self
         if isinstance(origin, ConvConfig):
             raise InputError("model.init is a ConvS2S, which only task=seq2seq can start from")
-        section = self
-        if origin is None:
-            fitting = [name for name, preset in self.presets.items() if tokens >= preset.tokens]
-            section = section.filled({"preset": fitting[-1]})
+        section = self if origin else self.filled({"preset": self.preset_for(tokens)})
         if section.preset is not None:
-            section = section.filled(dict(zip(_SIZES, self.presets[section.preset], strict=False)))
+            preset = self.presets[section.preset]
+            sizes = {name: getattr(preset, name) for name in ("layers", *_BLOCK_SIZES)}
+            section = section.filled(sizes)
         if origin is not None:
-            return section._inherit(origin)
-        usual = {name: TransformerConfig.model_fields[name].default for name in _PARTS}
-        section = section.filled(usual | dict(self.standard) | _DROPOUT)
+            return section._filled_from(origin)
+        defaults = {name: TransformerConfig.model_fields[name].default for name in _COMPONENTS}
+        section = section.filled(defaults | dict(self.components) | _DEFAULT_DROPOUT)
         assert section.width and section.heads and section.positions
         try:
             check_heads(section.width, section.heads, section.positions)
@@ -82,21 +108,28 @@ class TransformerSection(ModelSection):
             raise InputError(str(error)) from None
         return section
 
-    def config(self, **rest: Any) -> Config:
-        """The architecture of a resolved section, given what only its task knows."""
-        return TransformerConfig(
-            **self.model_dump(include={*_SIZES[1:], *_PARTS, *_DROPOUT}), **rest
-        )
+    def new_config(self, **task_fields: Any) -> ModelConfig:
+        """Return a new model's config, from these resolved keys and the fields that a task adds."""
+        keys = self.model_dump(include={*_BLOCK_SIZES, *_COMPONENTS, *_DEFAULT_DROPOUT})
+        return TransformerConfig(**keys, **task_fields)
 
-    def adapt(self, origin: Config, vocab_size: int, max_length: int) -> Config:
-        """The architecture of some weights, with what a new run may change."""
-        changes = self.model_dump(include=set(_DROPOUT), exclude_none=True)
+    def adapted_config(self, origin: ModelConfig, vocab_size: int, max_length: int) -> ModelConfig:
+        """Return an existing config with this run's dropout, and room for its tokens and length."""
+        changes = self.model_dump(include=set(_DEFAULT_DROPOUT), exclude_none=True)
         changes["vocab_size"] = max(origin.vocab_size, vocab_size)
         changes["max_length"] = max(origin.max_length, max_length)
         return origin.model_copy(update=changes)
 
-    def _inherit(self, origin: TransformerConfig) -> Self:
-        fixed = {name: getattr(origin, name) for name in (*_SIZES[1:], *_PARTS)}
+    def _refuse_shape_keys(self) -> None:
+        """Raise if a key is set that cannot apply to a model which transformers runs."""
+        shape_keys = ("preset", "layers", *_BLOCK_SIZES, *_COMPONENTS)
+        for name in (*shape_keys, "attention_dropout", "activation_dropout"):
+            if getattr(self, name) is not None:
+                raise InputError(f"model.{name} cannot be set for a model that transformers runs")
+
+    def _filled_from(self, origin: TransformerConfig) -> Self:
+        """Fill in the unset keys from an existing config, and raise if a set one contradicts it."""
+        fixed = {name: getattr(origin, name) for name in (*_BLOCK_SIZES, *_COMPONENTS)}
         fixed["layers"] = origin.encoder_layers or origin.decoder_layers
         for name, value in fixed.items():
             if getattr(self, name) not in (None, value):
@@ -105,4 +138,4 @@ class TransformerSection(ModelSection):
                     f"model.{name} would be {getattr(self, name)}{preset}, "
                     f"but the weights that the run starts from have {value}"
                 )
-        return self.filled(fixed | {name: getattr(origin, name) for name in _DROPOUT})
+        return self.filled(fixed | {name: getattr(origin, name) for name in _DEFAULT_DROPOUT})

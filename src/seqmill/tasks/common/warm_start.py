@@ -9,15 +9,22 @@ from seqmill.utils.messages import first_few, log
 
 
 def load_and_resize(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
-    """A new token starts as the mean of the old ones, which leaves their odds as they were."""
-    state = model.state_dict()
-    frozen = {name for name, x in model.named_parameters() if not x.requires_grad}
-    for name, value in weights:
-        if (own := state.pop(name, None)) is not None:
-            for axis in (n for n in range(own.ndim) if own.shape[n] != value.shape[n]):
-                if name in frozen:
-                    raise InputError(f"model.freeze holds {name}, where new tokens are learnt")
-                own.copy_(value.mean(axis, keepdim=True))
-            own[tuple(map(slice, value.shape))] = value
-    if state:
-        log.warning(f"model.init lacks {first_few(list(state)[:3], len(state))}; they start afresh")
+    """Copy named weights into a model whose tables may have grown, and warn of any it lacks.
+
+    A new token starts as the mean of the old ones, which leaves their odds as they were.
+    """
+    unfilled = model.state_dict()
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    for name, old in weights:
+        if name not in unfilled:
+            continue
+        new = unfilled.pop(name)
+        grown_axes = [axis for axis in range(new.ndim) if new.shape[axis] != old.shape[axis]]
+        if grown_axes and name in frozen:
+            raise InputError(f"model.freeze holds {name}, where new tokens are learnt")
+        for axis in grown_axes:
+            new.copy_(old.mean(axis, keepdim=True))
+        new[tuple(slice(size) for size in old.shape)] = old
+    if unfilled:
+        names = first_few(list(unfilled)[:3], len(unfilled))
+        log.warning(f"model.init lacks {names}; they start afresh")

@@ -1,19 +1,20 @@
-"""Source and target pairs as examples."""
+"""Sentence pairs as examples, for training and for validation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from seqmill.core.task import Batch, Examples
+from seqmill.core.examples import Batch, Examples
 from seqmill.data.corpus import Corpus
 from seqmill.data.sequences import Ids, Sequences
 from seqmill.data.store import TokenStore, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.decode.options import GenerationOptions
+from seqmill.nn.batch import PackedBatch, PackedSequences
 from seqmill.nn.layout import Layout
 from seqmill.tasks.seq2seq.template import PairTemplate
 from seqmill.utils import rng
@@ -21,23 +22,24 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint
 from seqmill.utils.messages import counted, first_few, log
 
-_NAMED = 3
+_ROWS_NAMED = 3  # A warning names this many of the rows that it counts.
 
 
-class PairInputs(NamedTuple):
-    source: Tensor
-    source_layout: Layout
-    previous: Tensor  # The target one step late, after the token that starts the decoder.
-    target: Tensor
-    target_layout: Layout
+class PairLimits(NamedTuple):
+    """How long a pair's sides may be."""
+
+    max_length: int  # In tokens, with the special ones.
+    spare_positions: int  # The positions that the model needs beyond those tokens.
+    max_ratio: float | None = None  # Between the lengths of the two sides.
+
+    def room(self, template: PairTemplate) -> NDArray[np.int64]:
+        """Return `[sides, 1]`: the most tokens of text in a source and in a target."""
+        offsets = np.array([[template.source_offset], [template.target_offset]])
+        return self.max_length - self.spare_positions - 1 - offsets
 
 
 class Pairs(Examples):
-    """Some rows of a source and a target column. Both sides gain their frame."""
-
-    # The sums that are counted by target tokens, and by pairs.
-    by_token: tuple[str, ...] = ("loss", "nll")
-    by_pair: tuple[str, ...] = ("sentence_loss",)
+    """Some rows of a source and a target column. A batch adds the special tokens to both."""
 
     def __init__(
         self,
@@ -46,127 +48,134 @@ class Pairs(Examples):
         templates: Sequence[PairTemplate],
         store: TokenStore | None = None,
     ) -> None:
-        """`frames` are those of the store's corpora, and differ in their tags alone."""
+        """Take one template for each of the store's corpora; they differ in their tags alone."""
         self.source, self.target = columns
-        self.store, self.template = store, (template := templates[0])
+        self.store = store
+        self.template = templates[0]
         self._rows = rows.astype(np.min_scalar_type(len(self.source)))
-        self._starts = np.array([*store.starts().values()] if store else [0])
-        self._tags = np.array([(x.source_tag or 0, x.target_tag or 0) for x in templates])
+        self._corpus_starts = np.array(list(store.starts().values()) if store else [0])
+        self._tags = np.array([(t.source_tag or 0, t.target_tag or 0) for t in templates])
         self.digest = store.digest if store else ""
-        if templates[1:] and any(template.prefix_lengths):
-            self.digest = fingerprint(self.digest, self._starts.tolist(), self._tags.tolist())
-        self.sizes = self.target.lengths()[rows] + template.prefix_lengths[1] + 1
+        if len(templates) > 1 and (self.template.source_offset or self.template.target_offset):
+            starts = self._corpus_starts.tolist()
+            self.digest = fingerprint(self.digest, starts, self._tags.tolist())
+        self.sizes = self.target.lengths()[rows] + self.template.target_offset + 1
         self.costs = np.maximum(self.source_sizes(), self.sizes)
 
+    @classmethod
+    def usable_in(
+        cls, store: TokenStore, templates: Sequence[PairTemplate], limits: PairLimits
+    ) -> Self:
+        """Return the pairs that have text on both sides and fit the limits, and warn of the rest."""
+        lengths = np.stack([column.lengths() for column in store.columns])
+        faults = {
+            "with an empty side": lengths == 0,
+            f"over data.max_length={limits.max_length}": lengths > limits.room(templates[0]),
+        }
+        if limits.max_ratio:
+            rule = f"over data.max_ratio={limits.max_ratio:g}"
+            faults[rule] = lengths > limits.max_ratio * lengths[::-1]
+        usable = np.ones(lengths.shape[1], bool)
+        for faulty in faults.values():
+            faulty &= usable  # A pair counts under the first rule that it breaks.
+            usable &= ~faulty.any(0)
+        if not usable.any():
+            counts = [f"{bad.any(0).sum():,} {rule}" for rule, bad in faults.items() if bad.any()]
+            raise InputError(
+                f"{store.corpus.key}: no pair can be used, from {store.where(0)} on: "
+                f"there are {' and '.join(counts)}"
+            )
+        pairs = cls(store.columns, np.flatnonzero(usable), templates, store)
+        pairs.problems = _report(store, {f"{rule}, left out": bad for rule, bad in faults.items()})
+        return pairs
+
     def source_sizes(self) -> NDArray[np.int32]:
-        """Worked out afresh, since whatever is kept for each pair adds up in a large corpus."""
-        return self.source.lengths()[self._rows] + self.template.prefix_lengths[0] + 1
+        """Return the tokens in each source. Keeping them would add up in a large corpus."""
+        return self.source.lengths()[self._rows] + self.template.source_offset + 1
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
-        rows, template = self._rows[ids].astype(np.int64), self.template
-        tags = self._tags[self._starts.searchsorted(rows, "right") - 1].T
+        inputs = self.pack(ids, key)
+        tokens = len(inputs.tokens)
+        return Batch(inputs, {"loss": tokens, "nll": tokens, "sentence_loss": len(ids)})
+
+    def pack(self, ids: Ids, key: int | None) -> PackedBatch:
+        """Pack these pairs for teacher forcing, with dropout keys if there is a `key`."""
+        template = self.template
+        rows = self._rows[ids].astype(np.int64)
+        source_tags, target_tags = self._tags[self._corpus_starts.searchsorted(rows, "right") - 1].T
         source, source_lengths = self.source.pack(
-            rows, template.eos, tags[0] if template.prefix_lengths[0] else None
+            rows, template.eos, source_tags if template.source_offset else None
         )
-        target, target_lengths = self.target.pack(
-            rows, template.eos, tags[1] if template.prefix_lengths[1] else None
+        targets, target_lengths = self.target.pack(
+            rows, template.eos, target_tags if template.target_offset else None
         )
-        previous = np.roll(target, 1)
-        previous[np.cumsum(target_lengths) - target_lengths] = template.start
-        noise = None if key is None else rng.mix(key, ids)
-        inputs = PairInputs(
-            source=torch.from_numpy(source),
-            source_layout=Layout.of(source_lengths, noise),
-            previous=torch.from_numpy(previous),
-            target=torch.from_numpy(target),
-            target_layout=Layout.of(target_lengths, noise),
+        keys = None if key is None else rng.mix(key, ids)
+        return PackedBatch(
+            tokens=torch.from_numpy(shifted_right(targets, target_lengths, template.start)),
+            layout=Layout.of(target_lengths, keys),
+            source=PackedSequences(torch.from_numpy(source), Layout.of(source_lengths, keys)),
+            targets=torch.from_numpy(targets),
         )
-        counts = dict.fromkeys(self.by_token, len(target)) | dict.fromkeys(self.by_pair, len(ids))
-        return Batch(inputs, counts)
 
     def row(self, index: int) -> int:
         return int(self._rows[index])
 
 
 class ValidPairs(Pairs):
-    """Every pair of a corpus, cut to length where needed, with its reference as written."""
-
-    wants_rouge = False
-    reward: Callable[[str, str], float] | None = None
+    """Every pair of a validation set, cut to length where needed, with its reference as written."""
 
     def __init__(
         self,
         corpus: Corpus,
         tokenizer: Tokenizer,
         template: PairTemplate,
-        max_length: int,
-        limit: int | None,
-        spare: int,
+        options: GenerationOptions,
+        limits: PairLimits,
+        max_examples: int | None,
     ) -> None:
-        rows = list(islice(corpus, limit))
-        store, room = (
-            tokenize_in_memory(corpus, tokenizer, rows),
-            _room(template, max_length - spare),
-        )
+        """Read a corpus. `options` holds the prefix and the tags that chose `template`."""
+        rows = list(islice(corpus, max_examples))
+        store = tokenize_in_memory(corpus, tokenizer, rows)
+        room = limits.room(template)
         lengths = np.stack([column.lengths() for column in store.columns])
         if not lengths.all(0).any():
             raise InputError(
                 f"{corpus.key}: every pair has an empty side, from {store.where(0)} on"
             )
-        too_long = f"over data.max_length={max_length}, cut to fit and still scored"
+        too_long = f"over data.max_length={limits.max_length}, cut to fit and still scored"
         self.problems = _report(
             store, {"with an empty side, still scored": lengths == 0, too_long: lengths > room}
         )
-        encoded = [
-            [side[n][:most].tolist() for n in range(len(rows))]
-            for side, (most,) in zip(store.columns, room, strict=True)
-        ]
+        sources, targets = (
+            [column[n][:longest].tolist() for n in range(len(rows))]
+            for column, (longest,) in zip(store.columns, room, strict=True)
+        )
+        columns = [Sequences.of(sources), Sequences.of(targets)]
+        super().__init__(columns, np.arange(len(rows)), [template], store)
         texts = [[row.cells[side] for row in rows] for side in (0, 1)]
-        self.sources, self.references = encoded[0], [*map(tokenizer.plain, texts[1])]
-        super().__init__([*map(Sequences.of, encoded)], np.arange(len(rows)), [template], store)
+        self.options = options
+        self.sources = sources
+        self.references = [tokenizer.plain(text) for text in texts[1]]
         self.digest = fingerprint(texts, template)
 
 
-def training_pairs(
-    store: TokenStore,
-    templates: Sequence[PairTemplate],
-    max_length: int,
-    spare: int,
-    max_ratio: float | None,
-) -> Pairs:
-    """The pairs that have text on both sides and fit the limits, with `spare` tokens to spare."""
-    lengths = np.stack([column.lengths() for column in store.columns])
-    rules = {
-        "with an empty side": lengths == 0,
-        f"over data.max_length={max_length}": lengths > _room(templates[0], max_length - spare),
-    }
-    if max_ratio:
-        rules[f"over data.max_ratio={max_ratio:g}"] = lengths > max_ratio * lengths[::-1]
-    usable = np.ones(lengths.shape[1], bool)
-    for faulty in rules.values():
-        faulty &= usable  # A pair counts under the first rule that it breaks.
-        usable &= ~faulty.any(0)
-    if not usable.any():
-        counts = " and ".join(f"{x.any(0).sum():,} {rule}" for rule, x in rules.items() if x.any())
-        raise InputError(
-            f"{store.corpus.key}: no pair can be used, from {store.where(0)} on: there are {counts}"
-        )
-    pairs = Pairs(store.columns, np.flatnonzero(usable), templates, store)
-    pairs.problems = _report(store, {f"{rule}, left out": x for rule, x in rules.items()})
-    return pairs
-
-
-def _room(template: PairTemplate, max_length: int) -> NDArray[np.int64]:
-    """`[sides, 1]`: the most tokens of text."""
-    return max_length - 1 - np.array(template.prefix_lengths)[:, None]
+def shifted_right(targets: Ids, lengths: Ids, start: int) -> Ids:
+    """Return the decoder's inputs for packed targets: `start`, and each target less its end."""
+    previous = np.roll(targets, 1)
+    previous[np.cumsum(lengths) - lengths] = start
+    return previous
 
 
 def _report(store: TokenStore, problems: dict[str, NDArray[np.bool_]]) -> dict[str, int]:
-    """Warn of each problem, which is `[sides, rows]`, and give their counts."""
+    """Warn of each problem, given as a `[sides, rows]` mask, and return the pairs that have it."""
     counts = {}
     for problem, faulty in problems.items():
-        if len(rows := np.flatnonzero(faulty.any(0))):
-            names = [store.where(n, int(faulty[:, n].argmax())) for n in rows[:_NAMED].tolist()]
-            pairs, counts[problem] = counted(len(rows), "pair"), len(rows)
-            log.warning(f"{store.corpus.key}: {pairs} {problem}: {first_few(names, len(rows))}")
+        rows = np.flatnonzero(faulty.any(0))
+        if len(rows):
+            counts[problem] = len(rows)
+            lines = [store.where(n, int(faulty[:, n].argmax())) for n in rows[:_ROWS_NAMED].tolist()]
+            log.warning(
+                f"{store.corpus.key}: {counted(len(rows), 'pair')} {problem}: "
+                f"{first_few(lines, len(rows))}"
+            )
     return counts

@@ -1,210 +1,246 @@
-"""Searching for outputs and scoring given ones, with one model or an ensemble."""
+"""Translating and scoring with an autoregressive encoder-decoder, or an ensemble of them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill.core.results import Hypothesis, Prompt, Scored, one_line, without_marks
+from seqmill.core.results import Hypothesis, Prompt, Scored
 from seqmill.data.corpus import encode_cells
 from seqmill.data.sampling.batch_sampler import make_micro_batches
-from seqmill.data.sequences import Sequences
-from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.sequences import Ids, Sequences
 from seqmill.decode.constraints import Constraints, TokenHypothesis
-from seqmill.decode.options import GenerationOptions
-from seqmill.models.decoding import DecoderState
-from seqmill.nn.packed import Memory
-from seqmill.tasks.common import generation
-from seqmill.tasks.common.generation import Tokens
-from seqmill.tasks.common.transformer import Network
-from seqmill.tasks.seq2seq.pairs import PairInputs, Pairs
+from seqmill.decode.options import (
+    LEFT_TO_RIGHT_OPTIONS,
+    LENGTH_OPTIONS,
+    TEMPLATE_OPTIONS,
+    GenerationOptions,
+)
+from seqmill.models.protocols import DecoderState, EncoderDecoderModel
+from seqmill.nn.batch import PackedBatch
+from seqmill.tasks.common.search import (
+    SCORING_BATCH_TOKENS,
+    TokenLists,
+    as_hypothesis,
+    as_scored,
+    banned_ids,
+    pack,
+    search_in_batches,
+    select_nbest,
+    token_stats,
+)
+from seqmill.tasks.seq2seq.pair_predictor import PairPredictor, cut_with_warning, tidied
+from seqmill.tasks.seq2seq.pairs import Pairs
 from seqmill.tasks.seq2seq.template import PairTemplate
 from seqmill.utils.errors import InputError
-from seqmill.utils.hardware import Hardware
-from seqmill.utils.messages import log
 
 
-class Limits(NamedTuple):
-    """In tokens, without the frame."""
+class Seq2SeqPredictor(PairPredictor):
+    """The predictor of `task=seq2seq`, which is also a `TokenGenerator`."""
 
-    source: int
-    target: int
-    # Unless the search says otherwise, an output has at most ratio x its source + slack.
-    ratio: float
-    slack: int
+    name = "task=seq2seq"
+    generate_options: tuple[str, ...] = (
+        *LEFT_TO_RIGHT_OPTIONS,
+        *LENGTH_OPTIONS,
+        *TEMPLATE_OPTIONS,
+        *("unknown_penalty", "prefix_tokens", "alignment"),
+        *("replace_unknown", "dictionary", "remove_marks"),
+    )
+    score_options = (*TEMPLATE_OPTIONS, "batch_size", "alignment", "remove_marks")
+    needs_references = True
+    models: Sequence[EncoderDecoderModel]
 
+    def generate_block(
+        self, prompts: Sequence[Prompt], options: GenerationOptions
+    ) -> list[list[Hypothesis]]:
+        sources = self.encode_sources(prompts, options)
+        longest = self.longest_target(options)
+        if options.min_length > longest:
+            raise InputError(f"the minimum length is over this model's limit of {longest:,} tokens")
+        searched = self.search(sources, options, self._encode_prefixes(prompts, options))
 
-@dataclass(frozen=True)
-class Generator:
-    models: Sequence[Network]
-    tokenizer: Tokenizer
-    hardware: Hardware
-    options: GenerationOptions
-    limits: Limits
-    template: PairTemplate
+        owners: list[int] = []  # For each selected hypothesis, the number of its prompt.
+        selected: list[TokenHypothesis] = []
+        for index, hypotheses in enumerate(searched):
+            nbest = select_nbest(hypotheses, options, lambda h: self.detokenize(h.tokens, options))
+            owners += [index] * len(nbest)
+            selected += nbest
+        targets = [hypothesis.tokens for hypothesis in selected]
+        alignments = self._align([sources[index] for index in owners], targets, options)
 
-    def generate(self, prompts: Sequence[Prompt]) -> list[list[Hypothesis]]:
-        options, sources = self.options, self.encode(prompts)
-        if options.min_length > (most := self.limits.target):
-            raise InputError(f"the minimum length is over this model's limit of {most:,} tokens")
-        found = self.find(sources, self._prefixes(prompts))
-        owners = [
-            (n, x)
-            for n, own in enumerate(found)
-            for x in generation.select_nbest(own, options, self.text)
-        ]
-        alignments = self._align([sources[n] for n, _ in owners], [x.tokens for _, x in owners])
         results: list[list[Hypothesis]] = [[] for _ in prompts]
-        for (index, item), alignment in zip(owners, alignments, strict=True):
-            pieces = self._pieces(prompts[index], item.tokens, alignment)
-            changed = pieces != self.tokenizer.pieces(item.tokens)
-            text = self._finished(self.tokenizer.join(pieces)) if changed else self.text(item)
-            shown = alignment if options.alignment else None
-            results[index].append(Hypothesis(text, item.score, pieces, item.log_probs, shown))
+        for index, hypothesis, alignment in zip(owners, selected, alignments, strict=True):
+            results[index].append(self._finish(prompts[index], hypothesis, alignment, options))
         return results
 
-    def score(self, prompts: Sequence[Prompt]) -> list[Scored]:
-        sources, targets = self.encode(prompts), self.encode(prompts, "reference")
-        figures, alignments = self.force(sources, targets), self._align(sources, targets)
+    def score_block(self, prompts: Sequence[Prompt], options: GenerationOptions) -> list[Scored]:
+        sources = self.encode_sources(prompts, options)
+        references = [prompt.reference or "" for prompt in prompts]
+        whole = encode_cells(self.tokenizer, references)
+        longest = self.longest_target(options)
+        targets = cut_with_warning(prompts, whole, longest, "the reference of line")
+        stats = self.teacher_force(sources, targets, options)
+        alignments = self._align(sources, targets, options)
         return [
-            generation.scored(
-                self._finished(self.tokenizer.plain(prompt.reference or "")),
-                self.tokenizer.pieces(ids),
-                own,
-                alignment,
+            as_scored(
+                tidied(self.tokenizer.plain(references[n]), options),
+                self.tokenizer.pieces(targets[n]),
+                stats[n],
+                alignments[n],
+                was_cut=len(whole[n]) > longest,
             )
-            for prompt, ids, own, alignment in zip(
-                prompts, targets, figures, alignments, strict=True
-            )
+            for n in range(len(prompts))
         ]
 
-    def text(self, found: TokenHypothesis) -> str:
-        return self._finished(self.tokenizer.decode(found.tokens))
+    def search(
+        self, sources: TokenLists, options: GenerationOptions, prefixes: TokenLists | None = None
+    ) -> list[list[TokenHypothesis]]:
+        """Return each source's hypotheses, which begin with its prefix. An empty one has none."""
+        lengths = np.array([len(source) for source in sources])
+        constraints = self.constraints(lengths, options, prefixes)
+        return self._run_search(sources, constraints)
 
-    def find(self, sources: Tokens, prefixes: Tokens | None = None) -> list[list[TokenHypothesis]]:
-        rules = self.rules(np.array([*map(len, sources)]), prefixes or [[] for _ in sources])
-        return generation.search_in_batches(sources, rules, self._begin, self.hardware)
-
-    def rules(self, lengths: np.ndarray, prefixes: Tokens) -> Constraints:
-        """For sources of these lengths."""
-        options, tokenizer, limits = self.options, self.tokenizer, self._output_limits(lengths)
-        limits = np.maximum(limits, [*map(len, prefixes)]).clip(options.min_length)
+    def constraints(
+        self, source_lengths: Ids, options: GenerationOptions, prefixes: TokenLists | None = None
+    ) -> Constraints:
+        """Return what the outputs of sources with these lengths may contain, and their limits."""
+        prefixes = prefixes or [[] for _ in source_lengths]
+        limits = self.output_limits(source_lengths, options)
+        limits = np.maximum(limits, [len(prefix) for prefix in prefixes])
         return Constraints(
             options,
-            limits.clip(None, self.limits.target).tolist(),
+            np.minimum(limits, self.longest_target(options)).astype(np.int64).tolist(),
             prefixes,
-            tokenizer.eos,
-            tokenizer.unk,
-            generation.banned_ids(tokenizer, self.models[0]),
-            first=self.template.prompt[-1:] * len(lengths),
+            self.tokenizer.eos,
+            self.tokenizer.unk,
+            banned_ids(self.tokenizer, self.models[0]),
+            first=[self.template(options).prompt[-1]] * len(source_lengths),
         )
 
-    def force(self, sources: Tokens, targets: Tokens) -> list[Tensor]:
-        """For each pair, `[target tokens + 1, 3]`: log-probability, rank and entropy."""
-        results, lead = dict[int, Tensor](), self.template.prefix_lengths[1]
-        for ids, inputs, memories in self._forced_batches(sources, targets):
-            states = [
-                model.decode(inputs.previous, inputs.target_layout, memory)
-                for model, memory in zip(self.models, memories, strict=True)
-            ]
-            found = generation.token_stats(self.models, states, inputs.target)
-            sizes = [lead + len(targets[n]) + 1 for n in ids]
-            results |= dict(zip(ids, found.split(sizes), strict=True))
-        return [results[n][lead:] for n in range(len(sources))]
+    def teacher_force(
+        self, sources: TokenLists, targets: TokenLists, options: GenerationOptions
+    ) -> list[Tensor]:
+        """Return the `token_stats` of each target and its EOS token, given its source."""
+        template = self.template(options)
+        by_pair: dict[int, Tensor] = {}
+        for ids, batch in self._pair_batches(sources, targets, template):
+            assert batch.targets is not None
+            states = [model(batch._replace(targets=None)).states for model in self.models]
+            stats = token_stats(self.models, states, batch.targets)
+            sizes = [template.target_offset + len(targets[n]) + 1 for n in ids]
+            by_pair.update(zip(ids, stats.split(sizes), strict=True))
+        return [by_pair[n][template.target_offset :] for n in range(len(sources))]
 
-    def framed(self, source: list[int]) -> list[int]:
-        tag = self.template.source_tag
-        return [*([] if tag is None else [tag]), *source, self.template.eos]
+    def cross_attention(
+        self, sources: TokenLists, targets: TokenLists, options: GenerationOptions
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Yield each pair's number with its `[target tokens, source tokens]` attention weights.
 
-    def _begin(self, sources: Tokens) -> list[DecoderState]:
-        inputs = generation.packed([*map(self.framed, sources)], self.hardware)
-        prompts = generation.packed([self.template.prompt] * len(sources), self.hardware)
-        return [model.begin(model.encode(*inputs), prompts) for model in self.models]
+        They are the mean over the ensemble, without the special tokens. A model that has no
+        weights to give yields nothing.
+        """
+        template = self.template(options)
+        for ids, batch in self._pair_batches(sources, targets, template):
+            by_model = [model.cross_attention(batch) for model in self.models]
+            available = [weights for weights in by_model if weights is not None]
+            if len(available) < len(by_model):
+                return
+            for n, weights in zip(ids, torch.stack(available).mean(0).cpu(), strict=True):
+                of_text = weights[template.target_offset :, template.source_offset :]
+                yield n, of_text[: len(targets[n]), : len(sources[n])]
 
-    def _pieces(self, prompt: Prompt, tokens: list[int], alignment: list[int] | None) -> list[str]:
-        """An unknown token is what the prefix had there; or, if asked, what it attends to."""
-        tokenizer, pieces = self.tokenizer, self.tokenizer.pieces(tokens)
-        if tokenizer.unk in tokens:
-            given, words = (
-                tokenizer.split(prompt.prefix or ""),
-                tokenizer.source.split(self._prefixed(prompt.source)),
-            )
-            for place in (place for place, token in enumerate(tokens) if token == tokenizer.unk):
-                if place < len(given):
-                    pieces[place] = given[place]
-                elif self.options.replace_unknown and alignment:
-                    word = words[alignment[place]]
-                    pieces[place] = (self.options.dictionary or {}).get(word, word)
-        return pieces
+    def _run_search(
+        self, sources: TokenLists, constraints: Constraints
+    ) -> list[list[TokenHypothesis]]:
+        """Run beam search or sampling. Another engine overrides this alone."""
+        start = partial(self._start_decoding, self.template(constraints.options))
+        return search_in_batches(sources, constraints, start, self.hardware)
 
-    def _align(self, sources: Tokens, targets: Tokens) -> list[list[int] | None]:
-        """By the last layer's attention, averaged over heads and models, less the end markers."""
-        results: list[list[int] | None] = [None for _ in sources]
-        if not self.options.alignment and not self.options.replace_unknown:
-            return results
-        for n, weights in self.attention(sources, targets):
-            results[n] = weights.argmax(1).tolist() if weights.numel() else []
-        return results
+    def _start_decoding(self, template: PairTemplate, sources: TokenLists) -> list[DecoderState]:
+        """Encode a batch of sources, and return each model's decoder state."""
+        packed = pack([template.encoder_input(source) for source in sources], self.hardware)
+        prompts = pack([template.prompt] * len(sources), self.hardware)
+        return [model.start_decoding(model.encode(packed), prompts) for model in self.models]
 
-    def attention(self, sources: Tokens, targets: Tokens) -> Iterator[tuple[int, Tensor]]:
-        """Each pair's index, with its `[target tokens, source tokens]` weights."""
-        for ids, inputs, memories in self._forced_batches(sources, targets):
-            each = [
-                model.attention(inputs.previous, inputs.target_layout, memory)
-                for model, memory in zip(self.models, memories, strict=True)
-            ]
-            for n, weights in zip(ids, torch.stack(each).mean(0).cpu(), strict=True):
-                unframed = weights[
-                    self.template.prefix_lengths[1] :, self.template.prefix_lengths[0] :
-                ]
-                yield n, unframed[: len(targets[n]), : len(sources[n])]
+    def _pair_batches(
+        self, sources: TokenLists, targets: TokenLists, template: PairTemplate
+    ) -> Iterator[tuple[list[int], PackedBatch]]:
+        """Yield the pairs in batches of like length on the device, each with its pairs' numbers."""
+        numbers = np.arange(len(sources))
+        pairs = Pairs([Sequences.of(sources), Sequences.of(targets)], numbers, [template])
+        for ids in make_micro_batches(numbers, pairs.costs, SCORING_BATCH_TOKENS):
+            yield ids.tolist(), self.hardware.to_device(pairs.pack(ids, None))
 
-    def _forced_batches(
-        self, sources: Tokens, targets: Tokens
-    ) -> Iterator[tuple[list[int], PairInputs, list[Memory]]]:
-        columns, rows = [Sequences.of(sources), Sequences.of(targets)], np.arange(len(sources))
-        pairs = Pairs(columns, rows, [self.template])
-        for ids in make_micro_batches(rows, pairs.costs, generation.FORCED_BATCH_TOKENS):
-            inputs = self.hardware.to_device(pairs.batch(ids, None).inputs)
-            memories = [model.encode(inputs.source, inputs.source_layout) for model in self.models]
-            yield ids.tolist(), inputs, memories
-
-    def _output_limits(self, lengths: np.ndarray) -> np.ndarray:
-        ratio, slack = self.options.max_length_ratio, self.options.max_length
-        if ratio is None:
-            ratio = self.limits.ratio if slack is None else 0
-        limits = ratio * lengths.astype(float) + (self.limits.slack if slack is None else slack)
-        return limits.clip(0, self.limits.target).astype(np.int64)
-
-    def encode(self, prompts: Sequence[Prompt], field: str = "source") -> list[list[int]]:
-        tokenizer = self.tokenizer.source if field == "source" else self.tokenizer
-        texts = [getattr(prompt, field) or "" for prompt in prompts]
-        encoded = encode_cells(
-            tokenizer, [*map(self._prefixed, texts)] if field == "source" else texts
-        )
-        most = self.limits.source if field == "source" else self.limits.target
-        what = "" if field == "source" else f"the {field} of "
-        for prompt, ids in zip(prompts, encoded, strict=True):
-            if len(ids) > most:
-                log.warning(
-                    f"{what}line {prompt.line} has {len(ids):,} tokens; using the first {most:,}"
-                )
-        return [ids[:most] for ids in encoded]
-
-    def _prefixed(self, source: str) -> str:
-        return self.template.prefix + source if self.template.prefix and source.strip() else source
-
-    def _prefixes(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        if not (count := self.options.prefix_tokens):
-            return self.encode(prompts, "prefix")
+    def _encode_prefixes(self, prompts: Sequence[Prompt], options: GenerationOptions) -> TokenLists:
+        """Return the ids that each output must begin with, from its prefix or its reference."""
+        longest = self.longest_target(options)
+        if not options.prefix_tokens:
+            prefixes = encode_cells(self.tokenizer, [prompt.prefix or "" for prompt in prompts])
+            return cut_with_warning(prompts, prefixes, longest, "the prefix of line")
         if any(prompt.reference is None for prompt in prompts):
             raise InputError("prefix tokens are taken from references; give those too")
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("give prefixes or a number of prefix tokens, not both")
-        return [[*ids, self.tokenizer.eos][:count] for ids in self.encode(prompts, "reference")]
+        references = encode_cells(self.tokenizer, [prompt.reference or "" for prompt in prompts])
+        return [
+            [*ids, self.tokenizer.eos][: options.prefix_tokens]
+            for ids in cut_with_warning(prompts, references, longest, "the reference of line")
+        ]
 
-    def _finished(self, text: str) -> str:
-        return one_line(without_marks(text, self.options.remove_marks))
+    def _align(
+        self, sources: TokenLists, targets: TokenLists, options: GenerationOptions
+    ) -> Sequence[list[int] | None]:
+        """Return the source token that each target token attends to most, if an option needs it."""
+        if not options.alignment and not options.replace_unknown:
+            return [None] * len(sources)
+        weights = dict(self.cross_attention(sources, targets, options))
+        if len(weights) < len(sources):
+            raise InputError("this model runs through transformers, and so gives no alignments")
+        return [
+            weights[n].argmax(1).tolist() if weights[n].numel() else [] for n in range(len(sources))
+        ]
+
+    def _finish(
+        self,
+        prompt: Prompt,
+        hypothesis: TokenHypothesis,
+        alignment: list[int] | None,
+        options: GenerationOptions,
+    ) -> Hypothesis:
+        """Turn one hypothesis into text, with its unknown tokens restored where they can be."""
+        pieces = self.tokenizer.pieces(hypothesis.tokens)
+        restored = self._restore_unknowns(prompt, hypothesis.tokens, alignment, options)
+        if restored:
+            pieces = [restored.get(position, piece) for position, piece in enumerate(pieces)]
+            text = tidied(self.tokenizer.join(pieces), options)
+        else:
+            text = self.detokenize(hypothesis.tokens, options)
+        return as_hypothesis(hypothesis, text, pieces, alignment if options.alignment else None)
+
+    def _restore_unknowns(
+        self,
+        prompt: Prompt,
+        tokens: list[int],
+        alignment: list[int] | None,
+        options: GenerationOptions,
+    ) -> dict[int, str]:
+        """Return replacements for an output's unknown tokens, by position.
+
+        Within the prefix, each is what the user wrote there. After it, if the options ask for
+        that, each is the source word that it attends to most.
+        """
+        unknown = [position for position, token in enumerate(tokens) if token == self.tokenizer.unk]
+        if not unknown:
+            return {}
+        prefix = self.tokenizer.split(prompt.prefix or "")
+        source = self.tokenizer.source.split(self.template(options).with_prefix(prompt.source))
+        replacements = {}
+        for position in unknown:
+            if position < len(prefix):
+                replacements[position] = prefix[position]
+            elif options.replace_unknown and alignment:
+                word = source[alignment[position]]
+                replacements[position] = (options.dictionary or {}).get(word, word)
+        return replacements

@@ -1,6 +1,6 @@
-"""The recipe keys of `task=seq2seq`."""
+"""The recipe keys of `task=seq2seq`, and those that `task=mask_predict` shares with it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
@@ -9,32 +9,48 @@ from seqmill.models.convs2s import ConvConfig
 from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.schema import Recipe, ValidSection
 from seqmill.recipe.section import Name, Rate, Section, setting
-from seqmill.tasks.common.shape import Config, Preset, PresetName, TransformerSection
+from seqmill.tasks.common.shape import ModelConfig, Preset, PresetName, TransformerSection
 from seqmill.tasks.common.transformer import TransformerRecipe
-from seqmill.tasks.seq2seq.conv_shape import conv_choices, conv_config
+from seqmill.tasks.seq2seq.conv_shape import conv_config, conv_defaults
 from seqmill.utils.errors import InputError
 
+_SYNTHETIC_SPARE_POSITIONS = 3  # Room for language tags, and for Mask-Predict's start token.
 
-class ColumnsSection(Section):
+
+class PairColumnsSection(Section):
+    """The `data.columns.*` keys, which find the pairs in a table."""
+
     source: Name = setting(
         "source",
-        "A table's column, by its name or its number from 1; or a nested field, as `a.b`.",
+        "The table's column of sources: a name, a number from 1, or a nested field such as `a.b`.",
         free=True,
     )
-    target: Name = setting("target", "The same for the target.", free=True)
+    target: Name = setting(
+        "target",
+        "The table's column of targets: a name, a number from 1, or a nested field such as `a.b`.",
+        free=True,
+    )
 
 
 class PairDataSection(CorpusSection):
-    columns: ColumnsSection = ColumnsSection()
+    """The `data.*` keys of sentence pairs."""
+
+    columns: PairColumnsSection = PairColumnsSection()
     source_prefix: str | None = setting(None, "Text to put before every source, as T5 expects.")
-    source_tag: Name | None = setting(None, "A marker that begins every source: its language.")
-    target_tag: Name | None = setting(None, "The same for every target.")
+    source_tag: Name | None = setting(
+        None, "A special token that begins every source, such as its language's tag."
+    )
+    target_tag: Name | None = setting(
+        None, "A special token that begins every target, such as its language's tag."
+    )
     max_ratio: Annotated[float, Field(ge=1)] | None = setting(
-        None, "Leave out training pairs in which a side has over this times the other's tokens."
+        None, "Leave out training pairs in which one side has over this times the other's tokens."
     )
 
 
 class PairModelSection(TransformerSection):
+    """The `model.*` keys of an encoder-decoder Transformer."""
+
     presets: ClassVar[Mapping[PresetName, Preset]] = {
         "tiny": Preset(2, 128, 4, 512, 0),
         "small": Preset(3, 256, 4, 1024, 1.5e5),
@@ -43,86 +59,118 @@ class PairModelSection(TransformerSection):
         "big": Preset(6, 1024, 16, 4096, 3e8),
     }
 
-    decoder_layers: PositiveInt | None = setting(None, "Blocks in the decoder. Default: `layers`.")
+    decoder_layers: PositiveInt | None = setting(
+        None, "Number of Transformer blocks in the decoder. Default: `model.layers`."
+    )
 
-    def resolved(self, tokens: int, origin: Config | None) -> Self:
+    def resolved(self, tokens: int, origin: ModelConfig | None) -> Self:
         if origin and self.decoder_layers not in (None, getattr(origin, "decoder_layers", None)):
             raise InputError("model.decoder_layers is not that of the weights in model.init")
         return super().resolved(tokens, origin)
 
 
-class EitherModelSection(PairModelSection):
+class Seq2SeqModelSection(PairModelSection):
+    """The `model.*` keys of a Transformer or a ConvS2S."""
+
     architecture: Literal["transformer", "convs2s"] | None = setting(
-        None, "Default: `transformer`, or that of `model.init`."
+        None, "The kind of encoder-decoder. Default: `transformer`, or that of `model.init`."
     )
     encoder: Name | None = setting(
-        None, "ConvS2S's layers, as `COUNTxCHANNELS:KERNEL`, such as `9x512:3,2x1024:1`."
+        None, "Layers of a ConvS2S's encoder, as `COUNTxCHANNELS:KERNEL`, such as `9x512:3,2x1024:1`."
     )
-    decoder: Name | None = setting(None, "The same for its decoder.")
+    decoder: Name | None = setting(
+        None, "Layers of a ConvS2S's decoder, as `COUNTxCHANNELS:KERNEL`, such as `3x256:3`."
+    )
 
-    def resolved(self, tokens: int, origin: Config | None) -> Self:
-        usual = "convs2s" if isinstance(origin, ConvConfig) else "transformer"
-        if origin and self.architecture not in (None, usual):
+    def resolved(self, tokens: int, origin: ModelConfig | None) -> Self:
+        conv_origin = origin if isinstance(origin, ConvConfig) else None
+        inherited = "convs2s" if conv_origin else "transformer"
+        if origin and self.architecture not in (None, inherited):
             raise InputError(
-                f"model.architecture={self.architecture}, but the run starts from {usual}"
+                f"model.architecture={self.architecture}, but the run starts from {inherited}"
             )
-        if (self.architecture or usual) == "convs2s":
+        if (self.architecture or inherited) == "convs2s":
             if self.decoder_layers:
                 raise InputError("model.decoder_layers is for a Transformer; set model.decoder")
-            sizes = [name for name, preset in self.presets.items() if tokens >= preset.tokens]
-            conv = origin if isinstance(origin, ConvConfig) else None
-            return self.filled(conv_choices(self.flat(), sizes[-1], conv))
+            return self.filled(conv_defaults(self.flat(), self.preset_for(tokens), conv_origin))
         if self.encoder or self.decoder:
             raise InputError("model.encoder and model.decoder are for model.architecture=convs2s")
         return super().resolved(tokens, origin)
 
-    def config(self, **rest: Any) -> Config:
+    def new_config(self, **task_fields: Any) -> ModelConfig:
         if self.architecture != "convs2s":
-            return super().config(**rest)
-        return conv_config(
-            self.flat(), rest["vocab_size"], rest["source_vocab_size"], rest["max_length"]
-        )
+            return super().new_config(**task_fields)
+        sizes = [task_fields[name] for name in ("vocab_size", "source_vocab_size", "max_length")]
+        return conv_config(self.flat(), *sizes)
 
 
-class SmoothedSection(Section):
-    smoothing: Rate = setting(0.1, "Label smoothing.")
+class PairLossSection(Section):
+    """The `loss.*` keys of any model of pairs."""
+
+    smoothing: Rate = setting(0.1, "Label smoothing of the cross-entropy loss.")
 
 
-class LossSection(SmoothedSection):
+class Seq2SeqLossSection(PairLossSection):
+    """The `loss.*` keys of likelihood and of self-critical training."""
+
     per: Literal["token", "sentence"] = setting(
-        "token", "What an update's summed loss is divided by. Logs are always per token."
+        "token", "Divide an update's loss by its tokens or its sentences. Logs are always per token."
     )
     reward: Name | None = setting(
-        None, "Train self-critically, for `rougeL`, `chrf`, `bleu` or your `module:function`."
+        None,
+        "Train self-critically, with this reward: `rougeL`, `chrf`, `bleu` or `module:function`.",
     )
     policy: Annotated[float, Field(ge=0, le=1)] | None = setting(
-        None, "The policy loss's share of the objective. Default: 0.99 with a reward."
+        None, "The policy loss's share of the objective. Default: 0.99 if there is a reward."
     )
 
     @model_validator(mode="after")
-    def _has_reward(self) -> Self:
+    def _check_policy_has_reward(self) -> Self:
         if self.policy and not self.reward:
             raise ValueError("loss.policy needs loss.reward, such as rougeL")
         return self
 
 
-class DecodingValidSection(ValidSection):
+class Seq2SeqValidSection(ValidSection):
+    """The `valid.*` keys of a model that is validated by its translations."""
+
     metric: Name = setting(
         "chrf",
-        "Chooses the best model: `chrf`, `bleu`, `rouge1`, `rouge2`, `rougeL`, `loss`, `nll`, "
-        "`perplexity`, or with `loss.reward` `greedy_reward` or `sampled_reward`.",
+        "The metric that chooses the best model: `chrf`, `bleu`, `rouge1`, `rouge2`, `rougeL`, "
+        "`loss`, `nll`, `perplexity`, or with `loss.reward` `greedy_reward` or `sampled_reward`.",
     )
-    beam: PositiveInt = setting(1, "Beam for the metrics of text; 1 is greedy search.")
+    beam: PositiveInt = setting(1, "Beam size in validation; 1 is greedy search.")
 
 
-class Seq2SeqRecipe(TransformerRecipe):
+class PairRecipe(TransformerRecipe):
+    """The keys that every task on sentence pairs has."""
+
     data: PairDataSection = PairDataSection()
-    model: EitherModelSection = EitherModelSection()
-    valid: DecodingValidSection = DecodingValidSection()
-    loss: LossSection = LossSection()
+    model: PairModelSection = PairModelSection()
+    loss: PairLossSection = PairLossSection()
 
     evaluation_keys: ClassVar[tuple[str, ...]] = (
         *Recipe.evaluation_keys,
-        *("valid.beam", "valid.metric", "data.source_", "data.target_tag", "loss.reward"),
+        *("valid.beam", "valid.metric", "data.source_", "data.target_tag"),
     )
+
+    @classmethod
+    def synthetic_data(
+        cls, lengths: Sequence[int], write_lines: Callable[[int], str]
+    ) -> dict[str, Any]:
+        return {
+            "data.train.source": write_lines(lengths[0] - 1),
+            "data.train.target": write_lines(lengths[-1] - 1),
+            "data.max_length": max(lengths) + _SYNTHETIC_SPARE_POSITIONS,
+        }
+
+
+class Seq2SeqRecipe(PairRecipe):
+    """The recipe of `task=seq2seq`."""
+
+    model: Seq2SeqModelSection = Seq2SeqModelSection()
+    valid: Seq2SeqValidSection = Seq2SeqValidSection()
+    loss: Seq2SeqLossSection = Seq2SeqLossSection()
+
+    evaluation_keys: ClassVar[tuple[str, ...]] = (*PairRecipe.evaluation_keys, "loss.reward")
     code_keys: ClassVar[tuple[str, ...]] = (*Recipe.code_keys, "loss.reward")

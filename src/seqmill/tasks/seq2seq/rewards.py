@@ -1,4 +1,4 @@
-"""How good one output is, given its reference. The built-in rewards run from 0 to 1."""
+"""Rewards, which say how good one output is, given its reference. The built-in ones run 0 to 1."""
 
 import inspect
 import math
@@ -8,34 +8,38 @@ from numbers import Real
 import regex
 from sacrebleu import BLEU, CHRF
 
-from seqmill.core.registry import imported
+from seqmill.core.registry import import_named
 from seqmill.recipe.parse import suggestion
 from seqmill.utils.errors import InputError, TrainingError
 
-Reward = Callable[[str, str], float]
+Reward = Callable[[str, str], float]  # Takes an output and its reference.
 _WORDS = regex.compile(r"\p{Han}|[[\p{L}\p{M}\p{N}]--\p{Han}]+", regex.V1)
+_BLEU = BLEU(effective_order=True)
+_CHRF = CHRF()
 
 
 def rouge_l(output: str, reference: str) -> float:
-    """The F-measure of the longest common subsequence of words, in any script and in lower case."""
-    ours, theirs = (_WORDS.findall(text.lower()) for text in (output, reference))
-    return 2 * _common_length(ours, theirs) / max(1, len(ours) + len(theirs))
+    """Return the F-measure of the longest common subsequence of lower-cased words, in any script."""
+    output_words = _WORDS.findall(output.lower())
+    reference_words = _WORDS.findall(reference.lower())
+    common = _longest_common_subsequence(output_words, reference_words)
+    return 2 * common / max(1, len(output_words) + len(reference_words))
 
 
-def _common_length(first: Sequence[str], second: Sequence[str]) -> int:
-    """Hyyrö's form of the usual table, with a row in the bits of one integer."""
-    places: dict[str, int] = {}
-    for place, word in enumerate(second):
-        places[word] = places.get(word, 0) | 1 << place
-    row = ones = (1 << len(second)) - 1
+def _longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> int:
+    """Return the length of the longest common subsequence, by Hyyrö's bit-parallel method."""
+    position_bits: dict[str, int] = {}
+    for position, word in enumerate(second):
+        position_bits[word] = position_bits.get(word, 0) | 1 << position
+    all_ones = (1 << len(second)) - 1
+    row = all_ones
     for word in first:
-        matched = row & places.get(word, 0)
-        row = (row + matched | row - matched) & ones
+        matched = row & position_bits.get(word, 0)
+        row = (row + matched | row - matched) & all_ones
     return len(second) - row.bit_count()
 
 
-_BLEU, _CHRF = BLEU(effective_order=True), CHRF()
-BUILT_IN: dict[str, Reward] = {
+BUILT_IN_REWARDS: dict[str, Reward] = {
     "rougeL": rouge_l,
     "chrf": lambda output, reference: _CHRF.sentence_score(output, [reference]).score / 100,
     "bleu": lambda output, reference: _BLEU.sentence_score(output, [reference]).score / 100,
@@ -43,14 +47,15 @@ BUILT_IN: dict[str, Reward] = {
 
 
 def reward_named(name: str) -> Reward:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
+    """Return the reward that `loss.reward` names: a built-in one, or a user's `module:function`."""
+    if name in BUILT_IN_REWARDS:
+        return BUILT_IN_REWARDS[name]
     if ":" not in name:
-        hint = suggestion(name, BUILT_IN)
+        hint = suggestion(name, BUILT_IN_REWARDS)
         raise InputError(
             f"loss.reward={name}: should be rougeL, chrf, bleu or module:function{hint}"
         )
-    function = imported("loss.reward", name)
+    function = import_named("loss.reward", name)
     try:
         inspect.signature(function).bind("", "")
     except TypeError:
@@ -60,9 +65,10 @@ def reward_named(name: str) -> Reward:
     except ValueError:
         pass  # A compiled function may have no signature.
 
-    def checked(output: str, reference: str) -> float:
+    def checked_reward(output: str, reference: str) -> float:
         value = function(output, reference)
-        value = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
+        if getattr(value, "shape", None) in ((), (1,)):
+            value = value.item()
         if not isinstance(value, Real) or not math.isfinite(value):
             raise TrainingError(
                 f"loss.reward={name} gave {value!r} for the output {output!r}; "
@@ -70,4 +76,4 @@ def reward_named(name: str) -> Reward:
             )
         return float(value)
 
-    return checked
+    return checked_reward

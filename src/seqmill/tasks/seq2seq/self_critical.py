@@ -4,113 +4,203 @@ Both searches, and the pass that gives the sample's log-probability, run without
 forbidden to the sample, so it is drawn from the very distribution whose gradient is taken.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill.data.sequences import Sequences
+from seqmill.core.examples import Batch
+from seqmill.core.task import Phase, Sums
+from seqmill.data.sequences import Ids, Sequences
 from seqmill.decode.beam import beam_search
-from seqmill.decode.constraints import Constraints, TokenHypothesis
+from seqmill.decode.constraints import TokenHypothesis
 from seqmill.decode.options import GenerationOptions
 from seqmill.decode.sampling import sample
+from seqmill.models.protocols import TokenModel
+from seqmill.nn.batch import PackedBatch, PackedSequences
 from seqmill.nn.layout import Layout
-from seqmill.tasks.common import generation
-from seqmill.tasks.common.transformer import Network
-from seqmill.tasks.seq2seq.pairs import PairInputs
-from seqmill.tasks.seq2seq.predictor import Generator
+from seqmill.tasks.common.search import pack
+from seqmill.tasks.seq2seq.evaluation import PairEvaluator
+from seqmill.tasks.seq2seq.pairs import Pairs, ValidPairs, shifted_right
+from seqmill.tasks.seq2seq.predictor import Seq2SeqPredictor
 from seqmill.tasks.seq2seq.rewards import Reward
 from seqmill.utils import rng
+from seqmill.utils.hardware import Hardware
 
-# Its sums. The first is counted by target tokens, and the rest by pairs.
-POLICY, OF_PAIRS = "policy_loss", ("greedy_reward", "sampled_reward", "log_prob", "sampled_tokens")
-_GREEDY, _SAMPLING = GenerationOptions(beam=1), GenerationOptions(sample=True, min_length=0)
+REWARD_METRICS = ("greedy_reward", "sampled_reward")
+_SUMS_OVER_TOKENS = ("policy_loss", "mixed_loss")
+_SUMS_OVER_PAIRS = (*REWARD_METRICS, "log_prob", "sampled_tokens", "sentence_policy")
+_GREEDY = GenerationOptions(beam=1)
+_SAMPLING = GenerationOptions(sample=True, min_length=0)
+
+
+class SelfCriticalPairs(Pairs):
+    """Training pairs whose batches also count the sums of the policy loss."""
+
+    def batch(self, ids: Ids, key: int | None) -> Batch:
+        batch = super().batch(ids, key)
+        counts = batch.counts | dict.fromkeys(_SUMS_OVER_TOKENS, batch.counts["loss"])
+        return Batch(batch.inputs, counts | dict.fromkeys(_SUMS_OVER_PAIRS, len(ids)))
 
 
 @dataclass(frozen=True)
 class SelfCritical:
-    generator: Generator  # Of one model.
+    """An objective that adds a policy loss to a likelihood objective, which it wraps."""
+
+    likelihood: Callable[[Any, PackedBatch], Sums]
+    predictor_of: Callable[[Sequence[Any], Hardware], Seq2SeqPredictor]
     reward: Reward
+    policy_share: float  # The policy loss's weight. The likelihood has the rest.
 
-    def outputs(
-        self, inputs: PairInputs, own_keys: rng.Keys
-    ) -> list[tuple[TokenHypothesis, TokenHypothesis]]:
-        """For each pair, the greedy output and a sample. At its limit, a sample simply stops."""
-        generator, template, device = self.generator, self.generator.template, inputs.source.device
-        (model,), layout = generator.models, inputs.source_layout._replace(dropout_keys=None)
-        lengths = layout.bounds.diff().cpu().numpy() - 1 - template.prefix_lengths[0]
-        greedy = generator.rules(lengths, [[] for _ in lengths])
-        free: Constraints = replace(greedy, options=_SAMPLING, banned=(), open_ended=True)
-        prompts = generation.packed([template.prompt] * len(lengths), generator.hardware)
-        with torch.no_grad(), _without_dropout(model):
-            memory = model.encode(inputs.source, layout)
-            best = beam_search(
-                model.begin(memory, prompts), replace(greedy, options=_GREEDY), device
-            )
-            drawn = sample(model.begin(memory, prompts), free, own_keys, device)
-        nothing = TokenHypothesis([], 0.0, [])  # What a model that gives NaN finds.
-        return [
-            (first[0] if first else nothing, second._replace(log_probs=second.log_probs[:limit]))
-            for first, (second,), limit in zip(best, drawn, free.limits, strict=True)
-        ]
-
-    def losses(self, inputs: PairInputs) -> dict[str, Tensor]:
-        generator, lead, layout = (
-            self.generator,
-            self.generator.template.prefix_lengths[1],
-            inputs.target_layout,
+    def phase(self, per_sentence: bool) -> Phase:
+        """Return the optimiser step, whose sums are divided by sentences or else by tokens."""
+        names = ("sentence_loss", "sentence_policy") if per_sentence else ("loss", "policy_loss")
+        objective = dict(zip(names, (1 - self.policy_share, self.policy_share), strict=True))
+        return Phase(
+            self.losses, objective, needs_whole_model="self-critical training decodes in each update"
         )
-        assert layout.dropout_keys is not None
-        own_keys = rng.mix(layout.dropout_keys[layout.bounds[:-1]].cpu().numpy(), "sample")
-        outputs = self.outputs(inputs, own_keys)
-        targets = inputs.target.cpu().split(layout.bounds.diff().tolist())
-        references = [
-            generator.text(TokenHypothesis(x[lead:-1].tolist(), 0.0, [])) for x in targets
-        ]
-        rewards = torch.tensor(
-            [
-                [self.reward(generator.text(found), reference) for found in pair]
-                for pair, reference in zip(outputs, references, strict=True)
-            ]
-        ).to(inputs.source.device)
-        samples = [drawn for _, drawn in outputs]
-        log_probs = self.log_probs(inputs, samples)
-        tokens = log_probs.new_tensor(sum(len(drawn.log_probs) for drawn in samples))
-        policy = ((rewards[:, 0] - rewards[:, 1]) * log_probs).sum()
-        figures = *rewards.sum(0), log_probs.sum(), tokens
-        return {POLICY: policy} | dict(zip(OF_PAIRS, figures, strict=True))
 
-    def log_probs(self, inputs: PairInputs, samples: list[TokenHypothesis]) -> Tensor:
-        """`[samples]`, with a gradient: of as many tokens as each has `log_probs`."""
-        (model,), template = self.generator.models, self.generator.template
-        drawn = Sequences.of([x.tokens for x in samples])
-        target, lengths = drawn.pack(np.arange(len(samples)), template.eos, template.target_tag)
-        previous = np.roll(target, 1)
-        previous[np.cumsum(lengths) - lengths] = template.start
-        tokens, before, layout, counts = self.generator.hardware.to_device(
-            (
-                torch.from_numpy(target),
-                torch.from_numpy(previous),
-                Layout.of(lengths),
-                torch.tensor([len(x.log_probs) for x in samples]),
-            )
+    def losses(self, model: Any, batch: PackedBatch) -> Sums:
+        """Return the likelihood's sums, the policy loss, and the rewards."""
+        sums = self.likelihood(model, batch)
+        predictor = self.predictor_of([model], Hardware(batch.tokens.device, "fp32"))
+        layout = batch.layout
+        assert layout.dropout_keys is not None and batch.targets is not None
+        keys = rng.mix(layout.dropout_keys[layout.bounds[:-1]].cpu().numpy(), "sample")
+        outputs = greedy_and_sampled(predictor, batch, keys)
+
+        offset = predictor.template(_GREEDY).target_offset
+        rows = []
+        targets = batch.targets.cpu().split(layout.bounds.diff().tolist())
+        for target, hypotheses in zip(targets, outputs, strict=True):
+            reference = predictor.detokenize(target[offset:-1].tolist(), _GREEDY)
+            texts = [predictor.detokenize(hypothesis.tokens, _GREEDY) for hypothesis in hypotheses]
+            rows.append([self.reward(text, reference) for text in texts])
+        greedy_rewards, sampled_rewards = torch.tensor(rows).to(batch.tokens.device).unbind(1)
+
+        samples = [sampled for _, sampled in outputs]
+        log_probs = sequence_log_probs(predictor, batch, samples)
+        policy = ((greedy_rewards - sampled_rewards) * log_probs).sum()
+        return sums | {
+            "policy_loss": policy,
+            "sentence_policy": policy,
+            "mixed_loss": (1 - self.policy_share) * sums["loss"] + self.policy_share * policy,
+            "greedy_reward": greedy_rewards.sum(),
+            "sampled_reward": sampled_rewards.sum(),
+            "log_prob": log_probs.sum(),
+            "sampled_tokens": log_probs.new_tensor(sum(len(s.log_probs) for s in samples)),
+        }
+
+
+class RewardEvaluator(PairEvaluator):
+    """A `PairEvaluator` that adds the mean rewards of greedy outputs and of samples."""
+
+    def __init__(self, pairs: ValidPairs, metric: str, reward: Reward, beam: int) -> None:
+        super().__init__(pairs, metric, beam=beam)
+        self._reward = reward
+
+    def predict(self, predictor: Seq2SeqPredictor, ids: Ids) -> list[list[str]]:
+        """Return the texts of each pair's best output, its greedy output and a sample."""
+        predictions = super().predict(predictor, ids)
+        batch = predictor.hardware.to_device(self.pairs.pack(ids, None))
+        outputs = greedy_and_sampled(predictor, batch, rng.mix("valid", ids), self.options)
+        for texts, hypotheses in zip(predictions, outputs, strict=True):
+            texts += [predictor.detokenize(h.tokens, self.options) for h in hypotheses]
+        return predictions
+
+    def compute_metrics(self, outputs: list[list[str]]) -> dict[str, float]:
+        metrics = super().compute_metrics(outputs)
+        for column, name in enumerate(REWARD_METRICS, 1):
+            texts = [prediction[column] for prediction in outputs]
+            metrics[name] = sum(map(self._reward, texts, self.pairs.references)) / len(texts)
+        return metrics
+
+
+def policy_metrics(means: dict[str, float]) -> dict[str, float]:
+    """Return the figures to log from the means of `SelfCritical.losses`, or none without them."""
+    if "policy_loss" not in means:
+        return {}
+    return {
+        "loss": means["mixed_loss"],
+        "likelihood_loss": means["loss"],
+        **{name: means[name] for name in ("policy_loss", *REWARD_METRICS)},
+        "sampled_log_prob": means["log_prob"] / means["sampled_tokens"],
+    }
+
+
+def greedy_and_sampled(
+    predictor: Seq2SeqPredictor,
+    batch: PackedBatch,
+    keys: rng.Keys,
+    options: GenerationOptions = _GREEDY,
+) -> list[tuple[TokenHypothesis, TokenHypothesis]]:
+    """Return the greedy output of each source, and a sample that its key decides.
+
+    At its length limit a sample simply stops. Only the tags are taken from `options`.
+    """
+    (model,) = predictor.models
+    device = batch.tokens.device
+    template = predictor.template(options)
+    source = _source_without_dropout(batch)
+    lengths = source.layout.bounds.diff().cpu().numpy() - 1 - template.source_offset
+    greedy = replace(predictor.constraints(lengths, options), options=_GREEDY)
+    unconstrained = replace(greedy, options=_SAMPLING, banned=(), open_ended=True)
+    prompts = pack([template.prompt] * len(lengths), predictor.hardware)
+    with torch.no_grad(), _evaluation_mode(model):
+        memory = model.encode(source)
+        best = beam_search(model.start_decoding(memory, prompts), greedy, device)
+        samples = sample(model.start_decoding(memory, prompts), unconstrained, keys, device)
+    outputs = []
+    for hypotheses, (sampled,), limit in zip(best, samples, greedy.limits, strict=True):
+        # A model that gives NaN finds no hypothesis.
+        first = hypotheses[0] if hypotheses else TokenHypothesis([], 0.0, [])
+        outputs.append((first, sampled._replace(log_probs=sampled.log_probs[:limit])))
+    return outputs
+
+
+def sequence_log_probs(
+    predictor: Seq2SeqPredictor, batch: PackedBatch, samples: list[TokenHypothesis]
+) -> Tensor:
+    """Return the `[samples]` log-probabilities of one sample for each source, with a gradient.
+
+    Each sum is over as many tokens as the sample has `log_probs`.
+    """
+    (model,) = predictor.models
+    template = predictor.template(_GREEDY)
+    sequences = Sequences.of([sampled.tokens for sampled in samples])
+    ids, lengths = sequences.pack(np.arange(len(samples)), template.eos, template.target_tag)
+    targets, previous, layout, counts = predictor.hardware.to_device(
+        (
+            torch.from_numpy(ids),
+            torch.from_numpy(shifted_right(ids, lengths, template.start)),
+            Layout.of(lengths),
+            torch.tensor([len(sampled.log_probs) for sampled in samples]),
         )
-        with _without_dropout(model):
-            memory = model.encode(inputs.source, inputs.source_layout._replace(dropout_keys=None))
-            each = model.log_probs(model.decode(before, layout, memory)).gather(1, tokens[:, None])
-        places = torch.arange(layout.longest, device=each.device) - template.prefix_lengths[1]
-        return (layout.grid(each[:, 0]) * ((places >= 0) & (places < counts[:, None]))).sum(1)
+    )
+    with _evaluation_mode(model):
+        states = model(PackedBatch(previous, layout, _source_without_dropout(batch))).states
+        token_log_probs = model.log_probs(states).gather(1, targets[:, None])[:, 0]
+    positions = torch.arange(layout.longest, device=targets.device) - template.target_offset
+    was_sampled = (positions >= 0) & (positions < counts[:, None])
+    return (layout.grid(token_log_probs) * was_sampled).sum(1)
+
+
+def _source_without_dropout(batch: PackedBatch) -> PackedSequences:
+    """Return a batch's source without its dropout keys."""
+    assert batch.source is not None
+    return PackedSequences(batch.source.tokens, batch.source.layout._replace(dropout_keys=None))
 
 
 @contextmanager
-def _without_dropout(model: Network) -> Iterator[None]:
-    """A layout without noise is enough for our models, but not for transformers'."""
-    training = model.training
-    model.eval()
+def _evaluation_mode(model: TokenModel) -> Iterator[None]:
+    """Turn a model's dropout off. Having no keys is enough for ours, but not for transformers'."""
+    was_training = model.training
+    model.train(False)
     try:
         yield
     finally:
-        model.train(training)
+        model.train(was_training)

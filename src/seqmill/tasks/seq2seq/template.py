@@ -7,131 +7,160 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 from seqmill.data.tokenizers.base import Tokenizer, hf_tokenizer_settings
+from seqmill.decode.options import TEMPLATE_OPTIONS
 from seqmill.hub.pretrained import Pretrained
 from seqmill.recipe.parse import suggestion
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import first_few
 
-# NLLB's, M2M100's and mBART's, which begin both sides; and Marian's, which begin the source.
+# The tags of NLLB, M2M100 and mBART begin both sides, and Marian's begin only the source.
 LANGUAGE_TAG = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|__[a-z]{2,3}__|[a-z]{2}_[A-Z]{2}")
 _MARIAN_TAG = re.compile(r">>.+<<")
-PREFIX_KEY = "source_prefix"  # In an export's `config.json`. transformers only carries it along.
+PREFIX_KEY = "source_prefix"  # A key of an export's `config.json`, which transformers ignores.
 
 
 class PairTemplate(NamedTuple):
-    start: int
+    """The special tokens and the text that a model expects around a source and a target."""
+
+    start: int  # The decoder's first input.
     eos: int
-    prefix: str = ""
+    prefix: str = ""  # Text that goes before every source.
     source_tag: int | None = None
     target_tag: int | None = None
 
     @property
-    def prefix_lengths(self) -> tuple[int, int]:
-        """How many tokens go before a source, and before a target."""
-        return int(self.source_tag is not None), int(self.target_tag is not None)
+    def source_offset(self) -> int:
+        """The number of special tokens before a source's text."""
+        return int(self.source_tag is not None)
+
+    @property
+    def target_offset(self) -> int:
+        """The number of special tokens before a target's text, not counting `start`."""
+        return int(self.target_tag is not None)
 
     @property
     def prompt(self) -> list[int]:
-        """What the decoder is given before it writes."""
+        """The tokens that the decoder is given before it generates."""
         return [self.start] if self.target_tag is None else [self.start, self.target_tag]
+
+    def encoder_input(self, source: list[int]) -> list[int]:
+        """Return a source's ids, after its tag if it has one, and before the EOS token."""
+        tag = [] if self.source_tag is None else [self.source_tag]
+        return [*tag, *source, self.eos]
+
+    def with_prefix(self, source: str) -> str:
+        """Put the prefix before a source's text, unless that is blank."""
+        return self.prefix + source if source.strip() else source
 
 
 class TemplateSettings(BaseModel):
-    """The recipe keys and search options that choose a `Frame`."""
+    """The names that choose a `PairTemplate`, as a model stores them."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    start: NonNegativeInt | None = None  # The decoder's first input. Default: the end marker.
+    start: NonNegativeInt | None = None  # The decoder's first input, if not the EOS token.
     source_prefix: str | None = None
     source_tag: str | None = None
     target_tag: str | None = None
-    # Those of a model that was trained with several, of which one must be chosen.
+    # The tags of a model that was trained with several, of which a user must choose one.
     source_tags: tuple[str, ...] = ()
     target_tags: tuple[str, ...] = ()
 
     @classmethod
-    def of_all(cls, each: Sequence[Self]) -> Self:
-        """That of a model which is trained with all of these."""
-        own: dict[str, object] = {}
+    def combined(cls, corpora: Sequence[Self]) -> Self:
+        """Return the settings of a model that is trained on corpora with each of these."""
+        changes: dict[str, object] = {}
         for key in ("source_tag", "target_tag"):
-            tags = [*dict.fromkeys(getattr(framing, key) for framing in each)]
-            if tags[1:] and None in tags:
-                raise InputError(f"data.train: every corpus needs a {key}, since one has it")
-            own |= {key: None, f"{key}s": tuple(tags)} if tags[1:] else {}
-        return each[0].model_copy(update=own)
+            tags = tuple(dict.fromkeys(getattr(settings, key) for settings in corpora))
+            if len(tags) > 1:
+                if None in tags:
+                    raise InputError(f"data.train: every corpus needs a {key}, since one has it")
+                changes |= {key: None, f"{key}s": tags}
+        return corpora[0].model_copy(update=changes)
 
-    def under(self, given: object) -> Self:
-        own = {name: getattr(given, name, None) for name in type(self).model_fields}
-        return self.model_copy(update={name: x for name, x in own.items() if x is not None})
+    def overridden_by(self, choices: object) -> Self:
+        """Return these settings with the prefix and tags that a data section or options set."""
+        values = {name: getattr(choices, name) for name in TEMPLATE_OPTIONS}
+        return self.model_copy(update={k: v for k, v in values.items() if v is not None})
 
-    def template(self, tokenizer: Tokenizer, multilingual: bool) -> PairTemplate:
-        for side in ("source", "target"):
-            if (tags := getattr(self, f"{side}_tags")) and not getattr(self, f"{side}_tag"):
-                raise _needs_tag(side, tags)
+    def template(self, tokenizer: Tokenizer, from_hub: bool) -> PairTemplate:
+        """Look the tags up in a vocabulary, and raise if one is unknown or must still be chosen."""
+        if self.source_tags and not self.source_tag:
+            raise _missing_tag_error("source", self.source_tags)
+        if self.target_tags and not self.target_tag:
+            raise _missing_tag_error("target", self.target_tags)
         return PairTemplate(
-            tokenizer.eos if self.start is None else self.start,
-            tokenizer.eos,
-            self.source_prefix or "",
-            _find_tag(tokenizer.source, "source", self.source_tag, multilingual),
-            _find_tag(tokenizer, "target", self.target_tag, multilingual),
+            start=tokenizer.eos if self.start is None else self.start,
+            eos=tokenizer.eos,
+            prefix=self.source_prefix or "",
+            source_tag=_find_tag(tokenizer.source, "source", self.source_tag, from_hub),
+            target_tag=_find_tag(tokenizer, "target", self.target_tag, from_hub),
         )
 
 
 def tag_token(tag: str) -> str:
-    """A tag's spelling in a new vocabulary, where `de` may also be a piece of text."""
+    """Return a tag's spelling in a new vocabulary, in which `de` may also be a piece of text."""
     return f"__{tag}__" if tag[0].isalnum() else tag
 
 
-def _needs_tag(side: str, tags: Sequence[str]) -> InputError:
-    option, some = f"data.{side}_tag or --{side}-tag", first_few(tags[:3], len(tags))
-    return InputError(f"this model needs a language, by {option}: one of {some}")
-
-
-def _find_tag(tokenizer: Tokenizer, side: str, name: str | None, multilingual: bool) -> int | None:
-    """`multilingual` models that have language tags of a known form must be given one."""
-    if name is None and not multilingual:
-        return None
-    special_ids = sorted(tokenizer.special_ids)
-    tags = dict(zip(tokenizer.pieces(special_ids), special_ids, strict=True))
-    if name is None:
-        forms = [LANGUAGE_TAG, *[_MARIAN_TAG] * (side == "source")]
-        languages = [tag for tag in tags if any(form.fullmatch(tag) for form in forms)]
-        if len(languages) > 1:
-            raise _needs_tag(side, languages)
-        return None
-    for spelling in (name, f"__{name}__", f">>{name}<<"):
-        if spelling in tags:
-            return tags[spelling]
-    raise InputError(
-        f"the vocabulary has no tag {name} for data.{side}_tag or --{side}-tag "
-        "(tokenizer.add_tags makes new ones)" + suggestion(name, tags)
-    )
-
-
 def hub_template_settings(pretrained: Pretrained) -> TemplateSettings:
-    """The settings that give a hub model the inputs that transformers would give it."""
-    tokenizer, provenance = pretrained.tokenizer, pretrained.provenance
-    markers = tokenizer.special_token_template()
-    place = markers.index(None)
-    before, after = [x for x in markers[:place] if x is not None], markers[place + 1 :]
-    usual = len(before) < 2 and after in ([], [tokenizer.eos])
+    """Return the settings that give a hub model the inputs that transformers would give it."""
+    tokenizer = pretrained.tokenizer
+    provenance = pretrained.provenance
+    around_text = tokenizer.special_token_template()
+    text_position = around_text.index(None)
+    before = [token for token in around_text[:text_position] if token is not None]
+    after = around_text[text_position + 1 :]
+    is_supported = len(before) < 2 and after in ([], [tokenizer.eos])
     # NLLB's files may keep an older order than its tokenizer uses.
-    if not usual and provenance.config["model_type"] != "m2m_100":
-        raise InputError(f"{pretrained.location} puts markers around a text in an unsupported way")
-    lead = "".join(tokenizer.pieces([x for x in before if x in tokenizer.special_ids]))
-    lead = "" if LANGUAGE_TAG.fullmatch(lead) else lead  # A language is never assumed.
-    forced, start = (
-        provenance.special_token_id("forced_bos"),
-        provenance.special_token_id("decoder_start"),
-    )
-    target = lead if lead == "<s>" else None
+    if not is_supported and provenance.config["model_type"] != "m2m_100":
+        raise InputError(
+            f"{pretrained.location} puts special tokens around a text in an unsupported way"
+        )
+    first = "".join(tokenizer.pieces([token for token in before if token in tokenizer.special_ids]))
+    if LANGUAGE_TAG.fullmatch(first):
+        first = ""  # A language is never assumed.
+    target_tag = first if first == "<s>" else None
+    forced = provenance.special_token_id("forced_bos")
     if forced is not None and forced in tokenizer.special_ids:
-        (target,) = tokenizer.pieces([forced])
+        (target_tag,) = tokenizer.pieces([forced])
+    start = provenance.special_token_id("decoder_start")
+    source_language = hf_tokenizer_settings(tokenizer.hf_tokenizer_files).get("src_lang")
     return TemplateSettings(
         start=provenance.special_token_id("bos") if start is None else start,
-        source_tag=hf_tokenizer_settings(tokenizer.hf_tokenizer_files).get("src_lang")
-        or lead
-        or None,
-        target_tag=target,
+        source_tag=source_language or first or None,
+        target_tag=target_tag,
         source_prefix=provenance.config.get(PREFIX_KEY) or None,
+    )
+
+
+def _missing_tag_error(side: str, tags: Sequence[str]) -> InputError:
+    """Return the error that asks the user to choose one of these tags for a side."""
+    return InputError(
+        f"this model needs a language, by data.{side}_tag or --{side}-tag: "
+        f"one of {first_few(tags[:3], len(tags))}"
+    )
+
+
+def _find_tag(tokenizer: Tokenizer, side: str, name: str | None, from_hub: bool) -> int | None:
+    """Return the id of the tag called `name`, or None for no name.
+
+    A model from the hub whose vocabulary has several language tags must be given a name.
+    """
+    if name is None and not from_hub:
+        return None
+    special_ids = sorted(tokenizer.special_ids)
+    id_of_tag = dict(zip(tokenizer.pieces(special_ids), special_ids, strict=True))
+    if name is None:
+        forms = [LANGUAGE_TAG, _MARIAN_TAG] if side == "source" else [LANGUAGE_TAG]
+        languages = [tag for tag in id_of_tag if any(form.fullmatch(tag) for form in forms)]
+        if len(languages) > 1:
+            raise _missing_tag_error(side, languages)
+        return None
+    for spelling in (name, f"__{name}__", f">>{name}<<"):
+        if spelling in id_of_tag:
+            return id_of_tag[spelling]
+    raise InputError(
+        f"the vocabulary has no tag {name} for data.{side}_tag or --{side}-tag "
+        f"(tokenizer.add_tags makes new ones){suggestion(name, id_of_tag)}"
     )

@@ -1,9 +1,7 @@
-"""Translating by refinement, over several lengths, with one model or an ensemble."""
+"""Translating by iterative refinement, over several lengths, with one model or an ensemble."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,107 +9,156 @@ from torch import Tensor
 
 from seqmill.core.results import Hypothesis, Prompt, Refined
 from seqmill.data.sampling.batch_sampler import batch_bounds
-from seqmill.data.sequences import spans
-from seqmill.decode.constraints import TokenHypothesis
+from seqmill.data.sequences import Ids, spans
 from seqmill.decode.ensemble import mean_probability
+from seqmill.decode.options import (
+    COMMON_OPTIONS,
+    LENGTH_OPTIONS,
+    TEMPLATE_OPTIONS,
+    GenerationOptions,
+)
 from seqmill.decode.refinement import Refinement, refine
-from seqmill.models.mask_predict import MASK, OFFSETS
+from seqmill.models.mask_predict import LENGTH_CLASSES, MASK, MaskPredictModel
+from seqmill.nn.batch import PackedSequences
 from seqmill.nn.layout import Layout
 from seqmill.nn.packed import Memory
-from seqmill.tasks.common import generation
-from seqmill.tasks.common.generation import Tokens
-from seqmill.tasks.seq2seq.predictor import Generator
+from seqmill.tasks.common.search import TokenLists, banned_ids, finish_reason, pack
+from seqmill.tasks.seq2seq.pair_predictor import PairPredictor
+from seqmill.tasks.seq2seq.template import PairTemplate
 from seqmill.utils.errors import InputError
 
-_BATCH_TOKENS = 4096  # Of the sources, times the lengths that are tried.
+_BATCH_TOKENS = 4096  # A batch's source tokens, times the number of lengths that are tried.
 
 
-@dataclass(frozen=True)
-class Refiner:
-    base: Generator  # For the models and the search, and for reading and writing text.
+class MaskPredictPredictor(PairPredictor):
+    """The predictor of `task=mask_predict`. It cannot score, having no probability of a text."""
 
-    def generate(self, prompts: Sequence[Prompt]) -> list[list[Hypothesis]]:
+    name = "task=mask_predict"
+    generate_options = (
+        *COMMON_OPTIONS,
+        *LENGTH_OPTIONS,
+        *TEMPLATE_OPTIONS,
+        *("passes", "history", "unknown_penalty", "remove_marks"),
+    )
+    spare_positions = 1  # The decoder reads the start token as well as the EOS token.
+    models: Sequence[MaskPredictModel]
+
+    def generate_block(
+        self, prompts: Sequence[Prompt], options: GenerationOptions
+    ) -> list[list[Hypothesis]]:
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("prefixes are not for task=mask_predict")
-        found = self.find(self.base.encode(prompts))
-        return [[*map(self._shown, own[: self.base.options.nbest])] for own in found]
+        sources = self.encode_sources(prompts, options)
+        limits = self.output_limits(np.array([len(source) for source in sources]), options)
+        return [
+            [self._finish(candidate, limit, options) for candidate in candidates[: options.nbest]]
+            for candidates, limit in zip(self.search(sources, options), limits, strict=True)
+        ]
 
-    def find(self, sources: Tokens) -> list[list[Refinement]]:
-        """Each source's candidates, best first. An empty source has none."""
-        options, lengths = self.base.options, np.array([*map(len, sources)])
+    def search(self, sources: TokenLists, options: GenerationOptions) -> list[list[Refinement]]:
+        """Return one output of each source for each length tried, best first."""
+        lengths = np.array([len(source) for source in sources])
         order = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]
         bounds = batch_bounds(lengths[order] * options.beam, _BATCH_TOKENS, options.batch_size)
         batches = [order[start:end].tolist() for start, end in pairwise(bounds)]
-        each = self.base.hardware.infer_each(lambda x: self._run([sources[n] for n in x]), batches)
-        found = {
-            n: x
-            for ids, own in zip(batches, each, strict=True)
-            for n, x in zip(ids, own, strict=True)
-        }
-        return [found.get(n, []) for n in range(len(sources))]
-
-    def text(self, found: Refinement) -> str:
-        return self.base.text(TokenHypothesis(found.tokens, found.score, found.log_probs))
-
-    def _run(self, sources: Tokens) -> list[list[Refinement]]:
-        base, hardware = self.base, self.base.hardware
-        models: Sequence[Any] = base.models
-        framed = [*map(base.framed, sources)]
-        memories = [model.encode(*generation.packed(framed, hardware)) for model in models]
-        owners, lengths = self._lengths(sources, memories)
-        sizes, prompt = np.array([*map(len, framed)]), torch.tensor(base.template.prompt)
-        banned = generation.banned_ids(base.tokenizer, models[0])
-
-        def fill(canvases: Tensor, numbers: Tensor) -> Tensor:
-            own, inner = owners[numbers.cpu().numpy()], lengths[numbers.cpu().numpy()]
-            grid = torch.cat(
-                (prompt.to(canvases).expand(len(own), -1), canvases, canvases[:, :1]), 1
-            )
-            grid[np.arange(len(own)), len(prompt) + inner] = base.template.eos
-            read = torch.from_numpy(spans((np.cumsum(sizes) - sizes)[own], sizes[own]))
-            layouts = Layout.of(len(prompt) + inner + 1), Layout.of(sizes[own])
-            (layout, source), read = hardware.to_device((layouts, read))
-            canvas = grid[:, : layout.longest][layout.real]
-            rows = (canvas == MASK).nonzero()[:, 0]
-            states = (
-                x.fill(canvas, layout, Memory(m.states[read], source), rows)
-                for x, m in zip(models, memories, strict=True)
-            )
-            log_probs = mean_probability(
-                [x.log_probs(y) for x, y in zip(models, states, strict=True)]
-            )
-            log_probs[:, banned] = -torch.inf
-            if base.options.unknown_penalty and base.tokenizer.unk is not None:
-                log_probs[:, base.tokenizer.unk] -= base.options.unknown_penalty
-            return log_probs
-
-        wanted = torch.from_numpy(lengths).to(hardware.device)
-        results: list[list[Refinement]] = [[] for _ in sources]
-        for owner, item in zip(
-            owners, refine(fill, wanted, base.options.passes, base.options.history), strict=True
-        ):
-            results[owner].append(item)
-        return [sorted(own, key=lambda item: -item.score) for own in results]
-
-    def _lengths(self, sources: Tokens, memories: list[Memory]) -> tuple[np.ndarray, np.ndarray]:
-        """The likeliest lengths that are allowed, each with its source's number."""
-        base, sizes = self.base, np.array([*map(len, sources)])
-        models: Sequence[Any] = base.models
-        each = [x.offsets(m).float().log_softmax(1) for x, m in zip(models, memories, strict=True)]
-        most = np.array(base.rules(sizes, [[] for _ in sizes]).limits).clip(1)
-        lengths = sizes[:, None] + np.arange(OFFSETS) - OFFSETS // 2
-        lengths = lengths.clip(
-            np.minimum(max(1, base.options.min_length), most)[:, None], most[:, None]
+        by_batch = self.hardware.infer_each(
+            lambda ids: self._search_batch([sources[n] for n in ids], options), batches
         )
-        order = mean_probability(each).argsort(dim=1, descending=True, stable=True).cpu().numpy()
-        ranked = np.take_along_axis(lengths, order, 1).tolist()
-        chosen = [[*dict.fromkeys(own)][: base.options.beam] for own in ranked]
-        return np.repeat(np.arange(len(chosen)), [*map(len, chosen)]), np.concatenate(chosen)
+        results: list[list[Refinement]] = [[] for _ in sources]
+        for ids, batch_results in zip(batches, by_batch, strict=True):
+            for index, candidates in zip(ids, batch_results, strict=True):
+                results[index] = candidates
+        return results
 
-    def _shown(self, found: Refinement) -> Refined:
+    def _search_batch(
+        self, sources: TokenLists, options: GenerationOptions
+    ) -> list[list[Refinement]]:
+        """Refine the likeliest lengths of one batch of sources, all at once."""
+        template = self.template(options)
+        encoder_inputs = [template.encoder_input(source) for source in sources]
+        packed = pack(encoder_inputs, self.hardware)
+        memories = [model.encode(packed) for model in self.models]
+        owners, lengths = self._choose_lengths(sources, memories, options)
+        source_sizes = np.array([len(tokens) for tokens in encoder_inputs])
+        source_starts = np.cumsum(source_sizes) - source_sizes
+
+        def predict_masked(candidates: Tensor, numbers: Tensor) -> Tensor:
+            active = numbers.cpu().numpy()
+            sizes = source_sizes[owners[active]]
+            source_rows = torch.from_numpy(spans(source_starts[owners[active]], sizes))
+            source_rows, source_layout = self.hardware.to_device((source_rows, Layout.of(sizes)))
+            repeated = [Memory(memory.states[source_rows], source_layout) for memory in memories]
+            targets = self._decoder_input(candidates, lengths[active], template)
+            return self._masked_log_probs(targets, repeated, options)
+
+        device_lengths = torch.from_numpy(lengths).to(self.hardware.device)
+        refined = refine(predict_masked, device_lengths, options.passes, options.history)
+        results: list[list[Refinement]] = [[] for _ in sources]
+        for owner, candidate in zip(owners, refined, strict=True):
+            results[owner].append(candidate)
+        return [sorted(candidates, key=lambda item: -item.score) for candidates in results]
+
+    def _choose_lengths(
+        self, sources: TokenLists, memories: list[Memory], options: GenerationOptions
+    ) -> tuple[Ids, Ids]:
+        """Return the candidates' sources by number, and their lengths: the likeliest allowed."""
+        source_lengths = np.array([len(source) for source in sources])
+        log_probs = mean_probability(
+            [
+                model.length_logits(memory).float().log_softmax(1)
+                for model, memory in zip(self.models, memories, strict=True)
+            ]
+        )
+        longest = self.output_limits(source_lengths, options).clip(1)
+        shortest = np.minimum(max(1, options.min_length), longest)
+        by_class = source_lengths[:, None] + np.arange(LENGTH_CLASSES) - LENGTH_CLASSES // 2
+        by_class = by_class.clip(shortest[:, None], longest[:, None])
+        order = log_probs.argsort(dim=1, descending=True, stable=True).cpu().numpy()
+        ranked = np.take_along_axis(by_class, order, 1).tolist()
+        chosen = [list(dict.fromkeys(lengths))[: options.beam] for lengths in ranked]
+        owners = np.repeat(np.arange(len(chosen)), [len(lengths) for lengths in chosen])
+        return owners, np.concatenate(chosen)
+
+    def _decoder_input(
+        self, candidates: Tensor, lengths: Ids, template: PairTemplate
+    ) -> PackedSequences:
+        """Pack `[candidates, longest]` padded tokens, each between the prompt and the EOS token."""
+        prompts = torch.tensor(template.prompt).to(candidates).expand(len(lengths), -1)
+        grid = torch.cat((prompts, candidates, candidates[:, :1]), 1)
+        eos_positions = len(template.prompt) + lengths
+        grid[np.arange(len(lengths)), eos_positions] = template.eos
+        layout = self.hardware.to_device(Layout.of(eos_positions + 1))
+        return PackedSequences(grid[:, : layout.longest][layout.real], layout)
+
+    def _masked_log_probs(
+        self, targets: PackedSequences, memories: list[Memory], options: GenerationOptions
+    ) -> Tensor:
+        """Return the ensemble's `[masks, vocabulary]` log-probabilities of the masked positions."""
+        rows = (targets.tokens == MASK).nonzero()[:, 0]
+        log_probs = mean_probability(
+            [
+                model.log_probs(model.refine(targets, memory, rows))
+                for model, memory in zip(self.models, memories, strict=True)
+            ]
+        )
+        log_probs[:, banned_ids(self.tokenizer, self.models[0])] = -torch.inf
+        if options.unknown_penalty and self.tokenizer.unk is not None:
+            log_probs[:, self.tokenizer.unk] -= options.unknown_penalty
+        return log_probs
+
+    def _finish(self, candidate: Refinement, limit: int, options: GenerationOptions) -> Refined:
+        """Turn one candidate into text. `limit` is the most tokens that it was allowed."""
+
         def pieces(ids: list[int]) -> list[str]:
-            return ["<mask>" if n == MASK else self.base.tokenizer.pieces([n])[0] for n in ids]
+            return ["<mask>" if n == MASK else self.tokenizer.pieces([n])[0] for n in ids]
 
-        history = [*map(pieces, found.history)] or None
-        own = self.text(found), found.score, pieces(found.tokens), found.log_probs
-        return Refined(*own, None, found.steps, history)
+        return Refined(
+            text=self.detokenize(candidate.tokens, options),
+            score=candidate.score,
+            tokens=pieces(candidate.tokens),
+            log_probs=candidate.log_probs,
+            alignment=None,
+            finish_reason=finish_reason(len(candidate.tokens) >= limit),
+            steps=candidate.steps,
+            history=[pieces(ids) for ids in candidate.history] or None,
+        )

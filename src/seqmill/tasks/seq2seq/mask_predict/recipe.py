@@ -4,31 +4,33 @@ from typing import ClassVar
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from seqmill.recipe.schema import Recipe, ValidSection
+from seqmill.recipe.schema import ValidSection
 from seqmill.recipe.section import Name, setting
-from seqmill.tasks.common.transformer import TransformerRecipe
-from seqmill.tasks.seq2seq.recipe import PairDataSection, PairModelSection, SmoothedSection
+from seqmill.tasks.seq2seq.recipe import PairLossSection, PairRecipe
 
 
-class CanvasLossSection(SmoothedSection):
-    length: NonNegativeFloat = setting(0.1, "The weight of predicting the length.")
+class MaskPredictLossSection(PairLossSection):
+    """The `loss.*` keys of Mask-Predict."""
+
+    length: NonNegativeFloat = setting(0.1, "Weight of the loss of predicting a target's length.")
 
 
-class RefiningValidSection(ValidSection):
+class MaskPredictValidSection(ValidSection):
+    """The `valid.*` keys of Mask-Predict."""
+
     metric: Name = setting(
-        "chrf", "Chooses the best model: `chrf`, `bleu`, a ROUGE as for `seq2seq`, `loss` or `nll`."
+        "chrf",
+        "The metric that chooses the best model: `chrf`, `bleu`, `rouge1`, `rouge2`, `rougeL`, "
+        "`loss` or `nll`.",
     )
-    beam: PositiveInt = setting(1, "Lengths to try, for the metrics of text.")
-    passes: PositiveInt = setting(4, "Most passes for each.")
+    beam: PositiveInt = setting(1, "Number of output lengths to try in validation.")
+    passes: PositiveInt = setting(4, "Maximum number of refinement passes in validation.")
 
 
-class MaskPredictRecipe(TransformerRecipe):
-    data: PairDataSection = PairDataSection()
-    model: PairModelSection = PairModelSection()
-    valid: RefiningValidSection = RefiningValidSection()
-    loss: CanvasLossSection = CanvasLossSection()
+class MaskPredictRecipe(PairRecipe):
+    """The recipe of `task=mask_predict`."""
 
-    evaluation_keys: ClassVar[tuple[str, ...]] = (
-        *Recipe.evaluation_keys,
-        *("valid.beam", "valid.passes", "valid.metric", "data.source_", "data.target_tag"),
-    )
+    valid: MaskPredictValidSection = MaskPredictValidSection()
+    loss: MaskPredictLossSection = MaskPredictLossSection()
+
+    evaluation_keys: ClassVar[tuple[str, ...]] = (*PairRecipe.evaluation_keys, "valid.passes")

@@ -1,0 +1,160 @@
+"""The one way to run a loaded model: the command line, the Python API and validation all use it."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar, final
+
+import torch
+
+from seqmill.core.pooling import EmbeddingOptions
+from seqmill.core.results import Embedded, Hypothesis, Prompt, Ranked, Result, Scored
+from seqmill.data.sequences import Ids
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.decode.options import COMMON_OPTIONS, GenerationOptions
+from seqmill.utils.errors import InputError, LineError
+from seqmill.utils.hardware import Hardware
+
+Output = TypeVar("Output")
+_LINES_PER_BLOCK = 2048  # This bounds the memory that a long list of inputs takes.
+
+
+class CandidateLists(Protocol):
+    """Some queries, each with its candidate documents, as token ids."""
+
+    @property
+    def bounds(self) -> Sequence[int] | Ids:
+        """The candidates of query `n` are numbered from `bounds[n]` up to `bounds[n + 1]`."""
+
+    def lengths(self) -> tuple[Ids, Ids]:
+        """Return the number of tokens in each candidate's query, and in its document."""
+
+    def tokens(self, candidate: int) -> tuple[Any, Any]:
+        """Return the token ids of one candidate's query, and those of its document."""
+
+    def report_cuts(self, query_length: int, document_length: int) -> None:
+        """Warn of the queries and documents that are longer than these limits."""
+
+
+class Predictor:
+    """Runs one loaded model, or an ensemble, on blocks of inputs.
+
+    Callers use `generate`, `score`, `embed` and `rerank`. Those check the options, turn gradients
+    off, and return one `Result` for each input, in order. A task's subclass overrides whichever of
+    the `*_block` methods its model can do. In place of an input's outputs, such a method may
+    return a `LineError`, which fails that input alone.
+    """
+
+    name = "this model"  # How messages refer to the model.
+    generate_options: Collection[str] = COMMON_OPTIONS  # Setting any other option is an error.
+    score_options: Collection[str] = ("batch_size",)
+    needs_references = False  # Whether `score` needs a reference for each input.
+
+    def __init__(self, models: Sequence[Any], tokenizer: Tokenizer, hardware: Hardware) -> None:
+        """Take the members of the ensemble, which are on the device and in evaluation mode."""
+        self.models = models
+        self.tokenizer = tokenizer
+        self.hardware = hardware
+
+    @final
+    def generate(
+        self, prompts: Sequence[Prompt], options: GenerationOptions
+    ) -> list[Result[Hypothesis]]:
+        """Return the best outputs for each prompt. A blank prompt has none."""
+        options.refuse_unsupported(self.generate_options, self.name)
+        return self._answer(prompts, lambda block: self.generate_block(block, options))
+
+    @final
+    def score(self, prompts: Sequence[Prompt], options: GenerationOptions) -> list[Result[Scored]]:
+        """Return how likely each prompt's reference is, or the prompt itself if it has none."""
+        options.refuse_unsupported(self.score_options, f"scoring with {self.name}")
+        if self.needs_references and any(prompt.reference is None for prompt in prompts):
+            raise InputError("references are missing; give the texts to score")
+        return self._answer(prompts, lambda block: _each_in_a_list(self.score_block(block, options)))
+
+    @final
+    def embed(
+        self, prompts: Sequence[Prompt], options: EmbeddingOptions, state: Any = None
+    ) -> list[Result[Embedded]]:
+        """Return each prompt's vectors.
+
+        With `options.carry`, `state` is the `Embedded.state` of the line before these.
+        """
+        if len(self.models) > 1:
+            raise InputError("embed takes one model")
+        with self._inference():
+            return _results(prompts, _each_in_a_list(self.embed_block(prompts, options, state)))
+
+    @final
+    def rerank(self, read: Callable[[Tokenizer], CandidateLists]) -> list[Result[Ranked]]:
+        """Return each query's candidates, best first.
+
+        `read` tokenises the candidates. It is called only once the model is known to re-rank,
+        since reading a collection can take minutes.
+        """
+        if len(self.models) > 1:
+            raise InputError("rerank takes one model")
+        with self._inference():
+            rankings = self.rerank_block(read)
+        return [Result(number, ranking) for number, ranking in enumerate(rankings, 1)]
+
+    def generate_block(
+        self, prompts: Sequence[Prompt], options: GenerationOptions
+    ) -> Sequence[list[Hypothesis] | LineError]:
+        """Return each prompt's hypotheses, best first."""
+        raise InputError(f"{self.name} does not generate text")
+
+    def score_block(
+        self, prompts: Sequence[Prompt], options: GenerationOptions
+    ) -> Sequence[Scored | LineError]:
+        """Return each prompt's scores."""
+        raise InputError(f"{self.name} does not score lines")
+
+    def embed_block(
+        self, prompts: Sequence[Prompt], options: EmbeddingOptions, state: Any
+    ) -> Sequence[Embedded | LineError]:
+        """Return each prompt's vectors."""
+        raise InputError(f"{self.name} does not embed text, as a bert or elmo model does")
+
+    def rerank_block(self, read: Callable[[Tokenizer], CandidateLists]) -> list[list[Ranked]]:
+        """Return the candidates of each query that `read` gives, best first."""
+        raise InputError(f"{self.name} has no scoring head; task=rerank trains one on any encoder")
+
+    def tokenized_text(self, prompt: Prompt) -> str:
+        """Return the part of a prompt that the tokenizer reads, for counting unknown tokens."""
+        return prompt.source
+
+    def _answer(
+        self,
+        prompts: Sequence[Prompt],
+        answer_block: Callable[[Sequence[Prompt]], Sequence[list[Output] | LineError]],
+    ) -> list[Result[Output]]:
+        """Pass the prompts to `answer_block`, a bounded number at a time."""
+        results: list[Result[Output]] = []
+        for start in range(0, len(prompts), _LINES_PER_BLOCK):
+            block = prompts[start : start + _LINES_PER_BLOCK]
+            with self._inference():
+                results += _results(block, answer_block(block))
+        return results
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        """Turn gradients off, and mixed precision on if the hardware uses it."""
+        with torch.inference_mode(), self.hardware.autocast():
+            yield
+
+
+def _each_in_a_list(answers: Sequence[Output | LineError]) -> list[list[Output] | LineError]:
+    """Wrap each single output in a list, and leave each error as it is."""
+    return [answer if isinstance(answer, LineError) else [answer] for answer in answers]
+
+
+def _results(
+    prompts: Sequence[Prompt], answers: Sequence[list[Output] | LineError]
+) -> list[Result[Output]]:
+    """Pair each prompt's line number with its outputs or its error."""
+    return [
+        Result(prompt.line, [], answer.reason)
+        if isinstance(answer, LineError)
+        else Result(prompt.line, answer)
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]

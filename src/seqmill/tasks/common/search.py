@@ -1,0 +1,175 @@
+"""Searching and scoring in batches, with one model or an ensemble, whatever the task."""
+
+from collections.abc import Callable, Sequence, Sized
+from itertools import pairwise
+from typing import Literal, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqmill.core.results import Hypothesis, Prompt, Scored
+from seqmill.data.sampling.batch_sampler import batch_bounds
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.decode.beam import beam_search
+from seqmill.decode.constraints import Constraints, TokenHypothesis
+from seqmill.decode.ensemble import Ensemble, mean_probability
+from seqmill.decode.mbr import by_consensus
+from seqmill.decode.options import GenerationOptions
+from seqmill.decode.sampling import sample
+from seqmill.models.protocols import DecoderState, TokenModel
+from seqmill.nn.batch import PackedSequences
+from seqmill.nn.layout import Layout
+from seqmill.utils import rng
+from seqmill.utils.hardware import Hardware
+
+TokenLists = Sequence[list[int]]
+Source = TypeVar("Source", bound=Sized)
+SCORING_BATCH_TOKENS = 2048  # The size of a batch that takes one forward pass and no search.
+_SEARCH_BATCH_TOKENS = 8192
+_LOGITS_AT_ONCE = 2**22
+
+
+class TokenGenerator(Protocol):
+    """A predictor that generates from left to right, and can be driven by token ids."""
+
+    def encode_sources(self, prompts: Sequence[Prompt], options: GenerationOptions) -> TokenLists:
+        """Tokenise each prompt's source, cut to the model's limit, without special tokens."""
+
+    def model_input(self, source: list[int], options: GenerationOptions) -> list[int]:
+        """Return a source's ids with the special tokens that the model is given around them."""
+
+    def search(
+        self, sources: TokenLists, options: GenerationOptions
+    ) -> list[list[TokenHypothesis]]:
+        """Return the hypotheses of each source. An empty source has none."""
+
+    def teacher_force(
+        self, sources: TokenLists, targets: TokenLists, options: GenerationOptions
+    ) -> list[Tensor]:
+        """Return the `token_stats` of each target and its EOS token, given its source."""
+
+
+def pack(sequences: TokenLists, hardware: Hardware) -> PackedSequences:
+    """Pack non-empty lists of token ids, and move them to the device."""
+    tokens = torch.tensor([token for sequence in sequences for token in sequence])
+    layout = Layout.of(np.array([len(sequence) for sequence in sequences]))
+    return hardware.to_device(PackedSequences(tokens, layout))
+
+
+def banned_ids(tokenizer: Tokenizer, model: TokenModel) -> list[int]:
+    """Return the ids that stand for no text: special tokens, and rows beyond the vocabulary."""
+    return [*tokenizer.special_ids, *range(tokenizer.size, model.config.vocab_size)]
+
+
+def length_sorted_batches(sources: Sequence[Sized], options: GenerationOptions) -> list[list[int]]:
+    """Group the numbers of the non-empty sources into batches of like length, slowest first."""
+    lengths = np.array([len(source) for source in sources])
+    order = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]
+    bounds = batch_bounds(lengths[order], _SEARCH_BATCH_TOKENS, options.batch_size)
+    return [order[start:end].tolist() for start, end in pairwise(bounds)][::-1]
+
+
+def search_in_batches(
+    sources: Sequence[Source],
+    constraints: Constraints,
+    start_decoding: Callable[[Sequence[Source]], Sequence[DecoderState]],
+    hardware: Hardware,
+) -> list[list[TokenHypothesis]]:
+    """Return each source's hypotheses, by beam search or sampling. An empty source has none.
+
+    `start_decoding` returns one state for each member of the ensemble, given a batch of sources.
+    """
+    options = constraints.options
+
+    def search_batch(ids: list[int]) -> list[list[TokenHypothesis]]:
+        state = Ensemble(start_decoding([sources[n] for n in ids]), options.temperature)
+        if not options.sample:
+            return beam_search(state, constraints.of(ids), hardware.device)
+        # Samples are keyed by content, so that neither order nor sharding changes a line's.
+        keys = [rng.key(options.seed, "sample", str(sources[n])) for n in ids]
+        return sample(state, constraints.of(ids), np.array(keys, np.uint64), hardware.device)
+
+    batches = length_sorted_batches(sources, options)
+    results: list[list[TokenHypothesis]] = [[] for _ in sources]
+    for ids, batch_results in zip(batches, hardware.infer_each(search_batch, batches), strict=True):
+        for index, hypotheses in zip(ids, batch_results, strict=True):
+            limit = constraints.limits[index]
+            if constraints.open_ended:
+                hypotheses = _without_forced_eos(hypotheses, limit, options)
+            results[index] = [
+                hypothesis._replace(reached_limit=len(hypothesis.tokens) >= limit)
+                for hypothesis in hypotheses
+            ]
+    return results
+
+
+def _without_forced_eos(
+    hypotheses: list[TokenHypothesis], limit: int, options: GenerationOptions
+) -> list[TokenHypothesis]:
+    """Rescore those that reached the limit without the EOS token, which the model never chose."""
+    rescored = [
+        TokenHypothesis.of(hypothesis.tokens, hypothesis.log_probs[:limit], options.length_penalty)
+        for hypothesis in hypotheses
+    ]
+    return rescored if options.sample else sorted(rescored, key=lambda item: -item.score)
+
+
+def select_nbest(
+    hypotheses: list[TokenHypothesis],
+    options: GenerationOptions,
+    text_of: Callable[[TokenHypothesis], str],
+) -> list[TokenHypothesis]:
+    """Return the `nbest` first hypotheses of one input, after any minimum-Bayes-risk ranking."""
+    if options.mbr:
+        order = by_consensus([text_of(hypothesis) for hypothesis in hypotheses])
+        hypotheses = [hypotheses[n] for n in order]
+    return hypotheses[: options.nbest]
+
+
+def finish_reason(at_limit: bool) -> Literal["stop", "length"]:
+    """Return the finish reason of an output that did, or did not, run into a length limit."""
+    return "length" if at_limit else "stop"
+
+
+def as_hypothesis(
+    hypothesis: TokenHypothesis, text: str, pieces: list[str], alignment: list[int] | None = None
+) -> Hypothesis:
+    """Turn a search's hypothesis into the form that users receive, with its text and tokens."""
+    reason = finish_reason(hypothesis.reached_limit)
+    return Hypothesis(
+        text, hypothesis.score, pieces, hypothesis.log_probs, alignment, finish_reason=reason
+    )
+
+
+def token_stats(models: Sequence[TokenModel], states: Sequence[Tensor], targets: Tensor) -> Tensor:
+    """Return `[targets, 3]`: each target's log-probability, rank and entropy under the ensemble.
+
+    `states` holds each model's `[targets, width]` final states.
+    """
+    rows_at_once = max(1, _LOGITS_AT_ONCE // models[0].config.vocab_size)
+    chunks = []
+    for start in range(0, len(targets), rows_at_once):
+        rows = slice(start, start + rows_at_once)
+        log_probs = mean_probability(
+            [model.log_probs(x[rows]) for model, x in zip(models, states, strict=True)]
+        )
+        target_log_probs = log_probs.gather(1, targets[rows, None])
+        rank = 1 + (log_probs > target_log_probs).sum(1, keepdim=True)
+        entropy = torch.special.entr(log_probs.exp()).sum(1, keepdim=True)
+        chunks.append(torch.cat((target_log_probs, rank, entropy), 1))
+    return torch.cat(chunks).cpu().double()
+
+
+def as_scored(
+    text: str,
+    pieces: list[str],
+    stats: Tensor,
+    alignment: list[int] | None = None,
+    was_cut: bool = False,
+) -> Scored:
+    """Summarise one text's `token_stats`. The means of a text without tokens are zero."""
+    score, rank, entropy = (stats.sum(0) / max(1, len(stats))).tolist()
+    log_probs = stats[:, 0].tolist()
+    reason = finish_reason(was_cut)
+    return Scored(text, score, pieces, log_probs, alignment, rank, entropy, finish_reason=reason)

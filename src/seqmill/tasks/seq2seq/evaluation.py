@@ -1,0 +1,77 @@
+"""Validating a model of sentence pairs by its outputs, and showing some of them in the report."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from seqmill.core.task import SAMPLES, Attention, Evaluator, Sample
+from seqmill.data.sequences import Ids
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.metrics.text import ROUGES, Rouge, text_scores
+from seqmill.tasks.seq2seq.pairs import ValidPairs
+from seqmill.tasks.seq2seq.predictor import Seq2SeqPredictor
+
+_MOST_PICTURED = 40  # A picture of attention shows this many tokens of either side.
+
+
+class PairEvaluator(Evaluator):
+    """Scores each pair's best output by BLEU and chrF, and by ROUGE if that chooses the model.
+
+    A prediction is a list of texts, of which the first is that output.
+    """
+
+    def __init__(self, pairs: ValidPairs, metric: str, **search_options: Any) -> None:
+        """Take the name in `valid.metric`, and the options to search with, such as the beam."""
+        self.pairs = pairs
+        self.options = pairs.options.model_copy(update=search_options)
+        self._wants_rouge = metric in ROUGES
+        if self._wants_rouge:
+            Rouge()  # Find its library missing before training, and not at the first validation.
+
+    def predict(self, predictor: Any, ids: Ids) -> list[list[str]]:
+        sources = [self.pairs.sources[index] for index in ids]
+        return [[text] for text in predictor.best_texts(sources, self.options)]
+
+    def compute_metrics(self, outputs: list[list[str]]) -> dict[str, float]:
+        best = [texts[0] for texts in outputs]
+        metrics = text_scores(best, self.pairs.references)
+        if self._wants_rouge:
+            rouge = Rouge()
+            rouge.add(best, self.pairs.references)
+            metrics |= rouge.result()
+        return metrics
+
+
+def pair_samples(
+    pairs: ValidPairs, outputs: Sequence[list[str]], tokenizer: Tokenizer
+) -> list[Sample]:
+    """Return the first few pairs, each with the output that a `PairEvaluator` predicted."""
+    return [
+        Sample(
+            {
+                "Source": tokenizer.source.decode(pairs.sources[n]),
+                "Output": texts[0],
+                "Reference": pairs.references[n],
+            }
+        )
+        for n, texts in enumerate(outputs[:SAMPLES])
+    ]
+
+
+def attention_picture(
+    predictor: Seq2SeqPredictor, pairs: ValidPairs, output: str
+) -> Attention | None:
+    """Return how the output for the first pair attends to its source, if the model can say."""
+    tokenizer = predictor.tokenizer
+    source = pairs.sources[0]
+    longest = min(_MOST_PICTURED, predictor.longest_target(pairs.options))
+    target = tokenizer.encode([output])[0][:longest]
+    if not source or not target:
+        return None
+    weights = dict(predictor.cross_attention([source], [target], pairs.options))
+    if not weights:
+        return None
+    return Attention(
+        source=[tokenizer.source.decode([token]).strip() for token in source[:_MOST_PICTURED]],
+        output=[tokenizer.decode([token]).strip() for token in target],
+        weights=weights[0][:, :_MOST_PICTURED].double().round(decimals=3).tolist(),
+    )
