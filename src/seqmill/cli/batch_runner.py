@@ -1,106 +1,157 @@
-"""Passing the input through a model, block by block, and summing up at the end."""
+"""Passing the input of `generate` or `score` through a predictor, a block of lines at a time."""
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from seqmill.api import Model
-from seqmill.cli.formats import Formats
-from seqmill.cli.streams import Prompts, opened
-from seqmill.core.results import Prompt, best_text
+from seqmill.cli.failures import Failures
+from seqmill.cli.formats import Formatter
+from seqmill.cli.streams import LinePrompts, open_output
+from seqmill.core.predictor import Predictor
+from seqmill.core.results import Hypothesis, Prompt, Result, best_text
 from seqmill.decode.options import GenerationOptions
 from seqmill.metrics.text import METRICS
-from seqmill.utils.errors import InputError, LineError
+from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted, log
 
-_USUAL_UNKNOWN_SHARE = 0.05
+Predict = Callable[[Sequence[Prompt], GenerationOptions], list[Result[Any]]]
+_USUAL_UNKNOWN_SHARE = 0.05  # More unknown tokens than this suggest the wrong kind of input.
 
 
-@dataclass(frozen=True)
-class Answering:
-    model: Model
-    prompts: Prompts
-    options: GenerationOptions
-    style: str
-    output: Path | None
-    quiet: bool  # Nothing goes to stdout.
+class BatchRunner:
+    """Writes a predictor's results as they come, and a summary at the end."""
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        prompts: LinePrompts,
+        options: GenerationOptions,
+        output_format: str,
+        output: Path | None,
+        quiet: bool,
+    ) -> None:
+        """With `quiet`, the results go only to an `output` file, and never to stdout."""
+        self._predictor = predictor
+        self._prompts = prompts
+        self._options = options
+        self._format = output_format
+        self._output = output
+        self._writes = output is not None or not quiet
+        self._formatter = Formatter(predictor.tokenizer, options, prompts.keeps_line_breaks)
+        self._failures = Failures(prompts.name)
 
     def generate(self, metric_names: Sequence[str]) -> None:
-        if metric_names and not self.prompts.has_references:
-            raise InputError("--metric needs --reference")
-        usual = ["bleu", "chrf", *["token-bleu"] * (self.style == "fairseq")]
-        names = (metric_names or usual) if self.prompts.has_references else []
-        metrics, formats, lines = {name: METRICS[name]() for name in names}, self._formats, 0
-        for block, results in self._answers("generate"):
-            lines += len(block)
-            references = [prompt.reference or "" for prompt in block]
+        """Generate for every prompt, and score the outputs if there are references."""
+        self._predictor.require("generate")
+        if not metric_names and self._prompts.has_references:
+            metric_names = ["bleu", "chrf"] + (["token-bleu"] if self._format == "fairseq" else [])
+        metrics = {name: METRICS[name]() for name in metric_names}
+        had_input = False
+        for prompts, results in self._answer_blocks(self._predictor.generate):
+            had_input = had_input or bool(prompts)
             for name, metric in metrics.items():
-                if name == "token-bleu":
-                    outputs = [formats.tokens(found[0]) if found else "" for found in results]
-                    metric.add(outputs, [*map(formats.reference_tokens, references)])
-                else:
-                    metric.add(
-                        [*map(best_text, results)], [*map(formats.reference_text, references)]
-                    )
-        for metric in metrics.values() if lines else ():
-            log.info(metric.describe())
+                metric.add(*self._texts_to_compare(prompts, results, name == "token-bleu"))
+        if had_input:
+            for metric in metrics.values():
+                log.info(metric.describe())
+        self._failures.raise_if_any()
 
     def score(self) -> None:
-        if not self.prompts.has_references and self.model._task.needs_references:
+        """Score every prompt, and report the means over all the tokens."""
+        self._predictor.require("score")
+        if self._predictor.needs_references and not self._prompts.has_references:
             raise InputError("--reference is missing; name the lines to score")
-        totals = np.zeros(4)
-        for _, results in self._answers("score"):
-            for (item,) in results:
-                totals += len(item.log_probs) * np.array([1, item.score, item.rank, item.entropy])
-        if totals[0]:
-            log_prob, rank, entropy = totals[1:] / totals[0]
+        tokens = 0
+        totals = np.zeros(3)
+        for _, results in self._answer_blocks(self._predictor.score):
+            for scored in (output for result in results for output in result.outputs):
+                tokens += len(scored.log_probs)
+                means = np.array([scored.score, scored.rank, scored.entropy])
+                totals += len(scored.log_probs) * means
+        if tokens:
+            log_prob, rank, entropy = totals / tokens
             log.info(
                 f"Means over the tokens: log-probability {log_prob:.4f} nats (perplexity "
                 f"{math.exp(min(-log_prob, 700)):.2f}), rank {rank:.4f}, entropy {entropy:.4f} nats"
             )
+        self._failures.raise_if_any()
 
-    @property
-    def _formats(self) -> Formats:
-        return Formats(self.model._task.tokenizer, self.options, self.prompts.keeps_line_breaks)
-
-    def _answers(self, verb: str) -> Iterator[tuple[list[Prompt], list[Any]]]:
-        """Write each block's results, and give them: a list for each prompt."""
-        if self.prompts.binarised:
-            self.prompts.binarised.check_tokenizer(self._formats.tokenizer)
-            log.info(f"Reading {self.prompts.binarised.parts[0][0]}")
-        render, lines, tokens, seconds = getattr(self._formats, self.style), 0, 0, 1e-9
-        task = self.model._task
-        reader, read, unknown = task.tokenizer.source, 0, 0
-        with opened(self.output, self.prompts.files) as file:
-            for block in self.prompts.blocks():
+    def _answer_blocks(self, predict: Predict) -> Iterator[tuple[list[Prompt], list[Result[Any]]]]:
+        """Write each block's results, and yield them with its prompts. Log the speed at the end."""
+        if self._prompts.binarised:
+            self._prompts.binarised.check_tokenizer(self._predictor.tokenizer)
+            log.info(f"Reading {self._prompts.binarised.parts[0][0]}")
+        render = self._formatter.renderer(self._format)
+        summary = _Summary(self._predictor)
+        with open_output(self._output, self._prompts.files) as file:
+            for prompts in self._prompts.blocks():
                 started = time.perf_counter()
-                try:
-                    results = self.model._each(verb, block, self.options)
-                except LineError as error:
-                    raise InputError(f"{self.prompts.name}:{error.line}: {error.reason}") from None
-                results = [[item] for item in results] if verb == "score" else results
-                seconds += time.perf_counter() - started
-                if reader.unk is not None:
-                    for ids in reader.encode([task.text_in(prompt) for prompt in block]):
-                        read, unknown = read + len(ids), unknown + ids.count(reader.unk)
-                lines += len(block)
-                best = [found[0] for found in results if found]
-                tokens += sum(max(len(item.log_probs), len(item.tokens)) for item in best)
-                if self.output is not None or not self.quiet:
-                    file.write("".join(map(render, block, results)).encode())
+                results = predict(prompts, self._options)
+                summary.add(prompts, results, time.perf_counter() - started)
+                for result in results:
+                    self._failures.add(result)
+                if self._writes:
+                    file.write("".join(map(render, prompts, results)).encode())
                     file.flush()
-                yield block, results
+                yield prompts, results
+        summary.log()
+
+    def _texts_to_compare(
+        self, prompts: list[Prompt], results: list[Result[Hypothesis]], as_tokens: bool
+    ) -> tuple[list[str], list[str]]:
+        """Return the best outputs and their references, as text or as the model's own tokens."""
+        formatter = self._formatter
+        references = [prompt.reference or "" for prompt in prompts]
+        if as_tokens:
+            outputs = [formatter.tokens(r.outputs[0]) if r.outputs else "" for r in results]
+            return outputs, [formatter.reference_tokens(text) for text in references]
+        outputs = [best_text(result.outputs) for result in results]
+        return outputs, [formatter.reference_text(text) for text in references]
+
+
+@dataclass
+class _Summary:
+    """The counts behind a command's closing lines."""
+
+    predictor: Predictor
+    lines: int = 0
+    output_tokens: int = 0
+    input_tokens: int = 0
+    unknown_tokens: int = 0
+    at_length_limit: int = 0
+    seconds: float = 1e-9
+
+    def add(self, prompts: list[Prompt], results: list[Result[Any]], seconds: float) -> None:
+        """Count one block, which the predictor took this long to answer."""
+        self.seconds += seconds
+        self.lines += len(prompts)
+        self.at_length_limit += sum(result.finish_reason == "length" for result in results)
+        best = [result.outputs[0] for result in results if result.outputs]
+        self.output_tokens += sum(max(len(output.log_probs), len(output.tokens)) for output in best)
+        tokenizer = self.predictor.tokenizer.source
+        if tokenizer.unk is not None:
+            answered = [p for p, result in zip(prompts, results, strict=True) if not result.error]
+            for ids in tokenizer.encode([self.predictor.tokenized_text(p) for p in answered]):
+                self.input_tokens += len(ids)
+                self.unknown_tokens += ids.count(tokenizer.unk)
+
+    def log(self) -> None:
+        """Log the speed, the outputs that reached their limit, and too many unknown tokens."""
         log.info(
-            f"{counted(lines, 'line')} and {counted(tokens, 'token')} in {seconds:.1f} s "
-            f"({lines / seconds:,.1f} sentences/s, {tokens / seconds:,.0f} tokens/s)"
+            f"{counted(self.lines, 'line')} and {counted(self.output_tokens, 'token')} in "
+            f"{self.seconds:.1f} s ({self.lines / self.seconds:,.1f} sentences/s, "
+            f"{self.output_tokens / self.seconds:,.0f} tokens/s)"
         )
-        if unknown > _USUAL_UNKNOWN_SHARE * read:
-            advice = "; it takes text that is cut into its own tokens" * reader.takes_tokens
-            log.warning(
-                f"{unknown / read:.0%} of the input's tokens are unknown to the model{advice}"
-            )
+        if self.at_length_limit:
+            log.info(f"{counted(self.at_length_limit, 'output')} reached the length limit")
+        if self.unknown_tokens > _USUAL_UNKNOWN_SHARE * self.input_tokens:
+            share = self.unknown_tokens / self.input_tokens
+            message = f"{share:.0%} of the input's tokens are unknown to the model"
+            if self.predictor.tokenizer.source.takes_tokens:
+                message += "; it takes text that is cut into its own tokens"
+            log.warning(message)

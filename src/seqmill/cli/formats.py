@@ -1,97 +1,122 @@
-"""How the results for one input line are written."""
+"""How the result for one input is written, in each `--format`."""
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from seqmill.core.results import (
-    LINE_BREAKS,
-    Hypothesis,
-    Prompt,
-    Refined,
-    Scored,
-    one_line,
-    without_marks,
-)
+from seqmill.core.results import Hypothesis, Prompt, Refined, Result, Scored
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.options import GenerationOptions
+from seqmill.decode.text import LINE_BREAKS, join_subwords, one_line
 
-_BITS = 1 / math.log(2)
-_BLANK = Hypothesis("", 0.0, [], [], None)
+_BITS_PER_NAT = 1 / math.log(2)
+_NO_OUTPUT = Hypothesis("", 0.0, [], [], None)
 
 
 @dataclass(frozen=True)
-class Formats:
-    """Each format is a method of its name."""
+class Formatter:
+    """Turns results into the lines that `generate` and `score` write."""
 
     tokenizer: Tokenizer
     options: GenerationOptions
-    keeps_line_breaks: bool = False  # In `text`, where a blank line then follows each output.
+    keeps_line_breaks: bool = False  # Applies to `text`, where a blank line then ends each output.
 
-    def text(self, _: Prompt, found: Sequence[Hypothesis]) -> str:
+    def renderer(self, output_format: str) -> Callable[[Prompt, Result[Any]], str]:
+        """Return the method that writes one result in the format of this name."""
+        return {"text": self.text, "jsonl": self.jsonl, "fairseq": self.fairseq}[output_format]
+
+    def text(self, _: Prompt, result: Result[Hypothesis]) -> str:
+        """Return exactly `nbest` lines, of which those without an output are blank."""
+        texts = [hypothesis.text for hypothesis in result.outputs]
         if self.keeps_line_breaks:
-            each = ([*filter(str.strip, item.text.splitlines()), "", ""] for item in found)
-            return "".join(map("\n".join, each))
-        return "".join(f"{one_line(item.text)}\n" for item in found) + "\n" * (
-            self.options.nbest - len(found)
-        )
+            if result.error is not None:
+                return "\n"
+            blocks = [[line for line in text.splitlines() if line.strip()] for text in texts]
+            return "".join("\n".join([*lines, "", ""]) for lines in blocks)
+        texts += [""] * (self.options.nbest - len(texts))
+        return "".join(f"{one_line(text)}\n" for text in texts)
 
-    def jsonl(self, prompt: Prompt, found: Sequence[Hypothesis]) -> str:
+    def jsonl(self, prompt: Prompt, result: Result[Hypothesis]) -> str:
+        """Return one JSON object, with a list of hypotheses or with a scored text's own fields."""
         record: dict[str, Any] = {"line": prompt.line}
         record["source"] = self.tokenizer.source.plain(prompt.source)
         if prompt.reference is not None:
             record["reference"] = self.tokenizer.plain(prompt.reference)
-        items = [{key: x for key, x in vars(item).items() if x is not None} for item in found]
-        record |= items[0] if found and isinstance(found[0], Scored) else {"hypotheses": items}
+        outputs = [
+            {name: value for name, value in vars(output).items() if value is not None}
+            for output in result.outputs
+        ]
+        if result.outputs and isinstance(result.outputs[0], Scored):
+            record |= outputs[0]
+        else:
+            record["hypotheses"] = outputs
+        record["finish_reason"] = result.finish_reason
+        if result.error is not None:
+            record["error"] = result.error
         text = json.dumps(record, ensure_ascii=False)
         return LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
-    def fairseq(self, prompt: Prompt, found: Sequence[Hypothesis]) -> str:
-        rows = [("S", self._shown(self.tokenizer.source, prompt.source, "<unk>"))]
+    def fairseq(self, prompt: Prompt, result: Result[Hypothesis]) -> str:
+        """Return fairseq-generate's S and T lines, and then the lines of each hypothesis."""
+        rows = [("S", self._as_fairseq_shows(self.tokenizer.source, prompt.source, "<unk>"))]
         if prompt.reference is not None:
-            rows.append(("T", self._shown(self.tokenizer, prompt.reference, "<<unk>>")))
-        for item in found or [_BLANK]:
-            score = item.score * _BITS
-            tokens = self.tokens(item)
-            text = tokens if self.tokenizer.takes_tokens else item.text
-            rows += [("H", f"{score}\t{tokens}"), ("D", f"{score}\t{text}")]
-            rows.append(("P", " ".join(f"{x * _BITS:.4f}" for x in item.log_probs)))
-            if self.options.alignment:
-                links = enumerate(item.alignment or [])
-                rows.append(("A", " ".join(f"{source}-{target}" for target, source in links)))
-            if isinstance(item, Scored):
-                rows.append(("R", f"{item.rank:.4f}"))
-            if isinstance(item, Refined):
-                rows.append(("I", str(item.steps - 1)))
-                rows += [(f"E_{n}", " ".join(own)) for n, own in enumerate(item.history or ())]
-        return "".join(f"{x[0]}-{prompt.line - 1}{x[1:]}\t{one_line(text)}\n" for x, text in rows)
+            rows.append(("T", self._as_fairseq_shows(self.tokenizer, prompt.reference, "<<unk>>")))
+        for hypothesis in result.outputs or [_NO_OUTPUT]:
+            rows += self._fairseq_rows(hypothesis)
+        # The line's number follows a label's first letter, as in `H-0` and `E-0_1`.
+        return "".join(
+            f"{label[0]}-{prompt.line - 1}{label[1:]}\t{one_line(text)}\n" for label, text in rows
+        )
 
-    def tokens(self, item: Hypothesis) -> str:
-        """As an H line has them. fairseq does not write `<s>`."""
-        return self._unmarked(" ".join(token for token in item.tokens if token != "<s>"))
+    def tokens(self, hypothesis: Hypothesis) -> str:
+        """Return an output's tokens as fairseq's H line has them, which leaves out `<s>`."""
+        return self._joined(" ".join(token for token in hypothesis.tokens if token != "<s>"))
 
     def reference_tokens(self, reference: str) -> str:
-        """Where the model has no token, something that no output can match."""
-        return self._tokens_of(self.tokenizer, reference, "<<unk>>")
+        """Return a reference's tokens, with something that no output matches for unknown ones."""
+        return self._spaced_tokens(self.tokenizer, reference, "<<unk>>")
 
     def reference_text(self, reference: str) -> str:
-        return self._unmarked(self.tokenizer.plain(reference))
+        """Return a reference as plain text, to compare with an output's text."""
+        return self._joined(self.tokenizer.plain(reference))
 
-    def _shown(self, tokenizer: Tokenizer, text: str, unknown: str) -> str:
+    def _fairseq_rows(self, hypothesis: Hypothesis) -> list[tuple[str, str]]:
+        """Return the labels and texts of one hypothesis's lines, with scores in bits."""
+        score = hypothesis.score * _BITS_PER_NAT
+        tokens = self.tokens(hypothesis)
+        text = tokens if self.tokenizer.takes_tokens else hypothesis.text
+        bits = " ".join(f"{log_prob * _BITS_PER_NAT:.4f}" for log_prob in hypothesis.log_probs)
+        rows = [("H", f"{score}\t{tokens}"), ("D", f"{score}\t{text}"), ("P", bits)]
+        if self.options.alignment:
+            links = enumerate(hypothesis.alignment or [])
+            rows.append(("A", " ".join(f"{source}-{target}" for target, source in links)))
+        if isinstance(hypothesis, Scored):
+            rows.append(("R", f"{hypothesis.rank:.4f}"))
+        if isinstance(hypothesis, Refined):
+            rows.append(("I", str(hypothesis.steps - 1)))
+            for number, pieces in enumerate(hypothesis.history or ()):
+                rows.append((f"E_{number}", " ".join(pieces)))
+        return rows
+
+    def _as_fairseq_shows(self, tokenizer: Tokenizer, text: str, unknown: str) -> str:
+        """Return an input's tokens if the model takes tokenised text, and otherwise its text."""
         if tokenizer.takes_tokens:
-            return self._tokens_of(tokenizer, text, unknown)
-        return self._unmarked(tokenizer.plain(text))
+            return self._spaced_tokens(tokenizer, text, unknown)
+        return self._joined(tokenizer.plain(text))
 
-    def _tokens_of(self, tokenizer: Tokenizer, text: str, unknown: str) -> str:
+    def _spaced_tokens(self, tokenizer: Tokenizer, text: str, unknown: str) -> str:
+        """Return a text's tokens between spaces, with `unknown` for those the model lacks."""
         pieces = tokenizer.split(text)
         if not self.options.replace_unknown:
-            ids = tokenizer.encode([text])[0]
+            (ids,) = tokenizer.encode([text])
             pieces = [
-                unknown if n == tokenizer.unk else x for n, x in zip(ids, pieces, strict=True)
+                unknown if token == tokenizer.unk else piece
+                for token, piece in zip(ids, pieces, strict=True)
             ]
-        return self._unmarked(" ".join(pieces))
+        return self._joined(" ".join(pieces))
 
-    def _unmarked(self, text: str) -> str:
-        return without_marks(text, self.options.remove_marks)
+    def _joined(self, text: str) -> str:
+        """Join a text's subwords, if `--remove-marks` asks for that."""
+        return join_subwords(text, self.options.remove_marks)

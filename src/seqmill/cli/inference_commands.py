@@ -1,164 +1,121 @@
-"""The commands that put a model to work."""
+"""The commands that put a model to work. Each imports torch only once it runs."""
 
 import json
 import math
-import re
-from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-import typer
 from typer import Argument, Option
 
-import seqmill
-from seqmill.decode.options import Engine, GenerationOptions, Marks
+from seqmill.cli.options import checked_options, with_generation_options
+from seqmill.decode.options import TEMPLATE_OPTIONS, Engine, GenerationOptions
 from seqmill.utils.errors import InputError
 
 Models = Annotated[
     list[str],
     Argument(
-        metavar="MODEL...", help="Run or model folders, or hub names; several are an ensemble."
+        metavar="MODEL...",
+        help="A run folder, a model folder or a hub model's name. Several form an ensemble.",
     ),
 ]
+OneModel = Annotated[
+    str, Argument(metavar="MODEL", help="A run folder, a model folder or a hub model's name.")
+]
 Input = Annotated[
-    Path | None, Option(help="One source a line, or a fairseq DATA-BIN/SPLIT. [default: stdin]")
+    Path | None,
+    Option(help="Read one input a line from this file, or fairseq's DATA-BIN/SPLIT, not stdin."),
 ]
-Output = Annotated[Path | None, Option(help="[default: stdout]")]
+Output = Annotated[Path | None, Option(help="Write the results to this file, not stdout.")]
 Quiet = Annotated[bool, Option("--quiet", help="Print only the closing summary.")]
-Shard = Annotated[str | None, Option(metavar="I/N", help="Take every Nth line, from line I.")]
-Alignment = Annotated[bool, Option("--alignment", help="Add each token's most attended source.")]
-RemoveMarks = Annotated[Marks | None, Option(help="Join subwords: `@@ `, or SentencePiece's.")]
-OneModel = Annotated[str, Argument(metavar="MODEL", help="A run or model folder, or a hub name.")]
-SourcePrefix = Annotated[
-    str | None, Option(help="Text to put before each line. [default: the model's]")
+Shard = Annotated[
+    str | None, Option(metavar="I/N", help="Take only every Nth input, starting from number I.")
 ]
-Tag = Annotated[str | None, Option(help="That side's language. [default: the model's]")]
 Document = Annotated[
-    Literal["line", "block"], Option(help="An input is a line, or those between blank ones.")
+    Literal["line", "block"],
+    Option(help="Take each line as one input, or each block of lines between blank ones."),
 ]
-Encoding = Annotated[str, Option(help="Of the files that are read.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
-Precision = Annotated[Literal["fp32", "bf16", "fp16"], Option(help="Of the matrix products.")]
+Encoding = Annotated[str, Option(help="Text encoding of input files without a byte-order mark.")]
+Device = Annotated[str, Option(help="Device to run on: auto, cpu, cuda, cuda:N or mps.")]
+Precision = Annotated[
+    Literal["fp32", "bf16", "fp16"], Option(help="Floating-point precision of the matrix products.")
+]
 OutsideTask = Annotated[
-    str | None, Option(help="module:Class, for a model whose task is not installed.")
+    str | None, Option(help="Import this module:Class as the task, if the model's is not installed.")
 ]
 MetricName = StrEnum("MetricName", ["bleu", "chrf", "token-bleu", "rouge"])
 
 
+@with_generation_options(name for name in GenerationOptions.model_fields if name != "dictionary")
 def generate(
-    context: typer.Context,
     models: Models,
+    *,
     input: Input = None,
     output: Output = None,
-    reference: Annotated[Path | None, Option(help="Score the output against these lines.")] = None,
+    reference: Annotated[
+        Path | None, Option(help="Score the outputs against the references in this file.")
+    ] = None,
     metric: Annotated[
-        list[MetricName] | None, Option(help="May be repeated. [default: bleu, chrf]")
+        list[MetricName] | None,
+        Option(help="Report this metric instead of BLEU and chrF. It may be repeated."),
     ] = None,
-    format: Annotated[Literal["text", "jsonl", "fairseq"], Option(help="Of the output.")] = "text",
+    format: Annotated[
+        Literal["text", "jsonl", "fairseq"], Option(help="Format of the output.")
+    ] = "text",
     quiet: Quiet = False,
-    beam: Annotated[
-        int, Option(help="1 is greedy search. For task=mask_predict, lengths to try.")
-    ] = GenerationOptions.beam,
-    nbest: Annotated[int, Option(help="Outputs for each input line.")] = GenerationOptions.nbest,
-    length_penalty: Annotated[
-        float, Option(help="Scores are divided by length to this power.")
-    ] = GenerationOptions.length_penalty,
-    unknown_penalty: Annotated[
-        float, Option(help="Nats taken from the unknown token.")
-    ] = GenerationOptions.unknown_penalty,
-    min_length: Annotated[
-        int, Option(help="Fewest tokens in an output.")
-    ] = GenerationOptions.min_length,
-    max_length: Annotated[int | None, Option(help="Most tokens. [default: the model's]")] = None,
-    max_length_ratio: Annotated[
-        float | None, Option(help="Allow this many more for each source token.")
+    option_values: dict[str, Any],
+    prefix: Annotated[
+        Path | None, Option(help="Begin each output with its line of this file.")
     ] = None,
-    no_repeat: Annotated[int, Option(metavar="N", help="Repeat no N-gram of tokens.")] = 0,
-    sample: Annotated[bool, Option("--sample", help="Draw outputs at random.")] = False,
-    temperature: Annotated[
-        float, Option(help="Divides the logits.")
-    ] = GenerationOptions.temperature,
-    top_k: Annotated[int | None, Option(help="Sample among the K likeliest tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample among the likeliest that hold P.")] = None,
-    seed: Annotated[int, Option(help="Of the samples.")] = GenerationOptions.seed,
-    mbr: Annotated[bool, Option("--mbr", help="Choose among --beam candidates by chrF.")] = False,
-    prefix: Annotated[Path | None, Option(help="How each output must begin, a line each.")] = None,
-    prefix_tokens: Annotated[int, Option(help="Begin with this many of the reference's.")] = 0,
-    alignment: Alignment = False,
-    replace_unknown: Annotated[
-        bool, Option("--replace-unknown", help="Copy the most attended source word instead.")
-    ] = False,
     dictionary: Annotated[
-        Path | None, Option(help="Lines of `source target`, to translate the copied words.")
+        Path | None,
+        Option(help="Translate what --replace-unknown copies by this file's `source target` lines."),
     ] = None,
-    remove_marks: RemoveMarks = None,
-    source_prefix: SourcePrefix = None,
-    source_tag: Tag = None,
-    target_tag: Tag = None,
-    blank: Annotated[
-        str | None, Option(help="What bert and maskgan fill. [default: [MASK] and <mask>]")
-    ] = None,
-    constrain: Annotated[bool, Option(help="Hold task=songnet to the template.")] = True,
-    rhyme: Annotated[bool, Option("--rhyme", help="Hold it to rhyme as well.")] = False,
-    rhyme_scheme: Annotated[
-        str | None, Option(help="The same, by a scheme such as ABAB. [default: the poem's]")
-    ] = None,
-    passes: Annotated[
-        int, Option(help="Most passes of task=mask_predict.")
-    ] = GenerationOptions.passes,
-    history: Annotated[bool, Option("--history", help="Add its tokens at each pass.")] = False,
     document: Document = "line",
     shard: Shard = None,
     engine: Annotated[
-        Engine, Option(help="What searches. int8 is the quickest on a CPU.")
+        Engine, Option(help="Library that runs the search; ctranslate2-int8 is quickest on a CPU.")
     ] = "seqmill",
-    batch_size: Annotated[
-        int, Option(help="Lines searched at once.")
-    ] = GenerationOptions.batch_size,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
     precision: Precision = "fp32",
     task: OutsideTask = None,
 ) -> None:
     """Generate an output for each input line, in order."""
-    from seqmill.cli.streams import Blocks, Prompts, read_replacements
+    from seqmill.cli.streams import open_prompts, read_dictionary
 
-    if history and format == "text":
+    if option_values["history"] and format == "text":
         raise InputError("--history needs --format jsonl or --format fairseq")
-    prompts = (Prompts if document == "line" else Blocks)(input, reference, prefix, encoding, shard)
-    values = {field.name: context.params[field.name] for field in fields(GenerationOptions)}
+    prompts = open_prompts(document, input, reference, prefix, encoding, shard)
     if dictionary is not None:
-        values["dictionary"] = read_replacements(dictionary, encoding)
+        option_values["dictionary"] = read_dictionary(dictionary, encoding)
         prompts.files.append(dictionary)
-    try:
-        options = GenerationOptions.of(values)
-    except InputError as error:
-        names = r"\b(" + "|".join(values) + r")\b"
-        flagged = re.sub(names, lambda name: "--" + name[0].replace("_", "-"), str(error))
-        raise InputError(flagged) from None
-    if replace_unknown and prompts.binarised:
+    options = checked_options(option_values)
+    if options.replace_unknown and prompts.binarised:
         raise InputError("--replace-unknown needs the source as text, with its unknown words")
-    from seqmill.cli.batch_runner import Answering
+    if metric and not prompts.has_references:
+        raise InputError("--metric needs --reference")
 
-    model = seqmill.load(*models, device=device, precision=precision, task=task, engine=engine)
-    Answering(model, prompts, options, format, output, quiet).generate(metric or [])
+    from seqmill.cli.batch_runner import BatchRunner
+    from seqmill.inference.loading import load_model
+
+    predictor = load_model(models, device, precision, task, engine).predictor
+    BatchRunner(predictor, prompts, options, format, output, quiet).generate(metric or [])
 
 
+@with_generation_options(("alignment", "remove_marks", *TEMPLATE_OPTIONS))
 def score(
     models: Models,
+    *,
     input: Input = None,
     reference: Annotated[
-        Path | None, Option(help="The lines to score. [default for a language model: the input]")
+        Path | None,
+        Option(help="Score the lines of this file. Without it, a language model scores its input."),
     ] = None,
     output: Output = None,
-    format: Annotated[Literal["jsonl", "fairseq"], Option(help="Of the output.")] = "jsonl",
+    format: Annotated[Literal["jsonl", "fairseq"], Option(help="Format of the output.")] = "jsonl",
     quiet: Quiet = False,
-    alignment: Alignment = False,
-    remove_marks: RemoveMarks = None,
-    source_prefix: SourcePrefix = None,
-    source_tag: Tag = None,
-    target_tag: Tag = None,
+    option_values: dict[str, Any],
     document: Document = "line",
     shard: Shard = None,
     encoding: Encoding = "utf-8",
@@ -166,36 +123,36 @@ def score(
     precision: Precision = "fp32",
     task: OutsideTask = None,
 ) -> None:
-    """Give each reference's token log-probabilities, mean rank and entropy."""
-    from seqmill.cli.batch_runner import Answering
-    from seqmill.cli.streams import Blocks, Prompts
+    """Give the log-probability of each reference's tokens, with their mean rank and entropy."""
+    from seqmill.cli.batch_runner import BatchRunner
+    from seqmill.cli.streams import open_prompts
+    from seqmill.inference.loading import load_model
 
-    prompts = (Prompts if document == "line" else Blocks)(input, reference, None, encoding, shard)
-    options = GenerationOptions(
-        alignment=alignment,
-        remove_marks=remove_marks,
-        source_prefix=source_prefix,
-        source_tag=source_tag,
-        target_tag=target_tag,
-    )
-    model = seqmill.load(*models, device=device, precision=precision, task=task)
-    Answering(model, prompts, options, format, output, quiet).score()
+    prompts = open_prompts(document, input, reference, None, encoding, shard)
+    options = checked_options(option_values)
+    predictor = load_model(models, device, precision, task).predictor
+    BatchRunner(predictor, prompts, options, format, output, quiet).score()
 
 
 def embed(
     model: OneModel,
-    input: Annotated[Path | None, Option(help="One text a line. [default: stdin]")] = None,
+    input: Annotated[
+        Path | None, Option(help="Read one text a line from this file, not stdin.")
+    ] = None,
     output: Annotated[
-        Path | None, Option(help="NumPy if it ends in .npy, else JSON Lines. [default: stdout]")
+        Path | None,
+        Option(help="Write to this file: a NumPy array if it ends in .npy, else JSON Lines."),
     ] = None,
     pooling: Annotated[
         Literal["mean", "first", "none"],
-        Option(help="Over a line's tokens; BERT's first is [CLS]."),
+        Option(help="Take the mean of a line's tokens, its first token ([CLS]), or all of them."),
     ] = "mean",
-    layer: Annotated[str, Option(help="top, average, all, or a number from 0.")] = "top",
-    normalise: Annotated[bool, Option("--normalise", help="Scale to length 1.")] = False,
+    layer: Annotated[
+        str, Option(help="Layer to take: top, average, all, or a number, 0 being the embeddings.")
+    ] = "top",
+    normalise: Annotated[bool, Option("--normalise", help="Scale each vector to length 1.")] = False,
     carry: Annotated[
-        bool, Option("--carry", help="Keep ELMo's state from line to line, as bilm-tf does.")
+        bool, Option("--carry", help="Keep ELMo's LSTM state from line to line, as bilm-tf does.")
     ] = False,
     shard: Shard = None,
     encoding: Encoding = "utf-8",
@@ -204,72 +161,94 @@ def embed(
     task: OutsideTask = None,
 ) -> None:
     """Write a vector for each input line, in order."""
-    from seqmill.cli.streams import Prompts
+    from seqmill.cli.streams import open_prompts
     from seqmill.cli.vectors import write_vectors
     from seqmill.core.pooling import EmbeddingOptions
+    from seqmill.inference.loading import load_model
 
     if carry and shard:
         raise InputError("--carry needs every line in turn, so it cannot be combined with --shard")
-    prompts = Prompts(input, None, None, encoding, shard)
-    how = EmbeddingOptions(pooling, layer, normalise, carry)
-    write_vectors(
-        seqmill.load(model, device=device, precision=precision, task=task), prompts, how, output
-    )
+    prompts = open_prompts("line", input, None, None, encoding, shard)
+    options = EmbeddingOptions(pooling, layer, normalise, carry)
+    write_vectors(load_model([model], device, precision, task).predictor, prompts, options, output)
 
 
 def rerank(
     model: OneModel,
-    queries: Annotated[str, Option(metavar="FILE", help="Ids and texts.")],
-    docs: Annotated[list[str], Option(metavar="FILE", help="The same; a glob, or repeated.")],
+    queries: Annotated[str, Option(metavar="FILE", help="File of the queries' ids and texts.")],
+    docs: Annotated[
+        list[str],
+        Option(metavar="FILE", help="File or glob of the documents' ids and texts. It may be repeated."),
+    ],
     run: Annotated[
         str | None,
-        Option(metavar="FILE", help="Candidates, or a list of queries. [default: BM25's]"),
+        Option(
+            metavar="FILE",
+            help="First-stage run to re-rank, or a list of queries. By default BM25 retrieves.",
+        ),
     ] = None,
-    qrels: Annotated[str | None, Option(metavar="FILE", help="Measure against these.")] = None,
+    qrels: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Measure the ranking against these relevance judgements."),
+    ] = None,
     output: Output = None,
     depth: Annotated[
         int | None,
-        Option(min=1, help="Candidates a query. [default: all of a run's; 100 of BM25's]"),
+        Option(min=1, help="Candidates for each query. By default, all of a run's or 100 of BM25's."),
     ] = None,
     metric: Annotated[
         list[str] | None,
-        Option(help="May be repeated. [default: ndcg@20, map, mrr, p@10, recall@20]"),
+        Option(
+            help="Report this metric instead of ndcg@20, map, mrr, p@10 and recall@20. "
+            "It may be repeated."
+        ),
     ] = None,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
     precision: Precision = "fp32",
     task: OutsideTask = None,
 ) -> None:
-    """Put each query's candidate documents in order, as a TREC run."""
-    from seqmill.cli import reranking
+    """Put each query's candidate documents in order, and write them as a TREC run."""
+    from seqmill.cli.reranking import rerank_files
     from seqmill.cli.streams import known_encoding
     from seqmill.data.corpus import expand
     from seqmill.data.retrieval.pools import RetrievalDataset
+    from seqmill.inference.loading import load_model
     from seqmill.metrics.ranking import USUAL, check_measures
 
     if metric and not qrels:
         raise InputError("--metric needs --qrels")
     measures = check_measures(metric or USUAL, "--metric") if qrels else []
-    given = {"--queries": queries, "--qrels": qrels, "--run": run}
-    asked, judged, candidates = (expand(key, x) if x else [] for key, x in given.items())
-    texts = [path for pattern in docs for path in expand("--docs", pattern)]
-    library = RetrievalDataset(asked, texts, judged, known_encoding(encoding), None)
-    loaded = seqmill.load(model, device=device, precision=precision, task=task)
-    reranking.rerank(loaded, library, candidates, depth, measures, output)
+    dataset = RetrievalDataset(
+        expand("--queries", queries),
+        [path for pattern in docs for path in expand("--docs", pattern)],
+        expand("--qrels", qrels) if qrels else [],
+        known_encoding(encoding),
+        None,
+    )
+    run_files = expand("--run", run) if run else []
+    predictor = load_model([model], device, precision, task).predictor
+    rerank_files(predictor, dataset, run_files, depth, measures, output)
 
 
 def evaluate(
     model: OneModel,
-    words: Annotated[
+    settings: Annotated[
         list[str] | None,
-        Argument(metavar="[KEY=VALUE ...]", help="data.valid, valid.beam and so on."),
+        Argument(
+            metavar="[KEY=VALUE ...]",
+            help="Recipe keys that replace the run's own, such as data.valid or valid.beam.",
+        ),
     ] = None,
     device: Device = "auto",
     task: OutsideTask = None,
 ) -> None:
     """Print a model's metrics as JSON, on its run's validation data or on other data."""
+    from seqmill.inference.evaluate_command import evaluate_model
+    from seqmill.inference.loading import load_model
     from seqmill.recipe.sources import from_words
 
-    settings = from_words(words or [])
-    metrics = seqmill.load(model, device=device, task=task).evaluate(settings)
-    print(json.dumps({name: x if math.isfinite(x) else None for name, x in metrics.items()}))
+    overrides = from_words(settings or [])
+    metrics = evaluate_model(load_model([model], device, task=task), overrides)
+    finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    print(json.dumps(finite))

@@ -6,56 +6,64 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from seqmill.api import Model
-from seqmill.cli.streams import opened
+from seqmill.cli.streams import open_output
+from seqmill.core.predictor import Predictor
+from seqmill.data.retrieval.candidate_lists import CandidateSet
 from seqmill.data.retrieval.pools import RetrievalDataset
+from seqmill.data.retrieval.qrels import Qrels
 from seqmill.data.retrieval.runs import Ranking, run_lines
+from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.metrics.ranking import paired_interval, per_query
-from seqmill.tasks.encoder.rerank.examples import Rankings, report_cuts
 from seqmill.utils.messages import counted, log
 
 
-def rerank(
-    model: Model,
-    library: RetrievalDataset,
-    run: list[Path],
+def rerank_files(
+    predictor: Predictor,
+    dataset: RetrievalDataset,
+    run_files: list[Path],
     depth: int | None,
     measures: list[str],
     output: Path | None,
 ) -> None:
-    scorer, inputs = model._scorer(), [*library.queries, *library.docs, *library.judgements, *run]
+    """Re-rank the candidates of a run, or BM25's, and compare the two if there are judgements."""
+    predictor.require("rerank")  # Reading a collection can take minutes.
+    inputs = [*dataset.queries, *dataset.docs, *dataset.judgements, *run_files]
     with (
-        opened(output, inputs) as file,
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        open_output(output, inputs) as file,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
     ):
-        library = replace(library, cache=Path(scratch))
-        pools = library.pools(run or library.judged(), depth, scorer.tokenizer, complete=True)
-        report_cuts(pools, scorer.pairing)
-        examples = Rankings(pools, scorer.pairing, measures)
-        examples.report_gaps()
-        log.info(f"Scoring {counted(len(examples), 'candidate')}")
+        dataset = replace(dataset, cache=Path(cache))
+        selection = run_files or dataset.judged()
+        pools = dataset.pools(selection, depth, predictor.tokenizer, complete=True)
+        candidates = CandidateSet(pools)
+        candidates.report_gaps()
+        log.info(f"Scoring {counted(len(candidates), 'candidate')}")
         started = time.perf_counter()
-        scores = scorer.each(
-            examples.costs,
-            lambda ids: examples.batch(ids, None).inputs,
-            model._hardware,
-        )
+        results = predictor.rerank(candidates)
         seconds = time.perf_counter() - started
-        ranking, before = examples.ranking(scores), examples.ranking()
+        # In the order of the candidates, which sorting by index restores.
+        scores = [ranked.score for result in results for ranked in sorted(result.outputs)]
+        ranking = candidates.ranking(scores)
+        first_stage = candidates.ranking()
         file.writelines(line.encode() for line in run_lines(ranking, "seqmill"))
-    log.info(f"That took {seconds:.1f} s ({len(examples) / seconds:,.1f} pairs/s)")
-    if examples.qrels:
-        metrics = _compare(examples, ranking, before)
+    log.info(f"That took {seconds:.1f} s ({len(candidates) / seconds:,.1f} pairs/s)")
+    if candidates.qrels:
+        metrics = _compare(ranking, first_stage, candidates.qrels, measures)
         if output is not None:
             print(json.dumps(metrics))
 
 
-def _compare(examples: Rankings, ranking: Ranking, before: Ranking) -> dict[str, float]:
-    metrics, judged = dict[str, float](), f"{len(examples.qrels):,} judged"
-    log.info(f"{judged:<14}{'model':>8}{'first stage':>13}   the difference, at 95%")
-    for name in examples.measures:
-        ours, theirs = (per_query(name, x, examples.qrels) for x in (ranking, before))
-        low, high = paired_interval(ours - theirs)
-        log.info(f"{name:<14}{ours.mean():>8.4f}{theirs.mean():>13.4f}   {low:+.4f} to {high:+.4f}")
-        metrics |= {name: ours.mean(), f"first_stage_{name}": theirs.mean()}
+def _compare(
+    ranking: Ranking, first_stage: Ranking, qrels: Qrels, measures: list[str]
+) -> dict[str, float]:
+    """Log a table of each measure for both rankings, with an interval, and return the means."""
+    heading = f"{len(qrels):,} judged"
+    log.info(f"{heading:<14}{'model':>8}{'first stage':>13}   the difference, at 95%")
+    metrics: dict[str, float] = {}
+    for name in measures:
+        after = per_query(name, ranking, qrels)
+        before = per_query(name, first_stage, qrels)
+        low, high = paired_interval(after - before)
+        log.info(f"{name:<14}{after.mean():>8.4f}{before.mean():>13.4f}   {low:+.4f} to {high:+.4f}")
+        metrics |= {name: after.mean(), f"first_stage_{name}": before.mean()}
     return metrics

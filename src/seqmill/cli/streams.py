@@ -1,4 +1,4 @@
-"""The files and streams of `seqmill generate` and `seqmill score`."""
+"""The input and output files of the commands that answer lines."""
 
 import io
 import re
@@ -6,7 +6,6 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
@@ -18,19 +17,24 @@ from seqmill.utils.files import atomic_write
 from seqmill.utils.messages import counted
 from seqmill.utils.text import check_encoding, read_blocks, read_lines, stream_blocks
 
-_OPTION = "--encoding"
-_DESCRIPTORS = [Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")]
+_ENCODING_OPTION = "--encoding"
+_DESCRIPTOR_FOLDERS = [Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")]
 _SENTENCES_AT_ONCE = 2048
 
 
-class _Column(NamedTuple):
+class _LineFile(NamedTuple):
+    """One input, which is read a block of lines at a time."""
+
     name: str
-    lines: int | None  # Unknown for a pipe.
+    lines: int | None  # This is unknown for a pipe.
     blocks: Iterator[Sequence[str]]
 
 
-class Prompts:
-    """The input, with its references and prefixes. Regular files are checked before any work."""
+class LinePrompts:
+    """The prompts of a command: one for each input line, with its reference and its prefix.
+
+    Regular files are checked to pair line for line before any work is done.
+    """
 
     keeps_line_breaks = False  # Whether a prompt, and so its answer, may span lines.
 
@@ -42,90 +46,165 @@ class Prompts:
         encoding: str,
         shard: str | None,
     ) -> None:
+        """Open the files. Without a `source`, the input is stdin."""
         known_encoding(encoding)
         self.files = [path for path in (source, reference, prefix) if path is not None]
-        self._shard, self._shards = _parse_shard(shard)
+        self._shard, self._shard_count = _parse_shard(shard)
         self.binarised = Binarised.at("--input", source, "test") if source else None
-        lines = partial(_lines, encoding=encoding)
-        self._source = _sentences(self.binarised.side(0)) if self.binarised else lines(source)
+        if self.binarised:
+            self._source = _open_binarised(self.binarised.side(0))
+        else:
+            self._source = _open_lines(source, encoding)
         self.name = self._source.name
-        self._others = [lines(path) if path else None for path in (reference, prefix)]
-        if self.binarised and not reference and self.binarised.parts[0][1].exists():
-            self._others[0] = _sentences(self.binarised.side(1))
-        self.has_references = self._others[0] is not None
-        for other in filter(None, self._others):
-            if None not in (self._source.lines, other.lines) and self._source.lines != other.lines:
-                raise self._unequal(self._source.lines or 0, other, other.lines or 0)
+
+        self._paired: dict[str, _LineFile] = {}  # By the field of `Prompt` that each fills.
+        if reference:
+            self._paired["reference"] = _open_lines(reference, encoding)
+        elif self.binarised and self.binarised.parts[0][1].exists():
+            self._paired["reference"] = _open_binarised(self.binarised.side(1))
+        if prefix:
+            self._paired["prefix"] = _open_lines(prefix, encoding)
+        self.has_references = "reference" in self._paired
+        lines = self._source.lines
+        for file in self._paired.values():
+            if lines is not None and file.lines is not None and lines != file.lines:
+                raise self._mismatch_error(lines, file, file.lines)
 
     def blocks(self) -> Iterator[list[Prompt]]:
-        """This shard's prompts, as soon as they have arrived."""
-        others = {n: chain.from_iterable(x.blocks) for n, x in enumerate(self._others) if x}
-        read = 0
+        """Yield this shard's prompts, as soon as each block of lines has arrived."""
+        readers = {field: chain.from_iterable(file.blocks) for field, file in self._paired.items()}
+        lines_read = 0
         for sources in self._source.blocks:
-            columns: list[Sequence[str | None]] = [[None] * len(sources)] * 2
-            for n, lines in others.items():
-                columns[n] = list(islice(lines, len(sources)))
-                if len(columns[n]) < len(sources):
-                    total = read + len(sources) + sum(map(len, self._source.blocks))
-                    raise self._unequal(total, self._others[n], read + len(columns[n]))
-            rows = enumerate(zip(sources, *columns, strict=True), read)
-            yield [Prompt(n + 1, *row) for n, row in rows if n % self._shards == self._shard - 1]
-            read += len(sources)
-        for n, lines in others.items():
-            if spare := sum(1 for _ in lines):
-                raise self._unequal(read, self._others[n], read + spare)
+            columns = {field: list(islice(lines, len(sources))) for field, lines in readers.items()}
+            for field, column in columns.items():
+                if len(column) < len(sources):
+                    total = lines_read + len(sources) + sum(map(len, self._source.blocks))
+                    raise self._mismatch_error(total, self._paired[field], lines_read + len(column))
+            yield [
+                Prompt(lines_read + n + 1, source, **{f: lines[n] for f, lines in columns.items()})
+                for n, source in enumerate(sources)
+                if self._in_shard(lines_read + n)
+            ]
+            lines_read += len(sources)
+        for field, lines in readers.items():
+            left_over = sum(1 for _ in lines)
+            if left_over:
+                raise self._mismatch_error(lines_read, self._paired[field], lines_read + left_over)
 
-    def _unequal(self, count: int, other: _Column | None, other_count: int) -> InputError:
-        assert other is not None
+    def _in_shard(self, index: int) -> bool:
+        """Return whether the input with this number, counted from 0, is in this shard."""
+        return index % self._shard_count == self._shard - 1
+
+    def _mismatch_error(self, lines: int, other: _LineFile, other_lines: int) -> InputError:
+        """Return the error for an input and a paired file that have these numbers of lines."""
         return InputError(
-            f"{self._source.name} has {counted(count, 'line')} but {other.name} has "
-            f"{counted(other_count, 'line')}; they must pair line for line"
+            f"{self.name} has {counted(lines, 'line')} but {other.name} has "
+            f"{counted(other_lines, 'line')}; they must pair line for line"
         )
 
 
-class Blocks(Prompts):
-    """Each prompt is the lines between blank ones, and has the number of its first."""
+class BlockPrompts(LinePrompts):
+    """Prompts that are each the lines between blank ones, numbered by their first line."""
 
     keeps_line_breaks = True
 
     def blocks(self) -> Iterator[list[Prompt]]:
-        if any(self._others):
+        if self._paired:
             raise InputError("--document block cannot be combined with --reference or --prefix")
-        held, read, count = list[str](), 0, 0
+        pending: list[str] = []
+        line_number = 0
+        index = 0
         for lines in chain(self._source.blocks, [[""]]):
             prompts = []
             for line in lines:
-                read += 1
+                line_number += 1
                 if line.strip():
-                    held.append(line)
-                elif held:
-                    if count % self._shards == self._shard - 1:
-                        prompts.append(Prompt(read - len(held), "\n".join(held)))
-                    held, count = [], count + 1
+                    pending.append(line)
+                elif pending:
+                    if self._in_shard(index):
+                        prompts.append(Prompt(line_number - len(pending), "\n".join(pending)))
+                    pending = []
+                    index += 1
             yield prompts
 
 
+def open_prompts(
+    document: str,
+    source: Path | None,
+    reference: Path | None,
+    prefix: Path | None,
+    encoding: str,
+    shard: str | None,
+) -> LinePrompts:
+    """Open a command's input, in which a prompt is what `--document` says: a line or a block."""
+    prompts_type = LinePrompts if document == "line" else BlockPrompts
+    return prompts_type(source, reference, prefix, encoding, shard)
+
+
 def known_encoding(encoding: str) -> str:
+    """Return the value of `--encoding`, or raise if there is no such encoding."""
     try:
         return check_encoding(encoding)
     except ValueError as error:
-        raise InputError(f"{_OPTION}={encoding}: {error}") from None
+        raise InputError(f"{_ENCODING_OPTION}={encoding}: {error}") from None
 
 
-def _lines(path: Path | None, encoding: str) -> _Column:
+def read_dictionary(path: Path, encoding: str) -> dict[str, str]:
+    """Read lines of a source word and its target word. Later lines win."""
+    dictionary: dict[str, str] = {}
+    for number, line in enumerate(read_lines(path, encoding, _ENCODING_OPTION), 1):
+        words = line.split()
+        if len(words) == 1:
+            raise InputError(f"{path}:{number}: expected a source word and a target word")
+        if words:
+            dictionary[words[0]] = words[1]
+    return dictionary
+
+
+@contextmanager
+def open_output(output: Path | None, inputs: list[Path]) -> Iterator[BinaryIO]:
+    """Open `--output`, or stdout. A regular file is replaced only once its successor is complete."""
+    if output is None:
+        yield sys.stdout.buffer
+        return
+    if output.is_file() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise InputError(f"--output {output} is also an input; name another file")
+    # /dev/stdout may lead to a regular file, which the shell has open and must not be replaced.
+    in_place = output.parent in _DESCRIPTOR_FOLDERS or (output.exists() and not output.is_file())
+    with ExitStack() as stack:
+        try:
+            target = output if in_place else stack.enter_context(atomic_write(output.resolve()))
+            file = stack.enter_context(target.open("ab"))
+            if not in_place and output.exists():
+                shutil.copymode(output, target)
+        except OSError as error:
+            raise InputError(f"cannot write {output}: {error.strerror}") from error
+        yield file
+
+
+def _open_lines(path: Path | None, encoding: str) -> _LineFile:
+    """Open a text file, a pipe, or stdin. A regular file is read once now, to count its lines."""
     if path is None:
         stdin = cast(io.BufferedReader, sys.stdin.buffer)
-        blocks = stream_blocks(stdin, "stdin", encoding, _OPTION)
-        return _Column("stdin", None, _asking(blocks) if stdin.isatty() else blocks)
-    count = None
+        blocks = stream_blocks(stdin, "stdin", encoding, _ENCODING_OPTION)
+        return _LineFile("stdin", None, _with_terminal_prompt(blocks) if stdin.isatty() else blocks)
+    lines = None
     if not path.is_fifo() and not path.is_char_device():
-        count = sum(map(len, read_blocks(path, encoding, _OPTION)))
-        if not count:
+        lines = sum(map(len, read_blocks(path, encoding, _ENCODING_OPTION)))
+        if not lines:
             raise InputError(f"{path} is empty")
-    return _Column(str(path), count, read_blocks(path, encoding, _OPTION))
+    return _LineFile(str(path), lines, read_blocks(path, encoding, _ENCODING_OPTION))
 
 
-def _asking(blocks: Iterator[list[str]]) -> Iterator[list[str]]:
+def _open_binarised(side: BinarisedSide) -> _LineFile:
+    """Open one side of a split in fairseq's `data-bin`, as lines of tokens."""
+    sentences = iter(side)
+    blocks = iter(lambda: list(islice(sentences, _SENTENCES_AT_ONCE)), [])
+    return _LineFile(str(side.path), len(side), blocks)
+
+
+def _with_terminal_prompt(blocks: Iterator[list[str]]) -> Iterator[list[str]]:
+    """Yield the blocks that someone types, and show a prompt on stderr before each."""
     print("Type a line and press Enter; Ctrl-D ends.\n> ", end="", file=sys.stderr, flush=True)
     for block in blocks:
         yield block
@@ -133,46 +212,9 @@ def _asking(blocks: Iterator[list[str]]) -> Iterator[list[str]]:
     print(file=sys.stderr)
 
 
-def _sentences(sentences: BinarisedSide) -> _Column:
-    reader = iter(sentences)
-    blocks = iter(lambda: list(islice(reader, _SENTENCES_AT_ONCE)), [])
-    return _Column(str(sentences.path), len(sentences), blocks)
-
-
 def _parse_shard(shard: str | None) -> tuple[int, int]:
+    """Read `--shard I/N` as the two numbers. Without it, there is one shard."""
     match = re.fullmatch(r"(\d+)/(\d+)", "1/1" if shard is None else shard)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise InputError(f"--shard {shard}: should be I/N with I from 1 to N, as in 2/4")
     return int(match[1]), int(match[2])
-
-
-def read_replacements(path: Path, encoding: str) -> dict[str, str]:
-    """Lines of a source word and its target word. Later lines win."""
-    table: dict[str, str] = {}
-    for number, line in enumerate(read_lines(path, encoding, _OPTION), 1):
-        words = line.split()
-        if len(words) == 1:
-            raise InputError(f"{path}:{number}: expected a source word and a target word")
-        table |= {words[0]: words[1]} if words else {}
-    return table
-
-
-@contextmanager
-def opened(output: Path | None, inputs: list[Path]) -> Iterator[BinaryIO]:
-    """UTF-8 output. A regular file is replaced only once its successor is complete."""
-    if output is None:
-        yield sys.stdout.buffer
-        return
-    if output.is_file() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise InputError(f"--output {output} is also an input; name another file")
-    # /dev/stdout may lead to a regular file, which the shell has open and must not be replaced.
-    direct = output.parent in _DESCRIPTORS or (output.exists() and not output.is_file())
-    with ExitStack() as stack:
-        try:
-            target = output if direct else stack.enter_context(atomic_write(output.resolve()))
-            file = stack.enter_context(target.open("ab"))
-            if not direct and output.exists():
-                shutil.copymode(output, target)
-        except OSError as error:
-            raise InputError(f"cannot write {output}: {error.strerror}") from error
-        yield file

@@ -6,68 +6,90 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from seqmill.api import Model
-from seqmill.cli.streams import Prompts, opened
-from seqmill.core.pooling import Embedded, EmbeddingOptions
+from seqmill.cli.failures import Failures
+from seqmill.cli.streams import LinePrompts, open_output
+from seqmill.core.pooling import EmbeddingOptions
+from seqmill.core.predictor import Predictor
+from seqmill.core.results import Embedded, Result
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted, log
 
-Numbered = Iterator[tuple[int, Embedded]]
 _LINES_AT_ONCE = 512
 
 
 def write_vectors(
-    model: Model, prompts: Prompts, pooling: EmbeddingOptions, output: Path | None
+    predictor: Predictor, prompts: LinePrompts, options: EmbeddingOptions, output: Path | None
 ) -> None:
+    """Embed every prompt, and write a `.npy` array or JSON Lines."""
+    predictor.require("embed")
     as_array = output is not None and output.suffix == ".npy"
-    if as_array and pooling.pooling == "none":
+    if as_array and options.pooling == "none":
         raise InputError(
             "--pooling none gives lines of unequal size, which need JSON Lines, not .npy"
         )
-
-    embed = model._embedder(pooling)
-
-    def each() -> Numbered:
-        for block in prompts.blocks():
-            for start in range(0, len(block), _LINES_AT_ONCE):
-                own = block[start : start + _LINES_AT_ONCE]
-                yield from zip((x.line for x in own), embed(own), strict=True)
-
     started = time.perf_counter()
-    with opened(output, prompts.files) as file:
-        lines = _array(each(), file) if as_array else _json_lines(each(), file, pooling)
+    failures = Failures(prompts.name)
+    results = _embed_all(predictor, prompts, options, failures)
+    with open_output(output, prompts.files) as file:
+        if as_array:
+            lines = _write_array(results, file)
+            failures.raise_if_any()  # An array cannot mark a missing row, so none is kept.
+        else:
+            lines = _write_json_lines(results, file, per_token=options.pooling == "none")
     log.info(f"{counted(lines, 'line')} in {time.perf_counter() - started:.1f} s")
+    failures.raise_if_any()
 
 
-def _array(found: Numbered, file: BinaryIO) -> int:
-    """The header comes first, and needs the number of lines."""
-    lines, shape = 0, tuple[int, ...]()
-    with tempfile.TemporaryFile(dir=Path(file.name).parent) as held:
-        for _, item in found:
-            held.write(item.vectors.astype("<f4").tobytes())
-            lines, shape = lines + 1, item.vectors.shape
+def _embed_all(
+    predictor: Predictor, prompts: LinePrompts, options: EmbeddingOptions, failures: Failures
+) -> Iterator[Result[Embedded]]:
+    """Yield each prompt's result, and pass a recurrent model's state from block to block."""
+    state = None
+    for block in prompts.blocks():
+        for start in range(0, len(block), _LINES_AT_ONCE):
+            for result in predictor.embed(block[start : start + _LINES_AT_ONCE], options, state):
+                failures.add(result)
+                if result.outputs:
+                    state = result.outputs[0].state
+                yield result
+
+
+def _write_array(results: Iterator[Result[Embedded]], file: BinaryIO) -> int:
+    """Write the vectors in NumPy's format, and return their number.
+
+    They pass through a temporary file, since the header comes first and holds that number.
+    """
+    lines = 0
+    shape: tuple[int, ...] = ()
+    with tempfile.TemporaryFile(dir=Path(file.name).parent) as body:
+        for embedded in (output for result in results for output in result.outputs):
+            body.write(embedded.vectors.astype("<f4").tobytes())
+            shape = embedded.vectors.shape
+            lines += 1
         header = {"descr": "<f4", "fortran_order": False, "shape": (lines, *shape)}
         np.lib.format.write_array_header_1_0(file, header)
-        held.seek(0)
-        shutil.copyfileobj(held, file)
+        body.seek(0)
+        shutil.copyfileobj(body, file)
     return lines
 
 
-def _json_lines(found: Numbered, file: BinaryIO, pooling: EmbeddingOptions) -> int:
+def _write_json_lines(results: Iterator[Result[Embedded]], file: BinaryIO, per_token: bool) -> int:
+    """Write one object for each result as it comes, and return their number."""
     lines = 0
-    for line, item in found:
-        # By way of text, so that a number has only the digits that float32 needs.
-        values = item.vectors.astype(str).astype(float).tolist()
-        own = (
-            {"tokens": item.tokens, "vectors": values}
-            if pooling.pooling == "none"
-            else {"vector": values}
-        )
-        file.write(json.dumps({"line": line, **own}).encode() + b"\n")
+    for result in results:
+        record: dict[str, Any] = {"line": result.line}
+        if result.error is not None:
+            record["error"] = result.error
+        else:
+            (embedded,) = result.outputs
+            # Going by way of text gives each number only the digits that float32 needs.
+            values = embedded.vectors.astype(str).astype(float).tolist()
+            record |= {"tokens": embedded.tokens, "vectors": values} if per_token else {"vector": values}
+        file.write(json.dumps(record).encode() + b"\n")
         file.flush()
         lines += 1
     return lines

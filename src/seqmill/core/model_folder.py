@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from seqmill.core.building import build_meta_model, build_model
 from seqmill.core.registry import BUILT_IN, FOR_HUB_MODELS, task_named_by_file, task_named_by_user
-from seqmill.core.task import Task
+from seqmill.core.task import HubTask, Task
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
 from seqmill.hub.download import could_be_on_hub, download
 from seqmill.hub.pretrained import open_pretrained
@@ -58,13 +58,7 @@ class ModelFolder:
         config = read_json(path / CONFIG)
         try:
             if isinstance(config.get("model_type"), str):
-                if task_type and task_type.starts_from and task_type.kind is None:
-                    task_type = task_named_by_user(task_type.starts_from[0])
-                pretrained = open_pretrained(
-                    path, os.fspath(location), task_type.kind if task_type else None
-                )
-                task_type = task_type or task_named_by_user(FOR_HUB_MODELS[pretrained.kind])
-                return cls(path, task_type.from_hub(pretrained), pretrained.tensors)
+                return cls._open_hub_model(path, os.fspath(location), task_type)
             if not isinstance(name := config.get("task"), str) or "settings" not in config:
                 raise InputError(
                     f"{path / CONFIG} describes no model of seqmill's or transformers'"
@@ -84,6 +78,17 @@ class ModelFolder:
         except ValueError as error:
             reason = explain(error) if isinstance(error, ValidationError) else error
             raise InputError(f"{path / CONFIG}: {reason}") from error
+
+    @classmethod
+    def _open_hub_model(cls, path: Path, location: str, task_type: type[Task] | None) -> Self:
+        """Open a folder in transformers' format, as `task_type` or as the task that suits its head."""
+        if task_type and not issubclass(task_type, HubTask) and task_type.starts_from:
+            task_type = task_named_by_user(task_type.starts_from[0])
+        if task_type and not issubclass(task_type, HubTask):
+            raise InputError(f"{location} is a hub model, which this task cannot start from")
+        pretrained = open_pretrained(path, location, task_type.hub_head if task_type else None)
+        hub_task: Any = task_type or task_named_by_user(FOR_HUB_MODELS[pretrained.kind])
+        return cls(path, hub_task.from_hub(pretrained), pretrained.tensors)
 
     def weights(self) -> Iterable[tuple[str, Tensor]]:
         """By name. They are checked against the task's model."""

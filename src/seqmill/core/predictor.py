@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar, final
+from itertools import pairwise
+from typing import Any, Literal, Protocol, TypeVar, final
 
 import torch
 
@@ -15,6 +16,13 @@ from seqmill.utils.errors import InputError, LineError
 from seqmill.utils.hardware import Hardware
 
 Output = TypeVar("Output")
+Use = Literal["generate", "score", "embed", "rerank"]
+_REFUSALS: dict[Use, str] = {
+    "generate": "does not generate text",
+    "score": "does not score lines",
+    "embed": "does not embed text, as a bert or elmo model does",
+    "rerank": "has no scoring head, which task=rerank trains on any encoder",
+}
 _LINES_PER_BLOCK = 2048  # This bounds the memory that a long list of inputs takes.
 
 
@@ -60,12 +68,14 @@ class Predictor:
         self, prompts: Sequence[Prompt], options: GenerationOptions
     ) -> list[Result[Hypothesis]]:
         """Return the best outputs for each prompt. A blank prompt has none."""
+        self.require("generate")
         options.refuse_unsupported(self.generate_options, self.name)
         return self._answer(prompts, lambda block: self.generate_block(block, options))
 
     @final
     def score(self, prompts: Sequence[Prompt], options: GenerationOptions) -> list[Result[Scored]]:
         """Return how likely each prompt's reference is, or the prompt itself if it has none."""
+        self.require("score")
         options.refuse_unsupported(self.score_options, f"scoring with {self.name}")
         if self.needs_references and any(prompt.reference is None for prompt in prompts):
             raise InputError("references are missing; give the texts to score")
@@ -79,45 +89,57 @@ class Predictor:
 
         With `options.carry`, `state` is the `Embedded.state` of the line before these.
         """
-        if len(self.models) > 1:
-            raise InputError("embed takes one model")
+        self.require("embed")
         with self._inference():
             return _results(prompts, _each_in_a_list(self.embed_block(prompts, options, state)))
 
     @final
-    def rerank(self, read: Callable[[Tokenizer], CandidateLists]) -> list[Result[Ranked]]:
-        """Return each query's candidates, best first.
-
-        `read` tokenises the candidates. It is called only once the model is known to re-rank,
-        since reading a collection can take minutes.
-        """
-        if len(self.models) > 1:
-            raise InputError("rerank takes one model")
+    def rerank(self, candidates: CandidateLists) -> list[Result[Ranked]]:
+        """Return each query's candidates, best first. A result's `line` numbers its query."""
+        self.require("rerank")
         with self._inference():
-            rankings = self.rerank_block(read)
-        return [Result(number, ranking) for number, ranking in enumerate(rankings, 1)]
+            scores = self.rerank_block(candidates)
+        results = []
+        for number, (start, end) in enumerate(pairwise(candidates.bounds), 1):
+            ranking = [Ranked(index, score) for index, score in enumerate(scores[start:end])]
+            results.append(Result(number, sorted(ranking, key=lambda ranked: -ranked.score)))
+        return results
+
+    @final
+    def supports(self, use: Use) -> bool:
+        """Return whether the model can do this, which is whether its `*_block` is overridden."""
+        return getattr(type(self), f"{use}_block") is not getattr(Predictor, f"{use}_block")
+
+    @final
+    def require(self, use: Use) -> None:
+        """Raise an `InputError`, which says what the model is for, unless it can do this."""
+        if use in ("embed", "rerank") and len(self.models) > 1:
+            raise InputError(f"{use} takes one model, and not an ensemble")
+        if not self.supports(use):
+            uses = " and ".join(other for other in _REFUSALS if self.supports(other))
+            raise InputError(f"{self.name} {_REFUSALS[use]}" + (f"; it can {uses}" if uses else ""))
 
     def generate_block(
         self, prompts: Sequence[Prompt], options: GenerationOptions
     ) -> Sequence[list[Hypothesis] | LineError]:
         """Return each prompt's hypotheses, best first."""
-        raise InputError(f"{self.name} does not generate text")
+        raise NotImplementedError
 
     def score_block(
         self, prompts: Sequence[Prompt], options: GenerationOptions
     ) -> Sequence[Scored | LineError]:
         """Return each prompt's scores."""
-        raise InputError(f"{self.name} does not score lines")
+        raise NotImplementedError
 
     def embed_block(
         self, prompts: Sequence[Prompt], options: EmbeddingOptions, state: Any
     ) -> Sequence[Embedded | LineError]:
         """Return each prompt's vectors."""
-        raise InputError(f"{self.name} does not embed text, as a bert or elmo model does")
+        raise NotImplementedError
 
-    def rerank_block(self, read: Callable[[Tokenizer], CandidateLists]) -> list[list[Ranked]]:
-        """Return the candidates of each query that `read` gives, best first."""
-        raise InputError(f"{self.name} has no scoring head; task=rerank trains one on any encoder")
+    def rerank_block(self, candidates: CandidateLists) -> Sequence[float]:
+        """Return the score of each candidate, in their order."""
+        raise NotImplementedError
 
     def tokenized_text(self, prompt: Prompt) -> str:
         """Return the part of a prompt that the tokenizer reads, for counting unknown tokens."""

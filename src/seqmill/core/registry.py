@@ -57,7 +57,7 @@ def _known() -> dict[str, str]:
     return {entry.name: entry.value for entry in entry_points(group="seqmill.tasks")} | _BUILT_IN
 
 
-def imported(key: str, target: str) -> Any:
+def import_named(key: str, target: str) -> Any:
     """What the user names as `module:name`, in one of a recipe's `code_keys`."""
     module, _, name = target.partition(":")
     try:
@@ -67,7 +67,7 @@ def imported(key: str, target: str) -> Any:
 
 
 def _import(target: str) -> type[Task]:
-    found = imported("task", target)
+    found = import_named("task", target)
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise InputError(f"task={target}: not a subclass of seqmill.Task")
     return found

@@ -157,6 +157,8 @@ class Task(ABC):
 
     def predictor(self, models: Sequence[Any], hardware: Hardware) -> Predictor:
         """Return what runs these loaded models as an ensemble. By default it calls `generate`."""
+        if type(self).generate is Task.generate:
+            return Predictor(models, self.tokenizer, hardware)
         return _GeneratingPredictor(self, models, hardware)
 
     def generate(
@@ -167,7 +169,7 @@ class Task(ABC):
         hardware: Hardware,
     ) -> list[list[Hypothesis]]:
         """Return each prompt's outputs, best first, in a task that has no `predictor` of its own."""
-        raise InputError("this model's task does not generate text")
+        raise NotImplementedError
 
 
 class HubTask(Task):

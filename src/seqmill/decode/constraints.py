@@ -18,6 +18,7 @@ class TokenHypothesis(NamedTuple):
     tokens: list[int]  # Without the end marker.
     score: float
     log_probs: list[float]  # With the end marker's.
+    reached_limit: bool = False  # Whether it has as many tokens as it was allowed.
 
     @classmethod
     def of(cls, tokens: list[int], log_probs: list[float], length_penalty: float) -> Self:

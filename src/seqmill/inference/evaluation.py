@@ -1,21 +1,158 @@
-"""A run's validation sets: those of `data.valid`, or the slices that its corpora hold out."""
+"""Scoring a model on validation sets, each example exactly once.
 
+`seqmill evaluate` and a run's validation are both this code. They differ only in their `Workers`.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple, TypeVar
 
-from seqmill.core.task import Examples, Task
+import numpy as np
+import torch
+
+from seqmill.core.examples import Examples
+from seqmill.core.predictor import Predictor
+from seqmill.core.task import Evaluator, Sample, Task
+from seqmill.data.sampling.batch_sampler import make_micro_batches
+from seqmill.data.sequences import Ids
 from seqmill.data.splits import NothingHeldOutError
 from seqmill.recipe.schema import Recipe
-from seqmill.utils.messages import concerning
+from seqmill.utils.messages import concerning, quiet
 
-Sets = dict[str, Examples]  # By name. An only one may be called "".
+Value = TypeVar("Value")
 NO_SLICE = "there is no data.valid, and too little text or too few documents to hold any out"
 
 
-def validation_sets(task: Task, recipe: Recipe, cache: Path | None = None) -> Sets:
+class ValidationSet(NamedTuple):
+    """Examples to validate on, with what scores their predictions, if the task makes any."""
+
+    examples: Examples
+    evaluator: Evaluator | None
+
+
+ValidationSets = dict[str, ValidationSet]  # By name. A run's only set may be called "".
+
+
+class Evaluation(NamedTuple):
+    """The result of validating. Every process has the metrics, and the main one the rest."""
+
+    metrics: dict[str, float]  # The means over the sets, and then each named set's `name/metric`.
+    files: dict[str, str]  # Texts for the run to keep, by the ending of each file's name.
+    samples: dict[str, list[Sample]]  # For the report, by the name of the set.
+
+
+class Workers:
+    """Who does an evaluation's work. Here it is one process; training shares it among several."""
+
+    rank = 0
+    world_size = 1
+
+    def __init__(self, task: Task, predictor: Predictor | None, micro_tokens: int) -> None:
+        """Take the predictor of one whole model. Only a model that is divided may have none."""
+        self.task = task
+        self.predictor = predictor
+        self.micro_tokens = micro_tokens
+
+    def sum_losses(self, examples: Examples, ids: Ids) -> tuple[dict[str, float], dict[str, int]]:
+        """Return the task's sums over these examples, and their counts."""
+        assert self.predictor is not None
+        hardware = self.predictor.hardware
+        batch = examples.batch(ids, None)
+        with torch.no_grad(), hardware.autocast():
+            sums = self.task.losses(self.predictor.models[0], hardware.to_device(batch.inputs))
+        names = sorted(batch.counts.keys() & sums.keys())
+        return {name: float(sums[name]) for name in names}, batch.counts
+
+    def gather(self, content: Any) -> list[Any]:
+        """Return every process's JSON content, in order of rank."""
+        return [content]
+
+    def run_on_main(self, work: Callable[[], Value]) -> Value:
+        """Do some work in the main process alone, and return its result in all of them."""
+        return work()
+
+    def before_batch(self) -> None:
+        """Raise, if the evaluation is to be abandoned."""
+
+
+def validation_sets(task: Task, recipe: Recipe, cache: Path | None = None) -> ValidationSets:
+    """Read the sets of `data.valid`, or else the slices that the training corpora hold out."""
     sets = {}
     for name, data in recipe.data.validation_sets().items():
-        data = data.model_copy(update={"cache": cache and str(cache)})
+        data = data.model_copy(update={"cache": str(cache) if cache else None})
+        set_recipe = recipe.model_copy(update={"data": data})
         with suppress(NothingHeldOutError), concerning("validation set", name):
-            sets[name] = task.validation(recipe.model_copy(update={"data": data}))
+            examples = task.validation(set_recipe)
+            sets[name] = ValidationSet(examples, task.evaluator(examples, set_recipe))
     return sets
+
+
+def evaluate(workers: Workers, sets: ValidationSets) -> Evaluation:
+    """Score a model on some validation sets, which count alike in the means."""
+    evaluation = Evaluation({}, {}, {})
+    by_set = {}
+    for name, validation_set in sets.items():
+        loss_metrics, outputs = _run_model(workers, validation_set)
+        score = partial(_score_outputs, workers, name, validation_set, outputs, evaluation)
+        by_set[name] = loss_metrics | workers.run_on_main(score)
+    for metric in next(iter(by_set.values())):
+        values = [metrics[metric] for metrics in by_set.values() if metric in metrics]
+        evaluation.metrics[metric] = fmean(values)
+    for name, metrics in by_set.items():
+        if name:
+            evaluation.metrics.update({f"{name}/{key}": value for key, value in metrics.items()})
+    return evaluation
+
+
+def _run_model(
+    workers: Workers, validation_set: ValidationSet
+) -> tuple[dict[str, float], list[Any]]:
+    """Return the metrics that come from losses, and each example's prediction if there are any."""
+    examples, evaluator = validation_set
+    with_losses = evaluator is None or evaluator.with_losses
+    totals: dict[str, float] = defaultdict(float)
+    counts: Counter[str] = Counter()
+    predictions: list[tuple[int, Any]] = []
+    tokens_at_once = workers.micro_tokens * workers.world_size
+    for ids in make_micro_batches(np.arange(len(examples)), examples.costs, tokens_at_once):
+        workers.before_batch()
+        if with_losses:
+            sums, batch_counts = workers.sum_losses(examples, ids)
+            counts.update(batch_counts)
+            for name, value in sums.items():
+                totals[name] += value
+        local_ids = ids[workers.rank :: workers.world_size]
+        if evaluator is not None and len(local_ids):
+            assert workers.predictor is not None
+            with torch.no_grad(), workers.predictor.hardware.autocast():
+                outputs = evaluator.predict(workers.predictor, local_ids)
+            predictions += zip(local_ids.tolist(), outputs, strict=True)
+    means = {name: total / max(1, counts[name]) for name, total in totals.items()}
+    metrics = workers.task.finalize_metrics(means) if with_losses else {}
+    by_example = dict(pair for process in workers.gather(predictions) for pair in process)
+    return metrics, [by_example[index] for index in sorted(by_example)]
+
+
+def _score_outputs(
+    workers: Workers,
+    name: str,
+    validation_set: ValidationSet,
+    outputs: list[Any],
+    evaluation: Evaluation,
+) -> dict[str, float]:
+    """Return the metrics of one set's predictions, and add its samples and files to `evaluation`."""
+    examples, evaluator = validation_set
+    if workers.predictor is not None:
+        model = workers.predictor.models[0]
+        hardware = workers.predictor.hardware
+        with torch.no_grad(), hardware.autocast(), quiet():
+            evaluation.samples[name] = workers.task.samples(model, examples, outputs, hardware)
+    if evaluator is None:
+        return {}
+    for ending, text in evaluator.files(outputs).items():
+        evaluation.files[f"{name}.{ending}" if name else ending] = text
+    return evaluator.compute_metrics(outputs)

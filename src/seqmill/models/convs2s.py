@@ -10,19 +10,21 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from seqmill.models.transformer import Bias
+from seqmill.models.transformer import OutputBias
 from seqmill.nn.dropout import Dropout, name_sites
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import as_output, projected_log_softmax
 from seqmill.nn.loss import CrossEntropy, projected_cross_entropy
 from seqmill.nn.normed import WeightNormLinear
+from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.packed import Memory
+from seqmill.nn.recompute import Recomputable
 from seqmill.utils import rng
 
 _HALF = 0.5**0.5  # Keeps the variance of a sum of two.
 
 
-class Layer(NamedTuple):
+class ConvLayer(NamedTuple):
     channels: PositiveInt
     kernel: PositiveInt
     skip: NonNegativeInt = 1  # How many layers back its residual comes from; 0 is none.
@@ -40,8 +42,8 @@ class ConvConfig(BaseModel):
     max_length: PositiveInt
     width: PositiveInt  # Of the embeddings, the keys and the values.
     output_width: PositiveInt
-    encoder: list[Layer] = Field(min_length=1)
-    decoder: list[Layer] = Field(min_length=1)
+    encoder: list[ConvLayer] = Field(min_length=1)
+    decoder: list[ConvLayer] = Field(min_length=1)
     tie_output: bool = False
     dropout: float = 0.0
 
@@ -98,8 +100,8 @@ class _Whole:
         return self._layout.unpad(contexts)
 
 
-class ConvBlock(nn.Module):
-    def __init__(self, layer: Layer, earlier: list[int], config: ConvConfig, causal: bool) -> None:
+class ConvBlock(Recomputable):
+    def __init__(self, layer: ConvLayer, earlier: list[int], config: ConvConfig, causal: bool) -> None:
         """`earlier` are the channels of the stack's input, and of each block before this."""
         super().__init__()
         if layer.skip > len(earlier):
@@ -127,7 +129,7 @@ class ConvBlock(nn.Module):
 
 
 class ConvStack(nn.Module):
-    def __init__(self, config: ConvConfig, layers: list[Layer], causal: bool) -> None:
+    def __init__(self, config: ConvConfig, layers: list[ConvLayer], causal: bool) -> None:
         super().__init__()
         channels = [layers[0].channels, *(layer.channels for layer in layers)]
         self.positions = nn.Embedding(config.max_length, config.width)
@@ -162,23 +164,32 @@ class ConvS2S(nn.Module):
         self.decoder = ConvStack(config, config.decoder, causal=True)
         self.dropout = Dropout(config.dropout)
         if config.tie_output:
-            self.logits = Bias(config.vocab_size)
+            self.logits = OutputBias(config.vocab_size)
         else:
             self.output = as_output(WeightNormLinear(config.output_width, config.vocab_size))
         name_sites(self)
 
-    def encode(self, tokens: Tensor, layout: Layout) -> Memory:
-        """Its states are the keys and the values, side by side."""
+    def forward(self, batch: PackedBatch) -> ModelOutput:
+        """Encode the source, run the decoder by teacher forcing, and score any targets."""
+        assert batch.source is not None
+        context = _Whole(batch.layout, self.encode(batch.source))
+        states, _ = self.decoder(self.embedding(batch.tokens), context)
+        states = self.dropout(states, batch.layout.dropout_keys)
+        if batch.targets is None:
+            return ModelOutput(states, {})
+        weight, bias = self.projection()
+        loss = projected_cross_entropy(states, weight, batch.targets, batch.label_smoothing, bias)
+        return ModelOutput(states, {"targets": loss})
+
+    def encode(self, source: PackedSequences) -> Memory:
+        """Run the encoder alone. The memory's states are the keys and the values, side by side."""
+        tokens, layout = source
         table = self.source_embedding if self.config.source_vocab_size else self.embedding
         states, embedded = self.encoder(table(tokens), _Whole(layout, None))
         # Every attention sends a gradient here, so it is scaled down.
         share = 1 / (2 * max(1, sum(layer.attends for layer in self.config.decoder)))
         states = states.detach() + share * (states - states.detach())
         return Memory(torch.cat((states, (states + embedded) * _HALF), 1), layout)
-
-    def decode(self, tokens: Tensor, layout: Layout, memory: Memory | None = None) -> Tensor:
-        states, _ = self.decoder(self.embedding(tokens), _Whole(layout, memory))
-        return self.dropout(states, layout.dropout_keys)
 
     def projection(self) -> tuple[Tensor, Tensor | None]:
         if isinstance(output := getattr(self, "output", None), WeightNormLinear):
@@ -188,22 +199,20 @@ class ConvS2S(nn.Module):
     def log_probs(self, states: Tensor) -> Tensor:
         return projected_log_softmax(states, *self.projection())
 
-    def cross_entropy(self, states: Tensor, targets: Tensor, smoothing: float) -> CrossEntropy:
-        weight, bias = self.projection()
-        return projected_cross_entropy(states, weight, targets, smoothing, bias)
-
-    def attention(self, tokens: Tensor, layout: Layout, memory: Memory) -> Tensor:
-        """`[sequences, longest, longest source]`: the mean over the layers."""
-        self.decoder(self.embedding(tokens), context := _Whole(layout, memory))
+    def cross_attention(self, batch: PackedBatch) -> Tensor:
+        """Return `[sequences, longest target, longest source]` weights, averaged over layers."""
+        assert batch.source is not None
+        context = _Whole(batch.layout, self.encode(batch.source))
+        self.decoder(self.embedding(batch.tokens), context)
         return torch.stack(context.seen).mean(0)
 
-    def begin(self, memory: Memory | None, prompts: tuple[Tensor, Layout]) -> "ConvDecoderState":
-        """The prompts must be of one length, and the first step be given their last tokens."""
+    def start_decoding(self, memory: Memory | None, prompts: PackedSequences) -> "ConvDecoderState":
+        """Read all but the last token of each prompt. The prompts must be of one length."""
         assert memory is not None
-        decoding = ConvDecoderState(self, memory)
-        for tokens in prompts[1].grid(prompts[0]).T[:-1]:
-            decoding.step(tokens)
-        return decoding
+        state = ConvDecoderState(self, memory)
+        for tokens in prompts.layout.grid(prompts.tokens).T[:-1]:
+            state.step(tokens)
+        return state
 
     @torch.no_grad()
     def initialise(self, seed: int, zero_branches: bool) -> None:

@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import as_output
 from seqmill.nn.loss import CrossEntropy, cross_entropy
+from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.packed import Memory
+from seqmill.nn.recompute import Recomputable
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 
@@ -63,7 +65,7 @@ def tied_names(model: nn.Module) -> dict[str, str]:
     return {name: first[parameter] for name, parameter in every if name != first[parameter]}
 
 
-class HfModel(nn.Module):
+class HfModel(Recomputable):
     """Its state holds a tied parameter once."""
 
     def __init__(self, config: HfConfig) -> None:
@@ -87,7 +89,7 @@ class HfModel(nn.Module):
         self.register_state_dict_post_hook(_drop_tied)
         self.register_load_state_dict_pre_hook(_repeat_tied)
 
-    def recompute(self) -> None:
+    def enable_recompute(self) -> None:
         if not self.inner.supports_gradient_checkpointing:
             raise InputError(
                 f"train.recompute: transformers has none for {type(self.inner).__name__}"
@@ -95,23 +97,31 @@ class HfModel(nn.Module):
         newer = getattr(self.inner, "activation_checkpointing_enable", None)
         (newer or self.inner.gradient_checkpointing_enable)()
 
-    def encode(self, tokens: Tensor, layout: Layout) -> Memory:
-        with _seeded(layout.dropout_keys, 0):
-            found = self.inner.get_encoder()(**_padded(tokens, layout))
-        return Memory(_packed(found.last_hidden_state, layout), layout)
+    def forward(self, batch: PackedBatch) -> ModelOutput:
+        """Run the model on a padded copy of the batch. Its logits stand as the final states."""
+        layout = batch.layout
+        inputs = _padded(batch.tokens, layout)
+        if batch.source is not None:
+            memory = self.encode(batch.source)
+            inputs = {f"decoder_{name}": value for name, value in inputs.items()}
+            inputs |= _reading(memory.layout.grid(memory.states), memory.layout.real)
+        is_decoder = self.config.kind in ("seq2seq", "causal")
+        if is_decoder:
+            inputs["use_cache"] = False
+        with _seeded(layout.dropout_keys, site=int(is_decoder)):
+            logits = self.inner(**inputs).logits
+        cells = layout.cell_of_token if batch.rows is None else layout.cell_of_token[batch.rows]
+        logits = logits.flatten(0, 1).index_select(0, cells)
+        if batch.targets is None:
+            return ModelOutput(logits, {})
+        loss = cross_entropy(logits, batch.targets, batch.label_smoothing)
+        return ModelOutput(logits, {"targets": loss})
 
-    def decode(self, tokens: Tensor, layout: Layout, memory: Memory | None = None) -> Tensor:
-        inputs = _padded(tokens, layout)
-        if memory is not None:
-            read = _reading(memory.layout.grid(memory.states), memory.layout.real)
-            inputs = {f"decoder_{name}": value for name, value in inputs.items()} | read
-        with _seeded(layout.dropout_keys, 1):
-            return _packed(self.inner(**inputs, use_cache=False).logits, layout)
-
-    def read(self, tokens: Tensor, layout: Layout, rows: Tensor) -> Tensor:
-        with _seeded(layout.dropout_keys, 0):
-            logits = self.inner(**_padded(tokens, layout)).logits
-        return logits.flatten(0, 1)[layout.cell_of_token[rows]]
+    def encode(self, source: PackedSequences) -> Memory:
+        """Run the encoder alone, for the decoder to attend to."""
+        with _seeded(source.layout.dropout_keys, site=0):
+            output = self.inner.get_encoder()(**_padded(*source))
+        return Memory(_packed(output.last_hidden_state, source.layout), source.layout)
 
     def classify(self, tokens: Tensor, layout: Layout, layers: bool) -> tuple[Tensor, list[Tensor]]:
         inputs = _padded(tokens, layout)
@@ -121,23 +131,20 @@ class HfModel(nn.Module):
             found = self.inner(**inputs, output_hidden_states=layers)
         return found.logits.float(), [_packed(x, layout) for x in found.hidden_states or ()]
 
-    def guess(self, states: Tensor) -> Tensor:
-        return states
-
-    def layers(self, tokens: Tensor, layout: Layout) -> list[Tensor]:
-        found = self.inner.base_model(**_padded(tokens, layout), output_hidden_states=True)
-        return [_packed(states, layout) for states in found.hidden_states]
+    def hidden_states(self, sequences: PackedSequences) -> list[Tensor]:
+        """Return the `[tokens, width]` states of the embeddings and of each block."""
+        output = self.inner.base_model(**_padded(*sequences), output_hidden_states=True)
+        return [_packed(states, sequences.layout) for states in output.hidden_states]
 
     def log_probs(self, states: Tensor) -> Tensor:
+        """Turn the logits that `forward` returns into log-probabilities in fp32."""
         return states.float().log_softmax(1)
 
-    def cross_entropy(self, states: Tensor, targets: Tensor, smoothing: float) -> CrossEntropy:
-        return cross_entropy(states, targets, smoothing)
+    def cross_attention(self, batch: PackedBatch) -> None:
+        """Return None, since transformers' fused attention keeps no weights."""
 
-    def attention(self, *_: Any) -> Tensor:
-        raise InputError("this model runs through transformers, and so gives no alignments")
-
-    def begin(self, memory: Memory | None, prompts: tuple[Tensor, Layout]) -> "HfDecoderState":
+    def start_decoding(self, memory: Memory | None, prompts: PackedSequences) -> "HfDecoderState":
+        """Begin generating. The first step must be given each prompt's last token."""
         return HfDecoderState(self, memory, *prompts)
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 from seqmill.nn.attention import AttentionContext
 from seqmill.nn.dropout import Dropout
 from seqmill.nn.linear import Linear
+from seqmill.nn.recompute import Recomputable
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu"]
 Norm = Literal["layer", "rms"]
@@ -69,7 +70,7 @@ class _Picked(NamedTuple):
     dropout_keys: Tensor | None
 
 
-class Block(nn.ModuleDict):
+class Block(nn.ModuleDict, Recomputable):
     """Named sub-layers, applied in order. The last treats each token by itself."""
 
     def forward(self, x: Tensor, context: AttentionContext, rows: Tensor | None = None) -> Tensor:

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from seqmill.nn.recompute import Recomputable
 
-class ProjectedLstm(nn.Module):
+
+class ProjectedLstm(Recomputable):
     """Its gates are in TensorFlow's order: input, candidate, forget, output.
 
     A state is `[rows, cell + width]`: the cell, and then the last output.

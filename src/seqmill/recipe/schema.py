@@ -4,6 +4,7 @@ A value of None is either "off" or "chosen from the data"; each description says
 """
 
 import re
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
@@ -17,6 +18,7 @@ from pydantic import (
 )
 
 from seqmill.recipe.data import DataSection
+from seqmill.utils.errors import InputError
 from seqmill.recipe.section import Length, Name, Names, Numbers, Rate, Rates, Section, Span, setting
 from seqmill.utils.hardware import Precision
 
@@ -300,6 +302,17 @@ class Recipe(Section):
 
     # The keys that may name a module. Only the user's own word counts for them, never a file's.
     code_keys: ClassVar[tuple[str, ...]] = ("task",)
+
+    @classmethod
+    def synthetic_data(
+        cls, lengths: Sequence[int], write_lines: Callable[[int], str]
+    ) -> dict[str, Any]:
+        """Return the `data.*` settings for `profile --synthetic`, with examples of one length.
+
+        `lengths` has two numbers for pairs whose sides differ. `write_lines` makes a file whose
+        every line has the given number of tokens, and returns its name.
+        """
+        raise InputError("--synthetic: this task has no made-up data; profile it on your own")
 
     @classmethod
     def free_keys(cls) -> set[str]:

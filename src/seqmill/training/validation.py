@@ -1,99 +1,55 @@
-"""Scoring a model on a set of examples, each exactly once, shared among the processes."""
+"""Validating during a run, with the work shared among its processes."""
 
 from collections.abc import Callable
-from functools import partial
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-import numpy as np
-import torch
-
-from seqmill.core.task import Examples, Sample
-from seqmill.data.sampling.batch_sampler import make_micro_batches
-from seqmill.inference.evaluation import Sets
+from seqmill.core.examples import Examples
+from seqmill.core.predictor import Predictor
+from seqmill.data.sequences import Ids
+from seqmill.inference.evaluation import Evaluation, ValidationSets, Workers, evaluate
 from seqmill.parallel.strategy import Strategy
-from seqmill.recipe.schema import Recipe
-from seqmill.training.prefetch import LocalBatch, local_batch
-from seqmill.training.state import MetricSums
-from seqmill.utils.messages import quiet
+from seqmill.training.prefetch import local_batch
 
-
-class Validation(NamedTuple):
-    """Every process has the metrics, and the leader the rest."""
-
-    metrics: dict[str, float]  # With named sets, each one's as `name/metric` after their means.
-    reports: dict[str, str]  # By the ending of their file's name.
-    samples: dict[str, list[Sample]]  # By set.
+Value = TypeVar("Value")
 
 
 def validate(
     strategy: Strategy,
-    sets: Sets,
-    recipe: Recipe,
+    sets: ValidationSets,
     micro_tokens: int,
-    between_batches: Callable[[], None] = lambda: None,
-) -> Validation:
-    """`between_batches` may raise, to abandon the work."""
-    task, hardware, found = strategy.task, strategy.hardware, Validation({}, {}, {})
-
-    def judge(name: str, outputs: list[Any]) -> dict[str, float]:
-        if model is not None:
-            with torch.no_grad(), hardware.autocast(), quiet():
-                found.samples[name] = task.samples(model, sets[name], outputs, hardware)
-        if not task.decodes:
-            return {}
-        for ending, text in task.reports(sets[name], outputs).items():
-            found.reports[f"{name}.{ending}" if name else ending] = text
-        return task.judge(sets[name], outputs)
-
-    each = {}
-    with strategy.evaluation() as model:
-        for name, examples in sets.items():
-            sums, outputs = _pass(strategy, model, examples, recipe, micro_tokens, between_batches)
-            each[name] = sums | strategy.group.run_on_main(partial(judge, name, outputs))
-    for metric in next(iter(each.values())):
-        found.metrics[metric] = fmean(own[metric] for own in each.values() if metric in own)
-    for name in filter(None, each):
-        found.metrics.update({f"{name}/{metric}": x for metric, x in each[name].items()})
-    return found
+    before_batch: Callable[[], None] = lambda: None,
+) -> Evaluation:
+    """Score the strategy's model on some sets. Collective. `before_batch` may raise to abandon it."""
+    predicts = any(validation_set.evaluator is not None for validation_set in sets.values())
+    with strategy.evaluation(gather=predicts) as model:
+        predictor = None if model is None else strategy.task.predictor([model], strategy.hardware)
+        return evaluate(_RunWorkers(strategy, predictor, micro_tokens, before_batch), sets)
 
 
-def _pass(
-    strategy: Strategy,
-    model: Any,
-    examples: Examples,
-    recipe: Recipe,
-    micro_tokens: int,
-    between_batches: Callable[[], None],
-) -> tuple[dict[str, float], list[Any]]:
-    """The metrics that are sums, and each example's output if the task decodes."""
-    task, group, hardware = strategy.task, strategy.group, strategy.hardware
-    tally, outputs = MetricSums(), list[tuple[int, Any]]()
-    for ids in make_micro_batches(
-        np.arange(len(examples)), examples.costs, micro_tokens * group.world_size
-    ):
-        between_batches()
-        if task.validates_losses:
-            _add_losses(tally, strategy, local_batch(strategy, examples, ids, None, micro_tokens))
-        if task.decodes and len(own := ids[group.rank :: group.world_size]):
-            with torch.no_grad(), hardware.autocast():
-                predictions = task.predict(model, examples, own, recipe, hardware)
-            outputs += zip(own.tolist(), predictions, strict=True)
-    metrics = task.finalize_metrics(tally.means()) if task.validates_losses else {}
-    by_example = dict(pair for part in group.all_gather_json(outputs) for pair in part)
-    return metrics, [by_example[index] for index in sorted(by_example)]
+class _RunWorkers(Workers):
+    """The processes of a run, which compute losses through its parallel strategy."""
 
+    def __init__(
+        self,
+        strategy: Strategy,
+        predictor: Predictor | None,
+        micro_tokens: int,
+        before_batch: Callable[[], None],
+    ) -> None:
+        super().__init__(strategy.task, predictor, micro_tokens)
+        self.rank = strategy.group.rank
+        self.world_size = strategy.group.world_size
+        self._strategy = strategy
+        self._before_batch = before_batch
 
-def _add_losses(tally: MetricSums, strategy: Strategy, work: LocalBatch) -> None:
-    sums = strategy.evaluate(work.batches)
-    values = [float(sums.get(name, 0)) for name in work.counts]
-    given = [name in sums for name in work.counts]
-    table = (
-        strategy.group.all_gather_floats([*values, *work.counts.values(), *given])
-        .sum(0)
-        .reshape(3, -1)
-    )
-    tally.add(
-        {name: float(table[0, n]) for n, name in enumerate(work.counts) if table[2, n]},
-        dict(zip(work.counts, map(int, table[1]), strict=True)),
-    )
+    def sum_losses(self, examples: Examples, ids: Ids) -> tuple[dict[str, float], dict[str, int]]:
+        raise NotImplementedError
+
+    def gather(self, content: Any) -> list[Any]:
+        return self._strategy.group.all_gather_json(content)
+
+    def run_on_main(self, work: Callable[[], Value]) -> Value:
+        return self._strategy.group.run_on_main(work)
+
+    def before_batch(self) -> None:
+        self._before_batch()

@@ -1,0 +1,58 @@
+"""Giving a command the fields of `GenerationOptions` as its options, so that each stands once."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
+from typing import Annotated, Any
+
+from typer import Option
+
+from seqmill.decode.options import GenerationOptions
+
+Command = Callable[..., None]
+
+
+def with_generation_options(names: Iterable[str]) -> Callable[[Command], Command]:
+    """Return a decorator that puts these options in place of a command's `option_values`.
+
+    The command then receives their values in that parameter, as one dictionary.
+    """
+    added = [_as_parameter(name) for name in names]
+
+    def decorate(command: Command) -> Command:
+        parameters = []
+        for parameter in inspect.signature(command).parameters.values():
+            parameters += added if parameter.name == "option_values" else [parameter]
+
+        @wraps(command)
+        def collect_values(**arguments: Any) -> None:
+            values = {parameter.name: arguments.pop(parameter.name) for parameter in added}
+            command(**arguments, option_values=values)
+
+        # typer reads a command's options from these two attributes.
+        vars(collect_values)["__signature__"] = inspect.Signature(parameters)
+        collect_values.__annotations__ = {p.name: p.annotation for p in parameters}
+        return collect_values
+
+    return decorate
+
+
+def checked_options(values: Mapping[str, Any]) -> GenerationOptions:
+    """Check the options' values, and name a bad one by its flag."""
+    return GenerationOptions.checked(values, spell=_flag)
+
+
+def _flag(name: str) -> str:
+    """Return a field's name as a command-line flag: `--top-k` for `top_k`."""
+    return "--" + name.replace("_", "-")
+
+
+def _as_parameter(name: str) -> inspect.Parameter:
+    """Return the parameter by which typer offers one field of `GenerationOptions`."""
+    field = GenerationOptions.model_fields[name]
+    # A switch that is off by default needs no `--no-` form.
+    flags = [_flag(name)] if field.default is False else []
+    annotation = Annotated[field.annotation, Option(*flags, help=field.description)]  # type: ignore[name-defined]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation
+    )

@@ -1,0 +1,37 @@
+"""One query and its candidate documents, given as texts, in the form that a re-ranker takes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from seqmill.data.corpus import encode_cells
+from seqmill.data.sequences import Ids, Sequences
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.utils.messages import log
+
+
+class TextCandidates:
+    """The `CandidateLists` of a single query."""
+
+    def __init__(self, query: str, documents: Sequence[str], tokenizer: Tokenizer) -> None:
+        self.bounds = [0, len(documents)]
+        self._texts = Sequences.of(encode_cells(tokenizer, [*documents, query]))
+        self._query = self._texts[len(documents)]
+
+    def lengths(self) -> tuple[Ids, Ids]:
+        """Return the number of tokens in the query, once for each document, and in each document."""
+        document_lengths = self._texts.lengths()[:-1].astype(np.int64)
+        return np.full_like(document_lengths, len(self._query)), document_lengths
+
+    def tokens(self, candidate: int) -> tuple[Any, Any]:
+        """Return the token ids of the query, and those of one document."""
+        return self._query, self._texts[candidate]
+
+    def report_cuts(self, query_length: int, document_length: int) -> None:
+        """Warn if the query or a document is longer than these limits."""
+        if len(self._query) > query_length or self.lengths()[1].max(initial=0) > document_length:
+            log.warning(
+                f"a text is too long: the query is cut to {query_length:,} tokens, "
+                f"and a document to {document_length:,}"
+            )

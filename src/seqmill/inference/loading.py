@@ -1,0 +1,70 @@
+"""Loading a stored model, or an ensemble, as a predictor."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+from seqmill.core.model_folder import ModelFolder
+from seqmill.core.predictor import Predictor
+from seqmill.core.registry import task_named_by_user
+from seqmill.core.run_folder import RECIPE
+from seqmill.core.task import Task
+from seqmill.decode.options import Engine
+from seqmill.utils.errors import InputError
+from seqmill.utils.hardware import Hardware, Precision, keep_freed_memory
+
+
+class LoadedModel(NamedTuple):
+    """A model or an ensemble that is ready for use."""
+
+    task: Task
+    predictor: Predictor
+    recipe: Path | None  # The run's `recipe.yaml`, if the model was named by its run folder.
+
+
+def load_model(
+    locations: Sequence[str | os.PathLike[str]],
+    device: str = "auto",
+    precision: Precision = "fp32",
+    task: str | None = None,
+    engine: Engine = "seqmill",
+) -> LoadedModel:
+    """Load run folders, model folders, checkpoints or hub models onto a device, as one ensemble.
+
+    `task` is a user's own `module:Class`, for a model whose task is not installed.
+    """
+    for name, value, choices in (("precision", precision, Precision), ("engine", engine, Engine)):
+        if value not in get_args(choices):
+            raise InputError(f"{name}={value}: should be one of {', '.join(get_args(choices))}")
+    if engine != "seqmill" and len(locations) > 1:
+        raise InputError("the CTranslate2 engine takes one model, and not an ensemble")
+    hardware = Hardware.choose(device, precision)
+    task_type = task_named_by_user(task) if task else None
+    folders = [ModelFolder.open(location, task_type) for location in locations]
+    _check_ensemble(folders)
+    keep_freed_memory()
+
+    first = folders[0]
+    if engine == "seqmill":
+        models = [hardware.for_inference(folder.load()) for folder in folders]
+        predictor = first.task.predictor(models, hardware)
+    else:
+        from seqmill.interop.ct2.predictor import Ctranslate2Predictor  # Most users never need it.
+
+        int8 = engine == "ctranslate2-int8"
+        predictor = Ctranslate2Predictor(first.task, first.load(), hardware, int8)
+    recipe = Path(locations[0]).expanduser() / RECIPE
+    return LoadedModel(first.task, predictor, recipe if recipe.is_file() else None)
+
+
+def _check_ensemble(folders: Sequence[ModelFolder]) -> None:
+    """Raise unless all the models have one task and one vocabulary."""
+    first = folders[0]
+    for other in folders[1:]:
+        same_vocabulary = other.task.tokenizer.fingerprint == first.task.tokenizer.fingerprint
+        if not same_vocabulary or type(other.task) is not type(first.task):
+            raise InputError(
+                f"{first.path} and {other.path} cannot form an ensemble: their "
+                f"{'tasks' if same_vocabulary else 'vocabularies'} differ"
+            )
