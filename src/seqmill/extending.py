@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from seqmill.core.examples import Batch, Examples
 from seqmill.core.results import Hypothesis, Prompt
-from seqmill.core.task import Batch, Examples, Sample, Setup
+from seqmill.core.task import Sample, Setup
 from seqmill.data.corpus import Corpus, reading_of
 from seqmill.data.sequences import Ids, Sequences
 from seqmill.data.splits import training_corpus, validation_corpus

@@ -15,7 +15,9 @@ import torch
 
 import seqmill
 from seqmill.data.tokenizers.base import learn_tokenizer
-from seqmill.core.task import Batch, Examples, Setup
+from seqmill.core.examples import Batch
+from seqmill.core.examples import Examples
+from seqmill.core.task import Setup
 
 
 class Numbers(Examples):

@@ -41,7 +41,8 @@ Precision = Annotated[
     Literal["fp32", "bf16", "fp16"], Option(help="Floating-point precision of the matrix products.")
 ]
 OutsideTask = Annotated[
-    str | None, Option(help="Import this module:Class as the task, if the model's is not installed.")
+    str | None,
+    Option(help="Import this module:Class as the task, if the model's is not installed."),
 ]
 MetricName = StrEnum("MetricName", ["bleu", "chrf", "token-bleu", "rouge"])
 
@@ -69,7 +70,9 @@ def generate(
     ] = None,
     dictionary: Annotated[
         Path | None,
-        Option(help="Translate what --replace-unknown copies by this file's `source target` lines."),
+        Option(
+            help="Translate what --replace-unknown copies by this file's `source target` lines."
+        ),
     ] = None,
     document: Document = "line",
     shard: Shard = None,
@@ -150,7 +153,9 @@ def embed(
     layer: Annotated[
         str, Option(help="Layer to take: top, average, all, or a number, 0 being the embeddings.")
     ] = "top",
-    normalise: Annotated[bool, Option("--normalise", help="Scale each vector to length 1.")] = False,
+    normalise: Annotated[
+        bool, Option("--normalise", help="Scale each vector to length 1.")
+    ] = False,
     carry: Annotated[
         bool, Option("--carry", help="Keep ELMo's LSTM state from line to line, as bilm-tf does.")
     ] = False,
@@ -178,7 +183,9 @@ def rerank(
     queries: Annotated[str, Option(metavar="FILE", help="File of the queries' ids and texts.")],
     docs: Annotated[
         list[str],
-        Option(metavar="FILE", help="File or glob of the documents' ids and texts. It may be repeated."),
+        Option(
+            metavar="FILE", help="File or glob of the documents' ids and texts. It may be repeated."
+        ),
     ],
     run: Annotated[
         str | None,
@@ -194,7 +201,9 @@ def rerank(
     output: Output = None,
     depth: Annotated[
         int | None,
-        Option(min=1, help="Candidates for each query. By default, all of a run's or 100 of BM25's."),
+        Option(
+            min=1, help="Candidates for each query. By default, all of a run's or 100 of BM25's."
+        ),
     ] = None,
     metric: Annotated[
         list[str] | None,

@@ -12,7 +12,6 @@ from seqmill.data.retrieval.candidate_lists import CandidateSet
 from seqmill.data.retrieval.pools import RetrievalDataset
 from seqmill.data.retrieval.qrels import Qrels
 from seqmill.data.retrieval.runs import Ranking, run_lines
-from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.metrics.ranking import paired_interval, per_query
 from seqmill.utils.messages import counted, log
 
@@ -64,6 +63,8 @@ def _compare(
         after = per_query(name, ranking, qrels)
         before = per_query(name, first_stage, qrels)
         low, high = paired_interval(after - before)
-        log.info(f"{name:<14}{after.mean():>8.4f}{before.mean():>13.4f}   {low:+.4f} to {high:+.4f}")
+        log.info(
+            f"{name:<14}{after.mean():>8.4f}{before.mean():>13.4f}   {low:+.4f} to {high:+.4f}"
+        )
         metrics |= {name: after.mean(), f"first_stage_{name}": before.mean()}
     return metrics

@@ -88,7 +88,9 @@ def _write_json_lines(results: Iterator[Result[Embedded]], file: BinaryIO, per_t
             (embedded,) = result.outputs
             # Going by way of text gives each number only the digits that float32 needs.
             values = embedded.vectors.astype(str).astype(float).tolist()
-            record |= {"tokens": embedded.tokens, "vectors": values} if per_token else {"vector": values}
+            record |= (
+                {"tokens": embedded.tokens, "vectors": values} if per_token else {"vector": values}
+            )
         file.write(json.dumps(record).encode() + b"\n")
         file.flush()
         lines += 1

@@ -79,7 +79,9 @@ class Predictor:
         options.refuse_unsupported(self.score_options, f"scoring with {self.name}")
         if self.needs_references and any(prompt.reference is None for prompt in prompts):
             raise InputError("references are missing; give the texts to score")
-        return self._answer(prompts, lambda block: _each_in_a_list(self.score_block(block, options)))
+        return self._answer(
+            prompts, lambda block: _each_in_a_list(self.score_block(block, options))
+        )
 
     @final
     def embed(

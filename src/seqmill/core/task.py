@@ -16,7 +16,6 @@ from seqmill.decode.options import GenerationOptions
 from seqmill.hub.pretrained import Pretrained
 from seqmill.models.hf_model import HeadKind
 from seqmill.recipe.schema import Recipe
-from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
 
 SAMPLES = 4  # The report shows this many samples of each validation set.

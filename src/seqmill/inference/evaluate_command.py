@@ -18,7 +18,9 @@ def evaluate_model(model: LoadedModel, settings: Mapping[str, Any]) -> dict[str,
     """Return the task's metrics on `data.valid`. Keys that `settings` lacks come from the run."""
     if len(model.predictor.models) > 1:
         raise InputError("evaluate takes one model; for an ensemble, use generate or score")
-    recipe = _evaluation_recipe(model.task.recipe_type, model.recipe, sources.from_mapping(settings))
+    recipe = _evaluation_recipe(
+        model.task.recipe_type, model.recipe, sources.from_mapping(settings)
+    )
     sets = validation_sets(model.task, recipe)
     if not sets:
         raise InputError(

@@ -11,12 +11,12 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from seqmill.models.transformer import OutputBias
+from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.dropout import Dropout, name_sites
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import as_output, projected_log_softmax
-from seqmill.nn.loss import CrossEntropy, projected_cross_entropy
+from seqmill.nn.loss import projected_cross_entropy
 from seqmill.nn.normed import WeightNormLinear
-from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.packed import Memory
 from seqmill.nn.recompute import Recomputable
 from seqmill.utils import rng
@@ -101,7 +101,9 @@ class _Whole:
 
 
 class ConvBlock(Recomputable):
-    def __init__(self, layer: ConvLayer, earlier: list[int], config: ConvConfig, causal: bool) -> None:
+    def __init__(
+        self, layer: ConvLayer, earlier: list[int], config: ConvConfig, causal: bool
+    ) -> None:
         """`earlier` are the channels of the stack's input, and of each block before this."""
         super().__init__()
         if layer.skip > len(earlier):

@@ -13,10 +13,10 @@ import torch
 from pydantic import BaseModel, ConfigDict, PositiveInt
 from torch import Tensor, nn
 
+from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import as_output
-from seqmill.nn.loss import CrossEntropy, cross_entropy
-from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
+from seqmill.nn.loss import cross_entropy
 from seqmill.nn.packed import Memory
 from seqmill.nn.recompute import Recomputable
 from seqmill.utils.errors import InputError

@@ -18,8 +18,8 @@ from pydantic import (
 )
 
 from seqmill.recipe.data import DataSection
-from seqmill.utils.errors import InputError
 from seqmill.recipe.section import Length, Name, Names, Numbers, Rate, Rates, Section, Span, setting
+from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Precision
 
 ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt", "noam", "one_cycle", "constant"]

@@ -8,7 +8,6 @@ from seqmill.core.predictor import Predictor
 from seqmill.data.sequences import Ids
 from seqmill.inference.evaluation import Evaluation, ValidationSets, Workers, evaluate
 from seqmill.parallel.strategy import Strategy
-from seqmill.training.prefetch import local_batch
 
 Value = TypeVar("Value")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from seqmill.hub.families import FAIRSEQ_SPARE_POSITIONS
-from seqmill.models.convs2s import ConvConfig, Layer
+from seqmill.models.convs2s import ConvConfig, ConvLayer
 from seqmill.utils.messages import first_few
 
 _SOURCE, _TARGET = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
@@ -20,7 +20,7 @@ def fconv_config(
 ) -> ConvConfig:
     """The shape comes from the weights. Only the residuals need each side's stored `layers`."""
 
-    def stack(side: str) -> list[Layer]:
+    def stack(side: str) -> list[ConvLayer]:
         names = (f"{side}.convolutions.{n}.weight_v" for n in range(len(weights)))
         shapes = [weights[name].shape for name in names if name in weights]
         listed = _listed(layers[side]) if layers[side] else [()] * len(shapes)
@@ -30,7 +30,7 @@ def fconv_config(
             f"{side}.attention.{n}.in_projection.bias" in weights for n in range(len(shapes))
         )
         return [
-            Layer(shape[2] // 2, shape[0], (*own[2:], 1)[0], reads or side == "encoder")
+            ConvLayer(shape[2] // 2, shape[0], (*own[2:], 1)[0], reads or side == "encoder")
             for shape, own, reads in zip(shapes, listed, attends, strict=True)
         ]
 

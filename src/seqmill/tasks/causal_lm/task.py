@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from seqmill.core.results import Hypothesis, Prompt, Scored, best_text
-from seqmill.core.task import SAMPLES, PipelineLayer, Sample, Setup
+from seqmill.core.task import SAMPLES, Sample, Setup
 from seqmill.data.documents import Texts
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store, tokenize_in_memory
@@ -18,6 +18,7 @@ from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.options import LENGTH_OPTIONS, STEP_OPTIONS, GenerationOptions
 from seqmill.hub.pretrained import Pretrained
 from seqmill.models.transformer import Transformer
+from seqmill.nn.layered import PipelineLayer
 from seqmill.tasks.causal_lm.predictor import Continuer
 from seqmill.tasks.causal_lm.recipe import CausalLmRecipe
 from seqmill.tasks.causal_lm.windows import ValidWindows, WindowInputs, Windows

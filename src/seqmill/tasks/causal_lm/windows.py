@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill.core.task import Batch, Examples
+from seqmill.core.examples import Batch, Examples
 from seqmill.data.documents import Texts
 from seqmill.data.sequences import Ids, spans
 from seqmill.nn.layout import Layout

@@ -106,7 +106,9 @@ class TransformerTask(Task):
             return requested or cls.default_length
         positions = origin.config.max_length
         if requested is None:
-            return min(positions, _LONGEST_DEFAULT_FOR_HUB_MODELS) if origin.stored.hub else positions
+            return (
+                min(positions, _LONGEST_DEFAULT_FOR_HUB_MODELS) if origin.stored.hub else positions
+            )
         if origin.config.bounded and requested > positions:
             raise InputError(
                 f"data.max_length={requested}, but the weights that the run starts from have only "

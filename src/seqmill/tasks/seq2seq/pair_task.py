@@ -61,7 +61,9 @@ class PairTask(TransformerTask):
     ) -> TrainingPairs:
         """Read and tokenise `data.train`, and decide the model's shape and its length limits."""
         inherited = origin.stored.framing if origin else TemplateSettings()
-        by_corpus = [inherited.overridden_by(data) for data in recipe.data.members("train").values()]
+        by_corpus = [
+            inherited.overridden_by(data) for data in recipe.data.members("train").values()
+        ]
         combined = TemplateSettings.combined(by_corpus)
         read = partial(_find_corpus, combined.source_prefix or "")
         corpus = training_corpus(recipe.data, read, cache)

@@ -173,7 +173,9 @@ def _report(store: TokenStore, problems: dict[str, NDArray[np.bool_]]) -> dict[s
         rows = np.flatnonzero(faulty.any(0))
         if len(rows):
             counts[problem] = len(rows)
-            lines = [store.where(n, int(faulty[:, n].argmax())) for n in rows[:_ROWS_NAMED].tolist()]
+            lines = [
+                store.where(n, int(faulty[:, n].argmax())) for n in rows[:_ROWS_NAMED].tolist()
+            ]
             log.warning(
                 f"{store.corpus.key}: {counted(len(rows), 'pair')} {problem}: "
                 f"{first_few(lines, len(rows))}"

@@ -76,7 +76,8 @@ class Seq2SeqModelSection(PairModelSection):
         None, "The kind of encoder-decoder. Default: `transformer`, or that of `model.init`."
     )
     encoder: Name | None = setting(
-        None, "Layers of a ConvS2S's encoder, as `COUNTxCHANNELS:KERNEL`, such as `9x512:3,2x1024:1`."
+        None,
+        "Layers of a ConvS2S's encoder, as `COUNTxCHANNELS:KERNEL`, such as `9x512:3,2x1024:1`.",
     )
     decoder: Name | None = setting(
         None, "Layers of a ConvS2S's decoder, as `COUNTxCHANNELS:KERNEL`, such as `3x256:3`."
@@ -114,7 +115,8 @@ class Seq2SeqLossSection(PairLossSection):
     """The `loss.*` keys of likelihood and of self-critical training."""
 
     per: Literal["token", "sentence"] = setting(
-        "token", "Divide an update's loss by its tokens or its sentences. Logs are always per token."
+        "token",
+        "Divide an update's loss by its tokens or its sentences. Logs are always per token.",
     )
     reward: Name | None = setting(
         None,

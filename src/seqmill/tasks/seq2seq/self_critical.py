@@ -61,7 +61,9 @@ class SelfCritical:
         names = ("sentence_loss", "sentence_policy") if per_sentence else ("loss", "policy_loss")
         objective = dict(zip(names, (1 - self.policy_share, self.policy_share), strict=True))
         return Phase(
-            self.losses, objective, needs_whole_model="self-critical training decodes in each update"
+            self.losses,
+            objective,
+            needs_whole_model="self-critical training decodes in each update",
         )
 
     def losses(self, model: Any, batch: PackedBatch) -> Sums:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from seqmill.core.task import Batch, Examples
+from seqmill.core.examples import Batch, Examples
 from seqmill.data.sequences import Ids
 from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.words import WordTokenizer

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from seqmill.core.results import Hypothesis, Prompt, Scored
-from seqmill.core.task import SAMPLES, PipelineLayer, Sample, Setup
+from seqmill.core.task import SAMPLES, Sample, Setup
 from seqmill.data.sequences import Ids
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store, tokenize_in_memory
@@ -19,6 +19,7 @@ from seqmill.data.tokenizers.words import Unit, WordTokenizer, count_words
 from seqmill.decode.options import STEP_OPTIONS, GenerationOptions
 from seqmill.models.config import TransformerConfig
 from seqmill.models.songnet import SongNetModel
+from seqmill.nn.layered import PipelineLayer
 from seqmill.tasks.common.shape import TransformerSection
 from seqmill.tasks.common.transformer import (
     TransformerSettings,

@@ -7,7 +7,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from seqmill.core.task import Batch, Examples
+from seqmill.core.examples import Batch, Examples
 from seqmill.data.sequences import Ids, spans
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.nn.layout import Layout

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from seqmill.core.pooling import Embedded, EmbeddingOptions
 from seqmill.core.results import Hypothesis, Prompt
-from seqmill.core.task import SAMPLES, PipelineLayer, Sample, Setup
+from seqmill.core.task import SAMPLES, Sample, Setup
 from seqmill.data.documents import Texts
 from seqmill.data.shards import NpzShards
 from seqmill.data.splits import training_corpus, validation_corpus
@@ -20,6 +20,7 @@ from seqmill.decode.options import STEP_OPTIONS, GenerationOptions
 from seqmill.hub.pretrained import Pretrained
 from seqmill.models.config import TransformerConfig
 from seqmill.models.masked import MaskedLm
+from seqmill.nn.layered import PipelineLayer
 from seqmill.nn.loss import cross_entropy
 from seqmill.tasks.common.blanks import marked
 from seqmill.tasks.common.documents import describe_texts, synthetic_text

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill.core.task import Batch, Examples
+from seqmill.core.examples import Batch, Examples
 from seqmill.data.retrieval.pools import CandidatePools
 from seqmill.data.retrieval.runs import Ranking, hashes_of
 from seqmill.data.sequences import Ids

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seqmill.core.pooling import Embedded, EmbeddingOptions
 from seqmill.core.results import Prompt
-from seqmill.core.task import SAMPLES, PipelineLayer, Sample, Setup
+from seqmill.core.task import SAMPLES, Sample, Setup
 from seqmill.data.corpus import Corpus
 from seqmill.data.retrieval.pools import RetrievalDataset
 from seqmill.data.retrieval.runs import run_lines
@@ -22,6 +22,7 @@ from seqmill.models.cedr import HEADS
 from seqmill.models.config import TransformerConfig
 from seqmill.models.cross_encoder import CrossEncoder
 from seqmill.models.hf_model import HfConfig, transformers_config
+from seqmill.nn.layered import PipelineLayer
 from seqmill.tasks.common.parts import Side, transformer_parts
 from seqmill.tasks.common.shape import TransformerSection
 from seqmill.tasks.common.transformer import (
