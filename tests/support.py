@@ -16,6 +16,7 @@ from seqmill import InputError
 from seqmill.hub.download import download
 from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer
+from seqmill.nn.batch import PackedBatch, PackedSequences
 from seqmill.nn.layout import Layout
 from seqmill.parallel.group import ProcessGroup
 from seqmill.recipe.sources import from_mapping
@@ -205,15 +206,15 @@ def first_gradient(recipe, group=None):
 
 def tamper(monkeypatch, change):
     """Pass each training forward pass's sums through `change(call number, inputs, sums)`."""
-    head, calls = Seq2Seq._head, iter(range(1, 10**6))
+    losses, calls = Seq2Seq.losses, iter(range(1, 10**6))
 
-    def tampered(self, model, states, inputs):
-        sums = head(self, model, states, inputs)
+    def tampered(self, model, inputs):
+        sums = losses(self, model, inputs)
         if model.training:
             change(next(calls), inputs, sums)
         return sums
 
-    monkeypatch.setattr(Seq2Seq, "_head", tampered)
+    monkeypatch.setattr(Seq2Seq, "losses", tampered)
 
 
 def poison(bad_calls):
@@ -298,9 +299,13 @@ def pack(sentences, ids=None):
     """Tokens and their layout. With example ids, dropout is on."""
     dropout_keys = None if ids is None else rng.mix(7, np.array(ids))
     lengths = np.array([len(sentence) for sentence in sentences])
-    return torch.tensor([t for sentence in sentences for t in sentence]), Layout.of(
-        lengths, dropout_keys
-    )
+    tokens = torch.tensor([token for sentence in sentences for token in sentence])
+    return PackedSequences(tokens, Layout.of(lengths, dropout_keys))
+
+
+def final_states(model, target, source=None, rows=None):
+    """The states that a model's forward pass gives, for packed sequences."""
+    return model(PackedBatch(*target, source, rows)).states
 
 
 def gradient(model):

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from seqmill.core.task import Batch, PipelineLayer
+from seqmill.core.examples import Batch
+from seqmill.nn.layered import PipelineLayer
 from seqmill.parallel.timing import time_layers
 from seqmill.utils.hardware import Hardware
 

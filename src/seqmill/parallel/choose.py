@@ -4,7 +4,9 @@ import importlib
 
 from torch import nn
 
-from seqmill.core.task import Task
+from seqmill.core.task import Phase
+from seqmill.nn.layered import pipeline_layers_of
+from seqmill.parallel.layers import why_indivisible
 from seqmill.parallel.strategy import Strategy
 from seqmill.recipe.schema import ParallelSection
 from seqmill.utils.errors import InputError
@@ -29,18 +31,23 @@ def strategy_type(section: ParallelSection, processes: int) -> type[Strategy]:
 
 
 def check_layout(
-    section: ParallelSection, processes: int, task: Task, model: nn.Module, hardware: Hardware
+    section: ParallelSection,
+    processes: int,
+    phases: list[Phase],
+    model: nn.Module,
+    hardware: Hardware,
 ) -> float:
     """Refuse a layout that this model cannot run in, or give the share of it in each process.
 
     The model may be on the meta device.
     """
     divided = strategy_type(section, processes).is_model_parallel
-    parts = task.parts(model)
-    if divided and not parts:
+    parts = pipeline_layers_of(model)
+    obstacle = why_indivisible(model, phases)
+    if divided and obstacle:
         raise InputError(
-            f"parallel.strategy={section.strategy} needs a model that its task can divide into "
-            f"consecutive parts, and {task.why_whole}; use data or local_sgd"
+            f"parallel.strategy={section.strategy} needs a model that can be divided into "
+            f"consecutive layers, and {obstacle}; use data or local_sgd"
         )
     copies = 1 if not divided else 1 / processes
     if divided and section.strategy == "pipeline":

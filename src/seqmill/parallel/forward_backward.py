@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from seqmill.core.task import Batch
+from seqmill.core.examples import Batch
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.stopwatch import doing
 

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from seqmill.core.task import Batch
+from seqmill.core.examples import Batch
 from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.data_parallel import DataParallel
 from seqmill.parallel.forward_backward import Sums
@@ -56,12 +56,12 @@ class LocalSgd(DataParallel):
             self._load_flat_weights(self._mean_over_ranks(self._flatten_weights()))
 
     @contextmanager
-    def evaluation(self) -> Iterator[nn.Module | None]:
+    def evaluation(self, gather: bool) -> Iterator[nn.Module | None]:
         """Yield the model with the processes' mean weights, and then restore this process's."""
         local_weights = self._flatten_weights()
         self._load_flat_weights(self._mean_over_ranks(local_weights))
         try:
-            with super().evaluation() as model:
+            with super().evaluation(gather) as model:
                 yield model
         finally:
             self._load_flat_weights(local_weights)

@@ -9,17 +9,20 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from seqmill.core.task import Activations, Batch, PipelineLayer
+from seqmill.core.examples import Batch
+from seqmill.nn.layered import Activations, PipelineLayer
 from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.balance import measure_costs, partition
 from seqmill.parallel.forward_backward import LossWeights, Sums, add_to_totals, weighted_loss
 from seqmill.parallel.gradients import GradientBuffer, l2_norm
 from seqmill.parallel.group import ProcessGroup
+from seqmill.parallel.layers import layers_with_losses
 from seqmill.parallel.strategy import Strategy, StrategyArgs, gather_lazily
 from seqmill.recipe.schema import OptimSection
 from seqmill.utils.stopwatch import doing
@@ -60,7 +63,7 @@ class Pipeline(Strategy):
         self._min_micro_batches = _MIN_MICRO_BATCHES_PER_STAGE * self._stages
         self._schedule_type = _SCHEDULES[args.section.schedule]
 
-        layers = args.task.parts(args.model)
+        layers = layers_with_losses(args.model, self._losses)
 
         def balanced_split() -> list[int]:
             return partition(measure_costs(layers, args.samples(), args.hardware), self._stages)
@@ -77,6 +80,11 @@ class Pipeline(Strategy):
                 parameter.data = parameter.new_empty(0)
         args.model.to(args.hardware.device)
         self._create_subgroups()
+
+    def _losses(self, model: Any, inputs: Any) -> Sums:
+        """Call the loss function of the only phase in training, and the task's in evaluation."""
+        losses = self.phases[0].losses if model.training else self.task.losses
+        return losses(model, inputs)
 
     def _create_subgroups(self) -> None:
         """Create the group of this process's pipeline, and the groups that sum gradients."""
@@ -154,7 +162,7 @@ class Pipeline(Strategy):
         totals: Sums = {}
 
         def forward(received: Tensor, index: int) -> Tensor:
-            activations = _unflatten(received, self._layers[0].shapes(inputs[index]))
+            activations = _unflatten(received, self._layers[0].input_shapes(inputs[index]))
             with doing("forward"), self.hardware.autocast():
                 for layer in self._layers:
                     output = layer.run(activations, inputs[index])
@@ -203,7 +211,7 @@ class Pipeline(Strategy):
 
 def _largest_input_size(layer: PipelineLayer, inputs: Sequence[object]) -> int:
     """Return the most elements of activations that a layer receives for any of these inputs."""
-    return max(sum(map(math.prod, layer.shapes(batch_inputs))) for batch_inputs in inputs)
+    return max(sum(map(math.prod, layer.input_shapes(batch_inputs))) for batch_inputs in inputs)
 
 
 def _unflatten(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> Activations:

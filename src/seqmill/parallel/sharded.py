@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from seqmill.core.task import Batch, Task
+from seqmill.core.examples import Batch
+from seqmill.nn.layered import pipeline_layers_of
 from seqmill.optim.muon import ParameterSharding
 from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.forward_backward import LossWeights, Sums
@@ -27,22 +28,6 @@ from seqmill.utils.hardware import keep_freed_memory
 from seqmill.utils.tensors import LazyFullTensor, Tensors
 
 _LARGE_MODEL_PARAMETERS = 2**25
-
-
-class _Root(nn.Module):
-    """A module whose `forward` computes the task's losses.
-
-    FSDP hooks into `forward`, while a task may call any method of its model.
-    """
-
-    def __init__(self, task: Task, model: nn.Module) -> None:
-        super().__init__()
-        self.task = task
-        self.model = model
-
-    def forward(self, inputs: object) -> Sums:
-        """Return the task's sums for one micro-batch's inputs."""
-        return self.task.losses(self.model, inputs)
 
 
 class _RowSharding(ParameterSharding):
@@ -89,8 +74,10 @@ class Sharded(Strategy):
             # Gathering and freeing its blocks would fragment the heap by more than sharding saves.
             keep_freed_memory(2**20)
         mesh = DeviceMesh.from_group(args.group.handle, args.hardware.device.type)
-        self._root: Any = _Root(args.task, args.model)
-        blocks = [layer.block for layer in args.task.parts(args.model) if layer.block is not None]
+        self._root: Any = args.model
+        blocks = [
+            layer.block for layer in pipeline_layers_of(args.model) if layer.block is not None
+        ]
         for module in [*blocks, self._root]:
             unit = fully_shard(module, mesh=mesh)
             # The loss is already divided by the whole update's count, so sum; do not average.
@@ -148,10 +135,6 @@ class Sharded(Strategy):
         for name, shard in self._shards.items():
             shard.grad = None
             self._dtensors[name].grad = None
-
-    def _call_losses(self, phase: int | None, inputs: object) -> Sums:
-        """Call the task's loss function through the root module, so that FSDP's hooks run."""
-        return self._root(inputs)
 
     def _run_passes(
         self, phase: int | None, micro_batches: Sequence[Batch], loss_weights: LossWeights | None

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from seqmill.core.building import build_model
-from seqmill.core.task import Batch, Task
+from seqmill.core.examples import Batch
+from seqmill.core.task import Phase, Task
 from seqmill.data.sampling.batch_sampler import shard_across_ranks
 from seqmill.data.sequences import Ids
 from seqmill.optim.muon import ParameterSharding
@@ -32,6 +33,7 @@ class StrategyArgs:
     """The arguments that every strategy is built from."""
 
     task: Task
+    phases: list[Phase]
     model: nn.Module  # The model is whole, on the CPU, and the same in every process.
     hardware: Hardware
     group: ProcessGroup
@@ -71,11 +73,11 @@ class Strategy(ABC):
         self._min_micro_batches = 1
         # A phase whose parameters are all frozen is left out.
         self.phases = [
-            phase for phase in args.task.phases() if trained_parameters(args.model, phase.module)
+            phase for phase in args.phases if trained_parameters(args.model, phase.module)
         ]
-        self.streams = StreamStates(
-            args.streams, args.task.stream_width, args.group, args.hardware.device
-        )
+        self._recurrence = args.phases[0].recurrence
+        state_width = self._recurrence.width if self._recurrence else 0
+        self.streams = StreamStates(args.streams, state_width, args.group, args.hardware.device)
 
     @abstractmethod
     def prepare(self, section: OptimSection) -> None:
@@ -136,7 +138,7 @@ class Strategy(ABC):
     def step(self, phase: int, update_number: int, lr: float, grad_scale: float) -> None:
         """Step a phase's optimiser, with its gradient multiplied by `grad_scale`."""
         optimiser = self._optimisers[phase]
-        optimiser.step(lr * self.phases[phase].rate, grad_scale)
+        optimiser.step(lr * self.phases[phase].lr_factor, grad_scale)
         optimiser.average(update_number)
         self.streams.commit_update()
 
@@ -150,16 +152,16 @@ class Strategy(ABC):
             self._swap_ema_weights()
 
     @contextmanager
-    def evaluation(self) -> Iterator[nn.Module | None]:
+    def evaluation(self, gather: bool) -> Iterator[nn.Module | None]:
         """Turn dropout off, and yield a whole model to each process.
 
-        Outputs of uneven length would deadlock a divided model, so that is gathered for a task that
-        decodes. Any other task gets None in its place.
+        Outputs of uneven length would deadlock a divided model, so with `gather` its weights are
+        copied into a whole one, to predict with. Otherwise it yields None.
         """
         self._model.eval()
         if not self.is_model_parallel:
             yield self._model
-        elif not self.task.decodes:
+        elif not gather:
             yield None
         else:
             self._release_gradients()
@@ -200,17 +202,13 @@ class Strategy(ABC):
 
     def _compute_sums(self, phase: int | None, micro_batch: Batch) -> Sums:
         """Run one micro-batch forward, continuing from its streams' states if it has any."""
-        if micro_batch.streams is None:
-            return self._call_losses(phase, micro_batch.inputs)
+        if micro_batch.streams is None or self._recurrence is None:
+            losses = self.task.losses if phase is None else self.phases[phase].losses
+            return losses(self._model, micro_batch.inputs)
         states = self.streams.states[micro_batch.streams]
-        sums, next_states = self.task.carry(self._model, micro_batch.inputs, states)
+        sums, next_states = self._recurrence.losses(self._model, micro_batch.inputs, states)
         self.streams.record(micro_batch.streams, next_states)
         return sums
-
-    def _call_losses(self, phase: int | None, inputs: object) -> Sums:
-        """Call the phase's loss function on the model, or in evaluation the task's."""
-        losses = self.task.losses if phase is None else self.phases[phase].losses
-        return losses(self._model, inputs)
 
     @abstractmethod
     def _zero_gradients(self, phase: int) -> None:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqmill.core.task import Activations, Batch, PipelineLayer
+from seqmill.core.examples import Batch
+from seqmill.nn.layered import Activations, PipelineLayer
 from seqmill.utils.hardware import Hardware, is_out_of_memory, tensors_in
 from seqmill.utils.stopwatch import Stopwatch
 

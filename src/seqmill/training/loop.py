@@ -103,9 +103,7 @@ class Loop:
         strategy = self._context.strategy
         sets = self._context.stages.stage_run_of(self._state.step).valid
         with strategy.with_ema_weights():
-            validation = validate(
-                strategy, sets, self._recipe, self._state.micro_tokens, stop.raise_if_signalled
-            )
+            validation = validate(strategy, sets, self._state.micro_tokens, stop.raise_if_signalled)
         self._record_validation(validation.metrics)
         # The outputs may take longer to write than the other processes would wait in silence.
         self._group.run_on_main(lambda: self._logger.on_validation(validation))
@@ -117,7 +115,7 @@ class Loop:
         state = self._state
         stages = self._context.stages
         metric = self._recipe.valid.metric
-        higher_is_better = self._context.task.metrics[metric]
+        higher_is_better = self._context.task.metrics.get(metric, False)
         is_scheduled = self.triggers.is_scheduled_validation()
         # Each stage is validated at its own length, so the metrics of two cannot be compared.
         is_new_stage = stages.stage_of(state.best.step or state.step) < stages.stage_of(state.step)

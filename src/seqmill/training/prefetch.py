@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from seqmill.core.task import Batch, Examples
+from seqmill.core.examples import Batch, Examples
 from seqmill.data.sequences import Ids
 from seqmill.parallel.strategy import Strategy
 from seqmill.training.stages import Stages

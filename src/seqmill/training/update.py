@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from seqmill.core.task import Examples
+from seqmill.core.examples import Examples
 from seqmill.parallel.forward_backward import Sums
 from seqmill.parallel.reduction import Totals, reduce_named
 from seqmill.parallel.strategy import Strategy

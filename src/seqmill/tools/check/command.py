@@ -46,7 +46,11 @@ def _study(prepared: PreparedRun) -> str:
     statistics = statistics_of(stage_run)
     problems = statistics.notes
     if train := stage_run.train.store:
-        sets = {f"valid {name}".strip(): x.store for name, x in stage_run.valid.items() if x.store}
+        sets = {
+            f"valid {name}".strip(): examples.store
+            for name, (examples, _) in stage_run.valid.items()
+            if examples.store
+        }
         problems += repeats_in(train, sets, getattr(stage_run.recipe.data, "deduplicate", True))
         for name, store in ({"train": train} | sets).items():
             problems += misalignments(name, store)

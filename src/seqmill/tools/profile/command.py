@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from seqmill.core.run_folder import RunFolder
-from seqmill.core.task import Activations, Phase, PipelineLayer
+from seqmill.core.task import Phase
+from seqmill.nn.layered import Activations, PipelineLayer
 from seqmill.parallel.balance import partition
 from seqmill.parallel.cluster import RankInfo
+from seqmill.parallel.layers import layers_with_losses, why_indivisible
 from seqmill.parallel.timing import time_layers
 from seqmill.recipe.sources import Settings
 from seqmill.tools.dry_run import Payload, dry_run, make_update, preparing
@@ -78,14 +80,15 @@ def work(payload: Payload, rank_info: RankInfo | None) -> dict[str, Any] | None:
 
 
 def _time_layers(prepared: PreparedRun, passes: int) -> Layers:
-    task, model = prepared.task, prepared.model.train()
-    divided = task.parts(model)
+    model = prepared.model.train()
+    phases = prepared.task.phases(prepared.recipe)
+    divided = [] if why_indivisible(model, phases) else layers_with_losses(model, phases[0].losses)
     # A model that has no parts is one part, in each phase.
     parts = divided or [
         PipelineLayer(
             x.module or "model", [model], partial(_whole, prepared, x), lambda _: [], model
         )
-        for x in task.phases()
+        for x in phases
     ]
     timing = time_layers(parts, prepared.samples(), prepared.hardware, passes)
     if timing is None:
@@ -107,11 +110,13 @@ def _time_layers(prepared: PreparedRun, passes: int) -> Layers:
 def _whole(
     prepared: PreparedRun, phase: Phase, _: Activations, inputs: Any
 ) -> dict[str, torch.Tensor]:
-    task, model = prepared.task, prepared.model
-    if not prepared.stages.streams:
+    model = prepared.model
+    if phase.recurrence is None:
         return phase.losses(model, inputs)
-    shape = len(prepared.sample_ids()[0]), task.stream_width
-    return task.carry(model, inputs, torch.zeros(shape, device=prepared.hardware.device))[0]
+    shape = len(prepared.sample_ids()[0]), phase.recurrence.width
+    return phase.recurrence.losses(
+        model, inputs, torch.zeros(shape, device=prepared.hardware.device)
+    )[0]
 
 
 def _time_updates(context: TrainContext, count: int, trace: Path) -> Updates:

@@ -47,7 +47,7 @@ def with_synthetic_data(settings: Settings, shape: str, updates: int, folder: Pa
         return str(path)
 
     settings = {key: x for key, x in settings.items() if not key.startswith("data.")}
-    return merged(settings, request.task_type.synthetic(lengths, lines))
+    return merged(settings, request.recipe.synthetic_data(lengths, lines))
 
 
 def _tokenizer_of(words: list[str], folder: Path) -> str:

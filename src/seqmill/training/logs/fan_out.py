@@ -3,13 +3,13 @@
 from contextlib import ExitStack
 
 from seqmill.core.run_folder import RunFolder
+from seqmill.inference.evaluation import Evaluation
 from seqmill.training.logs.console import ConsoleLogger
 from seqmill.training.logs.logger import RunLogger
 from seqmill.training.logs.metrics import MetricsLogger
 from seqmill.training.logs.report import ReportLogger
 from seqmill.training.logs.rows import Row
 from seqmill.training.setup.prepare import TrainContext
-from seqmill.training.validation import Validation
 
 
 def build_logger(context: TrainContext, folder: RunFolder) -> RunLogger:
@@ -43,7 +43,7 @@ class FanOutLogger(RunLogger):
         for logger in self._loggers:
             logger.on_row(row)
 
-    def on_validation(self, validation: Validation) -> None:
+    def on_validation(self, validation: Evaluation) -> None:
         for logger in self._loggers:
             logger.on_validation(validation)
 

@@ -1,7 +1,7 @@
 """The interface between a run and everything that records it."""
 
+from seqmill.inference.evaluation import Evaluation
 from seqmill.training.logs.rows import Row
-from seqmill.training.validation import Validation
 
 
 class RunLogger:
@@ -19,7 +19,7 @@ class RunLogger:
     def on_row(self, row: Row) -> None:
         """Take a complete training or validation row, as `metrics.jsonl` stores it."""
 
-    def on_validation(self, validation: Validation) -> None:
+    def on_validation(self, validation: Evaluation) -> None:
         """Take a validation's samples and output files, just before its row."""
 
     def on_event(self, kind: str, text: str) -> None:

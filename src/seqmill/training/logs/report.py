@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from seqmill.core.run_folder import RunFolder
+from seqmill.inference.evaluation import Evaluation
 from seqmill.report.contents import Event, Samples, Shown
 from seqmill.report.page import write_report
 from seqmill.training.logs.logger import RunLogger
@@ -14,7 +15,6 @@ from seqmill.training.logs.rows import Row
 from seqmill.training.logs.statistics import statistics_of
 from seqmill.training.setup.prepare import TrainContext
 from seqmill.training.triggers import Triggers
-from seqmill.training.validation import Validation
 from seqmill.utils.files import atomic_write
 
 _SECONDS_BETWEEN_REPORTS = 20
@@ -43,10 +43,10 @@ class ReportLogger(RunLogger):
         if time.monotonic() - self._rendered_at > _SECONDS_BETWEEN_REPORTS:
             self._render()
 
-    def on_validation(self, validation: Validation) -> None:
+    def on_validation(self, validation: Evaluation) -> None:
         """Store the validation's output files, and its samples if the model is the best so far."""
         state = self._context.state
-        for suffix, text in validation.reports.items():
+        for suffix, text in validation.files.items():
             self._folder.write_validation_output(state.step, suffix, text)
         if state.best.step == state.step:
             samples = [

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from seqmill.core.task import Examples
+from seqmill.core.examples import Examples
 from seqmill.report.contents import CorpusStatistics, Statistics
 from seqmill.training.stages import StageRun, corpus_shares
 
@@ -24,7 +24,7 @@ def statistics_of(stage_run: StageRun) -> Statistics:
         for (name, ids), share in zip(ids_by_corpus.items(), shares, strict=True)
     ]
     notes = _describe_problems("train", train)
-    for name, examples in stage_run.valid.items():
+    for name, (examples, _) in stage_run.valid.items():
         corpora.append(_describe_corpus("valid", name, examples.sizes, None))
         notes += _describe_problems(f"valid {name}".strip(), examples)
     return Statistics(corpora=corpora, notes=notes)
