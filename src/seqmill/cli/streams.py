@@ -163,7 +163,7 @@ def read_dictionary(path: Path, encoding: str) -> dict[str, str]:
 
 @contextmanager
 def open_output(output: Path | None, inputs: list[Path]) -> Iterator[BinaryIO]:
-    """Open `--output`, or stdout. A regular file is replaced only once its successor is complete."""
+    """Open `--output`, or stdout. A regular file is replaced only when the new one is whole."""
     if output is None:
         yield sys.stdout.buffer
         return

@@ -83,7 +83,7 @@ class ModelFolder:
 
     @classmethod
     def _open_hub_model(cls, path: Path, location: str, task_type: type[Task] | None) -> Self:
-        """Open a folder in transformers' format, as `task_type` or as the task that suits its head."""
+        """Open a folder in transformers' format, as `task_type` or else as its head suggests."""
         if task_type and not issubclass(task_type, HubTask) and task_type.starts_from:
             task_type = task_named_by_user(task_type.starts_from[0])
         if task_type and not issubclass(task_type, HubTask):

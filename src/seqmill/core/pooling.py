@@ -1,4 +1,4 @@
-"""The options of `embed`, which choose the vectors that stand for a line. Their names are public."""
+"""The options of `embed`, which choose the vectors that stand for a line."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -67,7 +67,7 @@ Output = TypeVar("Output")
 
 @dataclass(frozen=True)
 class Result(Generic[Output]):
-    """A predictor's answer for one input: its outputs, best first, or the reason for having none."""
+    """A predictor's answer for one input: its outputs, best first, or why it has none."""
 
     line: int
     outputs: list[Output]

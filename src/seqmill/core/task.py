@@ -151,7 +151,7 @@ class Task(ABC):
     def samples(
         self, model: Any, examples: Any, outputs: list[Any], hardware: Hardware
     ) -> list[Sample]:
-        """Return a few samples for the report. `outputs` are the evaluator's predictions, if any."""
+        """Return a few samples for the report, given the evaluator's predictions, if any."""
         return []
 
     def predictor(self, models: Sequence[Any], hardware: Hardware) -> Predictor:
@@ -167,7 +167,7 @@ class Task(ABC):
         options: GenerationOptions,
         hardware: Hardware,
     ) -> list[list[Hypothesis]]:
-        """Return each prompt's outputs, best first, in a task that has no `predictor` of its own."""
+        """Return each prompt's outputs, best first, in a task with no `predictor` of its own."""
         raise NotImplementedError
 
 

@@ -20,7 +20,7 @@ class TextCandidates:
         self._query = self._texts[len(documents)]
 
     def lengths(self) -> tuple[Ids, Ids]:
-        """Return the number of tokens in the query, once for each document, and in each document."""
+        """Return the query's length once for each document, and each document's length."""
         document_lengths = self._texts.lengths()[:-1].astype(np.int64)
         return np.full_like(document_lengths, len(self._query)), document_lengths
 

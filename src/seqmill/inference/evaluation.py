@@ -144,7 +144,7 @@ def _score_outputs(
     outputs: list[Any],
     evaluation: Evaluation,
 ) -> dict[str, float]:
-    """Return the metrics of one set's predictions, and add its samples and files to `evaluation`."""
+    """Return the metrics of a set's predictions, and add its samples and files to `evaluation`."""
     examples, evaluator = validation_set
     if workers.predictor is not None:
         model = workers.predictor.models[0]

@@ -149,7 +149,7 @@ class HfModel(Recomputable):
 
 
 class HfDecoderState:
-    """A `models.protocols.DecoderState`. A model without the usual cache rereads its text each step."""
+    """A `DecoderState`. A model without the usual KV cache rereads its text at each step."""
 
     def __init__(
         self, model: HfModel, memory: Memory | None, tokens: Tensor, layout: Layout

@@ -7,7 +7,9 @@ from seqmill.core.examples import Examples
 from seqmill.core.predictor import Predictor
 from seqmill.data.sequences import Ids
 from seqmill.inference.evaluation import Evaluation, ValidationSets, Workers, evaluate
+from seqmill.parallel.reduction import reduce_named
 from seqmill.parallel.strategy import Strategy
+from seqmill.training.prefetch import make_local_batch
 
 Value = TypeVar("Value")
 
@@ -18,7 +20,7 @@ def validate(
     micro_tokens: int,
     before_batch: Callable[[], None] = lambda: None,
 ) -> Evaluation:
-    """Score the strategy's model on some sets. Collective. `before_batch` may raise to abandon it."""
+    """Score the strategy's model on some sets. Collective. `before_batch` may raise to stop."""
     predicts = any(validation_set.evaluator is not None for validation_set in sets.values())
     with strategy.evaluation(gather=predicts) as model:
         predictor = None if model is None else strategy.task.predictor([model], strategy.hardware)
@@ -42,7 +44,11 @@ class _RunWorkers(Workers):
         self._before_batch = before_batch
 
     def sum_losses(self, examples: Examples, ids: Ids) -> tuple[dict[str, float], dict[str, int]]:
-        raise NotImplementedError
+        local_batch = make_local_batch(self._strategy, examples, ids, None, self.micro_tokens)
+        device_sums = self._strategy.evaluate(local_batch.micro_batches)
+        sums = {name: float(value) for name, value in device_sums.items()}
+        totals = reduce_named(self._strategy.group, sums, local_batch.counts)
+        return totals.sums, totals.counts
 
     def gather(self, content: Any) -> list[Any]:
         return self._strategy.group.all_gather_json(content)

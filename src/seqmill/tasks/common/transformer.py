@@ -125,7 +125,7 @@ class TransformerTask(Task):
         origin: "TransformerTask | None",
         tags: Sequence[str] = (),
     ) -> Tokenizer:
-        """Return the origin's tokenizer, the one that the recipe names, or one learnt from `corpus`.
+        """Return the origin's tokenizer, the one the recipe names, or one learnt from `corpus`.
 
         A learnt one gets `tags` as special tokens.
         """

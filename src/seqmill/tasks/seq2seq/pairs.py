@@ -66,7 +66,7 @@ class Pairs(Examples):
     def usable_in(
         cls, store: TokenStore, templates: Sequence[PairTemplate], limits: PairLimits
     ) -> Self:
-        """Return the pairs that have text on both sides and fit the limits, and warn of the rest."""
+        """Return the pairs with text on both sides that fit the limits, and warn of the rest."""
         lengths = np.stack([column.lengths() for column in store.columns])
         faults = {
             "with an empty side": lengths == 0,

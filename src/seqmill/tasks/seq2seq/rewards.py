@@ -19,7 +19,7 @@ _CHRF = CHRF()
 
 
 def rouge_l(output: str, reference: str) -> float:
-    """Return the F-measure of the longest common subsequence of lower-cased words, in any script."""
+    """Return the F-measure of the longest common subsequence of lower-cased words."""
     output_words = _WORDS.findall(output.lower())
     reference_words = _WORDS.findall(reference.lower())
     common = _longest_common_subsequence(output_words, reference_words)

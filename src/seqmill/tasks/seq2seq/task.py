@@ -64,7 +64,7 @@ class Seq2Seq(PairTask, HubTransformerTask):
         return self._read_validation_pairs(recipe)
 
     def losses(self, model: EncoderDecoderModel, inputs: PackedBatch) -> Sums:
-        """Return the label-smoothed loss, to divide by tokens or by sentences, and the plain NLL."""
+        """Return the label-smoothed loss, to divide by tokens or sentences, and the plain NLL."""
         output = model(inputs._replace(label_smoothing=self.stored.smoothing))
         loss, nll, _ = output.losses["targets"]
         return {"loss": loss, "nll": nll, "sentence_loss": loss}
