@@ -27,6 +27,7 @@ def correlation(first, second):
 def test_rate_and_scale(rate):
     drawn = mask(sites(rate)[0])
     assert drawn.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
+    # The bound is sampling error, not rounding: a few standard errors of a million draws.
     assert float((drawn == 0).float().mean()) == pytest.approx(rate, abs=0.003)
     # Columns and rows spread as independent draws would.
     for axis, draws in ((0, 4000), (1, 256)):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from support import relative_error
 
-from seqmill.nn.linear import Linear, rows_for
+from seqmill.nn.linear import Linear, round_up_rows
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -17,10 +17,11 @@ def test_rounding_its_rows_up_changes_nothing_of_autocast_s_result(tokens, bias)
         results.append([out, *torch.autograd.grad(out.square().sum(), [x, *layer.parameters()])])
     for ours, theirs in zip(*results, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        # bf16 rounds each value by up to 0.4%.
         assert not tokens or relative_error(ours.detach().float(), theirs.detach().float()) < 0.01
 
 
 def test_batches_of_any_size_make_few_shapes():
     cpu = torch.device("cpu")
-    assert len({rows_for(n, torch.bfloat16, cpu) for n in range(500, 1000)}) < 20
-    assert rows_for(501, torch.float32, cpu) == 501
+    assert len({round_up_rows(n, torch.bfloat16, cpu) for n in range(500, 1000)}) < 20
+    assert round_up_rows(501, torch.float32, cpu) == 501

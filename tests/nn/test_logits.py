@@ -1,5 +1,6 @@
 import pytest
 import torch
+from support import assert_close
 
 from seqmill.nn.logits import projected_log_softmax
 
@@ -13,4 +14,5 @@ def test_it_equals_the_plain_way(rows, spread, shift):
     bias = shift + torch.randn(len(weight), generator=generator)
     expected = (spread * hidden @ weight.T + bias).log_softmax(1)
     found = projected_log_softmax(spread * hidden, weight, bias)
-    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5 * spread)
+    # The logits are rounded before their shift cancels, so the error grows with the shift.
+    assert_close(found, expected, 4e-6 if shift else 1e-6)

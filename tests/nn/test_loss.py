@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import relative_error
+from support import assert_close, relative_error
 from torch.nn.functional import cross_entropy
 
 from seqmill.nn import loss as module
@@ -55,7 +55,8 @@ def test_a_bias_and_the_count_of_hits(monkeypatch, frozen):
     plain = cross_entropy(logits, targets, label_smoothing=0.1, reduction="sum")
     learnt = [x for x in (hidden, weight, bias) if x.requires_grad]
     ours, theirs = ([x, *torch.autograd.grad(x, learnt)] for x in (fused.loss, plain))
-    torch.testing.assert_close(ours, theirs)
+    for found, expected in zip(ours, theirs, strict=True):
+        assert_close(found, expected, 1e-12)  # These are in fp64.
     assert fused.hits == (logits.argmax(1) == targets).sum() >= 9
     torch.testing.assert_close(
         module.cross_entropy(logits, targets, 0.1), fused, check_dtype=False, rtol=1e-5, atol=0
@@ -68,4 +69,4 @@ def test_under_autocast_it_differs_only_by_rounding():
         fused = projected_cross_entropy(*inputs, 0.1)
     assert fused[0].dtype == torch.float32
     assert fused[0] != projected_cross_entropy(*inputs, 0.1)[0]
-    assert_matches_plain(*inputs, 0.1, fused, 0.02)
+    assert_matches_plain(*inputs, 0.1, fused, 0.02)  # This is a few of bf16's roundings of 0.4%.

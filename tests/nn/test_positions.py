@@ -1,4 +1,5 @@
 import torch
+from support import assert_close
 
 from seqmill.nn.positions import Rotary
 
@@ -13,4 +14,4 @@ def test_rotary_equals_llamas():
     q, k = llama.apply_rotary_pos_emb(
         qkv[None, :, 0], qkv[None, :, 1], *table(qkv, positions[None]), 2
     )
-    torch.testing.assert_close(Rotary(8)(qkv, positions), torch.stack((q[0], k[0], qkv[:, 2]), 1))
+    assert_close(Rotary(8)(qkv, positions), torch.stack((q[0], k[0], qkv[:, 2]), 1))

@@ -1,4 +1,8 @@
-"""Attention layers. They project; a `Scope` decides which keys each query meets."""
+"""Multi-head attention layers (Vaswani et al. 2017).
+
+A layer only makes the projections. An `AttentionContext` decides which keys each query sees and
+computes the attention, so that training and cached decoding run the same layers.
+"""
 
 from typing import NamedTuple, Protocol
 
@@ -11,43 +15,60 @@ from seqmill.nn.positions import Rotary
 
 
 class AttentionContext(Protocol):
-    """What a stack needs to know about the tokens that pass through it.
+    """Everything that a stack of layers needs to know about the tokens that pass through it.
 
-    `nn.packed.Packed` stands for whole sequences, and `nn.cache.Cache` for one decoding step.
+    `nn.packed.PackedAttention` is the context of whole sequences, and `nn.kv_cache.KVCache` that
+    of one decoding step.
     """
 
     @property
     def positions(self) -> Tensor:
-        """`[tokens]`: each token's place in its sequence."""
+        """Each token's position in its sequence, as `[tokens]`."""
 
     @property
     def segments(self) -> Tensor | None:
-        """`[tokens]`: which text of a pair each token belongs to. None means the first."""
+        """Each token's segment id in a pair of texts, as `[tokens]`. None means that all are 0."""
 
     @property
     def dropout_keys(self) -> Tensor | None:
-        """`[tokens]`: dropout keys."""
+        """Each token's random key for dropout, as `[tokens]`. None turns dropout off."""
 
     def attend_self(self, layer: "SelfAttention", qkv: Tensor) -> Tensor:
-        """`[tokens, 3, heads, head_width]` to `[tokens, heads, head_width]`."""
+        """Attend from each token to the tokens of its own sequence.
+
+        `qkv` is `[tokens, 3, heads, head_width]`, and the result `[tokens, heads, head_width]`.
+        """
 
     def attend_memory(self, layer: "CrossAttention", queries: Tensor) -> Tensor:
-        """`[tokens, heads, head_width]` to the same shape."""
+        """Attend from each token to the encoder output of its sequence.
+
+        Both `queries` and the result are `[tokens, heads, head_width]`.
+        """
 
 
 class Heads(NamedTuple):
+    """The numbers of query heads and of key-value heads in a layer, and the width of each head."""
+
     queries: int
-    keys: int  # If fewer, each serves a group of query heads.
+    keys: int  # With fewer than `queries`, this is grouped-query attention (Ainslie et al. 2023).
     width: int
 
     @property
     def rows(self) -> list[int]:
-        """Of the query, key and value matrices."""
+        """The output sizes of the query, key and value projections."""
         return [count * self.width for count in (self.queries, self.keys, self.keys)]
 
 
 class SelfAttention(nn.Module):
-    spread: Tensor | None  # For each head of the queries, keys and values, the projected one.
+    """Multi-head self-attention, with one fused projection for queries, keys and values.
+
+    `dropout` applies to the attention weights. `biases` says whether the fused projection, and
+    then the output projection, has a bias.
+    """
+
+    # Grouped-query attention repeats each key-value head for its group of query heads. This holds
+    # the projected head that each of the `3 * heads` is copied from, or None if none is repeated.
+    spread: Tensor | None
 
     def __init__(
         self,
@@ -59,26 +80,36 @@ class SelfAttention(nn.Module):
         biases: tuple[bool, bool],
     ) -> None:
         super().__init__()
-        self.heads, self.head_width, self.causal = heads.queries, heads.width, causal
-        self.qkv = Linear(width, sum(heads.rows), biases[0])
-        self.out = Linear(heads.rows[0], width, biases[1])
-        self.dropout, self.rotary = Dropout(dropout), rotary
-        own = torch.arange(heads.queries)
-        shared = heads.queries + own // (heads.queries // heads.keys)
-        spread = torch.cat((own, shared, shared + heads.keys))
-        self.register_buffer("spread", spread if heads.keys < heads.queries else None, False)
+        qkv_bias, out_bias = biases
+        self.heads = heads.queries
+        self.head_width = heads.width
+        self.causal = causal
+        self.qkv = Linear(width, sum(heads.rows), qkv_bias)
+        self.out = Linear(heads.rows[0], width, out_bias)
+        self.dropout = Dropout(dropout)
+        self.rotary = rotary
+        spread = None
+        if heads.keys < heads.queries:
+            query_heads = torch.arange(heads.queries)
+            key_heads = heads.queries + query_heads // (heads.queries // heads.keys)
+            value_heads = key_heads + heads.keys
+            spread = torch.cat((query_heads, key_heads, value_heads))
+        self.register_buffer("spread", spread, persistent=False)
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
-        qkv = self.qkv(x).unflatten(1, (-1, self.head_width))
+        """Apply self-attention to `[tokens, width]`, and return the same shape."""
+        qkv = self.qkv(x).unflatten(1, (-1, self.head_width))  # [tokens, all heads, head_width]
         if self.spread is not None:
             qkv = qkv.index_select(1, self.spread)
-        qkv = qkv.unflatten(1, (3, -1))
+        qkv = qkv.unflatten(1, (3, -1))  # [tokens, 3, heads, head_width]
         if self.rotary is not None:
             qkv = self.rotary(qkv, context.positions)
         return self.out(context.attend_self(self, qkv).flatten(1))
 
 
 class CrossAttention(nn.Module):
+    """Multi-head attention from the decoder's tokens to the encoder output (the memory)."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -88,9 +119,10 @@ class CrossAttention(nn.Module):
         self.dropout = Dropout(dropout)
 
     def project(self, memory: Tensor) -> Tensor:
-        """`[tokens, width]` to keys and values, `[tokens, 2, heads, head_width]`."""
+        """Return the keys and values of the encoder output, as `[tokens, 2, heads, head_width]`."""
         return self.kv(memory).unflatten(1, (2, self.heads, -1))
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
-        queries = self.q(x).unflatten(1, (self.heads, -1))
+        """Attend from `[tokens, width]` to the context's memory, and return the same shape."""
+        queries = self.q(x).unflatten(1, (self.heads, -1))  # [tokens, heads, head_width]
         return self.out(context.attend_memory(self, queries).flatten(1))

@@ -1,4 +1,4 @@
-"""The parts that a Transformer block is composed of."""
+"""The Transformer block and its parts: feed-forward layers, norms and residual connections."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +18,7 @@ NormPlace = Literal["pre", "post"]
 
 
 def _swiglu(x: Tensor) -> Tensor:
+    """Apply SwiGLU (Shazeer 2020), which takes `[..., 2 * hidden]` to `[..., hidden]`."""
     gate, value = x.chunk(2, -1)
     return functional.silu(gate) * value
 
@@ -32,10 +33,13 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def make_norm(kind: Norm, width: int, eps: float) -> nn.Module:
+    """Return a LayerNorm or an RMSNorm over the last dimension."""
     return nn.LayerNorm(width, eps) if kind == "layer" else nn.RMSNorm(width, eps)
 
 
 class FeedForward(nn.Module):
+    """The position-wise feed-forward layer, with dropout on its `hidden` activations."""
+
     def __init__(
         self, width: int, hidden: int, activation: Activation, dropout: float, bias: bool
     ) -> None:
@@ -46,38 +50,47 @@ class FeedForward(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
+        """Transform each token of `[tokens, width]` by itself, and return the same shape."""
         return self.out(self.dropout(self.activation(self.up(x)), context.dropout_keys))
 
 
 class Residual(nn.Module):
-    """A sub-layer with its skip connection, dropout and norm."""
+    """A sub-layer with its residual connection, dropout and norm."""
 
     def __init__(self, layer: nn.Module, norm: nn.Module, place: NormPlace, dropout: float) -> None:
         super().__init__()
-        self.layer, self.norm, self.pre_norm = layer, norm, place == "pre"
+        self.layer = layer
+        self.norm = norm
+        self.pre_norm = place == "pre"
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
+        """Return `x + dropout(layer(norm(x)))`, or with post-norm `norm(x + dropout(layer(x)))`."""
         branch = self.layer(self.norm(x) if self.pre_norm else x, context)
         x = self.dropout(branch, context.dropout_keys, residual=x)
         return x if self.pre_norm else self.norm(x)
 
 
-class _Picked(NamedTuple):
-    """All that a feed-forward layer asks of its scope."""
+class _FeedForwardContext(NamedTuple):
+    """The only part of an `AttentionContext` that a feed-forward sub-layer reads."""
 
     dropout_keys: Tensor | None
 
 
 class Block(nn.ModuleDict):
-    """Named sub-layers, applied in order. The last treats each token by itself."""
+    """A Transformer block: named sub-layers, applied in order. The last must be position-wise."""
 
     def forward(self, x: Tensor, context: AttentionContext, rows: Tensor | None = None) -> Tensor:
-        """With `rows`, only those tokens are finished, which saves most of the work."""
-        *mixing, last = self.values()
-        for sublayer in mixing:
+        """Apply the sub-layers to `[tokens, width]`.
+
+        With `rows`, only the tokens at those indices go through the last sub-layer, which saves
+        most of the work, and the result is `[len(rows), width]`.
+        """
+        *attention_layers, feed_forward = self.values()
+        for sublayer in attention_layers:
             x = sublayer(x, context)
         if rows is None:
-            return last(x, context)
-        picked = _Picked(None if context.dropout_keys is None else context.dropout_keys[rows])
-        return last(x.index_select(0, rows), cast(AttentionContext, picked))
+            return feed_forward(x, context)
+        dropout_keys = None if context.dropout_keys is None else context.dropout_keys[rows]
+        row_context = cast(AttentionContext, _FeedForwardContext(dropout_keys))
+        return feed_forward(x.index_select(0, rows), row_context)

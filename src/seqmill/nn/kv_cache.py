@@ -1,4 +1,4 @@
-"""Attention for decoding one token at a time, with earlier keys and values kept."""
+"""The KV cache: attention for decoding one token at a time, with earlier keys and values kept."""
 
 import torch
 from torch import Tensor
@@ -7,91 +7,132 @@ from torch.nn.functional import scaled_dot_product_attention
 from seqmill.nn.attention import CrossAttention, SelfAttention
 from seqmill.nn.packed import Memory, Prefill
 
-_SPARE_STEPS = 8  # The least room that is made at once.
+_SPARE_STEPS = 8  # A full cache grows by room for at least this many steps.
 
 
 class KVCache:
-    """The `Scope` of one decoding step.
+    """The `AttentionContext` of one decoding step, with the keys and values of the steps before.
 
-    Its tokens are hypotheses: the same number for each sentence, sentence by sentence. They share
-    the sentence's keys and values: the memory's, and those of every hypothesis that it has had. A
-    mask shows each its own ancestors, so reordering a beam copies nothing but the mask.
+    A step has one token for each hypothesis. Every sentence has equally many hypotheses, and they
+    are numbered sentence by sentence. They share the sentence's keys and values: those of its
+    encoder output, and a slot for each token of every hypothesis that it has had. A mask shows each
+    hypothesis only its own ancestors' slots, so reordering a beam copies nothing but the mask.
+
+    Call `advance` before each step's forward pass, and `select` between steps.
     """
 
-    dropout_keys = segments = None
+    dropout_keys = None
+    segments = None
     positions: Tensor
 
     def __init__(self, memory: Memory | None, readers: list[CrossAttention]) -> None:
-        self._length = self._sentences = self._used = 0
-        self._past: dict[SelfAttention, Tensor] = {}  # [sentences, 2, heads, room, head_width]
-        self._memory: dict[CrossAttention, Tensor] = {}  # the same, for the source
-        self._ancestors = torch.empty(0)  # [hypotheses, used]
-        # What is added to the scores of the source's keys, and in this step to the hypotheses'.
-        self._mask: Tensor | None = None
-        self._own_mask: Tensor | None = None
-        self._starts: Tensor | None = None  # [sentences]: the first step's positions
+        """Project the encoder output, if any, for each cross-attention layer in `readers`."""
+        self._steps = 0
+        self._sentence_count = 0
+        self._used_slots = 0
+        # Both map a layer to its keys and values, as [sentences, 2, heads, slots, head_width].
+        self._self_kv: dict[SelfAttention, Tensor] = {}
+        self._memory_kv: dict[CrossAttention, Tensor] = {}
+        self._ancestors = torch.empty(0)  # [hypotheses, used slots]: true where one may attend
+        # Both masks are added to the attention scores. None hides nothing.
+        self._self_mask: Tensor | None = None
+        self._memory_mask: Tensor | None = None
+        self._first_positions: Tensor | None = None  # [sentences], if they began with prompts
         if memory is not None:
-            mask = memory.layout.key_mask()
-            self._mask = None if mask is None else _additive(mask[:, None])
+            visible = memory.layout.key_mask()
+            if visible is not None:
+                self._memory_mask = _to_additive_mask(visible[:, None])
             for layer in readers:
+                # [2, heads, sentences, longest source, head_width]
                 kv = memory.layout.pad(layer.project(memory.states))
-                self._memory[layer] = kv.movedim(2, 0).contiguous()
+                self._memory_kv[layer] = kv.movedim(2, 0).contiguous()
 
     def resume(self, prompts: Prefill) -> None:
-        """Start from whole prompts, less each one's last token, which the first step takes."""
-        layout = prompts.layout
-        self._past, self._starts = dict(prompts.kept), layout.real.sum(1) - 1
-        self._sentences, self._used = layout.real.shape
-        places = torch.arange(self._used, device=layout.real.device)
-        self._ancestors = places < self._starts[:, None]
+        """Start from the keys and values of prompts that have been run through the decoder.
+
+        Each prompt's last token is left out, because the first step takes it as its input.
+        """
+        real = prompts.layout.real
+        self._self_kv = dict(prompts.kept)
+        self._first_positions = real.sum(1) - 1
+        self._sentence_count, self._used_slots = real.shape
+        slots = torch.arange(self._used_slots, device=real.device)
+        self._ancestors = slots < self._first_positions[:, None]
 
     def advance(self, hypotheses: int, device: torch.device) -> None:
-        """Begin the next step. At the first, each sentence has one hypothesis."""
-        self._sentences = self._sentences or hypotheses
-        each = hypotheses // self._sentences
-        own = torch.eye(each, dtype=torch.bool, device=device).repeat(self._sentences, 1)
-        self._ancestors = torch.cat((self._ancestors, own), 1) if self._used else own
-        self.positions = torch.full((1,), self._length, device=device)
-        if self._starts is not None:
-            self.positions = self.positions + self._starts.repeat_interleave(each)
-        self._length, self._used = self._length + 1, self._used + each
-        if self._used > self._length:
-            self._own_mask = _additive(self._ancestors.view(self._sentences, 1, each, -1))
+        """Begin a step with this many hypotheses in all. The first has one for each sentence."""
+        if not self._sentence_count:
+            self._sentence_count = hypotheses
+        beam = hypotheses // self._sentence_count
+        # Of the `beam` slots that its sentence gains, each hypothesis sees only its own.
+        new_slots = torch.eye(beam, dtype=torch.bool, device=device).repeat(self._sentence_count, 1)
+        if self._used_slots:
+            self._ancestors = torch.cat((self._ancestors, new_slots), 1)
+        else:
+            self._ancestors = new_slots
+        self.positions = torch.full((1,), self._steps, device=device)
+        if self._first_positions is not None:
+            self.positions = self.positions + self._first_positions.repeat_interleave(beam)
+        self._steps += 1
+        self._used_slots += beam
+        # With no prompts and one hypothesis a sentence, every slot is an ancestor's.
+        if self._used_slots > self._steps:
+            visible = self._ancestors.view(self._sentence_count, 1, beam, -1)
+            self._self_mask = _to_additive_mask(visible)
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        """Go on from these hypotheses, which belong to these sentences (None: to all)."""
+        """Keep the hypotheses at these indices, which may repeat, for the next step.
+
+        `sentences` has the indices of the sentences that they belong to, or is None if all stay.
+        """
         self._ancestors = self._ancestors.index_select(0, hypotheses)
-        if sentences is not None:
-            self._sentences = len(sentences)
-            self._past = {x: kv.index_select(0, sentences) for x, kv in self._past.items()}
-            self._memory = {x: kv.index_select(0, sentences) for x, kv in self._memory.items()}
-            if self._mask is not None:
-                self._mask = self._mask.index_select(0, sentences)
-            if self._starts is not None:
-                self._starts = self._starts.index_select(0, sentences)
+        if sentences is None:
+            return
+        self._sentence_count = len(sentences)
+        self._self_kv = {
+            layer: kv.index_select(0, sentences) for layer, kv in self._self_kv.items()
+        }
+        self._memory_kv = {
+            layer: kv.index_select(0, sentences) for layer, kv in self._memory_kv.items()
+        }
+        if self._memory_mask is not None:
+            self._memory_mask = self._memory_mask.index_select(0, sentences)
+        if self._first_positions is not None:
+            self._first_positions = self._first_positions.index_select(0, sentences)
 
     def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
-        new = qkv[:, 1:].unflatten(0, (self._sentences, -1)).movedim(1, 3)
-        each, kv = new.shape[3], self._past.get(layer, new[:, :, :, :0])
-        start = self._used - each
-        if kv.shape[3] < self._used:
-            room = start + max(_SPARE_STEPS * each, start // 2)
-            old, kv = kv, new.new_empty(*new.shape[:3], room, new.shape[4])
-            kv[:, :, :, :start] = old[:, :, :, :start]
-            self._past[layer] = kv
-        kv[:, :, :, start : self._used] = new
-        return _attend(qkv[:, 0], kv[:, :, :, : self._used], self._own_mask)
+        """Cache this step's keys and values, and attend from each hypothesis to its ancestors."""
+        # [hypotheses, 2, heads, head_width] -> [sentences, 2, heads, beam, head_width]
+        new_kv = qkv[:, 1:].unflatten(0, (self._sentence_count, -1)).movedim(1, 3)
+        beam = new_kv.shape[3]
+        kv = self._self_kv.get(layer, new_kv[:, :, :, :0])
+        start = self._used_slots - beam
+        if kv.shape[3] < self._used_slots:
+            capacity = start + max(_SPARE_STEPS * beam, start // 2)
+            grown = new_kv.new_empty(*new_kv.shape[:3], capacity, new_kv.shape[4])
+            grown[:, :, :, :start] = kv[:, :, :, :start]
+            kv = self._self_kv[layer] = grown
+        kv[:, :, :, start : self._used_slots] = new_kv
+        return _attend(qkv[:, 0], kv[:, :, :, : self._used_slots], self._self_mask)
 
     def attend_memory(self, layer: CrossAttention, queries: Tensor) -> Tensor:
-        return _attend(queries, self._memory[layer], self._mask)
+        """Attend from each hypothesis to the cached keys and values of its encoder output."""
+        return _attend(queries, self._memory_kv[layer], self._memory_mask)
 
 
-def _additive(visible: Tensor) -> Tensor:
+def _to_additive_mask(visible: Tensor) -> Tensor:
+    """Return a mask to add to attention scores: 0 where `visible` is true, and -inf elsewhere."""
     return torch.where(visible, 0.0, -torch.inf)
 
 
 def _attend(queries: Tensor, kv: Tensor, mask: Tensor | None) -> Tensor:
-    queries = queries.unflatten(0, (len(kv), -1)).transpose(1, 2)
+    """Attend from each hypothesis to its sentence's keys and values, under an additive mask.
+
+    `queries` and the result are `[hypotheses, heads, head_width]`, and `kv` is
+    `[sentences, 2, heads, slots, head_width]`.
+    """
+    # A sentence's hypotheses stand where a sequence's positions would.
+    queries = queries.unflatten(0, (len(kv), -1)).transpose(1, 2)  # [sentences, heads, beam, ...]
     mask = None if mask is None else mask.to(queries.dtype)
     out = scaled_dot_product_attention(queries, kv[:, 0], kv[:, 1], attn_mask=mask)
     return out.transpose(1, 2).flatten(0, 1)

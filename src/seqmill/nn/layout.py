@@ -1,4 +1,4 @@
-"""Where the sequences of a packed batch begin and end."""
+"""Where the sequences of a packed batch begin and end, and how to pad and unpad it."""
 
 from typing import Any, NamedTuple, Self
 
@@ -11,23 +11,35 @@ from seqmill.utils import rng
 
 
 class Layout(NamedTuple):
-    """Describes `[tokens, ...]` tensors that hold several sequences back to back.
+    """The description of `[tokens, ...]` tensors that hold several sequences back to back.
 
-    It is built on the host, so that using it on a device never needs a number from that device.
+    "The grid" is the same batch once padded to `[sequences, longest]`, and a "cell" is one place in
+    it. For sequences of 2 and 3 tokens:
+
+        bounds         [0, 2, 5]
+        positions      [0, 1, 0, 1, 2]
+        real           [[True, True, False], [True, True, True]]
+        cell_of_token  [0, 1, 3, 4, 5]
+        token_of_cell  [0, 1, 1, 2, 3, 4]
+
+    A layout is built on the host, so that using it on a GPU never waits for a number from the GPU.
     """
 
-    bounds: Tensor  # [sequences + 1], int32: sequence i is bounds[i]:bounds[i + 1]
-    positions: Tensor  # [tokens]: each token's place in its sequence
-    longest: int
-    real: Tensor  # [sequences, longest]: which cells of the padded grid hold a token
-    cell_of_token: Tensor  # [tokens]: index into the flattened grid
+    bounds: Tensor  # [sequences + 1], int32: FlashAttention's `cu_seqlens`
+    positions: Tensor  # [tokens]: each token's position in its sequence
+    longest: int  # The longest sequence has this many tokens.
+    real: Tensor  # [sequences, longest]: true for a token, and false for padding
+    cell_of_token: Tensor  # [tokens]: each token's index in the flattened grid
     token_of_cell: Tensor  # [sequences * longest]: padding repeats its sequence's last token
-    dropout_keys: Tensor | None  # [tokens], int64: each token's dropout key; None turns dropout off
-    segments: Tensor | None = None  # [tokens]: 1 in the second text of a pair
+    dropout_keys: Tensor | None  # [tokens], int64: each token's random key; None turns dropout off
+    segments: Tensor | None = None  # [tokens]: 1 in the second text of a pair, and else 0
 
     @classmethod
     def of(cls, lengths: NDArray[np.integer], sequence_keys: rng.Keys | None = None) -> Self:
-        """The layout of non-empty sequences, with one random key each if dropout is wanted."""
+        """Return the layout of non-empty sequences of these lengths.
+
+        `sequence_keys` has a random key for each sequence. Without it, there is no dropout.
+        """
         lengths = lengths.astype(np.int64)
         bounds = np.concatenate(([0], np.cumsum(lengths)))
         longest = int(lengths.max())
@@ -36,9 +48,8 @@ class Layout(NamedTuple):
         token_of_cell = bounds[:-1, None] + np.minimum(np.arange(longest), lengths[:, None] - 1)
         dropout_keys = None
         if sequence_keys is not None:
-            dropout_keys = torch.from_numpy(
-                rng.mix(sequence_keys[sequences], positions).view(np.int64)
-            )
+            token_keys = rng.mix(sequence_keys[sequences], positions)
+            dropout_keys = torch.from_numpy(token_keys.view(np.int64))
         return cls(
             bounds=torch.from_numpy(bounds.astype(np.int32)),
             positions=torch.from_numpy(positions),
@@ -50,36 +61,42 @@ class Layout(NamedTuple):
         )
 
     def pad(self, packed: Tensor) -> Tensor:
-        """`[tokens, *heads, width]` to `[*heads, sequences, longest, width]`.
+        """Pad `[tokens, *heads, width]` to `[*heads, sequences, longest, width]`.
 
-        What is made of the result must not depend on its padding.
+        The padding holds copies of real tokens and passes no gradient back, so the caller must
+        mask it.
         """
-        heads, width = packed.shape[1:-1], packed.shape[-1]
-        rows = _Pad.apply(packed.reshape(-1, width), *self._rows(heads.numel()))
+        heads = packed.shape[1:-1]
+        width = packed.shape[-1]
+        rows = _Pad.apply(packed.reshape(-1, width), *self._map_rows(heads.numel()))
         return rows.view(*heads, -1, self.longest, width)
 
     def unpad(self, padded: Tensor) -> Tensor:
-        """The inverse of `pad`."""
-        heads, width = padded.shape[:-3], padded.shape[-1]
-        rows = _Unpad.apply(padded.reshape(-1, width), self._rows(heads.numel())[1])
+        """Pack `[*heads, sequences, longest, width]` as `[tokens, *heads, width]`."""
+        heads = padded.shape[:-3]
+        width = padded.shape[-1]
+        _, padded_rows = self._map_rows(heads.numel())
+        rows = _Unpad.apply(padded.reshape(-1, width), padded_rows)
         return rows.view(-1, *heads, width)
 
     def grid(self, values: Tensor) -> Tensor:
-        """`[tokens, ...]` to `[sequences, longest, ...]`, for code that knows only padding."""
+        """Pad `[tokens, ...]` to `[sequences, longest, ...]`, by repeating each last token."""
         return values[self.token_of_cell].unflatten(0, self.real.shape)
 
     def key_mask(self) -> Tensor | None:
-        """`[sequences, 1, longest]`, true where attention may look; None if everywhere."""
-        ragged = len(self.cell_of_token) != len(self.token_of_cell)
-        return self.real[:, None] if ragged else None
+        """Return a `[sequences, 1, longest]` mask, false at padding, or None if there is none."""
+        has_padding = len(self.cell_of_token) != len(self.token_of_cell)
+        return self.real[:, None] if has_padding else None
 
-    def _rows(self, heads: int) -> tuple[Tensor, Tensor]:
-        """For each padded row its packed row, and the reverse."""
+    def _map_rows(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Return the packed row of each padded row, and the padded row of each packed row.
+
+        A row is one head of one token. Packed rows go token by token, and padded ones head by head.
+        """
         head = torch.arange(heads, device=self.real.device)
-        return (
-            (self.token_of_cell * heads + head[:, None]).flatten(),
-            (self.cell_of_token[:, None] + head * len(self.token_of_cell)).flatten(),
-        )
+        packed_rows = (self.token_of_cell * heads + head[:, None]).flatten()
+        padded_rows = (self.cell_of_token[:, None] + head * len(self.token_of_cell)).flatten()
+        return packed_rows, padded_rows
 
 
 class _Pad(torch.autograd.Function):
@@ -92,11 +109,12 @@ class _Pad(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.index_select(0, *ctx.saved_tensors), None, None
+        (padded_rows,) = ctx.saved_tensors
+        return grad.index_select(0, padded_rows), None, None
 
 
 class _Unpad(torch.autograd.Function):
-    """A gather of distinct rows, whose backward need not add."""
+    """A gather of distinct rows, whose backward can therefore copy instead of adding."""
 
     @staticmethod
     def forward(ctx: Any, padded: Tensor, padded_rows: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A linear layer over packed tokens, whose count is new in every batch."""
+"""A linear layer that stays fast under a CPU's mixed precision, however the token count varies."""
 
 from typing import Any
 
@@ -8,38 +8,45 @@ from torch import Tensor, nn
 _ROW_MULTIPLE = 32
 
 
-def rows_for(tokens: int, dtype: torch.dtype, device: torch.device) -> int:
-    """How many rows a product over this many tokens should have.
+def round_up_rows(tokens: int, dtype: torch.dtype, device: torch.device) -> int:
+    """Return the number of rows to which a matrix product over this many tokens should be padded.
 
     A CPU compiles a half-precision product for each shape, which takes as long as running it.
-    Rounding up leaves few enough shapes for its cache.
+    Rounding up leaves few enough shapes for its cache. Other products need no padding.
     """
-    compiled = device.type == "cpu" and dtype.itemsize == 2 and tokens > _ROW_MULTIPLE
-    return tokens + -tokens % _ROW_MULTIPLE * compiled
+    if device.type == "cpu" and dtype.itemsize == 2 and tokens > _ROW_MULTIPLE:
+        return tokens + -tokens % _ROW_MULTIPLE
+    return tokens
 
 
-def with_rows(x: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
-    """`x` in that type, followed by rows of zeros."""
+def pad_rows(x: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
+    """Return `x` in `dtype`, with zeros appended to make `rows` rows in all."""
     if rows == len(x):
         return x.to(dtype)
     padded = x.new_empty((rows, *x.shape[1:]), dtype=dtype)
-    padded[: len(x)], padded[len(x) :] = x, 0
+    padded[: len(x)] = x
+    padded[len(x) :] = 0
     return padded
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear` that pads its input to one of a few shapes, under autocast on a CPU."""
+
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cpu and x.ndim == 2 and torch.is_autocast_enabled("cpu"):
-            return _Rounded.apply(x, self.weight, self.bias, torch.get_autocast_dtype("cpu"))
+            return _PaddedLinear.apply(x, self.weight, self.bias, torch.get_autocast_dtype("cpu"))
         return super().forward(x)
 
 
-class _Rounded(torch.autograd.Function):
+class _PaddedLinear(torch.autograd.Function):
+    """A linear map in `dtype`, whose forward and backward products all have rounded-up rows."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        inputs, matrix = with_rows(x, rows_for(len(x), dtype, x.device), dtype), weight.to(dtype)
+        inputs = pad_rows(x, round_up_rows(len(x), dtype, x.device), dtype)
+        matrix = weight.to(dtype)
         ctx.save_for_backward(inputs, matrix)
         out = nn.functional.linear(inputs, matrix, None if bias is None else bias.to(dtype))
         return out.resize_(len(x), len(weight))  # A slice could not be changed in place.
@@ -47,11 +54,11 @@ class _Rounded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, matrix = ctx.saved_tensors
-        x, weight, bias, _ = ctx.needs_input_grad
-        padded = with_rows(grad, len(inputs), inputs.dtype)
+        x_needs_grad, weight_needs_grad, bias_needs_grad, _ = ctx.needs_input_grad
+        padded = pad_rows(grad, len(inputs), inputs.dtype)
         return (
-            (padded @ matrix)[: len(grad)] if x else None,
-            padded.T @ inputs if weight else None,
-            grad.sum(0) if bias else None,
+            (padded @ matrix)[: len(grad)] if x_needs_grad else None,
+            padded.T @ inputs if weight_needs_grad else None,
+            grad.sum(0) if bias_needs_grad else None,
             None,
         )

@@ -1,35 +1,43 @@
-"""The vocabulary projection fused with label-smoothed cross-entropy.
+"""The vocabulary projection fused with label-smoothed cross-entropy (Szegedy et al. 2016).
 
-Logits exist a few rows at a time, in one reused buffer, and the gradients are made while those
-rows are at hand. The smoothing term needs no pass over the logits: their mean is the hidden
-state times the mean output vector.
+Logits exist a chunk of tokens at a time, in one reused buffer, and the gradients are made while
+that chunk is at hand. The smoothing term needs no pass over the logits: their mean is the hidden
+state times the mean row of the output matrix.
+
+The gradient of a token's loss with respect to its logits is
+
+    softmax(logits) - (1 - smoothing) * one_hot(target) - smoothing / vocabulary
+
+The code calls the first two terms the "errors". The last is the same for every logit, so its share
+of each gradient is added once, outside the loop over chunks.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from seqmill.nn.linear import rows_for, with_rows
+from seqmill.nn.linear import pad_rows, round_up_rows
 
-# Logits in one chunk. BLAS repacks the matrix for each, so larger is faster; but on a CPU, only up
-# to the size that the allocator reuses.
+# A chunk has about this many logits. BLAS repacks the matrix for each, so larger is faster; but on
+# a CPU, only up to the size that the allocator reuses.
 _CPU_CHUNK = 7 * 2**20
 _ACCELERATOR_CHUNK = 2**27
-_MIN_ROWS = 256
-_CPU_SLICE = 2**17  # Logits that stay in a core's cache through the softmax.
+_MIN_ROWS = 256  # However large the vocabulary, a chunk may have this many tokens.
+_CPU_SLICE = 2**17  # This many logits stay in a core's cache through the softmax.
 
 
 class CrossEntropy(NamedTuple):
-    """Sums over the tokens. Only `loss` has a gradient."""
+    """The loss and the accuracy of a batch, as sums over its tokens. Only `loss` has a gradient."""
 
-    loss: Tensor
-    nll: Tensor  # Without smoothing.
-    hits: Tensor  # How many targets were the likeliest token.
+    loss: Tensor  # The cross-entropy, with label smoothing.
+    nll: Tensor  # The negative log-likelihood, which has no smoothing.
+    hits: Tensor  # The number of targets that were the likeliest token.
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float) -> CrossEntropy:
-    """The plain way, for `[tokens, classes]` logits that exist already."""
+    """Return the label-smoothed cross-entropy of `[tokens, classes]` logits that exist already."""
     log_probs = logits.float().log_softmax(1)
     loss = nll = -log_probs.gather(1, targets[:, None]).sum()
     if smoothing:
@@ -40,20 +48,24 @@ def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float) -> CrossEnt
 def projected_cross_entropy(
     hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float, bias: Tensor | None = None
 ) -> CrossEntropy:
-    """`hidden` is `[tokens, width]`, `weight` is `[vocabulary, width]` and `targets` is `[tokens]`.
+    """Return the cross-entropy of the logits `hidden @ weight.T + bias`, without holding them all.
 
-    Under autocast the products are in half precision and the softmax is not.
+    `hidden` is `[tokens, width]`, `weight` is `[vocabulary, width]` and `targets` is `[tokens]`.
+    Under autocast the matrix products are in half precision and the softmax is not.
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    learns = any(x is not None and x.requires_grad for x in (hidden, weight, bias))
-    wants_grad = torch.is_grad_enabled() and learns
+    needs_grad = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias)
+    )
     with torch.autocast(device, enabled=False):
-        sums = _Fused.apply(hidden, weight, bias, targets, smoothing, dtype, wants_grad)
+        sums = _FusedCrossEntropy.apply(hidden, weight, bias, targets, smoothing, dtype, needs_grad)
     return CrossEntropy(*sums)
 
 
-class _Fused(torch.autograd.Function):
+class _FusedCrossEntropy(torch.autograd.Function):
+    """The fused loss, whose forward pass makes the gradients, and whose backward scales them."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -63,79 +75,121 @@ class _Fused(torch.autograd.Function):
         targets: Tensor,
         smoothing: float,
         dtype: torch.dtype,
-        wants_grad: bool,
+        needs_grad: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the fields of a `CrossEntropy`. The matrix products are in `dtype`."""
         tokens, vocabulary = len(hidden), len(weight)
         hidden = hidden.to(weight.dtype)
-        matrix, targets = weight.to(dtype), targets[:, None]
-        budget = _CPU_CHUNK if hidden.is_cpu else _ACCELERATOR_CHUNK
-        chunks = max(1, -(-tokens // max(_MIN_ROWS, budget // vocabulary)))
-        rows = rows_for(max(1, -(-tokens // chunks)), dtype, hidden.device)
+        matrix = weight.to(dtype)
+        targets = targets[:, None]
+        rows = _choose_chunk_rows(tokens, vocabulary, dtype, hidden.device)
         buffer = matrix.new_empty(rows, vocabulary)
-        found = hidden.new_empty(tokens, 3)
-        mean_vector = weight.mean(0)
-        if wants_grad:
+        statistics = hidden.new_empty(tokens, 3)
+        mean_row = weight.mean(0)
+        if needs_grad:
             grad_hidden = torch.empty_like(hidden)
             grad_weight = torch.empty_like(weight) if tokens else torch.zeros_like(weight)
             grad_bias = weight.new_full((vocabulary,), -smoothing * tokens / vocabulary)
 
         for start in range(0, tokens, rows):
-            part = slice(start, start + rows)
-            y = targets[part]
-            x = with_rows(hidden[part], rows_for(len(y), dtype, hidden.device), dtype)
-            delta = torch.mm(x, matrix.T, out=buffer[: len(x)])  # Any rows beyond `y` stay zero.
-            found[part] = _to_errors(delta[: len(y)], y, bias, smoothing, weight.dtype)
-            if wants_grad:
-                grad_hidden[part] = (delta @ matrix)[: len(y)]
+            chunk = slice(start, start + rows)
+            chunk_targets = targets[chunk]
+            size = len(chunk_targets)
+            x = pad_rows(hidden[chunk], round_up_rows(size, dtype, hidden.device), dtype)
+            # The buffer holds logits and then errors. Any padded rows stay zero.
+            errors = torch.mm(x, matrix.T, out=buffer[: len(x)])
+            statistics[chunk] = _turn_logits_into_errors(
+                errors[:size], chunk_targets, bias, smoothing, weight.dtype
+            )
+            if needs_grad:
+                grad_hidden[chunk] = (errors @ matrix)[:size]
                 if bias is not None:
-                    grad_bias += delta.sum(0, dtype=weight.dtype)
-                if not ctx.needs_input_grad[1]:
-                    continue
-                if dtype == weight.dtype:
-                    grad_weight.addmm_(delta.T, x, beta=int(start > 0))
-                elif start > 0:
-                    grad_weight.add_(delta.T @ x)
-                else:
-                    grad_weight.copy_(delta.T @ x)
+                    grad_bias += errors.sum(0, dtype=weight.dtype)
+                if ctx.needs_input_grad[1]:
+                    _accumulate_weight_grad(grad_weight, errors, x, is_first=start == 0)
 
-        logit, top, top_probability = found.T
-        # The target's probability may underflow, and the likeliest token's cannot.
-        log_prob = logit - top + top_probability.log()
-        nll, hits = -log_prob.sum(), (logit >= top).sum()
-        # Mean over the vocabulary of -log p = -log p(target) + target's logit - mean logit.
-        mean_logits = hidden.sum(0) @ mean_vector + (0 if bias is None else tokens * bias.mean())
-        loss = nll + smoothing * (logit.sum() - mean_logits)
-        if wants_grad:
-            every_row = hidden.sum(0) * (-smoothing / vocabulary)
-            grad_hidden = grad_hidden - smoothing * mean_vector
-            ctx.save_for_backward(grad_hidden, grad_weight, every_row, grad_bias)
+        loss, nll, hits = _sum_over_tokens(statistics, hidden, mean_row, bias, smoothing)
+        if needs_grad:
+            grad_every_row = hidden.sum(0) * (-smoothing / vocabulary)
+            grad_hidden = grad_hidden - smoothing * mean_row
+            ctx.save_for_backward(grad_hidden, grad_weight, grad_every_row, grad_bias)
         ctx.mark_non_differentiable(nll, hits)
         return loss, nll, hits
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight, every_row, grad_bias = ctx.saved_tensors
-        weight, bias = ctx.needs_input_grad[1:3]
-        grad_weight = torch.addcmul(every_row * scale, grad_weight, scale) if weight else None
-        return grad_hidden * scale, grad_weight, grad_bias * scale if bias else None, *[None] * 4
+        """Return the saved gradients times `scale`, the gradient that reached the loss."""
+        grad_hidden, grad_weight, grad_every_row, grad_bias = ctx.saved_tensors
+        weight_needs_grad, bias_needs_grad = ctx.needs_input_grad[1:3]
+        if weight_needs_grad:
+            grad_weight = torch.addcmul(grad_every_row * scale, grad_weight, scale)
+        else:
+            grad_weight = None
+        grad_bias = grad_bias * scale if bias_needs_grad else None
+        return grad_hidden * scale, grad_weight, grad_bias, None, None, None, None
 
 
-def _to_errors(
-    logits: Tensor, targets: Tensor, bias: Tensor | None, smoothing: float, exact: torch.dtype
+def _choose_chunk_rows(
+    tokens: int, vocabulary: int, dtype: torch.dtype, device: torch.device
+) -> int:
+    """Return how many tokens a chunk takes, so that the chunks are few and of even size."""
+    max_logits = _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK
+    max_rows = max(_MIN_ROWS, max_logits // vocabulary)
+    chunks = max(1, math.ceil(tokens / max_rows))
+    return round_up_rows(max(1, math.ceil(tokens / chunks)), dtype, device)
+
+
+def _turn_logits_into_errors(
+    logits: Tensor,
+    targets: Tensor,
+    bias: Tensor | None,
+    smoothing: float,
+    softmax_dtype: torch.dtype,
 ) -> Tensor:
-    """Turn `logits` into probabilities, less the target's share of the truth, in place.
+    """Overwrite `logits` with `softmax(logits + bias) - (1 - smoothing) * one_hot(targets)`.
 
-    Gives `[rows, 3]`: the target's logit, the highest logit, and the highest probability.
+    `logits` is `[tokens, vocabulary]` and `targets` is `[tokens, 1]`. The result is `[tokens, 3]`:
+    each token's target logit, its highest logit, and its highest probability.
     """
-    budget = _CPU_SLICE * torch.get_num_threads() if logits.is_cpu else _ACCELERATOR_CHUNK
-    rows, found = max(1, budget // logits.shape[1]), []
-    truth = logits.new_full((min(rows, len(logits)), 1), smoothing - 1, dtype=exact)
-    for stored, y in zip(logits.split(rows), targets.split(rows), strict=True):
-        scores = stored.to(exact)
+    max_logits = _CPU_SLICE * torch.get_num_threads() if logits.is_cpu else _ACCELERATOR_CHUNK
+    rows = max(1, max_logits // logits.shape[1])
+    target_term = logits.new_full((min(rows, len(logits)), 1), smoothing - 1, dtype=softmax_dtype)
+    statistics = []
+    for slice_logits, slice_targets in zip(logits.split(rows), targets.split(rows), strict=True):
+        scores = slice_logits.to(softmax_dtype)
         if bias is not None:
             scores += bias
-        logit, top = scores.gather(1, y), scores.amax(1, keepdim=True)
+        target_logit = scores.gather(1, slice_targets)
+        top_logit = scores.amax(1, keepdim=True)
         torch.softmax(scores, 1, out=scores)
-        found.append(torch.cat((logit, top, scores.amax(1, keepdim=True)), 1))
-        stored.copy_(scores.scatter_add_(1, y, truth))
-    return torch.cat(found)
+        statistics.append(torch.cat((target_logit, top_logit, scores.amax(1, keepdim=True)), 1))
+        slice_logits.copy_(scores.scatter_add_(1, slice_targets, target_term))
+    return torch.cat(statistics)
+
+
+def _accumulate_weight_grad(grad: Tensor, errors: Tensor, x: Tensor, is_first: bool) -> None:
+    """Add one chunk's `errors.T @ x` to `grad`. The first chunk overwrites it instead."""
+    if errors.dtype == grad.dtype:
+        grad.addmm_(errors.T, x, beta=0 if is_first else 1)
+    elif is_first:
+        grad.copy_(errors.T @ x)
+    else:
+        grad.add_(errors.T @ x)
+
+
+def _sum_over_tokens(
+    statistics: Tensor, hidden: Tensor, mean_row: Tensor, bias: Tensor | None, smoothing: float
+) -> CrossEntropy:
+    """Return a batch's sums, from the `[tokens, 3]` statistics of `_turn_logits_into_errors`.
+
+    `mean_row` is the mean of the output matrix over the vocabulary, as `[width]`.
+    """
+    target_logit, top_logit, top_probability = statistics.T
+    # The target's probability may underflow, and the likeliest token's cannot.
+    log_prob = target_logit - top_logit + top_probability.log()
+    nll = -log_prob.sum()
+    hits = (target_logit >= top_logit).sum()
+    # The mean of -log p over the vocabulary is -log p(target) + target's logit - mean logit.
+    mean_logits = hidden.sum(0) @ mean_row + (0 if bias is None else len(hidden) * bias.mean())
+    loss = nll + smoothing * (target_logit.sum() - mean_logits)
+    return CrossEntropy(loss, nll, hits)

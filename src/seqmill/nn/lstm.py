@@ -5,32 +5,41 @@ from torch import Tensor, nn
 
 
 class ProjectedLstm(nn.Module):
-    """Its gates are in TensorFlow's order: input, candidate, forget, output.
+    """One LSTM layer with `cell` units, whose output is projected back to `width`.
 
-    A state is `[rows, cell + width]`: the cell, and then the last output.
+    The gates are in TensorFlow's order: input, candidate, forget, output. `cell_clip` and
+    `output_clip` bound the magnitudes of the cell and of the projected output. If `cell` equals
+    `width` there is no projection, and the output is not clipped.
     """
 
     def __init__(
         self, width: int, cell: int, cell_clip: float | None, output_clip: float | None
     ) -> None:
         super().__init__()
-        self.input, self.recurrent = nn.Linear(width, 4 * cell), nn.Linear(width, 4 * cell, False)
-        self.projection = nn.Linear(cell, width, False) if cell != width else nn.Identity()
-        self._sizes, self._cell_clip = [cell, width], cell_clip
+        self.input = nn.Linear(width, 4 * cell)
+        self.recurrent = nn.Linear(width, 4 * cell, bias=False)
+        self.projection = nn.Linear(cell, width, bias=False) if cell != width else nn.Identity()
+        self._sizes = [cell, width]
+        self._cell_clip = cell_clip
         self._output_clip = output_clip if cell != width else None
 
     def forward(self, x: Tensor, state: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`x` is `[time, rows, width]`. A row's state stays as it is wherever `real` is false."""
+        """Run over `[time, batch, width]`, and return outputs of that shape and the final state.
+
+        A state is `[batch, cell + width]`: the cell, and then the last output. `real` is
+        `[time, batch]` and false at padding, where a sequence's state stays as it is.
+        """
         cell, output = state.split(self._sizes, 1)
         outputs = []
-        for time, given in enumerate(self.input(x).unbind()):
-            gates = (given + self.recurrent(output)).to(state.dtype)
-            admit, candidate, keep, emit = gates.chunk(4, 1)
-            # TensorFlow adds 1 to the forget gate, and stores its bias without.
-            new_cell = torch.addcmul((keep + 1).sigmoid() * cell, admit.sigmoid(), candidate.tanh())
-            new_cell = _clipped(new_cell, self._cell_clip)
-            new_output = self.projection(emit.sigmoid() * new_cell.tanh()).to(state.dtype)
-            new_output = _clipped(new_output, self._output_clip)
+        for time, projected_input in enumerate(self.input(x).unbind()):
+            gates = (projected_input + self.recurrent(output)).to(state.dtype)  # [batch, 4 * cell]
+            input_gate, candidate, forget_gate, output_gate = gates.chunk(4, 1)
+            # TensorFlow adds 1 to the forget gate, and stores its bias without that.
+            remembered = (forget_gate + 1).sigmoid() * cell
+            new_cell = torch.addcmul(remembered, input_gate.sigmoid(), candidate.tanh())
+            new_cell = _clip(new_cell, self._cell_clip)
+            new_output = self.projection(output_gate.sigmoid() * new_cell.tanh()).to(state.dtype)
+            new_output = _clip(new_output, self._output_clip)
             if real is not None:
                 new_cell = torch.where(real[time, :, None], new_cell, cell)
                 new_output = torch.where(real[time, :, None], new_output, output)
@@ -39,5 +48,6 @@ class ProjectedLstm(nn.Module):
         return torch.stack(outputs), torch.cat((cell, output), 1)
 
 
-def _clipped(x: Tensor, limit: float | None) -> Tensor:
+def _clip(x: Tensor, limit: float | None) -> Tensor:
+    """Clamp `x` to between `-limit` and `limit`. A limit of None or 0 leaves it as it is."""
     return nn.functional.hardtanh(x, -limit, limit) if limit else x

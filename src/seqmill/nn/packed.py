@@ -1,4 +1,4 @@
-"""Attention over whole packed sequences: variable-length on CUDA, padded elsewhere."""
+"""Attention over whole packed sequences: by FlashAttention where it can run, and else padded."""
 
 from dataclasses import dataclass, field
 from functools import cache
@@ -17,7 +17,7 @@ _SHORT = 128
 
 
 class Memory(NamedTuple):
-    """What a decoder attends to: sequence i of its batch reads sequence i of this."""
+    """The encoder output. Sequence i of the decoder's batch attends to sequence i of this."""
 
     states: Tensor  # [tokens, width]
     layout: Layout
@@ -25,69 +25,90 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedAttention:
-    """The `Scope` of whole sequences, none of which sees another."""
+    """The `AttentionContext` of a packed batch of whole sequences, none of which sees another."""
 
     layout: Layout
     memory: Memory | None = None
 
     @property
     def positions(self) -> Tensor:
+        """Each token's position in its sequence, as `[tokens]`."""
         return self.layout.positions
 
     @property
     def segments(self) -> Tensor | None:
+        """Each token's segment id in a pair of texts, as `[tokens]`. None means that all are 0."""
         return self.layout.segments
 
     @property
     def dropout_keys(self) -> Tensor | None:
+        """Each token's random key for dropout, as `[tokens]`. None turns dropout off."""
         return self.layout.dropout_keys
 
     def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
+        """Attend within each sequence. `qkv` is `[tokens, 3, heads, head_width]`."""
         if has_varlen_kernel(qkv) and not layer.dropout.active(self.dropout_keys):
             q, k, v = qkv.unbind(1)
-            return self._varlen(q, k, v, self.layout, layer.causal)
+            return self._attend_varlen(q, k, v, self.layout, layer.causal)
         q, k, v = self.layout.pad(qkv)
-        return self._padded(q, k, v, self.layout, layer.causal, layer.dropout)
+        return self._attend_padded(q, k, v, self.layout, layer.causal, layer.dropout)
 
     def attend_memory(self, layer: CrossAttention, queries: Tensor) -> Tensor:
+        """Attend from `[tokens, heads, head_width]` queries to the encoder output."""
         assert self.memory is not None, "a stack with cross-attention needs a memory"
-        kv, source = layer.project(self.memory.states), self.memory.layout
+        kv = layer.project(self.memory.states)  # [source tokens, 2, heads, head_width]
+        key_layout = self.memory.layout
         if has_varlen_kernel(kv) and not layer.dropout.active(self.dropout_keys):
             k, v = kv.unbind(1)
-            return self._varlen(queries, k, v, source, causal=False)
-        k, v = source.pad(kv)
-        return self._padded(self.layout.pad(queries), k, v, source, False, layer.dropout)
+            return self._attend_varlen(queries, k, v, key_layout, causal=False)
+        k, v = key_layout.pad(kv)
+        return self._attend_padded(
+            self.layout.pad(queries), k, v, key_layout, causal=False, dropout=layer.dropout
+        )
 
-    def _varlen(self, q: Tensor, k: Tensor, v: Tensor, source: Layout, causal: bool) -> Tensor:
-        from torch.nn.attention import varlen  # Slow to import, and of no use on a CPU.
+    def _attend_varlen(
+        self, q: Tensor, k: Tensor, v: Tensor, key_layout: Layout, causal: bool
+    ) -> Tensor:
+        """Attend with FlashAttention's variable-length kernel, which needs no padding.
+
+        `q`, `k`, `v` and the result are `[tokens, heads, head_width]`.
+        """
+        from torch.nn.attention import varlen  # It is slow to import, and of no use on a CPU.
 
         out = varlen.varlen_attn(
             q,
             k,
             v,
             self.layout.bounds,
-            source.bounds,
+            key_layout.bounds,
             self.layout.longest,
-            source.longest,
+            key_layout.longest,
             window_size=(-1, 0) if causal else (-1, -1),
         )
         assert isinstance(out, Tensor)
         return out
 
-    def _padded(
-        self, q: Tensor, k: Tensor, v: Tensor, source: Layout, causal: bool, dropout: Dropout
+    def _attend_padded(
+        self, q: Tensor, k: Tensor, v: Tensor, key_layout: Layout, causal: bool, dropout: Dropout
     ) -> Tensor:
-        """`q`, `k` and `v` are `[heads, sequences, length, head_width]`."""
+        """Attend over padded sequences, and return a packed `[tokens, heads, head_width]` result.
+
+        `q`, `k` and `v` are `[heads, sequences, length, head_width]`.
+        """
         # Padding comes last, so a causal mask already hides it from every real query.
-        mask = None if causal else source.key_mask()
+        mask = None if causal else key_layout.key_mask()
         if self.dropout_keys is not None and dropout.active(self.dropout_keys):
-            kept = self.layout.pad(dropout.head_masks(self.dropout_keys, len(q), source.longest))
-            out = (_weights(q, k, mask, causal) * kept).to(v.dtype) @ v
-        elif q.is_cpu and source.longest <= _SHORT:
+            # A fused kernel would draw dropout masks of its own, which no key determines.
+            dropout_masks = self.layout.pad(
+                dropout.head_masks(self.dropout_keys, len(q), key_layout.longest)
+            )
+            out = (_attention_weights(q, k, mask, causal) * dropout_masks).to(v.dtype) @ v
+        elif q.is_cpu and key_layout.longest <= _SHORT:
             # Products this small are slower in half precision.
             with torch.autocast("cpu", enabled=False):
-                q, k, wide = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v))
-                out = (_weights(q, k, mask, causal) @ wide).to(v.dtype)
+                out_dtype = v.dtype
+                q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v))
+                out = (_attention_weights(q, k, mask, causal) @ v).to(out_dtype)
         else:
             mask = None if mask is None else mask[None]
             out = scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)
@@ -96,32 +117,40 @@ class PackedAttention:
 
 @dataclass(frozen=True)
 class CaptureAttention(PackedAttention):
-    """Also keeps each cross-attention layer's `[sequences, longest, longest source]` weights."""
+    """A `PackedAttention` that also records the weights of each cross-attention layer."""
 
+    # Each layer adds the mean over its heads, as [sequences, longest, longest source].
     seen: list[Tensor] = field(default_factory=list)
 
     def attend_memory(self, layer: CrossAttention, queries: Tensor) -> Tensor:
+        """Attend to the encoder output without dropout, and append the weights to `seen`."""
         assert self.memory is not None
-        source = self.memory.layout
-        k, v = source.pad(layer.project(self.memory.states))
-        weights = _weights(self.layout.pad(queries), k, source.key_mask(), causal=False)
+        key_layout = self.memory.layout
+        k, v = key_layout.pad(layer.project(self.memory.states))
+        q = self.layout.pad(queries)
+        weights = _attention_weights(q, k, key_layout.key_mask(), causal=False)
         self.seen.append(weights.float().mean(0))
         return self.layout.unpad(weights.to(v.dtype) @ v)
 
 
 @dataclass(frozen=True)
 class Prefill(PackedAttention):
-    """Also keeps each self-attention layer's `[sequences, 2, heads, longest, head_width]` keys
-    and values."""
+    """A `PackedAttention` over prompts, which records their keys and values for a `KVCache`."""
 
+    # Each layer's keys and values are [sequences, 2, heads, longest, head_width].
     kept: dict[SelfAttention, Tensor] = field(default_factory=dict)
 
     def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
+        """Attend within each prompt, and store the layer's keys and values in `kept`."""
         self.kept[layer] = self.layout.pad(qkv[:, 1:]).movedim(2, 0)
         return super().attend_self(layer, qkv)
 
 
-def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+def _attention_weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    """Return `softmax(q @ k.T / sqrt(head_width))`, as `[..., queries, keys]`.
+
+    Keys get no weight where `mask` is false. If `causal`, a triangular mask takes its place.
+    """
     if causal:
         mask = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
     bias = q.new_zeros(()) if mask is None else torch.where(mask, q.new_zeros(()), -torch.inf)
@@ -129,17 +158,18 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
 
 
 def has_varlen_kernel(x: Tensor) -> bool:
-    """Whether FlashAttention takes heads like those in the last dimension of `x`."""
+    """Return whether FlashAttention supports the device, dtype and head width of `x`."""
     return (
         x.is_cuda
         and x.dtype in (torch.float16, torch.bfloat16)
         and x.shape[-1] % 8 == 0
         and x.shape[-1] <= 128
-        and _has_flash(x.device)
+        and _has_flash_attention(x.device)
     )
 
 
 @cache
-def _has_flash(device: torch.device) -> bool:
-    built = torch.backends.cuda.is_flash_attention_available()
-    return built and torch.cuda.get_device_capability(device) >= (8, 0)
+def _has_flash_attention(device: torch.device) -> bool:
+    """Return whether PyTorch was built with FlashAttention, and this GPU is Ampere or newer."""
+    is_built = torch.backends.cuda.is_flash_attention_available()
+    return is_built and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -14,67 +14,82 @@ _LOGITS_AT_ONCE = 2**22  # The allocator reuses tensors of this size, and maps l
 
 
 class Draw(NamedTuple):
-    """Distinct ids, drawn with P(k) = ln((k + 2) / (k + 1)) / ln(vocabulary + 1)."""
+    """The negative samples of one update: distinct token ids from the log-uniform distribution.
+
+    Each try draws the id k with P(k) = ln((k + 2) / (k + 1)) / ln(vocabulary + 1).
+    """
 
     ids: NDArray[np.int64]
-    tries: int  # Rejected repeats included.
+    tries: int  # This also counts the tries that were rejected as repeats.
     vocabulary: int
 
     @classmethod
     def of(cls, count: int, vocabulary: int, key: int) -> Self:
+        """Draw `count` distinct ids, as a function of the random `key`."""
         tries = 2 * count
         while True:
             uniform = (rng.mix(key, "candidates", np.arange(tries)) >> np.uint64(11)) / 2.0**53
             drawn = np.expm1(uniform * math.log1p(vocabulary)).astype(np.int64) % vocabulary
-            firsts = np.sort(np.unique(drawn, return_index=True)[1])[:count]
-            if len(firsts) == count:
-                return cls(drawn[firsts], int(firsts[-1]) + 1, vocabulary)
+            first_seen = np.sort(np.unique(drawn, return_index=True)[1])[:count]
+            if len(first_seen) == count:
+                return cls(drawn[first_seen], int(first_seen[-1]) + 1, vocabulary)
             tries *= 4
 
     def log_chances(self, ids: NDArray[np.integer]) -> Tensor:
-        """For each id, the logarithm of the chance that so many tries find it."""
-        each = np.log1p(1 / (ids + 1.0)) / math.log1p(self.vocabulary)
-        return torch.from_numpy(np.log(-np.expm1(self.tries * np.log1p(-each)))).float()
+        """Return, for each id, the log-probability that `tries` tries draw it at least once."""
+        per_try = np.log1p(1 / (ids + 1.0)) / math.log1p(self.vocabulary)
+        return torch.from_numpy(np.log(-np.expm1(self.tries * np.log1p(-per_try)))).float()
 
     def candidates(self, targets: NDArray[np.int64]) -> "Candidates":
+        """Return these samples together with a micro-batch's `[tokens]` targets, as tensors."""
         ids = np.concatenate((self.ids, targets))
         hits = torch.from_numpy(np.isin(targets, self.ids))
         return Candidates(torch.from_numpy(ids), self.log_chances(ids), hits)
 
 
 class Candidates(NamedTuple):
-    """The drawn ids, and then each token's target."""
+    """The token ids whose logits a sampled softmax computes: the samples, and then the targets."""
 
-    ids: Tensor
-    log_chances: Tensor
-    hits: Tensor  # For each target, whether it was also drawn.
+    ids: Tensor  # [samples + tokens]
+    log_chances: Tensor  # [samples + tokens]: subtracted from the logits, to correct for sampling
+    hits: Tensor  # [tokens]: true where the target is also a sample (an "accidental hit")
 
 
 def sampled_cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor, candidates: Candidates
 ) -> Tensor:
-    """The sum over `[tokens, width]`. Only the candidates' rows of `weight` are multiplied."""
-    sizes = [len(candidates.ids) - len(hidden), len(hidden)]
-    rows, own_rows = weight.index_select(0, candidates.ids).split(sizes)
-    offsets, own_offsets = (bias.index_select(0, candidates.ids) - candidates.log_chances).split(
-        sizes
+    """Return the sampled softmax loss of `[tokens, width]` states, summed over the tokens.
+
+    `weight` is `[vocabulary, width]`, and only the candidates' rows of it are multiplied.
+    """
+    samples = len(candidates.ids) - len(hidden)
+    sizes = [samples, len(hidden)]
+    sample_rows, target_rows = weight.index_select(0, candidates.ids).split(sizes)
+    corrected_bias = bias.index_select(0, candidates.ids) - candidates.log_chances
+    sample_bias, target_bias = corrected_bias.split(sizes)
+    target_logits = (hidden * target_rows).sum(1) + target_bias  # [tokens]
+    chunks = hidden.split(max(1, _LOGITS_AT_ONCE // samples))
+    sample_log_sums = torch.cat(
+        [_LogSumExp.apply(nn.functional.linear(x, sample_rows, sample_bias)) for x in chunks]
     )
-    own = (hidden * own_rows).sum(1) + own_offsets
-    parts = hidden.split(max(1, _LOGITS_AT_ONCE // sizes[0]))
-    others = torch.cat([_LogSumExp.apply(nn.functional.linear(x, rows, offsets)) for x in parts])
-    # A target that was also drawn is in that sum already.
-    return (torch.where(candidates.hits, others, torch.logaddexp(others, own)) - own).sum()
+    # A target that was also sampled is in that sum already.
+    log_sums = torch.where(
+        candidates.hits, sample_log_sums, torch.logaddexp(sample_log_sums, target_logits)
+    )
+    return (log_sums - target_logits).sum()
 
 
 class _LogSumExp(torch.autograd.Function):
-    """Over each row, by way of `softmax`, which is several times quicker and is the gradient."""
+    """Each row's `logsumexp` by way of `softmax`, which is much quicker and is the gradient."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor) -> Tensor:
         logits = logits.float()
-        ctx.save_for_backward(shares := logits.softmax(1))
-        return logits.amax(1) - shares.amax(1).log()
+        probabilities = logits.softmax(1)
+        ctx.save_for_backward(probabilities)
+        return logits.amax(1) - probabilities.amax(1).log()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return ctx.saved_tensors[0] * grad[:, None]
+        (probabilities,) = ctx.saved_tensors
+        return probabilities * grad[:, None]
