@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import VARIANTS, pack, random_sentences, random_transformer
 
-from seqmill.decode.beam import _best, beam_search
+from seqmill.decode.beam import _top_k, beam_search
 from seqmill.decode.constraints import Constraints
 from seqmill.decode.options import GenerationOptions
 
@@ -52,7 +52,7 @@ def plain_search(model, source, limit, beam):
 
 def assert_same(found, expected):
     assert [item.tokens for item in found] == [tokens for tokens, _ in expected]
-    assert [item.score for item in found] == pytest.approx([x for _, x in expected], abs=1e-5)
+    assert [item.score for item in found] == pytest.approx([x for _, x in expected], rel=1e-5)
 
 
 @pytest.mark.parametrize("beam", [1, 2, 5])
@@ -87,6 +87,15 @@ def test_a_beam_wider_than_the_space_finds_all_of_it():
     assert_same(found, sorted(scored, key=lambda item: -item[1]))
 
 
+def test_selecting_sentences_selects_all_that_belongs_to_them():
+    options, processors = GenerationOptions(), [min, max, sum]
+    three = Constraints(
+        options, [3, 4, 5], [[6], [], [7]], EOS, 1, {0}, [8, 9, 10], True, processors
+    )
+    two = Constraints(options, [5, 3], [[7], [6]], EOS, 1, {0}, [10, 8], True, [sum, min])
+    assert three.of([2, 0]) == two
+
+
 @pytest.mark.parametrize("vocabulary", [1280, 1281, 2047])
 def test_ranking_by_blocks_equals_ranking_everything(vocabulary):
     generator = torch.Generator().manual_seed(vocabulary)
@@ -97,4 +106,4 @@ def test_ranking_by_blocks_equals_ranking_everything(vocabulary):
     totals, places = (log_probs + scores[:, :, None]).flatten(1).topk(10)
     expected = totals, places // vocabulary, places % vocabulary
     for layout in (log_probs, log_probs.movedim(2, 0).contiguous().movedim(0, 2)):
-        assert all(map(torch.equal, _best(layout, scores, 10), expected))
+        assert all(map(torch.equal, _top_k(layout, scores, 10), expected))

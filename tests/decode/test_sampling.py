@@ -17,6 +17,7 @@ def test_tokens_are_drawn_as_often_as_they_are_likely(size):
     logits[1::3] = -torch.inf
     shares = drawn(logits, 100_000).bincount(minlength=size) / 100_000
     assert not shares[1::3].any()
+    # The bound is sampling error, not rounding: at least three standard errors of these draws.
     torch.testing.assert_close(shares, logits.softmax(0), atol=0.005, rtol=0)
 
 

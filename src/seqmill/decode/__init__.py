@@ -1,1 +1,1 @@
-"""Searching for outputs, with any model that offers a `Decoding`."""
+"""Decoding: beam search, sampling and their constraints, for any model with a `DecoderState`."""

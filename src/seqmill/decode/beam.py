@@ -1,9 +1,12 @@
 """Batched beam search, by fairseq's rules. With a beam of one it is greedy search.
 
-Each step ranks the best 2 x beam extensions of a sentence. One that ends finishes a hypothesis
-if it ranks among the first `beam`, and the best `beam` of the others go on. A sentence leaves
-the batch once it has `beam` finished hypotheses. Nothing depends on the other sentences.
+Each step ranks the best 2 x beam candidates of a sentence, where a candidate is a hypothesis with
+one more token. A candidate that ends in EOS is finished if it ranks among the first `beam`, and the
+best `beam` of the others go on. A sentence leaves the batch once it has `beam` finished hypotheses.
+Nothing depends on the other sentences.
 """
+
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -11,82 +14,140 @@ from torch import Tensor
 from seqmill.decode.constraints import Constraints, TokenHypothesis
 from seqmill.models.decoding import DecoderState
 
-_BLOCK = 64
+_BLOCK = 64  # A large vocabulary is searched in blocks of this many tokens.
+
+
+class _Candidates(NamedTuple):
+    """One-token extensions of each sentence's hypotheses, best first, as `[sentences, count]`."""
+
+    scores: Tensor  # The summed log-probability of all its tokens.
+    parents: Tensor  # The index, in the whole batch, of the hypothesis that it extends.
+    tokens: Tensor  # The token that it adds.
+    log_probs: Tensor  # The log-probability of that token.
+
+    def keep_unfinished(self, is_eos: Tensor, beam: int) -> Self:
+        """Return each sentence's best `beam` that do not end. Any shortfall scores -inf."""
+        ranks = is_eos.to(torch.uint8).argsort(dim=1, stable=True)[:, :beam]
+        return type(self)(
+            self.scores.masked_fill(is_eos, -torch.inf).gather(1, ranks),
+            self.parents.gather(1, ranks),
+            self.tokens.gather(1, ranks),
+            self.log_probs.gather(1, ranks),
+        )
 
 
 def beam_search(
-    decoding: DecoderState, rules: Constraints, device: torch.device
+    decoder: DecoderState, constraints: Constraints, device: torch.device
 ) -> list[list[TokenHypothesis]]:
-    """Up to `beam` hypotheses for each sentence, best first."""
-    beam, eos = rules.options.beam, rules.eos
-    found: list[list[TokenHypothesis]] = [[] for _ in rules.limits]
-    alive = list(range(len(found)))
-    tokens = rules.start(device)  # [hypotheses, 1 + length]
-    history = torch.zeros(len(alive), 0, device=device)  # [hypotheses, length]: log-probabilities
+    """Return up to `constraints.options.beam` hypotheses for each sentence, best first."""
+    beam = constraints.options.beam
+    length_penalty = constraints.options.length_penalty
+    finished: list[list[TokenHypothesis]] = [[] for _ in constraints.limits]
+    alive = list(range(len(finished)))  # The sentence that each row of the batch belongs to.
+    tokens = constraints.start(device)  # [hypotheses, 1 + length]
+    token_log_probs = torch.zeros(len(alive), 0, device=device)  # [hypotheses, length]
     scores = torch.zeros(len(alive), 1, device=device)  # [sentences, hypotheses of each]
 
     while True:
-        log_probs = decoding.step(tokens[:, -1]).unflatten(0, scores.shape)
-        rules.apply(log_probs, tokens[:, 1:], alive)
-        totals, owners, words = _best(log_probs, scores, 2 * beam)
-        places = torch.arange(len(alive), device=device)[:, None]
-        steps, parents = log_probs[places, owners, words], places * scores.shape[1] + owners
-        ends = words == eos
+        # [sentences, hypotheses of each, vocabulary]
+        log_probs = decoder.step(tokens[:, -1]).unflatten(0, scores.shape)
+        constraints.apply(log_probs, tokens[:, 1:], alive)
+        candidates = _extend(log_probs, scores, 2 * beam)
+        is_eos = candidates.tokens == constraints.eos
 
-        rows, ranks = (ends & (totals > -torch.inf))[:, :beam].nonzero(as_tuple=True)
-        ended = parents[rows, ranks]
-        paths = torch.cat((history[ended], steps[rows, ranks, None]), 1).tolist()
-        for row, ids, path in zip(rows.tolist(), tokens[ended, 1:].tolist(), paths, strict=True):
-            if len(found[alive[row]]) < beam:
-                found[alive[row]].append(
-                    TokenHypothesis.of(ids, path, rules.options.length_penalty)
-                )
+        for row, ids, path in _list_finished(candidates, is_eos, beam, tokens, token_log_probs):
+            if len(finished[alive[row]]) < beam:
+                finished[alive[row]].append(TokenHypothesis.of(ids, path, length_penalty))
 
-        ranks = ends.to(torch.uint8).argsort(dim=1, stable=True)[:, :beam]
-        scores = totals.masked_fill(ends, -torch.inf).gather(1, ranks)
-        possible = (scores[:, 0] > -torch.inf).tolist()
-        staying = [row for row, n in enumerate(alive) if possible[row] and len(found[n]) < beam]
+        candidates = candidates.keep_unfinished(is_eos, beam)
+        can_continue = (candidates.scores[:, 0] > -torch.inf).tolist()
+        staying = [
+            row
+            for row, sentence in enumerate(alive)
+            if can_continue[row] and len(finished[sentence]) < beam
+        ]
         if not staying:
-            return [sorted(finished, key=lambda item: -item.score) for finished in found]
-        parents, words, steps = (x.gather(1, ranks) for x in (parents, words, steps))
-        sentences = None
+            return [sorted(nbest, key=lambda hypothesis: -hypothesis.score) for nbest in finished]
+        staying_rows = None
         if len(staying) < len(alive):
-            sentences = torch.tensor(staying, device=device)
-            scores, parents, words, steps = (x[sentences] for x in (scores, parents, words, steps))
+            staying_rows = torch.tensor(staying, device=device)
+            candidates = _Candidates(*(field[staying_rows] for field in candidates))
             alive = [alive[row] for row in staying]
-        if beam > 1 or sentences is not None:
-            tokens, history = tokens[parents.flatten()], history[parents.flatten()]
-            decoding.select(parents.flatten(), sentences)
-        tokens = torch.cat((tokens, words.reshape(-1, 1)), 1)
-        history = torch.cat((history, steps.reshape(-1, 1)), 1)
+        # Greedy search has nothing to reorder, unless a sentence has left.
+        if beam > 1 or staying_rows is not None:
+            parents = candidates.parents.flatten()
+            tokens = tokens[parents]
+            token_log_probs = token_log_probs[parents]
+            decoder.select(parents, staying_rows)
+        scores = candidates.scores
+        tokens = torch.cat((tokens, candidates.tokens.reshape(-1, 1)), 1)
+        token_log_probs = torch.cat((token_log_probs, candidates.log_probs.reshape(-1, 1)), 1)
 
 
-def _best(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sentence's best extensions: their totals, hypotheses and tokens.
+def _extend(log_probs: Tensor, scores: Tensor, count: int) -> _Candidates:
+    """Return the `count` best candidates of each sentence.
 
-    They all lie in the `count` blocks of the vocabulary whose maxima are highest, and a maximum
-    is many times cheaper than `topk`.
+    `log_probs` is `[sentences, hypotheses, vocabulary]`, and `scores` is `[sentences, hypotheses]`.
+    """
+    sentences, hypotheses_each = scores.shape
+    totals, hypotheses, tokens = _top_k(log_probs, scores, count)
+    rows = torch.arange(sentences, device=scores.device)[:, None]
+    parents = rows * hypotheses_each + hypotheses
+    return _Candidates(totals, parents, tokens, log_probs[rows, hypotheses, tokens])
+
+
+def _list_finished(
+    candidates: _Candidates, is_eos: Tensor, beam: int, tokens: Tensor, token_log_probs: Tensor
+) -> list[tuple[int, list[int], list[float]]]:
+    """Return the batch row, tokens and log-probabilities of each top-`beam` candidate that ends.
+
+    `tokens` and `token_log_probs` are those of the hypotheses that the candidates extend.
+    """
+    rows, ranks = (is_eos & (candidates.scores > -torch.inf))[:, :beam].nonzero(as_tuple=True)
+    parents = candidates.parents[rows, ranks]
+    paths = torch.cat((token_log_probs[parents], candidates.log_probs[rows, ranks, None]), 1)
+    return list(zip(rows.tolist(), tokens[parents, 1:].tolist(), paths.tolist(), strict=True))
+
+
+def _top_k(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each sentence's `count` highest sums of a score and a next token's log-probability.
+
+    The results are `[sentences, count]`: the sums, their hypotheses' indices within the sentence,
+    and their tokens. They all lie in the `count` blocks of the vocabulary whose maxima are highest,
+    and a maximum is many times cheaper than `topk`.
     """
     sentences, _, vocabulary = log_probs.shape
     if vocabulary < 2 * count * _BLOCK:
         totals = (log_probs + scores[:, :, None]).flatten(1)
-        totals, places = totals.topk(min(count, totals.shape[1]))
-        return totals, places // vocabulary, places % vocabulary
-    by_token, whole = log_probs.movedim(2, 0), vocabulary - vocabulary % _BLOCK
-    if log_probs.is_contiguous():  # Reducing is quick only if it keeps the order in memory.
+        totals, indices = totals.topk(min(count, totals.shape[1]))
+        return totals, indices // vocabulary, indices % vocabulary
+
+    maxima = _max_of_each_block(log_probs)
+    block_count = maxima.shape[2]
+    blocks = (maxima + scores[:, :, None]).flatten(1).topk(count, sorted=False).indices
+    hypotheses = blocks // block_count  # [sentences, count]
+    starts = blocks % block_count * _BLOCK
+    tokens = starts[:, :, None] + torch.arange(_BLOCK, device=starts.device)  # [..., _BLOCK]
+    rows = torch.arange(sentences, device=starts.device)[:, None, None]
+    # The last block may reach beyond the vocabulary.
+    totals = log_probs[rows, hypotheses[:, :, None], tokens.clamp_max(vocabulary - 1)]
+    totals = totals + scores.gather(1, hypotheses)[:, :, None]
+    totals = totals.masked_fill(tokens >= vocabulary, -torch.inf)
+    totals, indices = totals.flatten(1).topk(count)
+    tokens = tokens.flatten(1).gather(1, indices).clamp_max(vocabulary - 1)
+    return totals, hypotheses.gather(1, indices // _BLOCK), tokens
+
+
+def _max_of_each_block(log_probs: Tensor) -> Tensor:
+    """Reduce `[sentences, hypotheses, vocabulary]` to `[sentences, hypotheses, blocks]` maxima."""
+    vocabulary = log_probs.shape[2]
+    in_full_blocks = vocabulary - vocabulary % _BLOCK
+    # Reducing is quick only if it keeps the order in memory.
+    if log_probs.is_contiguous():
         maxima = log_probs.unfold(2, _BLOCK, _BLOCK).amax(3)
     else:
-        maxima = by_token[:whole].unflatten(0, (-1, _BLOCK)).amax(1).movedim(0, 2)
-    if whole < vocabulary:
-        maxima = torch.cat((maxima, log_probs[:, :, whole:].amax(2, keepdim=True)), 2)
-    blocks = (maxima + scores[:, :, None]).flatten(1).topk(count, sorted=False).indices
-    owners, starts = blocks // maxima.shape[2], blocks % maxima.shape[2] * _BLOCK
-    words = starts[:, :, None] + torch.arange(_BLOCK, device=starts.device)
-    rows = torch.arange(sentences, device=starts.device)[:, None, None]
-    totals = log_probs[rows, owners[:, :, None], words.clamp_max(vocabulary - 1)]
-    totals = (totals + scores.gather(1, owners)[:, :, None]).masked_fill(
-        words >= vocabulary, -torch.inf
-    )
-    totals, places = totals.flatten(1).topk(count)
-    words = words.flatten(1).gather(1, places).clamp_max(vocabulary - 1)
-    return totals, owners.gather(1, places // _BLOCK), words
+        by_token = log_probs.movedim(2, 0)
+        maxima = by_token[:in_full_blocks].unflatten(0, (-1, _BLOCK)).amax(1).movedim(0, 2)
+    if in_full_blocks < vocabulary:
+        maxima = torch.cat((maxima, log_probs[:, :, in_full_blocks:].amax(2, keepdim=True)), 2)
+    return maxima

@@ -1,4 +1,8 @@
-"""Mask-Predict's search: fill every place at once, then mask the least sure and fill them again."""
+"""Mask-Predict's iterative decoding (Ghazvininejad et al. 2019).
+
+A "canvas" is an output of fixed length that starts as nothing but mask tokens. Each pass predicts
+all its masked positions at once, and then masks the least certain again, fewer each time.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,44 +12,58 @@ from torch import Tensor
 
 from seqmill.models.mask_predict import MASK
 
-# From some canvases, `[rows, longest]`, and their numbers, to the log-probabilities
-# `[masks, vocabulary]` of their masked places in order.
+# The model takes the unfinished canvases, as `[rows, longest]`, and their `[rows]` indices. It
+# returns the log-probabilities of their masked positions in order, as `[masks, vocabulary]`.
 Fill = Callable[[Tensor, Tensor], Tensor]
 
 
 class Refinement(NamedTuple):
+    """A finished canvas, and how it came about."""
+
     tokens: list[int]
-    log_probs: list[float]  # Each as it was when its place was last filled.
-    steps: int  # The passes that were made.
-    history: list[list[int]]  # The empty canvas, and then each filled and each masked one.
+    log_probs: list[float]  # Each is from the pass that last predicted its position.
+    steps: int  # The number of passes that were made.
+    history: list[list[int]]  # The canvas before and after each pass, if that was asked for.
 
     @property
     def score(self) -> float:
+        """The mean log-probability of the tokens."""
         return sum(self.log_probs) / len(self.log_probs)
 
 
 def refine(fill: Fill, lengths: Tensor, passes: int, keep_history: bool) -> list[Refinement]:
-    """One for each length. A canvas is finished once its share to mask again is under a token.
+    """Decode one canvas of each of the `[canvases]` lengths, in at most `passes` passes.
 
-    A pass that changes nothing is no reason to stop, since the next is shown more.
+    A canvas is finished once its share to mask again is under one token. A pass that changes
+    nothing is no reason to stop, since the next sees more of the output.
     """
     real = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
-    canvas, log_probs = torch.where(real, MASK, 0), torch.zeros_like(real, dtype=torch.float32)
+    canvases = torch.where(real, MASK, 0)  # [canvases, longest]
+    log_probs = torch.zeros_like(real, dtype=torch.float32)
     alive = torch.arange(len(lengths), device=lengths.device)
-    steps, stages = torch.zeros_like(lengths), [canvas.clone()] * keep_history
+    passes_made = torch.zeros_like(lengths)
+    snapshots: list[Tensor] = []
     for number in range(1, passes + 1):
-        masked = canvas == MASK
-        log_probs[masked], canvas[masked] = fill(canvas[alive], alive).max(1)
-        steps[alive] = number
-        stages += [canvas.clone()] * keep_history
-        counts = lengths * (passes - number) // passes
-        if not len(alive := counts.nonzero()[:, 0]):
+        if keep_history:
+            snapshots.append(canvases.clone())
+        masked = canvases == MASK
+        log_probs[masked], canvases[masked] = fill(canvases[alive], alive).max(1)
+        passes_made[alive] = number
+        if keep_history:
+            snapshots.append(canvases.clone())
+        mask_counts = lengths * (passes - number) // passes
+        alive = mask_counts.nonzero()[:, 0]
+        if len(alive) == 0:
             break
+        # The least certain token of a canvas has rank 0, and padding ranks last.
         ranks = log_probs.masked_fill(~real, torch.inf).argsort(dim=1, stable=True).argsort(1)
-        canvas = canvas.masked_fill(ranks < counts[:, None], MASK)
-        stages += [canvas.clone()] * keep_history
-    rows = zip(canvas.tolist(), log_probs.tolist(), lengths.tolist(), steps.tolist(), strict=True)
-    return [
-        Refinement(ids[:size], own[:size], made, [x[n, :size].tolist() for x in stages[: 2 * made]])
-        for n, (ids, own, size, made) in enumerate(rows)
-    ]
+        canvases = canvases.masked_fill(ranks < mask_counts[:, None], MASK)
+
+    refinements = []
+    rows = zip(
+        canvases.tolist(), log_probs.tolist(), lengths.tolist(), passes_made.tolist(), strict=True
+    )
+    for row, (tokens, token_log_probs, length, steps) in enumerate(rows):
+        history = [snapshot[row, :length].tolist() for snapshot in snapshots[: 2 * steps]]
+        refinements.append(Refinement(tokens[:length], token_log_probs[:length], steps, history))
+    return refinements

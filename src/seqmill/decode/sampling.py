@@ -1,4 +1,8 @@
-"""Ancestral sampling. Each draw is a function of the sentence's key, the sample and the step."""
+"""Ancestral sampling, with top-k and top-p (nucleus) truncation.
+
+Each draw is a function of the sentence's random key, the sample's number and the step, so a sample
+does not depend on the rest of its batch.
+"""
 
 import math
 
@@ -11,72 +15,100 @@ from seqmill.decode.options import GenerationOptions
 from seqmill.models.decoding import DecoderState
 from seqmill.utils import rng
 
-_LEVELS, _BITS = 3, 21  # A key's 64 bits make a number for each level.
+_LEVELS = 3  # `draw` narrows the vocabulary down to a token in this many choices.
+_BITS = 21  # Each choice takes this many of a key's 64 bits.
 
 
 def sample(
-    decoding: DecoderState, rules: Constraints, sentence_keys: rng.Keys, device: torch.device
+    decoder: DecoderState, constraints: Constraints, sentence_keys: rng.Keys, device: torch.device
 ) -> list[list[TokenHypothesis]]:
-    """Independent samples for each sentence, in the order drawn."""
-    options, count = rules.options, rules.options.candidates
-    found: list[dict[int, TokenHypothesis]] = [{} for _ in rules.limits]
-    # To the model, each sample is a sentence of its own from the second step on.
-    owners, numbers = np.divmod(np.arange(len(found) * count), count)
-    rows = torch.from_numpy(owners).to(device)  # Where each sample's distribution is.
-    alive = list(range(len(found)))
-    tokens = rules.start(device)
-    history = torch.zeros(len(found), 0, device=device)
+    """Return `constraints.options.candidates` independent samples for each sentence, unsorted.
+
+    `sentence_keys` has a random key for each sentence.
+    """
+    options = constraints.options
+    count = options.candidates
+    finished: list[dict[int, TokenHypothesis]] = [{} for _ in constraints.limits]
+    # Each unfinished sample has a sentence, a number within it, and a row of the decoder's batch.
+    # A sentence's samples share a row in the first step. After that, each has a row of its own.
+    sentences, numbers = np.divmod(np.arange(len(finished) * count), count)
+    rows = torch.from_numpy(sentences).to(device)
+    alive = list(range(len(finished)))  # The sentence that each row belongs to.
+    tokens = constraints.start(device)  # [rows, 1 + length]
+    token_log_probs = torch.zeros(len(finished), 0, device=device)  # [rows, length]
 
     while True:
-        log_probs = decoding.step(tokens[:, -1])
-        rules.apply(log_probs[:, None], tokens[:, 1:], alive)
-        draws = uniform(rng.mix(sentence_keys[owners], numbers, history.shape[1])).to(device)
-        words = draw(log_probs.contiguous(), draws.view(len(alive), -1, _LEVELS), options).flatten()
-        tokens = torch.cat((tokens[rows], words[:, None]), 1)
-        history = torch.cat((history[rows], log_probs[rows, words, None]), 1)
+        length = token_log_probs.shape[1]
+        log_probs = decoder.step(tokens[:, -1])  # [rows, vocabulary]
+        constraints.apply(log_probs[:, None], tokens[:, 1:], alive)
+        draws = uniform(rng.mix(sentence_keys[sentences], numbers, length)).to(device)
+        draws = draws.view(len(alive), -1, _LEVELS)  # [rows, samples of each, levels]
+        next_tokens = draw(log_probs.contiguous(), draws, options).flatten()  # [samples]
+        tokens = torch.cat((tokens[rows], next_tokens[:, None]), 1)
+        token_log_probs = torch.cat((token_log_probs[rows], log_probs[rows, next_tokens, None]), 1)
 
-        # A model that gives NaN might never choose to end.
-        ended = (words == rules.eos).cpu().numpy() | (history.shape[1] > max(rules.limits))
-        for row in np.flatnonzero(ended).tolist():
-            ids, path = tokens[row, 1:-1].tolist(), history[row].tolist()
-            found[owners[row]][numbers[row]] = TokenHypothesis.of(ids, path, options.length_penalty)
+        # A model that gives NaN might never choose EOS, even where that is forced.
+        ended = (next_tokens == constraints.eos).cpu().numpy() | (length >= max(constraints.limits))
+        for index in np.flatnonzero(ended).tolist():
+            finished[sentences[index]][numbers[index]] = TokenHypothesis.of(
+                tokens[index, 1:-1].tolist(),
+                token_log_probs[index].tolist(),
+                options.length_penalty,
+            )
         if ended.all():
-            return [[own[number] for number in range(count)] for own in found]
+            return [[samples[number] for number in range(count)] for samples in finished]
         if ended.any() or len(rows) > len(alive):
             staying = torch.from_numpy(np.flatnonzero(~ended)).to(device)
-            decoding.select(rows[staying], rows[staying])
-            tokens, history = tokens[staying], history[staying]
-            owners, numbers = owners[~ended], numbers[~ended]
-            rows, alive = torch.arange(len(owners), device=device), owners.tolist()
+            decoder.select(rows[staying], rows[staying])
+            tokens = tokens[staying]
+            token_log_probs = token_log_probs[staying]
+            sentences = sentences[~ended]
+            numbers = numbers[~ended]
+            rows = torch.arange(len(sentences), device=device)
+            alive = sentences.tolist()
 
 
-def uniform(own_keys: rng.Keys) -> Tensor:
-    """`[..., levels]`: independent numbers from 0 to below 1, for each key."""
-    parts = own_keys[..., None] >> np.arange(0, _LEVELS * _BITS, _BITS, dtype=np.uint64)
-    return torch.from_numpy((parts % np.uint64(2**_BITS)).astype(np.float32) / 2**_BITS)
+def uniform(keys: rng.Keys) -> Tensor:
+    """Turn `[...]` random keys into the `[..., levels]` numbers in [0, 1) that `draw` needs."""
+    shifted = keys[..., None] >> np.arange(0, _LEVELS * _BITS, _BITS, dtype=np.uint64)
+    return torch.from_numpy((shifted % np.uint64(2**_BITS)).astype(np.float32) / 2**_BITS)
 
 
 def draw(log_probs: Tensor, draws: Tensor, options: GenerationOptions) -> Tensor:
-    """`[rows, samples]` tokens, from that many of `uniform`'s for each row of `log_probs`.
+    """Sample `[rows, samples]` tokens from `[rows, vocabulary]` log-probabilities.
 
-    It inverts the distribution function in vocabulary order, which rounding cannot rearrange. But
-    rounding can move a boundary past a draw, and among thousands it often would. So each level
-    chooses among a few dozen groups of tokens.
+    `draws` is `[rows, samples, levels]`, from `uniform`. The cumulative distribution is inverted in
+    vocabulary order, which rounding cannot rearrange. But rounding can move a boundary past a draw,
+    and among thousands of boundaries it often would. So each level chooses among only a few dozen
+    groups of tokens, within the group that the level before it chose.
     """
     weights = log_probs.softmax(1)
     if options.top_k or options.top_p:
-        best = weights.topk(min(options.top_k or weights.shape[1], weights.shape[1])).values
-        if options.top_p:
-            before = best.cumsum(1) - best
-            best = best.masked_fill(before >= options.top_p * best.sum(1, keepdim=True), 1)
-        weights = weights.masked_fill(weights < best.amin(1, keepdim=True), 0)
-    count, size = weights.shape
-    side = math.ceil(size ** (1 / _LEVELS))
-    weights = torch.nn.functional.pad(weights, (0, side**_LEVELS - size))
-    rows = torch.arange(count, device=weights.device)[:, None]
-    words = torch.zeros_like(draws[..., 0], dtype=torch.long)
-    for level, own in enumerate(draws.split(1, -1)):
-        totals = weights.view(count, side**level, side, -1).sum(3)[rows, words].cumsum(2)
-        groups = torch.searchsorted(totals, own * totals[..., -1:], right=True)
-        words = words * side + groups[..., 0].clamp_max(side - 1)
-    return words.clamp_max(size - 1)
+        weights = _truncate(weights, options.top_k, options.top_p)
+    row_count, vocabulary = weights.shape
+    branching = math.ceil(vocabulary ** (1 / _LEVELS))
+    weights = torch.nn.functional.pad(weights, (0, branching**_LEVELS - vocabulary))
+    rows = torch.arange(row_count, device=weights.device)[:, None]
+    # This is the index of the group so far, and after the last level a group is one token.
+    chosen = torch.zeros_like(draws[..., 0], dtype=torch.long)
+    for level, level_draws in enumerate(draws.split(1, -1)):
+        group_weights = weights.view(row_count, branching**level, branching, -1).sum(3)
+        cumulative = group_weights[rows, chosen].cumsum(2)  # [rows, samples, branching]
+        branches = torch.searchsorted(cumulative, level_draws * cumulative[..., -1:], right=True)
+        chosen = chosen * branching + branches[..., 0].clamp_max(branching - 1)
+    return chosen.clamp_max(vocabulary - 1)
+
+
+def _truncate(probabilities: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
+    """Zero the `[rows, vocabulary]` probabilities outside the top k, and then the nucleus.
+
+    The nucleus (Holtzman et al. 2020) is the fewest of the top k that hold `top_p` of their mass.
+    A token that ties with a kept one is kept too, and the result is not normalised again.
+    """
+    vocabulary = probabilities.shape[1]
+    best = probabilities.topk(min(top_k or vocabulary, vocabulary)).values
+    if top_p:
+        mass_before = best.cumsum(1) - best
+        # Setting those beyond the nucleus to 1 keeps them out of the minimum below.
+        best = best.masked_fill(mass_before >= top_p * best.sum(1, keepdim=True), 1)
+    return probabilities.masked_fill(probabilities < best.amin(1, keepdim=True), 0)
