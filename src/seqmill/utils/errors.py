@@ -1,4 +1,4 @@
-"""The one exception that means "fix your input"."""
+"""The exceptions whose messages are meant for the user: bad input, and a run that cannot go on."""
 
 
 class InputError(Exception):
@@ -9,11 +9,12 @@ class InputError(Exception):
 
 
 class LineError(InputError):
-    """About a line of an input whose name only the caller knows."""
+    """One line of an input cannot be used. Only the caller knows the input's name, and adds it."""
 
     def __init__(self, line: int, reason: str) -> None:
         super().__init__(line, reason)
-        self.line, self.reason = line, reason
+        self.line = line
+        self.reason = reason
 
     def __str__(self) -> str:
         return f"line {self.line}: {self.reason}"
@@ -24,4 +25,4 @@ class TrainingError(RuntimeError):
 
 
 class GroupError(TrainingError):
-    """These processes cannot go on together, though new ones can resume the run."""
+    """A run's processes cannot go on together, though new ones can resume the run."""

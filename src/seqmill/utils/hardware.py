@@ -1,4 +1,4 @@
-"""Where and in what precision tensors are computed."""
+"""The device and the precision that tensors are computed in, and the use of its memory."""
 
 import ctypes
 import math
@@ -19,79 +19,94 @@ from seqmill.utils.messages import counted
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 T = TypeVar("T")
 U = TypeVar("U")
-_MOST_BATCHES_AT_ONCE = 8
-_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_MAX_CONCURRENT_BATCHES = 8
+_HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# These are the numbers of two parameters of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device that a process computes on, and its choice of fp32 or mixed precision."""
+
     device: torch.device
-    precision: Precision  # Never "auto". Weights are fp32 whatever this is.
+    precision: Precision  # This is never "auto". Weights are trained in fp32 whatever it is.
 
     @classmethod
     def choose(cls, device: str = "auto", precision: Precision = "auto", turn: int = 0) -> Self:
-        """`turn` is this process's number among those on its machine, and picks its GPU."""
+        """Resolve "auto" in a device name and a precision, and raise if either is unavailable.
+
+        `turn` is the local rank of this process, which picks its GPU where there are several.
+        """
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         if device == "cuda" and torch.cuda.device_count() > 1:
             device = f"cuda:{turn}"
-        present = ["cpu"] + ["mps"] * torch.backends.mps.is_available()
-        if gpus := torch.cuda.device_count():
-            present += ["cuda", *(f"cuda:{index}" for index in range(gpus))]
-        if device not in present:
-            raise InputError(f"there is no device {device} here, only {', '.join(present)}")
+        available = _list_devices()
+        if device not in available:
+            raise InputError(f"there is no device {device} here, only {', '.join(available)}")
         chosen = torch.device("cuda:0" if device == "cuda" else device)
         has_bf16 = chosen.type == "cuda" and torch.cuda.get_device_capability(chosen) >= (8, 0)
-        if precision == "auto":
-            precision = "bf16" if has_bf16 else "fp16" if chosen.type == "cuda" else "fp32"
+        if precision == "auto" and chosen.type == "cuda":
+            precision = "bf16" if has_bf16 else "fp16"
+        elif precision == "auto":
+            precision = "fp32"
         elif precision == "bf16" and chosen.type == "cuda" and not has_bf16:
             raise InputError(f"train.precision=bf16: the GPU {device} has no bf16; use fp16")
         return cls(chosen, precision)
 
     @property
     def multiplies_in_bf16(self) -> bool:
-        """Whether this is a CPU with instructions for that, and a PyTorch that uses them."""
+        """Whether the device is a CPU with bf16 instructions, which this PyTorch can use."""
         if self.device.type != "cpu" or not torch.backends.mkldnn.is_available():
             return False
         return torch.cpu._is_avx512_bf16_supported()
 
     def __str__(self) -> str:
-        where = str(self.device)
+        name = str(self.device)
         if self.device.type == "cpu":
-            where += f" ({counted(torch.get_num_threads(), 'thread')})"
-        return f"{where}, {self.precision}"
+            name += f" ({counted(torch.get_num_threads(), 'thread')})"
+        return f"{name}, {self.precision}"
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of matrix products."""
-        return _HALVES.get(self.precision, torch.float32)
+        """The dtype that matrix products are computed in."""
+        return _HALF_DTYPES.get(self.precision, torch.float32)
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """Return the mixed-precision context for forward passes. In fp32 it does nothing."""
         if self.precision == "fp32":
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype)
 
     def for_inference(self, model: torch.nn.Module) -> torch.nn.Module:
-        """Move a model to the device, with the weights that autocast would convert converted."""
+        """Move a model to the device, and cast its linear layers so that autocast need not."""
         for layer in model.modules():
             if self.precision != "fp32" and isinstance(layer, torch.nn.Linear):
                 layer.to(self.dtype)
         return model.to(self.device)
 
     def infer_each(self, function: Callable[[T], U], batches: Sequence[T]) -> list[U]:
-        """A CPU takes several batches at once, since a decoding step is too small to share well."""
+        """Return `function(batch)` for each batch in order, under inference mode and autocast.
+
+        A CPU runs several batches at once, since one decoding step is too small to keep all its
+        threads busy.
+        """
 
         def infer(batch: T) -> U:
             with torch.inference_mode(), self.autocast():
                 return function(batch)
 
         threads = torch.get_num_threads()
-        workers = min(threads, len(batches), _MOST_BATCHES_AT_ONCE)
+        workers = min(threads, len(batches), _MAX_CONCURRENT_BATCHES)
         if self.device.type != "cpu" or workers < 2:
-            return [*map(infer, batches)]
-        pool = ThreadPoolExecutor(workers, "seqmill-infer", _use_threads, (threads // workers,))
+            return [infer(batch) for batch in batches]
+        pool = ThreadPoolExecutor(
+            workers, "seqmill-infer", initializer=_set_threads, initargs=(threads // workers,)
+        )
         try:
-            return [*pool.map(infer, batches)]
+            return list(pool.map(infer, batches))
         finally:
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(threads)
@@ -101,12 +116,12 @@ class Hardware:
         if self.device.type != "cuda":
             return inputs
         with torch.cuda.device(self.device):
-            return _each_tensor(inputs, lambda tensor: tensor.pin_memory())
+            return _map_tensors(inputs, lambda tensor: tensor.pin_memory())
 
     def to_device(self, inputs: T) -> T:
         """Move the tensors in any nest of tuples, lists and dictionaries to the device."""
-        asynchronous = self.device.type == "cuda"
-        return _each_tensor(inputs, lambda x: x.to(self.device, non_blocking=asynchronous))
+        on_cuda = self.device.type == "cuda"
+        return _map_tensors(inputs, lambda tensor: tensor.to(self.device, non_blocking=on_cuda))
 
     def micro_tokens(self, bytes_per_token: int, trained: int, frozen: int) -> int:
         """Return a micro-batch size that should fit in memory, in tokens, as a power of two.
@@ -127,7 +142,7 @@ class Hardware:
         return min(limit, 1 << (tokens_that_fit.bit_length() - 1))
 
     def total_bytes(self) -> float:
-        """The device's memory; infinite where that cannot be learnt."""
+        """Return the size of the device's memory, or infinity where that cannot be learnt."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
         if sys.platform == "win32":
@@ -135,24 +150,40 @@ class Hardware:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
     def peak_megabytes(self) -> float | None:
+        """Return the most memory this process has used on the device, or None if unknown."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device) / 1e6
         if sys.platform == "win32":
             return None
         import resource
 
-        unit = 1 if sys.platform == "darwin" else 1024
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+        unit_bytes = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes / 1e6
 
 
-def _use_threads(count: int) -> None:
-    torch.get_num_threads()  # A thread's first call takes up the default, and would undo ours.
+def _list_devices() -> list[str]:
+    """Return every device name that is valid on this machine."""
+    names = ["cpu"]
+    if torch.backends.mps.is_available():
+        names.append("mps")
+    if gpus := torch.cuda.device_count():
+        names.append("cuda")
+        names.extend(f"cuda:{index}" for index in range(gpus))
+    return names
+
+
+def _set_threads(count: int) -> None:
+    """Set how many threads PyTorch uses for the operations that the calling thread runs."""
+    torch.get_num_threads()  # A thread's first call applies the default, which must come first.
     torch.set_num_threads(count)
 
 
 @contextmanager
 def keeping_threads() -> Iterator[None]:
-    """Around a library that shares OpenMP with torch and sets its threads, as CTranslate2 does."""
+    """Restore PyTorch's thread count after this context.
+
+    A library that shares OpenMP with PyTorch may change that count, as CTranslate2 does.
+    """
     threads = torch.get_num_threads()
     try:
         yield
@@ -164,22 +195,22 @@ def keep_freed_memory(largest_bytes: int = 2**25) -> None:
     """Have glibc reuse freed tensors, instead of returning them and faulting them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(mmap_threshold, largest_bytes)
-        libc.mallopt(trim_threshold, 32 * largest_bytes)
+        libc.mallopt(_M_MMAP_THRESHOLD, largest_bytes)
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 * largest_bytes)
         release_freed_memory()
 
 
 def release_freed_memory() -> None:
-    """Give back what `keep_freed_memory` has kept, after work whose like will not come again."""
+    """Return to the system the memory that `keep_freed_memory` has kept, after one-off work."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA has a class for this; the CPU and MPS allocators have only their words."""
+    """Return whether an error, or one that caused it, means that memory ran out."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
+    # CUDA has a class for this, but the CPU and MPS allocators can be known only by their messages.
     signs = ("can't allocate memory", "not enough memory", "std::bad_alloc", "out of memory")
     if isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs):
         return True
@@ -187,20 +218,22 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def tensors_in(item: object) -> list[torch.Tensor]:
-    """Those in any nest of tuples, lists and dictionaries."""
+    """Return all the tensors in any nest of tuples, lists and dictionaries."""
     if isinstance(item, dict | tuple | list):
-        parts = item.values() if isinstance(item, dict) else item
-        return [tensor for part in parts for tensor in tensors_in(part)]
+        children = item.values() if isinstance(item, dict) else item
+        return [tensor for child in children for tensor in tensors_in(child)]
     return [item] if isinstance(item, torch.Tensor) else []
 
 
-def _each_tensor(item: T, change: Any) -> T:
+def _map_tensors(item: T, function: Callable[[torch.Tensor], torch.Tensor]) -> T:
+    """Copy a nest of tuples, lists and dictionaries, with `function` applied to each tensor."""
     result: Any = item
     if isinstance(item, torch.Tensor):
-        result = change(item)
+        result = function(item)
     elif isinstance(item, dict):
-        result = {key: _each_tensor(value, change) for key, value in item.items()}
+        result = {key: _map_tensors(value, function) for key, value in item.items()}
     elif isinstance(item, tuple | list):
-        parts = [_each_tensor(part, change) for part in item]
-        result = type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+        children = [_map_tensors(child, function) for child in item]
+        is_named_tuple = hasattr(item, "_fields")
+        result = type(item)(*children) if is_named_tuple else type(item)(children)
     return result

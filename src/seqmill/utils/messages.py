@@ -9,8 +9,8 @@ from functools import cache
 from seqmill.utils.errors import InputError
 
 
-class _Stderr(logging.Handler):
-    """Looks `sys.stderr` up for each message, since the live display replaces it."""
+class _StderrHandler(logging.Handler):
+    """A handler that looks `sys.stderr` up for each message, since the live display replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
@@ -19,16 +19,16 @@ class _Stderr(logging.Handler):
 
 
 log = logging.getLogger("seqmill")
-log.addHandler(_Stderr())
+log.addHandler(_StderrHandler())
 log.setLevel(logging.INFO)
 log.propagate = False
 
 
 @contextmanager
-def quiet(wanted: bool = True) -> Iterator[None]:
-    """Say nothing meanwhile."""
+def quiet(enabled: bool = True) -> Iterator[None]:
+    """Suppress progress messages and warnings inside this context, if `enabled`."""
     level = log.level
-    log.setLevel(logging.ERROR if wanted else level)
+    log.setLevel(logging.ERROR if enabled else level)
     try:
         yield
     finally:
@@ -37,37 +37,41 @@ def quiet(wanted: bool = True) -> Iterator[None]:
 
 @contextmanager
 def concerning(kind: str, name: object) -> Iterator[None]:
-    """Say which of several things each message and refusal is about. An only one has no name."""
+    """Label each message and `InputError` inside this context with its subject, as "stage 2".
+
+    If `name` is empty, as it is for the only one of its kind, there is no label.
+    """
     if not name:
         yield
         return
 
-    def label(record: logging.LogRecord) -> bool:
-        record.msg, record.args = f"{kind} {name}: {record.getMessage()}", ()
+    def add_label(record: logging.LogRecord) -> bool:
+        record.msg = f"{kind} {name}: {record.getMessage()}"
+        record.args = ()
         return True
 
-    log.filters.insert(0, label)  # So that the outermost comes first in the text.
+    log.filters.insert(0, add_label)  # This puts the outermost label first in the text.
     try:
         yield
     except InputError as error:
         error.args = (f"in {kind} {name}, {error}",)
         raise
     finally:
-        log.removeFilter(label)
+        log.removeFilter(add_label)
 
 
 @cache
 def warn_once(text: str) -> None:
-    """For what each pass over a file would find again."""
+    """Log a warning only the first time, though each pass over a file may find its cause again."""
     log.warning(text)
 
 
 def counted(number: int, noun: str) -> str:
-    """`1 line`, `2,000 lines`."""
+    """Return a number with its noun, as in `1 line` and `2,000 lines`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def first_few(names: Sequence[str], total: int) -> str:
-    """`a, b, c and 9 more`, for the first `names` out of `total`."""
-    rest = total - len(names)
-    return ", ".join(names) + (f" and {rest:,} more" if rest else "")
+    """Return a phrase like `a, b, c and 9 more`, for the first `names` out of `total`."""
+    unnamed = total - len(names)
+    return ", ".join(names) + (f" and {unnamed:,} more" if unnamed else "")

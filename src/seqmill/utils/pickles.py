@@ -1,10 +1,11 @@
 """Reading pickles and what `torch.save` wrote, without importing or calling anything they name.
 
 Every class and function in the pickle becomes an inert record of how it was to be used. Settings
-are then read out of those records, and tensors are built from them by us, only when asked for.
+are then read out of those records, and tensors are built from them here, only when asked for.
 `torch.load(weights_only=True)` is no help: it refuses the classes that hold fairseq's settings.
 """
 
+import os
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from seqmill.utils.errors import InputError
 
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # A file from before PyTorch 1.6 begins with this number.
 _DTYPES = {
     "DoubleStorage": torch.float64,
     "FloatStorage": torch.float32,
@@ -33,16 +34,20 @@ _DTYPES = {
 
 
 class Record:
-    """Stands for an instance of a foreign class, or for the result of a foreign call."""
+    """An inert stand-in for an object that a pickle would have built, or a call's result.
 
-    name: ClassVar[str]
-    arguments: tuple[Any, ...]
-    entries: dict[Any, Any]
-    state: Any = None
+    Its methods are those that unpickling calls, and they only record what they were given.
+    """
+
+    name: ClassVar[str]  # The name of the class or function, without its module.
+    arguments: tuple[Any, ...]  # The positional arguments that it was called with.
+    entries: dict[Any, Any]  # The items that were set on it or appended to it.
+    state: Any = None  # The argument of its `__setstate__`, which is usually its attributes.
 
     def __new__(cls, *arguments: Any, **_: Any) -> Self:
         record = super().__new__(cls)
-        record.arguments, record.entries = arguments, {}
+        record.arguments = arguments
+        record.entries = {}
         return record
 
     def __call__(self, *_: Any) -> Self:
@@ -55,36 +60,47 @@ class Record:
         self.entries[key] = value
 
     def append(self, value: Any) -> None:
+        """Record a list item, under its index."""
         self.entries[len(self.entries)] = value
 
 
 class _Storage(NamedTuple):
+    """A reference to the block of a checkpoint that holds a tensor's values."""
+
     key: str
     dtype: torch.dtype
     offset: int  # Old files may hold views of storages.
 
 
 class Unpickler(pickle.Unpickler):
+    """An unpickler that runs no code from the file: each object that it names is a `Record`."""
+
     def __init__(self, file: IO[bytes], encoding: str = "utf-8") -> None:
         super().__init__(file, encoding=encoding, errors="replace")
-        self.dtypes: dict[str, torch.dtype] = {}
+        self.dtypes: dict[str, torch.dtype] = {}  # This has each storage's dtype, by its key.
 
     def find_class(self, module: str, name: str) -> type[Record]:
-        return type("Foreign", (Record,), {"name": name})
+        """Return a subclass of `Record` with this name, instead of importing anything."""
+        return type("Record", (Record,), {"name": name})
 
-    def persistent_load(self, saved: Any) -> Any:
-        if saved[0] != "storage":
-            return saved[1]
-        _, kind, key, _, _, *view = saved
-        self.dtypes[key] = _DTYPES.get(kind.name, torch.uint8)
-        return _Storage(key, self.dtypes[key], view[0][1] if view and view[0] else 0)
+    def persistent_load(self, persistent_id: Any) -> Any:
+        """Return a `_Storage` for `torch.save`'s reference to one, without reading its values."""
+        if persistent_id[0] != "storage":
+            return persistent_id[1]  # The legacy format refers to a module's class in this way.
+        _, storage_class, key, _device, _size, *view = persistent_id
+        self.dtypes[key] = _DTYPES.get(storage_class.name, torch.uint8)
+        offset = view[0][1] if view and view[0] else 0
+        return _Storage(key, self.dtypes[key], offset)
 
 
-class Saved(NamedTuple):
-    content: Any
-    read: Callable[[str], bytes]  # A storage, by its key.
+class TorchFile(NamedTuple):
+    """An open file that `torch.save` wrote, whose tensors have not been read yet."""
+
+    content: Any  # The saved object, with a `Record` in place of each tensor or other instance.
+    read: Callable[[str], bytes]  # This returns the bytes of the storage with a given key.
 
     def tensor(self, record: Record) -> Tensor:
+        """Read the tensor that a record in `content` stands for."""
         if record.name.startswith("_rebuild_parameter"):
             record = record.arguments[0]
         storage, offset, shape, strides = record.arguments[:4]
@@ -94,30 +110,34 @@ class Saved(NamedTuple):
         return values.as_strided(shape, strides, storage.offset + offset)
 
 
-def is_tensor(item: Any) -> bool:
+def is_tensor(item: object) -> bool:
+    """Return whether an unpickled item is the record of a tensor or a parameter."""
     return isinstance(item, Record) and item.name.startswith(("_rebuild_tensor", "_rebuild_param"))
 
 
 def unwrapped(item: Any) -> Any:
-    """The dictionary or value that a record of a container holds. Its items stay as they are."""
+    """Return the dictionary or value in a container's record, without unwrapping its items."""
     if not isinstance(item, Record) or is_tensor(item):
         return item
     if item.name == "OrderedDict":
         return dict(*item.arguments) | item.entries
     if isinstance(item.state, dict):
-        # omegaconf's containers and leaves, or else a Namespace or a dataclass.
+        # This is one of omegaconf's containers or leaves, or else a Namespace or a dataclass.
         return unwrapped(item.state.get("_content", item.state.get("_val", item.state)))
     return item.entries or None
 
 
 @contextmanager
-def open_saved(path: Path) -> Iterator[Saved]:
-    """Anything that goes wrong meanwhile with the file's structure becomes an `InputError`."""
+def open_saved(path: Path) -> Iterator[TorchFile]:
+    """Open a file that `torch.save` wrote, in either of its formats.
+
+    Any error inside this context is put down to the file, and becomes an `InputError`.
+    """
     try:
         with path.open("rb") as file:
-            zipped = file.read(2) == b"PK"
+            is_zip = file.read(2) == b"PK"
             file.seek(0)
-            yield _from_zip(file) if zipped else _from_stream(file)
+            yield _read_zip_format(file) if is_zip else _read_legacy_format(file)
     except InputError:
         raise
     except OSError as error:
@@ -126,26 +146,32 @@ def open_saved(path: Path) -> Iterator[Saved]:
         raise InputError(f"{path} is not a whole PyTorch checkpoint ({error})") from error
 
 
-def _from_zip(file: IO[bytes]) -> Saved:
+def _read_zip_format(file: IO[bytes]) -> TorchFile:
+    """Read the format of PyTorch 1.6 and later: a zip of one pickle and the storages."""
     archive = zipfile.ZipFile(file)
     root = archive.namelist()[0].partition("/")[0]
     content = Unpickler(archive.open(f"{root}/data.pkl")).load()
-    return Saved(content, lambda key: archive.read(f"{root}/data/{key}"))
+    return TorchFile(content, lambda key: archive.read(f"{root}/data/{key}"))
 
 
-def _from_stream(file: IO[bytes]) -> Saved:
-    """The format before PyTorch 1.6: five pickles, and then each storage after its length."""
+def _read_legacy_format(file: IO[bytes]) -> TorchFile:
+    """Read the format before PyTorch 1.6: five pickles, and then each storage after its length."""
     if Unpickler(file).load() != _LEGACY_MAGIC:
         raise ValueError("it does not begin as one does")
-    _, _, content = ((reader := Unpickler(file)).load() for _ in range(3))
-    places = {}
-    for key in Unpickler(file).load():
-        size = int.from_bytes(file.read(8), "little") * reader.dtypes[key].itemsize
-        places[key] = (file.tell(), size)
-        file.seek(size, 1)
+    _protocol_version = Unpickler(file).load()
+    _system_info = Unpickler(file).load()
+    unpickler = Unpickler(file)
+    content = unpickler.load()
+    storage_keys = Unpickler(file).load()
+    extents = {}
+    for key in storage_keys:
+        size = int.from_bytes(file.read(8), "little") * unpickler.dtypes[key].itemsize
+        extents[key] = (file.tell(), size)
+        file.seek(size, os.SEEK_CUR)
 
     def read(key: str) -> bytes:
-        file.seek(places[key][0])
-        return file.read(places[key][1])
+        start, size = extents[key]
+        file.seek(start)
+        return file.read(size)
 
-    return Saved(content, read)
+    return TorchFile(content, read)

@@ -13,30 +13,34 @@ Keys = NDArray[np.uint64]
 KeyInput = int | str | NDArray[np.integer]
 
 
-def mix(*parts: KeyInput) -> Keys:
-    """Hash the parts, in order, to 64 bits with SplitMix64. Arrays broadcast."""
+def mix(*inputs: KeyInput) -> Keys:
+    """Hash the inputs, in order, to an array of 64-bit keys with SplitMix64.
+
+    Arrays broadcast against each other. Without any, the result has one element.
+    """
     state = np.zeros(1, np.uint64)
-    for part in parts:
-        state = (state ^ _bits(part)) + np.uint64(0x9E3779B97F4A7C15)
+    for value in inputs:
+        state = (state ^ _to_uint64(value)) + np.uint64(0x9E3779B97F4A7C15)
         state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         state = state ^ (state >> np.uint64(31))
     return state
 
 
-def key(*parts: int | str) -> int:
-    """One key, as a non-negative integer that fits a signed 64-bit word."""
-    return int(mix(*parts)[0]) >> 1
+def key(*inputs: int | str) -> int:
+    """Hash the inputs to one key, a non-negative integer that fits an int64."""
+    return int(mix(*inputs)[0]) >> 1
 
 
-def permutation(size: int, *parts: int | str) -> NDArray[np.int64]:
-    """The numbers below `size`, in an order decided by the parts."""
-    return np.argsort(mix(*parts, np.arange(size)), kind="stable")
+def permutation(size: int, *inputs: int | str) -> NDArray[np.int64]:
+    """Return the numbers below `size`, in a random order that the inputs determine."""
+    return np.argsort(mix(*inputs, np.arange(size)), kind="stable")
 
 
-def _bits(part: KeyInput) -> Keys:
-    if isinstance(part, str):
-        part = int.from_bytes(hashlib.blake2b(part.encode(), digest_size=8).digest(), "little")
-    if isinstance(part, int):
-        return np.array([part % 2**64], np.uint64)
-    return part.astype(np.uint64)
+def _to_uint64(value: KeyInput) -> Keys:
+    """Return one input of `mix` as an array of 64-bit integers. A string is hashed."""
+    if isinstance(value, str):
+        value = int.from_bytes(hashlib.blake2b(value.encode(), digest_size=8).digest(), "little")
+    if isinstance(value, int):
+        return np.array([value % 2**64], np.uint64)
+    return value.astype(np.uint64)

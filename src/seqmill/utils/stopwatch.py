@@ -12,29 +12,32 @@ import torch
 
 
 class Stopwatch:
-    """At any moment, one activity is charged, or with None nothing is."""
+    """A timer that charges each moment to one activity, or to none while `activity` is None."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._marks = device, list[tuple[Hashable, Any]]()
+        self._device = device
+        self._switches: list[tuple[Hashable, Any]] = []  # Each has an activity and when it began.
         self.activity: Hashable = None
 
     def switch(self, activity: Hashable) -> None:
+        """Charge the time from now on to `activity`."""
         if activity != self.activity:
             self.activity = activity
-            self._marks.append((activity, self._now()))
+            self._switches.append((activity, self._take_timestamp()))
 
     @contextmanager
     def charging(self, activity: Hashable) -> Iterator[None]:
-        before = self.activity
+        """Charge the time inside this context to `activity`, and then return to the one before."""
+        previous = self.activity
         self.switch(activity)
         try:
             yield
         finally:
-            self.switch(before)
+            self.switch(previous)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Meanwhile, it is the one that `doing` charges."""
+        """Make this the stopwatch that `doing` charges, inside this context."""
         token = _RUNNING.set(self)
         try:
             yield
@@ -42,16 +45,18 @@ class Stopwatch:
             _RUNNING.reset(token)
 
     def milliseconds(self) -> dict[Any, float]:
-        """Of each activity, in the order in which they began."""
-        if on_cuda := self._device.type == "cuda":
+        """Wait for the device, and return each activity's total time, in order of first use."""
+        on_cuda = self._device.type == "cuda"
+        if on_cuda:
             torch.cuda.synchronize(self._device)
         totals: dict[Any, float] = defaultdict(float)
-        for (activity, start), (_, end) in pairwise(self._marks):
+        for (activity, start), (_, end) in pairwise(self._switches):
             if activity is not None:
                 totals[activity] += start.elapsed_time(end) if on_cuda else 1000 * (end - start)
         return dict(totals)
 
-    def _now(self) -> Any:
+    def _take_timestamp(self) -> torch.cuda.Event | float:
+        """Return an event queued on the CUDA stream, or on other devices the time in seconds."""
         if self._device.type == "cuda":
             event = torch.cuda.Event(enable_timing=True)
             event.record(torch.cuda.current_stream(self._device))
@@ -61,15 +66,16 @@ class Stopwatch:
         return time.perf_counter()
 
 
-_RUNNING = ContextVar[Stopwatch | None]("stopwatch", default=None)
+_RUNNING: ContextVar[Stopwatch | None] = ContextVar("stopwatch", default=None)
 
 
 @contextmanager
 def doing(activity: str) -> Iterator[None]:
-    """Name a stretch of an update, for a trace or a stopwatch if one is running."""
+    """Name a part of an update for PyTorch's profiler, and for the running stopwatch if any."""
     with torch.profiler.record_function(activity):
-        if (watch := _RUNNING.get()) is None:
+        stopwatch = _RUNNING.get()
+        if stopwatch is None:
             yield
         else:
-            with watch.charging(activity):
+            with stopwatch.charging(activity):
                 yield

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-_CODES = {
+_DTYPE_CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -27,7 +27,10 @@ _CODES = {
 
 
 class LazyFullTensor(NamedTuple):
-    """A tensor that may have to be gathered from several processes, which must all fetch it."""
+    """A whole tensor that is produced only on `fetch`.
+
+    Fetching may gather shards from several ranks, so all ranks must fetch in the same order.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -35,6 +38,7 @@ class LazyFullTensor(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
+        """Wrap a tensor that this process already holds whole."""
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach)
 
 
@@ -42,20 +46,25 @@ Tensors = Mapping[str, LazyFullTensor]
 
 
 def write_tensors(path: Path | None, tensors: Tensors) -> None:
-    """Fetch the tensors in an order that every process agrees on. With a path, write them."""
-    # Wider types first keeps every tensor aligned.
+    """Write the tensors to a safetensors file, fetching one at a time.
+
+    A rank that does not write passes None, and only takes part in each fetch.
+    """
+    # Putting wider types first keeps every tensor aligned.
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
     if path is None:
         for name in names:
             tensors[name].fetch()
         return
-    index, end = {}, 0
+    index = {}
+    end = 0
     for name in names:
         shape, dtype, _ = tensors[name]
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        index[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+        start = end
+        end += math.prod(shape) * dtype.itemsize
+        index[name] = {"dtype": _DTYPE_CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     header = json.dumps(index, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
+    header += b" " * (-len(header) % 8)  # The data must begin at a multiple of 8 bytes.
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for name in names:
