@@ -8,20 +8,20 @@ from seqmill.optim.optimiser import Optimiser, trained_parameters
 from seqmill.parallel.group import ProcessGroup
 from seqmill.recipe.schema import OptimSection
 
-BETA1, BETA2, EPS, DECAY = 0.9, 0.999, 1e-6, 0.01
+EPS, DECAY = 1e-6, 0.01
 
 
-def bertadam(w, m, v, t, decay):
+def bertadam(w, m, v, corrections, decay):
     return m / (np.sqrt(v) + EPS) + decay * w
 
 
-def plain_lamb(w, m, v, t, decay):
-    u, size = bertadam(w, m, v, t, decay), np.linalg.norm(w)
+def plain_lamb(w, m, v, corrections, decay):
+    u, size = bertadam(w, m, v, corrections, decay), np.linalg.norm(w)
     return u * np.clip(size, 1e-3, 10) / np.linalg.norm(u) if size and u.any() else u
 
 
-def corrected_lamb(w, m, v, t, decay):
-    u = m / (1 - BETA1**t) / np.sqrt(v / (1 - BETA2**t) + EPS) + decay * w
+def corrected_lamb(w, m, v, corrections, decay):
+    u = m / corrections[0] / np.sqrt(v / corrections[1] + EPS) + decay * w
     return u * np.linalg.norm(w) / np.linalg.norm(u) if w.any() and u.any() else u
 
 
@@ -33,7 +33,9 @@ def corrected_lamb(w, m, v, t, decay):
         ({"name": "lamb"}, corrected_lamb),
     ],
 )
-def test_updates_follow_the_formula(settings, formula):
+@pytest.mark.parametrize("betas", [{}, {"beta1": 0.5, "beta2": 0.7}])
+def test_updates_follow_the_formula(settings, formula, betas):
+    beta1, beta2 = betas.get("beta1", 0.9), betas.get("beta2", 0.999)
     rng = np.random.default_rng(0)
     # Norms above, within and below the clamp; a zero bias; and one that gets no gradient.
     scales = {"large": 9, "usual": 0.3, "small": 1e-5, "zero": 0, "idle": 1}
@@ -42,16 +44,17 @@ def test_updates_follow_the_formula(settings, formula):
     }
     model = torch.nn.ParameterDict({name: torch.tensor(w) for name, w in ws.items()})
     optimiser = Optimiser(
-        model, trained_parameters(model), OptimSection(**settings), ProcessGroup()
+        model, trained_parameters(model), OptimSection(**settings, **betas), ProcessGroup()
     )
     ms, vs = dict.fromkeys(ws, 0), dict.fromkeys(ws, 0)
     for t, rate in enumerate([0.1, 0.03, 0.2, 0.01], 1):
+        corrections = 1 - beta1**t, 1 - beta2**t
         for name, w in ws.items():
             g = rng.normal(size=w.shape) * 0.01 * (name != "idle")
             model[name].grad = torch.tensor(g)
-            ms[name] = BETA1 * ms[name] + (1 - BETA1) * g
-            vs[name] = BETA2 * vs[name] + (1 - BETA2) * g**2
-            ws[name] = w - rate * formula(w, ms[name], vs[name], t, DECAY * (w.ndim > 1))
+            ms[name] = beta1 * ms[name] + (1 - beta1) * g
+            vs[name] = beta2 * vs[name] + (1 - beta2) * g**2
+            ws[name] = w - rate * formula(w, ms[name], vs[name], corrections, DECAY * (w.ndim > 1))
         optimiser.step(rate)
         for name, w in ws.items():
             np.testing.assert_allclose(model[name].detach(), w, rtol=1e-10)

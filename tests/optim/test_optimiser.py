@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support import random_transformer, relative_error
+from support import assert_close, random_transformer, relative_error
 
 from seqmill.optim.muon import Muon, ParameterSharding
 from seqmill.optim.optimiser import Optimiser, trained_parameters
@@ -43,7 +43,37 @@ def test_adagrad_is_elmos_with_sums_that_start_at_one():
         model.weight.grad, sums = grad, sums + grad**2
         optimiser.step(0.2)
         expected -= 0.2 * grad / sums.sqrt()
-    torch.testing.assert_close(model.weight, expected)
+    assert_close(model.weight, expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reference", "options"),
+    [
+        ({"name": "adamw"}, torch.optim.AdamW, {"betas": (0.9, 0.98)}),
+        ({"name": "adamw", "beta1": 0.5}, torch.optim.AdamW, {"betas": (0.5, 0.98)}),
+        ({"name": "adamw", "beta2": 0.7}, torch.optim.AdamW, {"betas": (0.9, 0.7)}),
+        # Muon leaves an embedding to AdamW.
+        ({"name": "muon", "beta1": 0.5, "beta2": 0.7}, torch.optim.AdamW, {"betas": (0.5, 0.7)}),
+        (
+            {"name": "adagrad", "accumulator": 0.1},
+            torch.optim.Adagrad,
+            {"initial_accumulator_value": 0.1, "eps": 0},
+        ),
+    ],
+)
+def test_betas_and_the_accumulator_mean_what_they_do_in_torch(settings, reference, options):
+    torch.manual_seed(0)
+    model = torch.nn.Embedding(4, 3).double()
+    expected = model.weight.detach().clone()
+    optimiser = Optimiser(
+        model, trained_parameters(model), OptimSection(**settings), ProcessGroup()
+    )
+    torch_optimiser = reference([expected], lr=0.1, **options)
+    for grad in torch.randn(5, 4, 3, dtype=torch.float64):
+        model.weight.grad, expected.grad = grad, grad.clone()
+        optimiser.step(0.1)
+        torch_optimiser.step()
+    assert_close(model.weight, expected, 1e-12)  # These are in fp64.
 
 
 @pytest.mark.parametrize("shape", SHAPES[:3])
@@ -54,7 +84,7 @@ def test_the_iteration_is_its_polynomial_on_the_singular_values(shape):
     for a, b, c in _STEPS:
         values = a * values + b * values**3 + c * values**5
     found, of_zero = orthogonalise(torch.stack((matrix, 0 * matrix)))
-    torch.testing.assert_close(found, left * values @ right)
+    assert_close(found, left * values @ right, 1e-10)  # These are in fp64.
     assert not of_zero.any()
 
 
@@ -81,7 +111,7 @@ def test_matrices_decay_and_norms_and_biases_do_not(name):
     optimiser.step(0.1)
     for key, value in model.state_dict().items():
         exempt = "norm" in key or key.endswith("bias")
-        torch.testing.assert_close(value, before[key] * (1 if exempt else 0.95))
+        assert_close(value, before[key] * (1 if exempt else 0.95), 1e-6)  # This is one product.
     on_muon = {key[:-9] for key in optimiser.state() if key.endswith("/momentum")}
     in_blocks = {key for key in before if ".layer." in key and key.endswith("weight")}
     assert on_muon == (in_blocks if name == "muon" else set())

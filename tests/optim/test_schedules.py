@@ -29,6 +29,18 @@ def test_decay_equals_transformers(name, theirs, options):
     assert [schedule(name).rate(n) / 2 for n in range(1, 101)] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("share", "decay_steps"), [(0.25, 25), (0.8, 80), (1, 90)])
+def test_wsd_holds_the_peak_and_then_falls_over_its_decay_share(share, decay_steps):
+    wsd = Schedule.of(OptimSection(schedule="wsd", lr=2.0, warmup=10, decay_share=share), 100)
+    expected = [2.0] * (90 - decay_steps) + [2 * n / decay_steps for n in range(decay_steps, 0, -1)]
+    assert [wsd.rate(step) for step in range(11, 101)] == pytest.approx(expected)
+
+
+def test_wsd_with_no_decay_share_is_constant():
+    wsd = Schedule.of(OptimSection(schedule="wsd", lr=2.0, warmup=10, decay_share=0), 100)
+    assert {wsd.rate(step) for step in range(10, 101)} == {2.0}
+
+
 def test_inverse_square_root():
     assert [schedule("inverse_sqrt").rate(n) for n in (5, 10, 40, 90)] == [1, 2, 1, 2 / 3]
 

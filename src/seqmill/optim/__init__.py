@@ -1,1 +1,1 @@
-"""Optimisers and schedules."""
+"""Optimisers, learning-rate schedules, and a moving average of the weights."""

@@ -7,57 +7,70 @@ from torch import Tensor
 
 from seqmill.optim.rules import AdamW, State
 
-_WEIGHT_NORM_RANGE = 1e-3, 10.0  # GluonNLP's, where it does not correct the moments.
+# GluonNLP clamps a weight's norm to this range, in the form of LAMB that has no bias correction.
+_WEIGHT_NORM_RANGE = (1e-3, 10.0)
 
 
 class BertAdam(AdamW):
-    """Adam with decoupled decay, and without bias correction."""
+    """Adam with decoupled weight decay, and without bias correction."""
 
-    def step(self, weights: list[Tensor], states: list[State], rate: float, decay: float) -> None:
+    def step(
+        self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
+    ) -> None:
         for weight, state in zip(weights, states, strict=True):
-            update = self._direction(self._moments(weight, state)).add_(weight, alpha=decay)
-            weight.add_(self._scaled(weight, update), alpha=-rate)
+            self._update_moments(weight, state)
+            update = self._compute_direction(state).add_(weight, alpha=weight_decay)
+            weight.add_(self._rescale(weight, update), alpha=-lr)
 
-    def _moments(self, weight: Tensor, state: State) -> State:
-        grad, (first, second) = weight.grad, self._betas
+    def _update_moments(self, weight: Tensor, state: State) -> None:
+        """Fold the weight's gradient into the moving averages of it and of its square."""
+        grad = weight.grad
         assert grad is not None
+        beta1, beta2 = self._betas
         state["step"] += 1
-        state["exp_avg"].lerp_(grad, 1 - first)
-        state["exp_avg_sq"].mul_(second).addcmul_(grad, grad, value=1 - second)
-        return state
+        state["exp_avg"].lerp_(grad, 1 - beta1)
+        state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
 
-    def _direction(self, state: State) -> Tensor:
+    def _compute_direction(self, state: State) -> Tensor:
+        """Return the update before weight decay and the learning rate, `m / (sqrt(v) + eps)`."""
         return state["exp_avg"] / state["exp_avg_sq"].sqrt().add_(self._eps)
 
-    def _scaled(self, weight: Tensor, update: Tensor) -> Tensor:
+    def _rescale(self, weight: Tensor, update: Tensor) -> Tensor:
+        """Return the update as it is. LAMB overrides this to apply its trust ratio."""
         return update
 
 
 class Lamb(BertAdam):
-    """Each tensor's update is scaled to that tensor's norm.
+    """LAMB, which scales each tensor's Adam update to the norm of that tensor.
 
-    `total` adds a value up over the processes that hold a tensor's parts.
+    `sum_over_shards` adds a value up over the ranks that hold a tensor's shards.
     """
 
     def __init__(
         self,
         betas: tuple[float, float],
         eps: float,
-        corrected: bool,
-        total: Callable[[Tensor], Tensor],
+        bias_correction: bool,
+        sum_over_shards: Callable[[Tensor], Tensor],
     ) -> None:
         super().__init__(betas, eps)
-        self._corrected, self._total = corrected, total
+        self._bias_correction = bias_correction
+        self._sum_over_shards = sum_over_shards
 
-    def _direction(self, state: State) -> Tensor:
-        if not self._corrected:
-            return super()._direction(state)
-        first, second = (1 - beta ** state["step"].to(state["exp_avg"]) for beta in self._betas)
-        return (state["exp_avg"] / first).mul_(
-            (state["exp_avg_sq"] / second).add_(self._eps).rsqrt_()
-        )
+    def _compute_direction(self, state: State) -> Tensor:
+        """Return BERTAdam's direction, or `m / sqrt(v + eps)` of the bias-corrected moments."""
+        if not self._bias_correction:
+            return super()._compute_direction(state)
+        step = state["step"].to(state["exp_avg"])
+        correction1, correction2 = (1 - beta**step for beta in self._betas)
+        inverse_root = (state["exp_avg_sq"] / correction2).add_(self._eps).rsqrt_()
+        return (state["exp_avg"] / correction1).mul_(inverse_root)
 
-    def _scaled(self, weight: Tensor, update: Tensor) -> Tensor:
-        norms = self._total(torch.stack((weight.square().sum(), update.square().sum()))).sqrt()
-        size = norms[0] if self._corrected else norms[0].clamp(*_WEIGHT_NORM_RANGE)
-        return update.mul_(torch.where(norms.amin() > 0, size / norms[1], 1.0))
+    def _rescale(self, weight: Tensor, update: Tensor) -> Tensor:
+        """Multiply the update in place by `norm(weight) / norm(update)`, unless either is zero."""
+        squared_norms = torch.stack((weight.square().sum(), update.square().sum()))
+        norms = self._sum_over_shards(squared_norms).sqrt()
+        weight_norm, update_norm = norms
+        if not self._bias_correction:
+            weight_norm = weight_norm.clamp(*_WEIGHT_NORM_RANGE)
+        return update.mul_(torch.where(norms.amin() > 0, weight_norm / update_norm, 1.0))

@@ -1,27 +1,32 @@
-"""An exponential moving average of the weights that one process holds."""
+"""An exponential moving average (EMA) of the weights that one process holds."""
 
 import torch
 from torch import Tensor
 
-_RAMP = 9  # Early on the decay is lower, so that the random start is soon forgotten.
+# The decay is at most step / (step + _RAMP), so that the random initial weights are soon forgotten.
+_RAMP = 9
 
 
 class MovingAverage:
-    def __init__(self, held: dict[str, Tensor], decay: float) -> None:
-        self._held, self._decay = held, decay
-        # The average; or after one `swap`, the trained weights.
-        self.others = {name: value.detach().clone() for name, value in held.items()}
+    """The EMA of some named weights, which can be swapped into the model and out again."""
+
+    def __init__(self, weights: dict[str, Tensor], decay: float) -> None:
+        self._weights = weights
+        self._decay = decay
+        # This is whichever the model does not hold: the average, or after a swap the trained ones.
+        self.shadow = {name: weight.detach().clone() for name, weight in weights.items()}
 
     @torch.no_grad()
-    def update(self, number: int) -> None:
-        """Take in the weights after update `number`, counted from 1."""
-        decay = min(self._decay, number / (number + _RAMP))
-        for name, value in self._held.items():
-            self.others[name].lerp_(value, 1 - decay)
+    def update(self, step: int) -> None:
+        """Fold in the weights as they are after update `step`, counted from 1."""
+        decay = min(self._decay, step / (step + _RAMP))
+        for name, weight in self._weights.items():
+            self.shadow[name].lerp_(weight, 1 - decay)
 
     @torch.no_grad()
     def swap(self) -> None:
-        for name, value in self._held.items():
-            kept = value.clone()
-            value.copy_(self.others[name])
-            self.others[name].copy_(kept)
+        """Exchange the values of the model's weights and of `shadow`, in place."""
+        for name, weight in self._weights.items():
+            previous = weight.clone()
+            weight.copy_(self.shadow[name])
+            self.shadow[name].copy_(previous)

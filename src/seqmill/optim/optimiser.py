@@ -11,86 +11,107 @@ from seqmill.recipe.schema import OptimSection
 
 
 def trained_parameters(model: nn.Module, module: str = "") -> dict[str, Tensor]:
-    """Those of the whole model, or of one of its modules."""
+    """Return the unfrozen parameters of `model`, or of its submodule `module`, by full name."""
     named = model.get_submodule(module).named_parameters(module)
-    return {name: p for name, p in named if p.requires_grad}
+    return {name: parameter for name, parameter in named if parameter.requires_grad}
 
 
 class Optimiser:
-    """`held` are the tensors to update, by their names in `model`. Each needs a `.grad`."""
+    """The optimiser that a recipe's `optim` section describes, with the weights' EMA if it has one.
+
+    `weights` are the parameters to update, or this rank's shards of them, by their names in
+    `model`. Each needs a `.grad` at every step. Muon takes only the hidden matrices, and leaves the
+    other weights to AdamW. `replicas` and `bf16` are for Muon.
+    """
 
     def __init__(
         self,
         model: nn.Module,
-        held: dict[str, Tensor],
+        weights: dict[str, Tensor],
         section: OptimSection,
-        team: ReplicaGroup,
-        shards: ParameterSharding | None = None,
+        replicas: ReplicaGroup,
+        sharding: ParameterSharding | None = None,
         bf16: bool = False,
     ) -> None:
-        self._held, self._shards = held, shards or ParameterSharding()
+        self._weights = weights
+        self._sharding = sharding or ParameterSharding()
         section = section.completed()
-        hidden = _hidden_matrices(model) if section.name == "muon" else set()
-        factors = section.rate_factors(list(held))
-        hidden = {name for name in hidden if factors.get(name) == 1}
-        matrices = {name: value for name, value in held.items() if name in hidden}
+        lr_factors = section.rate_factors(list(weights))
+        hidden = _find_hidden_matrices(model) if section.name == "muon" else set()
+        # Muon has one learning rate, so a matrix that has its own goes to AdamW.
+        muon_weights = {
+            name: weight
+            for name, weight in weights.items()
+            if name in hidden and lr_factors[name] == 1
+        }
         self._muon = Muon(
-            matrices, section.momentum, section.weight_decay, team, self._shards, bf16
+            muon_weights, section.momentum, section.weight_decay, replicas, self._sharding, bf16
         )
-        self._rule = _rule(section, self._shards)
-        self._states = {n: self._rule.start(x) for n, x in held.items() if n not in hidden}
-        self._groups: dict[tuple[float, float], list[str]] = {}  # By rate factor and decay.
+        self._rule = _build_rule(section, self._sharding)
+        self._states = {
+            name: self._rule.initial_state(weight)
+            for name, weight in weights.items()
+            if name not in muon_weights
+        }
+        # A parameter group has the names that share a learning-rate factor and a weight decay.
+        self._groups: dict[tuple[float, float], list[str]] = {}
         for name in self._states:
-            decay = section.weight_decay * (held[name].ndim > 1)
-            self._groups.setdefault((factors[name], decay), []).append(name)
-        self._average = MovingAverage(held if section.average else {}, section.average)
+            # Biases and the gains of norms are not decayed.
+            weight_decay = section.weight_decay if weights[name].ndim > 1 else 0.0
+            self._groups.setdefault((lr_factors[name], weight_decay), []).append(name)
+        self._ema = MovingAverage(weights if section.average else {}, section.average)
 
     @torch.no_grad()
-    def step(self, rate: float, scale: float = 1.0) -> None:
-        """Apply the gradients, multiplied by `scale`."""
-        grads = [value.grad for value in self._held.values() if value.grad is not None]
+    def step(self, lr: float, scale: float = 1.0) -> None:
+        """Multiply the gradients by `scale`, and update the weights at the learning rate `lr`."""
+        grads = [weight.grad for weight in self._weights.values() if weight.grad is not None]
         if scale != 1 and grads:
             torch._foreach_mul_(grads, scale)
-        self._muon.step(rate)
-        for (factor, decay), names in self._groups.items():
-            weights = [self._held[name] for name in names]
-            self._rule.step(weights, [self._states[name] for name in names], rate * factor, decay)
+        self._muon.step(lr)
+        for (lr_factor, weight_decay), names in self._groups.items():
+            weights = [self._weights[name] for name in names]
+            states = [self._states[name] for name in names]
+            self._rule.step(weights, states, lr * lr_factor, weight_decay)
 
-    def average(self, number: int) -> None:
-        """Add the weights after update `number` to their moving average, if one is kept."""
-        self._average.update(number)
+    def average(self, step: int) -> None:
+        """Fold the weights after update `step` into their EMA, if one is kept."""
+        self._ema.update(step)
 
     def swap(self) -> None:
-        """Exchange the weights with that average. `state` is for use between two swaps."""
-        self._average.swap()
+        """Exchange the weights with their EMA, if one is kept. A second call undoes the first."""
+        self._ema.swap()
 
     def state(self) -> dict[str, Tensor]:
-        """Every tensor of state, as `parameter name/state name`."""
-        own = {f"{name}/momentum": value for name, value in self._muon.momenta.items()}
-        own |= {f"{name}/trained": value for name, value in self._average.others.items()}
-        return own | {
-            f"{name}/{key}": value
-            for name, state in self._states.items()
-            for key, value in state.items()
-        }
+        """Return every tensor of state, named `parameter name/state name`.
+
+        Call this between two swaps. The model then holds the EMA, and the `trained` entries hold
+        the weights that training goes on from.
+        """
+        tensors = {f"{name}/momentum": value for name, value in self._muon.momenta.items()}
+        for name, value in self._ema.shadow.items():
+            tensors[f"{name}/trained"] = value
+        for name, state in self._states.items():
+            for key, value in state.items():
+                tensors[f"{name}/{key}"] = value
+        return tensors
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        """Take this optimiser's share of a whole model's state."""
+        """Load this optimiser's share of a whole model's state, which is named as in `state()`."""
         for full_name, whole in state.items():
             name, _, key = full_name.rpartition("/")
-            if name not in self._held:
+            if name not in self._weights:
                 continue
-            value = self._shards.part(whole) if whole.ndim else whole
+            value = self._sharding.part(whole) if whole.ndim else whole
             if key == "trained":
-                self._average.others[name].copy_(value)
+                self._ema.shadow[name].copy_(value)
             elif name in self._muon.momenta:
                 self._muon.momenta[name].copy_(value)
             else:
                 self._states[name][key].copy_(value)
 
 
-def _rule(section: OptimSection, shards: ParameterSharding) -> UpdateRule:
-    """The optimiser of all that is not Muon's."""
+def _build_rule(section: OptimSection, sharding: ParameterSharding) -> UpdateRule:
+    """Return the update rule for every weight that Muon does not take."""
     assert section.beta2 is not None and section.eps is not None
     betas = (section.beta1, section.beta2)
     if section.name in ("sgd", "nag"):
@@ -100,13 +121,17 @@ def _rule(section: OptimSection, shards: ParameterSharding) -> UpdateRule:
     if section.name == "bertadam":
         return BertAdam(betas, section.eps)
     if section.name == "lamb":
-        return Lamb(betas, section.eps, section.bias_correction, shards.total)
+        return Lamb(betas, section.eps, section.bias_correction, sharding.total)
     return AdamW(betas, section.eps)
 
 
-def _hidden_matrices(model: nn.Module) -> set[str]:
-    """The weights of linear layers, less outputs and any that is also an embedding."""
-    modules = list(model.modules())
-    linear = {m.weight for m in modules if isinstance(m, nn.Linear) and not hasattr(m, "is_output")}
-    hidden = linear - {m.weight for m in modules if isinstance(m, nn.Embedding)}
+def _find_hidden_matrices(model: nn.Module) -> set[str]:
+    """Return the names of the linear layers' weights, except output layers' and tied embeddings."""
+    linear = {
+        module.weight
+        for module in model.modules()
+        if isinstance(module, nn.Linear) and not hasattr(module, "is_output")
+    }
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    hidden = linear - embeddings
     return {name for name, parameter in model.named_parameters() if parameter in hidden}

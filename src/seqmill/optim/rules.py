@@ -1,6 +1,6 @@
-"""Optimisers of single elements, through PyTorch's functional forms.
+"""The element-wise optimisers AdamW, SGD and Adagrad, through PyTorch's functional forms.
 
-Its optimiser classes would import its compiler, which doubles the time that a run takes to start.
+PyTorch's optimiser classes would import its compiler, which doubles the time a run takes to start.
 """
 
 from abc import ABC, abstractmethod
@@ -12,63 +12,78 @@ from torch.optim.adagrad import adagrad
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-State = dict[str, Tensor]
+State = dict[str, Tensor]  # One weight's optimiser state, under the names that PyTorch uses.
 
 
 class UpdateRule(ABC):
-    """How weights follow their `.grad`. It keeps no state, and is given each weight's."""
+    """An optimiser's formula and hyperparameters. The caller keeps each weight's state."""
 
     @abstractmethod
-    def start(self, weight: Tensor) -> State: ...
+    def initial_state(self, weight: Tensor) -> State:
+        """Return a weight's optimiser state before its first update."""
 
     @abstractmethod
-    def step(self, weights: list[Tensor], states: list[State], rate: float, decay: float) -> None:
-        """Change weights and states in place."""
+    def step(
+        self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
+    ) -> None:
+        """Update the weights from their `.grad`, and their states, in place."""
 
 
 class AdamW(UpdateRule):
+    """Adam with decoupled weight decay (Loshchilov and Hutter 2019), by the fused kernel."""
+
     def __init__(self, betas: tuple[float, float], eps: float) -> None:
-        self._betas, self._eps = betas, eps
+        self._betas = betas
+        self._eps = eps
 
-    def start(self, weight: Tensor) -> State:
-        moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-        return {"step": weight.new_zeros((), dtype=torch.float32)} | moments
+    def initial_state(self, weight: Tensor) -> State:
+        return {
+            "step": weight.new_zeros((), dtype=torch.float32),
+            "exp_avg": torch.zeros_like(weight),
+            "exp_avg_sq": torch.zeros_like(weight),
+        }
 
-    def step(self, weights: list[Tensor], states: list[State], rate: float, decay: float) -> None:
-        first, second, steps = (_each(states, name) for name in ("exp_avg", "exp_avg_sq", "step"))
+    def step(
+        self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
+    ) -> None:
         adamw(
-            weights,
-            _grads(weights),
-            first,
-            second,
-            [],
-            steps,
+            params=weights,
+            grads=_collect_grads(weights),
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"] for state in states],
             fused=True,
             amsgrad=False,
             beta1=self._betas[0],
             beta2=self._betas[1],
-            lr=rate,
-            weight_decay=decay,
+            lr=lr,
+            weight_decay=weight_decay,
             eps=self._eps,
             maximize=False,
         )
 
 
 class Sgd(UpdateRule):
-    def __init__(self, momentum: float, nesterov: bool) -> None:
-        self._momentum, self._nesterov = momentum, nesterov
+    """SGD with plain or Nesterov momentum. Its weight decay is added to the gradient."""
 
-    def start(self, weight: Tensor) -> State:
+    def __init__(self, momentum: float, nesterov: bool) -> None:
+        self._momentum = momentum
+        self._nesterov = nesterov
+
+    def initial_state(self, weight: Tensor) -> State:
         return {"momentum_buffer": torch.zeros_like(weight)}
 
-    def step(self, weights: list[Tensor], states: list[State], rate: float, decay: float) -> None:
+    def step(
+        self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
+    ) -> None:
         sgd(
             weights,
-            _grads(weights),
-            [*_each(states, "momentum_buffer")],
-            weight_decay=decay,
+            _collect_grads(weights),
+            [state["momentum_buffer"] for state in states],
+            weight_decay=weight_decay,
             momentum=self._momentum,
-            lr=rate,
+            lr=lr,
             dampening=0.0,
             nesterov=self._nesterov,
             maximize=False,
@@ -76,25 +91,31 @@ class Sgd(UpdateRule):
 
 
 class Adagrad(UpdateRule):
-    """It has no weight decay."""
+    """Adagrad, whose sums of squared gradients start at `accumulator`. It has no weight decay."""
 
     def __init__(self, accumulator: float) -> None:
         self._accumulator = accumulator
 
-    def start(self, weight: Tensor) -> State:
+    def initial_state(self, weight: Tensor) -> State:
         return {"sum": torch.full_like(weight, self._accumulator)}
 
-    def step(self, weights: list[Tensor], states: list[State], rate: float, decay: float) -> None:
-        steps = [torch.zeros(()) for _ in weights]  # They would only serve to decay the rate.
-        sums, grads = _each(states, "sum"), _grads(weights)
+    def step(
+        self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
+    ) -> None:
         adagrad(
-            weights, grads, sums, steps, lr=rate, weight_decay=0, lr_decay=0, eps=0, maximize=False
+            params=weights,
+            grads=_collect_grads(weights),
+            state_sums=[state["sum"] for state in states],
+            # The step counts would only serve to decay the learning rate, so none is kept.
+            state_steps=[torch.zeros(()) for _ in weights],
+            lr=lr,
+            weight_decay=0,
+            lr_decay=0,
+            eps=0,
+            maximize=False,
         )
 
 
-def _each(states: Sequence[State], name: str) -> list[Tensor]:
-    return [state[name] for state in states]
-
-
-def _grads(weights: Sequence[Tensor]) -> list[Tensor]:
+def _collect_grads(weights: Sequence[Tensor]) -> list[Tensor]:
+    """Return the gradients of the weights, each of which must have one."""
     return [weight.grad for weight in weights if weight.grad is not None]

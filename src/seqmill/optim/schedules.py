@@ -6,72 +6,107 @@ from typing import Self
 
 from seqmill.recipe.schema import OptimSection, ScheduleName, Shrinking
 
-_ONE_CYCLE_ENDS = 1 / 25, 1 / 250_000  # As shares of the peak. They are PyTorch's.
+# `one_cycle` starts and ends at these shares of its peak, as PyTorch's `OneCycleLR` does.
+_ONE_CYCLE_START = 1 / 25
+_ONE_CYCLE_END = 1 / 250_000
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The learning rate of each update of a run or a stage: a warm-up, and then the curve `name`.
+
+    `plateau` is constant here, because its cuts depend on validation and the loop applies them.
+    """
+
     name: ScheduleName | Shrinking
-    peak: float
+    peak: float  # The learning rate at the end of the warm-up.
     warmup_steps: int
     total_steps: int
-    decay_share: float
-    epoch_steps: int = 1
-    epoch_decay: float = 1.0
-    restarts: bool = False  # Whether it begins again with each epoch.
-    # For `anneal`: the rates of the epochs before it begins, over the peak.
-    shares: tuple[float, ...] = ()
+    decay_share: float  # `wsd` decays over this share of the updates.
+    epoch_steps: int = 1  # An epoch has this many updates.
+    epoch_decay: float = 1.0  # The learning rate is multiplied by this after each epoch.
+    restarts: bool = False  # If true, the warm-up and the curve begin again with each epoch.
+    # `anneal` multiplies the peak by one of these in each of the first epochs, and then by a
+    # further `shrink` in each later one.
+    epoch_factors: tuple[float, ...] = ()
     shrink: float = 1.0
 
     @classmethod
     def of(cls, section: OptimSection, total_steps: int, epoch_steps: int = 1) -> Self:
+        """Return the schedule of a resolved `optim` section, given the lengths in updates."""
         assert section.lr is not None and section.warmup is not None, "the recipe is not resolved"
         restarts = section.cycle == "epoch"
-        span = epoch_steps if restarts else total_steps
-        warmup = round(section.warmup * span if section.warmup < 1 else section.warmup)
-        epochs = epoch_steps, section.epoch_decay, restarts
+        cycle_steps = epoch_steps if restarts else total_steps
+        warmup_steps = round(section.warmup * cycle_steps if section.warmup < 1 else section.warmup)
         peak = section.lr
         if section.schedule == "noam":  # It is `inverse_sqrt`, with its peak given in other terms.
             assert section.width is not None, "the recipe is not resolved"
-            peak /= math.sqrt(section.width * max(1, warmup))
-        listed = [1.0, *(rate / peak for rate in section.epoch_rates or ())]
-        before = (section.anneal_from or 1) - 1
-        shares = tuple(listed[min(n, len(listed) - 1)] for n in range(before))
-        shape = section.schedule, peak, warmup, total_steps, section.decay_share
-        return cls(*shape, *epochs, shares, section.shrink if section.anneal_from else 1.0)
+            peak /= math.sqrt(section.width * max(1, warmup_steps))
+        # The last listed learning rate holds until annealing begins.
+        listed = [1.0, *(lr / peak for lr in section.epoch_rates or ())]
+        early_epochs = range((section.anneal_from or 1) - 1)
+        return cls(
+            name=section.schedule,
+            peak=peak,
+            warmup_steps=warmup_steps,
+            total_steps=total_steps,
+            decay_share=section.decay_share,
+            epoch_steps=epoch_steps,
+            epoch_decay=section.epoch_decay,
+            restarts=restarts,
+            epoch_factors=tuple(listed[min(epoch, len(listed) - 1)] for epoch in early_epochs),
+            shrink=section.shrink if section.anneal_from else 1.0,
+        )
 
     def rate(self, step: int) -> float:
-        """The rate of update `step`, counted from 1."""
-        epoch, within = divmod(step - 1, self.epoch_steps)
-        place = (within + 1, self.epoch_steps) if self.restarts else (step, self.total_steps)
-        early = self.shares[: epoch + 1]
-        annealed = (early[-1] if early else 1.0) * self.shrink ** (epoch + 1 - len(early))
-        return self._rate(*place) * self.epoch_decay**epoch * annealed
+        """Return the learning rate of update `step`, counted from 1."""
+        epoch, steps_into_epoch = divmod(step - 1, self.epoch_steps)
+        if self.restarts:
+            lr = self._compute_in_cycle(steps_into_epoch + 1, self.epoch_steps)
+        else:
+            lr = self._compute_in_cycle(step, self.total_steps)
+        factors_so_far = self.epoch_factors[: epoch + 1]
+        last_factor = factors_so_far[-1] if factors_so_far else 1.0
+        anneal_factor = last_factor * self.shrink ** (epoch + 1 - len(factors_so_far))
+        return lr * self.epoch_decay**epoch * anneal_factor
 
     def continues(self, other: "Schedule", steps_done: int) -> bool:
-        """Whether the two gave the same rates to the updates made so far."""
+        """Return whether `other` gave the first `steps_done` updates the same learning rates."""
         return self == other or (
             steps_done <= self.total_steps
             and all(self.rate(step) == other.rate(step) for step in range(1, steps_done + 1))
         )
 
-    def _rate(self, step: int, span: int) -> float:
-        """Warm-up reaches the peak at its last update. Decay would reach zero one update after the
-        span, so that no update is wasted on a rate of zero."""
-        warmup = self.warmup_steps
+    def _compute_in_cycle(self, step: int, cycle_steps: int) -> float:
+        """Return the learning rate at `step` of one warm-up and curve, before any epoch's factor.
+
+        The warm-up reaches the peak at its last update. A decay would reach zero one update after
+        the cycle, so that no update is wasted on a learning rate of zero.
+        """
+        warmup_steps = self.warmup_steps
         if self.name == "one_cycle":
-            top = max(1, warmup)
-            end = _ONE_CYCLE_ENDS[step > top]
-            way = (top - step) / max(1, top - 1) if step <= top else (step - top) / (span - top)
-            return self.peak * (1 + (end - 1) * way)
-        if step <= warmup:
-            return self.peak * step / warmup
+            return self._compute_one_cycle(step, cycle_steps)
+        if step <= warmup_steps:
+            return self.peak * step / warmup_steps
         if self.name in ("constant", "plateau", "anneal"):
             return self.peak
         if self.name in ("inverse_sqrt", "noam"):
-            return self.peak * math.sqrt(max(1, warmup) / step)
-        decay_steps = span - warmup
+            return self.peak * math.sqrt(max(1, warmup_steps) / step)
+        decay_steps = cycle_steps - warmup_steps
         if self.name == "wsd":
-            decay_steps = min(decay_steps, round(self.decay_share * span))
-        left = min(1.0, (span - step + 1) / max(1, decay_steps))
-        return self.peak * (math.sin(left * math.pi / 2) ** 2 if self.name == "cosine" else left)
+            decay_steps = min(decay_steps, round(self.decay_share * cycle_steps))
+        share_left = min(1.0, (cycle_steps - step + 1) / max(1, decay_steps))
+        if self.name == "cosine":
+            return self.peak * math.sin(share_left * math.pi / 2) ** 2
+        return self.peak * share_left
+
+    def _compute_one_cycle(self, step: int, cycle_steps: int) -> float:
+        """Return the learning rate of `one_cycle`, a straight line up to the peak and one down."""
+        peak_step = max(1, self.warmup_steps)
+        if step <= peak_step:
+            end_share = _ONE_CYCLE_START
+            distance_from_peak = (peak_step - step) / max(1, peak_step - 1)
+        else:
+            end_share = _ONE_CYCLE_END
+            distance_from_peak = (step - peak_step) / (cycle_steps - peak_step)
+        return self.peak * (1 + (end_share - 1) * distance_from_peak)
