@@ -10,33 +10,46 @@ from statistics import fmean
 from typing import NamedTuple
 
 Point = tuple[float, float]
-WIDTH, HEIGHT = 380, 230
-LEFT, RIGHT, TOP, BOTTOM = 52, WIDTH - 16, 10, HEIGHT - 38
-# Okabe and Ito's, which the colour-blind can tell apart.
+
+# These are the size of a picture, and the edges of the plot inside it, in SVG units.
+WIDTH = 380
+HEIGHT = 230
+LEFT = 52
+RIGHT = WIDTH - 16
+TOP = 10
+BOTTOM = HEIGHT - 38
+# This is Okabe and Ito's palette, whose colours the colour-blind can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_MOST_POINTS, _MOST_DOTS = 300, 40
+_MAX_POINTS = 300  # A longer line is averaged down to this many points.
+_MAX_DOTS = 40  # A line with more points is drawn without a dot on each.
 
 
 class Line(NamedTuple):
+    """One series to plot, in the units of its data."""
+
     label: str
-    colour: int
+    colour: int  # This is an index into `COLOURS`, which wraps around.
     points: list[Point]
     faint: bool = False
 
 
-class Drawn(NamedTuple):
+class DrawnLine(NamedTuple):
+    """One series of a chart, in SVG coordinates."""
+
     label: str
     colour: str
     faint: bool
-    path: str
-    dots: list[tuple[float, float, str]]  # With the values, to show on hovering.
+    path: str  # This is the `points` attribute of a polyline.
+    dots: list[tuple[float, float, str]]  # Each has its x, its y and the text to show on hovering.
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart that is ready for the template. A tick or a mark is a coordinate and its text."""
+
     title: str
-    unit: str  # Of the x axis.
-    lines: list[Drawn]
+    unit: str  # This is the label of the x axis.
+    lines: list[DrawnLine]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     marks: list[tuple[float, str]]
@@ -49,61 +62,84 @@ def chart(
     marks: Sequence[tuple[float, str]] = (),
     from_zero: bool = False,
 ) -> Chart | None:
-    """None if there is nothing to draw. `marks` are places on the x axis, with their meaning."""
-    if not (lines := [x._replace(points=_thinned(x.points)) for x in lines if x.points]):
+    """Lay out a line chart, or return None if no line has a point.
+
+    `unit` labels the x axis, and `marks` are x values to draw a vertical line at, each with its
+    text. With `from_zero`, the y axis includes 0.
+    """
+    lines = [line._replace(points=_downsample(line.points)) for line in lines if line.points]
+    if not lines:
         return None
     xs, ys = zip(*(point for line in lines for point in line.points), strict=True)
-    across, up = _ticks(0, max(xs)), _ticks(min(0, *ys) if from_zero else min(ys), max(ys))
+    x_ticks = _choose_ticks(0, max(xs))
+    y_ticks = _choose_ticks(min(0, *ys) if from_zero else min(ys), max(ys))
 
-    def left(x: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * x / across[-1], 1)
+    def svg_x(x: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * x / x_ticks[-1], 1)
 
-    def top(y: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (y - up[0]) / (up[-1] - up[0]), 1)
+    def svg_y(y: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
 
-    def drawn(line: Line) -> Drawn:
-        dots = [(left(x), top(y), f"{number(y)} at {number(x)} {unit}") for x, y in line.points]
+    def draw(line: Line) -> DrawnLine:
+        dots = [
+            (svg_x(x), svg_y(y), f"{format_number(y)} at {format_number(x)} {unit}")
+            for x, y in line.points
+        ]
         path = " ".join(f"{x},{y}" for x, y, _ in dots)
-        dotted = len(dots) == 1 or (len(dots) <= _MOST_DOTS and not line.faint)
-        return Drawn(line.label, colour(line.colour), line.faint, path, dots if dotted else [])
+        has_dots = len(dots) == 1 or (len(dots) <= _MAX_DOTS and not line.faint)
+        colour = pick_colour(line.colour)
+        return DrawnLine(line.label, colour, line.faint, path, dots if has_dots else [])
 
     return Chart(
-        title,
-        unit,
-        [*map(drawn, lines)],
-        [(left(x), _tick(x)) for x in across],
-        [(top(y), _tick(y)) for y in up],
-        [(left(x), text) for x, text in marks if x <= across[-1]],
+        title=title,
+        unit=unit,
+        lines=[draw(line) for line in lines],
+        x_ticks=[(svg_x(x), _format_tick(x)) for x in x_ticks],
+        y_ticks=[(svg_y(y), _format_tick(y)) for y in y_ticks],
+        marks=[(svg_x(x), text) for x, text in marks if x <= x_ticks[-1]],
     )
 
 
-def colour(index: int) -> str:
+def pick_colour(index: int) -> str:
+    """Return the CSS colour of the series or run with this index."""
     return COLOURS[index % len(COLOURS)]
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
+    """Format a value to four significant digits, or from 1,000 up as a whole number."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
-def _tick(value: float) -> str:
-    for size, letter in ((1e6, "M"), (1e3, "k")):
+def _format_tick(value: float) -> str:
+    """Format the label of a tick, with a suffix for large values, as in `20k` or `15M`."""
+    for size, suffix in ((1e6, "M"), (1e3, "k")):
         if 10 * size <= abs(value) < 1e9:
-            return f"{value / size:g}{letter}"
+            return f"{value / size:g}{suffix}"
     return f"{value:.5g}"
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    """Round values that enclose a range."""
-    low, high = max(low, -1e300), min(high, 1e300)
+def _choose_ticks(low: float, high: float) -> list[float]:
+    """Return a few evenly spaced round values that enclose the range from `low` to `high`."""
+    low = max(low, -1e300)
+    high = min(high, 1e300)
+    # A range of next to nothing is widened, so that its ticks have distinct labels.
     if high - low <= max(abs(high) * 1e-4, 1e-300):
-        low, high = (low - abs(low) / 10, high + abs(high) / 10) if abs(high) > 1e-200 else (0, 1)
+        if abs(high) > 1e-200:
+            low -= abs(low) / 10
+            high += abs(high) / 10
+        else:
+            low, high = 0, 1
     power = 10.0 ** math.floor(math.log10((high - low) / 5))
-    step = next(x * power for x in (1, 2, 5, 10) if (high - low) / (x * power) <= 5.001)
-    return [n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
+    steps = (multiple * power for multiple in (1, 2, 5, 10))
+    step = next(step for step in steps if (high - low) / step <= 5.001)
+    return [i * step for i in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
-def _thinned(points: list[Point]) -> list[Point]:
-    """Means of neighbours, so that a page stays small however long its run."""
-    size = -(-len(points) // _MOST_POINTS)
-    groups = (zip(*points[n : n + size], strict=True) for n in range(0, len(points), size))
-    return [(fmean(xs), fmean(ys)) for xs, ys in groups]
+def _downsample(points: list[Point]) -> list[Point]:
+    """Average neighbouring points, so that a page stays small however long its run."""
+    size = math.ceil(len(points) / _MAX_POINTS)
+    means = []
+    for start in range(0, len(points), size):
+        xs, ys = zip(*points[start : start + size], strict=True)
+        means.append((fmean(xs), fmean(ys)))
+    return means

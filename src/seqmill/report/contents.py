@@ -1,4 +1,4 @@
-"""What a run keeps for its report, and reading that back. The files may be anyone's."""
+"""What a run stores for its report, and reading that back. The files are not trusted."""
 
 import json
 import math
@@ -14,42 +14,54 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.files import read_json
 
 M = TypeVar("M", bound=BaseModel)
-Figures = dict[str, float]
+MetricsRow = dict[str, float]  # The finite numbers of one row of `metrics.jsonl`.
 
 
 class CorpusStatistics(BaseModel):
+    """The size of one training corpus or validation set, and its examples' lengths in tokens."""
+
     split: Literal["train", "valid"]
     name: str
     examples: int
     tokens: int
-    share: float | None  # Of the examples in an epoch.
-    lengths: tuple[int, int, int, int]  # The least, the median, the 95th percentile and the most.
-    histogram: list[int]  # Even bins, from no tokens to the most.
+    share: float | None  # The corpus supplies this share of the examples in an epoch.
+    lengths: tuple[int, int, int, int]  # These are the minimum, median, 95th percentile, maximum.
+    histogram: list[int]  # The bins are even, from no tokens to the maximum.
 
 
 class Statistics(BaseModel):
+    """The statistics of all a run's data."""
+
     corpora: list[CorpusStatistics] = []
-    notes: list[str] = []  # What was left out, cut or unknown.
+    notes: list[str] = []  # These say what was left out, truncated or unknown.
 
 
-class Picture(BaseModel):
+class AttentionMap(BaseModel):
+    """The attention of one output's tokens over its source's, as `[output, source]` weights."""
+
     source: list[str]
     output: list[str]
     weights: list[list[float]]
 
 
 class Shown(BaseModel):
-    set: str
-    texts: dict[str, str]
-    attention: Picture | None
+    """One validation example with the model's output, as the report shows it."""
+
+    set: str  # This is the name of its validation set.
+    texts: dict[str, str]  # Each text is stored under its heading.
+    attention: AttentionMap | None
 
 
 class Samples(BaseModel):
+    """A few outputs of the best model, and the update that the model is from."""
+
     step: int = 0
     samples: list[Shown] = []
 
 
 class Event(BaseModel):
+    """One thing that happened to a run, such as a resumption or a skipped update."""
+
     time: str
     step: int
     kind: str
@@ -57,55 +69,80 @@ class Event(BaseModel):
 
 
 @dataclass(frozen=True)
-class Contents:
+class RunContents:
+    """Everything that the report shows of one run."""
+
     folder: RunFolder
-    train: list[Figures]  # Each row's finite numbers, and the `minutes` of training up to it.
-    valid: list[Figures]
+    # Each row also has the `minutes` of training up to it.
+    train: list[MetricsRow]
+    valid: list[MetricsRow]
     events: list[Event]
     statistics: Statistics
     samples: Samples
-    recipe: str
+    recipe: str  # This is the text of the run's recipe file.
 
 
-def read_run(path: Path) -> Contents:
+def read_run(path: Path) -> RunContents:
+    """Read the folder of a run that has begun. The run may still be writing to it."""
     folder = RunFolder(path)
     if not (folder.is_marked() and folder.recipe.is_file()):
         raise InputError(f"{path} is not the folder of a run that has begun")
-    rows: dict[Any, list[Figures]] = {"train": [], "valid": []}
-    seconds = 0.0
-    for row in _objects(folder.metrics):
-        figures = {k: x for k, x in row.items() if isinstance(x, int | float) and math.isfinite(x)}
-        if row.get("split") in ("train", "valid") and "step" in figures:
-            seconds += figures.get("seconds", 0) * (row["split"] == "train")
-            rows[row["split"]].append(figures | {"minutes": seconds / 60})
-    return Contents(
-        folder,
-        rows["train"],
-        rows["valid"],
-        [_checked(Event, row, folder.events) for row in _objects(folder.events)],
-        _stored(Statistics, folder.statistics),
-        _stored(Samples, folder.samples),
-        folder.recipe.read_text("utf-8", "replace"),
+    rows = _read_metrics(folder.metrics)
+    return RunContents(
+        folder=folder,
+        train=rows["train"],
+        valid=rows["valid"],
+        events=[_validate(Event, row, folder.events) for row in _read_json_lines(folder.events)],
+        statistics=_read_or_default(Statistics, folder.statistics),
+        samples=_read_or_default(Samples, folder.samples),
+        recipe=folder.recipe.read_text("utf-8", "replace"),
     )
 
 
-def _objects(path: Path) -> list[dict[str, Any]]:
-    """A line that a crash or a live run has left unfinished is passed over."""
-    found = []
-    for line in path.read_bytes().splitlines() if path.is_file() else ():
+def _read_metrics(path: Path) -> dict[str, list[MetricsRow]]:
+    """Return the `train` and `valid` rows of a metrics file, each with its `minutes` so far."""
+    rows: dict[str, list[MetricsRow]] = {"train": [], "valid": []}
+    training_seconds = 0.0
+    for row in _read_json_lines(path):
+        numbers = {
+            name: value
+            for name, value in row.items()
+            if isinstance(value, int | float) and math.isfinite(value)
+        }
+        if row.get("split") not in ("train", "valid") or "step" not in numbers:
+            continue
+        if row["split"] == "train":
+            training_seconds += numbers.get("seconds", 0)
+        rows[row["split"]].append(numbers | {"minutes": training_seconds / 60})
+    return rows
+
+
+def _read_json_lines(path: Path) -> list[dict[str, Any]]:
+    """Return the objects in a JSON Lines file, or none if the file is missing.
+
+    A line that a crash or a live run has left unfinished is skipped.
+    """
+    if not path.is_file():
+        return []
+    rows = []
+    for line in path.read_bytes().splitlines():
         try:
-            found.append(json.loads(line))
+            row = json.loads(line)
         except (ValueError, RecursionError):
             continue
-    return [row for row in found if isinstance(row, dict)]
+        if isinstance(row, dict):
+            rows.append(row)
+    return rows
 
 
-def _stored(kind: type[M], path: Path) -> M:
-    return _checked(kind, read_json(path), path) if path.is_file() else kind()
+def _read_or_default(schema: type[M], path: Path) -> M:
+    """Return a JSON file's content as `schema`, or that class's defaults if there is no file."""
+    return _validate(schema, read_json(path), path) if path.is_file() else schema()
 
 
-def _checked(kind: type[M], content: dict[str, Any], path: Path) -> M:
+def _validate(schema: type[M], content: dict[str, Any], path: Path) -> M:
+    """Return `content` as `schema`, or raise an `InputError` that says `path` is damaged."""
     try:
-        return kind.model_validate(content)
+        return schema.model_validate(content)
     except ValidationError as error:
         raise InputError(f"{path} is damaged: {explain(error)}") from None

@@ -1,80 +1,124 @@
-"""Which charts a report has."""
+"""The choice of a report's charts, and of the lines on each."""
 
 from collections.abc import Iterator, Sequence
 
 from seqmill.report.charts import Chart, Line, Point, chart
-from seqmill.report.contents import Contents, Figures
+from seqmill.report.contents import MetricsRow, RunContents
 
-LABELS = {"bleu": "BLEU", "chrf": "chrF", "nll": "NLL", "auc": "AUC", "map": "MAP", "mrr": "MRR"}
-_ENGINE = {"tokens/s": "Tokens a second", "lr": "Learning rate", "grad_norm": "Gradient norm"}
-_ENGINE |= {"memory_mb": "Peak memory, MB"}
-_BOOKKEEPING = {"step", "epoch", "seconds", "minutes", "clipped", "updates", "skipped", "tokens"}
-_BOOKKEEPING |= {"examples", "loss_scale", "overflows", *_ENGINE}
-_UNEVENTFUL = ("started", "finished", "stopped")
+_LABELS = {"bleu": "BLEU", "chrf": "chrF", "nll": "NLL", "auc": "AUC", "map": "MAP", "mrr": "MRR"}
+_ENGINE_CHART_TITLES = {
+    "tokens/s": "Tokens a second",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "memory_mb": "Peak memory, MB",
+}
+# The training loop writes these columns itself. Any other is one of the task's metrics.
+_ENGINE_COLUMNS = {
+    "step",
+    "epoch",
+    "seconds",
+    "minutes",
+    "clipped",
+    "updates",
+    "skipped",
+    "tokens",
+    "examples",
+    "loss_scale",
+    "overflows",
+    *_ENGINE_CHART_TITLES,
+}
+_UNMARKED_EVENTS = ("started", "finished", "stopped")
+_MAX_MARKS = 100
 
 
-def label(metric: str) -> str:
-    """One set's own, or one with a depth, stays as `metrics.jsonl` has it."""
+def label_metric(metric: str) -> str:
+    """Return a metric's heading. One with a set's name or a cut-off in it stays as it is."""
     if not metric.replace("_", "").isalpha():
         return metric
-    return LABELS.get(metric, metric.replace("_", " ").capitalize())
+    return _LABELS.get(metric, metric.replace("_", " ").capitalize())
 
 
-def metrics_of(rows: Sequence[Figures]) -> list[str]:
-    """The task's own, without those of single sets. Scores come before losses."""
-    names = dict.fromkeys(name for row in rows for name in row)
-    own = [name for name in names if name not in _BOOKKEEPING and "/" not in name]
-    return sorted(own, key=lambda name: name.endswith(("loss", "nll", "perplexity")))
+def list_task_metrics(rows: Sequence[MetricsRow]) -> list[str]:
+    """Return the names of the task's metrics, scores before losses, without any single set's."""
+    columns = dict.fromkeys(name for row in rows for name in row)
+    metrics = [name for name in columns if name not in _ENGINE_COLUMNS and "/" not in name]
+    return sorted(metrics, key=lambda name: name.endswith(("loss", "nll", "perplexity")))
 
 
-def learning_charts(runs: dict[str, Contents], chosen: str) -> list[Chart]:
-    """`chosen` is the metric that picks the best model."""
-    rows = [
+def learning_charts(runs: dict[str, RunContents], valid_metric: str) -> list[Chart]:
+    """Return a chart of each metric: the loss, then `valid_metric`, and then the others.
+
+    `valid_metric` picks the best model. With several runs, it is also drawn against time.
+    """
+    sample_rows = [
         row for run in runs.values() for row in (*run.valid[:1], *run.train[:1], *run.valid[-1:])
     ]
     # A perplexity says nothing that its loss does not, and begins too high to be drawn.
-    names = [x for x in metrics_of(rows) if "perplexity" not in x or x == chosen]
-    charts = [
-        chart(label(name), [*_lines(runs, name)], marks=_marks(runs) if name == "loss" else ())
-        for name in sorted(names, key=lambda name: (name != "loss", name != chosen))
+    metrics = [
+        metric
+        for metric in list_task_metrics(sample_rows)
+        if "perplexity" not in metric or metric == valid_metric
     ]
-    if len(runs) > 1:
-        each = enumerate(runs.items())
-        lines = [Line(name, n, _points(run.valid, chosen, "minutes")) for n, (name, run) in each]
-        charts.insert(1, chart(f"{label(chosen)} by time", lines, "minutes of training"))
-    return [*filter(None, charts)]
-
-
-def engine_charts(runs: dict[str, Contents]) -> list[Chart]:
     charts = []
-    for key, title in _ENGINE.items():
-        each = enumerate(runs.items())
-        lines = [Line(name, n, _points(_with_speed(run.train), key)) for n, (name, run) in each]
-        charts.append(chart(title, lines, marks=_marks(runs) * (key == "tokens/s"), from_zero=True))
-    return [*filter(None, charts)]
+    for metric in sorted(metrics, key=lambda name: (name != "loss", name != valid_metric)):
+        marks = _mark_events(runs) if metric == "loss" else []
+        charts.append(chart(label_metric(metric), list(_make_lines(runs, metric)), marks=marks))
+    if len(runs) > 1:
+        lines = [
+            Line(name, index, _extract_points(run.valid, valid_metric, "minutes"))
+            for index, (name, run) in enumerate(runs.items())
+        ]
+        title = f"{label_metric(valid_metric)} by time"
+        charts.insert(1, chart(title, lines, "minutes of training"))
+    return [drawn for drawn in charts if drawn is not None]
 
 
-def _lines(runs: dict[str, Contents], metric: str) -> Iterator[Line]:
-    """Colours tell runs apart; or in the report of one, its validation sets."""
-    for index, (name, run) in enumerate(runs.items()):
-        owner = f"{name}, " * (len(runs) > 1)
-        valid = _points(run.valid, metric)
-        yield Line(f"{owner}training", index, _points(run.train, metric), faint=bool(valid))
-        sets = [x for row in run.valid[-1:] for x in row if x.endswith(f"/{metric}") and not owner]
-        yield Line(f"{owner}validation{', mean' * bool(sets)}", index, valid)
-        for place, key in enumerate(sets, 1):
-            yield Line(key.partition("/")[0], place, _points(run.valid, key))
+def engine_charts(runs: dict[str, RunContents]) -> list[Chart]:
+    """Return the charts of throughput, learning rate, gradient norm and peak memory."""
+    charts = []
+    for column, title in _ENGINE_CHART_TITLES.items():
+        lines = [
+            Line(name, index, _extract_points(add_throughput(run.train), column))
+            for index, (name, run) in enumerate(runs.items())
+        ]
+        marks = _mark_events(runs) if column == "tokens/s" else []
+        charts.append(chart(title, lines, marks=marks, from_zero=True))
+    return [drawn for drawn in charts if drawn is not None]
 
 
-def _points(rows: list[Figures], y: str, x: str = "step") -> list[Point]:
-    return [(row[x], row[y]) for row in rows if y in row]
-
-
-def _with_speed(rows: list[Figures]) -> list[Figures]:
+def add_throughput(rows: list[MetricsRow]) -> list[MetricsRow]:
+    """Return the rows that record a time, each with a `tokens/s` column added."""
     timed = (row for row in rows if row.get("seconds"))
     return [row | {"tokens/s": row.get("tokens", 0) / row["seconds"]} for row in timed]
 
 
-def _marks(runs: dict[str, Contents]) -> list[tuple[float, str]]:
-    events = [x for run in runs.values() for x in run.events if x.kind not in _UNEVENTFUL]
-    return [(event.step, event.text) for event in events[-100:]]
+def _make_lines(runs: dict[str, RunContents], metric: str) -> Iterator[Line]:
+    """Yield the training and validation lines of one metric, in a colour for each run.
+
+    The report of a single run also has a line, in its own colour, for each validation set.
+    """
+    for index, (name, run) in enumerate(runs.items()):
+        prefix = f"{name}, " if len(runs) > 1 else ""
+        set_columns = []
+        if len(runs) == 1 and run.valid:
+            set_columns = [column for column in run.valid[-1] if column.endswith(f"/{metric}")]
+        train_points = _extract_points(run.train, metric)
+        valid_points = _extract_points(run.valid, metric)
+        valid_label = "validation, mean" if set_columns else "validation"
+        yield Line(f"{prefix}training", index, train_points, faint=bool(valid_points))
+        yield Line(f"{prefix}{valid_label}", index, valid_points)
+        for colour, column in enumerate(set_columns, 1):
+            yield Line(column.partition("/")[0], colour, _extract_points(run.valid, column))
+
+
+def _extract_points(rows: list[MetricsRow], y_column: str, x_column: str = "step") -> list[Point]:
+    """Return a point for each row that has `y_column`."""
+    return [(row[x_column], row[y_column]) for row in rows if y_column in row]
+
+
+def _mark_events(runs: dict[str, RunContents]) -> list[tuple[float, str]]:
+    """Return the update and the text of the last events that could explain a kink in a curve."""
+    events = [
+        event for run in runs.values() for event in run.events if event.kind not in _UNMARKED_EVENTS
+    ]
+    return [(event.step, event.text) for event in events[-_MAX_MARKS:]]

@@ -5,76 +5,98 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
 from seqmill.recipe.sources import from_file
 from seqmill.report import charts, curves
-from seqmill.report.contents import Contents, read_run
+from seqmill.report.contents import MetricsRow, RunContents, read_run
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import atomic_write
 
 
+class _Summary(NamedTuple):
+    """The headline figures of one run."""
+
+    task: str | None
+    state: str
+    step: float
+    epoch: float
+    minutes: float
+    speed: float  # This is the median throughput, in tokens a second.
+    best: MetricsRow  # This is the best model's validation row, and is empty until there is one.
+
+
 def write_report(paths: Sequence[Path], out: Path) -> None:
-    """The runs' curves lie over one another."""
-    paths = [*dict.fromkeys(path.expanduser().resolve() for path in paths)]
-    common = Path(os.path.commonpath([path.parent for path in paths]))
-    runs = {str(path.relative_to(common)): read_run(path) for path in paths}
-    settings = {name: from_file(run.folder.recipe) for name, run in runs.items()}
-    chosen = str(next(iter(settings.values())).get("valid.metric", "loss"))
-    page = (
-        templates()
-        .get_template("report.html")
-        .render(
-            runs=runs,
-            summaries={name: _summary(run, settings[name]) for name, run in runs.items()},
-            metrics=curves.metrics_of([row for run in runs.values() for row in run.valid[-1:]]),
-            chosen=chosen,
-            learning=curves.learning_charts(runs, chosen),
-            engine=curves.engine_charts(runs),
-            differences=_differences([*settings.values()]),
-        )
+    """Write the HTML report of one or more run folders to `out`, with their curves overlaid."""
+    paths = list(dict.fromkeys(path.expanduser().resolve() for path in paths))
+    common_parent = Path(os.path.commonpath([path.parent for path in paths]))
+    runs = {str(path.relative_to(common_parent)): read_run(path) for path in paths}
+    recipes = {name: from_file(run.folder.recipe) for name, run in runs.items()}
+    first_recipe = next(iter(recipes.values()))
+    valid_metric = str(first_recipe.get("valid.metric", "loss"))
+    last_valid_rows = [run.valid[-1] for run in runs.values() if run.valid]
+    template = templates().get_template("report.html")
+    page = template.render(
+        runs=runs,
+        summaries={name: _summarise(run, recipes[name]) for name, run in runs.items()},
+        metrics=curves.list_task_metrics(last_valid_rows),
+        chosen=valid_metric,
+        learning=curves.learning_charts(runs, valid_metric),
+        engine=curves.engine_charts(runs),
+        differences=_find_differences(list(recipes.values())),
     )
     with atomic_write(out) as tmp_path:
         tmp_path.write_text(page, "utf-8", "replace")
 
 
 def check_place(out: Path) -> None:
+    """Raise unless `out`, which the user gave as `--output`, can be the path of an HTML file."""
     if out.suffix.lower() not in (".html", ".htm") or not out.parent.is_dir() or out.is_dir():
         raise InputError(f"--output {out}: name an .html file in a folder that exists")
 
 
 @cache
 def templates() -> jinja2.Environment:
-    found = jinja2.Environment(
+    """Return the Jinja environment of the report's templates, with their filters and globals."""
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader("seqmill.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    found.filters |= {"number": charts.number, "label": curves.label, "colour": charts.colour}
-    found.globals |= {"frame": charts, "zip": zip}
-    return found
-
-
-def _summary(run: Contents, settings: dict[str, Any]) -> dict[str, Any]:
-    last = run.train[-1] if run.train else {}
-    speeds = [row.get("tokens", 0) / row["seconds"] for row in run.train if row.get("seconds")]
-    kind = run.events[-1].kind if run.events else ""
-    return {
-        "task": settings.get("task"),
-        "state": kind if kind in ("finished", "stopped", "failed") else "under way",
-        "step": last.get("step", 0),
-        "epoch": last.get("epoch", 0),
-        "minutes": last.get("minutes", 0),
-        "speed": median(speeds or [0]),
-        "best": next((row for row in run.valid if row["step"] == run.samples.step), {}),
+    environment.filters |= {
+        "number": charts.format_number,
+        "label": curves.label_metric,
+        "colour": charts.pick_colour,
     }
+    environment.globals |= {"frame": charts, "zip": zip}
+    return environment
 
 
-def _differences(each: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    keys = dict.fromkeys(key for settings in each for key in settings if key != "out")
-    rows = {key: [settings.get(key) for settings in each] for key in keys}
-    return {key: values for key, values in rows.items() if any(x != values[0] for x in values)}
+def _summarise(run: RunContents, recipe: dict[str, Any]) -> _Summary:
+    """Return the headline figures of a run, whose recipe is given by dotted key."""
+    last_row = run.train[-1] if run.train else {}
+    speeds = [row["tokens/s"] for row in curves.add_throughput(run.train)]
+    last_event = run.events[-1].kind if run.events else ""
+    return _Summary(
+        task=recipe.get("task"),
+        state=last_event if last_event in ("finished", "stopped", "failed") else "under way",
+        step=last_row.get("step", 0),
+        epoch=last_row.get("epoch", 0),
+        minutes=last_row.get("minutes", 0),
+        speed=median(speeds) if speeds else 0,
+        best=next((row for row in run.valid if row["step"] == run.samples.step), {}),
+    )
+
+
+def _find_differences(recipes: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Return every recipe's value of each key on which they differ, apart from `out`."""
+    differences = {}
+    for key in dict.fromkeys(key for recipe in recipes for key in recipe if key != "out"):
+        values = [recipe.get(key) for recipe in recipes]
+        if any(value != values[0] for value in values):
+            differences[key] = values
+    return differences
