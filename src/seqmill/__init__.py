@@ -25,8 +25,8 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use, since torch takes seconds to import and `--help` needs none of it.
-_HOMES = {
+# These are imported on first use, since torch takes seconds and `--help` needs none of it.
+_MODULE_OF = {
     "Model": "api",
     "load": "api",
     "ScalarMix": "nn.scalar_mix",
@@ -37,12 +37,14 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name when it is first used."""
     if name == "extending":
         return importlib.import_module("seqmill.extending")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'seqmill' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"seqmill.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"seqmill.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:
+    """Return the public names, including those that are not imported yet."""
     return [*__all__, "__version__"]

@@ -1,1 +1,1 @@
-"""The command line: arguments in, a library call, results out."""
+"""The command line, which turns arguments into library calls and writes their results."""

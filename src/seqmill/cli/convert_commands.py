@@ -5,12 +5,14 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-Out = Annotated[Path, Option(help="A new or empty folder.")]
+Out = Annotated[Path, Option(help="Write the model to this new or empty folder.")]
 
 
 def average(
-    run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
-    last: Annotated[int, Option(min=1, help="How many checkpoints.")],
+    run: Annotated[
+        Path, Argument(metavar="RUN", help="The run folder whose checkpoints to average.")
+    ],
+    last: Annotated[int, Option(min=1, help="Number of the newest checkpoints to average.")],
     out: Out,
 ) -> None:
     """Average the weights of a run's last checkpoints."""
@@ -21,44 +23,67 @@ def average(
 
 def fairseq(
     checkpoint: Annotated[
-        Path, Argument(metavar="CHECKPOINT", help="A transformer's or fconv's .pt file.")
+        Path,
+        Argument(
+            metavar="CHECKPOINT", help="The .pt file of a fairseq transformer or fconv model."
+        ),
     ],
-    dict_dir: Annotated[Path, Option(help="The folder of dict.LANGUAGE.txt files.")],
+    dict_dir: Annotated[
+        Path, Option(help="Folder that holds the model's dict.LANGUAGE.txt files.")
+    ],
     out: Out,
-    words: Annotated[
+    settings: Annotated[
         list[str] | None,
-        Argument(metavar="[KEY=VALUE ...]", help="Override stored settings, by fairseq's names."),
+        Argument(
+            metavar="[KEY=VALUE ...]",
+            help="Settings that override the checkpoint's own, under fairseq's names.",
+        ),
     ] = None,
-    spm: Annotated[Path | None, Option(help="Its SentencePiece model, to take raw text.")] = None,
+    spm: Annotated[
+        Path | None, Option(help="The model's SentencePiece file, which lets it take raw text.")
+    ] = None,
 ) -> None:
     """Import a fairseq checkpoint. Nothing that the file names is run."""
     from seqmill.interop.fairseq.importer import import_fairseq
     from seqmill.recipe.sources import from_words
 
-    import_fairseq(checkpoint, dict_dir, spm, out, from_words(words or []))
+    import_fairseq(checkpoint, dict_dir, spm, out, from_words(settings or []))
 
 
 def elmo(
-    weights: Annotated[Path, Argument(metavar="WEIGHTS", help="bilm-tf's HDF5 file.")],
-    options: Annotated[Path, Option(help="Its options.json.")],
+    weights: Annotated[
+        Path, Argument(metavar="WEIGHTS", help="The HDF5 file of weights that bilm-tf wrote.")
+    ],
+    options: Annotated[Path, Option(help="The options.json that belongs to the weights.")],
     out: Out,
 ) -> None:
-    """Import ELMo's published weights."""
+    """Import an ELMo model from bilm-tf's files, such as the published ones."""
     from seqmill.interop.bilm import import_elmo
 
     import_elmo(weights, options, out)
 
 
 def export(
-    model: Annotated[str, Argument(metavar="MODEL", help="A run or model folder, or a hub name.")],
-    to: Annotated[Literal["transformers", "ctranslate2"], Option(help="The library.")],
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A run folder, a model folder or a hub model's name.")
+    ],
+    to: Annotated[
+        Literal["transformers", "ctranslate2"], Option(help="Library to export the model to.")
+    ],
     out: Out,
-    int8: Annotated[bool, Option("--int8", help="Quantise, for CTranslate2.")] = False,
+    int8: Annotated[
+        bool, Option("--int8", help="Quantise the weights to int8, for CTranslate2.")
+    ] = False,
     input: Annotated[
-        Path | None, Option(help="Compare on its first 100 lines, not on made-up ones.")
+        Path | None,
+        Option(help="Check the export on this file's first 100 lines, not on made-up ones."),
     ] = None,
-    source_tag: Annotated[str | None, Option(help="The source language to export for.")] = None,
-    target_tag: Annotated[str | None, Option(help="The target language to export for.")] = None,
+    source_tag: Annotated[
+        str | None, Option(help="Export a multilingual model for this source language.")
+    ] = None,
+    target_tag: Annotated[
+        str | None, Option(help="Export a multilingual model for this target language.")
+    ] = None,
 ) -> None:
     """Write a model for another library, and check that it gives the same outputs there."""
     from seqmill.decode.options import GenerationOptions

@@ -22,67 +22,82 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-RecipeWords = Annotated[
+RecipeArguments = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE ...]", help="Later settings win."),
+    typer.Argument(
+        metavar="[RECIPE.yaml] [KEY=VALUE ...]",
+        help="A recipe file, and keys that override it. Later settings win.",
+    ),
 ]
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+def _show_version(requested: bool) -> None:
+    """Print the version and exit, if `--version` was given."""
+    if requested:
         print(f"seqmill {seqmill.__version__}")
         raise typer.Exit
 
 
 @app.callback()
-def _options(
+def _global_options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show it.")
+        bool,
+        typer.Option(
+            "--version", callback=_show_version, is_eager=True, help="Show the version and exit."
+        ),
     ] = False,
 ) -> None:
-    pass
+    """Declare the options that come before a command's name."""
 
 
 @app.command()
-def demo(out: Annotated[Path, typer.Option(help="Its folder.")] = Path("runs/demo")) -> None:
-    """Learn to pronounce English words, in about two minutes."""
+def demo(
+    out: Annotated[Path, typer.Option(help="Run folder for the demo's model.")] = Path("runs/demo"),
+) -> None:
+    """Train a small model that pronounces English words, in about two minutes."""
     from seqmill.tools.demo import run_demo
 
     print(run_demo(out))
 
 
 @app.command()
-def train(words: RecipeWords = None) -> None:
-    """Train a model. The same command again resumes it.
+def train(arguments: RecipeArguments = None) -> None:
+    """Train a model. Running the same command again resumes the run.
 
     \b
     seqmill train task=seq2seq out=runs/ende \\
         data.train.source=train.en data.train.target=train.de \\
         data.valid.source=val.en data.valid.target=val.de
     """
-    recipe, overrides = _recipe_and_overrides(words)
+    recipe, overrides = _recipe_and_overrides(arguments)
     seqmill.train(recipe, overrides)
 
 
 @app.command()
-def check(words: RecipeWords = None) -> None:
+def check(arguments: RecipeArguments = None) -> None:
     """Describe a recipe's data and its problems, and estimate the run's time.
 
-    It takes the words of `seqmill train`, and trains nothing. With `out`, it leaves the tokenised
+    It takes the same arguments as `seqmill train`, and trains nothing. With `out`, it leaves the tokenised
     data there for the run.
     """
     from seqmill.tools.check.command import check
     from seqmill.training.setup.request import merge_settings
 
-    if found := check(merge_settings(*_recipe_and_overrides(words))):
-        print(found)
+    findings = check(merge_settings(*_recipe_and_overrides(arguments)))
+    if findings:
+        print(findings)
 
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="One run folder, or several to compare.")
+    ],
     output: Annotated[
-        Path | None, typer.Option(help="Default: report.html, in the folder of an only run.")
+        Path | None,
+        typer.Option(
+            help="Write to this file instead of report.html in the run, or here for several."
+        ),
     ] = None,
 ) -> None:
     """Write one HTML page about a run, or about several with their curves overlaid."""
@@ -90,36 +105,39 @@ def report(
 
     if output:
         check_place(output)
-    write_report(runs, output := output or (Path() if runs[1:] else runs[0]) / "report.html")
+    else:
+        output = (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    write_report(runs, output)
     print(output)
 
 
 @app.command()
 def verify(
-    words: RecipeWords = None,
-    updates: Annotated[int, typer.Option(min=1, help="How many updates to compare.")] = 3,
+    arguments: RecipeArguments = None,
+    updates: Annotated[int, typer.Option(min=1, help="Number of updates to compare.")] = 3,
 ) -> None:
-    """Show that a recipe gives the same run on other layouts and through a kill.
+    """Check that a recipe gives the same run on any number of processes, and after a crash.
 
-    Nothing is written to the recipe's `out`. Exits with 1 if a difference is too large.
+    Nothing is written to the recipe's `out`. It exits with 1 if a difference is too large.
     """
     from seqmill.tools.verify import table, verify
     from seqmill.training.setup.request import merge_settings
 
-    findings = verify(merge_settings(*_recipe_and_overrides(words)), updates)
+    findings = verify(merge_settings(*_recipe_and_overrides(arguments)), updates)
     print(table(findings))
     raise typer.Exit(0 if all(finding.passed for finding in findings) else 1)
 
 
 @app.command()
 def profile(
-    words: RecipeWords = None,
-    updates: Annotated[int, typer.Option(min=1, help="How many updates to time.")] = 5,
+    arguments: RecipeArguments = None,
+    updates: Annotated[int, typer.Option(min=1, help="Number of updates to time.")] = 5,
     synthetic: Annotated[
         str | None,
         typer.Option(
             metavar="NxLENGTH",
-            help="Instead of data, N made-up sequences an update; for pairs also NxSOURCE:TARGET.",
+            help="Use N made-up sequences in each update instead of data. Pairs may be "
+            "NxSOURCE:TARGET.",
         ),
     ] = None,
 ) -> None:
@@ -131,16 +149,19 @@ def profile(
     from seqmill.tools.profile.findings import table
     from seqmill.training.setup.request import merge_settings
 
-    if found := profile(merge_settings(*_recipe_and_overrides(words)), updates, synthetic):
-        print(table(found))
+    timings = profile(merge_settings(*_recipe_and_overrides(arguments)), updates, synthetic)
+    if timings:
+        print(table(timings))
 
 
-def _recipe_and_overrides(words: list[str] | None) -> tuple[str | None, dict[str, str | None]]:
+def _recipe_and_overrides(arguments: list[str] | None) -> tuple[str | None, dict[str, str | None]]:
+    """Split a command's arguments into the name of a recipe file, if any, and the settings."""
     from seqmill.recipe.sources import from_words, is_setting
 
-    words = list(words or [])
-    recipe = words.pop(0) if words and not is_setting(words[0]) else None
-    return recipe, from_words(words)
+    arguments = arguments or []
+    if arguments and not is_setting(arguments[0]):
+        return arguments[0], from_words(arguments[1:])
+    return None, from_words(arguments)
 
 
 for command in (
@@ -160,7 +181,8 @@ app.add_typer(importing, name="import", help="Make a model from another library'
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # Or Python spends its last second collecting all of torch.
+    """Run the command line, and turn a known error into one message and an exit status."""
+    atexit.register(gc.freeze)  # Otherwise Python spends its last second collecting all of torch.
     try:
         app(prog_name="seqmill")
     except BrokenPipeError:

@@ -28,93 +28,97 @@ from seqmill.utils.tensors import LazyFullTensor, write_tensors
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 Shapes = Mapping[str, torch.Size]
+NamedWeights = Iterable[tuple[str, Tensor]]
 
 
 def write_description(folder: Path, name: str, task: Task) -> None:
-    """Write all but the weights. `name` is the task's name, as the recipe gave it."""
+    """Write a model's config and tokenizer. `name` is the task's name, as the recipe gave it."""
     config = {"format": MODEL_FOLDER.version, "task": name, "settings": task.settings}
     write_json(folder / CONFIG, config)
     task.tokenizer.save(folder)
 
 
 def write_model(out: Path, name: str, task: Task, weights: Mapping[str, Tensor]) -> None:
-    """Make a new model folder."""
+    """Write a whole new model folder for the task called `name`."""
+    tensors = {key: LazyFullTensor.of(value) for key, value in weights.items()}
     with new_folder(out) as tmp_path:
         write_description(tmp_path, name, task)
-        write_tensors(
-            tmp_path / WEIGHTS, {key: LazyFullTensor.of(value) for key, value in weights.items()}
-        )
+        write_tensors(tmp_path / WEIGHTS, tensors)
 
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """A stored model whose config and tokenizer have been read, and whose weights have not."""
+
     path: Path
     task: Task
-    _read: Callable[[Shapes], Iterable[tuple[str, Tensor]]]
+    _read_weights: Callable[[Shapes], NamedWeights]  # It checks them against the given shapes.
 
     @classmethod
     def open(cls, location: str | os.PathLike[str], task_type: type[Task] | None = None) -> Self:
-        """Read all but the weights: of a run, model or checkpoint folder, or of a hub model."""
-        path = _locate(os.fspath(location))
+        """Open a run folder, a model folder, a checkpoint or a hub model.
+
+        `task_type` is the task that the caller wants. The model must be of that task, or of one
+        that it `starts_from`. Without it, the model's own files choose among the installed tasks.
+        """
+        location = os.fspath(location)
+        path = _locate(location)
         config = read_json(path / CONFIG)
         try:
             if isinstance(config.get("model_type"), str):
-                return cls._open_hub_model(path, os.fspath(location), task_type)
+                return cls._open_hub_model(path, location, task_type)
             if not isinstance(config.get("task"), str) or "settings" not in config:
                 raise InputError(
                     f"{path / CONFIG} describes no model of seqmill's or transformers'"
                 )
             config = MODEL_FOLDER.upgrade(config, path / CONFIG)
             name = config["task"]
-            if task_type and name in task_type.starts_from:
-                task_type = None
-            if (
-                task_type
-                and name in BUILT_IN
-                and not issubclass(task_type, task_named_by_user(name))
-            ):
+            if task_type is None or name in task_type.starts_from:
+                task_type = task_named_by_file(name, path)
+            elif name in BUILT_IN and not issubclass(task_type, task_named_by_user(name)):
                 raise InputError(f"{location} is a model of task={name}, and not of this task")
-            task_type = task_type or task_named_by_file(name, path)
             task = task_type(config["settings"], load_tokenizer(path))
-            return cls(path, task, partial(_read_weights, path / WEIGHTS))
+            return cls(path, task, partial(_read_safetensors, path / WEIGHTS))
         except ValueError as error:
             reason = explain(error) if isinstance(error, ValidationError) else error
             raise InputError(f"{path / CONFIG}: {reason}") from error
+
+    def weights(self) -> NamedWeights:
+        """Return the weights by name, once their shapes are known to fit the task's model."""
+        state = build_meta_model(self.task).state_dict()
+        return self._read_weights({name: value.shape for name, value in state.items()})
+
+    def load(self) -> Any:
+        """Return the model with its weights, on the CPU and in evaluation mode."""
+        model = build_model(self.task, seed=0)
+        self.load_weights(model)
+        return model.eval()
+
+    def load_weights(self, model: nn.Module) -> None:
+        """Copy the stored weights into a model of exactly their shape."""
+        state = model.state_dict()
+        for name, value in self._read_weights({name: value.shape for name, value in state.items()}):
+            state[name].copy_(value)
 
     @classmethod
     def _open_hub_model(cls, path: Path, location: str, task_type: type[Task] | None) -> Self:
         """Open a folder in transformers' format, as `task_type` or else as its head suggests."""
         if task_type and not issubclass(task_type, HubTask) and task_type.starts_from:
             task_type = task_named_by_user(task_type.starts_from[0])
-        if task_type and not issubclass(task_type, HubTask):
+        if task_type is not None and not issubclass(task_type, HubTask):
             raise InputError(f"{location} is a hub model, which this task cannot start from")
         pretrained = open_pretrained(path, location, task_type.hub_head if task_type else None)
         hub_task: Any = task_type or task_named_by_user(FOR_HUB_MODELS[pretrained.kind])
         return cls(path, hub_task.from_hub(pretrained), pretrained.tensors)
 
-    def weights(self) -> Iterable[tuple[str, Tensor]]:
-        """By name. They are checked against the task's model."""
-        outline = build_meta_model(self.task)
-        return self._read({name: value.shape for name, value in outline.state_dict().items()})
-
-    def load(self) -> Any:
-        """The model with its weights, on the CPU."""
-        model = build_model(self.task, seed=0)
-        self.load_weights(model)
-        return model.eval()
-
-    def load_weights(self, model: nn.Module) -> None:
-        state = model.state_dict()
-        for name, value in self._read({name: value.shape for name, value in state.items()}):
-            state[name].copy_(value)
-
 
 def _locate(location: str) -> Path:
+    """Return the folder that holds a model's `config.json`, downloading a hub model if need be."""
     path = Path(location).expanduser()
     if not path.exists() and could_be_on_hub(location):
         return download(location)
     if not path.is_dir():
-        advice = "; for such files, use seqmill import" * (path.suffix in (".pt", ".hdf5"))
+        advice = "; for such files, use seqmill import" if path.suffix in (".pt", ".hdf5") else ""
         raise InputError(f"{location} is not a run folder or a model folder{advice}")
     if (path / "model" / CONFIG).is_file():
         path /= "model"
@@ -123,17 +127,18 @@ def _locate(location: str) -> Path:
     return path
 
 
-def _read_weights(path: Path, shapes: Shapes) -> Iterable[tuple[str, Tensor]]:
+def _read_safetensors(path: Path, shapes: Shapes) -> NamedWeights:
+    """Read a file of weights, and raise unless it has exactly these names and shapes."""
     try:
         weights = load_file(path)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
-    wanted = {name: list(shape) for name, shape in shapes.items()}
-    found = {name: list(value.shape) for name, value in weights.items()}
-    for name in sorted(wanted | found):
-        if wanted.get(name) != found.get(name):
+    expected = {name: list(shape) for name, shape in shapes.items()}
+    stored = {name: list(value.shape) for name, value in weights.items()}
+    for name in sorted(expected | stored):
+        if expected.get(name) != stored.get(name):
             raise InputError(
-                f"{path} does not fit {CONFIG}: {name} is {found.get(name, 'missing')} "
-                f"and should be {wanted.get(name, 'absent')}"
+                f"{path} does not fit {CONFIG}: {name} is {stored.get(name, 'missing')} "
+                f"and should be {expected.get(name, 'absent')}"
             )
     return weights.items()

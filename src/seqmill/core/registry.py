@@ -1,4 +1,4 @@
-"""From a task's name to its class."""
+"""Finding a task's class from its name."""
 
 import importlib
 from importlib.metadata import entry_points
@@ -19,6 +19,7 @@ _BUILT_IN = {
     "mask_predict": "seqmill.tasks.seq2seq.mask_predict.task:MaskPredict",
 }
 BUILT_IN = tuple(_BUILT_IN)
+# The task that runs a hub model, by the kind of head that the model has.
 FOR_HUB_MODELS = {
     "seq2seq": "seq2seq",
     "causal": "causal_lm",
@@ -32,33 +33,32 @@ class UnknownTaskError(InputError):
 
 
 def task_named_by_user(name: object) -> type[Task]:
-    """The task of a `task=` setting, which may be `module:Class`."""
-    known = _known()
+    """Return the task class that a user's `task=` names, importing it if it is `module:Class`."""
+    installed = _installed_tasks()
     if name is None:
-        raise InputError(f"task is missing; set it to one of: {', '.join(known)}")
-    if not isinstance(name, str) or (name not in known and ":" not in name):
-        hint = suggestion(str(name), known) or f"; the tasks are: {', '.join(known)}"
+        raise InputError(f"task is missing; set it to one of: {', '.join(installed)}")
+    if not isinstance(name, str) or (name not in installed and ":" not in name):
+        hint = suggestion(str(name), installed) or f"; the tasks are: {', '.join(installed)}"
         raise InputError(f"task={name}: there is no such task{hint}")
-    return _import(known.get(name, name))
+    return _import_task(installed.get(name, name))
 
 
 def task_named_by_file(name: str, source: object) -> type[Task]:
-    """The task of a stored model. A file cannot choose what is imported."""
-    known = _known()
-    if name not in known and name not in known.values():
+    """Return the task class that a stored model names, only if it is built in or installed.
+
+    A file can therefore never choose what is imported. `source` names the file, for the error.
+    """
+    installed = _installed_tasks()
+    if name not in installed and name not in installed.values():
         raise UnknownTaskError(
             f"{source} needs the task {name}, which is not installed; install it, or if you "
             f"trust its code, name it yourself, as in --task {name}"
         )
-    return _import(known.get(name, name))
-
-
-def _known() -> dict[str, str]:
-    return {entry.name: entry.value for entry in entry_points(group="seqmill.tasks")} | _BUILT_IN
+    return _import_task(installed.get(name, name))
 
 
 def import_named(key: str, target: str) -> Any:
-    """What the user names as `module:name`, in one of a recipe's `code_keys`."""
+    """Import the `module:name` that a user gave as the value of `key`."""
     module, _, name = target.partition(":")
     try:
         return getattr(importlib.import_module(module), name)
@@ -66,8 +66,14 @@ def import_named(key: str, target: str) -> Any:
         raise InputError(f"{key}={target}: {error}") from error
 
 
-def _import(target: str) -> type[Task]:
-    found = import_named("task", target)
-    if not (isinstance(found, type) and issubclass(found, Task)):
+def _installed_tasks() -> dict[str, str]:
+    """Return the `module:Class` of every built-in task and every entry point, by task name."""
+    return {entry.name: entry.value for entry in entry_points(group="seqmill.tasks")} | _BUILT_IN
+
+
+def _import_task(target: str) -> type[Task]:
+    """Import a `module:Class`, and raise unless it is a subclass of `Task`."""
+    imported = import_named("task", target)
+    if not (isinstance(imported, type) and issubclass(imported, Task)):
         raise InputError(f"task={target}: not a subclass of seqmill.Task")
-    return found
+    return imported

@@ -1,1 +1,1 @@
-"""Using a trained model: loading it, and evaluating it on a data set."""
+"""Using a stored model: loading it as a predictor, and evaluating it on a data set."""

@@ -1,1 +1,1 @@
-"""Architectures: the maths, with no knowledge of data, tasks or processes."""
+"""Model architectures, which know nothing of data, tasks or processes."""

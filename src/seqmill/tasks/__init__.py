@@ -1,1 +1,1 @@
-"""Tasks: what is learnt from which examples, and how it is judged."""
+"""The built-in tasks, in families. A family imports `common`, and never another family."""

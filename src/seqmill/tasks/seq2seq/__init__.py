@@ -1,1 +1,1 @@
-"""Translation, summarisation, and whatever else maps one text to another."""
+"""The tasks that map one text to another: `seq2seq`, and `mask_predict` in its own folder."""
