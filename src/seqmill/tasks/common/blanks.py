@@ -1,4 +1,4 @@
-"""Filling the blanks in lines, from left to right. Each becomes one token."""
+"""Filling the blanks in lines from left to right, with one token for each blank."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,73 +9,76 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqmill.core.results import Hypothesis, Prompt, one_line
+from seqmill.core.results import Hypothesis, Prompt
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.constraints import Constraints, TokenHypothesis
 from seqmill.decode.options import GenerationOptions
-from seqmill.tasks.common import generation
-from seqmill.tasks.common.generation import Tokens
+from seqmill.decode.text import one_line
+from seqmill.tasks.common.search import TokenLists, search_in_batches, select_nbest
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import first_few, log
 
-MASKS = ("[MASK]", "<mask>")
+MASKS = ("[MASK]", "<mask>")  # The usual spellings of the mask token, and so of a blank.
 
 
 class Window(NamedTuple):
-    """The part of a line that a blank sees."""
+    """The part of a line that a model sees when it fills one blank."""
 
-    blanked: list[int]  # As it was given.
-    filled: list[int]  # With the earlier blanks filled.
-    place: int
+    blanked: list[int]  # The token ids as they were given, with a mask token for every blank.
+    filled: list[int]  # The token ids with the earlier blanks filled in.
+    place: int  # The position, within the window, of the blank to fill.
 
 
-Guess = Callable[[Sequence[Window]], Tensor]  # One model's `[windows, vocabulary]`.
+# Returns one model's `[windows, vocabulary]` log-probabilities for the blank of each window.
+Guess = Callable[[Sequence[Window]], Tensor]
 
 
 @dataclass(frozen=True)
 class Blanks:
-    guesses: Sequence[Guess]
+    """A search over the blanks of lines, by one model or an ensemble."""
+
+    guesses: Sequence[Guess]  # One for each member of the ensemble.
     tokenizer: Tokenizer
-    mask: int
-    vocab_size: int
+    mask: int  # The id that stands for a blank.
+    vocab_size: int  # The number of the model's logits, which may exceed the tokenizer's size.
     room: int  # The most tokens in a window.
     hardware: Hardware
 
     def fill(self, prompts: Sequence[Prompt], options: GenerationOptions) -> list[list[Hypothesis]]:
-        """The rest of a line stays as it was written."""
+        """Return each prompt's best fillings. The text around the blanks stays as it was written."""
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("this model fills blanks, and takes no prefixes")
-        tokenizer, blank = self.tokenizer, [options.blank] if options.blank else MASKS
-        lines = [re.split("|".join(map(re.escape, blank)), prompt.source) for prompt in prompts]
-        sources = [self._encode(texts) if texts[1:] else [] for texts in lines]
-        self._report(prompts, sources, blank[0])
-        banned = [*tokenizer.special_ids, *range(tokenizer.size, self.vocab_size)]
-        banned += [] if tokenizer.unk is None else [tokenizer.unk]
-        limits, prefixes = [ids.count(self.mask) for ids in sources], [list[int]() for _ in sources]
-        rules = Constraints(options, limits, prefixes, tokenizer.eos, None, banned, open_ended=True)
-        found = generation.search_in_batches(
-            sources,
-            rules,
-            lambda x: [_Filling(self, own, x) for own in self.guesses],
-            self.hardware,
-        )
-        results = []
-        for texts, own in zip(lines, found, strict=True):
-            text, unchanged = partial(self._filled, texts), [TokenHypothesis([], 0.0, [])]
-            own = generation.select_nbest(own, options, text) or unchanged * bool(texts[0].strip())
-            results.append(
-                [
-                    Hypothesis(text(x), x.score, tokenizer.pieces(x.tokens), x.log_probs, None)
-                    for x in own
-                ]
-            )
-        return results
+        spellings = [options.blank] if options.blank else MASKS
+        any_blank = "|".join(map(re.escape, spellings))
+        lines = [re.split(any_blank, prompt.source) for prompt in prompts]
+        sources = [self._encode(texts) if len(texts) > 1 else [] for texts in lines]
+        self._warn_of_odd_lines(prompts, sources, spellings[0])
+        constraints = self._constraints(sources, options)
+        searched = search_in_batches(sources, constraints, self._start_filling, self.hardware)
+        return [
+            self._best_fillings(texts, hypotheses, options)
+            for texts, hypotheses in zip(lines, searched, strict=True)
+        ]
 
-    def _report(self, prompts: Sequence[Prompt], sources: Tokens, blank: str) -> None:
+    def _encode(self, texts: list[str]) -> list[int]:
+        """Return the ids of the texts around a line's blanks, with a mask token between each two."""
+        # A blank takes the space before it, because the piece that fills it will have one.
+        first, *others = [*(text.rstrip() for text in texts[:-1]), texts[-1]]
+        (ids,) = self.tokenizer.encode([first])
+        for text in others:
+            ids += [self.mask, *self.tokenizer.encode_onward(text)]
+        return ids
+
+    def _warn_of_odd_lines(
+        self, prompts: Sequence[Prompt], sources: TokenLists, blank: str
+    ) -> None:
+        """Warn of the lines that have no `blank`, and of those that are longer than a window."""
         pairs = list(zip(prompts, sources, strict=True))
-        if whole := [str(x.line) for x, ids in pairs if x.source.strip() and not ids]:
-            log.warning(f"there is no {blank} to fill in line {first_few(whole[:3], len(whole))}")
+        complete = [str(prompt.line) for prompt, ids in pairs if prompt.source.strip() and not ids]
+        if complete:
+            numbers = first_few(complete[:3], len(complete))
+            log.warning(f"there is no {blank} to fill in line {numbers}")
         for prompt, ids in pairs:
             if len(ids) > self.room:
                 log.warning(
@@ -83,17 +86,44 @@ class Blanks:
                     f"each blank sees the nearest {self.room:,}"
                 )
 
-    def _encode(self, texts: list[str]) -> list[int]:
-        """A blank takes the space before it, as the piece that fills it will have one."""
-        first, *rest = [*(text.rstrip() for text in texts[:-1]), texts[-1]]
-        (ids,) = self.tokenizer.encode([first])
-        for text in rest:
-            ids += [self.mask, *self.tokenizer.encode_onward(text)]
-        return ids
+    def _constraints(self, sources: TokenLists, options: GenerationOptions) -> Constraints:
+        """Return constraints that allow exactly one token of real text for each blank."""
+        tokenizer = self.tokenizer
+        banned = [*tokenizer.special_ids, *range(tokenizer.size, self.vocab_size)]
+        if tokenizer.unk is not None:
+            banned.append(tokenizer.unk)
+        limits = [ids.count(self.mask) for ids in sources]
+        prefixes: list[list[int]] = [[] for _ in sources]
+        return Constraints(options, limits, prefixes, tokenizer.eos, None, banned, open_ended=True)
 
-    def _filled(self, texts: list[str], found: TokenHypothesis) -> str:
+    def _start_filling(self, sources: TokenLists) -> list["_FillingState"]:
+        """Return each model's state before the first blank of these lines."""
+        return [_FillingState(self, guess, sources) for guess in self.guesses]
+
+    def _best_fillings(
+        self, texts: list[str], hypotheses: list[TokenHypothesis], options: GenerationOptions
+    ) -> list[Hypothesis]:
+        """Return one line's `nbest` hypotheses as text. A line without blanks comes back as it is."""
+        text_of = partial(self._filled_line, texts)
+        nbest = select_nbest(hypotheses, options, text_of)
+        if not nbest and texts[0].strip():
+            nbest = [TokenHypothesis([], 0.0, [])]
+        # The search's limit is the number of blanks, so reaching it is no reason of `length`.
+        return [
+            Hypothesis(
+                text_of(filling),
+                filling.score,
+                self.tokenizer.pieces(filling.tokens),
+                filling.log_probs,
+                None,
+            )
+            for filling in nbest
+        ]
+
+    def _filled_line(self, texts: list[str], filling: TokenHypothesis) -> str:
+        """Join the texts around a line's blanks, with the filling's tokens between them."""
         line = texts[0]
-        for token, text in zip(found.tokens, texts[1:], strict=True):
+        for token, text in zip(filling.tokens, texts[1:], strict=True):
             piece = self.tokenizer.decode_onward([token])
             if not piece.startswith(" "):
                 line = line.rstrip(" ")
@@ -103,38 +133,55 @@ class Blanks:
         return line
 
 
-class _Filling:
-    """A `models.protocols.DecoderState` whose steps are a line's blanks."""
+class _FillingState:
+    """A `DecoderState` in which each step fills the next blank of every hypothesis."""
 
-    def __init__(self, blanks: Blanks, guess: Guess, lines: Tokens) -> None:
-        self._blanks, self._guess, self._begun = blanks, guess, False
-        self._lines = [(line, list(line)) for line in lines]
+    def __init__(self, blanks: Blanks, guess: Guess, sources: TokenLists) -> None:
+        self._blanks = blanks
+        self._guess = guess
+        self._has_begun = False
+        self._blanked = list(sources)
+        self._filled = [list(source) for source in sources]
 
     def step(self, tokens: Tensor) -> Tensor:
-        mask, room, windows = self._blanks.mask, self._blanks.room, {}
-        for n, ((blanked, line), token) in enumerate(
-            zip(self._lines, tokens.tolist(), strict=True)
-        ):
-            if self._begun and mask in line:
-                line[line.index(mask)] = token
-            if mask in line:
-                start = max(0, min(line.index(mask) - room // 2, len(line) - room))
-                seen = slice(start, start + room)
-                windows[n] = Window(blanked[seen], line[seen], line.index(mask) - start)
-        self._begun = True
+        """Put each token in its hypothesis's first blank, and return the next blank's scores."""
+        mask = self._blanks.mask
+        windows: dict[int, Window] = {}
+        for row, (filled, token) in enumerate(zip(self._filled, tokens.tolist(), strict=True)):
+            # The first step's tokens only start the search, and fill nothing.
+            if self._has_begun and mask in filled:
+                filled[filled.index(mask)] = token
+            if mask in filled:
+                windows[row] = self._window(self._blanked[row], filled)
+        self._has_begun = True
         log_probs = torch.zeros(len(tokens), self._blanks.vocab_size, device=tokens.device)
         if windows:
             log_probs[list(windows)] = self._guess(list(windows.values()))
-        log_probs[:, self._blanks.tokenizer.eos] = -torch.inf  # Until the rules force it.
+        # The constraints force the EOS token after the last blank, and it fills none before that.
+        log_probs[:, self._blanks.tokenizer.eos] = -torch.inf
         return log_probs
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        self._lines = [(self._lines[n][0], list(self._lines[n][1])) for n in hypotheses.tolist()]
+        """Keep these hypotheses, each with a copy of its line to fill further."""
+        rows = hypotheses.tolist()
+        self._blanked = [self._blanked[row] for row in rows]
+        self._filled = [list(self._filled[row]) for row in rows]
+
+    def _window(self, blanked: list[int], filled: list[int]) -> Window:
+        """Return as much of a line as fits the model, centred on its first unfilled blank."""
+        room = self._blanks.room
+        position = filled.index(self._blanks.mask)
+        start = max(0, min(position - room // 2, len(filled) - room))
+        seen = slice(start, start + room)
+        return Window(blanked[seen], filled[seen], position - start)
 
 
 def marked(tokenizer: Tokenizer, ids: list[int], places: list[int]) -> str:
-    """A text on one line, with the tokens at those places in brackets."""
-    pieces = [" " if n in tokenizer.special_ids else tokenizer.decode_onward([n]) for n in ids]
-    for n in places:
-        pieces[n] = f"{' ' * pieces[n].startswith(' ')}[{pieces[n].strip()}]"
+    """Return the ids as one line of text, with the tokens at the positions `places` in brackets."""
+    pieces = [
+        " " if token in tokenizer.special_ids else tokenizer.decode_onward([token]) for token in ids
+    ]
+    for position in places:
+        space = " " if pieces[position].startswith(" ") else ""
+        pieces[position] = f"{space}[{pieces[position].strip()}]"
     return one_line("".join(pieces)).replace("\t", " ").strip()
