@@ -2,7 +2,7 @@ from itertools import product
 
 import pytest
 import torch
-from support import VARIANTS, pack, random_sentences, random_transformer
+from support import VARIANTS, final_states, pack, random_sentences, random_transformer
 
 from seqmill.decode.beam import _top_k, beam_search
 from seqmill.decode.constraints import Constraints
@@ -16,21 +16,22 @@ LIMITS = [8, 3, 9, 1, 8, 6, 7]
 def ending_model(**changes):
     """A model that likes to end, so that sentences finish at many different steps."""
     model = random_transformer(**changes).eval().requires_grad_(False)
-    memory = model.encode(*pack(SOURCES))
-    usual = model.decode(*pack(SOURCES), memory).mean(0)
-    model.output_weight[EOS] += 2 * usual / usual.square().sum()
+    usual = final_states(model, pack(SOURCES), pack(SOURCES)).mean(0)
+    model.projection.weight[EOS] += 2 * usual / usual.square().sum()
     return model
 
 
 def search(model, sources, limits, beam, banned=BANNED):
-    rules = Constraints(GenerationOptions(beam), limits, [[]] * len(sources), EOS, None, banned)
-    return beam_search(model.begin(model.encode(*pack(sources))), rules, "cpu")
+    rules = Constraints(
+        GenerationOptions(beam=beam), limits, [[]] * len(sources), EOS, None, banned
+    )
+    return beam_search(model.start_decoding(model.encode(pack(sources))), rules, "cpu")
 
 
 def log_probs(model, source, prefix):
     """After each token of `[EOS, *prefix]`, with no cache."""
-    states = model.decode(*pack([[EOS, *prefix]]), model.encode(*pack([source])))
-    return (states @ model.output_weight.T).log_softmax(1)
+    states = final_states(model, pack([[EOS, *prefix]]), pack([source]))
+    return (states @ model.projection.weight.T).log_softmax(1)
 
 
 def plain_search(model, source, limit, beam):

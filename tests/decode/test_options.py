@@ -10,7 +10,7 @@ import sacrebleu
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import number_pairs, pack, toy_recipe
+from support import final_states, number_pairs, pack, toy_recipe
 
 import seqmill
 from seqmill.decode.constraints import Constraints
@@ -29,10 +29,11 @@ def unsure(tmp_path_factory):
 
 def distribution(model, source, prefix=()):
     """`[len(prefix) + 1, vocabulary]`, with no cache and no search."""
-    tokenizer, (module,) = model._task.tokenizer, model._modules
+    tokenizer, (module,) = model._predictor.tokenizer, model._predictor.models
     with torch.no_grad():
-        memory = module.encode(*pack([[*tokenizer.encode([source])[0], 2]]))
-        return (module.decode(*pack([[2, *prefix]]), memory) @ module.output_weight.T).softmax(1)
+        encoder_input = pack([[*tokenizer.encode([source])[0], 2]])
+        states = final_states(module, pack([[2, *prefix]]), encoder_input)
+        return (states @ module.projection.weight.T).softmax(1)
 
 
 def texts(results):
@@ -69,7 +70,7 @@ def test_samples_follow_the_models_distribution(unsure, options):
         kept.append(best[len(kept)])
     (found,) = unsure.search(["one two"], sample=True, nbest=4000, max_length=1, **options)
     counts = Counter(item.tokens[0] for item in found)
-    pieces = unsure._task.tokenizer.pieces(kept)
+    pieces = unsure._predictor.tokenizer.pieces(kept)
     assert counts.keys() <= set(pieces) and len(counts) > 1
     for piece, share in zip(pieces, (weights[kept] / weights[kept].sum()).tolist(), strict=True):
         assert abs(counts[piece] - 4000 * share) < 4 * math.sqrt(4000 * share) + 2
@@ -89,7 +90,7 @@ def test_the_seed_changes_samples_and_top_1_is_greedy(unsure):
 
 @pytest.mark.parametrize("sample", [False, True])
 def test_token_scores_are_those_of_an_uncached_pass(unsure, sample):
-    ids = unsure._task.tokenizer._inner.token_to_id
+    ids = unsure._predictor.tokenizer._inner.token_to_id
     for source, found in zip(SOURCES, unsure.search(SOURCES, sample=sample, nbest=3), strict=True):
         for item in found:
             tokens = [*map(ids, item.tokens)]
@@ -147,7 +148,7 @@ def test_mbr_chooses_the_sample_most_like_the_rest(unsure):
 def test_rank_and_entropy_are_those_of_the_whole_distribution(unsure):
     sources, targets = [*SOURCES, "", "one"], [*TARGETS, "eins", ""]
     for source, target, item in zip(sources, targets, unsure.score(sources, targets), strict=True):
-        ids = unsure._task.tokenizer.encode([target])[0]
+        ids = unsure._predictor.tokenizer.encode([target])[0]
         table = distribution(unsure, source, ids)
         orders = table.argsort(descending=True).tolist()
         ranks = [order.index(token) + 1 for order, token in zip(orders, [*ids, 2], strict=True)]

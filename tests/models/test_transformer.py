@@ -2,7 +2,16 @@ from itertools import pairwise
 
 import pytest
 import torch
-from support import VARIANTS, gradient, pack, random_sentences, random_transformer, relative_error
+from support import (
+    VARIANTS,
+    assert_close,
+    final_states,
+    gradient,
+    pack,
+    random_sentences,
+    random_transformer,
+    relative_error,
+)
 from torch.nn.attention import varlen
 from torch.nn.functional import cross_entropy, pad, scaled_dot_product_attention
 
@@ -18,8 +27,8 @@ def packed_loss(model, ids, dropout=True):
     source, target = (
         pack([s[n] for n in ids], ids if dropout else None) for s in (SOURCES, TARGETS)
     )
-    states = model.decode(*target, model.encode(*source))
-    return projected_cross_entropy(states, model.output_weight, target[0], 0.1)[0]
+    states = final_states(model, target, source)
+    return projected_cross_entropy(states, model.projection.weight, target[0], 0.1)[0]
 
 
 def loss_and_gradient(model, loss):
@@ -64,7 +73,9 @@ def padded_loss(model):
     source = Padded(SOURCES)
     memory = model.encoder(model.embedding(source.tokens.flatten()), source)
     target = Padded(TARGETS, (memory, source.real))
-    logits = model.decoder(model.embedding(target.tokens.flatten()), target) @ model.output_weight.T
+    logits = (
+        model.decoder(model.embedding(target.tokens.flatten()), target) @ model.projection.weight.T
+    )
     labels = target.tokens.masked_fill(~target.real, -100).flatten()
     return cross_entropy(logits, labels, label_smoothing=0.1, reduction="sum")
 
@@ -117,15 +128,15 @@ def test_the_variable_length_route_passes_the_right_arguments(monkeypatch):
 def test_cached_steps_equal_the_whole_sequence(variant, encoder_layers):
     model = random_transformer(**VARIANTS[variant], encoder_layers=encoder_layers).eval()
     targets = random_sentences([6] * 5)
-    memory = model.encode(*pack(SOURCES)) if encoder_layers else None
-    whole = (model.decode(*pack(targets), memory) @ model.output_weight.T).log_softmax(1)
-    decoding = model.begin(memory)
+    source = pack(SOURCES) if encoder_layers else None
+    whole = (final_states(model, pack(targets), source) @ model.projection.weight.T).log_softmax(1)
+    decoding = model.start_decoding(source and model.encode(source))
     steps = torch.stack([decoding.step(tokens) for tokens in torch.tensor(targets).T], 1)
-    torch.testing.assert_close(steps.flatten(0, 1), whole.float())
+    assert_close(steps.flatten(0, 1), whole.float())
 
 
 def test_an_encoder_alone_looks_both_ways():
     model = random_transformer(decoder_layers=0).eval()
-    first, second = (model.encode(*pack([[5, 6, last]])).states[0] for last in (7, 8))
+    first, second = (final_states(model, pack([[5, 6, last]]))[0] for last in (7, 8))
     assert not torch.allclose(first, second)
     assert not any(name.startswith("decoder") for name in model.state_dict())

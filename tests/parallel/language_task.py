@@ -1,26 +1,40 @@
 """A single-stack task: a language model of the target side."""
 
-from functools import partial
-
+from seqmill.core.examples import Batch
+from seqmill.core.task import Phase
 from seqmill.models.transformer import Transformer
-from seqmill.tasks.common.parts import transformer_parts
+from seqmill.tasks.seq2seq.pairs import Pairs
 from seqmill.tasks.seq2seq.task import Seq2Seq
 
 
+def _without_sources(pairs):
+    def batch(ids, key):
+        inputs, counts, _ = Pairs.batch(pairs, ids, key)
+        return Batch(inputs._replace(source=None), counts)
+
+    pairs.batch = batch
+    return pairs
+
+
 class LanguageModel(Seq2Seq):
-    decodes = False
+    @classmethod
+    def setup(cls, recipe, cache, origin):
+        setup = super().setup(recipe, cache, origin)
+        return setup._replace(train=_without_sources(setup.train))
+
+    def validation(self, recipe):
+        return _without_sources(super().validation(recipe))
 
     def build_model(self):
         return Transformer(self.config.model_copy(update={"encoder_layers": 0}))
 
-    def losses(self, model, inputs):
-        return self._head(model, model.decode(inputs.previous, inputs.target_layout), inputs)
+    def evaluator(self, examples, recipe):
+        return None
 
-    def parts(self, model):
-        sides = [lambda inputs: (inputs.previous, inputs.target_layout)]
-        return transformer_parts(model, sides, partial(self._head, model), [model.projection])
+    def samples(self, model, examples, outputs, hardware):
+        return []
 
 
 class Indivisible(LanguageModel):
-    def parts(self, model):
-        return []
+    def phases(self, recipe):
+        return [Phase(self.losses, self.objective, needs_whole_model="this task says so")]

@@ -22,24 +22,28 @@ from seqmill.core.registry import BUILT_IN
 from seqmill.parallel.group import ProcessGroup
 from seqmill.tools import verify
 
+DIVISIBLE = {"seq2seq", "causal_lm", "bert", "rerank", "songnet", "mask_predict"}
+
 
 @pytest.fixture(params=list(dict.fromkeys([*BUILT_IN, *TOY_RECIPES])))
 def recipe(request, tmp_path):
     return TOY_RECIPES[request.param](tmp_path)
 
 
-def divides(recipe):
-    return bool((job := job_for(recipe)).task.parts(job.model))
+@pytest.fixture
+def divides(request):
+    """Whether the recipe must be able to use the `sharded` and `pipeline` strategies."""
+    return request.node.callspec.params["recipe"] in DIVISIBLE
 
 
-def test_it_passes_verify(recipe, cli, monkeypatch):
+def test_it_passes_verify(recipe, divides, cli, monkeypatch):
     monkeypatch.setattr(verify, "launch", launch_quickly)
     result = cli("verify", *words(recipe), "--updates", 1)
     passed = [line.partition("  ")[0] for line in result.out.splitlines() if line.endswith("ok")]
     assert result.status == 0 and not Path(recipe["out"]).exists(), result
     assert {"2 processes, data", "3 processes, data", "killed and resumed"} < set(passed)
-    refused = result.out.count("needs a model that its task can divide")
-    assert (len(passed), refused) == ((8, 0) if divides(recipe) else (4, 4))
+    refused = result.out.count("needs a model that can be divided")
+    assert (len(passed), refused) == ((8, 0) if divides else (4, 4))
 
 
 def test_stopping_after_any_update_changes_no_bit(recipe, unbroken):
@@ -81,9 +85,11 @@ def test_recomputing_keeps_less_and_gives_the_same_gradient(recipe):
 
 
 @pytest.mark.parametrize("strategy", ["sharded", "pipeline"])
-def test_a_divided_model_can_be_frozen_recomputed_and_stepped_by_lamb(recipe, unbroken, strategy):
-    if not divides(recipe):
-        with pytest.raises(seqmill.InputError, match=r"consecutive parts, and .*; use data"):
+def test_a_divided_model_can_be_frozen_recomputed_and_stepped_by_lamb(
+    recipe, divides, unbroken, strategy
+):
+    if not divides:
+        with pytest.raises(seqmill.InputError, match=r"consecutive layers, and .*; use data"):
             job_for(recipe | layout(2, strategy), ProcessGroup(size=2))
         return
     frozen = ("embedding", "*coder.positions", "*.segments", "*.embedding_norm", "*.0.attention")
@@ -94,7 +100,7 @@ def test_a_divided_model_can_be_frozen_recomputed_and_stepped_by_lamb(recipe, un
     recipe |= {"model.freeze": patterns, "optim.name": "lamb", "optim.eps": 1e-4}
     divided = layout(2, strategy) | {"train.recompute": True}
     if strategy == "pipeline":  # Its first stage has nothing to train.
-        divided["parallel.split"] = [1, len((job := job_for(recipe)).task.parts(job.model)) - 1]
+        divided["parallel.split"] = [1, len(job_for(recipe).model.pipeline_layers()) - 1]
     train_together(recipe | divided)
     assert_close_runs(recipe["out"], unbroken(), 1e-4)
     end = weights(Path(recipe["out"], "model"))

@@ -37,10 +37,10 @@ def test_from_one_to_all_inner_tokens_are_masked_equally_often(recipe):
     ids = np.flatnonzero(examples.sizes == 5)
     for key in range(150):
         inputs, whole = examples.batch(ids, key).inputs, examples.pairs.batch(ids, key).inputs
-        canvases = inputs.canvas.view(-1, 6)
+        canvases = inputs.tokens.view(-1, 6)
         counts.update((canvases == MASK).sum(1).tolist())
         assert (canvases[:, [0, -1]] == examples.pairs.template.eos).all()
-        restored = inputs.canvas.index_put((inputs.rows,), inputs.targets)
+        restored = inputs.tokens.index_put((inputs.rows,), inputs.targets)
         assert torch.equal(restored.view(-1, 6)[:, 1:].flatten(), whole.target)
     assert counts == pytest.approx(dict.fromkeys((1, 2, 3, 4), 150 * len(ids) / 4), rel=0.2)
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 from support import (
     ONE_UPDATE,
+    final_states,
     first_gradient,
     gradient,
     job_for,
@@ -26,17 +27,16 @@ from support import (
 import seqmill
 from seqmill.data.sequences import Sequences
 from seqmill.data.tokenizers.words import WordTokenizer
-from seqmill.decode.options import GenerationOptions
 from seqmill.recipe.sources import from_mapping
 from seqmill.tasks.seq2seq.pairs import Pairs
-from seqmill.tasks.seq2seq.predictor import Generator, Limits
 from seqmill.tasks.seq2seq.recipe import Seq2SeqRecipe
-from seqmill.tasks.seq2seq.rewards import BUILT_IN, rouge_l
+from seqmill.tasks.seq2seq.rewards import BUILT_IN_REWARDS, rouge_l
 from seqmill.tasks.seq2seq.self_critical import SelfCritical
+from seqmill.tasks.seq2seq.settings import Seq2SeqSettings
+from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.tasks.seq2seq.template import PairTemplate
 from seqmill.training.checkpoints import read_checkpoint
 from seqmill.training.setup import resume
-from seqmill.utils.hardware import Hardware
 
 
 def test_the_mean_policy_gradient_is_that_of_the_expected_reward():
@@ -45,13 +45,13 @@ def test_the_mean_policy_gradient_is_that_of_the_expected_reward():
     model = random_transformer(vocab_size=5, encoder_layers=1, decoder_layers=1).float().train()
     with torch.no_grad():
         model.embedding.weight *= 0.5
-    template, limits = PairTemplate(words.eos, words.eos), Limits(9, 9, 0, limit)
-    generator = Generator(
-        [model], words, Hardware.choose("cpu"), GenerationOptions(), limits, template
+    settings = Seq2SeqSettings(
+        transformer=model.config, smoothing=0, length_ratio=0, length_slack=limit
     )
+    task, template = Seq2Seq(settings.model_dump(), words), PairTemplate(words.eos, words.eos)
     columns = [Sequences.of([ids] * count) for ids in ([3, 4], [4, 3])]
     inputs = Pairs(columns, np.arange(count), [template]).batch(np.arange(count), 1).inputs
-    sums = SelfCritical(generator, rouge_l).losses(inputs)
+    sums = SelfCritical(task.losses, task.predictor, rouge_l, 1.0).losses(model, inputs)
     (sums["policy_loss"] / count).backward()
     found = gradient(model)
 
@@ -60,8 +60,8 @@ def test_the_mean_policy_gradient_is_that_of_the_expected_reward():
     for size in range(limit + 1):
         for ids in itertools.product([0, 2, 3, 4], repeat=size):
             targets = torch.tensor([*ids, words.eos][:limit])[:, None]
-            states = model.decode(
-                *pack([[words.eos, *ids][:limit]]), model.encode(*pack([[3, 4, words.eos]]))
+            states = final_states(
+                model, pack([[words.eos, *ids][:limit]]), pack([[3, 4, words.eos]])
             )
             chance = model.log_probs(states).gather(1, targets).sum().exp()
             total, expected = (
@@ -137,7 +137,7 @@ def test_the_rewards_are_the_libraries(output, reference):
         RougeScorer(["rougeL"]).score(reference, output)["rougeL"].fmeasure
     )
     for name in ("bleu", "chrf"):
-        assert BUILT_IN[name](output, reference) * 100 == pytest.approx(
+        assert BUILT_IN_REWARDS[name](output, reference) * 100 == pytest.approx(
             getattr(sacrebleu, f"sentence_{name}")(output, [reference]).score
         )
     assert rouge_l("Über 山水", "über 水") == 0.8

@@ -95,9 +95,7 @@ def report(
     ],
     output: Annotated[
         Path | None,
-        typer.Option(
-            help="Write to this file instead of report.html in the run, or here for several."
-        ),
+        typer.Option(help="Write the page here. By default it is report.html in a single run."),
     ] = None,
 ) -> None:
     """Write one HTML page about a run, or about several with their curves overlaid."""
