@@ -67,7 +67,7 @@ def test_a_pipe_is_answered_line_by_line_in_utf8_whatever_the_locale(trained, mo
         ("--input good --reference nowhere --output old", "cannot read nowhere"),
         ("--input good --output no/folder", "cannot write no/folder"),
         ("--input good --output .", "cannot write"),
-        ("--input good --output old --beam 0", "beam must be"),
+        ("--input good --output old --beam 0", "--beam should be"),
         ("--input good --output old --encoding klingon", "--encoding=klingon"),
     ],
 )

@@ -189,8 +189,8 @@ def test_half_precision_differs_only_by_rounding(trained, precision):
     ("options", "message"),
     [
         ({"top_k": 3}, "turn sample on"),
-        ({"temperature": 0}, "temperature must be"),
-        ({"length_penalty": math.nan}, "length_penalty must be"),
+        ({"temperature": 0}, "temperature should be"),
+        ({"length_penalty": math.nan}, "length_penalty should be"),
         ({"min_length": 5, "max_length": 4}, "above max_length"),
         ({"prefix_tokens": 2}, "from references"),
         ({"prefixes": ["a", "b"]}, "1 lines but 2 prefixes"),

@@ -34,7 +34,7 @@ def test_blank_lines_stay_blank_and_in_place(model):
 
 
 def test_a_huge_line_gives_one_output_and_a_warning_with_its_number(model, capsys, monkeypatch):
-    monkeypatch.setattr("seqmill.api._LINES_AT_ONCE", 2)
+    monkeypatch.setattr("seqmill.core.predictor._LINES_PER_BLOCK", 2)
     outputs = model.generate(["one", "two", "six", "one " * 100_000, "nine"])
     assert len(outputs) == 5 and all(outputs)
     assert "warning: line 4 has 100,001 tokens" in capsys.readouterr().err

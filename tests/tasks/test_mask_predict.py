@@ -41,7 +41,7 @@ def test_from_one_to_all_inner_tokens_are_masked_equally_often(recipe):
         counts.update((canvases == MASK).sum(1).tolist())
         assert (canvases[:, [0, -1]] == examples.pairs.template.eos).all()
         restored = inputs.tokens.index_put((inputs.rows,), inputs.targets)
-        assert torch.equal(restored.view(-1, 6)[:, 1:].flatten(), whole.target)
+        assert torch.equal(restored.view(-1, 6)[:, 1:].flatten(), whole.targets)
     assert counts == pytest.approx(dict.fromkeys((1, 2, 3, 4), 150 * len(ids) / 4), rel=0.2)
 
 

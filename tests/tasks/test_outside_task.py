@@ -47,7 +47,7 @@ class Doubling(seqmill.Task):
         double, odd = (model["used"](inputs["x"]) - 2 * inputs["x"]).square().unbind(1)
         return {"double": double.sum(), "odd": (odd * inputs["odd"]).sum()}
 
-    def summarise(self, means):
+    def finalize_metrics(self, means):
         return means | {"loss": means["double"] + 0.5 * means["odd"]}
 """
 
