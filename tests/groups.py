@@ -18,7 +18,7 @@ import psutil
 import torch
 from support import COMMAND, words
 
-from seqmill.core.registry import BUILT_IN, task_named_by_user
+from seqmill.core.registry import _BUILT_IN
 from seqmill.parallel.cluster import RankInfo, joined
 from seqmill.training.run import work
 
@@ -28,7 +28,7 @@ _CONTEXT.set_forkserver_preload(
         *("pytest", "hypothesis", "ir_measures", "pytrec_eval", "psutil", "torch._dynamo"),
         *("seqmill.tools.verify", "seqmill.parallel.sharded", "seqmill.parallel.pipeline"),
         *("seqmill.api", "seqmill.parallel.local_sgd"),
-        *(task_named_by_user(name).__module__ for name in BUILT_IN),
+        *(target.partition(":")[0] for target in _BUILT_IN.values()),
     ]
 )
 _PATIENCE_SECONDS = 120
