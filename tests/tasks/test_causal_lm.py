@@ -4,11 +4,21 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import counting_documents, document_recipe, job_for, write_documents, write_lines
+from support import (
+    assert_close,
+    counting_documents,
+    document_recipe,
+    job_for,
+    write_documents,
+    write_lines,
+)
 
 import seqmill
+from seqmill.decode.options import GenerationOptions
 
 PROMPTS = ["one two", "drei", "five six seven eight.\nnine zero one", "acht neun null"]
+# A likely token's log-probability is a small difference of large logits, and has their rounding.
+ROUNDING = 1e-4
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +42,10 @@ def test_every_token_and_one_end_a_document_are_targets_once_an_epoch(tmp_path, 
     )
     inputs = stages.examples.batch(np.sort(ids), 1).inputs
     documents = tokenizer.encode(["\n".join(lines) for lines in counting_documents(30, 1)])
-    assert inputs.target.tolist() == [x for ids in documents for x in (*ids, tokenizer.eos)]
-    assert inputs.previous.tolist() == inputs.target.roll(1).tolist()
+    assert inputs.targets.tolist() == [x for ids in documents for x in (*ids, tokenizer.eos)]
+    assert inputs.tokens.tolist() == inputs.targets.roll(1).tolist()
     assert inputs.layout.longest <= max_length
-    assert not inputs.layout.positions[inputs.previous == tokenizer.eos].any()
+    assert not inputs.layout.positions[inputs.tokens == tokenizer.eos].any()
 
 
 def test_a_documents_loss_does_not_depend_on_its_neighbours(model, tmp_path):
@@ -57,11 +67,21 @@ def test_bits_per_byte_and_perplexity_are_one_likelihood(model, tmp_path):
     nats = found["loss"] * (len(scored.tokens) + 1)
     assert found["bits_per_byte"] == pytest.approx(nats / math.log(2) / len(text.encode()))
     assert found["perplexity"] == pytest.approx(math.exp(found["loss"]))
-    assert nats > -sum(scored.log_probs) > nats - 12  # `score` leaves the end marker out.
+    assert nats > -sum(scored.log_probs) > nats - 12  # `score` leaves the EOS token out.
 
 
 def test_it_learns_to_count_on(model):
     assert model.generate(["one two", "drei vier"], max_length=1) == [" three", " fünf"]
+
+
+def test_the_finish_reason_tells_the_limit_from_the_end_of_a_document(model):
+    (cut,) = model.search(["one two"], max_length=2, beam=1)[0]
+    assert (len(cut.tokens), cut.finish_reason) == (2, "length")
+    (samples,) = model.search(
+        ["one two three."], max_length=30, min_length=0, sample=True, nbest=30
+    )
+    reasons = {(len(x.tokens) == 30, x.finish_reason) for x in samples}
+    assert (False, "stop") in reasons and reasons <= {(False, "stop"), (True, "length")}
 
 
 @pytest.mark.parametrize(
@@ -73,13 +93,13 @@ def test_cached_search_gives_the_scores_of_a_whole_pass_in_any_batch(model, opti
     assert [[x.tokens for x in own] for own in together] == [
         [x.tokens for x in own] for own in alone
     ]
-    task = model._task
-    generator = task.generator(model._modules, seqmill.api.Search(), model._hardware)
-    for source, found in zip(task.tokenizer.encode(PROMPTS), together, strict=True):
+    predictor = model._predictor
+    for source, found in zip(predictor.tokenizer.encode(PROMPTS), together, strict=True):
         for item in found:
+            target = list(map(predictor.tokenizer.id_of, item.tokens))
             with torch.no_grad():
-                (forced,) = generator.force([source], [[*map(task.tokenizer.id_of, item.tokens)]])
-            assert item.log_probs == pytest.approx(forced[:7, 0].tolist(), abs=1e-4)
+                (forced,) = predictor.teacher_force([source], [target], GenerationOptions())
+            assert_close(item.log_probs, forced[:7, 0].tolist(), ROUNDING)
             assert item.score == pytest.approx(np.mean(item.log_probs))
 
 
@@ -88,16 +108,15 @@ def test_a_reference_is_scored_as_its_lines_continuation(model):
         model.score(["one two three four"]),
         model.score(["one two"], [" three four"]),
     )
-    assert rest.tokens == whole.tokens[2:] and rest.log_probs == pytest.approx(
-        whole.log_probs[2:], abs=1e-5
-    )
+    assert rest.tokens == whole.tokens[2:]
+    assert_close(rest.log_probs, whole.log_probs[2:], ROUNDING)
 
 
 def test_a_text_beyond_the_models_length_is_scored_whole(model):
     counting = " ".join(["one two three four five six seven eight nine zero"] * 20)
     (long,), (short,) = model.score([counting]), model.score([counting[:148].rstrip("zer ")])
     assert len(long.log_probs) == len(long.tokens) == 200
-    assert long.log_probs[:25] == pytest.approx(short.log_probs[:25], abs=1e-5)
+    assert_close(long.log_probs[:25], short.log_probs[:25], ROUNDING)
 
 
 def test_n_lines_in_give_n_lines_out(run, cli, tmp_path):

@@ -1,152 +1,216 @@
-"""Continuing prompts, and scoring text, with one model or an ensemble."""
+"""Continuing prompts and scoring text, with one language model or an ensemble."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import takewhile
-from operator import eq
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from seqmill.core.predictor import Predictor
 from seqmill.core.results import Hypothesis, Prompt, Scored
 from seqmill.data.corpus import encode_cells
 from seqmill.data.sampling.batch_sampler import make_micro_batches
 from seqmill.data.sequences import spans
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.constraints import Constraints, TokenHypothesis
-from seqmill.decode.options import GenerationOptions
-from seqmill.models.protocols import DecoderState
-from seqmill.tasks.common import generation
-from seqmill.tasks.common.generation import Tokens
-from seqmill.tasks.common.transformer import Network
+from seqmill.decode.options import LEFT_TO_RIGHT_OPTIONS, LENGTH_OPTIONS, GenerationOptions
+from seqmill.models.protocols import DecoderModel, DecoderState
+from seqmill.nn.batch import PackedBatch
+from seqmill.tasks.common.search import (
+    SCORING_BATCH_TOKENS,
+    TokenLists,
+    as_hypothesis,
+    as_scored,
+    banned_ids,
+    pack,
+    search_in_batches,
+    select_nbest,
+    token_stats,
+)
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import log
 
-_USUAL_TOKENS = 64
+_DEFAULT_NEW_TOKENS = 64
 
 
-@dataclass(frozen=True)
-class Continuer:
-    models: Sequence[Network]
-    tokenizer: Tokenizer
-    hardware: Hardware
-    options: GenerationOptions
-    start: int
-    starts_prompts: bool
+class _ScoringWindow(NamedTuple):
+    """As much of a text as the model can read in one forward pass."""
 
-    def generate(self, prompts: Sequence[Prompt]) -> list[list[Hypothesis]]:
+    text: int  # The number of the text that it comes from.
+    tokens: list[int]  # The model reads all but the last.
+    scored: int  # This many of the last tokens are scored, and the others are their context.
+
+
+class CausalLmPredictor(Predictor):
+    """The predictor of `task=causal_lm`, which is also a `TokenGenerator`."""
+
+    name = "task=causal_lm"
+    generate_options = (*LEFT_TO_RIGHT_OPTIONS, *LENGTH_OPTIONS, "unknown_penalty")
+    models: Sequence[DecoderModel]
+
+    def __init__(
+        self,
+        models: Sequence[DecoderModel],
+        tokenizer: Tokenizer,
+        hardware: Hardware,
+        start: int,
+        starts_prompts: bool,
+    ) -> None:
+        """Take the token that begins a document, and whether it also goes before a prompt."""
+        super().__init__(models, tokenizer, hardware)
+        self._start = start
+        self._starts_prompts = starts_prompts
+        self._max_length: int = min(model.config.max_length for model in models)
+
+    def generate_block(
+        self, prompts: Sequence[Prompt], options: GenerationOptions
+    ) -> list[list[Hypothesis]]:
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("a language model's input is its prefix; give no other")
-        if self.options.min_length >= self._most:
-            raise InputError(f"the minimum length is over this model's limit of {self._most - 1:,}")
+        if options.min_length >= self._max_length:
+            raise InputError(
+                f"the minimum length is over this model's limit of {self._max_length - 1:,}"
+            )
         return [
             [
-                Hypothesis(
-                    self.text(x), x.score, self.tokenizer.pieces(x.tokens), x.log_probs, None
-                )
-                for x in generation.select_nbest(found, self.options, self.text)
+                as_hypothesis(best, self._text_of(best), self.tokenizer.pieces(best.tokens))
+                for best in select_nbest(hypotheses, options, self._text_of)
             ]
-            for found in self.find(self.encode(prompts))
+            for hypotheses in self.search(self.encode_sources(prompts, options), options)
         ]
 
-    def score(self, prompts: Sequence[Prompt]) -> list[Scored]:
-        """Each reference as its line's continuation; without references, the lines themselves."""
-        sources, targets = list[list[int]](), []
+    def score_block(self, prompts: Sequence[Prompt], options: GenerationOptions) -> list[Scored]:
+        """Score each reference as its line's continuation, or without one the line itself."""
+        contexts = []
+        targets = []
         lines = encode_cells(self.tokenizer, [prompt.source for prompt in prompts])
-        for prompt, ids in zip(prompts, lines, strict=True):
-            if prompt.reference is None or not ids:
-                sources.append([])
-                targets.append(ids or encode_cells(self.tokenizer, [prompt.reference or ""])[0])
-            else:
-                (whole,) = self.tokenizer.encode([prompt.source + prompt.reference])
-                # The line's last token may merge with the reference's first.
-                shared = sum(takewhile(bool, map(eq, ids, whole)))
-                sources.append(whole[:shared])
-                targets.append(whole[shared:])
-        texts = [x.source if x.reference is None else x.reference for x in prompts]
-        found = zip(texts, targets, self._figures(sources, targets), strict=True)
+        for prompt, line in zip(prompts, lines, strict=True):
+            context, target = self._split_for_scoring(prompt, line)
+            contexts.append(self.model_input(context, options))
+            targets.append(target)
+        stats = self._token_stats(contexts, targets)
         return [
-            generation.scored(text, self.tokenizer.pieces(ids), own, None)
-            for text, ids, own in found
+            as_scored(
+                prompt.source if prompt.reference is None else prompt.reference,
+                self.tokenizer.pieces(targets[n]),
+                stats[n],
+            )
+            for n, prompt in enumerate(prompts)
         ]
 
-    def text(self, found: TokenHypothesis) -> str:
-        return self.tokenizer.decode_onward(found.tokens)
-
-    def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        """A long prompt loses its beginning, to leave room for the output."""
-        wanted = min(self._limit(0), max(self._most // 2, self.options.min_length))
-        most = max(1, self._most - wanted - self.starts_prompts)
+    def encode_sources(self, prompts: Sequence[Prompt], options: GenerationOptions) -> TokenLists:
+        """Tokenise the prompts. A long one loses its beginning, to leave room for the output."""
+        most_reserved = max(self._max_length // 2, options.min_length)
+        reserved = min(_requested_tokens(0, options), most_reserved)
+        longest = max(1, self._max_length - reserved - int(self._starts_prompts))
         encoded = encode_cells(self.tokenizer, [prompt.source for prompt in prompts])
         for prompt, ids in zip(prompts, encoded, strict=True):
-            if len(ids) > most:
-                log.warning(f"line {prompt.line} has {len(ids):,} tokens; using the last {most:,}")
-        return [ids[-most:] for ids in encoded]
+            if len(ids) > longest:
+                log.warning(
+                    f"line {prompt.line} has {len(ids):,} tokens; using the last {longest:,}"
+                )
+        return [ids[-longest:] for ids in encoded]
 
-    def find(self, sources: Tokens) -> list[list[TokenHypothesis]]:
-        tokenizer = self.tokenizer
-        rules = Constraints(
-            self.options,
-            [max(1, min(self._limit(len(x)), self._most - len(self.framed(x)))) for x in sources],
+    def model_input(self, source: list[int], options: GenerationOptions) -> list[int]:
+        """Return a prompt's ids, after the start token if the model expects it or has no other."""
+        return [self._start, *source] if self._starts_prompts or not source else source
+
+    def search(
+        self, sources: TokenLists, options: GenerationOptions
+    ) -> list[list[TokenHypothesis]]:
+        """Return each prompt's continuations. An empty prompt has none."""
+        inputs = [self.model_input(source, options) for source in sources]
+        limits = [
+            max(1, min(_requested_tokens(len(source), options), self._max_length - len(ids)))
+            for source, ids in zip(sources, inputs, strict=True)
+        ]
+        constraints = Constraints(
+            options,
+            limits,
             [[] for _ in sources],
-            tokenizer.eos,
-            tokenizer.unk,
-            generation.banned_ids(tokenizer, self.models[0]),
-            first=[self.framed(source)[-1] for source in sources],
+            self.tokenizer.eos,
+            self.tokenizer.unk,
+            banned_ids(self.tokenizer, self.models[0]),
+            first=[ids[-1] for ids in inputs],
             open_ended=True,
         )
-        return generation.search_in_batches(sources, rules, self._begin, self.hardware)
+        start_decoding = partial(self._start_decoding, options)
+        return search_in_batches(sources, constraints, start_decoding, self.hardware)
 
-    def force(self, sources: Tokens, targets: Tokens) -> list[Tensor]:
-        """For each pair, `[target tokens + 1, 3]`: log-probability, rank and entropy."""
-        return self._figures(sources, [[*ids, self.tokenizer.eos] for ids in targets])
+    def teacher_force(
+        self, sources: TokenLists, targets: TokenLists, options: GenerationOptions
+    ) -> list[Tensor]:
+        """Return the `token_stats` of each target and its EOS token, given its prompt."""
+        contexts = [self.model_input(source, options) for source in sources]
+        return self._token_stats(contexts, [[*ids, self.tokenizer.eos] for ids in targets])
 
-    def framed(self, source: list[int]) -> list[int]:
-        return [self.start, *source] if self.starts_prompts or not source else source
+    def _text_of(self, hypothesis: TokenHypothesis) -> str:
+        """Decode a continuation, with the space that joins it to its prompt."""
+        return self.tokenizer.decode_onward(hypothesis.tokens)
 
-    @property
-    def _most(self) -> int:
-        return min(model.config.max_length for model in self.models)
+    def _start_decoding(
+        self, options: GenerationOptions, sources: TokenLists
+    ) -> list[DecoderState]:
+        """Read a batch of prompts, and return each model's decoder state."""
+        prompts = pack([self.model_input(source, options) for source in sources], self.hardware)
+        return [model.start_decoding(None, prompts) for model in self.models]
 
-    def _limit(self, prompt_tokens: int) -> int:
-        ratio, slack = self.options.max_length_ratio or 0, self.options.max_length
-        limit = ratio * prompt_tokens + (_USUAL_TOKENS if slack is None else slack)
-        return max(int(limit), self.options.min_length)
+    def _split_for_scoring(self, prompt: Prompt, line: list[int]) -> tuple[list[int], list[int]]:
+        """Return the ids of a prompt's context and of the text to score. `line` is its source's."""
+        if prompt.reference is None:
+            return [], line
+        if not line:
+            return [], encode_cells(self.tokenizer, [prompt.reference])[0]
+        (whole,) = self.tokenizer.encode([prompt.source + prompt.reference])
+        # The line's last token may merge with the reference's first.
+        shared = 0
+        while shared < min(len(line), len(whole)) and line[shared] == whole[shared]:
+            shared += 1
+        return whole[:shared], whole[shared:]
 
-    def _begin(self, sources: Tokens) -> list[DecoderState]:
-        prompts = generation.packed([*map(self.framed, sources)], self.hardware)
-        return [model.begin(None, prompts) for model in self.models]
+    def _token_stats(self, contexts: TokenLists, targets: TokenLists) -> list[Tensor]:
+        """Return the `token_stats` of each target, of any length, after its non-empty context."""
+        windows = list(self._scoring_windows(contexts, targets))
+        lengths = np.array([len(window.tokens) - 1 for window in windows], np.int64)
+        by_window: dict[int, Tensor] = {}
+        for ids in make_micro_batches(np.arange(len(windows)), lengths, SCORING_BATCH_TOKENS):
+            stats = self._score_windows([windows[n] for n in ids])
+            by_window.update(zip(ids.tolist(), stats, strict=True))
+        by_text = [[torch.zeros(0, 3, dtype=torch.float64)] for _ in targets]
+        for number, window in enumerate(windows):
+            by_text[window.text].append(by_window[number])
+        return [torch.cat(stats) for stats in by_text]
 
-    def _figures(self, sources: Tokens, targets: Tokens) -> list[Tensor]:
-        """A text beyond the model's length is read in windows that overlap by half."""
-        windows: list[tuple[int, list[int], int]] = []  # An owner, its tokens, and how many count.
-        for owner, (source, target) in enumerate(zip(sources, targets, strict=True)):
-            whole = [*self.framed(source), *target]
-            done = len(whole) - len(target)
+    def _scoring_windows(
+        self, contexts: TokenLists, targets: TokenLists
+    ) -> Iterator[_ScoringWindow]:
+        """Yield windows that score each target token once. Those of a long text overlap by half."""
+        longest = self._max_length + 1  # A window's last token is only predicted.
+        for number, (context, target) in enumerate(zip(contexts, targets, strict=True)):
+            whole = [*context, *target]
+            done = len(context)
             while done < len(whole):
-                end = min(len(whole), max(self._most + 1, done + self._most // 2))
-                windows.append((owner, whole[max(0, end - self._most - 1) : end], end - done))
+                end = min(len(whole), max(longest, done + self._max_length // 2))
+                yield _ScoringWindow(number, whole[max(0, end - longest) : end], end - done)
                 done = end
-        lengths, found = (
-            np.array([len(x) - 1 for _, x, _ in windows], np.int64),
-            dict[int, Tensor](),
-        )
-        batches = make_micro_batches(
-            np.arange(len(windows)), lengths, generation.FORCED_BATCH_TOKENS
-        )
-        for ids in (batch.tolist() for batch in batches):
-            inputs = generation.packed([windows[n][1][:-1] for n in ids], self.hardware)
-            counts, device = [windows[n][2] for n in ids], self.hardware.device
-            rows = torch.from_numpy(spans(np.cumsum(lengths[ids]) - counts, np.array(counts))).to(
-                device
-            )
-            wanted = [token for n in ids for token in windows[n][1][-windows[n][2] :]]
-            states = [model.decode(*inputs)[rows] for model in self.models]
-            own = generation.token_stats(self.models, states, torch.tensor(wanted, device=device))
-            found |= dict(zip(ids, own.split(counts), strict=True))
-        results = [[torch.zeros(0, 3, dtype=torch.float64)] for _ in sources]
-        for number, (owner, _, _) in enumerate(windows):
-            results[owner].append(found[number])
-        return [*map(torch.cat, results)]
+
+    def _score_windows(self, windows: Sequence[_ScoringWindow]) -> Sequence[Tensor]:
+        """Return the `token_stats` of each window's scored tokens, from one forward pass."""
+        inputs = [window.tokens[:-1] for window in windows]
+        counts = [window.scored for window in windows]
+        ends = np.cumsum([len(tokens) for tokens in inputs])
+        rows = torch.from_numpy(spans(ends - counts, np.array(counts))).to(self.hardware.device)
+        tokens, layout = pack(inputs, self.hardware)
+        states = [model(PackedBatch(tokens, layout, rows=rows)).states for model in self.models]
+        targets = [token for window in windows for token in window.tokens[-window.scored :]]
+        return token_stats(self.models, states, tokens.new_tensor(targets)).split(counts)
+
+
+def _requested_tokens(prompt_length: int, options: GenerationOptions) -> int:
+    """Return the most new tokens that the options allow after a prompt, whatever the model."""
+    fixed = _DEFAULT_NEW_TOKENS if options.max_length is None else options.max_length
+    limit = (options.max_length_ratio or 0) * prompt_length + fixed
+    return max(int(limit), options.min_length)

@@ -1,16 +1,18 @@
 """The recipe keys of `task=causal_lm`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from seqmill.recipe.schema import Recipe, ValidSection
 from seqmill.recipe.section import Name, setting
-from seqmill.tasks.common.documents import DocumentDataSection
+from seqmill.tasks.common.documents import DocumentDataSection, synthetic_text
 from seqmill.tasks.common.shape import Preset, PresetName, TransformerSection
 from seqmill.tasks.common.transformer import TransformerRecipe
 
 
 class CausalModelSection(TransformerSection):
+    """The `model.*` keys of a decoder, whose default components are Llama's."""
+
     presets: ClassVar[Mapping[PresetName, Preset]] = {
         "tiny": Preset(2, 128, 4, 384, 0),
         "small": Preset(4, 256, 4, 704, 5e5),
@@ -18,7 +20,7 @@ class CausalModelSection(TransformerSection):
         "base": Preset(12, 768, 12, 2048, 3e8),
         "big": Preset(24, 1024, 16, 2816, 3e9),
     }
-    standard: ClassVar[Mapping[str, Any]] = {
+    components: ClassVar[Mapping[str, Any]] = {
         "norm": "rms",
         "positions": "rotary",
         "activation": "swiglu",
@@ -26,12 +28,16 @@ class CausalModelSection(TransformerSection):
 
 
 class CausalValidSection(ValidSection):
+    """The `valid.*` keys of a language model."""
+
     metric: Name = setting(
-        "loss", "Chooses the best model: `loss`, `perplexity` or `bits_per_byte`."
+        "loss", "The metric that chooses the best model: `loss`, `perplexity` or `bits_per_byte`."
     )
 
 
 class CausalLmRecipe(TransformerRecipe):
+    """The recipe of `task=causal_lm`."""
+
     data: DocumentDataSection = DocumentDataSection()
     model: CausalModelSection = CausalModelSection()
     valid: CausalValidSection = CausalValidSection()
@@ -41,3 +47,9 @@ class CausalLmRecipe(TransformerRecipe):
         "data.document",
         "data.max_length",
     )
+
+    @classmethod
+    def synthetic_data(
+        cls, lengths: Sequence[int], write_lines: Callable[[int], str]
+    ) -> dict[str, Any]:
+        return synthetic_text(lengths, write_lines)

@@ -1,76 +1,84 @@
-"""Documents as examples. Every token, and one end marker a document, is a target exactly once."""
-
-from typing import NamedTuple
+"""Documents as examples. Every token, and each document's EOS token, is a target exactly once."""
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from seqmill.core.examples import Batch, Examples
 from seqmill.data.documents import Texts
 from seqmill.data.sequences import Ids, spans
+from seqmill.nn.batch import PackedBatch
 from seqmill.nn.layout import Layout
 from seqmill.utils import rng
 
 
-class WindowInputs(NamedTuple):
-    previous: Tensor
-    target: Tensor
-    layout: Layout
-
-
 class Windows(Examples):
-    """A document that is too long for one is cut into windows of `max_length`, and a last one."""
+    """Documents that are cut into windows of `max_length` targets, and a shorter last one."""
 
     def __init__(
         self, texts: Texts, start: int, eos: int, max_length: int, limit: int | None = None
     ) -> None:
-        self._texts, self._start, self._eos, self.digest = texts, start, eos, texts.store.digest
+        """Keep the first `limit` windows. A document's first token is predicted from `start`."""
         self.store = texts.store
-        counts = -(-(np.diff(texts.documents) + 1) // max_length)
-        documents = np.repeat(np.arange(len(counts)), counts)[:limit]
-        offsets = spans(np.zeros_like(counts), counts)[:limit] * max_length
-        self._places = texts.documents[documents] + offsets  # Of each window's first target.
-        self._opens = offsets == 0
-        left = texts.documents[documents + 1] + 1 - self._places
-        self._closes = left <= max_length
-        self.sizes = self.costs = np.minimum(left, max_length).astype(np.int32)
+        self.digest = texts.store.digest
+        self._texts = texts
+        self._start = start
+        self._eos = eos
+        targets_per_document = np.diff(texts.documents) + 1
+        windows_per_document = -(-targets_per_document // max_length)
+        documents = np.repeat(np.arange(len(windows_per_document)), windows_per_document)[:limit]
+        numbers = spans(np.zeros_like(windows_per_document), windows_per_document)[:limit]
+        # Each window's first target, as an index into the corpus's tokens.
+        self._first_targets = texts.documents[documents] + numbers * max_length
+        self._opens_document = numbers == 0
+        targets_left = texts.documents[documents + 1] + 1 - self._first_targets
+        self._closes_document = targets_left <= max_length
+        self.sizes = self.costs = np.minimum(targets_left, max_length).astype(np.int32)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
-        lengths, tokens = self.sizes[ids].astype(np.int64), self._texts.tokens
-        places, ends = spans(self._places[ids], lengths), np.cumsum(lengths)
-        target, previous = (tokens.take(places - n, mode="clip").astype(np.int64) for n in (0, 1))
-        target[ends[self._closes[ids]] - 1] = self._eos
-        previous[(ends - lengths)[self._opens[ids]]] = self._start
+        lengths = self.sizes[ids].astype(np.int64)
+        ends = np.cumsum(lengths)
+        indices = spans(self._first_targets[ids], lengths)
+        # The corpus has no special tokens, so those positions are overwritten afterwards.
+        targets = self._texts.tokens.take(indices, mode="clip").astype(np.int64)
+        tokens = self._texts.tokens.take(indices - 1, mode="clip").astype(np.int64)
+        targets[ends[self._closes_document[ids]] - 1] = self._eos
+        tokens[(ends - lengths)[self._opens_document[ids]]] = self._start
         layout = Layout.of(lengths, None if key is None else rng.mix(key, ids))
-        inputs = WindowInputs(torch.from_numpy(previous), torch.from_numpy(target), layout)
-        return Batch(inputs, {"loss": len(target)})
+        inputs = PackedBatch(torch.from_numpy(tokens), layout, targets=torch.from_numpy(targets))
+        return Batch(inputs, {"loss": len(targets)})
 
     def row(self, index: int) -> int:
-        return self._texts.row(self._places[index] - 1 + self._opens[index])
+        return self._texts.row(self._first_targets[index] - 1 + self._opens_document[index])
 
-    def openings(self, count: int) -> list[list[int]]:
-        """The tokens of the first windows that have any."""
-        ends = self._places + self.sizes - self._closes
-        chosen = np.flatnonzero(ends > self._places)[:count]
-        return [self._texts.tokens[self._places[n] : ends[n]].tolist() for n in chosen]
+    def first_texts(self, count: int) -> list[list[int]]:
+        """Return the token ids of the first `count` windows that hold more than an EOS token."""
+        starts = self._first_targets
+        ends = self._text_ends()
+        chosen = np.flatnonzero(ends > starts)[:count]
+        return [self._texts.tokens[starts[n] : ends[n]].tolist() for n in chosen]
+
+    def _text_ends(self) -> Ids:
+        """Return where each window's targets end in the corpus's tokens, less any EOS token."""
+        return self._first_targets + self.sizes - self._closes_document
 
 
 class ValidWindows(Windows):
-    """Also counts bytes: those of the documents' text in UTF-8, line breaks included.
+    """Windows that also count the UTF-8 bytes of their text, line breaks included.
 
-    The windows of a document share its bytes by their tokens, which adds up exactly.
+    The windows of a document share its bytes in proportion to their tokens, which adds up exactly.
     """
 
     def __init__(
         self, texts: Texts, start: int, eos: int, max_length: int, limit: int | None
     ) -> None:
         super().__init__(texts, start, eos, max_length, limit)
-        totals = np.cumsum([0, *(len(row.cells[0].encode()) for row in texts.store.corpus)])
-        bounds = self._places, self._places + self.sizes - self._closes
-        first, last = (np.interp(x, texts.rows, totals).round().astype(np.int64) for x in bounds)
-        self._bytes = last - first
+        row_bounds = np.cumsum([0, *(len(row.cells[0].encode()) for row in texts.store.corpus)])
+
+        def byte_offsets(token_indices: Ids) -> Ids:
+            return np.interp(token_indices, texts.rows, row_bounds).round().astype(np.int64)
+
+        self._bytes = byte_offsets(self._text_ends()) - byte_offsets(self._first_targets)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
-        inputs, counts, _ = super().batch(ids, key)
-        return Batch(inputs, counts | {"bits_per_byte": int(self._bytes[ids].sum())})
+        batch = super().batch(ids, key)
+        return Batch(batch.inputs, batch.counts | {"bits_per_byte": int(self._bytes[ids].sum())})

@@ -16,46 +16,55 @@ from seqmill.utils.messages import counted
 
 
 class TextColumnSection(Section):
-    text: Name = setting("text", "In a table, the field or column of the documents.", free=True)
+    """The `data.columns.*` key, which finds the text in a table."""
+
+    text: Name = setting("text", "The table's field or column of documents.", free=True)
 
 
 class TextDataSection(CorpusSection):
+    """The `data.*` keys of a task that reads plain text, and no pairs."""
+
     columns: TextColumnSection = TextColumnSection()
 
     def text_files(self, split: str) -> list[tuple[Path, ...]]:
-        """As the parts of a corpus."""
+        """Return the files of `data.train` or `data.valid`, each as one part of a corpus."""
         files = getattr(self, split)
         if files.source is not None or files.target is not None:
             raise InputError(f"this task has no pairs; name its documents as data.{split}=FILE")
         return [(path,) for path in expand(f"data.{split}", files.path)]
 
-    def described(self, split: str) -> tuple[str, list[tuple[Path, ...]], Columns, Reading]:
-        """The first fields of any `Corpus`."""
+    def corpus_fields(self, split: str) -> tuple[str, list[tuple[Path, ...]], Columns, Reading]:
+        """Return the first arguments of any `Corpus`: its key, parts, columns and reading."""
         return f"data.{split}", self.text_files(split), self.columns.model_dump(), reading_of(self)
 
 
 class DocumentDataSection(TextDataSection):
+    """The `data.*` keys of a task to which it matters where a document ends."""
+
     document: Literal["block", "line"] = setting(
         "block", "In running text, a document is the lines between blank ones, or each line."
     )
 
     def documents(self, split: str) -> Documents:
-        return Documents(*self.described(split), self.document == "line", sentences=False)
+        """Return a split as a corpus whose rows are whole documents, with their line breaks."""
+        return Documents(*self.corpus_fields(split), self.document == "line", sentences=False)
 
     def sentences(self, split: str) -> Documents:
-        return Documents(*self.described(split), self.document == "line", sentences=True)
+        """Return a split as a corpus whose rows are the lines of its documents."""
+        return Documents(*self.corpus_fields(split), self.document == "line", sentences=True)
 
 
 def synthetic_text(
-    lengths: Sequence[int], lines: Callable[[int], str], markers: int = 0
+    lengths: Sequence[int], write_lines: Callable[[int], str], markers: int = 0
 ) -> dict[str, Any]:
-    """`Task.synthetic`, for sequences that have so many markers."""
+    """Return `Recipe.synthetic_data` for text, to which a task adds `markers` special tokens."""
     if len(lengths) > 1:
         raise InputError("--synthetic: this task has no pairs, so give one length")
-    return {"data.train": lines(lengths[0] - markers), "data.max_length": lengths[0]}
+    return {"data.train": write_lines(lengths[0] - markers), "data.max_length": lengths[0]}
 
 
 def describe_texts(texts: Texts, sequences: int, max_length: int, tokenizer: Tokenizer) -> str:
+    """Return the log's line about some documents, which were cut into this many sequences."""
     return (
         f"Data: {counted(len(texts.documents) - 1, 'document')}, as "
         f"{counted(sequences, 'sequence')} of up to {max_length:,}; "

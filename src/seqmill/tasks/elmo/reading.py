@@ -22,7 +22,7 @@ class Sentences(Documents):
 
     @classmethod
     def of(cls, data: SentenceDataSection, split: str) -> Corpus:
-        return cls(*data.described(split), one_a_line=False, sentences=True)
+        return cls(*data.corpus_fields(split), one_a_line=False, sentences=True)
 
     units, gap = Corpus.units, Corpus.gap  # It has no blank rows.
 

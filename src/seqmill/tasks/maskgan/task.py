@@ -211,7 +211,7 @@ class MaskGan(TransformerTask):
 
 
 def _lines(data: TextDataSection, split: str) -> Documents:
-    return Documents(*data.described(split), one_a_line=False, sentences=True)
+    return Documents(*data.corpus_fields(split), one_a_line=False, sentences=True)
 
 
 def _warn_of_new_judges(recipe: MaskGanRecipe) -> None:
