@@ -1,4 +1,4 @@
-"""What a task from another package is made of. All of `__all__` is public."""
+"""The building blocks of a task from another package. All of `__all__` is public."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,23 +8,28 @@ import torch
 from torch import Tensor, nn
 
 from seqmill.core.examples import Batch, Examples
-from seqmill.core.results import Hypothesis, Prompt
-from seqmill.core.task import Sample, Setup
+from seqmill.core.pooling import EmbeddingOptions
+from seqmill.core.predictor import Predictor
+from seqmill.core.results import Embedded, Hypothesis, Prompt, Scored
+from seqmill.core.task import Evaluator, Phase, Sample, Setup
 from seqmill.data.corpus import Corpus, reading_of
 from seqmill.data.sequences import Ids, Sequences
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import tokenize_in_memory
-from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.base import Tokenizer, learn_tokenizer
+from seqmill.decode.options import GenerationOptions
 from seqmill.models.masked import MaskedLm
+from seqmill.nn.batch import PackedBatch
+from seqmill.nn.dropout import Dropout, name_sites
 from seqmill.nn.layout import Layout
 from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.section import Section, setting
-from seqmill.tasks.encoder.bert.examples import SpecialTokens
 from seqmill.tasks.encoder.bert.task import Bert
-from seqmill.utils import rng
-from seqmill.utils.errors import InputError
+from seqmill.tasks.encoder.special_tokens import SpecialTokens
+from seqmill.utils.errors import InputError, LineError
 from seqmill.utils.files import fingerprint
+from seqmill.utils.rng import mix
 
 __all__ = [
     "Batch",
@@ -32,57 +37,93 @@ __all__ = [
     "BertInput",
     "BertSentences",
     "CorpusSection",
+    "Dropout",
+    "Embedded",
+    "EmbeddingOptions",
+    "Evaluator",
     "Examples",
+    "GenerationOptions",
     "Hypothesis",
+    "LineError",
+    "Phase",
+    "Predictor",
     "Prompt",
     "Recipe",
     "Sample",
+    "Scored",
     "Section",
     "Setup",
     "Tokenizer",
+    "dropout_keys",
+    "learn_tokenizer",
+    "mix",
+    "name_sites",
     "setting",
 ]
 
 
+def dropout_keys(key: int | None, ids: Ids, lengths: Sequence[int] | None = None) -> Tensor | None:
+    """Return the keys that a `Dropout` takes, from the `ids` and `key` of `Examples.batch`.
+
+    There is one for each example or, given their `lengths`, one for each of their tokens, back to
+    back. In evaluation the result is None, which turns dropout off. Put the keys in the batch's
+    inputs, call `name_sites(model)` at the end of `build_model`, and apply each `Dropout` as
+    `dropout(x, keys)` to an `x` of `[keys, width]`.
+    """
+    if key is None:
+        return None
+    rows = np.ones(len(ids), np.int64) if lengths is None else np.asarray(lengths)
+    return Layout.of(rows, mix(key, ids)).dropout_keys
+
+
 class BertInput(NamedTuple):
-    tokens: Tensor
+    """Some texts as a `BertEncoder` takes them: each between CLS and SEP tokens, and all packed."""
+
+    tokens: Tensor  # [tokens]
     layout: Layout
 
 
 class BertEncoder(nn.Module):
-    """The stack of a `task=bert` model, from that task's `settings` and `tokenizer`."""
+    """The encoder of a `task=bert` model without its heads, which gives a vector for each text."""
 
     def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
+        """Build it with new weights, from the `settings` and the `tokenizer` of that task."""
         super().__init__()
         self._bert = Bert(settings, tokenizer)
         self.width = self._bert.config.width
-        self.network: Any = self._bert.build_model()
-        if isinstance(self.network, MaskedLm):
-            self.network.heads.clear()
-            self.network.logits.bias = None
+        self.network = self._bert.build_model()
+        if not isinstance(self.network, MaskedLm):
+            raise InputError(
+                "model.init is an encoder that transformers runs, and this task needs one that "
+                "seqmill runs itself, such as a BERT or a RoBERTa"
+            )
+        self.network.heads.clear()
+        self.network.logits.bias = None
 
     def start_from(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Take the weights that `Task.inherit` is given."""
-        own = self.network.state_dict()
-        self.network.load_state_dict({name: x for name, x in weights if name in own})
+        """Load the BERT's weights that `Task.inherit` is given, except those of its heads."""
+        names = self.network.state_dict().keys()
+        self.network.load_state_dict({name: value for name, value in weights if name in names})
 
     def forward(self, texts: BertInput) -> Tensor:
-        """`[texts, width]`: each one's mean final state. `BertSentences.pack` gives `texts`."""
+        """Return the `[texts, width]` mean final states of what `BertSentences.pack` gave."""
         tokens, layout = texts
-        states = self.network.read(tokens, layout, torch.arange(len(tokens), device=tokens.device))
+        states = self.network(PackedBatch(tokens, layout)).states
         real = layout.real[:, :, None]
         return (layout.grid(states) * real).sum(1) / real.sum(1)
 
     def read(self, lines: Sequence[str]) -> Tensor:
-        """The same for plain lines, each cut to the model's length."""
-        bert, device = self._bert, next(self.parameters()).device
-        column = _cut(Sequences.of(bert.tokenizer.encode(lines)), bert.length)
-        tokens, layout = _packed(column, np.arange(len(lines)), bert.stored.markers, None)
-        return self(BertInput(tokens.to(device), Layout(*(_to(x, device) for x in layout))))
+        """Return the `[lines, width]` mean final states of plain lines, cut to the model's limit."""
+        bert = self._bert
+        sentences = _cut_to_fit(Sequences.of(bert.tokenizer.encode(lines)), bert.max_length)
+        tokens, layout = _pack(sentences, np.arange(len(lines)), bert.stored.markers, None)
+        device = next(self.parameters()).device
+        fields = (field.to(device) if isinstance(field, Tensor) else field for field in layout)
+        return self(BertInput(tokens.to(device), Layout._make(fields)))
 
 
 class BertSentences(Examples):
-    """A split's rows in any kind of table, held in memory. A subclass gives `batch`.
+    """The rows of a split in any kind of table, held in memory. A subclass implements `batch`.
 
     `cells` has each row's texts, in the order of `data.columns`. The first is the sentence.
     """
@@ -90,44 +131,50 @@ class BertSentences(Examples):
     def __init__(
         self, recipe: Recipe, split: str, settings: dict[str, Any], tokenizer: Tokenizer
     ) -> None:
-        """`settings` and `tokenizer` are those of the `BertEncoder`."""
-        bert, data = Bert(settings, tokenizer), recipe.data
+        """Read the `train` or `valid` split, for a `BertEncoder` of these settings."""
+        bert = Bert(settings, tokenizer)
         if split == "train":
-            assert isinstance(data, CorpusSection)
-            rows = list(corpus := training_corpus(data, _table, None))
+            assert isinstance(recipe.data, CorpusSection)
+            corpus = training_corpus(recipe.data, _find_table, None)
+            rows = list(corpus)
         else:
-            rows = list(corpus := validation_corpus(recipe, _table))[: recipe.valid.max_examples]
-        self.store, self.cells = (
-            tokenize_in_memory(corpus, tokenizer, rows),
-            [row.cells for row in rows],
-        )
-        length, whole = min(bert.length, data.max_length or bert.length), self.store.columns[0]
-        self._column, self._markers = _cut(whole, length), bert.stored.markers
-        self.sizes = self.costs = self._column.lengths() + 2
-        self.problems = {f"cut to {length} tokens": int((whole.lengths() + 2 > length).sum())}
+            corpus = validation_corpus(recipe, _find_table)
+            rows = list(corpus)[: recipe.valid.max_examples]
+        self.store = tokenize_in_memory(corpus, tokenizer, rows)
+        self.cells = [row.cells for row in rows]
         self.digest = fingerprint(self.cells)
 
+        max_length = min(bert.max_length, recipe.data.max_length or bert.max_length)
+        uncut = self.store.columns[0]
+        self._sentences = _cut_to_fit(uncut, max_length)
+        self._special_tokens = bert.stored.markers
+        self.sizes = self.costs = self._sentences.lengths() + 2
+        too_long = int((uncut.lengths() + 2 > max_length).sum())
+        self.problems = {f"cut to {max_length} tokens": too_long}
+
     def pack(self, ids: Ids, key: int | None) -> BertInput:
-        """The `BertEncoder`'s input, with dropout that is keyed as `Examples.batch` asks."""
-        return _packed(self._column, ids, self._markers, key)
+        """Return the `BertEncoder`'s input, with dropout that is keyed as `Examples.batch` asks."""
+        return _pack(self._sentences, ids, self._special_tokens, key)
 
 
-def _table(data: Any, split: str) -> Corpus:
-    files, columns = getattr(data, split), data.columns.model_dump()
+def _find_table(data: Any, split: str) -> Corpus:
+    """Return the table that `data.train` or `data.valid` names, with the task's `data.columns`."""
+    files = getattr(data, split)
     if files.path is None:
         raise InputError(f"this task reads a table; name it as data.{split}=FILE")
-    return Corpus.find(f"data.{split}", files, columns, reading_of(data))
+    return Corpus.find(f"data.{split}", files, data.columns.model_dump(), reading_of(data))
 
 
-def _cut(column: Sequences, length: int) -> Sequences:
-    return Sequences.of([column[n][: max(0, length - 2)].tolist() for n in range(len(column))])
+def _cut_to_fit(sentences: Sequences, max_length: int) -> Sequences:
+    """Cut each sentence so that it has at most `max_length` tokens with its CLS and SEP tokens."""
+    room = max(0, max_length - 2)
+    return Sequences.of([sentences[index][:room].tolist() for index in range(len(sentences))])
 
 
-def _packed(column: Sequences, ids: Ids, markers: SpecialTokens, key: int | None) -> BertInput:
-    tokens, lengths = column.pack(ids, markers.sep, markers.cls)
-    layout = Layout.of(lengths, None if key is None else rng.mix(key, ids))
+def _pack(
+    sentences: Sequences, ids: Ids, special_tokens: SpecialTokens, key: int | None
+) -> BertInput:
+    """Pack the sentences with these numbers, with dropout keys unless `key` is None."""
+    tokens, lengths = sentences.pack(ids, special_tokens.sep, special_tokens.cls)
+    layout = Layout.of(lengths, None if key is None else mix(key, ids))
     return BertInput(torch.from_numpy(tokens), layout)
-
-
-def _to(value: Any, device: torch.device) -> Any:
-    return value.to(device) if isinstance(value, Tensor) else value

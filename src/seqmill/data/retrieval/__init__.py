@@ -1,1 +1,1 @@
-"""The files of retrieval: queries, documents, judgements and runs. Ids are always text."""
+"""The files of retrieval: queries, documents, judgements and runs. Their ids are always text."""

@@ -1,7 +1,7 @@
-"""Queries or documents with their ids: a table, BEIR's JSON Lines, or CEDR's data files."""
+"""Queries or documents with their ids, from a table, BEIR's JSON Lines or CEDR's data files."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -11,98 +11,124 @@ from seqmill.data.tables.columns import Lines, Reading, Rows, plain
 from seqmill.data.tables.json_lines import cell_of, numbered_lines, record_in
 from seqmill.utils.errors import InputError
 
-Side = Literal["query", "doc"]
-Records = Iterator[tuple[int, str, str]]  # A line's number, an id and a text.
-_IDS = ("_id", "id", "doc_id", "docid", "docno", "pid", "query_id", "qid")
-_TEXTS = ("text", "contents", "query", "passage", "body")
+RecordKind = Literal["query", "doc"]
+Records = Iterator[tuple[int, str, str]]  # Each is a line number, an id and a text.
+# The usual names of the two columns or fields, in order of preference.
+_ID_COLUMNS = ("_id", "id", "doc_id", "docid", "docno", "pid", "query_id", "qid")
+_TEXT_COLUMNS = ("text", "contents", "query", "passage", "body")
 
 
-def named_rows(
-    path: Path, encoding: str, needed: Sequence[Sequence[str]], optional: Sequence[str] = ()
-) -> Rows | None:
-    """Of CSV or Parquet: for each of `needed`, the first column that has one of those names."""
-    if kind_of(path, encoding) not in ("csv", "parquet"):
-        return None
-    reading, chosen = Reading(encoding), []
-    found = {*map(plain, names_in(path, reading))}
-    for names in needed:
-        if not (present := [name for name in names if plain(name) in found]):
-            raise InputError(f"{path}: has no header with one of the columns {', '.join(names)}")
-        chosen.append(present[0])
-    chosen += [name for name in optional if name in found]
-    return read_table(path, {name: name for name in chosen}, reading)
-
-
-def read_records(path: Path, side: Side, encoding: str) -> Records:
-    if rows := named_rows(path, encoding, (_IDS, _TEXTS), ["title"]):
-        records = ((n, name, " ".join(filter(None, texts[::-1]))) for n, (name, *texts) in rows)
-    else:
-        records = _in_lines(path, side, encoding)  # type: ignore[assignment]
+def read_records(path: Path, kind: RecordKind, encoding: str) -> Records:
+    """Yield the queries or the documents of a file in any format, with a title before its text."""
+    rows = read_named_columns(path, encoding, (_ID_COLUMNS, _TEXT_COLUMNS), optional=["title"])
+    records = _read_table_records(rows) if rows else _read_text_records(path, kind, encoding)
     for number, name, text in records:
         if len(name.split()) != 1:
             raise InputError(f"{path}:{number}: the id {name[:40]!r} is not one word, as runs need")
         yield number, name.strip(), text
 
 
-def _in_lines(path: Path, side: Side, encoding: str) -> Records:
-    lines = numbered_lines(path, encoding)
-    if (first := next(lines, None)) is None:
-        raise InputError(f"{path} holds no {side}")
-    cells = [re.sub("[- ]", "_", cell.strip().casefold()) for cell in first[1].split("\t")]
-    if kind_of(path, encoding) == "json":
-        return _json(path, chain([first], lines))
-    if len(cells) > 2 and cells[0] in ("query", "doc") and cells[1] not in _IDS:
-        return _cedr(path, chain([first], lines), side)
-    if len(cells) == 1:
-        raise InputError(f"{path}:{first[0]}: expected an id, a TAB and a text")
-    if all(cell.startswith('"') and cell.endswith('"') for cell in cells):
-        raise InputError(
-            f"{path}:{first[0]}: the cells are quoted; name the file .csv to undo that"
-        )
-    if set(cells) & set(_IDS) and all(cell.count("_") < 3 for cell in cells):
-        return _tsv(path, lines, cells)
-    return _tsv(path, chain([first], lines), None)
-
-
 def read_queries(
-    paths: list[Path], encoding: str, wanted: Collection[str] | None
+    paths: list[Path], encoding: str, query_ids: Collection[str] | None
 ) -> dict[str, str]:
+    """Return the texts of the queries with these ids, or of all, and raise if an id has two."""
     queries: dict[str, str] = {}
     for path in paths:
         for number, name, text in read_records(path, "query", encoding):
-            if (wanted is None or name in wanted) and queries.setdefault(name, text) != text:
+            if (query_ids is None or name in query_ids) and queries.setdefault(name, text) != text:
                 raise InputError(f"{path}:{number}: the query {name} has another text already")
     return queries
 
 
-def _json(path: Path, lines: Lines) -> Records:
+def read_named_columns(
+    path: Path, encoding: str, required: Sequence[Sequence[str]], optional: Sequence[str] = ()
+) -> Rows | None:
+    """Return some columns of a CSV or Parquet file, or None if the file is of another kind.
+
+    Each item of `required` lists the names that one column may have, in order of preference. Any
+    `optional` columns that the file has come after those.
+    """
+    if kind_of(path, encoding) not in ("csv", "parquet"):
+        return None
+    reading = Reading(encoding)
+    header = set(map(plain, names_in(path, reading)))
+    columns = []
+    for names in required:
+        present = [name for name in names if plain(name) in header]
+        if not present:
+            raise InputError(f"{path}: has no header with one of the columns {', '.join(names)}")
+        columns.append(present[0])
+    columns += [name for name in optional if name in header]
+    return read_table(path, {name: name for name in columns}, reading)
+
+
+def _read_table_records(rows: Rows) -> Records:
+    """Yield the records of rows that hold an id, a text and perhaps a title."""
+    for number, (name, text, *title) in rows:
+        yield number, name, _join_texts([*title, text])
+
+
+def _read_text_records(path: Path, kind: RecordKind, encoding: str) -> Records:
+    """Return the records of JSON Lines, a CEDR data file or a TSV, as its first line suggests."""
+    later_lines = numbered_lines(path, encoding)
+    first_line = next(later_lines, None)
+    if first_line is None:
+        raise InputError(f"{path} holds no {kind}")
+    all_lines = chain([first_line], later_lines)
+    number, text = first_line
+    cells = [re.sub("[- ]", "_", cell.strip().casefold()) for cell in text.split("\t")]
+    if kind_of(path, encoding) == "json":
+        return _read_json_records(path, all_lines)
+    if len(cells) > 2 and cells[0] in ("query", "doc") and cells[1] not in _ID_COLUMNS:
+        return _read_cedr_records(path, all_lines, kind)
+    if len(cells) == 1:
+        raise InputError(f"{path}:{number}: expected an id, a TAB and a text")
+    if all(cell.startswith('"') and cell.endswith('"') for cell in cells):
+        raise InputError(f"{path}:{number}: the cells are quoted; name the file .csv to undo that")
+    # A header names a column of ids, and has no cell of more than three words.
+    if set(cells) & set(_ID_COLUMNS) and all(cell.count("_") < 3 for cell in cells):
+        return _read_tsv_records(path, later_lines, cells)
+    return _read_tsv_records(path, all_lines, None)
+
+
+def _read_json_records(path: Path, lines: Lines) -> Records:
+    """Yield the records of JSON Lines, whose objects hold an id, a text and perhaps a title."""
     for number, line in lines:
-        record, fields = record_in(line, where := f"{path}:{number}"), []
-        for names in (_IDS, _TEXTS):
-            if (name := next((x for x in names if x in record), None)) is None:
-                raise InputError(f"{where}: has none of the fields {', '.join(names)}")
-            fields.append(cell_of(record, name, name, where))
+        where = f"{path}:{number}"
+        record = record_in(line, where)
+        values = []
+        for fields in (_ID_COLUMNS, _TEXT_COLUMNS):
+            field = next((field for field in fields if field in record), None)
+            if field is None:
+                raise InputError(f"{where}: has none of the fields {', '.join(fields)}")
+            values.append(cell_of(record, field, field, where))
+        name, text = values
         title = cell_of(record, "title", "title", where) if "title" in record else ""
-        yield number, fields[0], " ".join(filter(None, (title, fields[1])))
+        yield number, name, _join_texts((title, text))
 
 
-def _cedr(path: Path, lines: Lines, side: Side) -> Records:
+def _read_cedr_records(path: Path, lines: Lines, kind: RecordKind) -> Records:
+    """Yield the records of one kind from a CEDR data file, where each line begins with its kind."""
     for number, line in lines:
-        kind, *cells = line.split("\t", 2)
-        if kind not in ("query", "doc") or not cells:
+        line_kind, *cells = line.split("\t", 2)
+        if line_kind not in ("query", "doc") or not cells:
             raise InputError(
                 f"{path}:{number}: expected `query` or `doc`, an id and a text, with TABs"
             )
-        if kind == side:
+        if line_kind == kind:
             yield number, cells[0], "".join(cells[1:])
 
 
-def _tsv(path: Path, lines: Lines, header: list[str] | None) -> Records:
-    """The text is a header's title and text, if it names one; or else every other column."""
+def _read_tsv_records(path: Path, lines: Lines, header: list[str] | None) -> Records:
+    """Yield the records of a TSV file, whose id comes first unless a header says otherwise.
+
+    A record's text is the header's title and text if it names a text, or else every other column.
+    """
     names = header or ["id"]
-    place = next(names.index(name) for name in _IDS if name in names)
-    texts = [names.index(name) for name in _TEXTS if name in names][:1]
-    texts = [names.index("title"), *texts] if texts and "title" in names else texts
+    id_column = next(names.index(name) for name in _ID_COLUMNS if name in names)
+    text_columns = [names.index(name) for name in _TEXT_COLUMNS if name in names][:1]
+    if text_columns and "title" in names:
+        text_columns.insert(0, names.index("title"))
     for number, line in lines:
         cells = line.split("\t")
         if len(cells) == 1 and len(line.split()) > 1:
@@ -112,5 +138,13 @@ def _tsv(path: Path, lines: Lines, header: list[str] | None) -> Records:
                 f"{path}:{number}: has more cells than the header; a TAB in text needs JSON Lines"
             )
         cells += [""] * (len(names) - len(cells))
-        chosen = [cells[n] for n in texts] or cells[:place] + cells[place + 1 :]
-        yield number, cells[place], " ".join(filter(None, chosen))
+        if text_columns:
+            texts = [cells[column] for column in text_columns]
+        else:
+            texts = cells[:id_column] + cells[id_column + 1 :]
+        yield number, cells[id_column], _join_texts(texts)
+
+
+def _join_texts(texts: Iterable[str]) -> str:
+    """Join the texts that are not empty, with spaces."""
+    return " ".join(filter(None, texts))

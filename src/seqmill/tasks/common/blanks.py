@@ -46,7 +46,7 @@ class Blanks:
     hardware: Hardware
 
     def fill(self, prompts: Sequence[Prompt], options: GenerationOptions) -> list[list[Hypothesis]]:
-        """Return each prompt's best fillings. The text around the blanks stays as it was written."""
+        """Return each prompt's best fillings. The text around the blanks stays as written."""
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("this model fills blanks, and takes no prefixes")
         spellings = [options.blank] if options.blank else MASKS
@@ -62,7 +62,7 @@ class Blanks:
         ]
 
     def _encode(self, texts: list[str]) -> list[int]:
-        """Return the ids of the texts around a line's blanks, with a mask token between each two."""
+        """Return the ids of the texts around a line's blanks, with a mask token for each blank."""
         # A blank takes the space before it, because the piece that fills it will have one.
         first, *others = [*(text.rstrip() for text in texts[:-1]), texts[-1]]
         (ids,) = self.tokenizer.encode([first])
@@ -103,12 +103,12 @@ class Blanks:
     def _best_fillings(
         self, texts: list[str], hypotheses: list[TokenHypothesis], options: GenerationOptions
     ) -> list[Hypothesis]:
-        """Return one line's `nbest` hypotheses as text. A line without blanks comes back as it is."""
+        """Return one line's `nbest` hypotheses as text. A line without blanks is unchanged."""
         text_of = partial(self._filled_line, texts)
         nbest = select_nbest(hypotheses, options, text_of)
         if not nbest and texts[0].strip():
             nbest = [TokenHypothesis([], 0.0, [])]
-        # The search's limit is the number of blanks, so reaching it is no reason of `length`.
+        # The search's limit is the number of blanks, so a line that reaches it is not cut short.
         return [
             Hypothesis(
                 text_of(filling),

@@ -1,1 +1,1 @@
-"""The tasks whose model is a BERT-style encoder."""
+"""The tasks whose model is a BERT-style encoder. The modules directly here are what they share."""

@@ -13,48 +13,69 @@ from seqmill.utils import rng
 
 
 class Masked(NamedTuple):
-    tokens: Ids  # As the model sees them.
-    rows: Ids  # Those to predict, in rising order.
-    targets: Ids
+    """Packed sequences after masking."""
+
+    tokens: Ids  # The ids as the model sees them.
+    rows: Ids  # The tokens to predict, in rising order.
+    targets: Ids  # The original ids at those rows.
 
 
 class Masker:
-    def __init__(self, section: MaskSection, tokenizer: Tokenizer, mask: int) -> None:
-        self._section, self._mask = section, mask
-        self._words = np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.special_ids))
-        self._continues = np.zeros(tokenizer.size, bool)
+    """BERT's masking: of the chosen tokens, 80% are masked, 10% replaced at random and 10% kept."""
+
+    def __init__(self, section: MaskSection, tokenizer: Tokenizer, mask_id: int) -> None:
+        self._section = section
+        self._mask_id = mask_id
+        self._text_ids = np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.special_ids))
+        self._continues_word = np.zeros(tokenizer.size, bool)
         if section.whole_word:
-            firsts = (tokenizer.decode_onward([n])[:1] for n in self._words.tolist())
-            self._continues[self._words] = [x.isalnum() or x == "\ufffd" for x in firsts]
+            initials = (tokenizer.decode_onward([token])[:1] for token in self._text_ids.tolist())
+            # A piece that holds only some of a character's bytes decodes to U+FFFD.
+            self._continues_word[self._text_ids] = [
+                initial.isalnum() or initial == "\ufffd" for initial in initials
+            ]
 
-    def apply(self, tokens: Ids, text: NDArray[np.bool_], bounds: Ids, noise: rng.Keys) -> Masked:
-        """`text` is false at markers, `bounds` part the sequences, and `noise` keys each token."""
-        order, starts = rng.mix("order", noise), ~self._continues[tokens] | ~np.roll(text, 1)
+    def apply(
+        self, tokens: Ids, is_text: NDArray[np.bool_], bounds: Ids, token_keys: rng.Keys
+    ) -> Masked:
+        """Choose and mask tokens in each of the packed sequences that `bounds` divides.
+
+        `is_text` is false at the special tokens, and `token_keys` has a random key for each token.
+        """
+        priorities = rng.mix("order", token_keys)
+        begins_word = ~self._continues_word[tokens] | ~np.roll(is_text, 1)
         chosen = []
-        for begin, end in pairwise(bounds.tolist()):
-            places = begin + np.flatnonzero(text[begin:end])
-            quota = max(1, round(self._section.rate * (end - begin)))
+        for start, end in pairwise(bounds.tolist()):
+            text_rows = start + np.flatnonzero(is_text[start:end])
+            quota = max(1, round(self._section.rate * (end - start)))
             quota = min(quota, self._section.max_predictions)
-            chosen += _choose(places, starts[places], order[places], quota)
+            chosen += _choose_words(text_rows, begins_word[text_rows], priorities[text_rows], quota)
         rows = np.sort(np.array(chosen, np.int64))
-        fate = rng.mix("fate", noise[rows]) % np.uint64(10)
-        random = self._words[rng.mix("word", noise[rows]) % np.uint64(len(self._words))]
-        seen = tokens.copy()
-        seen[rows] = np.select([fate < 8, fate == 8], [self._mask, random], tokens[rows])
-        return Masked(seen, rows, tokens[rows])
+
+        decile = rng.mix("fate", token_keys[rows]) % np.uint64(10)
+        draws = rng.mix("word", token_keys[rows]) % np.uint64(len(self._text_ids))
+        replacements = [self._mask_id, self._text_ids[draws]]
+        corrupted = tokens.copy()
+        corrupted[rows] = np.select([decile < 8, decile == 8], replacements, tokens[rows])
+        return Masked(corrupted, rows, tokens[rows])
 
 
-def _choose(places: Ids, starts: NDArray[np.bool_], order: rng.Keys, quota: int) -> list[int]:
-    """Take words in random order, passing over any that would exceed the quota.
+def _choose_words(
+    rows: Ids, begins_word: NDArray[np.bool_], priorities: rng.Keys, quota: int
+) -> list[int]:
+    """Return up to `quota` of one sequence's rows, as whole words in the order of `priorities`.
 
-    A word that could never fit, as in a script without spaces, counts as its single tokens.
+    A word that would exceed the quota is passed over. One that could never fit, as in a script
+    without spaces, counts as its single tokens.
     """
-    sizes = np.diff(np.flatnonzero(starts), append=len(starts))
-    firsts = np.flatnonzero(starts | np.repeat(sizes > quota, sizes))
-    sizes, chosen = np.diff(firsts, append=len(starts)), list[int]()
-    for word in np.argsort(order[firsts], kind="stable").tolist():
-        if len(chosen) + sizes[word] <= quota:
-            chosen += places[firsts[word] :][: sizes[word]].tolist()
+    word_lengths = np.diff(np.flatnonzero(begins_word), append=len(rows))
+    word_starts = np.flatnonzero(begins_word | np.repeat(word_lengths > quota, word_lengths))
+    word_lengths = np.diff(word_starts, append=len(rows))
+    chosen: list[int] = []
+    for word in np.argsort(priorities[word_starts], kind="stable").tolist():
+        if len(chosen) + word_lengths[word] <= quota:
+            start = word_starts[word]
+            chosen += rows[start : start + word_lengths[word]].tolist()
             if len(chosen) == quota:
                 break
     return chosen

@@ -1,67 +1,48 @@
-"""Filling the blanks in lines, and embedding lines."""
+"""Filling the blanks in lines with a masked language model, or an ensemble of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from seqmill.core.pooling import Embedded, EmbeddingOptions
 from seqmill.core.results import Hypothesis, Prompt
-from seqmill.data.sampling.batch_sampler import make_micro_batches
-from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.decode.options import GenerationOptions
-from seqmill.models.hf_model import HfModel
-from seqmill.models.masked import MaskedLm
-from seqmill.tasks.common import generation
+from seqmill.decode.options import LEFT_TO_RIGHT_OPTIONS, GenerationOptions
+from seqmill.models.protocols import EncoderModel
+from seqmill.nn.batch import PackedBatch
 from seqmill.tasks.common.blanks import Blanks, Window
-from seqmill.tasks.encoder.bert.examples import SpecialTokens
-from seqmill.utils.hardware import Hardware
-from seqmill.utils.messages import log
-
-MaskedNetwork = MaskedLm | HfModel
+from seqmill.tasks.common.search import pack
+from seqmill.tasks.encoder.predictor import EncoderPredictor
 
 
-@dataclass(frozen=True)
-class Reader:
-    models: Sequence[MaskedNetwork]
-    tokenizer: Tokenizer
-    markers: SpecialTokens
-    hardware: Hardware
+class BertPredictor(EncoderPredictor):
+    """The predictor of `task=bert`, which embeds lines and fills their blanks."""
 
-    @property
-    def room(self) -> int:
-        return min(model.config.max_length for model in self.models) - 2
+    name = "task=bert"
+    generate_options = (*LEFT_TO_RIGHT_OPTIONS, "blank", "unknown_penalty")
 
-    def fill(self, prompts: Sequence[Prompt], options: GenerationOptions) -> list[list[Hypothesis]]:
-        guesses = [partial(self._guess, model) for model in self.models]
-        sizes = self.models[0].config.vocab_size, self.room
-        blanks = Blanks(guesses, self.tokenizer, self.markers.mask, *sizes, self.hardware)
+    def generate_block(
+        self, prompts: Sequence[Prompt], options: GenerationOptions
+    ) -> list[list[Hypothesis]]:
+        blanks = Blanks(
+            [partial(self._blank_log_probs, model) for model in self.models],
+            self.tokenizer,
+            self.special_tokens.mask,
+            self.models[0].config.vocab_size,
+            self.longest_text,
+            self.hardware,
+        )
         return blanks.fill(prompts, options)
 
-    def embed(self, prompts: Sequence[Prompt], pooling: EmbeddingOptions) -> list[Embedded]:
-        lines = self.tokenizer.encode([prompt.source for prompt in prompts])
-        for prompt, ids in zip(prompts, lines, strict=True):
-            if len(ids) > self.room:
-                log.warning(
-                    f"line {prompt.line} has {len(ids):,} tokens; using the first {self.room:,}"
-                )
-        lines = [self.markers.around(ids[: self.room]) for ids in lines]
-        lengths, vectors = np.array([*map(len, lines)], np.int64), dict[int, Any]()
-        for batch in make_micro_batches(
-            np.arange(len(lines)), lengths, generation.FORCED_BATCH_TOKENS
-        ):
-            layers = self.models[0].layers(
-                *generation.packed([lines[n] for n in batch], self.hardware)
-            )
-            vectors |= dict(zip(batch, pooling.apply(layers, lengths[batch].tolist()), strict=True))
-        return [Embedded(self.tokenizer.pieces(ids), vectors[n]) for n, ids in enumerate(lines)]
+    def _blank_log_probs(self, model: EncoderModel, windows: Sequence[Window]) -> Tensor:
+        """Return one model's `[windows, vocabulary]` log-probabilities for each window's blank."""
+        sequences = [self.special_tokens.around(window.filled) for window in windows]
+        tokens, layout = pack(sequences, self.hardware)
+        # The CLS token moves each blank along by one.
+        rows = layout.bounds[:-1] + tokens.new_tensor([window.place + 1 for window in windows])
+        return model.log_probs(model(PackedBatch(tokens, layout, rows=rows)).states)
 
-    def _guess(self, model: MaskedNetwork, windows: Sequence[Window]) -> Tensor:
-        ids, layout = generation.packed(
-            [self.markers.around(x.filled) for x in windows], self.hardware
-        )
-        rows = layout.bounds[:-1] + ids.new_tensor([x.place + 1 for x in windows])
-        return model.log_probs(model.guess(model.read(ids, layout, rows)))
+
+class HeadlessBertPredictor(EncoderPredictor):
+    """The predictor of a hub encoder that has lost its MLM head, and so only embeds."""
+
+    name = "this encoder, which has no head for masked tokens,"

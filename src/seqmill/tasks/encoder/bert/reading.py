@@ -1,4 +1,4 @@
-"""From a recipe's files to segments: documents, or GluonNLP's shards."""
+"""Reading a recipe's files, which are documents or GluonNLP's shards, into segments."""
 
 from pathlib import Path
 
@@ -8,54 +8,71 @@ from seqmill.data.shards import NpzShards
 from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
-from seqmill.tasks.encoder.bert.examples import SpecialTokens
 from seqmill.tasks.encoder.bert.recipe import BertDataSection
 from seqmill.tasks.encoder.bert.segments import DocumentSegments, Segments, ShardSegments
+from seqmill.tasks.encoder.special_tokens import SpecialTokens
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted, log
 
 
-def corpus_of(
-    data: BertDataSection, split: str, model: tuple[Tokenizer, SpecialTokens] | None = None
+def find_corpus(
+    data: BertDataSection, split: str, vocabulary: tuple[Tokenizer, SpecialTokens] | None = None
 ) -> Corpus:
-    """Shards can be read only once the model's vocabulary is known."""
+    """Return the documents or the `.npz` shards that `data.train` or `data.valid` names.
+
+    Shards hold token ids, and can be read only if the model's `vocabulary` is given. Without it,
+    the result serves only to tell that they are shards.
+    """
     documents = data.sentences(split)
-    kinds = {path.suffix == ".npz" for (path,) in documents.parts}
-    if len(kinds) > 1:
-        raise InputError(f"data.{split} names both .npz shards and other files")
-    if kinds == {False}:
+    is_shard = [path.suffix == ".npz" for (path,) in documents.parts]
+    if not any(is_shard):
         return documents
-    described = documents.key, documents.parts, {"tokens": "", "notes": ""}, documents.reading
-    if model is None:
-        return NpzShards(*described, (), (0, 0))
-    tokenizer, markers = model
-    ids = list(range(tokenizer.size))
-    if data.vocabulary is not None:
-        theirs = load_tokenizer(Path(data.vocabulary).expanduser())
-        ids = []
-        for piece in theirs.pieces(range(theirs.size)):
-            if (index := tokenizer.id_of(piece)) is None:
-                raise InputError(f"data.vocabulary has {piece}, and the model's vocabulary has not")
-            ids.append(index)
-    return NpzShards(*described, tuple(ids), (markers.cls, markers.sep))
+    if not all(is_shard):
+        raise InputError(f"data.{split} names both .npz shards and other files")
+    description = documents.key, documents.parts, {"tokens": "", "notes": ""}, documents.reading
+    if vocabulary is None:
+        return NpzShards(*description, (), (0, 0))
+    tokenizer, special_tokens = vocabulary
+    model_ids = _model_ids(data.vocabulary, tokenizer)
+    return NpzShards(*description, model_ids, (special_tokens.cls, special_tokens.sep))
 
 
-def segments_of(
+def make_segments(
     store: TokenStore,
-    markers: SpecialTokens,
+    special_tokens: SpecialTokens,
     max_length: int,
     pairs: bool,
     short_share: float,
     seed: int,
 ) -> Segments:
-    shards = isinstance(store.corpus.first, NpzShards)
-    room = max_length - 2 - markers.between * (pairs or shards)
+    """Divide a tokenised corpus into examples of at most `max_length` tokens, special ones too.
+
+    `pairs`, `short_share` and `seed` apply to documents, as `DocumentSegments` says.
+    """
+    has_shards = isinstance(store.corpus.first, NpzShards)
+    room = max_length - 2
+    if pairs or has_shards:
+        room -= special_tokens.between
     if room < 2:
-        raise InputError(f"data.max_length={max_length} leaves no room between the markers")
-    if not shards:
+        raise InputError(f"data.max_length={max_length} leaves no room between the special tokens")
+    if not has_shards:
         return DocumentSegments(Texts(store), room, pairs, short_share, seed)
     segments = ShardSegments(store, room)
-    if segments.cut:
-        cut = counted(segments.cut, "example")
-        log.warning(f"{store.corpus.key}: {cut} over data.max_length={max_length}, cut to fit")
+    if segments.cut_count:
+        examples = counted(segments.cut_count, "example")
+        log.warning(f"{store.corpus.key}: {examples} over data.max_length={max_length}, cut to fit")
     return segments
+
+
+def _model_ids(vocabulary_file: str | None, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """Return the model's id for each id of the vocabulary that the shards were made with."""
+    if vocabulary_file is None:
+        return tuple(range(tokenizer.size))
+    shard_tokenizer = load_tokenizer(Path(vocabulary_file).expanduser())
+    ids = []
+    for piece in shard_tokenizer.pieces(range(shard_tokenizer.size)):
+        model_id = tokenizer.id_of(piece)
+        if model_id is None:
+            raise InputError(f"data.vocabulary has {piece}, and the model's vocabulary has not")
+        ids.append(model_id)
+    return tuple(ids)

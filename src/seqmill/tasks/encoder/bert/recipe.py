@@ -1,66 +1,73 @@
 """The recipe keys of `task=bert`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PositiveInt
 
 from seqmill.recipe.schema import LogSection, Recipe, ValidSection
 from seqmill.recipe.section import Name, Rate, Section, setting
-from seqmill.tasks.common.documents import DocumentDataSection
-from seqmill.tasks.common.shape import Preset, PresetName, TransformerSection
+from seqmill.tasks.common.documents import DocumentDataSection, synthetic_text
 from seqmill.tasks.common.transformer import TransformerRecipe
+from seqmill.tasks.encoder.shape import EncoderModelSection
+
+_SPECIAL_TOKENS_AROUND_A_TEXT = 2
 
 
 class BertDataSection(DocumentDataSection):
-    short_share: Rate = setting(0.1, "The share of training sequences that aim at a random length.")
+    """The `data.*` keys of `task=bert`, whose files are documents or GluonNLP's shards."""
+
+    short_share: Rate = setting(
+        0.1, "Share of the training sequences that aim at a random length below the maximum."
+    )
     vocabulary: Name | None = setting(
-        None, "The vocabulary that `.npz` shards were made with. Default: the model's."
+        None, "The vocabulary file that `.npz` shards were made with. Default: the model's."
     )
 
 
-class BertModelSection(TransformerSection):
-    presets: ClassVar[Mapping[PresetName, Preset]] = {
-        "tiny": Preset(2, 128, 4, 512, 0),
-        "small": Preset(4, 256, 4, 1024, 5e5),
-        "medium": Preset(8, 512, 8, 2048, 3e7),
-        "base": Preset(12, 768, 12, 3072, 3e8),
-        "big": Preset(24, 1024, 16, 4096, 3e9),
-    }
-    standard: ClassVar[Mapping[str, Any]] = {
-        "norm_place": "post",
-        "positions": "learned",
-        "activation": "gelu",
-    }
-
-
 class MaskSection(Section):
-    rate: Annotated[float, Field(gt=0, le=1)] = setting(0.15, "The share of tokens to predict.")
-    max_predictions: PositiveInt = setting(80, "The most in one sequence.")
-    whole_word: bool = setting(False, "Choose all of a word's pieces, or none.")
+    """The `mask.*` keys, which choose the tokens to predict."""
+
+    rate: Annotated[float, Field(gt=0, le=1)] = setting(
+        0.15, "Share of each sequence's tokens to mask and predict."
+    )
+    max_predictions: PositiveInt = setting(80, "Maximum number of masked tokens in one sequence.")
+    whole_word: bool = setting(False, "Mask all the pieces of a word, or none of them.")
 
 
 class BertLossSection(Section):
+    """The `loss.*` keys of `task=bert`."""
+
     next_sentence: bool | None = setting(
         None,
-        "Also predict whether a second text follows. Default: true, unless `model.init` cannot.",
+        "Add next-sentence prediction: whether a second text follows the first. "
+        "Default: true, unless `model.init` has no head for it.",
     )
 
 
 class BertValidSection(ValidSection):
+    """The `valid.*` keys of `task=bert`."""
+
     metric: Name = setting(
         "mlm_loss",
-        "Chooses the best model: `loss`, `mlm_loss`, `mlm_accuracy`, `nsp_loss` or `nsp_accuracy`.",
+        "The metric that chooses the best model: `loss`, `mlm_loss`, `mlm_accuracy`, `nsp_loss` "
+        "or `nsp_accuracy`.",
     )
 
 
 class BertLogSection(LogSection):
-    accuracy: bool = setting(True, "Log accuracies in training too.", free=True)
+    """The `log.*` keys of `task=bert`."""
+
+    accuracy: bool = setting(
+        True, "Log the accuracies during training, and not only at validation.", free=True
+    )
 
 
 class BertRecipe(TransformerRecipe):
+    """The recipe of `task=bert`."""
+
     data: BertDataSection = BertDataSection()
-    model: BertModelSection = BertModelSection()
+    model: EncoderModelSection = EncoderModelSection()
     valid: BertValidSection = BertValidSection()
     log: BertLogSection = BertLogSection()
     mask: MaskSection = MaskSection()
@@ -70,3 +77,10 @@ class BertRecipe(TransformerRecipe):
         *Recipe.evaluation_keys,
         *("data.document", "data.max_length", "data.vocabulary", "mask."),
     )
+
+    @classmethod
+    def synthetic_data(
+        cls, lengths: Sequence[int], write_lines: Callable[[int], str]
+    ) -> dict[str, Any]:
+        settings = synthetic_text(lengths, write_lines, _SPECIAL_TOKENS_AROUND_A_TEXT)
+        return settings | {"data.short_share": 0}

@@ -1,56 +1,54 @@
 """`task=bert`: an encoder that predicts masked tokens, and whether one text follows another."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
-from torch import Tensor
 
-from seqmill.core.pooling import Embedded, EmbeddingOptions
-from seqmill.core.results import Hypothesis, Prompt
-from seqmill.core.task import SAMPLES, Sample, Setup
+from seqmill.core.task import SAMPLES, Sample, Setup, Sums
 from seqmill.data.documents import Texts
 from seqmill.data.shards import NpzShards
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.decode.options import STEP_OPTIONS, GenerationOptions
 from seqmill.hub.pretrained import Pretrained
 from seqmill.models.config import TransformerConfig
 from seqmill.models.masked import MaskedLm
-from seqmill.nn.layered import PipelineLayer
-from seqmill.nn.loss import cross_entropy
+from seqmill.models.protocols import EncoderModel
+from seqmill.nn.batch import PackedBatch
 from seqmill.tasks.common.blanks import marked
-from seqmill.tasks.common.documents import describe_texts, synthetic_text
-from seqmill.tasks.common.parts import Side, transformer_parts
-from seqmill.tasks.common.shape import TransformerSection
-from seqmill.tasks.common.transformer import TransformerSettings, TransformerTask
-from seqmill.tasks.encoder.bert.examples import (
-    NAMES,
-    BertInputs,
-    MaskedExamples,
-    SpecialTokens,
-    with_special_tokens,
-)
+from seqmill.tasks.common.documents import describe_texts
+from seqmill.tasks.common.transformer import TransformerSettings
+from seqmill.tasks.encoder.bert.examples import MaskedExamples
 from seqmill.tasks.encoder.bert.masking import Masker
-from seqmill.tasks.encoder.bert.predictor import MaskedNetwork, Reader
-from seqmill.tasks.encoder.bert.reading import corpus_of, segments_of
+from seqmill.tasks.encoder.bert.predictor import BertPredictor, HeadlessBertPredictor
+from seqmill.tasks.encoder.bert.reading import find_corpus, make_segments
 from seqmill.tasks.encoder.bert.recipe import BertRecipe
+from seqmill.tasks.encoder.predictor import EncoderPredictor
+from seqmill.tasks.encoder.special_tokens import SpecialTokens
+from seqmill.tasks.encoder.task import EncoderTask
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import counted, log
 
 
 class BertSettings(TransformerSettings):
+    """The settings that a BERT stores in its `config.json`."""
+
     markers: SpecialTokens
-    next_sentence: bool
+    next_sentence: bool  # Whether the model has the head for next-sentence prediction.
 
 
-class Bert(TransformerTask):
-    recipe_type, settings_type, kind, default_length = BertRecipe, BertSettings, "masked", 128
-    metrics: ClassVar[Mapping[str, bool]] = {
+class Bert(EncoderTask):
+    """Masked language modelling (MLM), with or without next-sentence prediction (NSP)."""
+
+    recipe_type = BertRecipe
+    settings_type = BertSettings
+    hub_head = "masked"
+    default_length = 128
+    metrics: Mapping[str, bool] = {
         "loss": False,
         "mlm_loss": False,
         "mlm_accuracy": True,
@@ -61,153 +59,125 @@ class Bert(TransformerTask):
 
     def __init__(self, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
         super().__init__(settings, tokenizer)
-        self.objective = {"mlm_loss": 1.0} | (
-            {"nsp_loss": 1.0} if self.stored.next_sentence else {}
-        )
+        losses = ("mlm_loss", "nsp_loss") if self.stored.next_sentence else ("mlm_loss",)
+        self.objective = dict.fromkeys(losses, 1.0)
 
     @classmethod
     def setup(cls, recipe: BertRecipe, cache: Path, origin: Self | None) -> Setup:
         recipe = _with_next_sentence(recipe, origin)
         if recipe.data.vocabulary and not (origin or recipe.tokenizer.path):
-            given = {"tokenizer.path": recipe.data.vocabulary, "tokenizer.vocab_size": None}
-            recipe = recipe.changed(given)
-        max_length, pairs = cls._max_length(recipe, origin), bool(recipe.loss.next_sentence)
-        corpus = training_corpus(recipe.data, corpus_of, cache)
-        if (shards := isinstance(corpus.first, NpzShards)) and not (
-            origin or recipe.tokenizer.path
-        ):
+            shard_vocabulary = recipe.data.vocabulary
+            recipe = recipe.changed(
+                {"tokenizer.path": shard_vocabulary, "tokenizer.vocab_size": None}
+            )
+        max_length = cls._resolve_max_length(recipe, origin)
+        pairs = bool(recipe.loss.next_sentence)
+
+        corpus = training_corpus(recipe.data, find_corpus, cache)
+        has_shards = isinstance(corpus.first, NpzShards)
+        if has_shards and not (origin or recipe.tokenizer.path):
             raise InputError("data.vocabulary is missing; name the shards' vocabulary file")
-        tokenizer = with_special_tokens(
-            cls._tokenizer(recipe, corpus, cache, origin, NAMES["mask"][:1])
-        )
-        markers = origin.stored.markers if origin else SpecialTokens.of(tokenizer)
-        if shards:
-            read = partial(corpus_of, model=(tokenizer, markers))
-            corpus = training_corpus(recipe.data, read, cache)
+        tokenizer = cls._choose_tokenizer(recipe, corpus, cache, origin)
+        special_tokens = origin.stored.markers if origin else SpecialTokens.of(tokenizer)
+        if has_shards:
+            find_shards = partial(find_corpus, vocabulary=(tokenizer, special_tokens))
+            corpus = training_corpus(recipe.data, find_shards, cache)
         store = open_store(corpus, tokenizer, cache)
-        segments = segments_of(
-            store, markers, max_length, pairs, recipe.data.short_share, recipe.seed
+        segments = make_segments(
+            store, special_tokens, max_length, pairs, recipe.data.short_share, recipe.seed
         )
-        masker = Masker(recipe.mask, tokenizer, markers.mask)
-        recipe, settings = cls._settle(recipe, origin, tokenizer, len(segments.tokens))
-        train = MaskedExamples(segments, markers, masker, pairs, recipe.log.accuracy)
-        if isinstance(config := settings["transformer"], TransformerConfig):
+        masker = Masker(recipe.mask, tokenizer, special_tokens.mask)
+        train = MaskedExamples(segments, special_tokens, masker, pairs, recipe.log.accuracy)
+
+        recipe, settings = cls._resolve_config(recipe, origin, tokenizer, len(segments.tokens))
+        config = settings["transformer"]
+        if isinstance(config, TransformerConfig):  # This adds the MLM head, if `origin` has none.
             settings["transformer"] = config.model_copy(update={"output_bias": True})
-        task = cls(settings | {"markers": markers, "next_sentence": pairs}, tokenizer)
-        if shards:
+        task = cls(settings | {"markers": special_tokens, "next_sentence": pairs}, tokenizer)
+        if has_shards:
             log.info(f"Data: {counted(len(train), 'example')} of {train.sizes.sum():,} tokens")
         else:
             log.info(describe_texts(Texts(store), len(train), max_length, tokenizer))
         return Setup(task, recipe, train)
 
-    @classmethod
-    def synthetic(cls, lengths: Sequence[int], lines: Callable[[int], str]) -> dict[str, Any]:
-        return synthetic_text(lengths, lines, markers=2) | {"data.short_share": 0}
-
-    @classmethod
-    def _architecture(cls, model: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
-        return {
-            "encoder_layers": model.layers,
-            "decoder_layers": 0,
-            "segments": 2,
-            "scale_embedding": model.positions == "sinusoidal",
-            "embedding_norm": True,
-            "norm_eps": 1e-12,
-        }
-
-    @classmethod
-    def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
-        whole = all(
-            pretrained.has(f"heads.{x}.weight") for x in ("dense", "pooler", "next_sentence")
-        )
-        return {"markers": SpecialTokens.of(pretrained.tokenizer), "next_sentence": whole}
-
-    def _build(self, config: TransformerConfig) -> MaskedLm:
-        return MaskedLm(config, self.stored.next_sentence)
-
     @property
     def predicts_tokens(self) -> bool:
-        """Hub models that were made for other work have lost that head."""
+        """Whether the model has an MLM head, which hub models for other work have lost."""
         return not isinstance(self.config, TransformerConfig) or self.config.output_bias
 
     def validation(self, recipe: BertRecipe) -> MaskedExamples:
-        self._need_head()
-        tokenizer, markers, pairs = self.tokenizer, self.stored.markers, self.stored.next_sentence
-        read = partial(corpus_of, model=(tokenizer, markers))
-        store = tokenize_in_memory(validation_corpus(recipe, read), tokenizer)
-        segments = segments_of(store, markers, self._max_length(recipe, self), pairs, 0, 0)
-        masker = Masker(recipe.mask, tokenizer, markers.mask)
-        return MaskedExamples(segments, markers, masker, pairs, limit=recipe.valid.max_examples)
+        if not self.predicts_tokens:
+            raise InputError(
+                "this model has no head for masked tokens; it can embed, or be a model.init"
+            )
+        special_tokens = self.stored.markers
+        pairs = self.stored.next_sentence
+        find = partial(find_corpus, vocabulary=(self.tokenizer, special_tokens))
+        store = tokenize_in_memory(validation_corpus(recipe, find), self.tokenizer)
+        max_length = self._resolve_max_length(recipe, self)
+        segments = make_segments(store, special_tokens, max_length, pairs, short_share=0, seed=0)
+        masker = Masker(recipe.mask, self.tokenizer, special_tokens.mask)
+        limit = recipe.valid.max_examples
+        return MaskedExamples(segments, special_tokens, masker, pairs, limit=limit)
 
-    def losses(self, model: MaskedNetwork, inputs: BertInputs) -> dict[str, Tensor]:
-        return self._head(model, model.read(inputs.tokens, inputs.layout, inputs.rows), inputs)
-
-    def _parts(self, model: MaskedLm) -> list[PipelineLayer]:
-        def head(states: Tensor, inputs: BertInputs) -> dict[str, Tensor]:
-            return self._head(model, states.index_select(0, inputs.rows), inputs)
-
-        sides: list[Side] = [lambda inputs: (inputs.tokens, inputs.layout)]
-        return transformer_parts(model, sides, head, [model.heads, *model.output_modules])
-
-    def _head(self, model: Any, states: Tensor, inputs: BertInputs) -> dict[str, Tensor]:
-        masked, firsts = states.split([len(inputs.targets), len(inputs.labels)])
-        terms = {"mlm": model.cross_entropy(model.guess(masked), inputs.targets, 0.0)}
+    def losses(self, model: EncoderModel, inputs: PackedBatch) -> Sums:
+        """Return the loss and the number of right answers, for MLM and for any NSP."""
+        losses = model(inputs).losses
+        objectives = {"mlm": losses["targets"]}
         if self.stored.next_sentence:
-            terms["nsp"] = cross_entropy(model.next_sentence(firsts), inputs.labels, 0.0)
-        sums = {f"{name}_loss": term.loss for name, term in terms.items()}
-        return sums | {f"{name}_accuracy": term.hits for name, term in terms.items()}
+            objectives["nsp"] = losses["labels"]
+        sums = {f"{name}_loss": entropy.loss for name, entropy in objectives.items()}
+        return sums | {f"{name}_accuracy": entropy.hits for name, entropy in objectives.items()}
 
     def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """Add `loss`, which is the sum of the objectives' mean losses."""
         means = means | {"loss": sum(means[name] for name in self.objective)}
         return {name: means[name] for name in self.metrics if name in means}
 
     def samples(
         self, model: Any, examples: MaskedExamples, outputs: list[Any], hardware: Hardware
     ) -> list[Sample]:
-        """Each with its guesses at the masked places, and what stood there."""
-        found, tokenizer = [], self.tokenizer
-        for index in range(min(SAMPLES, len(examples))):
-            inputs = hardware.to_device(examples.batch(np.array([index]), None).inputs)
-            rows = inputs.rows[: len(inputs.targets)]
-            states = model.guess(model.read(inputs.tokens, inputs.layout, rows))
-            fills = {"Guessed": model.log_probs(states).argmax(1), "True": inputs.targets}
-            texts = {
-                name: inputs.tokens.index_put((rows,), x).tolist() for name, x in fills.items()
-            }
-            found.append(Sample({x: marked(tokenizer, texts[x], rows.tolist()) for x in texts}))
-        return found
-
-    def generate(
-        self,
-        models: Sequence[Any],
-        prompts: Sequence[Prompt],
-        options: GenerationOptions,
-        hardware: Hardware,
-    ) -> list[list[Hypothesis]]:
-        self._need_head()
-        options.allow("task=bert", "blank", "unknown_penalty", *STEP_OPTIONS)
-        return Reader(models, self.tokenizer, self.stored.markers, hardware).fill(prompts, options)
-
-    def embed(
-        self, model: Any, prompts: Sequence[Prompt], pooling: EmbeddingOptions, hardware: Hardware
-    ) -> list[Embedded]:
-        return Reader([model], self.tokenizer, self.stored.markers, hardware).embed(
-            prompts, pooling
-        )
-
-    def _need_head(self) -> None:
-        if not self.predicts_tokens:
-            raise InputError(
-                "this model has no head for masked tokens; it can embed, or be a model.init"
+        """Return a few texts, with the model's guesses at the masked tokens and with the truth."""
+        return [
+            self._make_sample(
+                model, hardware.to_device(examples.batch(np.array([index]), None).inputs)
             )
+            for index in range(min(SAMPLES, len(examples)))
+        ]
+
+    def predictor(self, models: Sequence[Any], hardware: Hardware) -> EncoderPredictor:
+        predictor_type = BertPredictor if self.predicts_tokens else HeadlessBertPredictor
+        return predictor_type(models, self.tokenizer, hardware, self.stored.markers)
+
+    def _build_transformer(self, config: TransformerConfig) -> MaskedLm:
+        return MaskedLm(config, self.stored.next_sentence)
+
+    @classmethod
+    def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
+        layers = ("dense", "pooler", "next_sentence")
+        has_both_heads = all(pretrained.has(f"heads.{layer}.weight") for layer in layers)
+        return {"markers": SpecialTokens.of(pretrained.tokenizer), "next_sentence": has_both_heads}
+
+    def _make_sample(self, model: EncoderModel, batch: PackedBatch) -> Sample:
+        """Return the one example of a batch as text, filled by the model and by the true tokens."""
+        assert batch.rows is not None and batch.targets is not None
+        rows = batch.rows[: len(batch.targets)]
+        states = model(PackedBatch(batch.tokens, batch.layout, rows=rows)).states
+        fillings = {"Guessed": model.log_probs(states).argmax(1), "True": batch.targets}
+        texts = {}
+        for heading, filling in fillings.items():
+            ids = batch.tokens.index_put((rows,), filling).tolist()
+            texts[heading] = marked(self.tokenizer, ids, rows.tolist())
+        return Sample(texts)
 
 
 def _with_next_sentence(recipe: BertRecipe, origin: Bert | None) -> BertRecipe:
+    """Fill in `loss.next_sentence`, and raise if it suits neither the model nor `valid.metric`."""
     recipe = recipe.filled({"loss.next_sentence": origin is None or origin.stored.next_sentence})
     if origin and origin.stored.hub and recipe.loss.next_sentence:
-        name = origin.stored.hub.config["model_type"]
-        if name != "bert" or not isinstance(origin.config, TransformerConfig):
-            raise InputError(f"loss.next_sentence: this {name} model has no such head")
+        model_type = origin.stored.hub.config["model_type"]
+        if model_type != "bert" or not isinstance(origin.config, TransformerConfig):
+            raise InputError(f"loss.next_sentence: this {model_type} model has no such head")
     if recipe.valid.metric.startswith("nsp") and not recipe.loss.next_sentence:
         raise InputError(f"valid.metric={recipe.valid.metric} needs loss.next_sentence=true")
     return recipe

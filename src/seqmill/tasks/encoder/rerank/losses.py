@@ -1,19 +1,26 @@
-"""The losses of a positive's score against its negatives'."""
+"""The ranking losses, which compare a positive document's score with its negatives' scores."""
 
 import torch
 from torch import Tensor
 
+from seqmill.core.task import Sums
 from seqmill.tasks.encoder.rerank.recipe import RerankLossSection
 
 
-def ranking_losses(scores: Tensor, real: Tensor, section: RerankLossSection) -> dict[str, Tensor]:
-    """`scores` fill the true cells of `real`, whose rows each begin with a positive."""
+def ranking_losses(scores: Tensor, real: Tensor, section: RerankLossSection) -> Sums:
+    """Return the summed `loss`, and as `accuracy` the number of negatives below their positive.
+
+    The `[pairs]` scores fill the true cells of `real`, which is `[groups, 1 + negatives]`. Each of
+    its rows begins with the group's positive.
+    """
     table = scores.new_zeros(real.shape).masked_scatter(real, scores)
-    leads, compared = table[:, :1] - table[:, 1:], real[:, 1:]
+    leads = table[:, :1] - table[:, 1:]
+    is_negative = real[:, 1:]
     if section.name == "listwise":
         losses = table.masked_fill(~real, -torch.inf).logsumexp(1) - table[:, 0]
     elif section.name == "pairwise_softmax":
-        losses = torch.sigmoid(-leads) * compared  # FlexNeuART's: a probability, not its logarithm.
+        # As in FlexNeuART, this loss is a probability and not its logarithm.
+        losses = torch.sigmoid(-leads) * is_negative
     else:
-        losses = (section.margin - leads).relu() * compared
-    return {"loss": losses.sum(), "accuracy": ((leads > 0) & compared).sum()}
+        losses = (section.margin - leads).relu() * is_negative
+    return {"loss": losses.sum(), "accuracy": ((leads > 0) & is_negative).sum()}

@@ -4,105 +4,146 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from seqmill.data.retrieval.pools import USUAL_DEPTH
+from seqmill.data.retrieval.pools import DEFAULT_DEPTH
 from seqmill.models.cedr import HeadName
+from seqmill.models.cross_encoder import ChunkPooling
 from seqmill.recipe.data import MixtureSection
 from seqmill.recipe.schema import OptimSection, Recipe, ValidSection
 from seqmill.recipe.section import Name, Names, Section, setting
 from seqmill.tasks.common.transformer import TransformerRecipe
-from seqmill.tasks.encoder.bert.recipe import BertModelSection
+from seqmill.tasks.encoder.shape import EncoderModelSection
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import concerning
 
-_CEDR, _PLAIN = "cedr.", ("heads.score.", "inner.classifier.")
+# The names of a head's parameters begin with one of these.
+_CEDR_HEAD_PREFIXES = ("cedr.",)
+_PLAIN_HEAD_PREFIXES = ("heads.score.", "inner.classifier.")
 
 
 class RerankDataSection(MixtureSection):
-    queries: Name | None = setting(None, "The queries' ids and texts.", free=True)
-    docs: Name | None = setting(None, "The documents'.", free=True)
-    qrels: Name | None = setting(None, "The judgements.", free=True)
-    depth: PositiveInt = setting(USUAL_DEPTH, "Candidates for each query, of a run or of BM25.")
+    """The `data.*` keys of `task=rerank`, whose `train` and `valid` are runs or lists of queries."""
+
+    queries: Name | None = setting(None, "The file of the queries' ids and texts.", free=True)
+    docs: Name | None = setting(None, "The file of the documents' ids and texts.", free=True)
+    qrels: Name | None = setting(None, "The file of the relevance judgements.", free=True)
+    depth: PositiveInt = setting(
+        DEFAULT_DEPTH, "Number of candidates to take for each query, from a run or from BM25."
+    )
     positives: Literal["candidates", "judged"] = setting(
-        "candidates", "Whether relevant documents that are no candidates are drawn too."
+        "candidates",
+        "Draw positives only from a query's candidates, or from all its relevant documents.",
     )
     judged_negatives: NonNegativeInt = setting(
-        0, "How many of a group's negatives are first sought among those judged not relevant."
+        0, "Number of a group's negatives to seek first among the documents judged not relevant."
     )
     query_length: PositiveInt | None = setting(
-        None, "Most tokens of a query. Default: 64, or as in `model.init`."
+        None, "Maximum number of tokens in a query. Default: 64, or as in `model.init`."
     )
     doc_length: PositiveInt | None = setting(
-        None, "Most tokens of a document, over all its chunks. Default: 4,096."
+        None, "Maximum number of tokens in a document, over all its chunks. Default: 4,096."
     )
 
     instead_of_path: ClassVar[tuple[str, ...]] = ("qrels",)
 
     def validation_sets(self) -> dict[str, Self]:
-        """Without `data.valid`, each corpus that names no queries to train on spares some."""
+        """Return each validation set's `data.*` keys, by its name.
+
+        Without `data.valid`, each corpus that names no queries to train on holds some out. A set
+        that names no queries has all those that its judgements list.
+        """
         if not self.valid.given:
-            return {name: own for name, own in self.members("train").items() if not own.train.given}
+            corpora = self.members("train")
+            return {name: data for name, data in corpora.items() if not data.train.given}
         return {
-            name: own if own.valid.given else own.changed({"valid.path": own.qrels})
-            for name, own in self.members("valid").items()
+            name: data if data.valid.given else data.changed({"valid.path": data.qrels})
+            for name, data in self.members("valid").items()
         }
 
     def check_given(self) -> None:
-        for name, own in self.members("train").items():
+        """Raise unless every corpus and validation set has queries, documents and judgements."""
+        for name, data in self.members("train").items():
             with concerning("corpus", name):
-                own.files()
-        for name, own in self.validation_sets().items():
+                data.files()
+        for name, data in self.validation_sets().items():
             with concerning("validation set", name or "data.valid"):
-                own.files()
+                data.files()
 
     def files(self) -> dict[str, str]:
-        """The collection's, by key."""
+        """Return `data.queries`, `data.docs` and `data.qrels` by key, or raise if one is unset."""
         files = {f"data.{key}": getattr(self, key) for key in ("queries", "docs", "qrels")}
-        for key in (key for key, name in files.items() if name is None):
-            raise InputError(f"{key} is missing; task=rerank needs queries, docs and qrels")
+        missing = [key for key, name in files.items() if name is None]
+        if missing:
+            raise InputError(f"{missing[0]} is missing; task=rerank needs queries, docs and qrels")
         return files
 
 
-class RerankModelSection(BertModelSection):
-    head: HeadName | None = setting(None, "Default: `plain`, or that of `model.init`.")
-    chunks: Literal["best", "mean"] | None = setting(
-        None, "How a long document's chunks make one score. Default: `best`."
+class RerankModelSection(EncoderModelSection):
+    """The `model.*` keys of `task=rerank`."""
+
+    head: HeadName | None = setting(
+        None,
+        "The scoring head: the plain classifier alone, or with one of CEDR's heads added. "
+        "Default: `plain`, or that of `model.init`.",
+    )
+    chunks: ChunkPooling | None = setting(
+        None, "Score a long document by its best chunk, or by its chunks' mean. Default: `best`."
     )
 
 
 class RerankLossSection(Section):
+    """The `loss.*` keys of `task=rerank`."""
+
     name: Literal["listwise", "pairwise_softmax", "pairwise_margin"] = setting(
-        "listwise", "The loss."
+        "listwise", "The ranking loss, which compares a positive with its negatives."
     )
     negatives: PositiveInt | None = setting(
-        None, "For each positive. Default: 7 for `listwise`, else 1."
+        None, "Number of negatives for each positive. Default: 7 for `listwise`, else 1."
     )
-    margin: NonNegativeFloat = setting(1.0, "Of `pairwise_margin`.")
+    margin: NonNegativeFloat = setting(
+        1.0, "The lead over each negative that the `pairwise_margin` loss asks of a positive."
+    )
 
 
 class RerankOptimSection(OptimSection):
+    """The `optim.*` keys of `task=rerank`, whose head has a learning rate of its own."""
+
     head_lr: PositiveFloat | None = setting(
-        None, "The head's peak rate. Default: 0.001 for a new head on a trained encoder, else `lr`."
+        None,
+        "Peak learning rate of the scoring head. "
+        "Default: 0.001 for a new head on a trained encoder, else `lr`.",
     )
 
     def rate_factors(self, parameters: list[str]) -> dict[str, float]:
-        """Under a CEDR head the plain one counts as encoder, so as to keep what it knows."""
-        head = (_CEDR,) if any(name.startswith(_CEDR) for name in parameters) else _PLAIN
+        """Return `head_lr / lr` for the head's parameters, and 1 for the encoder's.
+
+        Under a CEDR head the plain one counts as part of the encoder, so as to keep what it knows.
+        """
+        has_cedr_head = any(name.startswith(_CEDR_HEAD_PREFIXES) for name in parameters)
+        prefixes = _CEDR_HEAD_PREFIXES if has_cedr_head else _PLAIN_HEAD_PREFIXES
         factor = self.head_lr / self.lr if self.head_lr and self.lr else 1.0
-        return {name: factor if name.startswith(head) else 1.0 for name in parameters}
+        return {name: factor if name.startswith(prefixes) else 1.0 for name in parameters}
 
 
 class RerankValidSection(ValidSection):
+    """The `valid.*` keys of `task=rerank`."""
+
     metric: Annotated[Name, AfterValidator(str.lower)] = setting(
-        "ndcg@20", "Chooses the best model: `map`, `mrr`, `mrr@K`, `ndcg@K`, `p@K` or `recall@K`."
+        "ndcg@20",
+        "The metric that chooses the best model: `map`, `mrr`, `mrr@K`, `ndcg@K`, `p@K` or "
+        "`recall@K`.",
     )
     extra_metrics: Names | None = setting(
-        None, "Others to report. Default: `map,mrr,p@10,recall@20`.", free=True
+        None, "Further ranking metrics to report. Default: `map,mrr,p@10,recall@20`.", free=True
     )
-    depth: PositiveInt | None = setting(None, "Candidates for each query. Default: `data.depth`.")
+    depth: PositiveInt | None = setting(
+        None, "Number of candidates to rank for each validation query. Default: `data.depth`."
+    )
     max_examples: PositiveInt | None = setting(None, "Validate on only this many first queries.")
 
 
 class RerankRecipe(TransformerRecipe):
+    """The recipe of `task=rerank`."""
+
     data: RerankDataSection = RerankDataSection()
     model: RerankModelSection = RerankModelSection()
     optim: RerankOptimSection = RerankOptimSection()

@@ -12,62 +12,76 @@ from seqmill.tasks.encoder.rerank.recipe import RerankDataSection
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import concerning, first_few, log
 
-_HELD_OUT = 5  # Where no file names the queries, one judged query in this many validates.
+_HELD_OUT_ONE_IN = 5  # Where no file names the queries, one judged query in this many validates.
 
 
 class Split(NamedTuple):
-    library: RetrievalDataset
-    choice: QuerySelection
+    """Some of a dataset's queries, to train or to validate on."""
+
+    dataset: RetrievalDataset
+    selection: QuerySelection
 
 
-class Splits:
-    """It keeps each library that it opens, so that judgements are read once."""
+class Splitter:
+    """Chooses the splits of a recipe, and reads the judgements only once for those that share them."""
 
     def __init__(self, cache: Path | None) -> None:
-        self._cache, self._libraries = cache, list[RetrievalDataset]()
+        """Take the folder for tokenised documents, or None to hold them in memory."""
+        self._cache = cache
+        self._datasets: list[RetrievalDataset] = []
 
-    def validation(self, data: RerankDataSection) -> Split:
-        """For one of the `validation_sets`."""
-        library = self._library(data)
-        if files := _named(data, "valid"):
-            return Split(library, files)
-        judged = _judged(library)
-        return Split(library, judged[_HELD_OUT - 1 :: _HELD_OUT] or judged[-1:])
+    def validation_split(self, data: RerankDataSection) -> Split:
+        """Return the queries that one validation set names, or else every fifth judged query."""
+        dataset = self._open_dataset(data)
+        if files := _selection_files(data, "valid"):
+            return Split(dataset, files)
+        judged = _queries_to_divide(dataset)
+        return Split(dataset, judged[_HELD_OUT_ONE_IN - 1 :: _HELD_OUT_ONE_IN] or judged[-1:])
 
-    def training(self, data: RerankDataSection) -> dict[str, Split]:
-        """Of each corpus. One that names no queries has the judged ones that no set validates."""
-        held, found = set[tuple[str, str]](), {}
-        for name, own in data.validation_sets().items():
+    def training_splits(self, data: RerankDataSection) -> dict[str, Split]:
+        """Return each corpus's training split, by the corpus's name.
+
+        A corpus that names no queries uses all that are judged and are in no validation set.
+        """
+        held_out: set[tuple[str, str]] = set()
+        for name, set_data in data.validation_sets().items():
             with concerning("validation set", name):
-                library, choice = self.validation(own)
-                held.update(library.texts_of(library.names_in(choice)).items())
-        for name, own in data.members("train").items():
+                dataset, selection = self.validation_split(set_data)
+                held_out.update(dataset.query_texts(dataset.query_ids(selection)).items())
+        splits = {}
+        for name, corpus_data in data.members("train").items():
             with concerning("corpus", name):
-                found[name] = self._training(own, held)
-        return found
+                splits[name] = self._training_split(corpus_data, held_out)
+        return splits
 
-    def _training(self, data: RerankDataSection, held: set[tuple[str, str]]) -> Split:
-        library = self._library(data)
-        texts = library.texts_of([name for name, _ in held]) if held else {}
-        barred = {name for name, _ in texts.items() & held}
-        if files := _named(data, "train"):
-            if barred and (both := [name for name in library.names_in(files) if name in barred]):
-                some = first_few(both[:3], len(both))
-                log.warning(f"these queries both train and validate: {some}")
-            return Split(library, files)
-        if not (chosen := [name for name in _judged(library) if name not in barred]):
+    def _training_split(self, data: RerankDataSection, held_out: set[tuple[str, str]]) -> Split:
+        """Return one corpus's training split, given the id and text of every validation query."""
+        dataset = self._open_dataset(data)
+        texts = dataset.query_texts([name for name, _ in held_out]) if held_out else {}
+        validating = {name for name, _ in texts.items() & held_out}
+        if files := _selection_files(data, "train"):
+            listed = dataset.query_ids(files) if validating else []
+            overlap = [name for name in listed if name in validating]
+            if overlap:
+                names = first_few(overlap[:3], len(overlap))
+                log.warning(f"these queries both train and validate: {names}")
+            return Split(dataset, files)
+        remaining = [name for name in _queries_to_divide(dataset) if name not in validating]
+        if not remaining:
             raise InputError("every judged query is for validation; name others as data.train")
-        return Split(library, chosen)
+        return Split(dataset, remaining)
 
-    def _library(self, data: RerankDataSection) -> RetrievalDataset:
+    def _open_dataset(self, data: RerankDataSection) -> RetrievalDataset:
+        """Return the dataset that these keys name, which is an earlier one if its files are equal."""
         queries, docs, qrels = (expand(key, name) for key, name in data.files().items())
-        library = RetrievalDataset(queries, docs, qrels, data.encoding, self._cache)
-        if library not in self._libraries:
-            self._libraries.append(library)
-        return self._libraries[self._libraries.index(library)]
+        dataset = RetrievalDataset(queries, docs, qrels, data.encoding, self._cache)
+        if dataset not in self._datasets:
+            self._datasets.append(dataset)
+        return self._datasets[self._datasets.index(dataset)]
 
 
-def _named(data: RerankDataSection, split: str) -> list[Path]:
+def _selection_files(data: RerankDataSection, split: str) -> list[Path]:
+    """Return the runs or lists of queries that `data.train` or `data.valid` names, if any."""
     files = getattr(data, split)
     if files.source or files.target:
         raise InputError(
@@ -76,7 +90,8 @@ def _named(data: RerankDataSection, split: str) -> list[Path]:
     return expand(f"data.{split}", files.path) if files.path else []
 
 
-def _judged(library: RetrievalDataset) -> list[str]:
-    if library.judgements[1:]:
+def _queries_to_divide(dataset: RetrievalDataset) -> list[str]:
+    """Return the judged queries, unless several files judge them, as one may be a test set's."""
+    if len(dataset.judgements) > 1:
         raise InputError("data.train is missing, and data.qrels may hold test queries; name it")
-    return library.judged()
+    return dataset.judged()

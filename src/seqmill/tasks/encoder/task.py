@@ -1,0 +1,40 @@
+"""The base of the tasks whose model is a BERT-style encoder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from seqmill.data.corpus import Corpus
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.tasks.common.shape import TransformerSection
+from seqmill.tasks.common.transformer import HubTransformerTask, TransformerRecipe, TransformerTask
+from seqmill.tasks.encoder.special_tokens import SPELLINGS, with_special_tokens
+
+
+class EncoderTask(HubTransformerTask):
+    """A task whose new models have BERT's architecture, and whose tokenizer has BERT's tokens."""
+
+    @classmethod
+    def _architecture(cls, section: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
+        return {
+            "encoder_layers": section.layers,
+            "decoder_layers": 0,
+            "segments": 2,
+            "scale_embedding": section.positions == "sinusoidal",
+            "embedding_norm": True,
+            "norm_eps": 1e-12,
+        }
+
+    @classmethod
+    def _choose_tokenizer(
+        cls,
+        recipe: TransformerRecipe,
+        corpus: Corpus,
+        cache: Path,
+        origin: TransformerTask | None,
+        tags: Sequence[str] = (),
+    ) -> Tokenizer:
+        """Choose a tokenizer in the usual way, and see that it has CLS, SEP and mask tokens."""
+        # A learnt vocabulary has `<s>` and `</s>` anyway, which serve as CLS and SEP.
+        tags = (SPELLINGS["mask"][0], *tags)
+        return with_special_tokens(super()._choose_tokenizer(recipe, corpus, cache, origin, tags))
