@@ -113,7 +113,7 @@ class BertEncoder(nn.Module):
         return (layout.grid(states) * real).sum(1) / real.sum(1)
 
     def read(self, lines: Sequence[str]) -> Tensor:
-        """Return the `[lines, width]` mean final states of plain lines, cut to the model's limit."""
+        """Return the `[lines, width]` mean final states of plain lines, each cut to fit."""
         bert = self._bert
         sentences = _cut_to_fit(Sequences.of(bert.tokenizer.encode(lines)), bert.max_length)
         tokens, layout = _pack(sentences, np.arange(len(lines)), bert.stored.markers, None)

@@ -5,10 +5,9 @@ import json
 import numpy as np
 import pytest
 import pytrec_eval
-import torch
 import transformers as hf
 from stock import write_stock
-from support import hub_folder, retrieval_recipe, write_lines
+from support import assert_close, hub_folder, retrieval_recipe, write_lines
 
 import seqmill
 from seqmill.data.retrieval import bm25
@@ -16,7 +15,7 @@ from seqmill.data.retrieval.qrels import read_qrels
 from seqmill.data.retrieval.records import read_queries
 from seqmill.metrics.ranking import per_query
 from seqmill.models.cross_encoder import CrossEncoder
-from seqmill.tasks.encoder.rerank.predictor import Scorer
+from seqmill.tasks.encoder.rerank.predictor import RerankPredictor
 
 THEIRS = {
     "ndcg@20": "ndcg_cut_20",
@@ -75,7 +74,7 @@ def test_the_printed_metrics_are_trec_evals_on_the_written_run(rerank, seed):
 
 @pytest.mark.parametrize("relevant", ["9", "10", "a"])
 def test_ties_are_written_in_trec_evals_order(rerank, monkeypatch, relevant):
-    monkeypatch.setattr(Scorer, "scores", lambda self, inputs: torch.ones(inputs.pairs))
+    monkeypatch.setattr(RerankPredictor, "score_batch", lambda self, _, ids: [1.0] * len(ids))
     names, qrels = ["9", "10", "a"], [f"q 0 {relevant} 1"]
     files = ["q\tone"], [f"{x}\teins" for x in names], [f"q {x}" for x in names], qrels
     metrics, written, _ = rerank(*files)
@@ -118,7 +117,7 @@ def test_queries_can_be_chosen_by_any_list_and_those_without_a_match_are_named(
 
 def test_the_ideal_ranking_comes_from_the_judgements(rerank):
     metrics, _, _ = rerank(["q\tone"], ["a\teins"], ["q a"], ["q 0 a 1", "q 0 b 1"])
-    assert metrics["ndcg@20"] == pytest.approx(0.613, abs=5e-4)
+    assert metrics["ndcg@20"] == pytest.approx(1 / (1 + 1 / np.log2(3)))
 
 
 def test_judgements_are_the_same_in_each_form(tmp_path):
@@ -135,17 +134,17 @@ def test_judgements_are_the_same_in_each_form(tmp_path):
 
 def test_large_scores_stay_distinct_in_half_precision(rerank, model, monkeypatch):
     """A sigmoid would make all of 8, 9 and 10 equal to 1, and bf16 cannot tell 1,008 from 1,009."""
-    classify = CrossEncoder.logits_of
+    apply_head = CrossEncoder.apply_head
 
-    def fixed(self, firsts, layout):
+    def fixed(self, states, batch, memory):
         self.heads["score"].weight.zero_()[0, 0] = 8
         self.heads["score"].bias.fill_(offset)
         self._activation = lambda x: (
-            (layout.bounds.diff()[:, None] - 4).to(x.dtype).expand_as(x) / 8
+            (batch.layout.bounds.diff()[:, None] - 4).to(x.dtype).expand_as(x) / 8
         )
-        return classify(self, firsts, layout)
+        return apply_head(self, states, batch, memory)
 
-    monkeypatch.setattr(CrossEncoder, "logits_of", fixed)
+    monkeypatch.setattr(CrossEncoder, "apply_head", fixed)
     docs = [f"{n}\t{' '.join(['eins'] * n)}" for n in (8, 9, 10)]
     for offset in (0, 1000):
         found = rerank(
@@ -160,7 +159,7 @@ def test_bm25_gives_cranfields_known_figures(real_data):
     ranking = bm25.retrieve([folder / "docs.tsv"], "utf-8", queries, 1000)
     qrels = read_qrels([folder / "qrels.txt"], "utf-8")
     figures = [per_query(name, ranking, qrels).mean() for name in ("map", "p@10")]
-    assert figures == pytest.approx([0.269, 0.216], abs=1e-3)
+    assert figures == pytest.approx([0.269, 0.216], rel=4e-3)  # They are known to three places.
 
 
 def assert_scores_are_transformers(location, query, documents):
@@ -170,7 +169,7 @@ def assert_scores_are_transformers(location, query, documents):
     logits = stock(**inputs).logits.detach()
     expected = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
     ours = [score for _, score in sorted(seqmill.load(location).rerank(query, documents))]
-    assert ours == pytest.approx(expected.tolist(), abs=1e-4)
+    assert_close(ours, expected, 1e-4)  # One logit is a sum of terms that largely cancel.
 
 
 def test_a_real_cross_encoders_scores_are_transformers(real_data):
@@ -200,7 +199,7 @@ def test_any_encoder_trains_and_exports_with_or_without_its_head(name, labels, t
     if labels in (1, 2):
         assert_scores_are_transformers(folder, *texts)
     else:
-        with pytest.raises(seqmill.InputError, match="task=rerank trains one"):
+        with pytest.raises(seqmill.InputError, match="no scoring head, which task=rerank trains"):
             seqmill.load(folder).rerank(*texts)
     recipe = {k: x for k, x in retrieval_recipe(tmp_path).items() if not k.startswith("model.")}
     recipe |= {"model.init": folder, "train.steps": 2, "data.max_length": 40}

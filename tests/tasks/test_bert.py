@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import (
     ENGLISH,
+    assert_close,
     counting_documents,
     document_recipe,
     job_for,
@@ -17,6 +18,7 @@ from support import (
 )
 
 import seqmill
+from seqmill.nn.batch import PackedSequences
 
 
 @pytest.fixture
@@ -79,7 +81,7 @@ def test_without_pairs_each_token_comes_once_in_whole_sentences(tmp_path):
     job, names = numbered(tmp_path, **{"loss.next_sentence": False, "data.short_share": 0})
     inputs, sequences = everything(job.stages.examples, 1)
     assert [names[n - 4] for ids in sequences for n in ids[1:-1]] == names
-    assert all(names[ids[1] - 4].endswith("w0") for ids in sequences) and not len(inputs.labels)
+    assert all(names[ids[1] - 4].endswith("w0") for ids in sequences) and inputs.labels is None
     assert job.task.objective == {"mlm_loss": 1.0}
 
 
@@ -96,6 +98,7 @@ def test_masks_have_their_quota_and_their_proportions(tmp_path, most):
         seen = inputs.tokens[places]
         fates += torch.where(seen == markers.mask, 0, 1 + (seen == inputs.targets)).tolist()
         chosen.append(tuple(places.tolist()))
+    # The bound is for sampling error, and the draws are the same on every machine.
     assert np.bincount(fates) / len(fates) == pytest.approx([0.8, 0.1, 0.1], abs=0.015)
     assert len(set(chosen)) == 40
 
@@ -103,7 +106,7 @@ def test_masks_have_their_quota_and_their_proportions(tmp_path, most):
 def test_an_examples_masks_depend_on_neither_its_batch_nor_in_validation_the_seed(recipe):
     first, second = (job_for(recipe | {"seed": seed}).stages.stage_runs[0] for seed in (1, 2))
     assert torch.equal(
-        *(everything(stage_run.valid[""], None)[0].tokens for stage_run in (first, second))
+        *(everything(stage_run.valid[""].examples, None)[0].tokens for stage_run in (first, second))
     )
     alone = [first.train.batch(np.array([n]), 5).inputs.tokens for n in range(len(first.train))]
     assert torch.cat(alone).equal(everything(first.train, 5)[0].tokens)
@@ -139,20 +142,19 @@ def test_one_word_lines_give_a_finite_loss(recipe, tmp_path, changes):
 
 def test_each_loss_is_a_mean_over_its_own_count(recipe):
     job = job_for(recipe)
-    inputs, counts, _ = (
-        job.stages.stage_runs[0]
-        .valid[""]
-        .batch(np.arange(len(job.stages.stage_runs[0].valid[""])), None)
-    )
+    examples = job.stages.stage_runs[0].valid[""].examples
+    inputs, counts, _ = examples.batch(np.arange(len(examples)), None)
     model = job.model.eval()
-    states = model.encode(inputs.tokens, inputs.layout).states
+    states = model.encode(PackedSequences(inputs.tokens, inputs.layout)).states
     masked, firsts = states[inputs.rows].split([len(inputs.targets), len(inputs.labels)])
-    logits = model.guess(masked) @ model.output_weight.T + model.logits.bias
+    transformed = model.heads["norm"](torch.nn.functional.gelu(model.heads["dense"](masked)))
+    logits = transformed @ model.projection.weight.T + model.logits.bias
+    assert_close(model.log_probs(masked), logits.log_softmax(1))
     terms = {"mlm": (logits, inputs.targets), "nsp": (model.next_sentence(firsts), inputs.labels)}
     sums = job.task.losses(model, inputs)
     for name, (scores, targets) in terms.items():
         loss, hits = (sums[f"{name}_{x}"] / counts[f"{name}_{x}"] for x in ("loss", "accuracy"))
-        torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(scores, targets))
+        assert_close(loss, torch.nn.functional.cross_entropy(scores, targets))
         assert hits == (scores.argmax(1) == targets).float().mean()
 
 
@@ -175,6 +177,7 @@ def test_it_learns_both_objectives_and_fills_blanks(run, cli, tmp_path):
     (found,) = model.search(lines[3:4], nbest=4)
     assert len({x.text for x in found}) == 4 and [len(x.log_probs) for x in found] == [2] * 4
     assert [x.score for x in found] == sorted((x.score for x in found), reverse=True)
+    assert {x.finish_reason for x in found} == {"stop"}
 
 
 def test_embed_writes_what_python_gives(run, cli, tmp_path):
@@ -182,7 +185,7 @@ def test_embed_writes_what_python_gives(run, cli, tmp_path):
     options = [run.path, "--input", write_lines(tmp_path / "in", lines)]
     assert "line 3 has" in cli("embed", *options, "--output", tmp_path / "out.npy").err
     vectors = np.load(tmp_path / "out.npy")
-    np.testing.assert_allclose(vectors, [model.embed([x])[0] for x in lines], atol=1e-5)
+    assert_close(vectors, np.array([model.embed([x])[0] for x in lines]))
     records = [
         *map(
             json.loads,
@@ -192,10 +195,12 @@ def test_embed_writes_what_python_gives(run, cli, tmp_path):
     assert "[MASK]" not in records[3]["tokens"] and records[1]["tokens"] == ["<s>", "</s>"]
     layers = np.array(records[0]["vectors"], np.float32)
     assert layers.shape == (3, 4, 48)
-    np.testing.assert_allclose(layers[2].mean(0), vectors[0], atol=1e-5)
+    assert_close(layers[2].mean(0), vectors[0])
     first = model.embed(lines[:1], pooling="first", layer=1, normalise=True)[0]
-    np.testing.assert_allclose(first, layers[1, 0] / np.linalg.norm(layers[1, 0]), atol=1e-5)
+    assert_close(first, layers[1, 0] / np.linalg.norm(layers[1, 0]))
     assert "no layer 3" in cli("embed", *options, "--layer", 3).err
+    with pytest.raises(seqmill.InputError, match="carry is for an elmo model"):
+        model.embed(lines, carry=True)
 
 
 def test_it_exports_with_both_heads_and_comes_back(run, cli, tmp_path):

@@ -4,7 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from saving import saved
 from support import (
     COMMAND,
@@ -16,6 +18,7 @@ from support import (
 )
 
 import seqmill
+from seqmill import extending
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -65,6 +68,23 @@ def test_it_is_the_same_run_on_several_processes_and_through_a_kill(classify):
     assert result.returncode == 0, result.stdout + result.stderr
     passed = [line.split("  ")[0] for line in result.stdout.splitlines() if line.endswith(" ok")]
     assert {"2 processes, data", "3 processes, data", "killed and resumed"} <= {*passed}
+
+
+@pytest.mark.parametrize("lengths", [None, [3, 1, 2]])
+def test_the_kits_dropout_depends_on_the_key_and_the_example_but_not_on_the_batch(lengths):
+    model = torch.nn.ModuleList([extending.Dropout(0.5), extending.Dropout(0.5)])
+    extending.name_sites(model)
+
+    def dropped(site, key, ids):
+        keys = extending.dropout_keys(key, np.array(ids), lengths and [lengths[n] for n in ids])
+        return model[site](torch.ones(len(keys), 64), keys)
+
+    together = dropped(0, 7, [0, 1, 2])
+    assert len(together) == sum(lengths or [3]) == len(together.unique(dim=0))
+    assert together.equal(torch.cat([dropped(0, 7, [n]) for n in range(3)]))
+    assert not together.equal(dropped(0, 8, [0, 1, 2]))
+    assert not together.equal(dropped(1, 7, [0, 1, 2]))
+    assert extending.dropout_keys(None, np.arange(3), lengths) is None
 
 
 def test_it_starts_from_a_hub_model(classify):

@@ -10,6 +10,7 @@ import torch
 from groups import layout, train_together
 from support import (
     ONE_UPDATE,
+    assert_close,
     assert_close_runs,
     assert_same_run,
     document_recipe,
@@ -23,12 +24,15 @@ from support import (
 )
 
 import seqmill
+from seqmill.nn.batch import PackedSequences
 from seqmill.tasks.encoder.rerank.losses import ranking_losses
 from seqmill.tasks.encoder.rerank.recipe import RerankLossSection
 from seqmill.training.setup.prepare import prepare
 from seqmill.training.setup.request import read_request
 
 HEADS = ["plain", "knrm", "pacrr", "drmm"]
+# K-NRM's narrowest kernel has a width of 0.001, which magnifies the rounding of a cosine.
+CEDR_TOLERANCE = 1e-4
 
 
 @pytest.fixture
@@ -60,7 +64,7 @@ def test_draws_are_uniform_keyed_and_of_the_right_class(tmp_path, recipe, positi
     job = job_for(recipe | {"data.valid": None, "data.positives": positives})
     firsts, others = Counter(), Counter()
     for key in range(600):
-        pairs = job.stages.examples.batch(np.array([0]), key).inputs.pairs
+        pairs = job.stages.examples.batch(np.array([0]), key).inputs
         first, *rest = job.task.tokenizer.pieces(pairs.tokens[pairs.layout.bounds[1:] - 2].tolist())
         assert len(set(rest)) == 2
         firsts[first[-1]] += 1
@@ -76,7 +80,7 @@ def test_a_negative_that_was_judged_comes_first_if_asked(recipe):
     write_lines(Path(recipe["data.train"]), [f"q0 d{n}" for n in range(6)])
     job, drawn = job_for(recipe | {"data.valid": None, "data.judged_negatives": 1}), set()
     for key in range(100):
-        pairs = job.stages.examples.batch(np.array([0]), key).inputs.pairs
+        pairs = job.stages.examples.batch(np.array([0]), key).inputs
         last = job.task.tokenizer.pieces(pairs.tokens[pairs.layout.bounds[1:] - 2].tolist())
         drawn.add("".join(piece[-1] for piece in last))
     assert drawn == {f"0{a}{b}" for a in "12" for b in "12345" if a != b}
@@ -108,10 +112,8 @@ def test_no_score_or_gradient_depends_on_the_batch(recipe, head, chunks):
     assert relative_error(gradient(range(6)), gradient(*([n] for n in range(6)))) < 1e-4
     texts = [np.array(x, int) for x in ([], [9], [9, 10, 11] * 20)]
     pairs, pack = [(a, b) for a in texts for b in texts], job.task.stored.pairing.pack
-    alone = torch.cat([job.task.scorer(job.model).scores(pack([pair])) for pair in pairs])
-    torch.testing.assert_close(
-        job.task.scorer(job.model).scores(pack(pairs)), alone, atol=1e-4, rtol=1e-4
-    )
+    alone = torch.cat([job.model(pack([pair])).scores for pair in pairs])
+    assert_close(job.model(pack(pairs)).scores, alone, CEDR_TOLERANCE)
 
 
 @pytest.mark.parametrize("head", HEADS[1:])
@@ -120,7 +122,8 @@ def test_cedrs_heads_are_their_descriptions(recipe, head):
     job = scrambled(recipe | {"model.head": head, "data.query_length": 4})
     model, query, document = job.model.eval(), np.array([9, 12, 30]), np.array([12, 40, 41, 9, 50])
     inputs = job.task.stored.pairing.pack([(query, document)])
-    logits, layers = model.classify(inputs.tokens, inputs.layout, True)
+    layers = model.hidden_states(PackedSequences(inputs.tokens, inputs.layout))
+    plain = model.heads["score"](model.heads["pooler"](layers[-1][0]).tanh())
     similar = torch.nn.functional.cosine_similarity
     cosines = torch.stack([similar(x[1:4, None], x[None, 5:10], dim=2) for x in layers])
     first, own = layers[-1][0], model.cedr
@@ -146,9 +149,7 @@ def test_cedrs_heads_are_their_descriptions(recipe, head):
         terms = [torch.cat(((x + 1e-5).log().flatten(), first)) for x in counts]
         added = sum(own.last(own.hidden(term).relu()) for term in terms)
     assert abs(added) > 0.01
-    torch.testing.assert_close(
-        job.task.scorer(model).scores(inputs), logits[0] + added, atol=1e-4, rtol=1e-4
-    )
+    assert_close(model(inputs).scores, plain + added, CEDR_TOLERANCE)
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -182,7 +183,9 @@ def test_every_chunk_has_the_whole_query_and_the_chunks_have_the_whole_document(
     chunks = [x.tolist() for x in inputs.tokens.split(inputs.layout.bounds.diff().tolist())]
     assert all(x[1:13] == list(range(100, 112)) and 23 <= len(x) <= 24 for x in chunks)
     assert [n for x in chunks for n in x[14:-1]] == list(range(200, 295))
-    assert pairing.sizes(np.array([12]), np.array([100])) == (len(chunks), len(inputs.tokens))
+    lengths = np.array([12]), np.array([100])
+    assert pairing.chunk_counts(*lengths) == len(chunks)
+    assert pairing.token_counts(*lengths) == len(inputs.tokens)
 
 
 def test_encoder_and_head_have_their_own_rates_and_their_norms_are_logged(recipe):
@@ -256,6 +259,16 @@ def test_listed_validations_leave_their_runs_and_snapshots(recipe, cli):
     assert run.metrics["first_stage_recall@20"] == 1 > run.metrics["first_stage_map"]
 
 
+def test_a_limit_on_validation_counts_queries(recipe):
+    (whole,), (limited,) = (
+        job_for(recipe | {"valid.max_examples": limit}).stages.stage_runs for limit in (None, 2)
+    )
+    everything, first_two = (run.valid[""].examples.candidates for run in (whole, limited))
+    assert list(first_two.qrels) == list(everything.qrels)[:2] != list(everything.qrels)
+    assert list(first_two.ranking().items()) == list(everything.ranking().items())[:2]
+    assert len(first_two) == len(limited.valid[""].examples) == everything.bounds[2]
+
+
 def test_it_starts_from_our_own_bert_and_leaves_for_sentence_transformers(recipe, tmp_path, cli):
     from sentence_transformers import CrossEncoder
 
@@ -274,9 +287,8 @@ def test_it_starts_from_our_own_bert_and_leaves_for_sentence_transformers(recipe
     assert result.status == 0, result.err
     texts = ["eins zwei drei", "vier", "acht neun null eins"]
     ours = [score for _, score in sorted(seqmill.load(run.path).rerank("one two", texts))]
-    assert CrossEncoder(str(out)).predict([("one two", x) for x in texts]) == pytest.approx(
-        ours, abs=1e-5
-    )
+    # The scores of so new a head are small sums of far larger terms.
+    assert_close(CrossEncoder(str(out)).predict([("one two", x) for x in texts]), ours, 1e-4)
     assert json.loads((out / "config.json").read_text())["architectures"] == [
         "BertForSequenceClassification"
     ]

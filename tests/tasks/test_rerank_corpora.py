@@ -54,6 +54,10 @@ def queries_of(examples):
     return {re.sub(r"the query | of the corpus", "", place) for place in places}
 
 
+def judged(stage_run, name):
+    return stage_run.valid[name].examples.candidates.qrels
+
+
 def test_each_example_is_drawn_from_its_own_collection_by_its_share(recipes):
     train = [corpus(recipes, "a", "train", weight=1), corpus(recipes, "b", "train", weight=3)]
     job = job_for(listing(recipes, train=train) | {"data.max_length": 200})
@@ -63,7 +67,7 @@ def test_each_example_is_drawn_from_its_own_collection_by_its_share(recipes):
     )
     drawn = np.concatenate([*map(stage_run.sampler.batch, range(stage_run.sampler.epoch))])
     assert (drawn >= 15).mean() == 0.75
-    pairs = stage_run.train.batch(np.array([3, 17]), 1).inputs.pairs
+    pairs = stage_run.train.batch(np.array([3, 17]), 1).inputs
     texts = map(job.task.tokenizer.decode, np.split(pairs.tokens, pairs.layout.bounds[1:-1]))
     assert ["anders" in text for text in texts] == [False] * 3 + [True] * 3
     assert len(job.task.tokenizer.encode(["anders"])[0]) == 1  # The vocabulary is of both.
@@ -105,7 +109,7 @@ def test_what_validates_is_kept_from_training_in_its_own_collection_only(recipes
         end_lines(own["data.docs"], " ".join(ENGLISH))
     every = {f"q{n} {name}" for name, count in (("a", 20), ("b", 10)) for n in range(count)}
     (stage_run,) = job_for(recipe).stages.stage_runs
-    held = {f"{query} {name}" for name, own in stage_run.valid.items() for query in own.qrels}
+    held = {f"{query} {name}" for name in stage_run.valid for query in judged(stage_run, name)}
     assert (
         held
         == {"q4 a", "q9 a", "q14 a", "q19 a", "q4 b", "q9 b"}
@@ -118,7 +122,7 @@ def test_what_validates_is_kept_from_training_in_its_own_collection_only(recipes
     assert "both train and validate" not in capsys.readouterr().err
     unseen = {"data.train": [corpus(recipes, "a")], "data.valid": [corpus(recipes, "b")]}
     (stage_run,) = job_for(recipe | unseen).stages.stage_runs
-    assert (len(stage_run.train), len(stage_run.valid["b"].qrels)) == (20, 10)
+    assert (len(stage_run.train), len(judged(stage_run, "b"))) == (20, 10)
 
 
 def test_a_query_is_known_in_a_copy_and_under_other_judgements(recipes, tmp_path, capsys):
@@ -131,7 +135,7 @@ def test_a_query_is_known_in_a_copy_and_under_other_judgements(recipes, tmp_path
     }
     recipe = listing(recipes, train=[corpus(recipes, "a"), other]) | {"data.positives": "judged"}
     (stage_run,) = job_for(recipe).stages.stage_runs
-    held = {query for own in stage_run.valid.values() for query in own.qrels}
+    held = {query for name in stage_run.valid for query in judged(stage_run, name)}
     trained = {query.split()[0] for query in queries_of(stage_run.train)}
     assert (len(held), len(trained)) == (7, 13) and held.isdisjoint(trained)
     job_for(listing(recipes, train=[corpus(recipes, "a", "train"), other]))

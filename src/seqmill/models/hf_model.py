@@ -123,13 +123,21 @@ class HfModel(Recomputable):
             output = self.inner.get_encoder()(**_padded(*source))
         return Memory(_packed(output.last_hidden_state, source.layout), source.layout)
 
-    def classify(self, tokens: Tensor, layout: Layout, layers: bool) -> tuple[Tensor, list[Tensor]]:
-        inputs = _padded(tokens, layout)
+    def _run_classifier(
+        self, batch: PackedBatch, with_hidden_states: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Run a sequence classifier on a padded copy of the batch, for a subclass's `forward`.
+
+        Returns `[sequences, labels]` logits in fp32 and, on request, each layer's packed states.
+        """
+        layout = batch.layout
+        inputs = _padded(batch.tokens, layout)
         if layout.segments is not None and self.config.library.get("type_vocab_size", 0) > 1:
             inputs["token_type_ids"] = layout.grid(layout.segments)
-        with _seeded(layout.dropout_keys, 0):
-            found = self.inner(**inputs, output_hidden_states=layers)
-        return found.logits.float(), [_packed(x, layout) for x in found.hidden_states or ()]
+        with _seeded(layout.dropout_keys, site=0):
+            output = self.inner(**inputs, output_hidden_states=with_hidden_states)
+        layers = [_packed(states, layout) for states in output.hidden_states or ()]
+        return output.logits.float(), layers
 
     def hidden_states(self, sequences: PackedSequences) -> list[Tensor]:
         """Return the `[tokens, width]` states of the embeddings and of each block."""

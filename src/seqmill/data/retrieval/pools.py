@@ -175,7 +175,7 @@ class RetrievalDataset:
             )
 
     def _check_some_are_judged(self, candidates: Candidates, qrels: Qrels, source: str) -> None:
-        """Raise if there are judgements but none of a candidate, as when ids are spelt otherwise."""
+        """Raise if there are judgements but none of a candidate, as when the ids differ."""
         for number, query in enumerate(candidates.queries):
             judged = set(map(hash_of, qrels.get(query, ())))
             if not judged.isdisjoint(candidates.documents[candidates.span(number)].tolist()):

@@ -56,7 +56,7 @@ class DocumentSegments:
         self.paired = (self.lengths > 1) & pairs
 
     def place(self, ids: Ids, example_keys: rng.Keys) -> Placement:
-        """Split each pair at a sentence if it has several, and make half the second texts random."""
+        """Split each pair at a sentence if it has several, and replace half the second texts."""
         texts = self._texts
         starts = self._starts[ids]
         lengths = self.lengths[ids]
@@ -115,7 +115,7 @@ class DocumentSegments:
 
 
 class ShardSegments:
-    """The `Segments` of GluonNLP's shards, whose pairs and labels were drawn when they were made."""
+    """The `Segments` of GluonNLP's shards, whose pairs and labels are drawn already."""
 
     def __init__(self, store: TokenStore, room: int) -> None:
         """Cut any pair of more than `room` tokens, at the end of its longer text."""

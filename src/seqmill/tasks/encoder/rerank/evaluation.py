@@ -33,7 +33,7 @@ class ValidCandidates(Examples):
 
 
 class RankingEvaluator(Evaluator):
-    """Measures the model's ranking and the first stage's. A prediction is a candidate's score."""
+    """The measures of the model's ranking and the first stage's. A prediction is one score."""
 
     with_losses = False
 

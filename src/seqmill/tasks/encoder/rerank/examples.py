@@ -22,7 +22,7 @@ DocumentRows = NDArray[np.int32]  # Some documents, as their rows in a collectio
 
 
 class GroupSampler:
-    """Draws the documents of a group, for each query of one corpus that has both classes."""
+    """The sampler of one corpus, which draws a positive and some negatives for a query."""
 
     def __init__(self, pools: CandidatePools, pairing: Pairing, recipe: RerankRecipe) -> None:
         """Find the queries that have a positive and a negative, and warn of the others."""

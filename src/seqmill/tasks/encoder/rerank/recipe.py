@@ -21,7 +21,7 @@ _PLAIN_HEAD_PREFIXES = ("heads.score.", "inner.classifier.")
 
 
 class RerankDataSection(MixtureSection):
-    """The `data.*` keys of `task=rerank`, whose `train` and `valid` are runs or lists of queries."""
+    """The `data.*` keys of `task=rerank`, whose splits are runs or lists of queries."""
 
     queries: Name | None = setting(None, "The file of the queries' ids and texts.", free=True)
     docs: Name | None = setting(None, "The file of the documents' ids and texts.", free=True)

@@ -23,7 +23,7 @@ class Split(NamedTuple):
 
 
 class Splitter:
-    """Chooses the splits of a recipe, and reads the judgements only once for those that share them."""
+    """The chooser of a recipe's splits, which reads shared judgements only once."""
 
     def __init__(self, cache: Path | None) -> None:
         """Take the folder for tokenised documents, or None to hold them in memory."""
@@ -72,7 +72,7 @@ class Splitter:
         return Split(dataset, remaining)
 
     def _open_dataset(self, data: RerankDataSection) -> RetrievalDataset:
-        """Return the dataset that these keys name, which is an earlier one if its files are equal."""
+        """Return the dataset that these keys name, reusing an earlier one of the same files."""
         queries, docs, qrels = (expand(key, name) for key, name in data.files().items())
         dataset = RetrievalDataset(queries, docs, qrels, data.encoding, self._cache)
         if dataset not in self._datasets:
