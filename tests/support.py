@@ -198,9 +198,9 @@ def first_gradient(recipe, group=None):
     # AdamW's initialisation, since with Muon's most gradients start at zero.
     job = job_for(recipe | {"optim.name": "adamw"}, group)
     with closing(job.prefetcher()) as prefetcher:
-        found = find_gradient(job.state, prefetcher, job.strategy)
-    parts = [x.fetch().flatten().cpu() for _, x in sorted(job.strategy.gradients().items())]
-    return found, torch.cat(parts) / found.scale
+        found = find_gradient(job.state, prefetcher, job.strategy, 0)
+    parts = [x.fetch().flatten().cpu() for _, x in sorted(job.strategy.gradients(0).items())]
+    return found, torch.cat(parts) / found.loss_scale
 
 
 def tamper(monkeypatch, change):

@@ -133,11 +133,11 @@ def test_local_sgd_is_separate_runs_that_are_averaged(recipe):
     jobs = [job_for(recipe), job_for(recipe)]
     for step in range(1, 6):
         for share, job in enumerate(jobs):
-            job.strategy._share, job.strategy._shares = share, 2
+            job.strategy._replica, job.strategy._replicas = share, 2
             with closing(job.prefetcher()) as prefetcher:
-                work = prefetcher.get(step - 1, job.state.micro_tokens)
-            job.strategy.backward(work.batches, work.counts, 1.0)
-            job.strategy.step(step, job.stages.rate(step), 1.0)
+                local_batch = prefetcher.get(step - 1, job.state.micro_tokens)
+            job.strategy.backward(0, local_batch.micro_batches, local_batch.counts, 1.0)
+            job.strategy.step(0, step, job.stages.rate(step), 1.0)
         if step in (2, 4, 5):
             for first, second in zip(*(job.model.state_dict().values() for job in jobs)):  # noqa: B905
                 second.copy_(first.lerp_(second, 0.5))

@@ -11,19 +11,19 @@ FAULTS = {
     "mean of means": """
 from seqmill.parallel.strategy import Strategy
 
-def backward(self, batches, counts, scale, real=Strategy.backward):
+def backward(self, phase, batches, counts, scale, real=Strategy.backward):
     own = {name: sum(batch.counts.get(name, 0) for batch in batches) for name in counts}
-    return real(self, batches, own, scale / self._shares)
+    return real(self, phase, batches, own, scale / self._replicas)
 
 Strategy.backward = backward
 """,
     "dropout keyed by rank": """
 from seqmill.training import prefetch
 
-def share_of(strategy, examples, ids, key, micro_tokens, real=prefetch.share_of):
-    return real(strategy, examples, ids, key + strategy._share, micro_tokens)
+def make_local_batch(strategy, examples, ids, key, tokens, real=prefetch.make_local_batch):
+    return real(strategy, examples, ids, key + strategy._replica, tokens)
 
-prefetch.share_of = share_of
+prefetch.make_local_batch = make_local_batch
 """,
 }
 
@@ -46,7 +46,7 @@ def test_a_planted_fault_fails_the_layouts_that_it_touches(
     monkeypatch.setattr(
         verify, "_kill_and_resume", lambda *_: verify.Finding("", skipped="no need")
     )
-    for owner, name in ((Strategy, "backward"), (prefetch, "share_of")):
+    for owner, name in ((Strategy, "backward"), (prefetch, "make_local_batch")):
         monkeypatch.setattr(owner, name, getattr(owner, name))  # To have it put back.
     recipe["task"] = f"{module}:Seq2Seq"
     status, found = verdicts(*cli("verify", *words(recipe), "--updates", 2))

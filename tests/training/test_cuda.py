@@ -31,11 +31,13 @@ def test_micro_batches_use_the_varlen_kernel_and_never_wait_for_the_device(recip
         pytest.skip("needs FlashAttention")
     assert has_varlen_kernel(torch.zeros(1, 32, dtype=torch.bfloat16, device="cuda"))
     job = job_for(recipe | SHAPE | {"train.device": "cuda"})
-    strategy, work = job.strategy, job.prefetcher().get(0, 40)
-    strategy.backward(work.batches, work.counts, 1.0)  # Sends the dropout pool.
+    strategy, local_batch = job.strategy, job.prefetcher().get(0, 40)
+    strategy.backward(
+        0, local_batch.micro_batches, local_batch.counts, 1.0
+    )  # Sends the dropout pool.
     torch.cuda.set_sync_debug_mode("error")
     try:
-        strategy.backward(work.batches, work.counts, 1.0)
+        strategy.backward(0, local_batch.micro_batches, local_batch.counts, 1.0)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -32,10 +32,10 @@ def test_the_micro_batch_size_changes_no_gradient(recipe, tmp_path, variant, per
     recipe |= write_pairs(tmp_path, "train", pairs) | {"train.batch_tokens": 5000, "loss.per": per}
     recipe |= {f"model.{key}": value for key, value in VARIANTS[variant].items()}
     one, whole = first_gradient(recipe | {"train.micro_tokens": 5000})
-    counts = [len(one.work.batches)]
+    counts = [len(one.local_batch.micro_batches)]
     for micro_tokens in (one.counts["loss"] * 2 // 3, 230, 1):
         split, found = first_gradient(recipe | {"train.micro_tokens": micro_tokens})
-        counts.append(len(split.work.batches))
+        counts.append(len(split.local_batch.micro_batches))
         assert relative_error(found, whole) < 1e-5
         assert split.sums == pytest.approx(one.sums, rel=1e-6)
     assert counts[:2] == [1, 2] and 2 < counts[2] < counts[3] == 12
@@ -46,7 +46,10 @@ def test_loss_per_sentence_rescales_the_gradient_and_not_the_log(recipe):
     first, per_token = first_gradient(recipe)
     second, per_sentence = first_gradient(recipe | {"loss.per": "sentence"})
     assert (
-        relative_error(per_sentence, per_token * first.counts["loss"] / len(first.work.ids)) < 1e-6
+        relative_error(
+            per_sentence, per_token * first.counts["loss"] / len(first.local_batch.batch_ids)
+        )
+        < 1e-6
     )
     assert first.sums == second.sums
 
@@ -54,7 +57,7 @@ def test_loss_per_sentence_rescales_the_gradient_and_not_the_log(recipe):
 def test_dropout_differs_between_updates_on_the_same_examples(recipe):
     job = job_for(recipe | {"train.batch_tokens": 10**6, "train.shuffle": False})
     prefetcher = job.prefetcher()
-    first, second = (prefetcher.get(number, 10**6).batches[0].inputs for number in (0, 1))
+    first, second = (prefetcher.get(number, 10**6).micro_batches[0].inputs for number in (0, 1))
     assert torch.equal(first.target, second.target)
     assert (first.target_layout.dropout_keys != second.target_layout.dropout_keys).all()
 

@@ -16,7 +16,7 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
-from seqmill.parallel.group import ProcessGroup, naming_lost_peers
+from seqmill.parallel.group import ProcessGroup, explaining_lost_peers
 from seqmill.utils.errors import GroupError, InputError
 
 _LOOPBACK = "127.0.0.1"
@@ -105,7 +105,7 @@ def joined(
         torch.cuda.set_device(device)
         backend = "cpu:gloo,cuda:nccl"
     timeout = timedelta(seconds=seconds)
-    with naming_lost_peers(rank_info.rank, timeout):
+    with explaining_lost_peers(rank_info.rank, timeout):
         store = _fresh_part(_open_store(rank_info), rank_info, timeout + _PATIENCE)
         hook = sys.excepthook
         dist.init_process_group(backend, None, timeout, rank_info.world_size, rank_info.rank, store)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from seqmill.optim.optimiser import trained_parameters
-from seqmill.parallel.gradients import GradientBuffer, norm_of
+from seqmill.parallel.gradients import GradientBuffer, l2_norm
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.strategy import Strategy, StrategyArgs
 from seqmill.recipe.schema import OptimSection
@@ -11,36 +11,47 @@ from seqmill.utils.tensors import LazyFullTensor, Tensors
 
 
 class DataParallel(Strategy):
+    """Data parallel training, with one all-reduce after gradient accumulation.
+
+    A run in one process uses this strategy too.
+    """
+
     def __init__(self, args: StrategyArgs) -> None:
         super().__init__(args)
         self._model.to(args.hardware.device)
-        self._trained = trained_parameters(self._model)
-        self._peers: ProcessGroup = (
-            args.group
-        )  # The processes that make the same update as this one.
+        # These processes add up their gradients, and so make the same update.
+        self._replica_group: ProcessGroup = args.group
 
     def prepare(self, section: OptimSection) -> None:
-        self._held = [trained_parameters(self._model, phase.module) for phase in self.phases]
-        self._buffers = [GradientBuffer(list(own.values())) for own in self._held]
-        self._optimisers = [self._optimiser(own, section, self._peers) for own in self._held]
+        self._parameters_by_phase = [
+            trained_parameters(self._model, phase.module) for phase in self.phases
+        ]
+        self._buffers = [
+            GradientBuffer(list(parameters.values())) for parameters in self._parameters_by_phase
+        ]
+        self._optimisers = [
+            self._build_optimiser(parameters, section, self._replica_group)
+            for parameters in self._parameters_by_phase
+        ]
 
-    @property
-    def _buffer(self) -> GradientBuffer:
-        return self._buffers[self.phase]
-
-    def reduce(self) -> Tensor:
-        self._peers.all_reduce(self._buffer.flat)
-        return norm_of([self._buffer.slice_for(self._peers.rank, self._peers.world_size)])
+    def reduce(self, phase: int) -> Tensor:
+        buffer = self._buffers[phase]
+        self._replica_group.all_reduce(buffer.flat)
+        return l2_norm([buffer.local_slice(self._replica_group)])
 
     def weights(self) -> Tensors:
         return {name: LazyFullTensor.of(value) for name, value in self._model.state_dict().items()}
 
-    def gradients(self) -> Tensors:
-        held = self._held[self.phase]
-        return {name: LazyFullTensor.of(p.grad) for name, p in held.items() if p.grad is not None}
+    def gradients(self, phase: int) -> Tensors:
+        return {
+            name: LazyFullTensor.of(parameter.grad)
+            for name, parameter in self._parameters_by_phase[phase].items()
+            if parameter.grad is not None
+        }
 
     def optimiser_state(self) -> Tensors:
-        return {name: LazyFullTensor.of(value) for name, value in self._optimiser_tensors().items()}
+        state = self._local_optimiser_state()
+        return {name: LazyFullTensor.of(value) for name, value in state.items()}
 
-    def _zero_gradients(self) -> None:
-        self._buffer.flat.zero_()
+    def _zero_gradients(self, phase: int) -> None:
+        self._buffers[phase].flat.zero_()

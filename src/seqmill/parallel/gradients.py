@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-_NORM_CHUNK = 2**18  # A longer sum of squares loses precision in fp32.
+from seqmill.parallel.group import ProcessGroup
+
+_NORM_CHUNK_ELEMENTS = 2**18  # A longer sum of squares loses precision in fp32.
 
 
 class GradientBuffer:
-    """Every `.grad` is a view of it.
+    """One flat tensor, of which each parameter's `.grad` is a view.
 
     So a parameter that a batch does not use has a gradient of zero, and a backward pass that is
     abandoned leaves nothing to repair. The DDP wrapper manages neither.
@@ -20,6 +22,7 @@ class GradientBuffer:
 
     @property
     def flat(self) -> Tensor:
+        """The gradients end to end, allocated as zeros on first use."""
         if self._flat is None:
             sizes = [parameter.numel() for parameter in self._parameters]
             self._flat = self._parameters[0].new_zeros(sum(sizes))
@@ -28,16 +31,17 @@ class GradientBuffer:
         return self._flat
 
     def release(self) -> None:
+        """Free the buffer until `flat` is next used."""
         self._flat = None
         for parameter in self._parameters:
             parameter.grad = None
 
-    def slice_for(self, rank: int, size: int) -> Tensor:
-        """The part whose norm one of several equal holders answers for."""
-        return self.flat.tensor_split(size)[rank]
+    def local_slice(self, group: ProcessGroup) -> Tensor:
+        """Return the slice whose norm this process computes, when all of `group` have a copy."""
+        return self.flat.tensor_split(group.world_size)[group.rank]
 
 
-def norm_of(tensors: Sequence[Tensor]) -> Tensor:
-    return nn.utils.get_total_norm(
-        [part for x in tensors for part in x.flatten().split(_NORM_CHUNK)]
-    )
+def l2_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """Return the L2 norm of all the tensors' elements together, as a scalar."""
+    chunks = [chunk for tensor in tensors for chunk in tensor.flatten().split(_NORM_CHUNK_ELEMENTS)]
+    return nn.utils.get_total_norm(chunks)

@@ -1,8 +1,8 @@
-"""The processes of a run. One process is a group of one, and talks to nobody."""
+"""The processes of a run, and their collectives. One process is a group of one."""
 
 import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -17,67 +17,81 @@ from torch import Tensor
 from seqmill.utils.errors import GroupError, InputError
 
 T = TypeVar("T")
-_PULSE_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
+# Gloo reports a lost peer as a plain RuntimeError, which only its text identifies.
+_LOST_PEER_PHRASES = ("gloo/transport", "Gloo connect", "by peer", "Timed out waiting")
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every method is collective: all the members must call it, in the same order."""
+    """A group of processes, as one member sees it. The default is a process on its own.
+
+    Every method is collective: all the members must call it, in the same order.
+    """
 
     rank: int = 0
     world_size: int = 1
-    handle: Any = None  # torch's process group.
+    handle: Any = None  # This is torch's process group, which a group of one does not need.
     timeout: timedelta | None = None
 
     @property
     def is_main(self) -> bool:
+        """Whether this is the main process, rank 0."""
         return self.rank == 0
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Add up in place."""
+        """Sum a tensor over the members in place, and return it."""
         if self.world_size > 1:
             dist.all_reduce(tensor, group=self.handle)
         return tensor
 
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
-        """Copy one member's tensor over everyone's."""
+        """Overwrite a tensor with that of rank `source`, and return it."""
         if self.world_size > 1:
             dist.broadcast(tensor, group=self.handle, group_src=source)
         return tensor
 
     def all_gather_floats(self, values: Sequence[float]) -> NDArray[np.float64]:
-        """`[members, values]`: everyone's numbers, so that all can reach the same decision."""
-        return self._stack(torch.tensor(values, dtype=torch.float64)).numpy()
+        """Return all members' numbers as `[world_size, len(values)]`, so that all decide alike."""
+        return self._all_gather(torch.tensor(values, dtype=torch.float64)).numpy()
+
+    def all_gather_named(self, values: Mapping[T, float]) -> dict[T, NDArray[np.float64]]:
+        """Return all members' numbers under each name as `[world_size]`, in one collective.
+
+        Every member must give the same names in the same order.
+        """
+        table = self.all_gather_floats(list(values.values()))
+        return dict(zip(values, table.T, strict=True))
 
     def all_gather_json(self, content: Any) -> list[Any]:
-        """Everyone's content. It travels as JSON, so that no peer is ever unpickled."""
+        """Return each member's content. It travels as JSON, so that nothing is ever unpickled."""
         if self.world_size == 1:
             return [content]
-        data = json.dumps(content).encode()
-        longest = int(self.all_gather_floats([len(data)]).max())
-        rows = self._stack(torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8))
-        return [json.loads(row.numpy().tobytes()) for row in rows]
+        encoded = json.dumps(content).encode()
+        longest = int(self.all_gather_floats([len(encoded)]).max())
+        padded = torch.frombuffer(bytearray(encoded.ljust(longest)), dtype=torch.uint8)
+        return [json.loads(row.numpy().tobytes()) for row in self._all_gather(padded)]
 
     def run_on_main(self, work: Callable[[], T]) -> T:
-        """Have the leader alone do something of any length, and give everyone its JSON result.
+        """Call `work` in the main process alone, and return its JSON result to every member.
 
-        The leader sends a pulse meanwhile, so only its silence can run into the timeout.
+        The work may take any time. The main process sends a heartbeat meanwhile, so only its
+        silence can run into the timeout.
         """
         if self.world_size == 1:
             return work()
         result = None
         with self.sync_errors():
             if self.is_main:
-                with self._pulsing():
+                with self._sending_heartbeats():
                     result = work()
             else:
-                while self.broadcast(torch.zeros(1), 0).item():
-                    pass
+                self._wait_for_last_heartbeat()
         return self.all_gather_json(result)[0]
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
-        """Raise any member's `InputError` on all of them."""
+        """Raise on every member any `InputError` that one member raises inside this context."""
         try:
             yield
         except InputError as error:
@@ -88,7 +102,7 @@ class ProcessGroup:
                 raise InputError(message if rank == 0 else f"process {rank}: {message}")
 
     def subgroup(self, ranks: Sequence[int]) -> "ProcessGroup | None":
-        """Some members of the whole group, in rising order; None for the others."""
+        """Create a group from rising `ranks` of the world group. Non-members get None."""
         if len(ranks) == self.world_size:
             return self
         handle = dist.new_group(list(ranks), self.timeout) if len(ranks) > 1 else None
@@ -96,7 +110,8 @@ class ProcessGroup:
             return None
         return ProcessGroup(ranks.index(self.rank), len(ranks), handle, self.timeout)
 
-    def _stack(self, row: Tensor) -> Tensor:
+    def _all_gather(self, row: Tensor) -> Tensor:
+        """Return every member's `[length]` vector, stacked as `[world_size, length]`."""
         if self.world_size == 1:
             return row[None]
         rows = row.new_empty(self.world_size, len(row))
@@ -104,16 +119,17 @@ class ProcessGroup:
         return rows
 
     @contextmanager
-    def _pulsing(self) -> Iterator[None]:
+    def _sending_heartbeats(self) -> Iterator[None]:
+        """Broadcast ones from a thread while inside this context, and a zero on leaving it."""
         done = threading.Event()
 
-        def pulse() -> None:
-            with suppress(RuntimeError):  # The leader's next collective reports a lost peer.
-                while not done.wait(_PULSE_SECONDS):
+        def send() -> None:
+            with suppress(RuntimeError):  # The main process's next collective reports a lost peer.
+                while not done.wait(_HEARTBEAT_SECONDS):
                     self.broadcast(torch.ones(1), 0)
                 self.broadcast(torch.zeros(1), 0)
 
-        thread = threading.Thread(target=pulse, name="seqmill-pulse", daemon=True)
+        thread = threading.Thread(target=send, name="seqmill-heartbeat", daemon=True)
         thread.start()
         try:
             yield
@@ -121,18 +137,24 @@ class ProcessGroup:
             done.set()
             thread.join()
 
+    def _wait_for_last_heartbeat(self) -> None:
+        """Receive the main process's heartbeats until the zero that ends them."""
+        while self.broadcast(torch.zeros(1), 0).item():
+            pass
+
 
 @contextmanager
-def naming_lost_peers(rank: int, timeout: timedelta) -> Iterator[None]:
-    """Turn the transports' many ways of saying that a peer is gone into one."""
+def explaining_lost_peers(rank: int, timeout: timedelta) -> Iterator[None]:
+    """Turn the transports' many ways of saying that a peer is gone into one `GroupError`."""
     try:
         yield
     except RuntimeError as error:
-        signs = ("gloo/transport", "Gloo connect", "by peer", "Timed out waiting")
-        if not isinstance(error, dist.DistError) and not any(x in str(error) for x in signs):
+        message = str(error)
+        mentions_lost_peer = any(phrase in message for phrase in _LOST_PEER_PHRASES)
+        if not isinstance(error, dist.DistError) and not mentions_lost_peer:
             raise
         raise GroupError(
             f"process {rank} lost contact with another, which has ended or was silent for "
             f"parallel.timeout={timeout.total_seconds():g} seconds; the same command resumes the "
-            f"run ({str(error).splitlines()[0][-160:]})"
+            f"run ({message.splitlines()[0][-160:]})"
         ) from error

@@ -1,103 +1,138 @@
-"""The `pipeline` strategy: each process runs consecutive parts of the model.
+"""The `pipeline` strategy: each process runs consecutive layers of the model.
 
-Every update ends with a flush, so its gradient is that of plain accumulation. With more processes
-than stages, several pipelines share each batch. Every stage reads its pipeline's examples itself;
-only activations travel.
+Every update ends with a flush, so its gradient is that of plain gradient accumulation. With more
+processes than stages, several pipelines share each batch. Every stage reads its pipeline's examples
+itself; only activations travel.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from seqmill.core.task import Batch, PipelineLayer
+from seqmill.core.task import Activations, Batch, PipelineLayer
 from seqmill.optim.optimiser import trained_parameters
-from seqmill.parallel.balance import measure, partition
-from seqmill.parallel.gradients import GradientBuffer, norm_of
+from seqmill.parallel.balance import measure_costs, partition
+from seqmill.parallel.forward_backward import LossWeights, Sums, add_to_totals, weighted_loss
+from seqmill.parallel.gradients import GradientBuffer, l2_norm
 from seqmill.parallel.group import ProcessGroup
-from seqmill.parallel.strategy import Strategy, StrategyArgs, Sums, Weights, account, scattered
+from seqmill.parallel.strategy import Strategy, StrategyArgs, gather_lazily
 from seqmill.recipe.schema import OptimSection
 from seqmill.utils.stopwatch import doing
 from seqmill.utils.tensors import Tensors
 
-_PASSES_PER_STAGE = 2  # With fewer micro-batches than this, stages would mostly wait.
+_MIN_MICRO_BATCHES_PER_STAGE = 2  # With fewer than this, stages would mostly wait.
+_SCHEDULES = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}
+
+# The forward pass of a stage, from the flat activations that it receives and the micro-batch's
+# index to the flat activations that it sends. The last stage returns its loss as `[1]` instead.
+_StageForward = Callable[[Tensor, int], Tensor]
 
 
-class _Stage(nn.Module):
-    def __init__(self, run: Callable[[Tensor, int], Tensor]) -> None:
+class _StageModule(nn.Module):
+    """A stage's forward function, wrapped as the module that torch's pipelining requires."""
+
+    def __init__(self, run: _StageForward) -> None:
         super().__init__()
         self._run = run
 
     def forward(self, received: Tensor, index: Tensor) -> Tensor:
+        """Run micro-batch number `index` on the activations `received` from the stage before."""
         return self._run(received, int(index))
 
 
 class Pipeline(Strategy):
+    """Pipeline parallel training. Consecutive ranks form the stages of one pipeline."""
+
     is_model_parallel = True
 
     def __init__(self, args: StrategyArgs) -> None:
         super().__init__(args)
-        group, parts = args.group, args.task.parts(args.model)
-        self._stages = args.section.stage_count(group.world_size)
-        self._share, self._stage = divmod(group.rank, self._stages)
-        self._shares = group.world_size // self._stages
-        self.reports = self._stage == self._stages - 1
-        self._least_passes = _PASSES_PER_STAGE * self._stages
-        self._schedule = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}[args.section.schedule]
+        self._stages = args.section.stage_count(args.group.world_size)
+        self._replica, self._stage = divmod(args.group.rank, self._stages)
+        self._replicas = args.group.world_size // self._stages
+        is_last_stage = self._stage == self._stages - 1
+        self.reports_metrics = is_last_stage
+        self._min_micro_batches = _MIN_MICRO_BATCHES_PER_STAGE * self._stages
+        self._schedule_type = _SCHEDULES[args.section.schedule]
 
-        def balanced() -> list[int]:
-            return partition(measure(parts, args.samples(), args.hardware), self._stages)
+        layers = args.task.parts(args.model)
 
-        self.split = args.section.split or group.run_on_main(balanced)
-        stages = [parts[a:b] for a, b in pairwise(accumulate(self.split, initial=0))]
-        self._parts = stages[self._stage]
-        self._next = None if self.reports else stages[self._stage + 1][0]
-        self._holders = _holders(args.model, stages)
+        def balanced_split() -> list[int]:
+            return partition(measure_costs(layers, args.samples(), args.hardware), self._stages)
+
+        self.split = args.section.split or args.group.run_on_main(balanced_split)
+        bounds = pairwise(accumulate(self.split, initial=0))
+        layers_by_stage = [layers[start:end] for start, end in bounds]
+        self._layers = layers_by_stage[self._stage]
+        self._next_layer = None if is_last_stage else layers_by_stage[self._stage + 1][0]
+
+        self._stages_using = _stages_using_each_parameter(args.model, layers_by_stage)
         for name, parameter in args.model.named_parameters():
-            if self._stage not in self._holders[name]:
+            if self._stage not in self._stages_using[name]:
                 parameter.data = parameter.new_empty(0)
         args.model.to(args.hardware.device)
+        self._create_subgroups()
 
-        lines = [group.subgroup(self._ranks(range(self._stages), [n])) for n in range(self._shares)]
-        self._line = _only(lines)
+    def _create_subgroups(self) -> None:
+        """Create the group of this process's pipeline, and the groups that sum gradients."""
+        all_stages = range(self._stages)
+        # Every process takes part in creating every group, and in the same order.
+        pipelines = [self._subgroup(all_stages, [replica]) for replica in range(self._replicas)]
+        self._pipeline_group = _require_member(pipelines[self._replica])
         # A weight that several stages use is summed over all of them, and stepped by each.
-        kinds = sorted({*self._holders.values(), *((n,) for n in range(self._stages))})
-        self._teams = {k: group.subgroup(self._ranks(k, range(self._shares))) for k in kinds}
+        stage_sets = {*self._stages_using.values(), *((stage,) for stage in all_stages)}
+        self._gradient_groups = {
+            stages: self._subgroup(stages, range(self._replicas)) for stages in sorted(stage_sets)
+        }
+
+    def _subgroup(self, stages: Sequence[int], replicas: Iterable[int]) -> ProcessGroup | None:
+        """Create the group of these stages in these pipelines. Non-members get None."""
+        ranks = [replica * self._stages + stage for replica in replicas for stage in stages]
+        return self.group.subgroup(ranks)
 
     def prepare(self, section: OptimSection) -> None:
-        trained = trained_parameters(self._model)
-        self._own = {n: p for n, p in trained.items() if self._stage in self._holders[n]}
-        by_holders = defaultdict(list)
-        for name, parameter in self._own.items():
-            by_holders[self._holders[name]].append(parameter)
+        self._parameters = {
+            name: parameter
+            for name, parameter in trained_parameters(self._model).items()
+            if self._stage in self._stages_using[name]
+        }
+        parameters_by_stages = defaultdict(list)
+        for name, parameter in self._parameters.items():
+            parameters_by_stages[self._stages_using[name]].append(parameter)
         self._buffers = [
-            (GradientBuffer(parameters), _only([self._teams[holders]]))
-            for holders, parameters in sorted(by_holders.items())
+            (GradientBuffer(parameters), _require_member(self._gradient_groups[stages]))
+            for stages, parameters in sorted(parameters_by_stages.items())
         ]
-        team = _only([self._teams[self._stage,]])
-        self._optimisers = [self._optimiser(self._own, section, team)]
+        replica_group = _require_member(self._gradient_groups[(self._stage,)])
+        self._optimisers = [self._build_optimiser(self._parameters, section, replica_group)]
 
-    def reduce(self) -> Tensor:
-        for buffer, team in self._buffers:
-            team.all_reduce(buffer.flat)
-        parts = [buffer.slice_for(team.rank, team.world_size) for buffer, team in self._buffers]
-        return norm_of(parts).to(self.hardware.device)
+    def reduce(self, phase: int) -> Tensor:
+        for buffer, group in self._buffers:
+            group.all_reduce(buffer.flat)
+        slices = [buffer.local_slice(group) for buffer, group in self._buffers]
+        return l2_norm(slices).to(self.hardware.device)
 
     def weights(self) -> Tensors:
         state = self._model.state_dict()
-        return self._scattered({name: value for name, value in state.items() if value.numel()})
+        return self._gather_stages({name: value for name, value in state.items() if value.numel()})
 
-    def gradients(self) -> Tensors:
-        return self._scattered({n: p.grad for n, p in self._own.items() if p.grad is not None})
+    def gradients(self, phase: int) -> Tensors:
+        grads = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
+        return self._gather_stages(grads)
 
     def optimiser_state(self) -> Tensors:
-        return self._scattered(self._optimiser_tensors())
+        return self._gather_stages(self._local_optimiser_state())
 
-    def _zero_gradients(self) -> None:
+    def _gather_stages(self, local_tensors: dict[str, Tensor]) -> Tensors:
+        """Return the tensors of all the stages in this pipeline, given this stage's."""
+        return gather_lazily(local_tensors, self._pipeline_group, self.hardware.device)
+
+    def _zero_gradients(self, phase: int) -> None:
         for buffer, _ in self._buffers:
             buffer.flat.zero_()
 
@@ -105,68 +140,95 @@ class Pipeline(Strategy):
         for buffer, _ in self._buffers:
             buffer.release()
 
-    def _run(self, batches: Sequence[Batch], weights: Weights | None) -> Sums:
-        """Stages exchange tensors of one size: these batches' largest carry, flattened."""
-        device, count, totals = self.hardware.device, len(batches), Sums()
-        inputs = [self.hardware.to_device(batch.inputs) for batch in batches]
-        size_in, size_out = (
-            max(sum(map(math.prod, part.shapes(x))) for x in inputs) if part else 0
-            for part in (self._parts[0], self._next)
-        )
+    def _run_passes(
+        self, phase: int | None, micro_batches: Sequence[Batch], loss_weights: LossWeights | None
+    ) -> Sums:
+        """Run the micro-batches through the pipeline. Only the last stage returns any sums.
 
-        def run(received: Tensor, index: int) -> Tensor:
-            shapes = self._parts[0].shapes(inputs[index])
-            sizes = [math.prod(shape) for shape in shapes]
-            pieces = received.split([*sizes, len(received) - sum(sizes)])
-            carry = tuple(x.view(shape) for x, shape in zip(pieces, shapes, strict=False))
+        Two stages exchange tensors of one size: the largest micro-batch's activations, flattened.
+        """
+        training = loss_weights is not None
+        inputs = [self.hardware.to_device(micro_batch.inputs) for micro_batch in micro_batches]
+        receive_size = _largest_input_size(self._layers[0], inputs)
+        send_size = _largest_input_size(self._next_layer, inputs) if self._next_layer else 0
+        totals: Sums = {}
+
+        def forward(received: Tensor, index: int) -> Tensor:
+            activations = _unflatten(received, self._layers[0].shapes(inputs[index]))
             with doing("forward"), self.hardware.autocast():
-                for part in self._parts:
-                    result = part.run(carry, inputs[index])
-                    if isinstance(result, dict):
-                        return account(batches[index], result, weights or {}, totals)[None]
-                    carry = result
-            filler = torch.zeros(size_out - sum(x.numel() for x in carry), device=device)
-            filler.requires_grad_(training)  # The first stages may be wholly frozen.
-            return torch.cat([*(x.flatten() for x in carry), filler])
+                for layer in self._layers:
+                    output = layer.run(activations, inputs[index])
+                    if isinstance(output, dict):  # The model's last layer returns the sums.
+                        add_to_totals(totals, output, micro_batches[index])
+                        return weighted_loss(output, loss_weights or {}, micro_batches[index])[None]
+                    activations = output
+            padding_size = send_size - sum(x.numel() for x in activations)
+            padding = torch.zeros(padding_size, device=self.hardware.device)
+            padding.requires_grad_(training)  # The first stages may be wholly frozen.
+            return torch.cat([*(x.flatten() for x in activations), padding])
 
-        training = weights is not None
+        self._run_schedule(forward, len(micro_batches), receive_size, send_size, training)
+        return totals
+
+    def _run_schedule(
+        self, forward: _StageForward, passes: int, receive_size: int, send_size: int, training: bool
+    ) -> None:
+        """Have torch's schedule call `forward` for each micro-batch, and go backward in training.
+
+        The sizes count the elements that the stage receives and sends, and are 0 at the ends.
+        """
+        device = self.hardware.device
+        receives_gradient = training and receive_size > 0
         stage = PipelineStage(
-            _Stage(run),
+            _StageModule(forward),
             self._stage,
             self._stages,
             device,
-            torch.empty(size_in or 1, device="meta", requires_grad=training and size_in > 0),
-            torch.empty(size_out or 1, device="meta", requires_grad=training),
-            group=self._line.handle,
+            torch.empty(receive_size or 1, device="meta", requires_grad=receives_gradient),
+            torch.empty(send_size or 1, device="meta", requires_grad=training),
+            group=self._pipeline_group.handle,
         )
-        loss = (lambda output, _: output.sum()) if training else None
-        kind = self._schedule if training else ScheduleGPipe
-        unused = torch.zeros(count, device=device)
-        kind(stage, count, loss, scale_grads=False).step(
-            *[unused][: self._stage == 0],
-            index=torch.arange(count),
-            target=unused if training else None,
+        loss_function = (lambda output, _: output.sum()) if training else None
+        schedule_type = self._schedule_type if training else ScheduleGPipe
+        # The schedule requires an input and a target to divide, though stages read their own.
+        placeholder = torch.zeros(passes, device=device)
+        stage_inputs = [placeholder] if self._stage == 0 else []
+        schedule_type(stage, passes, loss_function, scale_grads=False).step(
+            *stage_inputs,
+            index=torch.arange(passes),
+            target=placeholder if training else None,
             return_outputs=False,
         )
-        return totals
-
-    def _ranks(self, stages: Sequence[int], shares: Sequence[int]) -> list[int]:
-        return [share * self._stages + stage for share in shares for stage in stages]
-
-    def _scattered(self, held: dict[str, Tensor]) -> Tensors:
-        return scattered(held, self._line, self.hardware.device)
 
 
-def _holders(model: nn.Module, stages: list[list[PipelineLayer]]) -> dict[str, tuple[int, ...]]:
-    """The stages that use each parameter. The first keeps any that none uses."""
-    used = [{p for part in parts for m in part.modules for p in m.parameters()} for parts in stages]
-    return {
-        name: tuple(stage for stage, held in enumerate(used) if parameter in held) or (0,)
-        for name, parameter in model.named_parameters()
-    }
+def _largest_input_size(layer: PipelineLayer, inputs: Sequence[object]) -> int:
+    """Return the most elements of activations that a layer receives for any of these inputs."""
+    return max(sum(map(math.prod, layer.shapes(batch_inputs))) for batch_inputs in inputs)
 
 
-def _only(groups: list[ProcessGroup | None]) -> ProcessGroup:
-    """The one that this process belongs to."""
-    (group,) = filter(None, groups)
+def _unflatten(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> Activations:
+    """Return views of these shapes from the start of a vector, dropping the padding after them."""
+    sizes = [math.prod(shape) for shape in shapes]
+    *chunks, _padding = flat.split([*sizes, len(flat) - sum(sizes)])
+    return tuple(chunk.view(shape) for chunk, shape in zip(chunks, shapes, strict=True))
+
+
+def _stages_using_each_parameter(
+    model: nn.Module, layers_by_stage: list[list[PipelineLayer]]
+) -> dict[str, tuple[int, ...]]:
+    """Return the stages that use each parameter. The first stage keeps any that none uses."""
+    parameters_by_stage = [
+        {p for layer in layers for module in layer.modules for p in module.parameters()}
+        for layers in layers_by_stage
+    ]
+    stages_using = {}
+    for name, parameter in model.named_parameters():
+        stages = [stage for stage, used in enumerate(parameters_by_stage) if parameter in used]
+        stages_using[name] = tuple(stages) if stages else (0,)
+    return stages_using
+
+
+def _require_member(group: ProcessGroup | None) -> ProcessGroup:
+    """Return a subgroup that this process is known to belong to."""
+    assert group is not None
     return group

@@ -4,6 +4,7 @@ Each block is gathered only while it runs. Everything else, tied embeddings incl
 for the whole pass.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -17,116 +18,153 @@ from torch.distributed.tensor import DTensor, Shard
 from seqmill.core.task import Batch, Task
 from seqmill.optim.muon import ParameterSharding
 from seqmill.optim.optimiser import trained_parameters
-from seqmill.parallel.gradients import norm_of
+from seqmill.parallel.forward_backward import LossWeights, Sums
+from seqmill.parallel.gradients import l2_norm
 from seqmill.parallel.group import ProcessGroup
-from seqmill.parallel.strategy import Strategy, StrategyArgs, Sums, Weights
+from seqmill.parallel.strategy import Strategy, StrategyArgs
 from seqmill.recipe.schema import OptimSection
 from seqmill.utils.hardware import keep_freed_memory
 from seqmill.utils.tensors import LazyFullTensor, Tensors
 
-_LARGE_MODEL = 2**25
+_LARGE_MODEL_PARAMETERS = 2**25
 
 
 class _Root(nn.Module):
-    """FSDP hooks into `forward`, while a task may call any method of its model."""
+    """A module whose `forward` computes the task's losses.
+
+    FSDP hooks into `forward`, while a task may call any method of its model.
+    """
 
     def __init__(self, task: Task, model: nn.Module) -> None:
         super().__init__()
-        self.task, self.model = task, model
+        self.task = task
+        self.model = model
 
     def forward(self, inputs: object) -> Sums:
+        """Return the task's sums for one micro-batch's inputs."""
         return self.task.losses(self.model, inputs)
 
 
-class _Rows(ParameterSharding):
+class _RowSharding(ParameterSharding):
+    """FSDP's division of each parameter into consecutive rows, as the optimiser needs to see it."""
+
     def __init__(self, parameters: dict[str, Any], group: ProcessGroup) -> None:
-        self._parameters, self._group = parameters, group
+        self._parameters = parameters
+        self._group = group
 
     def shape(self, name: str, part: Tensor) -> tuple[int, ...]:
+        """Return the full shape of the parameter `name`."""
         return tuple(self._parameters[name].shape)
 
     def whole(self, name: str, part: Tensor) -> Tensor:
-        like = self._parameters[name]
+        """Gather every rank's rows of a tensor that is sharded like the parameter `name`."""
+        parameter = self._parameters[name]
         return DTensor.from_local(
-            part, like.device_mesh, [Shard(0)], shape=like.shape, stride=like.stride()
+            part,
+            parameter.device_mesh,
+            [Shard(0)],
+            shape=parameter.shape,
+            stride=parameter.stride(),
         ).full_tensor()
 
     def part(self, whole: Tensor) -> Tensor:
-        rows = -(-len(whole) // self._group.world_size)
-        return whole[self._group.rank * rows :][:rows]
+        """Return this rank's rows of a full tensor."""
+        rows = math.ceil(len(whole) / self._group.world_size)
+        start = self._group.rank * rows
+        return whole[start : start + rows]
 
     def total(self, value: Tensor) -> Tensor:
+        """Add up a value over the ranks, in place."""
         return self._group.all_reduce(value)
 
 
 class Sharded(Strategy):
+    """Fully sharded data parallel training, for a model whose state is too large for one device."""
+
     is_model_parallel = True
 
     def __init__(self, args: StrategyArgs) -> None:
         super().__init__(args)
-        if sum(p.numel() for p in args.model.parameters()) > _LARGE_MODEL:
+        if sum(p.numel() for p in args.model.parameters()) > _LARGE_MODEL_PARAMETERS:
             # Gathering and freeing its blocks would fragment the heap by more than sharding saves.
             keep_freed_memory(2**20)
         mesh = DeviceMesh.from_group(args.group.handle, args.hardware.device.type)
         self._root: Any = _Root(args.task, args.model)
-        blocks = [part.block for part in args.task.parts(args.model) if part.block is not None]
+        blocks = [layer.block for layer in args.task.parts(args.model) if layer.block is not None]
         for module in [*blocks, self._root]:
             unit = fully_shard(module, mesh=mesh)
             # The loss is already divided by the whole update's count, so sum; do not average.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        # While a module runs, FSDP swaps these for gathered ones.
-        self._sharded: dict[str, Any] = dict(args.model.named_parameters(remove_duplicate=False))
-        self._rows = _Rows(self._sharded, args.group)
+        # While a module runs, FSDP swaps these for gathered parameters.
+        self._dtensors: dict[str, Any] = dict(args.model.named_parameters(remove_duplicate=False))
+        self._sharding = _RowSharding(self._dtensors, args.group)
 
     def prepare(self, section: OptimSection) -> None:
-        self._own = {name: self._local(name) for name in trained_parameters(self._model)}
-        self._optimisers = [self._optimiser(self._own, section, self.group, self._rows)]
+        self._shards = {name: self._local_shard(name) for name in trained_parameters(self._model)}
+        self._optimisers = [
+            self._build_optimiser(self._shards, section, self.group, self._sharding)
+        ]
 
-    def reduce(self) -> Tensor:
+    def reduce(self, phase: int) -> Tensor:
+        """Hand the optimiser the gradients that FSDP has reduced, and return their local norm."""
         grads = []
-        for name, own in self._own.items():
-            grad = self._sharded[name].grad
-            own.data = self._local(name)  # FSDP may move its rows when it first runs.
-            own.grad = torch.zeros_like(own) if grad is None else grad.to_local()
-            grads.append(own.grad)
-        return norm_of(grads)
+        for name, shard in self._shards.items():
+            grad = self._dtensors[name].grad
+            shard.data = self._local_shard(name)  # FSDP may move its rows when it first runs.
+            shard.grad = torch.zeros_like(shard) if grad is None else grad.to_local()
+            grads.append(shard.grad)
+        return l2_norm(grads)
 
     def weights(self) -> Tensors:
-        return {
-            name: self._gathered(name, self._local(name))
-            if name in self._sharded
-            else LazyFullTensor.of(x)
-            for name, x in self._model.state_dict().items()
-        }
+        weights = {}
+        for name, tensor in self._model.state_dict().items():
+            if name in self._dtensors:
+                weights[name] = self._gather_lazily(name, self._local_shard(name))
+            else:
+                weights[name] = LazyFullTensor.of(tensor)
+        return weights
 
-    def gradients(self) -> Tensors:
-        return {n: self._gathered(n, x.grad) for n, x in self._own.items() if x.grad is not None}
+    def gradients(self, phase: int) -> Tensors:
+        return {
+            name: self._gather_lazily(name, shard.grad)
+            for name, shard in self._shards.items()
+            if shard.grad is not None
+        }
 
     def optimiser_state(self) -> Tensors:
-        return {
-            name: self._gathered(name.rpartition("/")[0], x) if x.ndim else LazyFullTensor.of(x)
-            for name, x in self._optimiser_tensors().items()
-        }
+        state = {}
+        for name, tensor in self._local_optimiser_state().items():
+            if tensor.ndim == 0:  # A scalar, such as a step count, is the same on every rank.
+                state[name] = LazyFullTensor.of(tensor)
+            else:
+                state[name] = self._gather_lazily(name.rpartition("/")[0], tensor)
+        return state
 
-    def _zero_gradients(self) -> None:
-        for name, own in self._own.items():
-            own.grad = self._sharded[name].grad = None
+    def _zero_gradients(self, phase: int) -> None:
+        self._release_gradients()
 
-    _release_gradients = _zero_gradients
+    def _release_gradients(self) -> None:
+        for name, shard in self._shards.items():
+            shard.grad = None
+            self._dtensors[name].grad = None
 
-    def _losses(self, inputs: object) -> Sums:
+    def _call_losses(self, phase: int | None, inputs: object) -> Sums:
+        """Call the task's loss function through the root module, so that FSDP's hooks run."""
         return self._root(inputs)
 
-    def _run(self, batches: Sequence[Batch], weights: Weights | None) -> Sums:
-        sums = super()._run(batches, weights)
-        self._root.reshard()  # Without a backward pass, it stays gathered.
+    def _run_passes(
+        self, phase: int | None, micro_batches: Sequence[Batch], loss_weights: LossWeights | None
+    ) -> Sums:
+        sums = super()._run_passes(phase, micro_batches, loss_weights)
+        self._root.reshard()  # Without a backward pass, the root would stay gathered.
         return sums
 
-    def _local(self, name: str) -> Tensor:
-        return self._sharded[name].detach().to_local()
+    def _local_shard(self, name: str) -> Tensor:
+        """Return this rank's rows of a parameter, as a plain tensor that shares their memory."""
+        return self._dtensors[name].detach().to_local()
 
-    def _gathered(self, name: str, part: Tensor) -> LazyFullTensor:
-        return LazyFullTensor(
-            self._rows.shape(name, part), part.dtype, partial(self._rows.whole, name, part)
-        )
+    def _gather_lazily(self, name: str, shard: Tensor) -> LazyFullTensor:
+        """Return the full tensor of `shard`, which is sharded like the parameter `name`."""
+        fetch = partial(self._sharding.whole, name, shard)
+        return LazyFullTensor(self._sharding.shape(name, shard), shard.dtype, fetch)

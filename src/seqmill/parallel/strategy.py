@@ -1,4 +1,4 @@
-"""What the loop asks of a strategy, and what all strategies share."""
+"""The interface between an update and a parallel strategy, and what all strategies share."""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,118 +19,142 @@ from seqmill.data.sampling.batch_sampler import shard_across_ranks
 from seqmill.data.sequences import Ids
 from seqmill.optim.muon import ParameterSharding
 from seqmill.optim.optimiser import Optimiser, trained_parameters
+from seqmill.parallel.forward_backward import LossWeights, Sums, forward_backward
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.streams import StreamStates
 from seqmill.recipe.schema import OptimSection, ParallelSection
 from seqmill.utils.hardware import Hardware
-from seqmill.utils.stopwatch import doing
 from seqmill.utils.tensors import LazyFullTensor, Tensors
-
-Sums = dict[str, Tensor]
-Weights = Mapping[str, float]  # What each of a task's sums is multiplied by in the objective.
 
 
 @dataclass(frozen=True)
 class StrategyArgs:
-    """What a strategy is made from."""
+    """The arguments that every strategy is built from."""
 
     task: Task
-    model: nn.Module  # Whole, on the CPU, and the same in every process.
+    model: nn.Module  # The model is whole, on the CPU, and the same in every process.
     hardware: Hardware
     group: ProcessGroup
     section: ParallelSection
-    # For measuring: a typical micro-batch, and then ever smaller ones.
+    # This yields a typical micro-batch and then ever smaller ones, for timing the model's layers.
     samples: Callable[[], Iterable[Batch]] = tuple
-    streams: int = 0
+    streams: int = 0  # The number of streams for truncated BPTT, if the task uses any.
 
 
 class Strategy(ABC):
-    """How the processes of a group share a model and the work on it.
+    """A way for the processes of a group to share a model and the work on it.
 
-    Unless it says otherwise, a method is collective. State crosses this interface as whole tensors
+    An update calls `backward`, `reduce` and `step` once for each phase, passing its index in
+    `phases`. Most tasks have one phase, and a GAN has one for each network.
+
+    Unless it says otherwise, a method is collective. State crosses this interface as full tensors
     named after the model's parameters, so a checkpoint does not depend on who wrote it.
     """
 
-    # Whether the model is divided, so that its passes involve other processes. None can then redo
-    # a pass alone, and all must make equally many.
+    # Whether the model is divided, so that its passes involve other processes. No process can then
+    # redo a pass alone, and all must make equally many.
     is_model_parallel: ClassVar[bool] = False
-    split: list[int] | None = None  # The parts in each pipeline stage.
-    _optimisers: list[Optimiser]  # One for each phase.
+    split: list[int] | None = None  # The number of pipeline layers in each stage.
+    _optimisers: list[Optimiser]  # There is one for each phase.
 
     def __init__(self, args: StrategyArgs) -> None:
-        self.task, self.hardware, self.group = args.task, args.hardware, args.group
+        self.task = args.task
+        self.hardware = args.hardware
+        self.group = args.group
         self._model = args.model
-        # Which share of each batch is this process's, and whether it is the one to report on it.
-        self._share, self._shares, self.reports = args.group.rank, args.group.world_size, True
-        self._least_passes = 1
+        # Each batch is divided among this many replicas of the model. A replica is one process,
+        # or all the stages of one pipeline.
+        self._replicas = args.group.world_size
+        self._replica = args.group.rank
+        # One process of each replica contributes its sums and counts.
+        self.reports_metrics = True
+        self._min_micro_batches = 1
         # A phase whose parameters are all frozen is left out.
-        self.phases = [x for x in args.task.phases() if trained_parameters(args.model, x.module)]
-        self.phase = 0  # Which of them `backward`, `reduce`, `gradients` and `step` are about.
+        self.phases = [
+            phase for phase in args.task.phases() if trained_parameters(args.model, phase.module)
+        ]
         self.streams = StreamStates(
             args.streams, args.task.stream_width, args.group, args.hardware.device
         )
 
     @abstractmethod
     def prepare(self, section: OptimSection) -> None:
-        """Make room for gradients, and an optimiser. Evaluation needs neither."""
+        """Create the gradient buffers and the optimisers. Evaluation needs neither."""
 
-    def local_micro_batches(
+    def local_micro_batch_ids(
         self, ids: Ids, costs: NDArray[np.integer], micro_tokens: int
     ) -> list[Ids]:
-        """This process's micro-batches, of which some may be empty. Not collective."""
-        shares = shard_across_ranks(ids, costs, self._shares, micro_tokens, self._least_passes)
-        own = shares[self._share]
+        """Return the example ids of each of this process's micro-batches. Not collective.
+
+        `ids` are those of the whole batch, and `costs` has the tokens of every example. In a
+        divided model, empty micro-batches are added so that all processes make equally many passes.
+        """
+        by_replica = shard_across_ranks(
+            ids, costs, self._replicas, micro_tokens, self._min_micro_batches
+        )
+        micro_batch_ids = by_replica[self._replica]
         if self.is_model_parallel:
-            own += [ids[:0]] * (max(self._least_passes, *map(len, shares)) - len(own))
-        return own
+            passes = max(self._min_micro_batches, *map(len, by_replica))
+            micro_batch_ids += [ids[:0]] * (passes - len(micro_batch_ids))
+        return micro_batch_ids
 
-    def backward(self, batches: Sequence[Batch], counts: Mapping[str, int], scale: float) -> Sums:
-        """Set this process's part of `scale` times the objective's gradient, and give its sums.
+    def backward(
+        self,
+        phase: int,
+        micro_batches: Sequence[Batch],
+        counts: Mapping[str, int],
+        loss_scale: float,
+    ) -> Sums:
+        """Accumulate a phase's gradient over this process's micro-batches, and return their sums.
 
-        `counts` are those of the whole update. Nothing here waits for the device.
+        The gradient starts from zero, and is multiplied by `loss_scale`. `counts` are those of the
+        whole update, over all processes. Nothing here waits for the device.
         """
         if not self._model.training:
             self._model.train()
-        self._zero_gradients()
-        self.streams.begin()
-        objective = self.phases[self.phase].objective
-        return self._run(batches, {n: w * scale / max(1, counts[n]) for n, w in objective.items()})
+        self._zero_gradients(phase)
+        self.streams.begin_update()
+        loss_weights = {
+            name: weight * loss_scale / max(1, counts[name])
+            for name, weight in self.phases[phase].objective.items()
+        }
+        return self._run_passes(phase, micro_batches, loss_weights)
 
-    def evaluate(self, batches: Sequence[Batch]) -> Sums:
-        """This process's sums. Only for use inside `evaluation`."""
+    def evaluate(self, micro_batches: Sequence[Batch]) -> Sums:
+        """Return the sums of this process's micro-batches. Use it only inside `evaluation`."""
         with torch.no_grad():
-            return self._run(batches, None)
+            return self._run_passes(None, micro_batches, None)
 
     @abstractmethod
-    def reduce(self) -> Tensor:
-        """Combine the processes' gradients. Give the norm of the part that this one answers for."""
+    def reduce(self, phase: int) -> Tensor:
+        """Add up the processes' gradients, and return the norm of this process's slice of them."""
 
-    def norm(self, parts: NDArray[np.float64]) -> float:
-        """The norm to clip by, from every process's result of `reduce`. Not collective."""
-        return math.hypot(*parts)
+    def total_norm(self, slice_norms: NDArray[np.float64]) -> float:
+        """Return the norm to clip by, from every rank's result of `reduce`. Not collective."""
+        return math.hypot(*slice_norms)
 
-    def step(self, number: int, rate: float, scale: float) -> None:
-        """Make update `number` with the gradient multiplied by `scale`."""
-        optimiser = self._optimisers[self.phase]
-        optimiser.step(rate * self.phases[self.phase].rate, scale)
-        optimiser.average(number)
-        self.streams.advance()
+    def step(self, phase: int, update_number: int, lr: float, grad_scale: float) -> None:
+        """Step a phase's optimiser, with its gradient multiplied by `grad_scale`."""
+        optimiser = self._optimisers[phase]
+        optimiser.step(lr * self.phases[phase].rate, grad_scale)
+        optimiser.average(update_number)
+        self.streams.commit_update()
 
     @contextmanager
     def with_ema_weights(self) -> Iterator[None]:
-        """Meanwhile the model holds the weights that are validated and saved. Not collective."""
-        self._swap()
+        """Swap the model's weights for their EMA, if `optim.average` is set. Not collective."""
+        self._swap_ema_weights()
         try:
             yield
         finally:
-            self._swap()
+            self._swap_ema_weights()
 
     @contextmanager
     def evaluation(self) -> Iterator[nn.Module | None]:
-        """Turn dropout off, and give each process a whole model.
+        """Turn dropout off, and yield a whole model to each process.
 
-        Outputs of uneven length would deadlock a divided one, so that is gathered for a task that
-        decodes. Any other gets None in its place.
+        Outputs of uneven length would deadlock a divided model, so that is gathered for a task that
+        decodes. Any other task gets None in its place.
         """
         self._model.eval()
         if not self.is_model_parallel:
@@ -146,91 +170,105 @@ class Strategy(ABC):
             yield model
 
     @abstractmethod
-    def weights(self) -> Tensors: ...
+    def weights(self) -> Tensors:
+        """Return the whole model's state dict, as tensors that are gathered when fetched."""
 
     @abstractmethod
-    def gradients(self) -> Tensors:
-        """As `reduce` left them."""
+    def gradients(self, phase: int) -> Tensors:
+        """Return a phase's gradient for each parameter, as `reduce` left it."""
 
     @abstractmethod
-    def optimiser_state(self) -> Tensors: ...
+    def optimiser_state(self) -> Tensors:
+        """Return the optimisers' state for the whole model, keyed `parameter name/state name`."""
 
     def process_state(self) -> Tensors:
-        """What only the same layout can resume from. Most strategies have none."""
+        """Return the state that only the same layout can resume from. Most strategies have none."""
         return {}
 
     def restore(self, optimiser: dict[str, Tensor], processes: dict[str, Tensor]) -> None:
-        """Take up `optimiser_state` and `process_state` from a checkpoint. Not collective."""
-        for own in self._optimisers:
-            own.restore(optimiser)
-        self._swap()  # It was saved while `published`.
+        """Load a checkpoint's `optimiser_state` and `process_state`. Not collective."""
+        for phase_optimiser in self._optimisers:
+            phase_optimiser.restore(optimiser)
+        self._swap_ema_weights()  # The checkpoint was saved inside `with_ema_weights`.
 
-    def _optimiser(
+    def _run_passes(
+        self, phase: int | None, micro_batches: Sequence[Batch], loss_weights: LossWeights | None
+    ) -> Sums:
+        """Run the micro-batches and return their sums. Evaluation has no phase and no weights."""
+        compute_sums = partial(self._compute_sums, phase)
+        return forward_backward(compute_sums, micro_batches, loss_weights, self.hardware)
+
+    def _compute_sums(self, phase: int | None, micro_batch: Batch) -> Sums:
+        """Run one micro-batch forward, continuing from its streams' states if it has any."""
+        if micro_batch.streams is None:
+            return self._call_losses(phase, micro_batch.inputs)
+        states = self.streams.states[micro_batch.streams]
+        sums, next_states = self.task.carry(self._model, micro_batch.inputs, states)
+        self.streams.record(micro_batch.streams, next_states)
+        return sums
+
+    def _call_losses(self, phase: int | None, inputs: object) -> Sums:
+        """Call the phase's loss function on the model, or in evaluation the task's."""
+        losses = self.task.losses if phase is None else self.phases[phase].losses
+        return losses(self._model, inputs)
+
+    @abstractmethod
+    def _zero_gradients(self, phase: int) -> None:
+        """Clear the gradients of the parameters that a phase trains."""
+
+    def _release_gradients(self) -> None:  # noqa: B027
+        """Free the gradients' memory until the next `_zero_gradients`."""
+
+    def _build_optimiser(
         self,
-        held: dict[str, Tensor],
+        parameters: dict[str, Tensor],
         section: OptimSection,
-        team: ProcessGroup,
-        rows: ParameterSharding | None = None,
+        replica_group: ProcessGroup,
+        sharding: ParameterSharding | None = None,
     ) -> Optimiser:
-        return Optimiser(self._model, held, section, team, rows, self.hardware.precision == "bf16")
+        """Build an optimiser for `parameters`, which all of `replica_group` step together."""
+        bf16 = self.hardware.precision == "bf16"
+        return Optimiser(self._model, parameters, section, replica_group, sharding, bf16)
 
-    def _swap(self) -> None:
+    def _swap_ema_weights(self) -> None:
+        """Exchange the model's weights with their EMA, if one is kept."""
         for optimiser in self._optimisers:
             optimiser.swap()
 
-    def _optimiser_tensors(self) -> dict[str, Tensor]:
-        return {name: x for own in self._optimisers for name, x in own.state().items()}
-
-    @abstractmethod
-    def _zero_gradients(self) -> None: ...
-
-    def _release_gradients(self) -> None:  # noqa: B027
-        """Free their memory until the next `_zero_gradients`."""
-
-    def _losses(self, inputs: object) -> Sums:
-        losses = self.phases[self.phase].losses if self._model.training else self.task.losses
-        return losses(self._model, inputs)
-
-    def _run(self, batches: Sequence[Batch], weights: Weights | None) -> Sums:
-        """Pass each batch forward, and with `weights` backward."""
-        totals: Sums = {}
-        for batch in batches:
-            inputs, streams = self.hardware.to_device((batch.inputs, batch.streams))
-            with doing("forward"), self.hardware.autocast():
-                if streams is None:
-                    sums = self._losses(inputs)
-                else:
-                    sums, states = self.task.carry(
-                        self._model, inputs, self.streams.states[streams]
-                    )
-                    self.streams.reach(streams, states)
-            loss = account(batch, sums, weights or {}, totals)
-            if weights is not None:
-                torch.autograd.backward(loss)
-        return totals
+    def _local_optimiser_state(self) -> dict[str, Tensor]:
+        """Return the optimiser state that this process holds, for all the phases."""
+        return {
+            name: tensor
+            for optimiser in self._optimisers
+            for name, tensor in optimiser.state().items()
+        }
 
 
-def account(batch: Batch, sums: Sums, weights: Weights, totals: Sums) -> Tensor:
-    """Add a batch's sums to the totals, and give its loss. A filler adds nothing to either."""
-    real = bool(batch.counts)
-    for name in (name for name in batch.counts if name in sums):
-        totals[name] = sums[name].detach().float() + totals.get(name, 0)
-    zero = torch.zeros((), device=next(iter(sums.values())).device)
-    return sum((sums[name] * (weight * real) for name, weight in weights.items()), zero)
+def gather_lazily(
+    local_tensors: Mapping[str, Tensor], group: ProcessGroup, device: torch.device
+) -> Tensors:
+    """Return every member's `local_tensors` together, sorted by name. Collective.
 
+    Only names, shapes and types travel here. Fetching a tensor broadcasts it from the lowest rank
+    that has it.
+    """
 
-def scattered(held: Mapping[str, Tensor], group: ProcessGroup, device: torch.device) -> Tensors:
-    """Tensors of which each is whole on some process, from those that this one holds."""
+    def fetch(name: str, source: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if source == group.rank:
+            return group.broadcast(local_tensors[name].detach().to(device).contiguous(), source)
+        return group.broadcast(torch.empty(shape, dtype=dtype, device=device), source)
 
-    def fetch(name: str, holder: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if holder == group.rank:
-            return group.broadcast(held[name].detach().to(device).contiguous(), holder)
-        return group.broadcast(torch.empty(shape, dtype=dtype, device=device), holder)
-
-    own = {name: (x.shape, str(x.dtype).removeprefix("torch.")) for name, x in held.items()}
-    tensors = {}
-    for holder, described in reversed(list(enumerate(group.all_gather_json(own)))):
-        for name, (shape, dtype) in described.items():
-            kind = (tuple(shape), getattr(torch, dtype))
-            tensors[name] = LazyFullTensor(*kind, partial(fetch, name, holder, *kind))
+    local_metadata = {
+        name: (tensor.shape, str(tensor.dtype).removeprefix("torch."))
+        for name, tensor in local_tensors.items()
+    }
+    tensors: dict[str, LazyFullTensor] = {}
+    for rank, metadata in enumerate(group.all_gather_json(local_metadata)):
+        for name, (sizes, dtype_name) in metadata.items():
+            if name not in tensors:
+                shape = tuple(sizes)
+                dtype = getattr(torch, dtype_name)
+                tensors[name] = LazyFullTensor(
+                    shape, dtype, partial(fetch, name, rank, shape, dtype)
+                )
     return dict(sorted(tensors.items()))

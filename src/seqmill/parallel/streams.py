@@ -1,7 +1,7 @@
-"""The state that a task carries along each lane.
+"""The recurrent state of each stream, for truncated backpropagation through time (BPTT).
 
-Every process holds that of all the lanes. So a lane may be dealt to any of them at any update, and
-a checkpoint does not depend on the layout.
+Every process holds the states of all the streams. So a stream may go to any process at any update,
+and a checkpoint does not depend on the layout.
 """
 
 import torch
@@ -11,20 +11,26 @@ from seqmill.parallel.group import ProcessGroup
 
 
 class StreamStates:
+    """The `[streams, width]` states that an update starts from, and the states that it ends in."""
+
     def __init__(self, count: int, width: int, group: ProcessGroup, device: torch.device) -> None:
-        self.states, self._group = torch.zeros(count, width, device=device), group
-        # What this update has reached. The last column marks the lanes that it has been through.
-        self._reached = torch.zeros(count, width + 1, device=device)
+        self.states = torch.zeros(count, width, device=device)
+        self._group = group
+        # The extra column marks the streams whose next state has been recorded in this update.
+        self._next_states = torch.zeros(count, width + 1, device=device)
 
-    def begin(self) -> None:
-        """Forget any attempt at an update that was abandoned."""
-        self._reached.zero_()
+    def begin_update(self) -> None:
+        """Forget the states recorded so far, which an abandoned attempt may have left."""
+        self._next_states.zero_()
 
-    def reach(self, streams: Tensor, states: Tensor) -> None:
-        self._reached[streams] = torch.nn.functional.pad(states.detach().float(), (0, 1), value=1)
+    def record(self, streams: Tensor, states: Tensor) -> None:
+        """Note the `[examples, width]` states that the streams numbered `[examples]` ended in."""
+        marked = torch.nn.functional.pad(states.detach().float(), (0, 1), value=1)
+        self._next_states[streams] = marked
 
-    def advance(self) -> None:
-        """Take up the states that the update reached. Collective."""
+    def commit_update(self) -> None:
+        """Make the states that any process recorded the start of the next update. Collective."""
         if len(self.states):
-            reached = self._group.all_reduce(self._reached)
-            self.states = torch.where(reached[:, -1:] > 0, reached[:, :-1], self.states)
+            next_states = self._group.all_reduce(self._next_states)
+            recorded = next_states[:, -1:] > 0
+            self.states = torch.where(recorded, next_states[:, :-1], self.states)

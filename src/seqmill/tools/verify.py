@@ -165,14 +165,16 @@ def probe(payload: dict[str, Any], rank_info: RankInfo | None) -> list[Any]:
 def _probe_update(context: TrainContext, reference: Path) -> tuple[float, float]:
     """Every phase, from the same weights. The first layout to come here sets the reference."""
     strategy, loss, differences = context.strategy, 0.0, []
-    for strategy.phase, phase in enumerate(strategy.phases):  # noqa: B020
+    for index, phase in enumerate(strategy.phases):
         with closing(context.prefetcher()) as prefetcher:
-            found = find_gradient(context.state, prefetcher, strategy)
+            found = find_gradient(context.state, prefetcher, strategy, index)
         gradients = {
-            name: LazyFullTensor(x.shape, x.dtype, lambda x=x, scale=found.scale: x.fetch() / scale)  # type: ignore[misc]
-            for name, x in strategy.gradients().items()
+            name: LazyFullTensor(
+                x.shape, x.dtype, lambda x=x, scale=found.loss_scale: x.fetch() / scale
+            )  # type: ignore[misc]
+            for name, x in strategy.gradients(index).items()
         }
-        if not (path := reference.with_suffix(f".{strategy.phase}")).exists():
+        if not (path := reference.with_suffix(f".{index}")).exists():
             write_tensors(path, gradients)
         terms = phase.objective.items()
         loss += sum(abs(w * found.sums[name]) / max(1, found.counts[name]) for name, w in terms)

@@ -1,4 +1,8 @@
-"""Turning this process's share of the plan into tensors, on a thread, one update ahead."""
+"""Building this process's micro-batches on a thread, one update ahead of the model.
+
+A batch holds the examples of one update, over all processes. A `LocalBatch` is one process's share
+of it, divided into micro-batches for gradient accumulation.
+"""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -13,59 +17,83 @@ from seqmill.utils import rng
 
 
 class LocalBatch(NamedTuple):
-    ids: Ids  # The examples of all the processes.
-    micro_batch_ids: list[Ids]  # This process's, by micro-batch.
-    batches: list[Batch]  # One for each piece.
-    counts: dict[str, int]  # Of those that this process reports on, in name order.
+    """One process's share of a batch, as micro-batches on the host."""
+
+    batch_ids: Ids  # The examples of the whole batch, over all processes.
+    micro_batch_ids: list[Ids]  # The examples of each of this process's micro-batches.
+    micro_batches: list[Batch]  # The tensors of each of them.
+    # What this process adds to each of the task's counts, sorted by name. Of a pipeline's stages,
+    # only the last adds anything.
+    counts: dict[str, int]
 
 
-def local_batch(
-    strategy: Strategy, examples: Examples, ids: Ids, key: int | None, micro_tokens: int
+def make_local_batch(
+    strategy: Strategy, examples: Examples, batch_ids: Ids, key: int | None, micro_tokens: int
 ) -> LocalBatch:
-    """An empty micro-batch becomes a filler: the shortest example, with nothing counted."""
-    micro_batch_ids = strategy.local_micro_batches(ids, examples.costs, micro_tokens)
-    batches = [examples.batch(piece, key) for piece in micro_batch_ids if len(piece)]
-    spare = examples.batch(ids[[examples.costs[ids].argmin()]], key)
-    counts = {
-        name: sum(batch.counts[name] for batch in batches) * strategy.reports
-        for name in sorted(spare.counts)
-    }
-    batches += [Batch(spare.inputs, {})] * (len(micro_batch_ids) - len(batches))
-    return LocalBatch(ids, micro_batch_ids, strategy.hardware.pin_memory(batches), counts)
+    """Build this process's micro-batches for the batch of examples `batch_ids`.
+
+    `key` seeds whatever is random about the examples, and is None in evaluation. An empty
+    micro-batch becomes a filler: the shortest example, with nothing counted.
+    """
+    micro_batch_ids = strategy.local_micro_batch_ids(batch_ids, examples.costs, micro_tokens)
+    micro_batches = [examples.batch(ids, key) for ids in micro_batch_ids if len(ids)]
+    shortest = examples.batch(batch_ids[[examples.costs[batch_ids].argmin()]], key)
+
+    # The names come from the shortest example, since this process may have no examples at all.
+    counts = dict.fromkeys(sorted(shortest.counts), 0)
+    if strategy.reports_metrics:
+        for name in counts:
+            counts[name] = sum(micro_batch.counts[name] for micro_batch in micro_batches)
+
+    filler = Batch(shortest.inputs, {})
+    micro_batches += [filler] * (len(micro_batch_ids) - len(micro_batches))
+    micro_batches = strategy.hardware.pin_memory(micro_batches)
+    return LocalBatch(batch_ids, micro_batch_ids, micro_batches, counts)
 
 
 class Prefetcher:
-    def __init__(self, stages: Stages, seed: int, strategy: Strategy) -> None:
-        self.stages, self.examples = stages, stages.examples
-        self._seed, self._strategy = seed, strategy
-        self._thread = ThreadPoolExecutor(1, "seqmill-feed")
-        self._ahead: dict[tuple[int, int], Future[LocalBatch]] = {}
+    """A source of local batches, which builds the next one while the model works on this one."""
 
-    def get(self, number: int, micro_tokens: int) -> LocalBatch:
-        """The data of a batch. Any number may be asked for; the next one is merely quickest."""
-        wanted, following = (number, micro_tokens), (number + 1, micro_tokens)
-        self._ahead = {
-            request: self._ahead.get(request) or self._thread.submit(self._prepare, *request)
-            for request in (wanted, following)
+    def __init__(self, stages: Stages, seed: int, strategy: Strategy) -> None:
+        self.stages = stages
+        self.examples = stages.examples
+        self._seed = seed
+        self._strategy = strategy
+        self._executor = ThreadPoolExecutor(1, "seqmill-prefetch")
+        # The futures are keyed by the arguments of `get`.
+        self._futures: dict[tuple[int, int], Future[LocalBatch]] = {}
+
+    def get(self, batch_number: int, micro_tokens: int) -> LocalBatch:
+        """Return this process's share of a batch, in micro-batches of up to `micro_tokens`.
+
+        Any batch may be asked for; the one after the last is merely quickest.
+        """
+        current = (batch_number, micro_tokens)
+        following = (batch_number + 1, micro_tokens)
+        self._futures = {
+            request: self._futures.get(request) or self._executor.submit(self._build, *request)
+            for request in (current, following)
         }
-        return self._ahead[wanted].result()
+        return self._futures[current].result()
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        """Stop the background thread, dropping any batch that it has not begun."""
+        self._executor.shutdown(cancel_futures=True)
 
-    def _prepare(self, number: int, micro_tokens: int) -> LocalBatch:
-        key = rng.key(self._seed, "batch", number)
-        work = local_batch(
-            self._strategy, self.examples, self.stages.batch(number), key, micro_tokens
-        )
-        return _in_streams(work) if self.stages.streams else work
+    def _build(self, batch_number: int, micro_tokens: int) -> LocalBatch:
+        """Build one local batch. This runs on the background thread."""
+        key = rng.key(self._seed, "batch", batch_number)
+        batch_ids = self.stages.batch(batch_number)
+        local_batch = make_local_batch(self._strategy, self.examples, batch_ids, key, micro_tokens)
+        return _assign_streams(local_batch) if self.stages.streams else local_batch
 
 
-def _in_streams(work: LocalBatch) -> LocalBatch:
-    """An example's lane is its place in the whole batch."""
-    stream_of = {index: stream for stream, index in enumerate(work.ids.tolist())}
-    batches = [
-        batch._replace(streams=torch.tensor([stream_of[index] for index in piece.tolist()]))
-        for piece, batch in zip(work.micro_batch_ids, work.batches, strict=True)
-    ]
-    return work._replace(batches=batches)
+def _assign_streams(local_batch: LocalBatch) -> LocalBatch:
+    """Give each example its stream for truncated BPTT, which is its place in the whole batch."""
+    stream_of = {example: stream for stream, example in enumerate(local_batch.batch_ids.tolist())}
+    pairs = zip(local_batch.micro_batch_ids, local_batch.micro_batches, strict=True)
+    micro_batches = []
+    for ids, micro_batch in pairs:
+        streams = torch.tensor([stream_of[example] for example in ids.tolist()])
+        micro_batches.append(micro_batch._replace(streams=streams))
+    return local_batch._replace(micro_batches=micro_batches)

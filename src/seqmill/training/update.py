@@ -1,26 +1,30 @@
-"""One update: its gradient, through any shortage of memory or range, and then its step.
+"""One update: gradient accumulation over micro-batches, clipping, and the optimiser's step.
 
-Whatever could differ between processes is collected from all before any of them acts on it.
+The gradient is computed again if memory runs out or fp16 overflows. Whatever could differ between
+processes is collected from all before any of them acts on it. The passes themselves are in
+`parallel/forward_backward.py`.
 """
 
 import math
 import time
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from seqmill.parallel.strategy import Strategy, Sums
+from seqmill.core.task import Examples
+from seqmill.parallel.forward_backward import Sums
+from seqmill.parallel.reduction import Totals, reduce_named
+from seqmill.parallel.strategy import Strategy
 from seqmill.training.prefetch import LocalBatch, Prefetcher
-from seqmill.training.state import TrainState
+from seqmill.training.state import LogWindow, TrainState
 from seqmill.utils.errors import GroupError, TrainingError
 from seqmill.utils.hardware import is_out_of_memory
 from seqmill.utils.messages import log
 from seqmill.utils.stopwatch import doing
 
-MAX_SKIPS_IN_A_ROW = 10
-SCALE_GROWTH_STEPS = 2000
-_MAX_SCALE = 2.0**24
+MAX_SKIPS_IN_A_ROW = 10  # The run fails after this many batches whose gradient is not finite.
+SCALE_GROWTH_STEPS = 2000  # The fp16 loss scale doubles after this many steps without overflow.
+_MAX_LOSS_SCALE = 2.0**24
 
 
 class MemoryRestart(GroupError):  # noqa: N818
@@ -28,7 +32,8 @@ class MemoryRestart(GroupError):  # noqa: N818
 
     def __init__(self, step: int, micro_tokens: int) -> None:
         super().__init__(step, micro_tokens)
-        self.step, self.micro_tokens = step, micro_tokens
+        self.step = step
+        self.micro_tokens = micro_tokens
 
     def __str__(self) -> str:
         return (
@@ -38,53 +43,186 @@ class MemoryRestart(GroupError):  # noqa: N818
 
 
 class Gradient(NamedTuple):
-    """What is known of the gradient that the strategy now holds. All is over all processes."""
+    """A description of the gradient that the strategy holds. Its figures cover all processes."""
 
-    work: LocalBatch
+    local_batch: LocalBatch
     sums: dict[str, float]
     counts: dict[str, int]
-    norm: float  # Of the objective's own gradient.
-    scale: float  # The strategy holds this multiple of it.
+    norm: float  # The loss scale is already divided out of this.
+    loss_scale: float  # The strategy holds this multiple of the true gradient.
     finite: bool
 
 
 def update(
     state: TrainState, prefetcher: Prefetcher, strategy: Strategy, clip: float, norms: bool = False
 ) -> bool:
-    """Draw the next batch and learn from it, phase by phase. False if nothing was learnt.
+    """Train on the next batch, phase by phase, and return whether any weights were stepped.
 
-    A gradient that is not finite ends the update, and earlier phases stay made.
+    `clip` is the largest gradient norm allowed, or 0 for no limit. With `norms`, each parameter's
+    gradient norm is logged too. A gradient that is not finite ends the update, and the steps of
+    earlier phases stay made.
     """
-    started, interval, made = time.perf_counter(), state.interval, list[Gradient]()
-    rate = prefetcher.stages.rate(state.step + 1) * state.plateau.factor
-    for strategy.phase in range(len(strategy.phases)):  # noqa: B020
-        if not (gradient := find_gradient(state, prefetcher, strategy)).finite:
-            _skip(state, partly=bool(made))
+    started = time.perf_counter()
+    lr = prefetcher.stages.rate(state.step + 1) * state.plateau.factor
+    applied: list[Gradient] = []
+    for phase in range(len(strategy.phases)):
+        gradient = find_gradient(state, prefetcher, strategy, phase)
+        if not gradient.finite:
+            _record_skip(state, after_a_step=bool(applied))
             break
         if norms:
-            each = sorted(strategy.gradients().items())
-            interval.norms |= {n: float(x.fetch().norm()) / gradient.scale for n, x in each}
-        factor = (clip / gradient.norm if 0 < clip < gradient.norm else 1.0) / gradient.scale
+            state.interval.norms |= _parameter_norms(strategy, phase, gradient.loss_scale)
+        clip_factor = clip / gradient.norm if 0 < clip < gradient.norm else 1.0
         with doing("optimiser"):
-            strategy.step(state.step + 1, rate, factor)
-        made.append(gradient)
-    else:
+            strategy.step(phase, state.step + 1, lr, clip_factor / gradient.loss_scale)
+        applied.append(gradient)
+
+    if len(applied) == len(strategy.phases):
         state.skipped_in_a_row = 0
     state.batches += 1
-    if made:
+    if applied:
         state.step += 1
-        for gradient in made:
-            interval.tally.add(gradient.sums, gradient.counts)
-        interval.updates, interval.rate = interval.updates + 1, rate
-        interval.clipped += any(0 < clip < gradient.norm for gradient in made)
-        interval.norm_sum += math.hypot(*(gradient.norm for gradient in made))
-        interval.tokens += int(prefetcher.examples.sizes[gradient.work.ids].sum())
-        interval.examples += len(gradient.work.ids)
-    interval.seconds += time.perf_counter() - started
-    return bool(made)
+        _record_update(state.interval, applied, prefetcher.examples, lr, clip)
+    state.interval.seconds += time.perf_counter() - started
+    return bool(applied)
 
 
-def _skip(state: TrainState, partly: bool) -> None:
+def find_gradient(
+    state: TrainState, prefetcher: Prefetcher, strategy: Strategy, phase: int
+) -> Gradient:
+    """Compute one phase's gradient on the next batch, and leave it in the strategy.
+
+    In fp16, an overflow halves the loss scale and the same batch is tried again, so that which
+    examples are learnt from does not depend on rounding.
+    """
+    if strategy.hardware.precision != "fp16":
+        return _accumulate_gradient(state, prefetcher, strategy, phase, loss_scale=1.0)
+    if state.steps_at_scale >= SCALE_GROWTH_STEPS:
+        state.loss_scale = min(2 * state.loss_scale, _MAX_LOSS_SCALE)
+        state.steps_at_scale = 0
+    loss_scale = state.loss_scale
+    gradient = _accumulate_gradient(state, prefetcher, strategy, phase, loss_scale)
+    while not gradient.finite:
+        if loss_scale <= 1 or not all(map(math.isfinite, gradient.sums.values())):
+            return gradient  # The loss scale is not to blame, and stays as it was.
+        loss_scale /= 2
+        state.interval.overflows += 1
+        gradient = _accumulate_gradient(state, prefetcher, strategy, phase, loss_scale)
+    state.steps_at_scale = state.steps_at_scale + 1 if loss_scale == state.loss_scale else 1
+    state.loss_scale = loss_scale
+    return gradient
+
+
+def _accumulate_gradient(
+    state: TrainState, prefetcher: Prefetcher, strategy: Strategy, phase: int, loss_scale: float
+) -> Gradient:
+    """Accumulate the gradient over this process's micro-batches, and sum it over all processes.
+
+    If memory runs out, this process starts again with smaller micro-batches, and all processes
+    keep that size afterwards. A divided model cannot start again, and raises `MemoryRestart`.
+    """
+    micro_tokens = state.micro_tokens
+    with doing("data"):
+        local_batch = prefetcher.get(state.batches, micro_tokens)
+    # Each micro-batch's loss is divided by the whole batch's counts, so those are needed first.
+    counts = reduce_named(strategy.group, {}, local_batch.counts).counts
+    while (sums := _try_backward(strategy, phase, local_batch, counts, loss_scale)) is None:
+        micro_tokens = _smaller_micro_tokens(local_batch, prefetcher.examples)
+        if strategy.is_model_parallel:
+            raise MemoryRestart(state.step + 1, micro_tokens)
+        local_batch = prefetcher.get(state.batches, micro_tokens)
+
+    totals = _reduce_across_processes(strategy, phase, sums, local_batch.counts, micro_tokens)
+    smallest_micro_tokens = int(totals.per_rank["micro_tokens"].min())
+    if smallest_micro_tokens < state.micro_tokens:
+        state.micro_tokens = smallest_micro_tokens
+        log.warning(
+            f"update {state.step + 1} ran out of memory, and was redone with "
+            f"train.micro_tokens={smallest_micro_tokens}"
+        )
+    slice_norms = totals.per_rank["slice_norm"]
+    norm = strategy.total_norm(slice_norms) / loss_scale
+    finite = all(map(math.isfinite, [*slice_norms, *totals.sums.values()]))
+    return Gradient(local_batch, totals.sums, counts, norm, loss_scale, finite)
+
+
+def _try_backward(
+    strategy: Strategy,
+    phase: int,
+    local_batch: LocalBatch,
+    counts: dict[str, int],
+    loss_scale: float,
+) -> Sums | None:
+    """Run the forward and backward passes and return their sums, or None if memory ran out.
+
+    Returning, unlike raising, lets go of the failed pass's tensors.
+    """
+    try:
+        with doing("backward"):  # The strategy times its forward passes separately.
+            return strategy.backward(phase, local_batch.micro_batches, counts, loss_scale)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
+def _reduce_across_processes(
+    strategy: Strategy, phase: int, sums: Sums, local_counts: dict[str, int], micro_tokens: int
+) -> Totals:
+    """Sum the gradients and the sums over all processes.
+
+    The result also has each rank's `micro_tokens`, and its `slice_norm` from `Strategy.reduce`.
+    """
+    with doing("reduce"):
+        device_norm = strategy.reduce(phase)
+    # This is the one point in an update at which the host waits for the device.
+    slice_norm, *values = torch.stack([device_norm, *sums.values()]).tolist()
+    host_sums = dict(zip(sums, values, strict=True))
+    return reduce_named(
+        strategy.group, host_sums, local_counts, micro_tokens=micro_tokens, slice_norm=slice_norm
+    )
+
+
+def _smaller_micro_tokens(local_batch: LocalBatch, examples: Examples) -> int:
+    """Return half the tokens of the largest micro-batch that can be divided, or raise if none."""
+    costs = examples.costs
+    divisible = [int(costs[ids].sum()) for ids in local_batch.micro_batch_ids if len(ids) > 1]
+    if divisible:
+        return max(1, max(divisible) // 2)
+    longest = int(local_batch.batch_ids[costs[local_batch.batch_ids].argmax()])
+    raise TrainingError(
+        f"{examples.where(longest)}: this example of {costs[longest]:,} tokens does not fit "
+        "in memory even alone; lower data.max_length or use a smaller model"
+    )
+
+
+def _parameter_norms(strategy: Strategy, phase: int, loss_scale: float) -> dict[str, float]:
+    """Return the norm of each parameter's unscaled gradient. Collective."""
+    gradients = sorted(strategy.gradients(phase).items())
+    return {name: float(grad.fetch().norm()) / loss_scale for name, grad in gradients}
+
+
+def _record_update(
+    window: LogWindow, gradients: list[Gradient], examples: Examples, lr: float, clip: float
+) -> None:
+    """Add an update to the figures for the next log row, given the gradient of each phase."""
+    for gradient in gradients:
+        window.tally.add(gradient.sums, gradient.counts)
+    window.updates += 1
+    window.rate = lr
+    if any(0 < clip < gradient.norm for gradient in gradients):
+        window.clipped += 1
+    window.norm_sum += math.hypot(*(gradient.norm for gradient in gradients))
+    batch_ids = gradients[0].local_batch.batch_ids
+    window.tokens += int(examples.sizes[batch_ids].sum())
+    window.examples += len(batch_ids)
+
+
+def _record_skip(state: TrainState, after_a_step: bool) -> None:
+    """Count and log a gradient that is not finite, and raise if too many come in a row.
+
+    `after_a_step` says whether an earlier phase of this update has already stepped.
+    """
     state.skipped_in_a_row += 1
     state.interval.skipped += 1
     if state.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
@@ -92,82 +230,5 @@ def _skip(state: TrainState, partly: bool) -> None:
             f"update {state.step + 1}: the gradient was not finite for {MAX_SKIPS_IN_A_ROW} "
             "batches in a row; try a lower optim.lr or a longer optim.warmup"
         )
-    what = "its remaining phases" if partly else "its batch"
-    log.warning("update %d: the gradient is not finite; skipping %s", state.step + 1, what)
-
-
-def find_gradient(state: TrainState, prefetcher: Prefetcher, strategy: Strategy) -> Gradient:
-    """The gradient of the next batch, in the strategy's present phase.
-
-    In fp16, an overflow halves the loss scale and the same batch is tried again, so that which
-    examples are learnt from does not depend on rounding.
-    """
-    if strategy.hardware.precision != "fp16":
-        return _attempt(state, prefetcher, strategy, 1.0)
-    if state.steps_at_scale >= SCALE_GROWTH_STEPS:
-        state.loss_scale, state.steps_at_scale = min(2 * state.loss_scale, _MAX_SCALE), 0
-    scale = state.loss_scale
-    while not (gradient := _attempt(state, prefetcher, strategy, scale)).finite:
-        if scale <= 1 or not all(map(math.isfinite, gradient.sums.values())):
-            return gradient  # The scale is not to blame, and stays as it was.
-        scale /= 2
-        state.interval.overflows += 1
-    state.steps_at_scale = state.steps_at_scale + 1 if scale == state.loss_scale else 1
-    state.loss_scale = scale
-    return gradient
-
-
-def _attempt(
-    state: TrainState, prefetcher: Prefetcher, strategy: Strategy, scale: float
-) -> Gradient:
-    group, micro_tokens = strategy.group, state.micro_tokens
-    with doing("data"):
-        work = prefetcher.get(state.batches, micro_tokens)
-    totals = group.all_gather_floats(list(work.counts.values())).sum(0)
-    counts = {name: int(total) for name, total in zip(work.counts, totals, strict=True)}
-    while (sums := _backward(strategy, work, counts, scale)) is None:
-        micro_tokens = _smaller(work, prefetcher)
-        if strategy.is_model_parallel:
-            raise MemoryRestart(state.step + 1, micro_tokens)
-        work = prefetcher.get(state.batches, micro_tokens)
-
-    with doing("reduce"):
-        part = strategy.reduce()
-    # The one point in an update at which the host waits for the device.
-    own = torch.stack([part, *(sums.get(name, torch.zeros_like(part)) for name in counts)]).tolist()
-    table = group.all_gather_floats([micro_tokens, *own, *(name in sums for name in counts)])
-    if (least := int(table[:, 0].min())) < state.micro_tokens:
-        state.micro_tokens = least
-        log.warning(
-            f"update {state.step + 1} ran out of memory, and was redone with "
-            f"train.micro_tokens={least}"
-        )
-    each = zip(counts, *table[:, 2:].sum(0).reshape(2, -1).tolist(), strict=True)
-    values = {name: value for name, value, given in each if given}  # Others are other phases'.
-    norm = strategy.norm(table[:, 1]) / scale
-    return Gradient(work, values, counts, norm, scale, bool(np.isfinite(table).all()))
-
-
-def _backward(
-    strategy: Strategy, work: LocalBatch, counts: dict[str, int], scale: float
-) -> Sums | None:
-    """None if memory ran out. Returning lets go of the failed pass's tensors."""
-    try:
-        with doing("backward"):  # The strategy sets its forward passes apart.
-            return strategy.backward(work.batches, counts, scale)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        return None
-
-
-def _smaller(work: LocalBatch, prefetcher: Prefetcher) -> int:
-    """Half the largest micro-batch that can be divided."""
-    costs = prefetcher.examples.costs
-    if shared := [int(costs[piece].sum()) for piece in work.micro_batch_ids if len(piece) > 1]:
-        return max(1, max(shared) // 2)
-    longest = int(work.ids[costs[work.ids].argmax()])
-    raise TrainingError(
-        f"{prefetcher.examples.where(longest)}: this example of {costs[longest]:,} tokens does not fit "
-        "in memory even alone; lower data.max_length or use a smaller model"
-    )
+    skipped = "its remaining phases" if after_a_step else "its batch"
+    log.warning("update %d: the gradient is not finite; skipping %s", state.step + 1, skipped)

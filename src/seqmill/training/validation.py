@@ -11,9 +11,10 @@ import torch
 from seqmill.core.task import Examples, Sample
 from seqmill.data.sampling.batch_sampler import make_micro_batches
 from seqmill.inference.evaluation import Sets
+from seqmill.parallel.reduction import reduce_named
 from seqmill.parallel.strategy import Strategy
 from seqmill.recipe.schema import Recipe
-from seqmill.training.prefetch import LocalBatch, local_batch
+from seqmill.training.prefetch import LocalBatch, make_local_batch
 from seqmill.training.state import MetricSums
 from seqmill.utils.messages import quiet
 
@@ -74,7 +75,9 @@ def _pass(
     ):
         between_batches()
         if task.validates_losses:
-            _add_losses(tally, strategy, local_batch(strategy, examples, ids, None, micro_tokens))
+            _add_losses(
+                tally, strategy, make_local_batch(strategy, examples, ids, None, micro_tokens)
+            )
         if task.decodes and len(own := ids[group.rank :: group.world_size]):
             with torch.no_grad(), hardware.autocast():
                 predictions = task.predict(model, examples, own, recipe, hardware)
@@ -84,16 +87,9 @@ def _pass(
     return metrics, [by_example[index] for index in sorted(by_example)]
 
 
-def _add_losses(tally: MetricSums, strategy: Strategy, work: LocalBatch) -> None:
-    sums = strategy.evaluate(work.batches)
-    values = [float(sums.get(name, 0)) for name in work.counts]
-    given = [name in sums for name in work.counts]
-    table = (
-        strategy.group.all_gather_floats([*values, *work.counts.values(), *given])
-        .sum(0)
-        .reshape(3, -1)
-    )
-    tally.add(
-        {name: float(table[0, n]) for n, name in enumerate(work.counts) if table[2, n]},
-        dict(zip(work.counts, map(int, table[1]), strict=True)),
-    )
+def _add_losses(tally: MetricSums, strategy: Strategy, local_batch: LocalBatch) -> None:
+    """Evaluate this process's micro-batches, and add all the processes' sums to `tally`."""
+    device_sums = strategy.evaluate(local_batch.micro_batches)
+    sums = {name: float(value) for name, value in device_sums.items()}
+    totals = reduce_named(strategy.group, sums, local_batch.counts)
+    tally.add(totals.sums, totals.counts)

@@ -12,7 +12,7 @@ from seqmill.core.run_folder import RunFolder
 from seqmill.core.task import Activations, Phase, PipelineLayer
 from seqmill.parallel.balance import partition
 from seqmill.parallel.cluster import RankInfo
-from seqmill.parallel.timing import time_parts
+from seqmill.parallel.timing import time_layers
 from seqmill.recipe.sources import Settings
 from seqmill.tools.dry_run import Payload, dry_run, make_update, preparing
 from seqmill.tools.profile.findings import ACTIVITIES, Layers, Profile, Updates, by_place
@@ -87,10 +87,10 @@ def _time_layers(prepared: PreparedRun, passes: int) -> Layers:
         )
         for x in task.phases()
     ]
-    timing = time_parts(parts, prepared.samples(), prepared.hardware, passes)
+    timing = time_layers(parts, prepared.samples(), prepared.hardware, passes)
     if timing is None:
         raise TrainingError("not even one example fits in memory; lower data.max_length")
-    ids = prepared.sample_ids()[timing.tries]
+    ids = prepared.sample_ids()[timing.micro_batch_index]
     own = prepared.recipe.parallel.stage_count(prepared.identity.processes)
     counts = sorted(n for n in {own, *_USUAL_STAGES} if 1 < n <= len(divided))
     return Layers(
@@ -98,7 +98,7 @@ def _time_layers(prepared: PreparedRun, passes: int) -> Layers:
         tokens=int(prepared.stages.examples.sizes[ids].sum()),
         parts={
             part: {name: times._asdict() for name, times in layers.items()}
-            for part, layers in timing.parts.items()
+            for part, layers in timing.layers.items()
         },
         splits={stages: partition(timing.costs, stages) for stages in counts},
     )
@@ -133,8 +133,8 @@ def _time_updates(context: TrainContext, count: int, trace: Path) -> Updates:
             make(1)
         with flop_counter() as counter, quiet():
             for state.batches in range(first, first + count):
-                for strategy.phase in range(len(strategy.phases)):  # noqa: B020
-                    find_gradient(state, prefetcher, strategy)
+                for phase in range(len(strategy.phases)):
+                    find_gradient(state, prefetcher, strategy, phase)
     spent = watch.milliseconds()
     own = [counter.get_total_flops(), rate, memory or 0, *(spent.get(x, 0) for x in ACTIVITIES)]
     table = strategy.group.all_gather_floats(own)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, computed_field
 
-from seqmill.parallel.timing import REST
+from seqmill.parallel.timing import OUTSIDE_SUBLAYERS
 from seqmill.utils.messages import counted
 
 ACTIVITIES = ("data", "forward", "backward", "reduce", "optimiser", "other")
@@ -63,7 +63,7 @@ def by_place(layers: Layers) -> dict[str, Any]:
     places: dict[int, dict[str, list[Times]]] = defaultdict(lambda: defaultdict(list))
     for part, own in layers.parts.items():
         if block := re.fullmatch(r"(.+)\.\d+", part):
-            for place, name in enumerate(name for name in own if name != REST):
+            for place, name in enumerate(name for name in own if name != OUTSIDE_SUBLAYERS):
                 places[place][block[1]].append(own[name])
     first, *_, last = layers.parts.values()
     return {
@@ -72,7 +72,7 @@ def by_place(layers: Layers) -> dict[str, Any]:
             for stack, each in stacks.items()
         }
         for place, stacks in places.items()
-    } | {"embed": first[REST], "linear": last[REST]}
+    } | {"embed": first[OUTSIDE_SUBLAYERS], "linear": last[OUTSIDE_SUBLAYERS]}
 
 
 def table(profile: Profile) -> str:
@@ -113,9 +113,11 @@ def _rows(layers: Layers) -> list[tuple[str, Times]]:
     rows = []
     for part, own in layers.parts.items():
         rows.append((part, total := _total(own)))
-        rows += [(f"{part}: {name}", times) for name, times in own.items() if name != REST]
-        if len(own) > 1 and sum(own[REST].values()) > 0.05 * sum(total.values()):
-            rows.append((f"{part}: the rest", own[REST]))
+        rows += [
+            (f"{part}: {name}", times) for name, times in own.items() if name != OUTSIDE_SUBLAYERS
+        ]
+        if len(own) > 1 and sum(own[OUTSIDE_SUBLAYERS].values()) > 0.05 * sum(total.values()):
+            rows.append((f"{part}: the rest", own[OUTSIDE_SUBLAYERS]))
     return rows
 
 

@@ -1,0 +1,61 @@
+"""The forward and backward pass over an update's micro-batches, with gradient accumulation.
+
+Every strategy runs this but the pipeline, whose stages interleave their passes.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from seqmill.core.task import Batch
+from seqmill.utils.hardware import Hardware
+from seqmill.utils.stopwatch import doing
+
+# A task's losses and metrics by name, each a scalar sum over some examples.
+Sums = dict[str, Tensor]
+# What each sum is multiplied by in the loss that is differentiated.
+LossWeights = Mapping[str, float]
+
+
+def forward_backward(
+    compute_sums: Callable[[Batch], Sums],
+    micro_batches: Sequence[Batch],
+    loss_weights: LossWeights | None,
+    hardware: Hardware,
+) -> Sums:
+    """Run each micro-batch forward and backward, and return the totals of their sums.
+
+    `compute_sums` is the forward pass. It gets a micro-batch on the device, and runs in mixed
+    precision. Gradients accumulate in `.grad`, and since the weights already divide by the whole
+    update's counts, they need no averaging. Without `loss_weights` there is no backward pass.
+    """
+    totals: Sums = {}
+    for micro_batch in micro_batches:
+        micro_batch = hardware.to_device(micro_batch)
+        with doing("forward"), hardware.autocast():
+            sums = compute_sums(micro_batch)
+        add_to_totals(totals, sums, micro_batch)
+        if loss_weights is not None:
+            weighted_loss(sums, loss_weights, micro_batch).backward()
+    return totals
+
+
+def add_to_totals(totals: Sums, sums: Sums, micro_batch: Batch) -> None:
+    """Add the sums that a micro-batch has counts for to `totals`, which stay on the device."""
+    for name in micro_batch.counts:
+        if name in sums:
+            totals[name] = sums[name].detach().float() + totals.get(name, 0)
+
+
+def weighted_loss(sums: Sums, loss_weights: LossWeights, micro_batch: Batch) -> Tensor:
+    """Return the scalar loss to differentiate for one micro-batch.
+
+    A filler, which has no counts, gets a loss of zero that still depends on the model, so that its
+    backward pass takes part in the same collectives as any other.
+    """
+    is_filler = not micro_batch.counts
+    loss = torch.zeros((), device=next(iter(sums.values())).device)
+    for name, weight in loss_weights.items():
+        loss = loss + sums[name] * (0.0 if is_filler else weight)
+    return loss
