@@ -78,7 +78,7 @@ def edit(change):
         (lambda folder: (folder / "tokenizer.json").unlink(), "holds neither"),
         (lambda folder: (folder / "model.safetensors").write_text("cut"), "cannot read"),
         (edit(lambda config: config.pop("task")), "describes no model of"),
-        (edit(lambda config: config.update(format=2)), "has format 2"),
+        (edit(lambda config: config.update(format=99)), "has format 99"),
         (edit(lambda config: config["settings"].pop("smoothing")), "config.json: smoothing"),
         (edit(lambda config: config["settings"]["transformer"].update(ffn=8)), "does not fit"),
         (edit(lambda config: config["settings"]["transformer"].update(vocab_size=9)), "9 pieces"),

@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 import seqmill
 from seqmill import InputError
@@ -94,3 +95,11 @@ def test_a_bad_file_is_named(tmp_path, content, message):
 def test_other_trainers_words_lead_to_the_key_of_that_meaning(recipe, key, meant):
     with pytest.raises(InputError, match=f"did you mean {meant}"):
         seqmill.train(recipe, {key: "1"})
+
+
+def test_comments_follow_their_values_and_change_none():
+    tree = {"a": {"lines": "x\n\ny\u2028z", "ü": "#", "list": [1, {"b": 2}], "none": []}, "b": 1}
+    keys = ("a.lines", "a.ü", "a.list", "a.none", "b")
+    text = to_yaml(tree, {key: f"on {key}" for key in keys})
+    assert yaml.safe_load(text) == tree and text.count("  # on ") == len(keys)
+    assert "  list:  # on a.list\n" in text and text.endswith("\nb: 1  # on b\n")

@@ -9,9 +9,8 @@ from stored_outputs import outputs_of
 from support import assert_close, rows
 
 import seqmill
-from seqmill.core import model_folder, run_folder
+from seqmill.core.migrations import CHECKPOINT, MODEL_FOLDER, RUN_FOLDER
 from seqmill.core.registry import BUILT_IN
-from seqmill.training import checkpoints
 
 HERE = Path(__file__).parent
 STORED = sorted(HERE.glob("format-*/*/"))
@@ -33,7 +32,7 @@ def test_every_task_has_a_stored_run_in_the_present_formats():
         files = "seqmill-run.json", "model/config.json", "checkpoints/step-3/checkpoint.json"
         return [json.loads((run / name).read_text())["format"] for name in files]
 
-    present = [module.FORMAT for module in (run_folder, model_folder, checkpoints)]
+    present = [kind.version for kind in (RUN_FOLDER, MODEL_FOLDER, CHECKPOINT)]
     assert {path.name for path in STORED if formats(path / "run") == present} >= set(BUILT_IN)
 
 

@@ -132,11 +132,11 @@ def test_a_run_with_no_usable_checkpoint_is_not_started_over(recipe, loss):
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(recipe, monkeypatch):
     advance(recipe, 1)
+    later = checkpoints.CHECKPOINT.version + 1
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "check_format", lambda *_: None)
-        patch.setattr(checkpoints, "FORMAT", 2)
+        patch.setattr(checkpoints.CHECKPOINT, "version", later)
         advance(recipe, 1)
-    with pytest.raises(InputError, match=r"has format 2 .* upgrade seqmill"):
+    with pytest.raises(InputError, match=rf"has format {later} .* upgrade seqmill"):
         seqmill.train(recipe)
 
 
@@ -222,7 +222,7 @@ def test_a_refused_run_can_be_corrected_though_its_cache_is_in_out(recipe, tmp_p
 def test_new_defaults_do_not_disturb_a_run(recipe, unbroken, monkeypatch):
     expected = unbroken()
     advance(recipe, 2)
-    monkeypatch.setitem(defaults._RATE_AT_WIDTH_256, "muon", 1.0)
+    monkeypatch.setitem(defaults._LR_AT_WIDTH_256, "muon", 1.0)
     assert_same_run(seqmill.train(recipe).path, expected)
 
 

@@ -10,7 +10,7 @@ import pytest
 import sacrebleu
 import torch
 import yaml
-from support import COMMAND, job_for, number_pairs, rows, weights, words, write_pairs
+from support import COMMAND, assert_close, job_for, number_pairs, rows, weights, words, write_pairs
 
 import seqmill
 from seqmill.training.state import BestValidation
@@ -97,7 +97,10 @@ def test_a_weights_only_start_keeps_the_weights_and_nothing_else(trained, recipe
     recipe = {key: value for key, value in recipe.items() if not key.startswith("model.")}
     run = seqmill.train(recipe, {"model.init": trained["out"], "optim.lr": 1e-9, "train.steps": 2})
     origin = Path(trained["out"], "model")
-    torch.testing.assert_close(weights(run.path / "model"), weights(origin))
+    ours, theirs = weights(run.path / "model"), weights(origin)
+    assert ours.keys() == theirs.keys()
+    for name in theirs:
+        assert_close(ours[name], theirs[name])
     assert (run.path / "model/tokenizer.json").read_bytes() == (
         origin / "tokenizer.json"
     ).read_bytes()
@@ -125,7 +128,7 @@ def test_the_seed_decides_the_run_and_ambient_state_does_not(recipe, tmp_path):
 def test_best_prefers_the_later_of_equals_and_never_nan():
     best, seen = BestValidation(), []
     for step, value in enumerate([math.nan, 3.0, 3.0, math.nan, 2.0, 4.0]):
-        best.consider(step, {"bleu": value}, "bleu", higher=True)
+        best.consider(step, {"bleu": value}, "bleu", higher_is_better=True)
         seen.append((best.step, best.stale))
     assert seen == [(None, 1), (1, 0), (2, 1), (2, 2), (2, 3), (5, 0)]
 

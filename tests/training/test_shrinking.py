@@ -1,8 +1,8 @@
-"""The schedules that shrink the rate, and end the run at a least one."""
+"""The schedules that shrink the learning rate, and end the run at `optim.min_lr`."""
 
 import pytest
 import torch
-from support import ONE_UPDATE, assert_same_run, rows
+from support import ONE_UPDATE, assert_close, assert_same_run, rows
 
 import seqmill
 from seqmill.optim.optimiser import Optimiser, trained_parameters
@@ -60,4 +60,4 @@ def test_nag_is_fairseqs():
         optimiser.step(0.25)
         expected += 0.99**2 * velocity - 1.99 * 0.25 * decayed
         velocity = 0.99 * velocity - 0.25 * decayed
-    torch.testing.assert_close(model.weight, expected)
+    assert_close(model.weight, expected)

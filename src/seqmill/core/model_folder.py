@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from seqmill.core.building import build_meta_model, build_model
+from seqmill.core.migrations import MODEL_FOLDER
 from seqmill.core.registry import BUILT_IN, FOR_HUB_MODELS, task_named_by_file, task_named_by_user
 from seqmill.core.task import Task
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
@@ -21,10 +22,9 @@ from seqmill.hub.download import could_be_on_hub, download
 from seqmill.hub.pretrained import open_pretrained
 from seqmill.recipe.parse import explain
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import check_format, new_folder, read_json, write_json
+from seqmill.utils.files import new_folder, read_json, write_json
 from seqmill.utils.tensors import LazyFullTensor, write_tensors
 
-FORMAT = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 Shapes = Mapping[str, torch.Size]
@@ -32,7 +32,8 @@ Shapes = Mapping[str, torch.Size]
 
 def write_description(folder: Path, name: str, task: Task) -> None:
     """Write all but the weights. `name` is the task's name, as the recipe gave it."""
-    write_json(folder / CONFIG, {"format": FORMAT, "task": name, "settings": task.settings})
+    config = {"format": MODEL_FOLDER.version, "task": name, "settings": task.settings}
+    write_json(folder / CONFIG, config)
     task.tokenizer.save(folder)
 
 
@@ -65,11 +66,12 @@ class ModelFolder:
                 )
                 task_type = task_type or task_named_by_user(FOR_HUB_MODELS[pretrained.kind])
                 return cls(path, task_type.from_hub(pretrained), pretrained.tensors)
-            if not isinstance(name := config.get("task"), str) or "settings" not in config:
+            if not isinstance(config.get("task"), str) or "settings" not in config:
                 raise InputError(
                     f"{path / CONFIG} describes no model of seqmill's or transformers'"
                 )
-            check_format(config, FORMAT, path / CONFIG)
+            config = MODEL_FOLDER.upgrade(config, path / CONFIG)
+            name = config["task"]
             if task_type and name in task_type.starts_from:
                 task_type = None
             if (

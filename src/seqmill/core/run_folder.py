@@ -1,19 +1,20 @@
-"""The run folder: claiming it, and the files in it that are not checkpoints or logs."""
+"""The run folder: where each of its files is, and how a command takes it over."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from seqmill.core.migrations import RUN_FOLDER, pin_added_keys
 from seqmill.core.model_folder import WEIGHTS
+from seqmill.recipe.resolver import SOURCE_COMMENTS, DefaultSource
 from seqmill.recipe.schema import Recipe
-from seqmill.recipe.sources import to_yaml
+from seqmill.recipe.sources import Settings, from_file, to_yaml
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import (
     atomic_write,
-    check_format,
     checksum,
     is_temporary,
     read_json,
@@ -21,16 +22,17 @@ from seqmill.utils.files import (
     write_json,
 )
 
-FORMAT = 1
 RECIPE = "recipe.yaml"
-_MARKER = "seqmill-run.json"
-_LIMIT = "micro-tokens.json"
+_MARKER = "seqmill-run.json"  # This file marks a folder as a run's, and states its format.
+_MICRO_TOKEN_LIMITS = "micro-tokens.json"
 _LOCK = ".seqmill-lock"
-# An empty folder may hold these: our lock, and what file systems and file managers leave.
+# An empty folder may hold these: the lock, and what file systems and file managers leave.
 _LITTER = {_LOCK, "lost+found", ".DS_Store", "Thumbs.db", ".gitkeep"}
 
 
 class RunFolder:
+    """The paths in a run's `out` folder, and its files that are neither checkpoints nor logs."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.cache = path / "cache"
@@ -48,31 +50,60 @@ class RunFolder:
         self.samples = path / "samples.json"
         self.report = path / "report.html"
 
-    def write_recipe(self, recipe: Recipe) -> None:
+    def is_marked(self) -> bool:
+        """Return whether the folder is marked as a seqmill run."""
+        return (self.path / _MARKER).exists()
+
+    def mark(self) -> None:
+        """Mark the folder as a run in the present format."""
+        with atomic_write(self.path / _MARKER) as tmp_path:
+            write_json(tmp_path, {"format": RUN_FOLDER.version})
+
+    def format_version(self) -> int:
+        """Return the format of a marked folder, and raise if a later release wrote it."""
+        marker = self.path / _MARKER
+        return RUN_FOLDER.check(read_json(marker).get("format"), marker)
+
+    def read_recipe(self) -> Settings:
+        """Return the settings in a marked folder's `recipe.yaml`, in the present format."""
+        version = self.format_version()
+        return pin_added_keys(RUN_FOLDER.migrate(from_file(self.recipe), version))
+
+    def write_recipe(self, recipe: Recipe, chosen_by: Mapping[str, DefaultSource]) -> None:
+        """Write `recipe.yaml`, with a comment on each value whose source is in `chosen_by`."""
+        comments = {key: SOURCE_COMMENTS[source] for key, source in chosen_by.items()}
         with atomic_write(self.recipe) as tmp_path:
-            tmp_path.write_text(to_yaml(recipe.model_dump()), encoding="utf-8")
+            tmp_path.write_text(to_yaml(recipe.model_dump(), comments), encoding="utf-8")
+        # The version comes second, so that a crash never leaves it beside an older recipe.
+        if self.format_version() < RUN_FOLDER.version:
+            self.mark()
 
     def limit_micro_tokens(self, layout: str, micro_tokens: int) -> None:
-        """Leave word for the next processes of this layout, which ran out of memory."""
-        with atomic_write(self.path / _LIMIT) as tmp_path:
+        """Store the micro-batch size with which this parallel layout must restart."""
+        with atomic_write(self.path / _MICRO_TOKEN_LIMITS) as tmp_path:
             write_json(tmp_path, {layout: micro_tokens})
 
     def micro_token_limits(self) -> dict[str, int]:
-        return read_json(self.path / _LIMIT) if (self.path / _LIMIT).exists() else {}
-
-    def is_marked(self) -> bool:
-        return (self.path / _MARKER).exists()
+        """Return the stored micro-batch size by parallel layout, if any ran out of memory."""
+        path = self.path / _MICRO_TOKEN_LIMITS
+        return read_json(path) if path.exists() else {}
 
     def snapshot(self, step: int) -> Path:
+        """Return the model folder in which `valid.snapshots` keeps the model of an update."""
         return self.snapshots / f"step-{step}"
 
-    def write_validation_output(self, step: int, ending: str, text: str) -> None:
+    def write_validation_output(self, step: int, suffix: str, text: str) -> None:
+        """Store a text that a validation made, as `validation/step-STEP.SUFFIX`."""
         self.validation.mkdir(exist_ok=True)
-        with atomic_write(self.validation / f"step-{step}.{ending}") as tmp_path:
+        with atomic_write(self.validation / f"step-{step}.{suffix}") as tmp_path:
             tmp_path.write_bytes(text.encode())
 
     def publish(self, files: list[Path], model: Path) -> None:
-        """Make a model folder a copy of these files. Within a run, only the weights ever differ."""
+        """Make the model folder `model` a copy of these files, which is usable at every moment.
+
+        Replacing one file at a time is safe because, within a run, only the weights and the
+        format of `config.json` ever differ, and either format describes the same model.
+        """
         if not model.exists():
             model.parent.mkdir(exist_ok=True)
             with atomic_write(model) as tmp_path:
@@ -89,11 +120,11 @@ class RunFolder:
 
 @contextmanager
 def claim(path: Path) -> Iterator[RunFolder]:
-    """Hold a new, empty or earlier run folder. A new run that is refused leaves nothing behind."""
-    made = [folder for folder in (path, *path.parents) if not folder.exists()]
+    """Lock a new, empty or earlier run folder. A new run that is refused leaves nothing behind."""
+    new_folders = [folder for folder in (path, *path.parents) if not folder.exists()]
     lock = FileLock(path / _LOCK, timeout=0)
     try:
-        _refuse_foreign(path)
+        _check_is_empty_or_a_run(path)
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
@@ -101,38 +132,45 @@ def claim(path: Path) -> Iterator[RunFolder]:
     except OSError as error:
         raise InputError(f"out={path} cannot be written: {error.strerror}") from error
     run = RunFolder(path)
-    new = not run.is_marked()
+    is_new = not run.is_marked()
     try:
-        if new:
-            with atomic_write(path / _MARKER) as tmp_path:
-                write_json(tmp_path, {"format": FORMAT})
-        check_format(read_json(path / _MARKER), FORMAT, path / _MARKER)
+        if is_new:
+            run.mark()
+        run.format_version()  # This refuses a later release's folder before anything is touched.
         for folder in (path, run.cache, run.checkpoints, run.model, run.snapshots, run.validation):
             remove_temporaries(folder)
         yield run
     except InputError:
-        if new and not (path / RECIPE).exists():
-            shutil.rmtree(run.cache, ignore_errors=True)
-            # Anything else, such as a `data.cache` in here, must not look like a stranger's.
-            if {item.name for item in path.iterdir()} <= {_MARKER, *_LITTER}:
-                with suppress(OSError):
-                    (path / _MARKER).unlink()
-                    (path / _LOCK).unlink()
-                    for folder in made:
-                        folder.rmdir()
+        if is_new and not run.recipe.exists():
+            _remove_refused_run(run, new_folders)
         raise
     finally:
         lock.release()
 
 
-def _refuse_foreign(path: Path) -> None:
+def _remove_refused_run(run: RunFolder, new_folders: list[Path]) -> None:
+    """Delete what a run that never began has made, including `new_folders`, innermost first."""
+    shutil.rmtree(run.cache, ignore_errors=True)
+    # Anything else, such as a `data.cache` in here, must not look like a stranger's.
+    if {item.name for item in run.path.iterdir()} <= {_MARKER, *_LITTER}:
+        with suppress(OSError):
+            (run.path / _MARKER).unlink()
+            (run.path / _LOCK).unlink()
+            for folder in new_folders:
+                folder.rmdir()
+
+
+def _check_is_empty_or_a_run(path: Path) -> None:
+    """Raise if `path` is a file, or a folder that holds somebody else's files."""
     if not path.exists() or (path / _MARKER).exists():
         return
     if not path.is_dir():
         raise InputError(f"out={path} is a file; name a new or empty folder")
-    names = sorted(p.name for p in path.iterdir() if p.name not in _LITTER and not is_temporary(p))
+    names = [
+        item.name for item in path.iterdir() if item.name not in _LITTER and not is_temporary(item)
+    ]
     if names:
         raise InputError(
-            f"out={path} holds files that are not a seqmill run, such as {names[0]}; "
+            f"out={path} holds files that are not a seqmill run, such as {min(names)}; "
             "name a new or empty folder"
         )

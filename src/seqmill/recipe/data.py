@@ -16,58 +16,81 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.text import check_encoding
 
 
-def _one_character(value: Any) -> str:
-    value = {"tab": "\t", "\\t": "\t"}.get(str(value).lower(), str(value))
-    if len(value) != 1 or value in '"\r\n\0':
+def _parse_delimiter(value: object) -> str:
+    """Return the one character that a delimiter setting names, where `tab` is a tab."""
+    delimiter = "\t" if str(value).lower() in ("tab", "\\t") else str(value)
+    if len(delimiter) != 1 or delimiter in '"\r\n\0':
         raise ValueError("should be one character, or tab")
-    return value
+    return delimiter
 
 
-def _word(name: str) -> str:
+def _check_corpus_name(name: str) -> str:
+    """Return a corpus's name if it is safe in the names of files and metrics, and else raise."""
     if not all(letter.isalnum() or letter in "-_" for letter in name):
         raise ValueError("should be of letters, digits, - and _")
     return name
 
 
 Encoding = Annotated[Name, AfterValidator(check_encoding)]
-Delimiter = Annotated[str, BeforeValidator(_one_character)]
+Delimiter = Annotated[str, BeforeValidator(_parse_delimiter)]
 
 
-class OneCorpus(Section):
-    """On resuming, its content is compared and not its names."""
+class CorpusPaths(Section):
+    """The files of one corpus. On resuming, their content is compared and not their names."""
 
-    path: Name | None = setting(None, "A file or a glob.", free=True)
+    path: Name | None = setting(None, "The corpus's file, or a glob of its files.", free=True)
     source: Name | None = setting(
-        None, "For pairs, instead: files with one source a line.", free=True
+        None,
+        "For a parallel corpus, instead of `path`: the files with one source text a line.",
+        free=True,
     )
-    target: Name | None = setting(None, "The targets, line for line.", free=True)
+    target: Name | None = setting(
+        None, "The files with the target texts, line for line with `source`.", free=True
+    )
 
     @property
     def given(self) -> bool:
+        """Whether any file is named."""
         return self.path is not None or self.source is not None or self.target is not None
 
 
-class Member(OneCorpus):
-    """One of a list of corpora. What it leaves out, it takes from `data`."""
+class Member(CorpusPaths):
+    """One corpus in a list of corpora, which takes the keys that it leaves out from `data`."""
 
-    name: Annotated[Name, AfterValidator(_word)] | None = setting(
-        None, "In metrics and statistics. Default: its number.", free=True
+    name: Annotated[Name, AfterValidator(_check_corpus_name)] | None = setting(
+        None, "The corpus's name in metrics and statistics. Default: its number.", free=True
     )
-    weight: PositiveFloat | None = setting(None, "Its share of the examples, beside the others'.")
-    source_tag: Name | None = setting(None, "Its `data.source_tag`.")
-    target_tag: Name | None = setting(None, "Its `data.target_tag`.")
-    columns: dict[str, Name] | None = setting(None, "Its `data.columns`.", free=True)
-    encoding: Encoding | None = setting(None, "Its `data.encoding`.", free=True)
-    delimiter: Delimiter | None = setting(None, "Its `data.delimiter`.", free=True)
-    quoted: bool | None = setting(None, "Its `data.quoted`.", free=True)
-    queries: Name | None = setting(None, "For `rerank`: its `data.queries`.", free=True)
-    docs: Name | None = setting(None, "For `rerank`: its `data.docs`.", free=True)
-    qrels: Name | None = setting(None, "For `rerank`: its `data.qrels`.", free=True)
+    weight: PositiveFloat | None = setting(
+        None, "The corpus's share of the training examples, relative to the others' weights."
+    )
+    source_tag: Name | None = setting(None, "The `data.source_tag` of this corpus alone.")
+    target_tag: Name | None = setting(None, "The `data.target_tag` of this corpus alone.")
+    columns: dict[str, Name] | None = setting(
+        None, "The `data.columns` of this corpus alone.", free=True
+    )
+    encoding: Encoding | None = setting(
+        None, "The `data.encoding` of this corpus alone.", free=True
+    )
+    delimiter: Delimiter | None = setting(
+        None, "The `data.delimiter` of this corpus alone.", free=True
+    )
+    quoted: bool | None = setting(None, "The `data.quoted` of this corpus alone.", free=True)
+    queries: Name | None = setting(
+        None, "For `rerank`, the `data.queries` of this corpus alone.", free=True
+    )
+    docs: Name | None = setting(
+        None, "For `rerank`, the `data.docs` of this corpus alone.", free=True
+    )
+    qrels: Name | None = setting(
+        None, "For `rerank`, the `data.qrels` of this corpus alone.", free=True
+    )
 
 
-class Files(OneCorpus):
+class Files(CorpusPaths):
+    """The keys of `data.train` or `data.valid`, which name one corpus or a list of corpora."""
+
     corpora: Annotated[list[Member], Field(min_length=1)] | None = setting(
-        None, "Instead, [a list of corpora](#lists-of-corpora).", free=True
+        None, "The split as [a list of corpora](#lists-of-corpora), instead of `path`.", free=True
     )
 
     @property
@@ -76,50 +99,62 @@ class Files(OneCorpus):
 
 
 class DataSection(Section):
+    """The `data.*` keys that every task has."""
+
     train: Files = Files()
     valid: Files = Files()
-    encoding: Encoding = setting("utf-8", "Encoding of files without a byte-order mark.", free=True)
+    encoding: Encoding = setting(
+        "utf-8", "The text encoding of data files that have no byte-order mark.", free=True
+    )
     max_length: Length | None = setting(
-        None, "Most tokens in a sequence, markers included. Default: the task's."
+        None, "The most tokens in a sequence, special tokens included. Default: the task's."
     )
     cache: Name | None = setting(
-        None, "Folder for tokenised data, which runs can share. Default: `OUT/cache`.", free=True
+        None,
+        "The folder for tokenised data, which several runs can share. Default: `OUT/cache`.",
+        free=True,
     )
 
     def check_given(self) -> None:
-        """Refuse a run that lacks what it needs to train on."""
+        """Raise if the recipe names nothing to train on."""
         if not self.train.given:
             raise InputError(
                 "data.train is missing; name a file, or set data.train.source and data.train.target"
             )
 
     def validation_sets(self) -> dict[str, Self]:
-        """For each, the keys that describe it alone. An only one has the name ""."""
+        """Return the `data.*` keys of each validation set by name, which is "" for an only set."""
         return {"": self} if self.valid.given else {}
 
     def unvalidated(self) -> dict[str, Any]:
-        """The settings that leave a run without validation."""
+        """Return the overrides that turn a run's validation off."""
         return {"data.valid": None, "valid.patience": None}
 
     def shares(self, examples: list[int]) -> list[float] | None:
-        """Of an epoch, for corpora of these sizes; None if each is simply read once."""
+        """Return each training corpus's share of an epoch, given how many examples each has.
+
+        None means that an epoch simply reads every corpus once.
+        """
         return None
 
 
 class MixtureSection(DataSection):
-    """For tasks that take lists of corpora."""
+    """The `data.*` keys of tasks that can train on a weighted list of corpora."""
 
     temperature: PositiveFloat | None = setting(
-        None, "Draw from several corpora by their sizes to the power of 1 over this."
+        None,
+        "The sampling temperature T for several corpora: each is drawn in proportion to its size "
+        "to the power of 1/T.",
     )
 
-    instead_of_path: ClassVar[tuple[str, ...]] = ("source", "target")  # Keys of a `Member`.
+    # The keys of a `Member` that can name its files when it has no `path`.
+    instead_of_path: ClassVar[tuple[str, ...]] = ("source", "target")
 
     @model_validator(mode="after")
-    def _lists_are_whole(self) -> Self:
+    def _check_lists_and_weights(self) -> Self:
         for split, files in (("train", self.train), ("valid", self.valid)):
             if files.corpora:
-                _check_list(f"data.{split}", files, files.corpora, self.instead_of_path)
+                _check_corpus_list(f"data.{split}", files, files.corpora, self.instead_of_path)
         if any(member.weight for member in self.valid.corpora or ()):
             raise ValueError("data.valid has no weights; its sets count alike")
         if self.temperature and any(member.weight for member in self.train.corpora or ()):
@@ -127,38 +162,52 @@ class MixtureSection(DataSection):
         return self
 
     def members(self, split: str) -> dict[str, Self]:
-        """Each corpus of a split by name, with the keys that describe it alone."""
-        if not (corpora := getattr(self, split).corpora):
+        """Return, by name, the `data.*` keys that each corpus of a split would have if alone.
+
+        `split` is `train` or `valid`. A corpus that is not in a list has the name "".
+        """
+        corpora: list[Member] | None = getattr(self, split).corpora
+        if not corpora:
             return {"": self}
-        views, known = {}, self.flat()
+        section_keys = self.flat().keys()
+        sections = {}
         for number, member in enumerate(corpora, 1):
-            own = member.model_dump(exclude={"name", "weight"}, exclude_none=True)
-            files = {f"{split}.{key}": own.pop(key, None) for key in Files.model_fields}
-            own |= {f"columns.{key}": name for key, name in own.pop("columns", {}).items()}
-            for key in own.keys() - known.keys():
-                raise InputError(f"data.{split}.{number}.{key} is no key of this task")
-            views[member.name or str(number)] = self.changed(own | files)
-        return views
+            overrides = member.model_dump(exclude={"name", "weight"}, exclude_none=True)
+            files = {f"{split}.{key}": overrides.pop(key, None) for key in Files.model_fields}
+            columns = overrides.pop("columns", {})
+            overrides |= {f"columns.{key}": name for key, name in columns.items()}
+            if unknown := overrides.keys() - section_keys:
+                raise InputError(f"data.{split}.{number}.{min(unknown)} is no key of this task")
+            sections[member.name or str(number)] = self.changed(overrides | files)
+        return sections
 
     def shares(self, examples: list[int]) -> list[float] | None:
         weights = [member.weight for member in self.train.corpora or () if member.weight]
         if self.temperature:
             weights = [(count / max(examples)) ** (1 / self.temperature) for count in examples]
-        return [weight / sum(weights) for weight in weights] if weights[1:] else None
+        return [weight / sum(weights) for weight in weights] if len(weights) > 1 else None
 
 
 class CorpusSection(MixtureSection):
-    """For tasks that read through `data.gathering`."""
+    """The `data.*` keys of tasks that read their corpora from text files and tables."""
 
     delimiter: Delimiter | None = setting(
-        None, "Between a table's cells, as `;` or `tab`. Default: found from the file.", free=True
+        None,
+        "The character between a table's cells, such as `;` or `tab`. Default: from the file.",
+        free=True,
     )
     quoted: bool | None = setting(
-        None, 'Whether `"` encloses cells. Default: in CSV, and not in TSV.', free=True
+        None,
+        "Whether `\"` may enclose a table's cells. Default: true for CSV, and false for TSV.",
+        free=True,
     )
-    deduplicate: bool = setting(False, "Leave out what a training corpus repeats exactly.")
+    deduplicate: bool = setting(
+        False, "Whether to leave out the examples that a training corpus repeats exactly."
+    )
     hold_out: NonNegativeInt = setting(
-        1000, "Without `data.valid`, the most examples of a corpus to validate on; 0 is none."
+        1000,
+        "The most examples of each training corpus to hold out for validation when there is no "
+        "`data.valid`; 0 holds out none.",
     )
 
     def validation_sets(self) -> dict[str, Self]:
@@ -170,14 +219,17 @@ class CorpusSection(MixtureSection):
         return super().unvalidated() | {"data.hold_out": 0}
 
 
-def _check_list(key: str, files: Files, corpora: list[Member], instead: tuple[str, ...]) -> None:
+def _check_corpus_list(
+    key: str, files: Files, corpora: list[Member], instead_of_path: tuple[str, ...]
+) -> None:
+    """Raise unless every corpus listed at `key` has files, its own name, and a weight if any do."""
     if files.path or files.source or files.target:
         raise ValueError(f"give {key} as one corpus or as a list, not both")
     names = [member.name or str(number) for number, member in enumerate(corpora, 1)]
-    for number, member in enumerate(corpora, 1):
-        if not member.given and not any(getattr(member, own) for own in instead):
-            raise ValueError(f"{key}.{number} needs a path, or {' and '.join(instead)}")
-        if names.count(names[number - 1]) > 1:
-            raise ValueError(f"{key} has two corpora called {names[number - 1]}")
+    for number, (name, member) in enumerate(zip(names, corpora, strict=True), 1):
+        if not member.given and not any(getattr(member, field) for field in instead_of_path):
+            raise ValueError(f"{key}.{number} needs a path, or {' and '.join(instead_of_path)}")
+        if names.count(name) > 1:
+            raise ValueError(f"{key} has two corpora called {name}")
         if member.weight is None and any(other.weight for other in corpora):
             raise ValueError(f"{key}.{number}.weight is missing, since another corpus has one")

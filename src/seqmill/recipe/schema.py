@@ -1,10 +1,11 @@
 """The recipe keys that every task has. A task's recipe subclasses these to add its own.
 
-A value of None is either "off" or "chosen from the data"; each description says which.
+A value of None is either "off" or "chosen for you"; each description says which. A new key needs
+an entry in `seqmill.core.migrations.ADDED_KEYS`, so that stored runs go on as they began.
 """
 
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     Field,
@@ -21,86 +22,120 @@ from seqmill.recipe.section import Length, Name, Names, Numbers, Rate, Rates, Se
 from seqmill.utils.hardware import Precision
 
 ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt", "noam", "one_cycle", "constant"]
-Shrinking = Literal["plateau", "anneal"]  # These go by the whole run, so no stage has its own.
+# These schedules go by the whole run's validations or epochs, so a stage cannot have them.
+Shrinking = Literal["plateau", "anneal"]
 
 
 class TokenizerSection(Section):
+    """The `tokenizer.*` keys, which learn a subword vocabulary or name an existing one."""
+
     vocab_size: Annotated[int, Field(ge=260)] | None = setting(
-        None, "Most pieces to learn, 256 bytes and 4 markers included. Default: from the data."
+        None,
+        "The largest vocabulary to learn, its 256 bytes and 4 special tokens included. "
+        "Default: from the data.",
     )
     path: Name | None = setting(
         None,
-        "Use this `tokenizer.json`, SentencePiece model, `vocab.txt`, GluonNLP vocabulary or "
-        "model folder instead.",
+        "A tokenizer to use instead of learning one: a `tokenizer.json`, a SentencePiece model, "
+        "a `vocab.txt`, a GluonNLP vocabulary or a model folder.",
     )
-    add_tokens: Names | None = setting(None, "Texts that become one new token each, as in `a,b`.")
-    add_tags: Names | None = setting(None, "New markers, which no text ever becomes.")
+    add_tokens: Names | None = setting(
+        None, "Texts to add to the vocabulary as one token each, as in `a,b`."
+    )
+    add_tags: Names | None = setting(
+        None, "Special tokens to add to the vocabulary, which no text is ever tokenised into."
+    )
 
     @property
     def extends(self) -> bool:
+        """Whether the recipe adds any token to the vocabulary."""
         return bool(self.add_tokens or self.add_tags)
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
+    def _check_one_source(self) -> Self:
         if self.vocab_size is not None and self.path is not None:
             raise ValueError("give tokenizer.vocab_size or tokenizer.path, not both")
         return self
 
 
 class ModelSection(Section):
+    """The `model.*` keys that every task has, which are those for fine-tuning."""
+
     init: Name | None = setting(
-        None, "Start from the weights, shape and tokenizer of this folder or hub model."
+        None,
+        "The run folder, model folder or hub model to fine-tune, whose weights, shape and "
+        "tokenizer the run starts from.",
     )
     freeze: Names | None = setting(
-        None, "Parameters to leave as they are, by pattern, as in `embedding,*.blocks.[0-3]`."
+        None, "Patterns for the parameters not to train, as in `embedding,*.blocks.[0-3]`."
     )
 
 
 class TrainSection(Section):
-    steps: PositiveInt | None = setting(None, "Length of the run in updates.")
+    """The `train.*` keys: the length of a run, its batches and its device."""
+
+    steps: PositiveInt | None = setting(None, "The length of the run, in updates.")
     epochs: PositiveInt | None = setting(
-        None, "Length in epochs. With `steps` too, the shorter holds. Default: from the data."
+        None,
+        "The length of the run, in epochs. With `train.steps` too, the shorter holds. "
+        "Default: from the data.",
     )
     minutes: PositiveFloat | None = setting(
-        None, "Save and stop after this long; the same command goes on.", free=True
+        None, "Save and stop after this many minutes; the same command resumes the run.", free=True
     )
     batch_tokens: PositiveInt | None = setting(
         None,
-        "Most tokens in an update, over all processes. Default: from the data.",
+        "The batch size, as the most tokens in an update over all processes. "
+        "Default: from the data.",
     )
     batch_examples: PositiveInt | None = setting(
-        None, "Most examples in an update. With `batch_tokens` too, both limits hold."
+        None,
+        "The batch size, as the most examples in an update. With `train.batch_tokens` too, both "
+        "limits hold.",
     )
     micro_tokens: PositiveInt | None = setting(
         None,
-        "Most tokens in one forward pass; a longer example runs alone. Default: from the shape.",
+        "The most tokens in one forward pass. A larger batch is split into micro-batches, with "
+        "gradient accumulation, and a longer example runs alone. Default: from the model's shape "
+        "and the device.",
         free=True,
     )
     recompute: bool = setting(
-        False, "Activation checkpointing: save memory by running each block twice.", free=True
+        False,
+        "Whether to use activation checkpointing, which saves memory by running each block twice.",
+        free=True,
     )
-    shuffle: bool = setting(True, "If false, examples come in file order.")
-    curriculum: NonNegativeInt = setting(0, "This many first epochs go from short to long.")
+    shuffle: bool = setting(
+        True, "Whether to shuffle the training examples; if false, they come in file order."
+    )
+    curriculum: NonNegativeInt = setting(
+        0, "The number of epochs, at the start, that go from short examples to long ones."
+    )
     epoch_batches: PositiveInt | None = setting(
         None, "Make an epoch this many batches, drawn without replacement across epochs."
     )
-    clip: NonNegativeFloat = setting(1.0, "Limit on the gradient's norm; 0 turns clipping off.")
+    clip: NonNegativeFloat = setting(
+        1.0, "The limit on the gradient's norm; 0 turns gradient clipping off."
+    )
     precision: Precision = setting(
         "auto",
-        "`auto` is `bf16` where a GPU or CPU is faster in it, `fp16` on an older GPU, else `fp32`.",
+        "The number format, where `bf16` and `fp16` mean mixed precision. `auto` is `bf16` where "
+        "a GPU or CPU is faster in it, `fp16` on an older GPU, and otherwise `fp32`.",
         free=True,
     )
-    device: str = setting("auto", "`auto`, `cpu`, `cuda`, `cuda:N` or `mps`.", free=True)
+    device: str = setting(
+        "auto", "The device to train on: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.", free=True
+    )
 
     @field_validator("device")
     @classmethod
-    def _device(cls, name: str) -> str:
+    def _check_device(cls, name: str) -> str:
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
             raise ValueError("should be auto, cpu, cuda, cuda:N or mps")
         return name
 
     @model_validator(mode="after")
-    def _one_kind_of_epoch(self) -> Self:
+    def _check_one_kind_of_epoch(self) -> Self:
         if self.curriculum and self.epoch_batches:
             raise ValueError(
                 "train.curriculum orders whole passes over the data, "
@@ -110,53 +145,85 @@ class TrainSection(Section):
 
 
 class OptimSection(Section):
+    """The `optim.*` keys: the optimiser and its learning-rate schedule."""
+
     name: Literal["muon", "adamw", "bertadam", "lamb", "sgd", "nag", "adagrad"] | None = setting(
-        None, "Default: `muon`, and `adamw` for a model from the hub."
+        None,
+        "The optimiser. Default: `adamw` for a model from the hub, a re-ranker with `model.init`, "
+        "self-critical training and adversarial MaskGAN; otherwise `muon`.",
     )
-    lr: PositiveFloat | None = setting(None, "Peak rate. Default: from optimiser and width.")
+    lr: PositiveFloat | None = setting(
+        None, "The peak learning rate. Default: from the optimiser, the task and the model's width."
+    )
     schedule: Literal[ScheduleName, Shrinking] = setting(
-        "wsd", "What follows the warm-up; `wsd` holds, then decays."
+        "wsd", "The learning-rate schedule after the warm-up; `wsd` holds the peak, then decays."
     )
     warmup: Span | None = setting(
-        None, "Updates, or below 1 a share of the run. Default: from optimiser and run length."
+        None,
+        "The length of the learning rate's warm-up: a number of updates, or below 1 a share of "
+        "the run. Default: from the optimiser and the run's length.",
     )
     decay_share: Annotated[float, Field(ge=0, le=1)] = setting(
-        0.6, "The share of the run over which `wsd` falls to zero."
+        0.6, "The last share of the run, over which the `wsd` schedule decays to zero."
     )
     shrink: Annotated[float, Field(gt=0, lt=1)] = setting(
-        0.1, "What `plateau` and `anneal` multiply the rate by."
+        0.1, "The factor by which the `plateau` and `anneal` schedules shrink the learning rate."
     )
     anneal_from: PositiveInt | None = setting(
-        None, "The first epoch, from 1, that `anneal` shrinks."
+        None, "The first epoch, counted from 1, whose learning rate the `anneal` schedule shrinks."
     )
     epoch_rates: Rates | None = setting(
-        None, "Under `anneal`, the rates of epochs 2, 3 and so on before that; the last one holds."
+        None,
+        "With the `anneal` schedule, the learning rates of epochs 2, 3 and so on before "
+        "`optim.anneal_from`; the last one holds until then.",
     )
     min_lr: NonNegativeFloat = setting(
-        0.0, "Those two end the run when they shrink the rate to this."
+        0.0,
+        "With the `plateau` or `anneal` schedule, end the run when the learning rate falls to "
+        "this value.",
     )
-    width: PositiveInt | None = setting(None, "The d of `noam`. Default: the model's width.")
-    cycle: Literal["run", "epoch"] = setting("run", "What one warm-up and its schedule span.")
+    width: PositiveInt | None = setting(
+        None, "The model width in the `noam` schedule's formula. Default: the model's own."
+    )
+    cycle: Literal["run", "epoch"] = setting(
+        "run", "Whether the warm-up and the schedule span the whole run, or restart each epoch."
+    )
     epoch_decay: Annotated[float, Field(gt=0, le=1)] = setting(
-        1.0, "The rate is multiplied by this after each epoch."
+        1.0, "The factor by which the learning rate is multiplied after each epoch."
     )
     weight_decay: NonNegativeFloat = setting(
-        0.01, "Decoupled, except in SGD and NAG; never in Adagrad, or on norms and biases."
+        0.01,
+        "The weight decay, which is decoupled except in SGD and NAG. Norms and biases never have "
+        "it, and neither does Adagrad.",
     )
-    beta1: Rate = setting(0.9, "Decay of the first moment.")
-    beta2: Rate | None = setting(None, "Of the second. Default: 0.98; BERTAdam and LAMB, 0.999.")
+    beta1: Rate = setting(
+        0.9, "The decay of the first moment in AdamW (also beside Muon), BERTAdam and LAMB."
+    )
+    beta2: Rate | None = setting(
+        None,
+        "The decay of the second moment. Default: 0.98 in AdamW (also beside Muon), and 0.999 in "
+        "BERTAdam and LAMB.",
+    )
     eps: PositiveFloat | None = setting(
-        None, "Floor of the denominator. Default: 1e-8; BERTAdam and LAMB, 1e-6."
+        None,
+        "The epsilon that is added to the root of the second moment. Default: 1e-8 in AdamW (also "
+        "beside Muon), and 1e-6 in BERTAdam and LAMB.",
     )
-    bias_correction: bool = setting(True, "Which of its two forms LAMB takes.")
-    momentum: Rate = setting(0.9, "Of Muon, SGD and NAG.")
-    accumulator: PositiveFloat = setting(1.0, "Where Adagrad's sums of squares start.")
+    bias_correction: bool = setting(
+        True, "Whether LAMB corrects the bias of its moments, as AdamW does and BERTAdam does not."
+    )
+    momentum: Rate = setting(0.9, "The momentum of Muon, SGD and NAG.")
+    accumulator: PositiveFloat = setting(
+        1.0, "The initial value of Adagrad's sums of squared gradients."
+    )
     average: Rate = setting(
-        0.0, "Decay of a moving average of the weights, which is validated and saved; 0 is none."
+        0.0,
+        "The decay of an exponential moving average (EMA) of the weights, which is what is "
+        "validated and saved; 0 keeps no average.",
     )
 
     @model_validator(mode="after")
-    def _fits_its_schedule(self) -> Self:
+    def _check_schedule_keys(self) -> Self:
         if self.schedule == "noam" and self.lr is None:
             raise ValueError("optim.schedule=noam takes optim.lr as its factor; set it, as to 0.5")
         if (self.schedule == "anneal") != (self.anneal_from is not None):
@@ -168,117 +235,170 @@ class OptimSection(Section):
         return self
 
     def rate_factors(self, parameters: list[str]) -> dict[str, float]:
-        """Each one's own rate over `lr`. A task's section may set some apart."""
+        """Return each named parameter's learning rate over `lr`. A task's section may vary it."""
         return dict.fromkeys(parameters, 1.0)
 
     def completed(self) -> Self:
-        """With the optimiser's own constants."""
-        beta2, eps = (0.999, 1e-6) if self.name in ("bertadam", "lamb") else (0.98, 1e-8)
-        return self.filled({"name": "muon", "beta2": beta2, "eps": eps})
+        """Return a copy in which `name`, `beta2` and `eps` have their defaults if they are open."""
+        if self.name in ("bertadam", "lamb"):
+            return self.filled({"beta2": 0.999, "eps": 1e-6})
+        return self.filled({"name": "muon", "beta2": 0.98, "eps": 1e-8})
 
 
 class Stage(Section):
-    """What a stage leaves out, it takes from the recipe."""
+    """One stage of a run, which takes the keys that it leaves out from the rest of the recipe."""
 
     steps: Span | None = setting(
-        None, "Updates, or below 1 a share of `train.steps`. The last stage takes the rest."
+        None,
+        "The stage's length: a number of updates, or below 1 a share of `train.steps`. The last "
+        "stage takes what is left.",
     )
-    max_length: Length | None = setting(None, "Its `data.max_length`.")
-    data: Name | None = setting(None, "Its `data.train`.")
-    batch_tokens: PositiveInt | None = setting(None, "Its `train.batch_tokens`.")
-    batch_examples: PositiveInt | None = setting(None, "Its `train.batch_examples`.")
-    lr: PositiveFloat | None = setting(None, "Its `optim.lr`.")
-    warmup: Span | None = setting(None, "Its `optim.warmup`; a share is one of the stage.")
-    schedule: ScheduleName | None = setting(None, "Its `optim.schedule`.")
+    max_length: Length | None = setting(None, "The stage's own `data.max_length`.")
+    data: Name | None = setting(None, "The stage's own training corpus, in place of `data.train`.")
+    batch_tokens: PositiveInt | None = setting(None, "The stage's own `train.batch_tokens`.")
+    batch_examples: PositiveInt | None = setting(None, "The stage's own `train.batch_examples`.")
+    lr: PositiveFloat | None = setting(None, "The stage's own peak learning rate, `optim.lr`.")
+    warmup: Span | None = setting(
+        None, "The stage's own warm-up: a number of updates, or below 1 a share of the stage."
+    )
+    schedule: ScheduleName | None = setting(None, "The stage's own learning-rate schedule.")
 
     @model_validator(mode="after")
-    def _has_factor(self) -> Self:
+    def _check_noam_has_factor(self) -> Self:
         if self.schedule == "noam" and self.lr is None:
             raise ValueError("a stage with the noam schedule takes its lr as the factor; set it")
         return self
 
 
 class ValidSection(Section):
+    """The `valid.*` keys: when to validate, which model is best, and early stopping."""
+
     every: PositiveInt | None = setting(
-        None, "Updates between validations. Default: an epoch, within limits."
+        None,
+        "The number of updates between validations. Default: the fewest whole epochs that make "
+        "100 updates, and at most 5,000.",
     )
-    every_epochs: PositiveInt | None = setting(None, "The same in epochs.")
+    every_epochs: PositiveInt | None = setting(
+        None, "The number of epochs between validations, instead of `valid.every`."
+    )
     at: Numbers | None = setting(
-        None, "Also validate after these updates, as in `100,500`; alone, only then and at the end."
+        None,
+        "Further updates after which to validate, as in `100,500`. If no interval is given, the "
+        "run validates only then and at its end.",
     )
-    snapshots: bool = setting(False, "Keep the model of every validation.", free=True)
-    metric: Name = setting("loss", "Chooses the best model.")
+    snapshots: bool = setting(
+        False, "Whether to keep the model of every validation, in `OUT/snapshots`.", free=True
+    )
+    metric: Name = setting("loss", "The validation metric that chooses the best model.")
     patience: PositiveInt | None = setting(
-        None, "Stop after this many validations in a row without a better metric."
+        None,
+        "Early stopping: end the run after this many validations in a row without a better "
+        "`valid.metric`.",
     )
-    max_examples: PositiveInt | None = setting(None, "Validate on only this many first examples.")
+    max_examples: PositiveInt | None = setting(
+        None, "Validate on only this many examples, from the start of each set."
+    )
 
 
 class CheckpointSection(Section):
+    """The `checkpoint.*` keys: how often to save, and how much to keep."""
+
     every: PositiveInt | None = setting(
-        None, "Updates between checkpoints. Default: from the run length.", free=True
+        None,
+        "The number of updates between checkpoints. Default: from the run's length.",
+        free=True,
     )
-    keep: PositiveInt = setting(2, "How many of the newest checkpoints to keep.", free=True)
+    keep: PositiveInt = setting(2, "The number of newest checkpoints to keep.", free=True)
 
 
 class LogSection(Section):
-    every: PositiveInt = setting(20, "Updates in each training row of the logs.", free=True)
-    gradients: bool = setting(False, "Add each parameter's gradient norm to them.", free=True)
-    tensorboard: bool = setting(True, "Also write TensorBoard events.", free=True)
+    """The `log.*` keys: what a run records as it trains."""
+
+    every: PositiveInt = setting(
+        20, "The number of updates that each training row of the logs covers.", free=True
+    )
+    gradients: bool = setting(
+        False, "Whether to add each parameter's gradient norm to the training rows.", free=True
+    )
+    tensorboard: bool = setting(
+        True, "Whether to write TensorBoard events, in `OUT/tensorboard`.", free=True
+    )
     trace: Annotated[Numbers, Field(max_length=2)] | None = setting(
-        None, "The first and last update to trace into `OUT/trace.json`, as in `10,12`.", free=True
+        None,
+        "The first and last update for the profiler to trace into `OUT/trace.json`, as in `10,12`.",
+        free=True,
     )
 
 
 class ParallelSection(Section):
+    """The `parallel.*` keys: how many processes train, and how they share the work."""
+
     processes: PositiveInt = setting(
-        1, "Local processes to start. Ignored under torchrun, mpirun and srun.", free=True
+        1,
+        "The number of processes to start on this machine. It is ignored under torchrun, mpirun "
+        "and srun.",
+        free=True,
     )
     strategy: Literal["data", "sharded", "pipeline", "local_sgd"] = setting(
-        "data", "How the processes share the work.", free=True
+        "data",
+        "How the processes share the work: data parallel, fully sharded data parallel, pipeline "
+        "parallel, or local SGD.",
+        free=True,
     )
     pipeline_stages: PositiveInt | None = setting(
-        None, "Processes in each pipeline. Default: all of them.", free=True
+        None, "The number of processes in each pipeline. Default: all of them.", free=True
     )
     split: list[PositiveInt] | None = setting(
-        None, "The model's parts in each stage, as in `4,5`. Default: by measured cost.", free=True
+        None,
+        "The number of the model's layers in each pipeline stage, as in `4,5`. "
+        "Default: by their measured cost.",
+        free=True,
     )
     schedule: Literal["1f1b", "gpipe"] = setting(
-        "1f1b", "The order of a pipeline's passes.", free=True
+        "1f1b", "The order of a pipeline's forward and backward passes.", free=True
     )
     average_every: PositiveInt = setting(
-        4, "Updates between the averagings of `local_sgd`.", free=True
+        4, "The number of updates after which `local_sgd` averages the weights.", free=True
     )
     timeout: PositiveFloat = setting(
-        300, "Seconds that a process waits for another before giving it up.", free=True
+        300, "The seconds that a process waits for another before giving it up.", free=True
     )
     restarts: NonNegativeInt = setting(
-        3, "Most restarts of local processes in a row, with no new checkpoint between.", free=True
+        3,
+        "The most times in a row to restart this machine's processes after a failure, with no new "
+        "checkpoint in between.",
+        free=True,
     )
 
     @field_validator("split", mode="before")
     @classmethod
-    def _listed(cls, split: Any) -> Any:
+    def _parse_split(cls, split: object) -> object:
+        """Turn the text `4,5` or `[4,5]` into a list."""
         return split.strip("[]").split(",") if isinstance(split, str) else split
 
     @model_validator(mode="after")
-    def _one_stage_count(self) -> Self:
-        if self.split is not None and len(self.split) != (
-            self.pipeline_stages or max(1, len(self.split))
+    def _check_split_fits_stages(self) -> Self:
+        if self.split is not None and (
+            not self.split or self.pipeline_stages not in (None, len(self.split))
         ):
             raise ValueError("parallel.split needs one number for each of parallel.pipeline_stages")
         return self
 
     def stage_count(self, processes: int) -> int:
+        """Return the number of stages in each pipeline, in a run of this many processes."""
         return len(self.split) if self.split else self.pipeline_stages or processes
 
 
 class Recipe(Section):
+    """All the settings of a run. A task subclasses this to add keys or to change defaults."""
+
     task: Name | None = setting(
-        None, "One of the tasks at the end of this page, an installed one, or `module:Class`."
+        None, "The task to train: a built-in one, an installed one, or `module:Class`."
     )
-    out: Name | None = setting(None, "The run folder.", free=True)
-    seed: NonNegativeInt = setting(1, "The one source of randomness.")
+    out: Name | None = setting(
+        None, "The run folder, which receives the model, the checkpoints and the logs.", free=True
+    )
+    seed: NonNegativeInt = setting(1, "The random seed, which is the run's only source of chance.")
     data: DataSection = DataSection()
     tokenizer: TokenizerSection = TokenizerSection()
     model: ModelSection = ModelSection()
@@ -288,9 +408,11 @@ class Recipe(Section):
     valid: ValidSection = ValidSection()
     checkpoint: CheckpointSection = CheckpointSection()
     log: LogSection = LogSection()
-    stages: list[Stage] | None = setting(None, "Parts of the run, each with its own schedule.")
+    stages: list[Stage] | None = setting(
+        None, "The consecutive stages of the run, each with its own learning-rate schedule."
+    )
 
-    # The keys that bear on an evaluation, by prefix.
+    # The prefixes of the keys that bear on an evaluation.
     evaluation_keys: ClassVar[tuple[str, ...]] = (
         *("data.valid.", "data.train.", "data.hold_out", "data.columns."),
         *("data.encoding", "data.delimiter", "data.quoted"),
@@ -298,9 +420,10 @@ class Recipe(Section):
         "train.micro_tokens",
     )
 
-    # The keys that may name a module. Only the user's own word counts for them, never a file's.
+    # The keys that may name a module to import. Only the user may set them, never a stored file.
     code_keys: ClassVar[tuple[str, ...]] = ("task",)
 
     @classmethod
     def free_keys(cls) -> set[str]:
+        """Return the dotted keys that may change when a run is resumed."""
         return {key for key, field in cls.walk() if field.json_schema_extra == {"free": True}}

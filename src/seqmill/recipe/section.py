@@ -1,6 +1,6 @@
-"""What recipes are made of: groups of keys, and the kinds of value that several keys have."""
+"""The building blocks of recipes: groups of keys, and the kinds of value that keys share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -15,42 +15,49 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-Rate = Annotated[float, Field(ge=0, lt=1)]
+Rate = Annotated[float, Field(ge=0, lt=1)]  # A probability or a decay factor, as for dropout.
 Name = Annotated[str, Field(min_length=1)]
-Length = Annotated[int, Field(ge=2, le=2**16)]
+Length = Annotated[int, Field(ge=2, le=2**16)]  # The length of a sequence, in tokens.
 
 
-def _split(value: Any) -> Any:
+def _split_at_commas(value: object) -> object:
+    """Turn `a,b` or a lone number into a list, which is how a command line gives one."""
     return str(value).split(",") if isinstance(value, str | int | float) else value
 
 
-Names = Annotated[list[Name], BeforeValidator(_split)]
-Rates = Annotated[list[PositiveFloat], BeforeValidator(_split)]
-Numbers = Annotated[list[PositiveInt], BeforeValidator(_split)]
+Names = Annotated[list[Name], BeforeValidator(_split_at_commas)]
+Rates = Annotated[list[PositiveFloat], BeforeValidator(_split_at_commas)]  # Learning rates.
+Numbers = Annotated[list[PositiveInt], BeforeValidator(_split_at_commas)]
 
 
-def _updates_or_share(value: float) -> float:
+def _check_updates_or_share(value: float) -> float:
+    """Return a number of updates as an `int` and a share below 1 as it is, and refuse the rest."""
     if value < 0 or (value > 1 and value % 1):
         raise ValueError("should be a whole number of updates, or a share below 1")
     return int(value) if value % 1 == 0 else value
 
 
-Span = Annotated[float, AfterValidator(_updates_or_share), PlainSerializer(lambda x: x)]
+# A number of updates, or below 1 a share of a run. The serializer keeps a whole number an `int`.
+Span = Annotated[
+    float, AfterValidator(_check_updates_or_share), PlainSerializer(lambda value: value)
+]
 
 
 def setting(default: Any, description: str, *, free: bool = False) -> Any:
-    """Declare a key. A `free` key may change when a run is resumed."""
+    """Declare a recipe key. A `free` key may change when a run is resumed."""
     return Field(default, description=description, json_schema_extra={"free": free})
 
 
 class Section(BaseModel):
+    """An immutable group of recipe keys, such as `optim.*`, which may hold further groups."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
     @classmethod
     def walk(cls, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-        """Each dotted key that holds a value, with its declaration."""
+        """Yield each dotted key that holds a value, after `prefix`, with its declaration."""
         for name, field in cls.model_fields.items():
             if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
                 yield from field.annotation.walk(f"{prefix}{name}.")
@@ -58,7 +65,7 @@ class Section(BaseModel):
                 yield prefix + name, field
 
     def flat(self) -> dict[str, Any]:
-        """Every value, by dotted key."""
+        """Return every value as plain data, by dotted key."""
         values: dict[str, Any] = {}
         for name, value in self:
             if isinstance(value, Section):
@@ -67,18 +74,18 @@ class Section(BaseModel):
                 values[name] = self.model_dump(include={name})[name]
         return values
 
-    def changed(self, values: dict[str, Any]) -> Self:
-        """A copy with these values, by dotted key."""
-        return self.model_validate(nest(self.flat() | values))
+    def changed(self, values: Mapping[str, Any]) -> Self:
+        """Return a validated copy in which these dotted keys have these values."""
+        return self.model_validate(nest({**self.flat(), **values}))
 
-    def filled(self, choices: dict[str, Any]) -> Self:
-        """A copy with the choices, by dotted key, in place of the values that are None."""
+    def filled(self, defaults: Mapping[str, Any]) -> Self:
+        """Return a copy with these values, by dotted key, for those keys that are still None."""
         current = self.flat()
-        return self.changed({key: value for key, value in choices.items() if current[key] is None})
+        return self.changed({key: value for key, value in defaults.items() if current[key] is None})
 
 
-def nest(flat: dict[str, Any]) -> dict[str, Any]:
-    """`{"a.b": 1}` to `{"a": {"b": 1}}`."""
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys into nested dictionaries, as `{"a.b": 1}` into `{"a": {"b": 1}}`."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *parents, name = key.split(".")

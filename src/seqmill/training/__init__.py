@@ -1,1 +1,1 @@
-"""The engine: from a recipe to a run folder. Nothing here names a task."""
+"""The training engine, which turns a recipe into a run folder. Nothing here names a task."""

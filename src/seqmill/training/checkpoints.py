@@ -14,35 +14,30 @@ from pydantic import BaseModel
 from safetensors.torch import load_file
 from torch import Tensor
 
+from seqmill.core.migrations import CHECKPOINT, pin_added_keys
 from seqmill.core.model_folder import WEIGHTS, write_description
 from seqmill.parallel.strategy import Strategy
+from seqmill.recipe.resolver import DefaultSource
 from seqmill.training.state import TrainState
 from seqmill.utils.errors import InputError, TrainingError
-from seqmill.utils.files import (
-    atomic_write,
-    check_format,
-    checksum,
-    discard,
-    fingerprint,
-    read_json,
-    write_json,
-)
+from seqmill.utils.files import atomic_write, checksum, discard, fingerprint, read_json, write_json
 from seqmill.utils.messages import log
 from seqmill.utils.tensors import LazyFullTensor, write_tensors
 
-FORMAT = 1
 _INDEX = "checkpoint.json"
-_OPTIMISER = "optimiser.safetensors"
-_PROCESSES = "processes.safetensors"
-_LANES = "lanes.safetensors"
+_OPTIMISER_STATE = "optimiser.safetensors"
+_PROCESS_STATES = "processes.safetensors"  # Each process's own weights, under local SGD.
+_STREAM_STATES = "lanes.safetensors"  # Each stream's recurrent state, under truncated BPTT.
 
 
 class RunFingerprint(BaseModel):
-    """What decides a run, and so must hold for it to be resumed."""
+    """The settings and data that decide a run, and so must hold for it to be resumed."""
 
-    recipe: dict[str, Any]  # Resolved, by dotted key.
+    recipe: dict[str, Any]  # The resolved recipe, by dotted key.
     given: list[str]  # The keys that the user set.
-    data: dict[str, str | None]  # A digest of each corpus, by key.
+    # The source of each other value, unless that is the schema's plain default.
+    chosen_by: dict[str, DefaultSource]
+    data: dict[str, str | None]  # The digests of `data.train` and `data.valid`.
     total_steps: int
     device_type: str
     processes: int = 1
@@ -50,39 +45,81 @@ class RunFingerprint(BaseModel):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One `step-N` folder, with the content of its `checkpoint.json`."""
+
     path: Path
-    files: dict[str, str]  # Checksums by name.
+    files: dict[str, str]  # The checksum of each other file, by name.
     identity: RunFingerprint
     state: TrainState
 
     def model_files(self) -> list[Path]:
-        others = _OPTIMISER, _PROCESSES, _LANES
-        return [self.path / name for name in self.files if name not in others]
+        """Return the files that make up a model folder, without those that only training needs."""
+        training_only = (_OPTIMISER_STATE, _PROCESS_STATES, _STREAM_STATES)
+        return [self.path / name for name in self.files if name not in training_only]
 
     def restore(self, strategy: Strategy) -> None:
-        processes = load_file(self.path / _PROCESSES) if _PROCESSES in self.files else {}
-        strategy.restore(load_file(self.path / _OPTIMISER), processes)
-        if _LANES in self.files:
-            strategy.streams.states.copy_(load_file(self.path / _LANES)["states"])
+        """Load the optimiser's and the streams' state into a strategy that has the weights."""
+        process_states = {}
+        if _PROCESS_STATES in self.files:
+            process_states = load_file(self.path / _PROCESS_STATES)
+        strategy.restore(load_file(self.path / _OPTIMISER_STATE), process_states)
+        if _STREAM_STATES in self.files:
+            strategy.streams.states.copy_(load_file(self.path / _STREAM_STATES)["states"])
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Read one that is known to be whole."""
-    index = read_json(path / _INDEX)
-    return Checkpoint(
-        path, index["files"], RunFingerprint(**index["identity"]), TrainState(**index["state"])
-    )
+    """Return the checkpoint in a folder that is known to be intact, in the present format."""
+    index = CHECKPOINT.upgrade(read_json(path / _INDEX), path / _INDEX)
+    identity = index["identity"] | {"recipe": pin_added_keys(index["identity"]["recipe"])}
+    state = TrainState(**index["state"])
+    return Checkpoint(path, index["files"], RunFingerprint(**identity), state)
+
+
+def is_intact(path: Path) -> bool:
+    """Return whether every byte of a checkpoint matches its checksums, and warn if not."""
+    damaged_name = _find_damaged_file(path)
+    if damaged_name is not None:
+        log.warning(
+            "%s is damaged or missing, so that checkpoint is passed over", path / damaged_name
+        )
+    return damaged_name is None
+
+
+def _find_damaged_file(path: Path) -> str | None:
+    """Return the name of a checkpoint's first missing or altered file, if it has one."""
+    try:
+        index = read_json(path / _INDEX)
+    except InputError as error:
+        if isinstance(error.__cause__, PermissionError):
+            raise
+        return _INDEX
+    # The checksum is of the content as it was stored, so it is verified before any migration.
+    stated_checksum = index.pop("checksum", None)
+    if stated_checksum != fingerprint(index):
+        return _INDEX
+    for name, expected in CHECKPOINT.upgrade(index, path / _INDEX)["files"].items():
+        if not (path / name).is_file() or checksum(path / name) != expected:
+            return name
+    return None
 
 
 class Checkpoints:
-    """The `checkpoints/` folder of a run. Only `save` is for any process but the leader."""
+    """The `checkpoints/` folder of a run. Every process calls `save`; the main one, the rest."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._damaged: list[Path] = []
         self.newest: Checkpoint | None = None
 
+    def all(self) -> list[Path]:
+        """Return the folder of every checkpoint, intact or not, from the oldest to the newest."""
+        paths = [
+            path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)
+        ]
+        return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
+
     def find_newest(self) -> None:
+        """Set `newest` to the latest intact checkpoint, and raise if all are damaged."""
         for path in reversed(self.all()):
             if is_intact(path):
                 self.newest = read_checkpoint(path)
@@ -95,16 +132,22 @@ class Checkpoints:
             )
 
     def drop_damaged(self) -> None:
+        """Delete the damaged checkpoints that `find_newest` passed over."""
         while self._damaged:
             discard(self._damaged.pop())
 
     def save(self, identity: RunFingerprint, state: TrainState, strategy: Strategy) -> Checkpoint:
-        """Collective. The leader writes, while the others hand it their parts."""
+        """Write the checkpoint of the present update, which becomes `newest`, and return it.
+
+        Every process must call this: the main one writes, while the others send it their shards.
+        """
         path = self._folder / f"step-{state.step}"
         state = state.model_copy(deep=True)
         files = {}
         if self.newest is not None and self.newest.path == path:
-            files = self.newest.files  # The tensors are the same as long as the step is.
+            # The tensors are the same as long as the step is. The other files stay too, even in
+            # an older format, since each states its own.
+            files = self.newest.files
             if strategy.group.is_main:
                 with atomic_write(path / _INDEX) as tmp_path:
                     _write_index(tmp_path, files, identity, state)
@@ -122,19 +165,17 @@ class Checkpoints:
         return self.newest
 
     def prune(self, keep: int) -> None:
+        """Delete all but the newest `keep` checkpoints."""
         for path in self.all()[:-keep]:
             discard(path)
-
-    def all(self) -> list[Path]:
-        paths = [p for p in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
-        return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
 
 
 def _write_index(
     path: Path, files: dict[str, str], identity: RunFingerprint, state: TrainState
 ) -> None:
+    """Write `checkpoint.json` to `path`, given the checksums of the other files."""
     content = {
-        "format": FORMAT,
+        "format": CHECKPOINT.version,
         "files": files,
         "identity": identity.model_dump(),
         "state": state.model_dump(),
@@ -143,38 +184,29 @@ def _write_index(
 
 
 def _write_tensor_files(folder: Path | None, strategy: Strategy, step: int) -> None:
-    def finite(tensor: LazyFullTensor) -> Tensor:
+    """Gather the weights and all other tensors, and write them unless `folder` is None.
+
+    Every process must call this. It raises rather than store weights that are not finite.
+    """
+
+    def path_of(name: str) -> Path | None:
+        return None if folder is None else folder / name
+
+    def fetch_finite(tensor: LazyFullTensor) -> Tensor:
         value = tensor.fetch()
         if not value.isfinite().all():
             raise TrainingError(f"update {step} left weights that are not finite")
         return value
 
     with strategy.with_ema_weights():
-        weights = {n: x._replace(fetch=partial(finite, x)) for n, x in strategy.weights().items()}
-        write_tensors(folder and folder / WEIGHTS, weights)
-        write_tensors(folder and folder / _OPTIMISER, strategy.optimiser_state())
-        if processes := strategy.process_state():
-            write_tensors(folder and folder / _PROCESSES, processes)
-    if len(states := strategy.streams.states):
-        write_tensors(folder and folder / _LANES, {"states": LazyFullTensor.of(states)})
-
-
-def is_intact(path: Path) -> bool:
-    """Check a checkpoint's every byte, and warn if it is damaged."""
-    try:
-        index = read_json(path / _INDEX)
-    except InputError as error:
-        if isinstance(error.__cause__, PermissionError):
-            raise
-        index = {}
-    broken = [_INDEX]
-    if index.pop("checksum", None) == fingerprint(index):
-        check_format(index, FORMAT, path / _INDEX)
-        broken = [
-            name
-            for name, expected in index["files"].items()
-            if not (path / name).is_file() or checksum(path / name) != expected
-        ]
-    if broken:
-        log.warning("%s is damaged or missing, so that checkpoint is passed over", path / broken[0])
-    return not broken
+        weights = {
+            name: tensor._replace(fetch=partial(fetch_finite, tensor))
+            for name, tensor in strategy.weights().items()
+        }
+        write_tensors(path_of(WEIGHTS), weights)
+        write_tensors(path_of(_OPTIMISER_STATE), strategy.optimiser_state())
+        if process_states := strategy.process_state():
+            write_tensors(path_of(_PROCESS_STATES), process_states)
+    stream_states = strategy.streams.states
+    if len(stream_states):
+        write_tensors(path_of(_STREAM_STATES), {"states": LazyFullTensor.of(stream_states)})

@@ -95,7 +95,7 @@ def work(payload: dict[str, Any], rank_info: RankInfo | None) -> dict[str, Any]:
             cleanup.enter_context(stop)
             with _recording_failures(context, folder, logger):
                 if group.is_main:
-                    folder.write_recipe(context.recipe)
+                    folder.write_recipe(context.recipe, context.identity.chosen_by)
                 logger.on_start()
                 loop.run(stop)
         group.run_on_main(logger.on_end)  # No process leaves before the last save is whole.

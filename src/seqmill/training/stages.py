@@ -1,4 +1,4 @@
-"""The course of a run: for each update, its examples and its rate, through one stage or several."""
+"""The examples and the learning rate of each update, through one stage of training or several."""
 
 from bisect import bisect_left, bisect_right
 from itertools import accumulate
@@ -16,7 +16,7 @@ from seqmill.data.sequences import Ids
 from seqmill.inference.evaluation import Sets, validation_sets
 from seqmill.optim.schedules import Schedule
 from seqmill.recipe.data import Files
-from seqmill.recipe.schema import Recipe, Shrinking
+from seqmill.recipe.schema import Recipe, Shrinking, Stage
 from seqmill.training.setup.defaults import total_steps
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint
@@ -24,7 +24,7 @@ from seqmill.utils.messages import concerning
 
 
 class StageRun(NamedTuple):
-    """One stage, with its own recipe."""
+    """One stage's data and learning-rate schedule, with the recipe that it would have if alone."""
 
     recipe: Recipe
     train: Examples
@@ -34,31 +34,32 @@ class StageRun(NamedTuple):
 
 
 class Stages:
+    """A run's stages, end to end. A recipe without `stages` makes a run of one stage."""
+
     def __init__(self, stage_runs: list[StageRun]) -> None:
         self.stage_runs = stage_runs
-        self.bounds = list(
-            accumulate((stage_run.schedule.total_steps for stage_run in stage_runs), initial=0)
-        )
-        self.total_steps, self.streams = (
-            self.bounds[-1],
-            max(stage_run.sampler.streams for stage_run in stage_runs),
-        )
-        self._offsets = list(
-            accumulate((len(stage_run.train) for stage_run in stage_runs[:-1]), initial=0)
-        )
-        self.examples = (
-            _Joined(stage_runs, self._offsets) if stage_runs[1:] else stage_runs[0].train
-        )
+        # Stage i makes the updates after bounds[i], up to and including bounds[i + 1].
+        self.bounds = [0, *accumulate(stage.schedule.total_steps for stage in stage_runs)]
+        self.total_steps = self.bounds[-1]
+        self.streams = max(stage.sampler.streams for stage in stage_runs)  # For truncated BPTT.
+        self._first_ids = [0, *accumulate(len(stage.train) for stage in stage_runs[:-1])]
+        self.examples = stage_runs[0].train
+        if len(stage_runs) > 1:
+            self.examples = _ConcatExamples([stage.train for stage in stage_runs], self._first_ids)
 
     def digests(self) -> dict[str, str | None]:
-        """They change whenever the examples, their weights or the validation sets do."""
-        shares = [corpus_shares(stage_run.train, stage_run.recipe) for stage_run in self.stage_runs]
-        sets = [[own.digest for own in stage_run.valid.values()] for stage_run in self.stage_runs]
-        train = fingerprint(self.examples.digest, shares)
-        return {"data.train": train, "data.valid": fingerprint(sets) if any(sets) else None}
+        """Return digests of `data.train`, with its corpora's weights, and of `data.valid`."""
+        shares = [corpus_shares(stage.train, stage.recipe) for stage in self.stage_runs]
+        valid_digests = [
+            [examples.digest for examples in stage.valid.values()] for stage in self.stage_runs
+        ]
+        return {
+            "data.train": fingerprint(self.examples.digest, shares),
+            "data.valid": fingerprint(valid_digests) if any(valid_digests) else None,
+        }
 
     def stage_of(self, step: int) -> int:
-        """From 0, for an update counted from 1."""
+        """Return the index, from 0, of the stage that makes update `step`, counted from 1."""
         return bisect_left(self.bounds[1:-1], step)
 
     def stage_run_of(self, step: int) -> StageRun:
@@ -66,49 +67,52 @@ class Stages:
         return self.stage_runs[self.stage_of(step)]
 
     def batch(self, number: int) -> Ids:
-        """Of `examples`, for a batch counted from 0."""
-        stage = self.stage_of(number + 1)
-        return (
-            self.stage_runs[stage].sampler.batch(number - self.bounds[stage]) + self._offsets[stage]
-        )
+        """Return the ids in `examples` of the run's batch `number`, counted from 0."""
+        index = self.stage_of(number + 1)
+        ids_in_stage = self.stage_runs[index].sampler.batch(number - self.bounds[index])
+        return ids_in_stage + self._first_ids[index]
 
     def rate(self, step: int) -> float:
-        stage = self.stage_of(step)
-        return self.stage_runs[stage].schedule.rate(step - self.bounds[stage])
+        """Return the scheduled learning rate of update `step`, counted from 1."""
+        index = self.stage_of(step)
+        return self.stage_runs[index].schedule.rate(step - self.bounds[index])
 
     def epochs_in(self, batches: int) -> float:
-        stage = self.stage_of(batches)
-        done = sum(
-            stage_run.sampler.epochs_in(stage_run.schedule.total_steps)
-            for stage_run in self.stage_runs[:stage]
+        """Return how many epochs the run's first `batches` batches make, over all its stages."""
+        index = self.stage_of(batches)
+        earlier_epochs = sum(
+            stage.sampler.epochs_in(stage.schedule.total_steps) for stage in self.stage_runs[:index]
         )
-        return done + self.stage_runs[stage].sampler.epochs_in(batches - self.bounds[stage])
+        sampler = self.stage_runs[index].sampler
+        return earlier_epochs + sampler.epochs_in(batches - self.bounds[index])
 
 
-class _Joined(Examples):
-    """Every stage's examples. A batch never holds those of two."""
+class _ConcatExamples(Examples):
+    """The examples of every stage under one numbering. A batch never holds those of two stages."""
 
-    def __init__(self, stage_runs: list[StageRun], offsets: list[int]) -> None:
-        self._parts, self._offsets = [stage_run.train for stage_run in stage_runs], offsets
-        self.sizes = np.concatenate([part.sizes for part in self._parts])
-        self.costs = np.concatenate([part.costs for part in self._parts])
-        self.digest = fingerprint([part.digest for part in self._parts])
+    def __init__(self, stage_examples: list[Examples], first_ids: list[int]) -> None:
+        self._stage_examples = stage_examples
+        self._first_ids = first_ids
+        self.sizes = np.concatenate([examples.sizes for examples in stage_examples])
+        self.costs = np.concatenate([examples.costs for examples in stage_examples])
+        self.digest = fingerprint([examples.digest for examples in stage_examples])
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
-        stage = bisect_right(self._offsets, ids[0]) - 1
-        return self._parts[stage].batch(ids - self._offsets[stage], key)
+        stage = bisect_right(self._first_ids, ids[0]) - 1
+        return self._stage_examples[stage].batch(ids - self._first_ids[stage], key)
 
     def where(self, index: int) -> str:
-        stage = bisect_right(self._offsets, index) - 1
-        return self._parts[stage].where(index - self._offsets[stage])
+        stage = bisect_right(self._first_ids, index) - 1
+        return self._stage_examples[stage].where(index - self._first_ids[stage])
 
 
 def build_sampler(examples: Examples, recipe: Recipe, seed: int) -> BatchSampler:
+    """Return the batch sampler that suits these examples and the weights of their corpora."""
     mixture = None
     if shares := corpus_shares(examples, recipe):
         if not recipe.train.shuffle:
             raise InputError("weights and data.temperature need train.shuffle")
-        mixture = Mixture.of([*map(len, examples.by_corpus().values())], shares)
+        mixture = Mixture.of([len(ids) for ids in examples.by_corpus().values()], shares)
     if examples.runs is not None:
         return StreamSampler(examples.sizes, examples.runs, recipe.train, seed, mixture)
     if mixture:
@@ -117,102 +121,129 @@ def build_sampler(examples: Examples, recipe: Recipe, seed: int) -> BatchSampler
 
 
 def corpus_shares(examples: Examples, recipe: Recipe) -> list[float] | None:
-    corpora = examples.by_corpus()
-    for name in (name for name, own in corpora.items() if name and not own):
-        raise InputError(f"data.train: the corpus {name} gives no example that can be used")
-    return recipe.data.shares([*map(len, corpora.values())])
+    """Return each training corpus's share of an epoch, or None if each is simply read once."""
+    ids_by_corpus = examples.by_corpus()
+    for name, ids in ids_by_corpus.items():
+        if name and not ids:
+            raise InputError(f"data.train: the corpus {name} gives no example that can be used")
+    return recipe.data.shares([len(ids) for ids in ids_by_corpus.values()])
 
 
-def spanning_stages(recipe: Recipe) -> Recipe:
-    """The recipe, with a number of updates and a length that cover its stages."""
+def defaults_from_stages(recipe: Recipe) -> dict[str, Any]:
+    """Check any stages, and return the `train.steps` and `data.max_length` that span them."""
     if not recipe.stages:
-        return recipe
-    schedule = recipe.optim.schedule
-    for key, value in (
-        ("train.epochs", recipe.train.epochs),
-        ("valid.patience", recipe.valid.patience),
-        (f"optim.schedule={schedule}", schedule if schedule in get_args(Shrinking) else None),
-    ):
-        if value is not None:
-            raise InputError(f"{key} cannot be combined with stages")
-    sizes = [stage.steps or 0 for stage in recipe.stages]
-    longest = max(stage.max_length or 0 for stage in recipe.stages)
-    unset = [number for number, stage in enumerate(recipe.stages, 1) if not stage.max_length]
-    if longest and unset and not recipe.data.max_length:
-        raise InputError(f"stages.{unset[0]}.max_length is missing, since another stage has one")
-    if longest > (recipe.data.max_length or longest):
-        raise InputError(
-            f"data.max_length={recipe.data.max_length} is the model's limit, and a stage asks for "
-            f"{longest}; give each stage its own max_length instead"
-        )
-    steps = int(sum(sizes)) if min(sizes) >= 1 else None
-    recipe = recipe.filled({"train.steps": steps, "data.max_length": longest or None})
-    _stage_steps(recipe)
-    return recipe
+        return {}
+    _check_keys_suit_stages(recipe)
+    lengths = [stage.steps or 0 for stage in recipe.stages]
+    are_all_in_updates = min(lengths) >= 1
+    defaults = {
+        "train.steps": int(sum(lengths)) if are_all_in_updates else None,
+        "data.max_length": _longest_max_length(recipe.stages, recipe.data.max_length),
+    }
+    # Lengths that do not add up are refused before any data is read.
+    _steps_by_stage(recipe.stages, recipe.train.steps or defaults["train.steps"])
+    return defaults
 
 
-def build_stages(recipe: Recipe, whole: Setup, sampler: BatchSampler, cache: Path) -> Stages:
-    """From a resolved recipe with its own data and plan."""
+def build_stages(recipe: Recipe, setup: Setup, sampler: BatchSampler, cache: Path) -> Stages:
+    """Give each stage of a resolved recipe its examples, validation sets, sampler and schedule.
+
+    `setup` and `sampler` are those of the recipe as a whole. A stage whose data is the same reuses
+    the examples, and a run without stages reuses both.
+    """
     if not recipe.stages:
         schedule = Schedule.of(recipe.optim, total_steps(recipe.train, sampler), sampler.epoch)
-        return Stages(
-            [
-                StageRun(
-                    recipe,
-                    whole.train,
-                    validation_sets(whole.task, recipe, cache),
-                    sampler,
-                    schedule,
-                )
-            ]
-        )
-    stage_runs: list[StageRun] = []
-    for stage, steps in zip(recipe.stages, _stage_steps(recipe), strict=True):
-        changes: dict[str, Any] = {"data.max_length": stage.max_length}
-        changes |= {f"optim.{key}": getattr(stage, key) for key in ("lr", "warmup", "schedule")}
-        changes = {key: value for key, value in changes.items() if value is not None}
-        if (
-            recipe.optim.schedule == "noam"
-            and stage.schedule not in (None, "noam")
-            and not stage.lr
-        ):
-            raise InputError(
-                f"stages.{len(stage_runs) + 1}.lr is missing; optim.lr is noam's factor"
-            )
-        if stage.data:
-            changes |= {f"data.train.{key}": None for key in Files.model_fields}
-            changes["data.train.path"] = stage.data
-        if stage.batch_tokens or stage.batch_examples:
-            changes |= {f"train.{x}": getattr(stage, x) for x in ("batch_tokens", "batch_examples")}
-        own = recipe.changed(changes | {"stages": None, "train.steps": steps})
-        with concerning("stage", len(stage_runs) + 1):
-            task, _, train = (
-                whole if own.data == recipe.data else whole.task.setup(own, cache, whole.task)
-            )
-            valid = validation_sets(task, own, cache)
-        sampler = build_sampler(train, own, own.seed + len(stage_runs))
-        stage_runs.append(
-            StageRun(own, train, valid, sampler, Schedule.of(own.optim, steps, sampler.epoch))
-        )
+        valid = validation_sets(setup.task, recipe, cache)
+        return Stages([StageRun(recipe, setup.train, valid, sampler, schedule)])
+    stage_runs = []
+    steps_by_stage = _steps_by_stage(recipe.stages, recipe.train.steps)
+    for index, (stage, steps) in enumerate(zip(recipe.stages, steps_by_stage, strict=True)):
+        stage_recipe = _recipe_of_stage(recipe, stage, index + 1, steps)
+        with concerning("stage", index + 1):
+            stage_setup = setup
+            if stage_recipe.data != recipe.data:
+                stage_setup = setup.task.setup(stage_recipe, cache, setup.task)
+            valid = validation_sets(stage_setup.task, stage_recipe, cache)
+        stage_sampler = build_sampler(stage_setup.train, stage_recipe, recipe.seed + index)
+        schedule = Schedule.of(stage_recipe.optim, steps, stage_sampler.epoch)
+        stage_runs.append(StageRun(stage_recipe, stage_setup.train, valid, stage_sampler, schedule))
     return Stages(stage_runs)
 
 
-def _stage_steps(recipe: Recipe) -> list[int]:
-    *given, last = [stage.steps for stage in recipe.stages or ()]
-    if (total := recipe.train.steps) is None:
+def _check_keys_suit_stages(recipe: Recipe) -> None:
+    """Raise if a recipe with stages has a key that goes by epochs or could end the run early."""
+    if recipe.train.epochs is not None:
+        raise InputError("train.epochs cannot be combined with stages")
+    if recipe.valid.patience is not None:
+        raise InputError("valid.patience cannot be combined with stages")
+    if recipe.optim.schedule in get_args(Shrinking):
+        raise InputError(f"optim.schedule={recipe.optim.schedule} cannot be combined with stages")
+
+
+def _longest_max_length(stages: list[Stage], run_max_length: int | None) -> int | None:
+    """Return the largest `max_length` of any stage, and raise if the run's own contradicts it."""
+    longest = max(stage.max_length or 0 for stage in stages)
+    if not longest:
+        return None
+    if run_max_length is None:
+        for number, stage in enumerate(stages, 1):
+            if not stage.max_length:
+                raise InputError(
+                    f"stages.{number}.max_length is missing, since another stage has one"
+                )
+    elif longest > run_max_length:
+        raise InputError(
+            f"data.max_length={run_max_length} is the model's limit, and a stage asks for "
+            f"{longest}; give each stage its own max_length instead"
+        )
+    return longest
+
+
+def _recipe_of_stage(recipe: Recipe, stage: Stage, number: int, steps: int) -> Recipe:
+    """Return the recipe that stage `number`, of `steps` updates, would have as a run of its own."""
+    if recipe.optim.schedule == "noam" and stage.schedule not in (None, "noam") and not stage.lr:
+        raise InputError(f"stages.{number}.lr is missing; optim.lr is noam's factor")
+    stage_keys = {
+        "data.max_length": stage.max_length,
+        "optim.lr": stage.lr,
+        "optim.warmup": stage.warmup,
+        "optim.schedule": stage.schedule,
+    }
+    changes: dict[str, Any] = {key: value for key, value in stage_keys.items() if value is not None}
+    if stage.data:
+        changes |= {f"data.train.{key}": None for key in Files.model_fields}
+        changes["data.train.path"] = stage.data
+    if stage.batch_tokens or stage.batch_examples:
+        changes["train.batch_tokens"] = stage.batch_tokens
+        changes["train.batch_examples"] = stage.batch_examples
+    return recipe.changed(changes | {"stages": None, "train.steps": steps})
+
+
+def _steps_by_stage(stages: list[Stage], run_steps: int | None) -> list[int]:
+    """Return each stage's number of updates, and raise unless they add up to `run_steps`."""
+    if run_steps is None:
         raise InputError("train.steps is missing; set it, or give every stage a number of steps")
-    sizes: list[int] = []
-    for number, steps in enumerate(given, 1):
-        if not steps:
+    *earlier_stages, last_stage = stages
+    counts: list[int] = []
+    for number, stage in enumerate(earlier_stages, 1):
+        if not stage.steps:
             raise InputError(
                 f"stages.{number}.steps is missing; only the last stage takes the rest"
             )
-        # A share leaves an update for each later stage.
-        left = total - sum(sizes) - (len(given) - number + 1)
-        sizes.append(int(steps) if steps >= 1 else max(1, min(round(steps * total), left)))
-    rest = total - sum(sizes)
-    if rest < 1 or (
-        last and abs((last if last >= 1 else last * total) - rest) > (last < 1) * len(given)
-    ):
-        raise InputError(f"the stages' steps do not add up to train.steps={total}")
-    return [*sizes, rest]
+        if stage.steps >= 1:
+            counts.append(int(stage.steps))
+        else:
+            # A share leaves an update for each later stage.
+            available = run_steps - sum(counts) - (len(stages) - number)
+            counts.append(max(1, min(round(stage.steps * run_steps), available)))
+    remainder = run_steps - sum(counts)
+    if not last_stage.steps:
+        last_stage_agrees = True
+    elif last_stage.steps >= 1:
+        last_stage_agrees = last_stage.steps == remainder
+    else:
+        # Rounding may have moved each earlier stage by one update.
+        last_stage_agrees = abs(last_stage.steps * run_steps - remainder) <= len(earlier_stages)
+    if remainder < 1 or not last_stage_agrees:
+        raise InputError(f"the stages' steps do not add up to train.steps={run_steps}")
+    return [*counts, remainder]

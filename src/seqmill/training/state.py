@@ -1,15 +1,18 @@
-"""All that changes during a run, besides weights and optimiser state."""
+"""All that changes during a run, besides weights and optimiser state.
+
+Checkpoints store these classes by field name, so renaming a field needs a migration.
+"""
 
 import math
 from collections.abc import Mapping
 
 from pydantic import BaseModel
 
-_MARGIN = 1e-4  # The share by which a loss must fall to count as better, as in fairseq.
+_PLATEAU_MARGIN = 1e-4  # A loss must fall by this share to count as better, as in fairseq.
 
 
 class MetricSums(BaseModel):
-    """Sums with their counts, to be divided once."""
+    """The running sums of some metrics with their counts, to be divided once at the end."""
 
     model_config = {"ser_json_inf_nan": "constants"}
 
@@ -17,80 +20,95 @@ class MetricSums(BaseModel):
     counts: dict[str, int] = {}
 
     def add(self, sums: Mapping[str, float], counts: Mapping[str, int]) -> None:
+        """Add a batch's sums, and the number of things that each of them is a sum over."""
         for name, value in sums.items():
             self.sums[name] = self.sums.get(name, 0.0) + value
             self.counts[name] = self.counts.get(name, 0) + counts[name]
 
     def means(self) -> dict[str, float]:
+        """Return each sum divided by its count."""
         return {name: value / max(1, self.counts[name]) for name, value in self.sums.items()}
 
 
 class LogWindow(BaseModel):
-    """The updates since the last training row."""
+    """The totals of the updates since the last training row was logged."""
 
     tally: MetricSums = MetricSums()
     updates: int = 0
-    skipped: int = 0
-    overflows: int = 0
-    clipped: int = 0
+    skipped: int = 0  # The batches whose gradient was not finite.
+    overflows: int = 0  # The times that fp16's loss scale was halved.
+    clipped: int = 0  # The updates whose gradient was clipped.
     tokens: int = 0
     examples: int = 0
-    norm_sum: float = 0.0
+    norm_sum: float = 0.0  # The sum of the updates' gradient norms, before clipping.
     seconds: float = 0.0
-    rate: float = 0.0  # Of the last update.
-    norms: dict[str, float] = {}  # By parameter, in the last update that was asked for them.
+    rate: float = 0.0  # The learning rate of the last update.
+    norms: dict[str, float] = {}  # Each parameter's gradient norm, when it was last measured.
 
 
 class BestValidation(BaseModel):
-    """The best validation so far."""
+    """The best validation so far, and the count that early stopping goes by."""
 
     step: int | None = None
     metrics: dict[str, float] = {}
-    bar: float | None = None  # What a validation must beat to count as an improvement.
-    stale: int = 0  # Validations since one did.
+    # The score that a scheduled validation must beat, negated if a lower metric is better.
+    bar: float | None = None
+    stale: int = 0  # The scheduled validations since one beat it.
 
     def consider(
-        self, step: int, metrics: dict[str, float], name: str, higher: bool, regular: bool = True
+        self,
+        step: int,
+        metrics: dict[str, float],
+        metric: str,
+        higher_is_better: bool,
+        is_scheduled: bool = True,
     ) -> None:
-        """On a tie the later model wins, having trained for longer, but patience still drains.
+        """Take in the validation after update `step`, which is judged by `metrics[metric]`.
 
-        The extra validation at a run's end is not `regular`. It leaves patience alone, so that the
-        run stops where it would have done if it is lengthened.
+        On a tie the later model wins, having trained for longer, but patience still drains. The
+        extra validation at a run's end is not scheduled. It leaves patience alone, so that the run
+        stops where it would have done if it is lengthened.
         """
-        sign = 1 if higher else -1
-        value = sign * metrics[name]
-        if regular:
-            improved = math.isfinite(value) and (self.bar is None or value > self.bar)
-            self.bar, self.stale = (value, 0) if improved else (self.bar, self.stale + 1)
-        if math.isfinite(value) and (self.step is None or value >= sign * self.metrics[name]):
-            self.step, self.metrics = step, metrics
+        sign = 1 if higher_is_better else -1
+        score = sign * metrics[metric]
+        if is_scheduled:
+            if math.isfinite(score) and (self.bar is None or score > self.bar):
+                self.bar = score
+                self.stale = 0
+            else:
+                self.stale += 1
+        if math.isfinite(score) and (self.step is None or score >= sign * self.metrics[metric]):
+            self.step = step
+            self.metrics = metrics
 
 
 class Plateau(BaseModel):
-    """How far the `plateau` schedule has shrunk the rate."""
+    """The state of the `plateau` schedule, which shrinks the learning rate when the loss stalls."""
 
-    factor: float = 1.0
-    best: float | None = None
+    factor: float = 1.0  # The learning rate is multiplied by this.
+    best: float | None = None  # The lowest validation loss so far.
 
     def consider(self, loss: float, shrink: float) -> None:
-        if math.isfinite(loss) and (
-            self.best is None or loss < self.best - _MARGIN * abs(self.best)
-        ):
+        """Take in a validation's loss, and multiply `factor` by `shrink` unless it is the best."""
+        is_better = self.best is None or loss < self.best - _PLATEAU_MARGIN * abs(self.best)
+        if math.isfinite(loss) and is_better:
             self.best = loss
         else:
             self.factor *= shrink
 
 
 class TrainState(BaseModel):
-    step: int = 0  # Updates applied.
-    batches: int = 0  # Batches drawn. A skipped update advances only this.
+    """The counters and running figures from which a run goes on exactly where it stopped."""
+
+    step: int = 0  # The updates applied.
+    batches: int = 0  # The batches drawn. A skipped update advances only this.
     skipped_in_a_row: int = 0
-    validated_step: int = 0
-    micro_tokens: int
-    split: list[int] | None = None  # The parts in each pipeline stage.
-    loss_scale: float = 2.0**14  # Used in fp16 alone.
-    steps_at_scale: int = 0
-    metrics_bytes: int = 0  # How much of metrics.jsonl this state has written.
+    validated_step: int = 0  # The update after which the latest validation was made.
+    micro_tokens: int  # The micro-batch size, which falls when memory runs out.
+    split: list[int] | None = None  # The number of layers in each pipeline stage.
+    loss_scale: float = 2.0**14  # Only fp16 scales the loss.
+    steps_at_scale: int = 0  # The updates since the loss scale last changed.
+    metrics_bytes: int = 0  # The size of metrics.jsonl when this state was saved.
     interval: LogWindow = LogWindow()
     best: BestValidation = BestValidation()
     plateau: Plateau = Plateau()

@@ -90,16 +90,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def check_format(content: dict[str, Any], supported: int, path: Path) -> None:
-    """Refuse a stored object that a later release wrote."""
-    found = content.get("format")
-    if found != supported:
-        raise InputError(
-            f"{path} has format {found!r} and this seqmill reads format {supported}; "
-            "upgrade seqmill"
-        )
-
-
 def checksum(path: Path) -> str:
     """Return the SHA-256 of a file's content, in hexadecimal."""
     with path.open("rb") as file:

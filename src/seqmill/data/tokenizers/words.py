@@ -12,12 +12,14 @@ import regex
 from seqmill.data.corpus import Corpus
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import atomic_write, check_format, fingerprint, read_json, write_json
+from seqmill.utils.files import atomic_write, fingerprint, read_json, write_json
+from seqmill.utils.formats import StoredFormat
 from seqmill.utils.messages import log
 
 Unit = Literal["characters", "words", "spaces"]
 
-FILE, _FORMAT = "words.json", 1
+FILE = "words.json"
+_FORMAT = StoredFormat()  # The file is in its first format, so it has no migrations.
 _LETTERS = r"[\p{L}\p{M}\p{N}]+"
 _PATTERNS = {
     "characters": regex.compile(r"(?!\n)\X"),
@@ -60,8 +62,7 @@ class WordTokenizer(Tokenizer):
 
     @classmethod
     def open(cls, path: Path) -> "WordTokenizer":
-        content = read_json(path)
-        check_format(content, _FORMAT, path)
+        content = _FORMAT.upgrade(read_json(path), path)
         markers, words, unit = (content.get(name) for name in ("markers", "words", "unit"))
         if not (isinstance(markers, list) and isinstance(words, list) and unit in get_args(Unit)):
             raise InputError(f"{path} needs lists of markers and of words, and a unit")
@@ -70,7 +71,9 @@ class WordTokenizer(Tokenizer):
     @cached_property
     def files(self) -> dict[str, bytes]:
         content = {"unit": self.unit, "markers": self.reserved, "words": self.words}
-        return {FILE: json.dumps({"format": _FORMAT} | content, ensure_ascii=False).encode()}
+        return {
+            FILE: json.dumps({"format": _FORMAT.version} | content, ensure_ascii=False).encode()
+        }
 
     def adding(self, tokens: Iterable[str], tags: Sequence[str] = ()) -> "WordTokenizer":
         if tags:
@@ -104,7 +107,7 @@ def by_count(counts: dict[str, int]) -> dict[str, int]:
 
 def count_words(corpus: Corpus, unit: Unit, cache: Path | None) -> dict[str, int]:
     """Every word of a corpus with its count, the commonest first."""
-    path = cache and cache / f"counts-{fingerprint(_FORMAT, corpus.fingerprint, unit)}.json"
+    path = cache and cache / f"counts-{fingerprint(_FORMAT.version, corpus.fingerprint, unit)}.json"
     if path and path.is_file():
         try:
             return read_json(path)

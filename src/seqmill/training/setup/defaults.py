@@ -1,89 +1,121 @@
-"""The engine's choices for keys that the user and the task left open.
+"""The engine's defaults, for the keys that every other source has left open.
 
 They come from the data and the model's shape. Only the precision and the micro-batch size, which
-change what is learnt by no more than rounding, look at the hardware.
+change what is learnt by no more than rounding, look at the hardware. A model here may be a meta
+model, and the functions that return dictionaries give values by dotted key.
 """
 
 import math
 import statistics
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
 from seqmill.core.task import Examples
 from seqmill.data.sampling.batch_sampler import BatchSampler
 from seqmill.nn.linear import Linear
-from seqmill.recipe.schema import Recipe, TrainSection
+from seqmill.recipe.schema import Recipe, TrainSection, ValidSection
 from seqmill.utils.hardware import Hardware
 
-_RATE_AT_WIDTH_256 = {"muon": 6e-3, "adamw": 1e-3, "bertadam": 5e-4, "lamb": 1e-2, "sgd": 1e-2}
-_RATE_AT_ANY_WIDTH = {"adagrad": 0.2, "nag": 0.25}
-_WARMUP_SHARE = {"muon": 0.04}
+_LR_AT_WIDTH_256 = {"muon": 6e-3, "adamw": 1e-3, "bertadam": 5e-4, "lamb": 1e-2, "sgd": 1e-2}
+_LR_AT_ANY_WIDTH = {"adagrad": 0.2, "nag": 0.25}
+_FINE_TUNING_LR_FACTOR = 0.25
+_MUON_WARMUP_SHARE = 0.04
 _USUAL_WARMUP_SHARE = 0.1
-_FINE_TUNING_RATE_SHARE = 0.25
-_LEAST_WIDTH_FOR_BF16 = 128  # In narrower layers, converting costs a CPU what the products save.
+_MAX_WARMUP_STEPS = 4000
+_MIN_STEPS_BETWEEN_VALIDATIONS = 100
+_MAX_STEPS_BETWEEN_VALIDATIONS = 5000
+_MIN_WIDTH_FOR_BF16 = 128  # In narrower layers, converting costs a CPU what the products save.
 
 
-def default_batch_and_epochs(recipe: Recipe, examples: Examples) -> Recipe:
-    """The size of an update, and the length of the run."""
+def default_batch_and_epochs(section: TrainSection, examples: Examples) -> dict[str, int]:
+    """Return a batch size and a number of epochs that suit the amount of training data."""
     tokens = int(examples.sizes.sum())
-    choices = {}
-    if recipe.train.batch_examples is None:
+    defaults = {}
+    if section.batch_examples is None:
         exponent = round(math.log2(3 * math.sqrt(tokens)))
-        choices["train.batch_tokens"] = 1 << min(max(exponent, 8), 15)
-    if recipe.train.steps is None:
+        defaults["train.batch_tokens"] = 2 ** _clamp(exponent, 8, 15)
+    if section.steps is None:
         # Small corpora need more passes to make enough updates.
-        choices["train.epochs"] = min(max(round(5000 / math.sqrt(tokens)), 8), 40)
-    return recipe.filled(choices)
+        defaults["train.epochs"] = _clamp(round(5000 / math.sqrt(tokens)), 8, 40)
+    return defaults
+
+
+def default_optimiser(recipe: Recipe, steps: int, model: nn.Module) -> dict[str, Any]:
+    """Return the optimiser, its constants, learning rate and warm-up, for a run of `steps`."""
+    section = recipe.optim.completed()
+    optimiser = str(section.name)
+    width = statistics.mode([layer.in_features for layer in _linear_layers(model)] or [256])
+    if optimiser in _LR_AT_ANY_WIDTH:
+        lr = _LR_AT_ANY_WIDTH[optimiser]
+    else:
+        lr = _LR_AT_WIDTH_256[optimiser] * math.sqrt(256 / max(width, 64))
+    if recipe.model.init is not None:
+        lr *= _FINE_TUNING_LR_FACTOR
+    # The warm-up stays a share if each stage or epoch has its own, since their lengths differ.
+    warmup = _MUON_WARMUP_SHARE if optimiser == "muon" else _USUAL_WARMUP_SHARE
+    if not recipe.stages and section.cycle == "run":
+        warmup = min(round(warmup * steps), _MAX_WARMUP_STEPS)
+    schedules = [section.schedule, *(stage.schedule for stage in recipe.stages or ())]
+    return {
+        "optim.name": optimiser,
+        "optim.beta2": section.beta2,
+        "optim.eps": section.eps,
+        "optim.lr": float(f"{lr:.2g}"),
+        "optim.warmup": warmup,
+        "optim.width": width if "noam" in schedules else None,
+    }
+
+
+def default_intervals(section: ValidSection, steps: int, epoch_steps: int) -> dict[str, int]:
+    """Return how often to save and to validate, given the updates in the run and in an epoch."""
+    # A twentieth of the run, rounded down to hundreds.
+    defaults = {"checkpoint.every": _clamp(100 * (steps // 2000), 100, 1000)}
+    if section.every_epochs:
+        defaults["valid.every"] = section.every_epochs * epoch_steps
+    elif not section.at:
+        epochs = math.ceil(_MIN_STEPS_BETWEEN_VALIDATIONS / epoch_steps)
+        defaults["valid.every"] = min(epochs * epoch_steps, _MAX_STEPS_BETWEEN_VALIDATIONS)
+    return defaults
+
+
+def default_micro_tokens(model: nn.Module, hardware: Hardware, model_share: float) -> int:
+    """Return a micro-batch size for a process that holds `model_share` of the model's weights."""
+    # What backward keeps for a token is close to the inputs and outputs of the linear layers.
+    features = sum(layer.in_features + layer.out_features for layer in _linear_layers(model))
+    activation_bytes = max(1, 4 * features)
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
+    return hardware.micro_tokens(
+        activation_bytes, round(model_share * trained), round(model_share * frozen)
+    )
 
 
 def choose_precision(section: TrainSection, hardware: Hardware, model: nn.Module) -> Hardware:
-    """On a CPU, `auto` is bf16 where that is known to be faster."""
+    """Return the hardware with bf16 for `train.precision=auto`, on a CPU where that is faster."""
     widths = [layer.in_features for layer in model.modules() if isinstance(layer, Linear)]
-    gains = min(widths, default=0) >= _LEAST_WIDTH_FOR_BF16 and hardware.multiplies_in_bf16
-    return (
-        replace(hardware, precision="bf16") if gains and section.precision == "auto" else hardware
-    )
+    is_faster = min(widths, default=0) >= _MIN_WIDTH_FOR_BF16 and hardware.multiplies_in_bf16
+    if is_faster and section.precision == "auto":
+        return replace(hardware, precision="bf16")
+    return hardware
 
 
 def total_steps(section: TrainSection, sampler: BatchSampler) -> int:
-    limits = [section.steps, section.epochs and sampler.batches_in(section.epochs)]
-    return min(limit for limit in limits if limit)
+    """Return a run's number of updates, by whichever of `steps` and `epochs` is set and shorter."""
+    limits = []
+    if section.steps:
+        limits.append(section.steps)
+    if section.epochs:
+        limits.append(sampler.batches_in(section.epochs))
+    return min(limits)
 
 
-def default_lr_and_intervals(
-    recipe: Recipe, sampler: BatchSampler, model: nn.Module, hardware: Hardware, share: float
-) -> Recipe:
-    """The rate, its warm-up, the micro-batch size, and how often to validate and save.
+def _linear_layers(model: nn.Module) -> list[nn.Linear]:
+    """Return every linear layer of a model, from which its width and its memory are estimated."""
+    return [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
 
-    `share` is how much of the model one process holds.
-    """
-    recipe = recipe.model_copy(update={"optim": recipe.optim.completed()})
-    steps, optimiser = total_steps(recipe.train, sampler), str(recipe.optim.name)
-    warmup = _WARMUP_SHARE.get(optimiser, _USUAL_WARMUP_SHARE)
-    if not recipe.stages and recipe.optim.cycle == "run":
-        warmup = min(round(warmup * steps), 4000)
-    linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
-    width = statistics.mode([layer.in_features for layer in linears] or [256])
-    if not (rate := _RATE_AT_ANY_WIDTH.get(optimiser)):
-        rate = _RATE_AT_WIDTH_256[optimiser] * math.sqrt(256 / max(width, 64))
-    schedules = [part.schedule for part in (recipe.optim, *(recipe.stages or ()))]
-    if recipe.model.init is not None:
-        rate *= _FINE_TUNING_RATE_SHARE
-    # What backward keeps for a token is close to the inputs and outputs of the linear layers.
-    activation_bytes = 4 * sum(layer.in_features + layer.out_features for layer in linears)
-    trained = round(share * sum(p.numel() for p in model.parameters() if p.requires_grad))
-    frozen = round(share * sum(p.numel() for p in model.parameters() if not p.requires_grad))
-    every = None if recipe.valid.at else min(sampler.epoch * math.ceil(100 / sampler.epoch), 5000)
-    return recipe.filled(
-        {
-            "optim.lr": float(f"{rate:.2g}"),
-            "optim.warmup": warmup,
-            "optim.width": width if "noam" in schedules else None,
-            "train.micro_tokens": hardware.micro_tokens(max(1, activation_bytes), trained, frozen),
-            "valid.every": recipe.valid.every_epochs * sampler.epoch
-            if recipe.valid.every_epochs
-            else every,
-            "checkpoint.every": min(max(100 * (steps // 2000), 100), 1000),
-        }
-    )
+
+def _clamp(value: int, lowest: int, highest: int) -> int:
+    """Return the number from `lowest` to `highest` that is nearest to `value`."""
+    return min(max(value, lowest), highest)

@@ -1,4 +1,4 @@
-"""Everything that a run is made of, assembled from a recipe and checked before update 1."""
+"""Assembling a run: resolve the recipe, build the data, build the model, then share the model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,28 +6,22 @@ from pathlib import Path
 
 from torch import nn
 
-from seqmill.core.building import build_meta_model, build_model
-from seqmill.core.model_folder import ModelFolder
+from seqmill.core.building import build_model
 from seqmill.core.task import Batch, Task
 from seqmill.data.sampling.batch_sampler import make_micro_batches
 from seqmill.data.sequences import Ids
 from seqmill.inference.evaluation import NO_SLICE
-from seqmill.parallel.choose import check_layout, strategy_type
+from seqmill.parallel.choose import strategy_type
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.strategy import Strategy, StrategyArgs
-from seqmill.recipe.parse import parse
 from seqmill.recipe.schema import Recipe
 from seqmill.training.checkpoints import Checkpoint, RunFingerprint
 from seqmill.training.prefetch import Prefetcher
 from seqmill.training.setup import resume
-from seqmill.training.setup.defaults import (
-    choose_precision,
-    default_batch_and_epochs,
-    default_lr_and_intervals,
-)
 from seqmill.training.setup.freezing import freeze
 from seqmill.training.setup.request import Request
-from seqmill.training.stages import Stages, build_sampler, build_stages, spanning_stages
+from seqmill.training.setup.resolve import ResolvedRecipe, resolve_recipe
+from seqmill.training.stages import Stages, build_stages
 from seqmill.training.state import TrainState
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
@@ -36,18 +30,18 @@ from seqmill.utils.hardware import Hardware
 
 @dataclass(frozen=True)
 class PreparedRun:
-    """What a process can settle alone."""
+    """The parts of a run that a process can build alone, with the whole model on the CPU."""
 
-    recipe: Recipe  # Resolved.
+    recipe: Recipe  # Every default is filled in.
     identity: RunFingerprint
     hardware: Hardware
     task: Task
     model: nn.Module
-    parameters: int
-    frozen: int
+    parameters: int  # The number of weights in the whole model.
+    frozen: int  # The number of those that are not trained.
     stages: Stages
     state: TrainState
-    checkpoint: Checkpoint | None
+    checkpoint: Checkpoint | None  # The one that the run resumes from.
 
     @property
     def keeps_last(self) -> bool:
@@ -55,108 +49,114 @@ class PreparedRun:
         return self.task.keeps_last
 
     def sample_ids(self) -> list[Ids]:
-        """For measuring: a typical micro-batch, and then ever smaller ones."""
-        costs, shares = self.stages.examples.costs, self.identity.processes
-        micro_batch_ids = make_micro_batches(
-            self.stages.batch(0), costs, self.state.micro_tokens, shares
+        """Return the example ids of a typical micro-batch, then of its half, and so on to one.
+
+        They are for timing a model on the first of them that fits in memory.
+        """
+        first_batch = self.stages.batch(0)
+        costs = self.stages.examples.costs
+        micro_batches = make_micro_batches(
+            first_batch, costs, self.state.micro_tokens, self.identity.processes
         )
-        ids = micro_batch_ids[len(micro_batch_ids) // 2]
-        return [ids[: len(ids) >> n] for n in range(len(ids).bit_length())]
+        ids = micro_batches[len(micro_batches) // 2]
+        return [ids[: len(ids) // 2**halvings] for halvings in range(len(ids).bit_length())]
 
     def samples(self) -> Iterator[Batch]:
+        """Yield the ever smaller micro-batches of `sample_ids`, as tensors."""
         return (self.stages.examples.batch(ids, 0) for ids in self.sample_ids())
 
 
 @dataclass(frozen=True)
 class TrainContext(PreparedRun):
-    """The same, once a strategy has taken the model over."""
+    """A prepared run whose model is on its device and managed by a parallel strategy."""
 
     strategy: Strategy
 
     def prefetcher(self) -> Prefetcher:
+        """Return a new loader of this process's share of each batch, which the caller closes."""
         return Prefetcher(self.stages, self.recipe.seed, self.strategy)
 
 
 def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None) -> PreparedRun:
-    """Prepare the data and the model, afresh or as the checkpoint left them."""
-    recipe, hardware = request.recipe, request.hardware
-    if checkpoint is not None:
-        schema = type(recipe)
-        recipe = parse(schema, resume.inherit(request.given, schema, checkpoint.identity))
-        resume.check_settings(recipe, checkpoint.identity, resolved=False)
-    recipe = spanning_stages(recipe)
-    source = checkpoint.path if checkpoint else recipe.model.init
-    origin = ModelFolder.open(source, request.task_type) if source else None
+    """Prepare the recipe, the data and the model, afresh or as the checkpoint left them.
 
-    cache = _cache_folder(recipe, default_cache)
-    setup = request.task_type.setup(recipe, cache, origin.task if origin else None)
-    task, recipe, train = setup
-    outline = build_meta_model(task)
-    freeze(outline, recipe.model.freeze or ())  # A frozen parameter needs less memory.
-    hardware = choose_precision(recipe.train, hardware, outline)
-    share = check_layout(recipe.parallel, request.processes, task, outline, hardware)
-
-    recipe = default_batch_and_epochs(recipe, train)
-    sampler = build_sampler(train, recipe, recipe.seed)
-    recipe = default_lr_and_intervals(recipe, sampler, outline, hardware, share)
-    stages = build_stages(recipe, setup, sampler, cache)
-    if recipe.valid.patience and not stages.stage_runs[0].valid:
-        raise InputError(f"valid.patience needs data.valid: {NO_SLICE}")
-    identity = RunFingerprint(
-        recipe=recipe.flat(),
-        given=resume.users_own(request.given, recipe, checkpoint),
-        data=stages.digests(),
-        total_steps=stages.total_steps,
-        device_type=hardware.device.type,
-        processes=request.processes,
-    )
-    assert recipe.train.micro_tokens is not None
-    state = TrainState(micro_tokens=recipe.train.micro_tokens)
-    if checkpoint is not None:
-        resume.check_run(recipe, identity, checkpoint, sampler.epoch)
-        state = resume.state_for(identity, checkpoint)
-
-    model = build_model(task, rng.key(recipe.seed, "model"))
-    freeze(model, recipe.model.freeze or ())
-    if origin is None:
-        task.initialise(model, recipe)
-    elif checkpoint is None:
-        task.inherit(model, origin.weights())
+    Tokenised data goes in `default_cache`, unless the recipe sets `data.cache`.
+    """
+    resolved = resolve_recipe(request, default_cache, checkpoint)
+    stages = build_data(resolved)
+    identity = _fingerprint_run(request, resolved, stages, checkpoint)
+    if checkpoint is None:
+        state = TrainState(micro_tokens=resolved.micro_tokens)
     else:
-        origin.load_weights(model)
-    if recipe.train.recompute:
-        task.recompute(model)
+        resume.check_run(resolved.recipe, identity, checkpoint, resolved.sampler.epoch)
+        state = resume.resumed_state(identity, checkpoint)
+    model = build_trainable_model(resolved, is_resuming=checkpoint is not None)
     return PreparedRun(
-        recipe=recipe,
+        recipe=resolved.recipe,
         identity=identity,
-        hardware=hardware,
-        task=task,
+        hardware=resolved.hardware,
+        task=resolved.setup.task,
         model=model,
-        parameters=sum(p.numel() for p in model.parameters()),
-        frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),
+        parameters=sum(weight.numel() for weight in model.parameters()),
+        frozen=sum(weight.numel() for weight in model.parameters() if not weight.requires_grad),
         stages=stages,
         state=state,
         checkpoint=checkpoint,
     )
 
 
+def build_data(resolved: ResolvedRecipe) -> Stages:
+    """Return the training examples, validation sets and batch order of every stage of a run."""
+    stages = build_stages(resolved.recipe, resolved.setup, resolved.sampler, resolved.cache)
+    if resolved.recipe.valid.patience and not stages.stage_runs[0].valid:
+        raise InputError(f"valid.patience needs data.valid: {NO_SLICE}")
+    return stages
+
+
+def build_trainable_model(resolved: ResolvedRecipe, is_resuming: bool) -> nn.Module:
+    """Return the task's model on the CPU, with its first weights and ready to be trained."""
+    recipe = resolved.recipe
+    task = resolved.setup.task
+    model = build_model(task, rng.key(recipe.seed, "model"))
+    # A change to the model's modules, such as adding adapters, belongs here, where `model.freeze`
+    # can name the new parameters and a checkpoint can fill them.
+
+    # Freezing comes before loading, which refuses to add new tokens to a frozen embedding.
+    freeze(model, recipe.model.freeze or ())
+    if resolved.origin is None:
+        task.initialise(model, recipe)
+    elif is_resuming:
+        resolved.origin.load_weights(model)
+    else:
+        task.inherit(model, resolved.origin.weights())
+    if recipe.train.recompute:
+        task.recompute(model)
+    return model
+
+
 def start(prepared: PreparedRun, group: ProcessGroup) -> TrainContext:
-    """Share the model among the processes. Collective."""
-    section, state = prepared.recipe.parallel, prepared.state
+    """Hand the model to the recipe's parallel strategy. Every process must call this."""
+    section = prepared.recipe.parallel
+    state = prepared.state
     if state.split and len(state.split) == section.stage_count(group.world_size):
         # Measuring again might give another split, and so other rounding.
         section = section.model_copy(update={"split": section.split or state.split})
-
-    if state.micro_tokens < (prepared.recipe.train.micro_tokens or 0):
+    has_run_out_of_memory = state.micro_tokens < prepared.identity.recipe["train.micro_tokens"]
+    if has_run_out_of_memory:
         # GPipe holds all the micro-batches at once, so halving them would not help it.
         section = section.model_copy(update={"schedule": "1f1b"})
     if prepared.checkpoint is None:
         for tensor in prepared.model.state_dict().values():
             group.broadcast(tensor, 0)  # Another kind of processor may have drawn other weights.
 
-    streams, samples = prepared.stages.streams, prepared.samples
     args = StrategyArgs(
-        prepared.task, prepared.model, prepared.hardware, group, section, samples, streams
+        prepared.task,
+        prepared.model,
+        prepared.hardware,
+        group,
+        section,
+        prepared.samples,
+        prepared.stages.streams,
     )
     strategy = strategy_type(section, group.world_size)(args)
     strategy.prepare(prepared.recipe.optim)
@@ -166,10 +166,22 @@ def start(prepared: PreparedRun, group: ProcessGroup) -> TrainContext:
     return TrainContext(**vars(prepared), strategy=strategy)
 
 
-def _cache_folder(recipe: Recipe, default: Path) -> Path:
-    cache = Path(recipe.data.cache).expanduser() if recipe.data.cache else default
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"data.cache={cache} cannot be written: {error.strerror}") from error
-    return cache
+def _fingerprint_run(
+    request: Request, resolved: ResolvedRecipe, stages: Stages, checkpoint: Checkpoint | None
+) -> RunFingerprint:
+    """Return the record of a run's settings and data that its checkpoints will hold."""
+    users_keys = sorted(request.given)
+    chosen_by = resolved.chosen_by
+    if checkpoint is not None:
+        past = checkpoint.identity
+        users_keys = resume.keys_set_by_user(request.given, resolved.recipe, past)
+        chosen_by = resume.original_sources(resolved.recipe, chosen_by, users_keys, past)
+    return RunFingerprint(
+        recipe=resolved.recipe.flat(),
+        given=users_keys,
+        chosen_by=chosen_by,
+        data=stages.digests(),
+        total_steps=stages.total_steps,
+        device_type=resolved.hardware.device.type,
+        processes=request.processes,
+    )

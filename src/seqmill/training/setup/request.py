@@ -1,4 +1,4 @@
-"""What the user asked for, checked as far as it can be without reading a file."""
+"""What the user asked for, checked as far as it can be without reading any data."""
 
 import os
 from collections.abc import Mapping
@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from seqmill.core.registry import task_named_by_user
+from seqmill.core.migrations import with_plain_task_name
+from seqmill.core.registry import BUILT_IN, task_named_by_user
 from seqmill.core.run_folder import RECIPE, RunFolder
 from seqmill.core.task import Task
 from seqmill.parallel.cluster import RankInfo
 from seqmill.recipe.parse import known_settings, parse
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import Settings, Source, from_file, from_mapping, merged
+from seqmill.recipe.unused import unused_keys
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import counted
@@ -22,30 +24,44 @@ from seqmill.utils.messages import counted
 
 @dataclass(frozen=True)
 class Request:
+    """The user's settings for a run, parsed, with the task and the device that they name."""
+
     task_type: type[Task]
-    given: Settings
-    recipe: Recipe
+    given: Settings  # The settings that the user gave, under their full keys.
+    recipe: Recipe  # The same settings over the schema's defaults. Other defaults are still open.
     out: Path
     hardware: Hardware
-    processes: int  # Over all machines.
+    processes: int  # The world size, over all machines.
 
 
 def merge_settings(recipe: Source, overrides: Mapping[str, Any] | None) -> Settings:
-    """A recipe file or mapping, with the overrides laid over it."""
+    """Return the settings of a recipe file or mapping, with the overrides laid over them."""
+    override_settings = from_mapping(overrides or {})
     if not isinstance(recipe, str | os.PathLike):
-        return merged(from_mapping(recipe or {}), from_mapping(overrides or {}))
+        return merged(from_mapping(recipe or {}), override_settings)
     path = Path(recipe)
-    base = from_file(path)
-    if path.name == RECIPE and RunFolder(path.parent).is_marked():
-        base["out"] = str(path.parent)  # The run may have moved since it wrote this.
-    return merged(base, from_mapping(overrides or {}))
+    folder = RunFolder(path.parent)
+    if path.name == RECIPE and folder.is_marked():
+        return _merge_stored_recipe(folder, override_settings)
+    return merged(from_file(path), override_settings)
+
+
+def _merge_stored_recipe(folder: RunFolder, overrides: Settings) -> Settings:
+    """Return the settings of a run's own `recipe.yaml`, with the overrides laid over them."""
+    # The run may have moved since it wrote the file.
+    settings = merged(folder.read_recipe() | {"out": str(folder.path)}, overrides)
+    # The file lists every key, so one that has no effect there is no mistake of the user's.
+    left_out = unused_keys(settings).keys() - overrides.keys()
+    return {key: value for key, value in settings.items() if key not in left_out}
 
 
 def read_request(settings: Settings, rank_info: RankInfo | None = None) -> Request:
-    if "task" not in settings:  # Perhaps it is misspelt.
+    """Parse and check a run's settings. `rank_info` is None unless a launcher started this."""
+    if "task" not in settings:
+        # The key may be misspelt, and then this raises with a suggestion.
         known_settings(Recipe, {key: None for key in settings if "." not in key})
-    task_type = task_named_by_user(settings.get("task"))
-    given = known_settings(task_type.recipe_type, settings)
+    task_name, task_type = _find_task(settings)
+    given = known_settings(task_type.recipe_type, settings | {"task": task_name})
     recipe = parse(task_type.recipe_type, given)
     recipe.data.check_given()
     if recipe.out is None:
@@ -56,23 +72,44 @@ def read_request(settings: Settings, rank_info: RankInfo | None = None) -> Reque
     if recipe.valid.patience and not recipe.data.validation_sets():
         raise InputError("valid.patience needs data.valid")
     processes = rank_info.world_size if rank_info else recipe.parallel.processes
-    hardware = _hardware(recipe, rank_info, processes)
+    hardware = _choose_hardware(recipe, rank_info, processes)
     return Request(task_type, given, recipe, Path(recipe.out).expanduser(), hardware, processes)
 
 
 def users_settings(request: Request) -> Settings:
-    """What was given, as plain JSON for other processes."""
+    """Return the settings that the user gave as plain JSON values, to send to other processes."""
     values = request.recipe.flat()
     return {key: values[key] for key in request.given}
 
 
 def without_validation(settings: Settings) -> Settings:
-    schema = task_named_by_user(settings.get("task")).recipe_type if "task" in settings else Recipe
+    """Return the settings with validation turned off, in whatever way their task needs."""
+    schema = Recipe
+    if "task" in settings:
+        _, task_type = _find_task(settings)
+        schema = task_type.recipe_type
     return merged(settings, schema.model_fields["data"].default.unvalidated())
 
 
-def _hardware(recipe: Recipe, rank_info: RankInfo | None, processes: int) -> Hardware:
-    device, gpus = recipe.train.device, torch.cuda.device_count()
+def _find_task(settings: Settings) -> tuple[str, type[Task]]:
+    """Return the name under which to store the settings' task, and its class.
+
+    A built-in task is stored by its plain name even if the user gives its class path, since that
+    changes when a module moves. A format 1 path is accepted, so that a run's first command resumes.
+    """
+    name = with_plain_task_name(settings).get("task")
+    task_type = task_named_by_user(name)
+    if str(name).startswith("seqmill."):
+        for built_in in BUILT_IN:
+            if task_named_by_user(built_in) is task_type:
+                return built_in, task_type
+    return str(name), task_type
+
+
+def _choose_hardware(recipe: Recipe, rank_info: RankInfo | None, processes: int) -> Hardware:
+    """Return this process's device, and raise if the processes cannot each have their own."""
+    device = recipe.train.device
+    gpus = torch.cuda.device_count()
     if processes > 1 and device not in ("auto", "cpu", "cuda"):
         raise InputError(
             f"train.device={device} is one device, and there are {processes} processes; "

@@ -1,40 +1,79 @@
-"""Whether a command continues the run in its `out` folder, or asks for a different one."""
+"""The rules for whether a command continues the run in its `out` folder, or asks for another.
+
+Throughout, `past` is the fingerprint in the checkpoint that the run would resume from.
+"""
+
+from collections.abc import Collection, Mapping
 
 from seqmill.optim.schedules import Schedule
 from seqmill.recipe.parse import parse
+from seqmill.recipe.resolver import DefaultSource
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import Settings
+from seqmill.recipe.unused import unused_keys
 from seqmill.training.checkpoints import Checkpoint, RunFingerprint
 from seqmill.training.state import TrainState
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import log
 
-_LENGTH = {"train.steps", "train.epochs"}
+_LENGTH_KEYS = {"train.steps", "train.epochs"}
 _ADVICE = "Choose a new out; to start it from these weights, add model.init={out}"
 
 
 def inherit(given: Settings, schema: type[Recipe], past: RunFingerprint) -> Settings:
-    """Add the values that the run chose for itself, so that new defaults cannot disturb it."""
-    fresh = schema.free_keys() | set(past.given) | (_LENGTH if _LENGTH & given.keys() else set())
-    known = {key for key, _ in schema.walk()} - set(schema.code_keys)
-    kept = {key: value for key, value in past.recipe.items() if key in known - fresh}
-    return kept | given
+    """Return the user's settings plus the run's own choices, which new defaults must not disturb.
+
+    A key that the user once set must be set again, unless it has no effect.
+    """
+    not_inherited = schema.free_keys() | set(schema.code_keys)
+    not_inherited |= set(past.given) - unused_keys(past.recipe).keys()
+    if _LENGTH_KEYS & given.keys():
+        not_inherited |= _LENGTH_KEYS
+    inherited_keys = {key for key, _ in schema.walk()} - not_inherited
+    return {key: value for key, value in past.recipe.items() if key in inherited_keys} | given
 
 
-def users_own(given: Settings, recipe: Recipe, checkpoint: Checkpoint | None) -> list[str]:
-    """The keys that the user set. Repeating a run's own choice does not make it the user's."""
-    if checkpoint is None:
-        return sorted(given)
-    past, values = checkpoint.identity, recipe.flat()
-    return sorted(k for k in given if k in past.given or values[k] != past.recipe.get(k))
+def keys_set_by_user(given: Settings, recipe: Recipe, past: RunFingerprint) -> list[str]:
+    """Return the keys of a resumed run's resolved recipe whose values the user chose.
+
+    Repeating one of the run's own choices, as its `recipe.yaml` does, does not make it the user's.
+    """
+    values = recipe.flat()
+    keys = {key for key in given if key in past.given or values[key] != past.recipe.get(key)}
+    inherited = set(past.given) & unused_keys(past.recipe).keys()
+    return sorted(keys | inherited)
+
+
+def original_sources(
+    recipe: Recipe,
+    chosen_by: Mapping[str, DefaultSource],
+    users_keys: Collection[str],
+    past: RunFingerprint,
+) -> dict[str, DefaultSource]:
+    """Return who chose each value of a resumed run that is not the user's or a plain default.
+
+    `chosen_by` has the sources in this command. A value that it only took over, from the
+    checkpoint or from `recipe.yaml`, keeps the source that the checkpoint records.
+    """
+    plain_defaults = type(recipe)().flat()
+    sources: dict[str, DefaultSource] = {}
+    for key, value in recipe.flat().items():
+        if key in users_keys or value == plain_defaults[key]:
+            continue
+        source = chosen_by.get(key, "checkpoint")
+        sources[key] = past.chosen_by.get(key, source) if source == "checkpoint" else source
+    return sources
 
 
 def check_settings(recipe: Recipe, past: RunFingerprint, *, resolved: bool) -> None:
-    """Refuse any change that could affect the result. Unresolved keys are compared later."""
-    ignored = recipe.free_keys() | _LENGTH
+    """Raise if a key that could affect the result has changed, and name every such key.
+
+    Unless the recipe is `resolved`, the keys that are still open are left for a later call.
+    """
+    ignored = recipe.free_keys() | _LENGTH_KEYS
     before = type(recipe)().flat() | past.recipe
     changes = [
-        f"{key} was {_shown(before[key])} and is now {_shown(value)}"
+        f"{key} was {_format_value(before[key])} and is now {_format_value(value)}"
         for key, value in recipe.flat().items()
         if key not in ignored and value != before[key] and (resolved or value is not None)
     ]
@@ -45,40 +84,61 @@ def check_settings(recipe: Recipe, past: RunFingerprint, *, resolved: bool) -> N
         )
 
 
-def check_run(recipe: Recipe, identity: RunFingerprint, checkpoint: Checkpoint, epoch: int) -> None:
-    """Refuse other settings, other data, or a length that would have changed a past rate."""
-    past, done = checkpoint.identity, checkpoint.state.step
+def check_run(
+    recipe: Recipe, identity: RunFingerprint, checkpoint: Checkpoint, epoch_steps: int
+) -> None:
+    """Raise on other settings, other data, or a length that changes a learning rate already used.
+
+    `recipe` and `identity` are this command's, and `epoch_steps` is the updates in an epoch.
+    """
+    past = checkpoint.identity
     check_settings(recipe, past, resolved=True)
     advice = _ADVICE.format(out=recipe.out)
     for key, digest in identity.data.items():
         if digest != past.data.get(key):
             raise InputError(f"{key} has changed since the run in {recipe.out} began. {advice}")
-    before = Schedule.of(parse(type(recipe), past.recipe).optim, past.total_steps, epoch)
-    now = Schedule.of(recipe.optim, identity.total_steps, epoch)
-    if not (now == before if recipe.stages else now.continues(before, done)):
+    steps_done = checkpoint.state.step
+    past_optim = parse(type(recipe), past.recipe).optim
+    past_schedule = Schedule.of(past_optim, past.total_steps, epoch_steps)
+    schedule = Schedule.of(recipe.optim, identity.total_steps, epoch_steps)
+    if recipe.stages:
+        # Another length could move the bounds between the stages.
+        continues = schedule == past_schedule
+    else:
+        continues = schedule.continues(past_schedule, steps_done)
+    if not continues:
         raise InputError(
-            f"the run in {recipe.out} has made {done:,} of its {past.total_steps:,} updates; "
+            f"the run in {recipe.out} has made {steps_done:,} of its {past.total_steps:,} updates; "
             f"train.steps and train.epochs now ask for {identity.total_steps:,}, which would "
             f"change updates already made. {advice}"
         )
 
 
-def _shown(value: object) -> str:
-    return (
-        "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    )
+def resumed_state(identity: RunFingerprint, checkpoint: Checkpoint) -> TrainState:
+    """Return a copy of the saved state, for the command that `identity` describes.
 
-
-def state_for(identity: RunFingerprint, checkpoint: Checkpoint) -> TrainState:
-    """The saved state. Its micro-batch size holds unless the setting or the device has changed."""
-    past, wanted = checkpoint.identity, identity.recipe["train.micro_tokens"]
-    same = (past.recipe["train.micro_tokens"], past.device_type) == (wanted, identity.device_type)
-    if _local_layout(past) != _local_layout(identity):
+    The saved micro-batch size holds, unless `train.micro_tokens` or the device has changed.
+    """
+    past = checkpoint.identity
+    if _local_sgd_layout(past) != _local_sgd_layout(identity):
         log.warning("local_sgd learns differently on each layout, and this run's has changed")
-    return checkpoint.state.model_copy(update={} if same else {"micro_tokens": wanted}, deep=True)
+    state = checkpoint.state.model_copy(deep=True)
+    micro_tokens = identity.recipe["train.micro_tokens"]
+    is_new_size = micro_tokens != past.recipe["train.micro_tokens"]
+    if is_new_size or identity.device_type != past.device_type:
+        state.micro_tokens = micro_tokens
+    return state
 
 
-def _local_layout(identity: RunFingerprint) -> tuple[int, int] | None:
+def _format_value(value: object) -> str:
+    """Return a setting's value as a message shows it."""
+    if value is None:
+        return "unset"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _local_sgd_layout(identity: RunFingerprint) -> tuple[int, int] | None:
+    """Return the world size and the updates between averagings, or None without local SGD."""
     if identity.processes == 1 or identity.recipe["parallel.strategy"] != "local_sgd":
         return None
     return identity.processes, identity.recipe["parallel.average_every"]

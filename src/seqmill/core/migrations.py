@@ -1,0 +1,78 @@
+"""How to read the run folders, checkpoints and model folders that earlier releases stored.
+
+There are two ways to keep old files working, and `tests/stored` checks both:
+
+- For a new recipe key, add an entry to `ADDED_KEYS`.
+- For any other change to what is stored, append a migration to the format at the end of this file,
+  which raises its version, and store new runs with `tests/stored/make_runs.py`.
+
+Migrations act in memory. Only a run that goes on training writes files in the present formats.
+"""
+
+from typing import NamedTuple
+
+from seqmill.recipe.sources import Settings
+from seqmill.utils.formats import Content, StoredFormat
+
+
+class AddedKey(NamedTuple):
+    """A recipe key that older runs lack, with the value under which they behave as they did."""
+
+    key: str
+    # None stands for the key's default, so it suits only a key whose default is None too.
+    old_value: object
+    tasks: tuple[str, ...] = ()  # The tasks that gained the key, if not all of them.
+    # A key of the same section, for a section that only some tasks use, outside ones among them.
+    beside: str | None = None
+
+
+ADDED_KEYS: list[AddedKey] = []
+
+# Format 1 could name a built-in task by its class path, which changes whenever its module moves.
+_TASK_BY_FORMAT_1_PATH = {
+    "seqmill.tasks.seq2seq.task:Seq2Seq": "seq2seq",
+    "seqmill.tasks.causal_lm.task:CausalLm": "causal_lm",
+    "seqmill.tasks.bert.task:Bert": "bert",
+    "seqmill.tasks.rerank.task:Rerank": "rerank",
+    "seqmill.tasks.songnet.task:SongNet": "songnet",
+    "seqmill.tasks.elmo.task:Elmo": "elmo",
+    "seqmill.tasks.maskgan.task:MaskGan": "maskgan",
+    "seqmill.tasks.mask_predict.task:MaskPredict": "mask_predict",
+}
+
+
+def pin_added_keys(recipe: Settings) -> Settings:
+    """Return a stored recipe with the old value of each key that has been added since.
+
+    A stored recipe lists every key that its release had, so a key that it lacks is a later one.
+    """
+    pinned = dict(recipe)
+    for added in ADDED_KEYS:
+        is_for_task = not added.tasks or recipe.get("task") in added.tasks
+        has_section = added.beside is None or added.beside in pinned
+        if is_for_task and has_section:
+            pinned.setdefault(added.key, added.old_value)
+    return pinned
+
+
+def with_plain_task_name(content: Content) -> Content:
+    """Return a recipe or a model's config whose `task`, if it is a format 1 path, is its name."""
+    if name := _TASK_BY_FORMAT_1_PATH.get(str(content.get("task"))):
+        return content | {"task": name}
+    return content
+
+
+def _checkpoint_1_to_2(index: Content) -> Content:
+    """Name the task plainly, and add `chosen_by`, of which format 1 kept no record."""
+    identity = index["identity"]
+    changes = {"recipe": with_plain_task_name(identity["recipe"]), "chosen_by": {}}
+    return index | {"identity": identity | changes}
+
+
+# These migrations take `recipe.yaml`, by dotted key; its version is in `seqmill-run.json`. A crash
+# can leave a new recipe beside the old version, so they must leave a migrated recipe as it is.
+RUN_FOLDER = StoredFormat(with_plain_task_name)
+# These take `checkpoint.json`. The `config.json` beside it has a version of its own.
+CHECKPOINT = StoredFormat(_checkpoint_1_to_2)
+# These take `config.json`.
+MODEL_FOLDER = StoredFormat(with_plain_task_name)

@@ -1,0 +1,115 @@
+"""The one place where a recipe's open keys get their values.
+
+A key takes its value from the first of these sources that has one:
+
+1. the user, whose stages also imply `train.steps` and `data.max_length`;
+2. the checkpoint, if the run is being resumed;
+3. the task;
+4. the pretrained hub model, if the run starts from one;
+5. the engine.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from seqmill.core.building import build_meta_model
+from seqmill.core.model_folder import ModelFolder
+from seqmill.core.task import Setup
+from seqmill.data.sampling.batch_sampler import BatchSampler
+from seqmill.parallel.choose import check_layout
+from seqmill.recipe.parse import parse
+from seqmill.recipe.resolver import DefaultSource, Resolver
+from seqmill.recipe.schema import Recipe
+from seqmill.recipe.unused import refuse_unused_keys
+from seqmill.training.checkpoints import Checkpoint
+from seqmill.training.setup import defaults, resume
+from seqmill.training.setup.freezing import freeze
+from seqmill.training.setup.request import Request
+from seqmill.training.stages import build_sampler, defaults_from_stages
+from seqmill.utils.errors import InputError
+from seqmill.utils.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class ResolvedRecipe:
+    """A recipe with every default filled in, and what had to be built in order to choose them."""
+
+    recipe: Recipe
+    chosen_by: dict[str, DefaultSource]  # The source of each value that was filled in.
+    micro_tokens: int  # The recipe's `train.micro_tokens`.
+    hardware: Hardware  # The device, with its precision settled.
+    origin: ModelFolder | None  # The checkpoint or `model.init` that has the first weights.
+    cache: Path  # The folder for tokenised data.
+    setup: Setup  # The task and its training examples.
+    sampler: BatchSampler
+
+
+def resolve_recipe(
+    request: Request, default_cache: Path, checkpoint: Checkpoint | None
+) -> ResolvedRecipe:
+    """Fill in the user's recipe from each source of defaults in turn.
+
+    Defaults depend on the training data, so this is also where the task reads and tokenises it.
+    """
+    resolver = Resolver(request.recipe)
+    # A resumed run keeps the keys that it began with, whether or not they have an effect.
+    keys_to_check = set(request.given) if checkpoint is None else set()
+    refuse_unused_keys(resolver.recipe, keys_to_check - {"valid.every_epochs"})
+
+    if checkpoint is not None:
+        schema = type(request.recipe)
+        settings = resume.inherit(request.given, schema, checkpoint.identity)
+        resolver.adopt("checkpoint", parse(schema, settings))
+        resume.check_settings(resolver.recipe, checkpoint.identity, resolved=False)
+    resolver.fill("stages", defaults_from_stages(resolver.recipe))
+
+    origin_path = checkpoint.path if checkpoint else resolver.recipe.model.init
+    origin = ModelFolder.open(origin_path, request.task_type) if origin_path else None
+    cache = _make_cache_folder(resolver.recipe, default_cache)
+    setup = request.task_type.setup(resolver.recipe, cache, origin.task if origin else None)
+    resolver.adopt("task", setup.recipe)
+
+    hardware, sampler, micro_tokens = _fill_engine_defaults(resolver, request, setup)
+
+    # The optimiser and the length of an epoch are known only at this point.
+    recipe = resolver.recipe
+    if recipe.valid.every == (recipe.valid.every_epochs or 0) * sampler.epoch:
+        keys_to_check.discard("valid.every_epochs")  # The two keys say the same.
+    refuse_unused_keys(recipe, keys_to_check)
+    return ResolvedRecipe(
+        recipe, resolver.chosen_by, micro_tokens, hardware, origin, cache, setup, sampler
+    )
+
+
+def _fill_engine_defaults(
+    resolver: Resolver, request: Request, setup: Setup
+) -> tuple[Hardware, BatchSampler, int]:
+    """Fill in the keys still open, and return the hardware, batch sampler and micro-batch size."""
+    meta_model = build_meta_model(setup.task)
+    freeze(meta_model, resolver.recipe.model.freeze or ())  # A frozen parameter needs less memory.
+    hardware = defaults.choose_precision(resolver.recipe.train, request.hardware, meta_model)
+    model_share = check_layout(
+        resolver.recipe.parallel, request.processes, setup.task, meta_model, hardware
+    )
+    resolver.fill("engine", defaults.default_batch_and_epochs(resolver.recipe.train, setup.train))
+
+    recipe = resolver.recipe
+    sampler = build_sampler(setup.train, recipe, recipe.seed)
+    steps = defaults.total_steps(recipe.train, sampler)
+    micro_tokens = recipe.train.micro_tokens
+    if micro_tokens is None:
+        micro_tokens = defaults.default_micro_tokens(meta_model, hardware, model_share)
+    resolver.fill("engine", defaults.default_optimiser(recipe, steps, meta_model))
+    resolver.fill("engine", defaults.default_intervals(recipe.valid, steps, sampler.epoch))
+    resolver.fill("engine", {"train.micro_tokens": micro_tokens})
+    return hardware, sampler, micro_tokens
+
+
+def _make_cache_folder(recipe: Recipe, default: Path) -> Path:
+    """Return `data.cache` or else `default`, after making the folder if it is missing."""
+    cache = Path(recipe.data.cache).expanduser() if recipe.data.cache else default
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"data.cache={cache} cannot be written: {error.strerror}") from error
+    return cache
