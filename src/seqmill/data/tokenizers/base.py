@@ -1,11 +1,12 @@
-"""Text to ids and back, for `tokenizers` files and SentencePiece models alike.
+"""The tokenizer interface, with implementations for `tokenizer.json` and SentencePiece models.
 
-Text is only ever text: `</s>` typed in a sentence never becomes the end marker.
+Text is only ever text: `</s>` typed in a sentence never becomes the EOS token.
 """
 
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -18,124 +19,141 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from seqmill.utils.errors import InputError
 
-# fairseq's order, which M2M100 shares.
+# These are in fairseq's order, which M2M100 shares.
 SPECIAL_TOKENS = ["<s>", "<pad>", "</s>", "<unk>"]
-_END_MARKERS = ["</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>", "[SEP]"]
+# The usual names of the EOS token, in order of preference.
+_EOS_NAMES = ["</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>", "[SEP]"]
 # A word keeps its combining marks, so that Indic scripts are not cut at every vowel.
-_WORDS = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
+_WORD_PATTERN = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 
 
 class Pieces(str):
-    """Text that is cut up already: a dictionary's symbols, with a space between each."""
+    """Text that is already tokenised: a fairseq dictionary's symbols, separated by spaces."""
 
 
 class Tokenizer(ABC):
-    size: int
-    eos: int  # Ends every sequence, and starts the decoder.
-    unk: int | None  # None if any text can be encoded.
-    special_ids: frozenset[int]  # Ids that stand for no text.
-    # What transformers keeps beside the vocabulary, to be handed back in an export.
+    """A mapping between text and token ids. A piece is a token's spelling in the vocabulary."""
+
+    size: int  # The vocabulary size, which is one more than the largest id.
+    eos: int  # The EOS token ends every sequence, and starts the decoder.
+    unk: int | None  # The unknown token's id, or None if any text can be encoded.
+    special_ids: frozenset[int]  # The ids that stand for no text, which excludes `unk`.
+    # The files that transformers keeps beside the vocabulary, to be handed back in an export.
     hf_tokenizer_files: Mapping[str, bytes] = {}
-    takes_tokens = False  # Whether its text is itself tokens, as another program cut them.
+    takes_tokens = False  # Whether its input must already be tokenised by another program.
 
     @property
     @abstractmethod
     def files(self) -> dict[str, bytes]:
-        """What a model folder holds of it, by file name."""
+        """The contents of the tokenizer's files in a model folder, by file name."""
 
     @property
     def source(self) -> "Tokenizer":
-        """The tokenizer of a pair's first side, which may have a vocabulary of its own."""
+        """The tokenizer of a pair's source side, which may have a vocabulary of its own."""
         return self
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text, without an end marker."""
+        """Return the token ids of each text, without EOS or any other special token."""
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text that token ids stand for."""
 
     @abstractmethod
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """The ids' names in the vocabulary."""
+        """Return each id's spelling in the vocabulary."""
 
     @abstractmethod
     def split(self, text: str) -> list[str]:
-        """The pieces of a text, with each unknown one as it was written."""
+        """Split a text into pieces, keeping each unknown piece as it was written."""
 
     @abstractmethod
     def join(self, pieces: Sequence[str]) -> str:
-        """The inverse of `split`."""
+        """Join pieces into text, which undoes `split`."""
 
     @abstractmethod
     def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "Tokenizer":
-        """A copy with new ids: `tokens` are found in text, and `tags` are control tokens."""
+        """Return a copy with new ids: `tokens` match in text, and `tags` are special tokens."""
 
     def id_of(self, *names: str) -> int | None:
-        """Of the first of these pieces that the vocabulary has."""
-        return next((self._ids[name] for name in names if name in self._ids), None)
+        """Return the id of the first of these pieces that the vocabulary has, or None."""
+        return next((self._piece_ids[name] for name in names if name in self._piece_ids), None)
 
     @cached_property
-    def _ids(self) -> dict[str, int]:
+    def _piece_ids(self) -> dict[str, int]:
+        """The id of every piece, special tokens included."""
         return {piece: index for index, piece in enumerate(self.pieces(range(self.size)))}
 
     def special_token_template(self, pair: bool = False) -> list[int | None]:
-        """The ids that its own library would put around one text or two, each shown as None."""
+        """Return the special ids that the tokenizer's library puts around one text or a pair.
+
+        None stands for each text, so BERT's template for one text is `[CLS, None, SEP]`.
+        """
         return [None, None] if pair else [None]
 
     def encode_onward(self, text: str) -> list[int]:
-        """The ids of a text that goes on from another, and so gains no space at its start."""
-        for stem in ("a", "."):
-            head, whole = self.encode([stem, stem + text])
-            if whole[: len(head)] == head:
-                return whole[len(head) :]
+        """Encode a text that continues another, and so must gain no space at its start."""
+        for prefix in ("a", "."):
+            prefix_ids, ids = self.encode([prefix, prefix + text])
+            if ids[: len(prefix_ids)] == prefix_ids:  # The prefix did not merge with the text.
+                return ids[len(prefix_ids) :]
         return self.encode([text])[0]
 
     def decode_onward(self, ids: Sequence[int]) -> str:
-        """The inverse: it begins with a space if the ids begin a word."""
-        return self.decode([*self._stem, *ids]).removeprefix(self.decode(self._stem))
+        """Decode ids that continue a text, keeping the leading space if they begin a word."""
+        prefix_ids = self._dummy_prefix_ids
+        return self.decode([*prefix_ids, *ids]).removeprefix(self.decode(prefix_ids))
 
     @cached_property
-    def _stem(self) -> list[int]:
+    def _dummy_prefix_ids(self) -> list[int]:
+        """The ids of the text "a", which stands in for whatever precedes a continuation."""
         return self.encode(["a"])[0]
 
     def plain(self, text: str) -> str:
+        """Detokenise `Pieces`, and return any other text unchanged."""
         return self.join(self.split(text)) if isinstance(text, Pieces) else text
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the tokenizer's files."""
         return hashlib.sha256(b"\0".join(self.files.values())).hexdigest()
 
     def save(self, folder: Path) -> None:
+        """Write the tokenizer's files into an existing folder."""
         for name, content in self.files.items():
             (folder / name).write_bytes(content)
 
 
 class JsonTokenizer(Tokenizer):
+    """A Hugging Face `tokenizer.json`, with its padding, truncation and BPE dropout turned off."""
+
     filename = "tokenizer.json"
 
     def __init__(
         self, content: bytes, hf_tokenizer_files: Mapping[str, bytes] | None = None
     ) -> None:
-        self.content, self.hf_tokenizer_files = content, hf_tokenizer_files or {}
+        """Parse the bytes of a `tokenizer.json`, adding `</s>` if it has no EOS token."""
+        self.content = content
+        self.hf_tokenizer_files = hf_tokenizer_files or {}
         self._inner = inner = tokenizers.Tokenizer.from_buffer(content)
         inner.no_padding()
         inner.no_truncation()
-        inner.encode_special_tokens = True
+        inner.encode_special_tokens = True  # A special token typed in a text is ordinary text.
         if isinstance(inner.model, models.BPE):
             inner.model.dropout = None
         added = inner.get_added_tokens_decoder()
         special = {token.content: index for index, token in added.items() if token.special}
-        names = [named_special_token(self.hf_tokenizer_files, "eos"), *_END_MARKERS]
-        end = next((name for name in names if name in special), None)
-        if end is None:
-            end = "</s>"
-            inner.add_special_tokens([end])
-            special[end] = inner.token_to_id(end)
-        self.eos = special[end]
+        eos_names = [named_special_token(self.hf_tokenizer_files, "eos"), *_EOS_NAMES]
+        eos_name = next((name for name in eos_names if name in special), None)
+        if eos_name is None:
+            eos_name = "</s>"
+            inner.add_special_tokens([eos_name])
+            special[eos_name] = inner.token_to_id(eos_name)
+        self.eos = special[eos_name]
         model = json.loads(content)["model"]
-        unknown = model.get("unk_token")
-        self.unk = inner.token_to_id(unknown) if unknown else model.get("unk_id")
+        unk_name = model.get("unk_token")
+        self.unk = inner.token_to_id(unk_name) if unk_name else model.get("unk_id")
         self.special_ids = frozenset(index for index in special.values() if index != self.unk)
         self.size = max(inner.get_vocab().values()) + 1
 
@@ -144,30 +162,35 @@ class JsonTokenizer(Tokenizer):
         return {self.filename: self.content, **self.hf_tokenizer_files}
 
     def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "JsonTokenizer":
-        trial, inner = (tokenizers.Tokenizer.from_str(self._inner.to_str()) for _ in range(2))
+        prefix = " " if self._added_tokens_need_space() else ""
+        extended = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        extended.add_tokens([prefix + token for token in tokens])
+        extended.add_special_tokens(list(tags))
+        return JsonTokenizer(extended.to_str().encode(), self.hf_tokenizer_files)
+
+    def _added_tokens_need_space(self) -> bool:
+        """Return whether an added token must include the space before it, by trying one.
+
+        Most tokenizers would otherwise drop that space, or spend a token on it.
+        """
+        trial = tokenizers.Tokenizer.from_str(self._inner.to_str())
         trial.add_tokens(["zq"])
         ids = trial.encode("a zq", add_special_tokens=False).ids
-        # Most would drop the space before a new token, or spend a token on it.
-        spaced = len(ids) > len(self._stem) + 1 or trial.decode(ids) != "a zq"
-        inner.add_tokens([" " * spaced + token for token in tokens])
-        inner.add_special_tokens(list(tags))
-        return JsonTokenizer(inner.to_str().encode(), self.hf_tokenizer_files)
+        return len(ids) > len(self._dummy_prefix_ids) + 1 or trial.decode(ids) != "a zq"
 
     def special_token_template(self, pair: bool = False) -> list[int | None]:
-        found = self._inner.encode("a", "a" if pair else None)
-        marked = [
-            n if is_marker else None
-            for n, is_marker in zip(found.ids, found.special_tokens_mask, strict=True)
-        ]
-        return [
-            n
-            for place, n in enumerate(marked)
-            if n is not None or not place or marked[place - 1] is not None
-        ]
+        encoding = self._inner.encode("a", "a" if pair else None)
+        template: list[int | None] = []
+        for index, is_special in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
+            if is_special:
+                template.append(index)
+            elif not template or template[-1] is not None:  # A run of text becomes one None.
+                template.append(None)
+        return template
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        encoded = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [self._spell_markers(item.ids) for item in encoded]
+        encodings = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [self._spell_out_special_tokens(encoding.ids) for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=False)
@@ -176,41 +199,50 @@ class JsonTokenizer(Tokenizer):
         return [self._inner.id_to_token(index) or f"<unused{index}>" for index in ids]
 
     def split(self, text: str) -> list[str]:
-        encoded, pieces = self._inner.encode(text, add_special_tokens=False), list[str]()
-        for index, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
-            spelt = self.pieces(self._spell_markers([index]))
-            pieces += [text[start:end]] if index == self.unk else spelt
+        encoding = self._inner.encode(text, add_special_tokens=False)
+        pieces: list[str] = []
+        for index, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if index == self.unk:
+                pieces.append(text[start:end])
+            else:
+                pieces += self.pieces(self._spell_out_special_tokens([index]))
         return pieces
 
     def join(self, pieces: Sequence[str]) -> str:
         decoder = self._inner.decoder
         return decoder.decode(list(pieces)) if decoder else " ".join(pieces)
 
-    def _spell_markers(self, ids: list[int]) -> list[int]:
-        """Unigram and word-level models hold their markers as ordinary pieces, and match them."""
+    def _spell_out_special_tokens(self, ids: list[int]) -> list[int]:
+        """Replace each special token with the ids of its characters.
+
+        Unigram and word-level models hold special tokens as ordinary pieces, so they match in text.
+        """
         if self.special_ids.isdisjoint(ids):
             return ids
-        spelt = []
+        text_ids = []
         for index in ids:
             if index not in self.special_ids:
-                spelt.append(index)
+                text_ids.append(index)
                 continue
             for character in self._inner.id_to_token(index):
-                spelt += [piece.id for piece in self._inner.model.tokenize(character)]
-        return spelt
+                text_ids += [piece.id for piece in self._inner.model.tokenize(character)]
+        return text_ids
 
 
 class SentencePieceTokenizer(Tokenizer):
+    """A SentencePiece model. If it has no EOS token, the id after its last piece serves as one."""
+
     filename = "tokenizer.model"
 
     def __init__(self, content: bytes) -> None:
+        """Parse the bytes of a SentencePiece model file."""
         self.content = content
         self._inner = inner = sentencepiece.SentencePieceProcessor(model_proto=content)
-        pieces = inner.get_piece_size()
-        self.eos = inner.eos_id() if inner.eos_id() >= 0 else pieces
-        self.size = max(pieces, self.eos + 1)
+        piece_count = inner.get_piece_size()
+        self.eos = inner.eos_id() if inner.eos_id() >= 0 else piece_count
+        self.size = max(piece_count, self.eos + 1)
         self.unk = inner.unk_id()
-        self.special_ids = frozenset({self.eos, *filter(inner.is_control, range(pieces))})
+        self.special_ids = frozenset({self.eos, *filter(inner.is_control, range(piece_count))})
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -219,14 +251,15 @@ class SentencePieceTokenizer(Tokenizer):
     def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "SentencePieceTokenizer":
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-        model, kinds = ModelProto.FromString(self.content), ModelProto.SentencePiece
-        if self.eos == len(model.pieces):
+        model = ModelProto.FromString(self.content)
+        piece_types = ModelProto.SentencePiece
+        if self.eos == len(model.pieces):  # EOS must become a real piece to keep its id.
             model.trainer_spec.eos_piece = "</s>"
-            model.pieces.add(piece="</s>", type=kinds.CONTROL)
+            model.pieces.add(piece="</s>", type=piece_types.CONTROL)
         for token in tokens:
-            model.pieces.add(piece=token.replace(" ", "▁"), type=kinds.USER_DEFINED)
+            model.pieces.add(piece=token.replace(" ", "▁"), type=piece_types.USER_DEFINED)
         for tag in tags:
-            model.pieces.add(piece=tag, type=kinds.CONTROL)
+            model.pieces.add(piece=tag, type=piece_types.CONTROL)
         return SentencePieceTokenizer(model.SerializeToString())
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -236,37 +269,41 @@ class SentencePieceTokenizer(Tokenizer):
         return self._inner.decode(list(ids))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        own = self._inner.get_piece_size()
-        return [self._inner.id_to_piece(index) if index < own else "</s>" for index in ids]
+        piece_count = self._inner.get_piece_size()
+        return [self._inner.id_to_piece(index) if index < piece_count else "</s>" for index in ids]
 
     def split(self, text: str) -> list[str]:
         return self._inner.encode(text, out_type=str)
 
     def join(self, pieces: Sequence[str]) -> str:
-        # It leaves the mark in any piece that it does not know.
+        # SentencePiece leaves the ▁ in any piece that it does not know.
         return self._inner.decode_pieces(list(pieces)).replace("▁", " ") if pieces else ""
 
 
 def hf_tokenizer_settings(hf_tokenizer_files: Mapping[str, bytes]) -> dict[str, Any]:
-    """What transformers' files say of a tokenizer."""
-    names = ("special_tokens_map.json", "tokenizer_config.json")
-    each = [json.loads(hf_tokenizer_files[name]) for name in names if name in hf_tokenizer_files]
-    return {key: value for own in each for key, value in own.items() if value is not None}
+    """Merge the non-null settings in transformers' tokenizer files. `tokenizer_config` wins."""
+    settings: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        if name in hf_tokenizer_files:
+            content = json.loads(hf_tokenizer_files[name])
+            settings |= {key: value for key, value in content.items() if value is not None}
+    return settings
 
 
 def named_special_token(hf_tokenizer_files: Mapping[str, bytes], role: str) -> str | None:
-    found = hf_tokenizer_settings(hf_tokenizer_files).get(f"{role}_token")
-    return found.get("content") if isinstance(found, dict) else found
+    """Return the token that transformers' files name for a role such as "eos", or None."""
+    token = hf_tokenizer_settings(hf_tokenizer_files).get(f"{role}_token")
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
-    """Read a tokenizer file of either kind."""
+    """Read a `tokenizer.json` or a SentencePiece model, telling them apart by their content."""
     try:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the tokenizer {path}: {error.strerror}") from error
     try:
-        text = content.removeprefix(b"\xef\xbb\xbf")
+        text = content.removeprefix(BOM_UTF8)
         if not text or (text.lstrip().startswith(b"{") and text.rstrip().endswith(b"}")):
             return JsonTokenizer(text)
         return SentencePieceTokenizer(content)
@@ -277,20 +314,20 @@ def read_tokenizer(path: Path) -> Tokenizer:
 def learn_tokenizer(
     texts: Iterable[str], vocab_size: int, tags: Sequence[str] = ()
 ) -> JsonTokenizer:
-    """Learn byte-level BPE, which gives any text back unchanged.
+    """Learn byte-level BPE, which gives any text back unchanged. `tags` become special tokens.
 
     Every text gains one leading space and loses it on decoding, so a sentence's first word has
     the same pieces as elsewhere. The result does not depend on the order of the texts.
     """
-    inner = tokenizers.Tokenizer(models.BPE())
-    inner.normalizer = normalizers.Prepend(" ")
-    inner.pre_tokenizer = pre_tokenizers.Sequence(
+    bpe = tokenizers.Tokenizer(models.BPE())
+    bpe.normalizer = normalizers.Prepend(" ")
+    bpe.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated"),
+            pre_tokenizers.Split(tokenizers.Regex(_WORD_PATTERN), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
-    inner.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", 1, 0)])
+    bpe.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", 1, 0)])
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,
@@ -299,8 +336,8 @@ def learn_tokenizer(
         max_token_length=64,
         show_progress=False,
     )
-    # It leaves a heap full of holes, which training would spread over. In glibc, another thread
-    # has another heap.
+    # Learning BPE leaves a fragmented heap, which the model's training would then spread over.
+    # In glibc, another thread has another heap.
     with ThreadPoolExecutor(1, "seqmill-vocabulary") as thread:
-        thread.submit(inner.train_from_iterator, texts, trainer).result()
-    return JsonTokenizer(inner.to_str().encode())
+        thread.submit(bpe.train_from_iterator, texts, trainer).result()
+    return JsonTokenizer(bpe.to_str().encode())

@@ -14,24 +14,26 @@ from seqmill.data.tokenizers.base import (
 from seqmill.utils.errors import InputError
 from seqmill.utils.text import read_lines
 
-SOURCE_FILE, TARGET_FILE = "dict.source.txt", "dict.target.txt"
-_OVERWRITE = " #fairseq:overwrite"
+SOURCE_FILE = "dict.source.txt"
+TARGET_FILE = "dict.target.txt"
+_OVERWRITE_FLAG = " #fairseq:overwrite"  # fairseq requires this after a repeated symbol.
 
 
 def read_symbols(path: Path) -> list[str]:
-    """A dictionary's symbols by id, the four markers included."""
+    """Return a fairseq dictionary's symbols in id order, beginning with the four special tokens."""
     lines = [line.rstrip() for line in read_lines(path, option=None)]
     while lines and not lines[-1]:
         lines.pop()
-    symbols, seen = [*SPECIAL_TOKENS], set(SPECIAL_TOKENS)
-    for number, line in enumerate(lines, 1):
-        symbol, space, count = line.removesuffix(_OVERWRITE).rpartition(" ")
+    symbols = list(SPECIAL_TOKENS)
+    seen = set(SPECIAL_TOKENS)
+    for line_number, line in enumerate(lines, 1):
+        symbol, space, count = line.removesuffix(_OVERWRITE_FLAG).rpartition(" ")
         if not space or not count.removeprefix("-").isdecimal():
-            raise InputError(f"{path}:{number}: expected a symbol, a space and a count")
-        if symbol in seen and not line.endswith(_OVERWRITE):
+            raise InputError(f"{path}:{line_number}: expected a symbol, a space and a count")
+        if symbol in seen and not line.endswith(_OVERWRITE_FLAG):
             raise InputError(
-                f"{path}:{number}: {symbol} is listed already; to give it this later id, as "
-                f"fairseq would, end the line with{_OVERWRITE}"
+                f"{path}:{line_number}: {symbol} is listed already; to give it this later id, as "
+                f"fairseq would, end the line with{_OVERWRITE_FLAG}"
             )
         symbols.append(symbol)
         seen.add(symbol)
@@ -39,12 +41,15 @@ def read_symbols(path: Path) -> list[str]:
 
 
 class Dictionary(Tokenizer):
-    """Without a segmenter, text must be in tokens already, separated by white space."""
+    """A fairseq dictionary, with an optional SentencePiece segmenter to split raw text.
 
-    eos, unk = SPECIAL_TOKENS.index("</s>"), SPECIAL_TOKENS.index("<unk>")
-    special_ids = frozenset(
-        {SPECIAL_TOKENS.index("<pad>"), eos}
-    )  # fairseq lets a search choose <s>.
+    Without a segmenter, text must already be tokenised, with white space between the tokens.
+    """
+
+    eos = SPECIAL_TOKENS.index("</s>")
+    unk = SPECIAL_TOKENS.index("<unk>")
+    # <s> is left out because fairseq lets a search generate it.
+    special_ids = frozenset({SPECIAL_TOKENS.index("<pad>"), eos})
 
     def __init__(
         self,
@@ -52,19 +57,29 @@ class Dictionary(Tokenizer):
         segmenter: SentencePieceTokenizer | None,
         source: "Dictionary | None" = None,
     ) -> None:
-        self.symbols, self.segmenter, self._source = symbols, segmenter, source or self
-        self.size, self.takes_tokens = len(symbols), segmenter is None
-        self._typed = {
-            symbol: index for symbol, index in self._ids.items() if index >= len(SPECIAL_TOKENS)
+        """Take the symbols in id order, and the source side's dictionary if that differs."""
+        self.symbols = symbols
+        self.segmenter = segmenter
+        self._source = source or self
+        self.size = len(symbols)
+        self.takes_tokens = segmenter is None
+        self._text_ids = {
+            symbol: index
+            for symbol, index in self._piece_ids.items()
+            if index >= len(SPECIAL_TOKENS)
         }
 
     @classmethod
     def open(cls, source: Path, target: Path, spm: Path | None) -> Self:
-        segmenter = spm and read_tokenizer(spm)
+        """Read the dictionary files of both sides, and the SentencePiece model `spm` if given."""
+        segmenter = None if spm is None else read_tokenizer(spm)
         if not isinstance(segmenter, SentencePieceTokenizer | None):
             raise InputError(f"{spm} is not a SentencePiece model, as a fairseq dictionary needs")
-        theirs, ours = read_symbols(source), read_symbols(target)
-        return cls(ours, segmenter, None if theirs == ours else cls(theirs, segmenter))
+        source_symbols = read_symbols(source)
+        target_symbols = read_symbols(target)
+        if source_symbols == target_symbols:
+            return cls(target_symbols, segmenter)
+        return cls(target_symbols, segmenter, source=cls(source_symbols, segmenter))
 
     @property
     def source(self) -> "Dictionary":
@@ -72,8 +87,10 @@ class Dictionary(Tokenizer):
 
     @property
     def files(self) -> dict[str, bytes]:
-        dictionaries = {SOURCE_FILE: self._source._written(), TARGET_FILE: self._written()}
-        return dictionaries | (self.segmenter.files if self.segmenter else {})
+        files = {SOURCE_FILE: self._source._serialise(), TARGET_FILE: self._serialise()}
+        if self.segmenter:
+            files |= self.segmenter.files
+        return files
 
     def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> Tokenizer:
         raise InputError(
@@ -82,13 +99,15 @@ class Dictionary(Tokenizer):
         )
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        tables = (self._ids if isinstance(text, Pieces) else self._typed for text in texts)
-        return [
-            [table.get(piece, self.unk) for piece in self.split(text)]
-            for text, table in zip(texts, tables, strict=True)
-        ]
+        encoded = []
+        for text in texts:
+            # Binarised data may hold special tokens, but typed text never does.
+            piece_ids = self._piece_ids if isinstance(text, Pieces) else self._text_ids
+            encoded.append([piece_ids.get(piece, self.unk) for piece in self.split(text)])
+        return encoded
 
     def decode(self, ids: Sequence[int]) -> str:
+        # The ids below `unk` are <s>, <pad> and </s>.
         return self.join(self.pieces([index for index in ids if index >= self.unk]))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
@@ -102,10 +121,12 @@ class Dictionary(Tokenizer):
     def join(self, pieces: Sequence[str]) -> str:
         return self.segmenter.join(pieces) if self.segmenter else " ".join(pieces)
 
-    def _written(self) -> bytes:
-        """The counts are not kept, since nothing uses them."""
-        lines, seen = [], set(SPECIAL_TOKENS)
+    def _serialise(self) -> bytes:
+        """Return the dictionary in fairseq's format. Every count is 1, since nothing uses them."""
+        lines = []
+        seen = set(SPECIAL_TOKENS)
         for symbol in self.symbols[len(SPECIAL_TOKENS) :]:
-            lines.append(f"{symbol} 1{_OVERWRITE * (symbol in seen)}\n")
+            flag = _OVERWRITE_FLAG if symbol in seen else ""
+            lines.append(f"{symbol} 1{flag}\n")
             seen.add(symbol)
         return "".join(lines).encode()

@@ -1,4 +1,4 @@
-"""Marian's and M2M100's tokenizers: SentencePiece cuts the text, and a table numbers the pieces."""
+"""Marian's and M2M100's tokenizers: SentencePiece splits text, and a table numbers the pieces."""
 
 import json
 import re
@@ -14,35 +14,49 @@ from seqmill.data.tokenizers.base import (
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 
-TABLE, MARIAN, M2M100 = "vocab.json", ("source.spm", "target.spm"), "sentencepiece.bpe.model"
-_TARGET_TABLE, _ADDED = "target_vocab.json", "added_tokens.json"
-FILES = (TABLE, _TARGET_TABLE, *MARIAN, M2M100)
+VOCAB_FILE = "vocab.json"
+_TARGET_VOCAB_FILE = "target_vocab.json"  # Marian has this if its vocabularies are separate.
+_ADDED_TOKENS_FILE = "added_tokens.json"
+_MARIAN_SOURCE_SPM = "source.spm"
+_MARIAN_TARGET_SPM = "target.spm"
+_M2M100_SPM = "sentencepiece.bpe.model"
+# These are all the vocabulary files that either kind of tokenizer may have.
+FILES = (VOCAB_FILE, _TARGET_VOCAB_FILE, _MARIAN_SOURCE_SPM, _MARIAN_TARGET_SPM, _M2M100_SPM)
+_SPECIAL_TOKEN = re.compile(r"<s>|</s>|<pad>|>>.+<<")  # Marian's language tags look like >>de<<.
 
 
 class PieceTable(Tokenizer):
-    """Made from transformers' own files, which it keeps as they are."""
+    """A Marian or M2M100 tokenizer, read from transformers' files, which it keeps unchanged."""
 
-    def __init__(self, files: Mapping[str, bytes], side: int = 1) -> None:
-        self.hf_tokenizer_files, self._marian = files, MARIAN[0] in files
-        self._segmenter = SentencePieceTokenizer(files[MARIAN[side] if self._marian else M2M100])
+    def __init__(self, files: Mapping[str, bytes], is_target: bool = True) -> None:
+        """Build one side's tokenizer from file contents. Only Marian's two sides differ."""
+        self.hf_tokenizer_files = files
+        self._is_marian = _MARIAN_SOURCE_SPM in files
+        if self._is_marian:
+            spm_file = _MARIAN_TARGET_SPM if is_target else _MARIAN_SOURCE_SPM
+        else:
+            spm_file = _M2M100_SPM
+        self._segmenter = SentencePieceTokenizer(files[spm_file])
         settings = hf_tokenizer_settings(files)
-        own = side and settings.get("separate_vocabs")
-        table: dict[str, int] = json.loads(files[_TARGET_TABLE if own else TABLE])
-        marks = {piece for piece in table if re.fullmatch(r"<s>|</s>|<pad>|>>.+<<", piece)}
-        if not self._marian:
-            added = {tag: n for n, tag in enumerate(_languages(settings), len(table))}
-            listed = settings.get("added_tokens_decoder", {})
-            added |= json.loads(files.get(_ADDED, b"{}"))
-            added |= {token["content"]: int(index) for index, token in listed.items()}
-            marks |= added.keys()
-            table |= added
-        self._symbols = {index: piece for piece, index in table.items()}
+        vocab_file = VOCAB_FILE
+        if is_target and settings.get("separate_vocabs"):
+            vocab_file = _TARGET_VOCAB_FILE
+        vocab: dict[str, int] = json.loads(files[vocab_file])
+        special_tokens = set(filter(_SPECIAL_TOKEN.fullmatch, vocab))
+        if not self._is_marian:
+            added = _m2m100_added_tokens(files, settings, len(vocab))
+            special_tokens |= added.keys()
+            vocab |= added
+        self._symbols = {index: piece for piece, index in vocab.items()}
         self.size = max(self._symbols) + 1
-        self.eos = table[named_special_token(files, "eos") or "</s>"]
-        self.unk = table[named_special_token(files, "unk") or "<unk>"]
-        self.special_ids = frozenset({self.eos, *(table[piece] for piece in marks)} - {self.unk})
-        self._typed = {piece: n for piece, n in table.items() if n not in self.special_ids}
-        self._source = PieceTable(files, 0) if side and self._marian else self
+        self.eos = vocab[named_special_token(files, "eos") or "</s>"]
+        self.unk = vocab[named_special_token(files, "unk") or "<unk>"]
+        special_ids = {self.eos, *(vocab[piece] for piece in special_tokens)}
+        self.special_ids = frozenset(special_ids - {self.unk})
+        self._text_ids = {
+            piece: index for piece, index in vocab.items() if index not in self.special_ids
+        }
+        self._source = PieceTable(files, is_target=False) if is_target and self._is_marian else self
 
     @property
     def source(self) -> Tokenizer:
@@ -54,24 +68,30 @@ class PieceTable(Tokenizer):
 
     def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "PieceTable":
         files = self.files
-        if self._marian and not hf_tokenizer_settings(files).get("separate_vocabs"):
-            if wrong := [tag for tag in tags if not re.fullmatch(">>.+<<", tag)]:
-                raise InputError(f"tokenizer.add_tags: Marian writes {wrong[0]} as >>{wrong[0]}<<")
-            for name in MARIAN:
-                segmenter = SentencePieceTokenizer(files[name])
-                new = [token for token in tokens if segmenter.id_of(token) is None]
-                files[name] = segmenter.adding(new, ()).content
-            name, pieces = TABLE, [*(token.replace(" ", "▁") for token in tokens), *tags]
-        elif self._marian or tokens:
+        if self._is_marian and not hf_tokenizer_settings(files).get("separate_vocabs"):
+            for tag in tags:
+                if not re.fullmatch(">>.+<<", tag):
+                    raise InputError(f"tokenizer.add_tags: Marian writes {tag} as >>{tag}<<")
+            for spm_file in (_MARIAN_SOURCE_SPM, _MARIAN_TARGET_SPM):
+                segmenter = SentencePieceTokenizer(files[spm_file])
+                new_tokens = [token for token in tokens if segmenter.id_of(token) is None]
+                files[spm_file] = segmenter.adding(new_tokens, ()).content
+            vocab_file = VOCAB_FILE
+            new_pieces = [token.replace(" ", "▁") for token in tokens] + list(tags)
+        elif self._is_marian or tokens:
             raise InputError("this model's tokenizer has no room for tokenizer.add_tokens")
         else:
-            name, pieces = _ADDED, list(tags)
-        table = json.loads(files.get(name, b"{}")) | {x: n for n, x in enumerate(pieces, self.size)}
-        return PieceTable(files | {name: json.dumps(table).encode()})
+            vocab_file = _ADDED_TOKENS_FILE
+            new_pieces = list(tags)
+        vocab = json.loads(files.get(vocab_file, b"{}"))
+        vocab |= {piece: index for index, piece in enumerate(new_pieces, self.size)}
+        return PieceTable(files | {vocab_file: json.dumps(vocab).encode()})
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         assert self.unk is not None
-        return [[self._typed.get(x, self.unk) for x in self.split(text)] for text in texts]
+        return [
+            [self._text_ids.get(piece, self.unk) for piece in self.split(text)] for text in texts
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.join(self.pieces([index for index in ids if index not in self.special_ids]))
@@ -87,11 +107,22 @@ class PieceTable(Tokenizer):
         return self._segmenter.join(pieces).removeprefix(" ")
 
 
-def _languages(settings: dict[str, Any]) -> list[str]:
-    """M2M100's tags, which follow its table. Some files leave the list to transformers."""
+def _m2m100_added_tokens(
+    files: Mapping[str, bytes], settings: dict[str, Any], first_id: int
+) -> dict[str, int]:
+    """Return the ids of M2M100's added tokens. Its language tags count up from `first_id`."""
+    added = {tag: index for index, tag in enumerate(_m2m100_language_tags(settings), first_id)}
+    added |= json.loads(files.get(_ADDED_TOKENS_FILE, b"{}"))
+    for index, token in settings.get("added_tokens_decoder", {}).items():
+        added[token["content"]] = int(index)
+    return added
+
+
+def _m2m100_language_tags(settings: dict[str, Any]) -> list[str]:
+    """Return M2M100's language tags in id order, asking transformers if the files list none."""
     listed = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
     if tags := [tag for tag in listed if re.fullmatch(r"__.+__", str(tag))]:
         return tags
-    name = "transformers.models.m2m_100.tokenization_m2m_100"
-    codes = require(name, "this tokenizer", "transformers").FAIRSEQ_LANGUAGE_CODES
+    module = "transformers.models.m2m_100.tokenization_m2m_100"
+    codes = require(module, "this tokenizer", "transformers").FAIRSEQ_LANGUAGE_CODES
     return [f"__{code}__" for code in codes[settings.get("language_codes", "m2m100")]]

@@ -13,11 +13,12 @@ from seqmill.utils.files import read_json
 from seqmill.utils.messages import log
 from seqmill.utils.text import read_lines
 
-_MARKERS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+# These are special tokens in any vocabulary that lists them.
+_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<s>", "</s>")
 
 
 def read_pieces(path: Path) -> list[str] | None:
-    """By id; or None, for a file of another kind."""
+    """Return a vocabulary file's pieces in id order, or None for a file of another kind."""
     if path.suffix == ".txt":
         pieces = list(read_lines(path, option=None))
         while pieces and not pieces[-1]:
@@ -28,32 +29,40 @@ def read_pieces(path: Path) -> list[str] | None:
     except InputError:
         return None
     if not isinstance(pieces, list) or not all(isinstance(piece, str) for piece in pieces):
-        raise InputError(f"{path}: idx_to_token should be a list of texts")
+        raise InputError(f"{path}: idx_to_token should be a list of strings")
     return pieces or None
 
 
-def tokenizer_of(
+def tokenizer_from_pieces(
     pieces: list[str], path: Path, hf_tokenizer_files: Mapping[str, bytes] | None = None
 ) -> JsonTokenizer:
-    """Text is lower-cased if the pieces hold no capitals."""
-    table = {piece: index for index, piece in enumerate(pieces)}
-    unknown = next((name for name in ("[UNK]", "<unk>") if name in table), None)
-    if unknown is None:
+    """Build a WordPiece tokenizer, or a unigram one if the pieces look like SentencePiece's.
+
+    WordPiece lower-cases text if no piece begins with a capital, unless transformers' files say
+    otherwise. `path` names the vocabulary in messages.
+    """
+    piece_ids = {piece: index for index, piece in enumerate(pieces)}
+    unk_name = next((name for name in ("[UNK]", "<unk>") if name in piece_ids), None)
+    if unk_name is None:
         raise InputError(f"{path} has no [UNK], so it is not a BERT vocabulary")
-    if sum(piece.startswith("▁") for piece in pieces) > sum(x.startswith("##") for x in pieces):
+    word_starts = sum(piece.startswith("▁") for piece in pieces)
+    continuations = sum(piece.startswith("##") for piece in pieces)
+    if word_starts > continuations:
         log.warning(
-            f"{path} lists SentencePiece's pieces without their scores, so text is cut into the "
-            "fewest, which may not be how that model cut it"
+            f"{path} lists SentencePiece's pieces without their scores, so text is split into the "
+            "fewest pieces, which may differ from how that model split it"
         )
-        inner = tokenizers.Tokenizer(models.Unigram([(x, -1.0) for x in pieces], table[unknown]))
-        inner.pre_tokenizer, inner.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        scored_pieces = [(piece, -1.0) for piece in pieces]
+        inner = tokenizers.Tokenizer(models.Unigram(scored_pieces, piece_ids[unk_name]))
+        inner.pre_tokenizer = pre_tokenizers.Metaspace()
+        inner.decoder = decoders.Metaspace()
     else:
-        cased = any(re.fullmatch(r"(##)?[A-Z]\w*", piece) for piece in pieces)
-        lower = hf_tokenizer_settings(hf_tokenizer_files or {}).get("do_lower_case", not cased)
-        inner = tokenizers.Tokenizer(models.WordPiece(table, unk_token=unknown))
-        inner.normalizer = normalizers.BertNormalizer(lowercase=lower)
-        inner.pre_tokenizer, inner.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
-    inner.add_special_tokens(
-        [name for name in (*_MARKERS, "<s>", "</s>", unknown) if name in table]
-    )
+        is_cased = any(re.fullmatch(r"(##)?[A-Z]\w*", piece) for piece in pieces)
+        settings = hf_tokenizer_settings(hf_tokenizer_files or {})
+        lowercase = settings.get("do_lower_case", not is_cased)
+        inner = tokenizers.Tokenizer(models.WordPiece(piece_ids, unk_token=unk_name))
+        inner.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+        inner.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        inner.decoder = decoders.WordPiece()
+    inner.add_special_tokens([name for name in (*_SPECIAL_TOKENS, unk_name) if name in piece_ids])
     return JsonTokenizer(inner.to_str().encode(), hf_tokenizer_files)

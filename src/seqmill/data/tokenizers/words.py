@@ -16,12 +16,13 @@ from seqmill.utils.files import atomic_write, fingerprint, read_json, write_json
 from seqmill.utils.formats import StoredFormat
 from seqmill.utils.messages import log
 
+# A token is a character, a word or punctuation mark, or whatever white space separates.
 Unit = Literal["characters", "words", "spaces"]
 
-FILE = "words.json"
+WORDS_FILE = "words.json"
 _FORMAT = StoredFormat()  # The file is in its first format, so it has no migrations.
 _LETTERS = r"[\p{L}\p{M}\p{N}]+"
-_PATTERNS = {
+_TOKEN_PATTERNS = {
     "characters": regex.compile(r"(?!\n)\X"),
     # An apostrophe may begin a word, as in 'tis; and a number keeps its separators.
     "words": regex.compile(
@@ -29,60 +30,80 @@ _PATTERNS = {
     ),
 }
 _SPACES = regex.compile(r"[^\S\n]+")
-_LOOSE = regex.compile(r" (?=[,;:!?)\]”])|(?<![.\d]) (?=\.)|(?<=\d) (?=\.(?: |$))|(?<=[(\[“]) ")
+# This matches a space before closing punctuation or after opening punctuation, except where
+# removing it would merge two tokens into a number or an ellipsis.
+_SPACE_AT_PUNCTUATION = regex.compile(
+    r" (?=[,;:!?)\]”])|(?<![.\d]) (?=\.)|(?<=\d) (?=\.(?: |$))|(?<=[(\[“]) "
+)
 
 
 def cut_text(text: str, unit: Unit) -> list[str]:
-    """Among characters, each run of spaces inside the text is one of them."""
+    """Split a text into tokens. Among characters, each inner run of spaces is one token."""
     if unit == "spaces":
         return text.split()
-    return _PATTERNS[unit].findall(_SPACES.sub(" ", text.strip()))
+    return _TOKEN_PATTERNS[unit].findall(_SPACES.sub(" ", text.strip()))
 
 
 def join_text(pieces: Sequence[str], unit: Unit) -> str:
-    """A text that `cut_text` gives these pieces of."""
+    """Join tokens into a text that `cut_text` would split into the same tokens."""
     if unit == "words":
-        return _LOOSE.sub("", " ".join(pieces))
-    return ("" if unit == "characters" else " ").join(pieces)
+        return _SPACE_AT_PUNCTUATION.sub("", " ".join(pieces))
+    separator = "" if unit == "characters" else " "
+    return separator.join(pieces)
 
 
 class WordTokenizer(Tokenizer):
-    """The first markers are those of a start, an end and an unknown word. No text becomes one."""
+    """A vocabulary of special tokens followed by whole words or characters.
 
-    start, eos, unk = 0, 1, 2
+    The first three special tokens are BOS, EOS and the unknown token. A special token's name
+    typed in a text is an ordinary word.
+    """
 
-    def __init__(self, markers: Sequence[str], words: Iterable[str], unit: Unit) -> None:
-        self.reserved, self.words, self.unit = list(markers), list(words), unit
-        self._symbols = [*markers, *self.words]
-        self._typed = {word: index for index, word in enumerate(self.words, len(markers))}
-        self.size, self.special_ids = (
-            len(self._symbols),
-            frozenset(range(len(markers))) - {self.unk},
-        )
+    start = 0
+    eos = 1
+    unk = 2
+
+    def __init__(self, special_tokens: Sequence[str], words: Iterable[str], unit: Unit) -> None:
+        self.reserved = list(special_tokens)
+        self.words = list(words)
+        self.unit = unit
+        self._symbols = [*special_tokens, *self.words]
+        self._word_ids = {word: index for index, word in enumerate(self.words, len(special_tokens))}
+        self.size = len(self._symbols)
+        self.special_ids = frozenset(range(len(special_tokens))) - {self.unk}
 
     @classmethod
     def open(cls, path: Path) -> "WordTokenizer":
+        """Read a vocabulary that was saved as `words.json`."""
         content = _FORMAT.upgrade(read_json(path), path)
-        markers, words, unit = (content.get(name) for name in ("markers", "words", "unit"))
-        if not (isinstance(markers, list) and isinstance(words, list) and unit in get_args(Unit)):
-            raise InputError(f"{path} needs lists of markers and of words, and a unit")
-        return cls([*map(str, markers)], map(str, words), unit)  # type: ignore[arg-type]
+        special_tokens = content.get("markers")
+        words = content.get("words")
+        unit = content.get("unit")
+        if not (
+            isinstance(special_tokens, list) and isinstance(words, list) and unit in get_args(Unit)
+        ):
+            raise InputError(f"{path} needs the lists `markers` and `words`, and a `unit`")
+        return cls(list(map(str, special_tokens)), map(str, words), unit)  # type: ignore[arg-type]
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        content = {"unit": self.unit, "markers": self.reserved, "words": self.words}
-        return {
-            FILE: json.dumps({"format": _FORMAT.version} | content, ensure_ascii=False).encode()
+        content = {
+            "format": _FORMAT.version,
+            "unit": self.unit,
+            "markers": self.reserved,
+            "words": self.words,
         }
+        return {WORDS_FILE: json.dumps(content, ensure_ascii=False).encode()}
 
     def adding(self, tokens: Iterable[str], tags: Sequence[str] = ()) -> "WordTokenizer":
         if tags:
             raise InputError("tokenizer.add_tags: this task has no use for tags")
-        new = [token for token in dict.fromkeys(tokens) if token not in self._typed]
-        return WordTokenizer(self.reserved, [*self.words, *new], self.unit)
+        new_words = [token for token in dict.fromkeys(tokens) if token not in self._word_ids]
+        return WordTokenizer(self.reserved, [*self.words, *new_words], self.unit)
 
     def ids(self, pieces: Iterable[str]) -> list[int]:
-        return [self._typed.get(piece, self.unk) for piece in pieces]
+        """Return the id of each word, or the unknown token's if the vocabulary lacks it."""
+        return [self._word_ids.get(piece, self.unk) for piece in pieces]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [self.ids(self.split(text)) for text in texts]
@@ -101,24 +122,29 @@ class WordTokenizer(Tokenizer):
 
 
 def by_count(counts: dict[str, int]) -> dict[str, int]:
-    """The commonest first. Ties go by spelling, so that the order of a corpus does not matter."""
+    """Sort word counts, the commonest first.
+
+    Ties go by spelling, so that the order of a corpus does not matter.
+    """
     return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
 
 
 def count_words(corpus: Corpus, unit: Unit, cache: Path | None) -> dict[str, int]:
-    """Every word of a corpus with its count, the commonest first."""
-    path = cache and cache / f"counts-{fingerprint(_FORMAT.version, corpus.fingerprint, unit)}.json"
-    if path and path.is_file():
+    """Count every word of a corpus, the commonest first, using the `cache` folder if given."""
+    path = None
+    if cache is not None:
+        path = cache / f"counts-{fingerprint(_FORMAT.version, corpus.fingerprint, unit)}.json"
+    if path is not None and path.is_file():
         try:
             return read_json(path)
         except InputError:
             log.warning("%s is damaged, and will be rebuilt", path)
-    counter = Counter[str]()
+    counter: Counter[str] = Counter()
     for row in corpus:
         for cell in row.cells:
             counter.update(cut_text(cell, unit))
     counts = by_count(counter)
-    if path:
+    if path is not None:
         with atomic_write(path) as tmp_path:
             write_json(tmp_path, counts)
     return counts
