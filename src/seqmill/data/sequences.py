@@ -11,54 +11,67 @@ from numpy.typing import NDArray
 from seqmill.utils import rng
 
 Ids = NDArray[np.int64]
-_HASHED_AT_ONCE = 2**12
+_SEQUENCES_HASHED_AT_ONCE = 2**12  # This bounds the memory of the temporary arrays.
 
 
 @dataclass(frozen=True)
 class Sequences:
-    tokens: NDArray[np.integer]
-    ends: NDArray[np.int64]  # [sequences + 1]: sequence i is tokens[ends[i]:ends[i + 1]]
+    """A ragged array of token ids, stored end to end without padding."""
+
+    tokens: NDArray[np.integer]  # [tokens]
+    ends: NDArray[np.int64]  # [sequences + 1]: sequence i is tokens[ends[i]:ends[i + 1]].
 
     @classmethod
     def of(cls, sequences: Sequence[Sequence[int]]) -> Self:
+        """Flatten lists of token ids into one array."""
         ends = np.cumsum([0, *map(len, sequences)], dtype=np.int64)
         return cls(np.fromiter(chain.from_iterable(sequences), np.int32, ends[-1]), ends)
 
     def __len__(self) -> int:
+        """Return the number of sequences."""
         return len(self.ends) - 1
 
     def __getitem__(self, index: int) -> NDArray[np.integer]:
+        """Return a view of one sequence's tokens."""
         return self.tokens[self.ends[index] : self.ends[index + 1]]
 
     def lengths(self) -> NDArray[np.int32]:
-        found = np.empty(len(self), np.int32)
-        return np.subtract(self.ends[1:], self.ends[:-1], out=found, casting="unsafe")
+        """Return the number of tokens in each sequence."""
+        # Subtracting straight into int32 avoids a temporary array of twice the size.
+        lengths = np.empty(len(self), np.int32)
+        return np.subtract(self.ends[1:], self.ends[:-1], out=lengths, casting="unsafe")
 
     def hashes(self) -> rng.Keys:
-        """Of each sequence; 0 for an empty one."""
-        found = np.zeros(len(self), np.uint64)
-        for start in range(0, len(self), _HASHED_AT_ONCE):
-            ends = self.ends[start : start + _HASHED_AT_ONCE + 1]
-            places = np.arange(ends[0], ends[-1]) - np.repeat(ends[:-1], np.diff(ends))
-            each = rng.mix(places << 32 | self.tokens[ends[0] : ends[-1]])
-            totals = np.concatenate((np.zeros(1, np.uint64), each.cumsum()))
-            found[start : start + _HASHED_AT_ONCE] = np.diff(totals[ends - ends[0]])
-        return found
+        """Return a 64-bit hash of each sequence, which is 0 for an empty one."""
+        hashes = np.zeros(len(self), np.uint64)
+        for start in range(0, len(self), _SEQUENCES_HASHED_AT_ONCE):
+            stop = start + _SEQUENCES_HASHED_AT_ONCE
+            ends = self.ends[start : stop + 1]
+            # A sequence's hash is the sum of the hashes of its (position, token) pairs.
+            positions = np.arange(ends[0], ends[-1]) - np.repeat(ends[:-1], np.diff(ends))
+            token_hashes = rng.mix(positions << 32 | self.tokens[ends[0] : ends[-1]])
+            totals = np.concatenate((np.zeros(1, np.uint64), token_hashes.cumsum()))
+            hashes[start:stop] = np.diff(totals[ends - ends[0]])
+        return hashes
 
-    def pack(self, ids: Ids, end_marker: int, tag: int | Ids | None = None) -> tuple[Ids, Ids]:
-        """The chosen sequences back to back, each between tag and marker; and their lengths."""
+    def pack(self, ids: Ids, eos: int, tag: int | Ids | None = None) -> tuple[Ids, Ids]:
+        """Concatenate the sequences at `ids`, ending each with `eos` and starting it with `tag`.
+
+        `tag` is one token id for all, one for each sequence, or None for no leading token.
+        Returns the packed tokens [tokens], and the lengths [len(ids)] with those additions.
+        """
         starts = self.ends[ids]
         lengths = self.ends[ids + 1] - starts
-        lead = int(tag is not None)
-        sizes = lead + lengths + 1
-        places = np.cumsum(sizes) - sizes
-        packed = np.full(sizes.sum(), end_marker, np.int64)
-        packed[spans(places + lead, lengths)] = self.tokens[spans(starts, lengths)]
+        tag_length = 0 if tag is None else 1
+        packed_lengths = tag_length + lengths + 1
+        packed_starts = np.cumsum(packed_lengths) - packed_lengths
+        packed = np.full(packed_lengths.sum(), eos, np.int64)
+        packed[spans(packed_starts + tag_length, lengths)] = self.tokens[spans(starts, lengths)]
         if tag is not None:
-            packed[places] = tag
-        return packed, sizes
+            packed[packed_starts] = tag
+        return packed, packed_lengths
 
 
 def spans(starts: Ids, lengths: Ids) -> Ids:
-    """The indices of some ranges, back to back."""
+    """Concatenate `range(start, start + length)` for each start and length."""
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)

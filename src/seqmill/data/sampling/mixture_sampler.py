@@ -1,9 +1,9 @@
-"""The plan of several corpora, each of which has a given share of the examples.
+"""The batch sampler for a weighted mixture of corpora.
 
 An epoch has as many slots as the corpora have examples. A corpus is sorted by length, and its
 slots are spread evenly along that order and move on with each epoch. So a small corpus is repeated
 evenly, a large one is seen whole over several epochs, and a slot's length hardly changes, which
-lets the plain plan deal slots as it would examples.
+lets the plain `BatchSampler` batch slots as it would examples.
 """
 
 from itertools import pairwise
@@ -19,6 +19,8 @@ from seqmill.utils import rng
 
 
 class MixtureSampler(BatchSampler):
+    """A sampler that batches a mixture's slots, and fills each from its corpus in every pass."""
+
     def __init__(
         self,
         sizes: NDArray[np.integer],
@@ -27,21 +29,29 @@ class MixtureSampler(BatchSampler):
         seed: int,
         mixture: Mixture,
     ) -> None:
-        self._firsts, self._slots = mixture
-        self._examples, self._first_slots = np.diff(self._firsts), np.cumsum([0, *self._slots])
-        self._sorted = np.empty(len(sizes), np.min_scalar_type(len(sizes)))
-        longest = []
-        for (a, b), slots in zip(pairwise(self._firsts), self._slots, strict=True):
-            ties = rng.mix(seed, "mixture", np.arange(a, b))
-            self._sorted[a:b] = a + np.lexsort((ties, costs[a:b], sizes[a:b]))
-            longest.append(self._sorted[a + (np.arange(1, slots + 1) * (b - a) - 1) // slots])
-        each = np.concatenate(longest)
-        super().__init__(sizes[each], costs[each], section, seed)
+        self._mixture = mixture
+        self._example_counts = np.diff(mixture.bounds)
+        self._first_slots = np.cumsum([0, *mixture.slots])
+        # Each corpus's ids are sorted by length, and kept in the smallest dtype to save memory.
+        self._sorted_ids = np.empty(len(sizes), np.min_scalar_type(len(sizes)))
+        longest_by_corpus = []
+        for (start, end), slots in zip(pairwise(mixture.bounds), mixture.slots, strict=True):
+            tie_breakers = rng.mix(seed, "mixture", np.arange(start, end))
+            sort_keys = (tie_breakers, costs[start:end], sizes[start:end])
+            self._sorted_ids[start:end] = start + np.lexsort(sort_keys)
+            longest_by_corpus.append(
+                self._sorted_ids[start + (np.arange(1, slots + 1) * (end - start) - 1) // slots]
+            )
+        # A slot counts as the longest example that can fill it, so no batch exceeds its limit.
+        longest = np.concatenate(longest_by_corpus)
+        super().__init__(sizes[longest], costs[longest], section, seed)
 
     def batch(self, number: int) -> Ids:
         slots = super().batch(number)
-        corpus = self._first_slots.searchsorted(slots, "right") - 1
-        examples, own = self._examples[corpus], self._slots[corpus]
-        shift = self.pass_of(number) * own % examples
-        places = ((slots - self._first_slots[corpus]) * examples + shift) // own
-        return self._sorted[self._firsts[corpus] + places].astype(np.int64)
+        corpora = self._first_slots.searchsorted(slots, "right") - 1
+        example_counts = self._example_counts[corpora]
+        slot_counts = self._mixture.slots[corpora]
+        slots_in_corpus = slots - self._first_slots[corpora]
+        shifts = self._pass_of(number) * slot_counts % example_counts
+        positions = (slots_in_corpus * example_counts + shifts) // slot_counts
+        return self._sorted_ids[self._mixture.bounds[corpora] + positions].astype(np.int64)
