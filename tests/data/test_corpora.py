@@ -99,9 +99,10 @@ def test_weights_and_temperature_set_the_shares_and_tokenise_nothing_again(
         ).mean()
 
     assert share(1, 1) == 0.5 and "Tokenising" in capsys.readouterr().err
-    assert share(1, 3) == pytest.approx(0.25, abs=1e-3)
+    # A share is rounded to whole examples, of which the smallest share here has about 900.
+    assert share(1, 3) == pytest.approx(0.25, rel=1e-3)
     assert share(None, None) == 100 / 10_100
-    assert share(None, None, **{"data.temperature": 2}) == pytest.approx(1 / 11, abs=1e-3)
+    assert share(None, None, **{"data.temperature": 2}) == pytest.approx(1 / 11, rel=1e-3)
     assert "Tokenising" not in capsys.readouterr().err
 
 
@@ -148,9 +149,9 @@ def test_every_task_takes_lists_and_resumes(task, tmp_path):
         seqmill.train(stopped.path / "recipe.yaml", {"train.minutes": None}).path, whole.path
     )
     model = seqmill.load(whole.path)
-    assert model.evaluate() == pytest.approx(whole.metrics, abs=1e-4)
+    assert model.evaluate() == pytest.approx(whole.metrics, rel=1e-5)
     alone = model.evaluate({"data.valid": valid})
-    assert alone["loss"] == pytest.approx(whole.metrics["a/loss"], abs=1e-4)
+    assert alone["loss"] == pytest.approx(whole.metrics["a/loss"], rel=1e-5)
     with pytest.raises(seqmill.InputError, match="has changed"):
         seqmill.train(recipe, {"data.train.1.weight": 2, "data.train.2.weight": 1})
 
@@ -206,7 +207,7 @@ def test_without_validation_data_a_slice_is_held_out(task, tmp_path):
     )
     assert train.isdisjoint(held) and train | held == set(lines) and 20 < len(held) <= 50
     run = seqmill.train(recipe)
-    assert seqmill.load(run.path).evaluate() == pytest.approx(run.metrics, abs=1e-4)
+    assert seqmill.load(run.path).evaluate() == pytest.approx(run.metrics, rel=1e-5)
     assert not job_for(recipe | {"data.hold_out": 0}).stages.stage_runs[0].valid
 
 

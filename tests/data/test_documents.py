@@ -47,7 +47,9 @@ def test_every_way_of_saving_them_gives_the_same_tokens(tmp_path, sentences):
         write_lines(tmp_path / f"part-{number}", lines)
     assert texts_of(tmp_path / "part-*", sentences).store.digest == expected.store.digest
     stored = Texts(open_store(expected.store.corpus, TOKENIZER, tmp_path))
-    assert decoded(stored) == decoded(expected) == (decoded(stored) if sentences else whole)
+    # Sentences lose their line breaks, and each gains a leading space.
+    joined = [" ".join(lines) for lines in DOCUMENTS] if sentences else whole
+    assert decoded(stored) == decoded(expected) == joined
 
 
 def test_each_line_can_be_a_document(tmp_path):

@@ -61,7 +61,7 @@ def test_a_damaged_table_is_read_or_refused_by_name(tmp_path_factory, way, data)
         (
             "a.csv",
             "a,b;c\nd,e;f\n",
-            "commas or semicolons; set data.delimiter",
+            "separated by commas or semicolons; set data.delimiter",
             {"delimiter": ";"},
             "a,b",
         ),

@@ -2,10 +2,10 @@
 
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, takewhile
+from itertools import count
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -19,109 +19,122 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.files import checksum, fingerprint
 from seqmill.utils.messages import counted
 
-_MAPPED, _LEGACY = b"MMIDIDX\0\0", b"TNTIDX\0\0"
-_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
-_NAME = re.compile(r"(?P<split>[^.]+)\.(?P<pair>[^.]+)\.(?P<language>[^.]+)\.idx")
+_MMAP_MAGIC = b"MMIDIDX\0\0"
+_MMAP_HEADER_BYTES = 26  # The magic, a version, a dtype code and the number of sentences.
+_LEGACY_MAGIC = b"TNTIDX\0\0"
+_LEGACY_HEADER_BYTES = 48  # The magic and five 64-bit numbers.
+_DTYPES_BY_CODE = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+# An index is named like train.de-en.de.idx.
+_INDEX_NAME = re.compile(r"(?P<split>[^.]+)\.(?P<pair>[^.]+)\.(?P<language>[^.]+)\.idx")
 
 
 class BinarisedSide:
-    """One `.bin` file with its `.idx`."""
+    """The sentences of one language: a `.bin` file of token ids, with its `.idx` file."""
 
     def __init__(self, path: Path, dictionary: Path) -> None:
-        self.path, self._dictionary, index = path, dictionary, path.with_suffix(".idx")
+        """Map the `.bin` file at `path` into memory, and raise if it does not fit its index."""
+        self.path = path
+        self._dictionary = dictionary
+        index_path = path.with_suffix(".idx")
         try:
-            self._read_index(np.memmap(index, np.uint8, "r"))
+            self._read_index(np.memmap(index_path, np.uint8, "r"))
             self._ids = np.asarray(np.memmap(path, self._dtype, "r"))
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
         except (ValueError, KeyError) as error:
-            raise InputError(f"{index} and {path.name} are not a whole fairseq data set") from error
+            raise InputError(
+                f"{index_path} and {path.name} are not a whole fairseq data set"
+            ) from error
         ends = self._starts + self._lengths
-        if len(self) and not (0 <= self._starts.min() <= ends.max() <= len(self._ids)):
-            raise InputError(f"{path} is shorter than {index.name} says; it may be cut off")
+        if len(self) > 0 and not (0 <= self._starts.min() <= ends.max() <= len(self._ids)):
+            raise InputError(f"{path} is shorter than {index_path.name} says; it may be cut off")
 
     def _read_index(self, index: np.ndarray) -> None:
-        if index[: len(_MAPPED)].tobytes() == _MAPPED:
-            _, code, size = np.frombuffer(index, "<u8,u1,<u8", 1, len(_MAPPED)).item()
-            self._dtype, self._excess = np.dtype(_DTYPES[code]), 0
-            self._lengths: np.ndarray = np.frombuffer(index, "<i4", size, 26)
-            self._starts = np.frombuffer(index, "<i8", size, 26 + 4 * size) // self._dtype.itemsize
-        elif index[: len(_LEGACY)].tobytes() == _LEGACY:
-            _, code, _, size, _ = np.frombuffer(index, "<u8", 5, len(_LEGACY)).tolist()
-            self._dtype, self._excess = np.dtype(_DTYPES[code]), 1  # Lua counted from 1.
-            bounds = np.frombuffer(index, "<i8", size + 1, 48 + 8 * (size + 1))
-            self._starts, self._lengths = bounds[:-1], np.diff(bounds)
+        """Read the ids' dtype, and each sentence's start and length, from an index's bytes."""
+        if index[: len(_MMAP_MAGIC)].tobytes() == _MMAP_MAGIC:
+            header = np.frombuffer(index, "<u8,u1,<u8", 1, len(_MMAP_MAGIC)).item()
+            _, dtype_code, sentences = header
+            self._dtype = np.dtype(_DTYPES_BY_CODE[dtype_code])
+            self._first_id = 0
+            self._lengths: np.ndarray = np.frombuffer(index, "<i4", sentences, _MMAP_HEADER_BYTES)
+            byte_starts = np.frombuffer(index, "<i8", sentences, _MMAP_HEADER_BYTES + 4 * sentences)
+            self._starts = byte_starts // self._dtype.itemsize
+        elif index[: len(_LEGACY_MAGIC)].tobytes() == _LEGACY_MAGIC:
+            header = np.frombuffer(index, "<u8", 5, len(_LEGACY_MAGIC)).tolist()
+            _, dtype_code, _, sentences, _ = header
+            self._dtype = np.dtype(_DTYPES_BY_CODE[dtype_code])
+            self._first_id = 1  # The format comes from Lua, which counts from 1.
+            bounds_offset = _LEGACY_HEADER_BYTES + 8 * (sentences + 1)
+            bounds = np.frombuffer(index, "<i8", sentences + 1, bounds_offset)
+            self._starts = bounds[:-1]
+            self._lengths = np.diff(bounds)
         else:
             raise ValueError("unknown magic")
 
     def __len__(self) -> int:
+        """Return the number of sentences."""
         return len(self._lengths)
 
     def __iter__(self) -> Iterator[Pieces]:
-        symbols = dict(enumerate(read_symbols(self._dictionary), self._excess))
+        """Yield each sentence as its dictionary's symbols, without the final EOS token."""
+        symbols = dict(enumerate(read_symbols(self._dictionary), self._first_id))
+        eos = Dictionary.eos + self._first_id
         for number, (start, length) in enumerate(zip(self._starts, self._lengths, strict=True), 1):
             ids = self._ids[start : start + length].tolist()
-            if ids[-1:] == [Dictionary.eos + self._excess]:
+            if ids and ids[-1] == eos:
                 ids.pop()
             try:
                 yield Pieces(" ".join(map(symbols.__getitem__, ids)))
             except KeyError as error:
                 raise InputError(
-                    f"{self.path}:{number}: has the id {error.args[0] - self._excess:,}, but "
+                    f"{self.path}:{number}: has the id {error.args[0] - self._first_id:,}, but "
                     f"{self._dictionary} gives only {counted(len(symbols), 'symbol')}"
                 ) from None
 
 
 @dataclass(frozen=True)
 class Binarised(Corpus):
-    """Its cells are `Pieces`, so that a model with another dictionary gets its own ids."""
+    """The sentence pairs of one split of a fairseq `data-bin` folder.
 
-    dictionaries: tuple[Path, Path]
+    The cells are `Pieces` and not ids, so that a model with another dictionary gets its own ids.
+    """
+
+    dictionaries: tuple[Path, Path]  # The source's and the target's.
     is_text: ClassVar[bool] = False
 
     @classmethod
     def at(cls, key: str, location: str | Path, default_split: str) -> Self | None:
-        """The data that FOLDER, FOLDER/SPLIT or FOLDER/SPLIT.SOURCE-TARGET names, if any."""
+        """Return the binarised corpus that `location` names, or None if it names none.
+
+        `location` is FOLDER, FOLDER/SPLIT or FOLDER/SPLIT.SOURCE-TARGET. `key` is the recipe key
+        or option that gave it, for messages.
+        """
         path = Path(location).expanduser()
-        folder, name = (path, default_split) if path.is_dir() else (path.parent, path.name)
-        files = [match for file in folder.glob("*.idx") if (match := _NAME.fullmatch(file.name))]
-        split, _, wanted = name.partition(".")
-        pairs = sorted({file["pair"] for file in files if file["split"] == split})
-        own_file = pairs and path.suffix in (".bin", ".idx")
-        if not files or (path.is_file() and not own_file) or (glob.has_magic(name) and not pairs):
+        folder = path if path.is_dir() else path.parent
+        name = default_split if path.is_dir() else path.name
+        split, _, requested_pair = name.partition(".")
+        indexes = _find_indexes(folder)
+        pairs = sorted({index["pair"] for index in indexes if index["split"] == split})
+        is_other_file = path.is_file() and not (pairs and path.suffix in (".bin", ".idx"))
+        is_other_glob = glob.has_magic(name) and not pairs
+        if not indexes or is_other_file or is_other_glob:
             return None
-        backwards = "-".join(wanted.split("-")[::-1])
-        fitting = [pair for pair in (wanted, backwards) if pair in pairs][:1] if wanted else pairs
-        if len(fitting) != 1:
-            present = sorted({f"{folder / file['split']}.{file['pair']}" for file in files})
-            raise InputError(f"{key}={location}: name one of {', '.join(present)}")
-        (pair,) = fitting
-        # A language's own name may hold a hyphen, so the files must say where the pair divides.
-        sides = next(
-            (wanted or pair).partition(mark)
-            for file in files
-            if file["pair"] == pair
-            for mark in (f"{file['language']}-", f"-{file['language']}")
-            if mark in (wanted or pair)
-        )
-        languages = [sides[0], sides[1][1:]] if sides[0] else [sides[1][:-1], sides[2]]
-        # As in fairseq, train goes on in train1, train2, ...
-        splits = (f"{split}{number or ''}" for number in count())
-        parts = ([folder / f"{x}.{pair}.{language}.bin" for language in languages] for x in splits)
-        found = [next(parts), *takewhile(lambda part: split == "train" and part[0].exists(), parts)]
-        source, target = (folder / f"dict.{language}.txt" for language in languages)
-        return cls(
-            key,
-            [tuple(part) for part in found],
-            {"source": "", "target": ""},
-            Reading(),
-            (source, target),
-        )
+        pair = _choose_pair(pairs, requested_pair)
+        if pair is None:
+            choices = sorted({f"{folder / index['split']}.{index['pair']}" for index in indexes})
+            raise InputError(f"{key}={location}: name one of {', '.join(choices)}")
+        languages = (index["language"] for index in indexes if index["pair"] == pair)
+        source, target = _split_pair(requested_pair or pair, languages)
+        parts = _find_parts(folder, split, pair, (source, target))
+        dictionaries = (folder / f"dict.{source}.txt", folder / f"dict.{target}.txt")
+        return cls(key, parts, {"source": "", "target": ""}, Reading(), dictionaries)
 
     def side(self, column: int, part: int = 0) -> BinarisedSide:
+        """Open the source (column 0) or the target (column 1) of one part."""
         return BinarisedSide(self.parts[part][column], self.dictionaries[column])
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Raise unless the tokenizer is a fairseq dictionary."""
         if not isinstance(tokenizer, Dictionary):
             raise InputError(
                 f"{self.key}: {self.parts[0][0].parent} holds fairseq's tokens, and this model has "
@@ -145,3 +158,52 @@ class Binarised(Corpus):
                 f"{target.path} has {len(target):,}"
             )
         return enumerate(zip(source, target, strict=True), 1)
+
+
+def _find_indexes(folder: Path) -> list[re.Match[str]]:
+    """Return the name of each index in a folder, parsed into its split, pair and language."""
+    matches = (_INDEX_NAME.fullmatch(path.name) for path in folder.glob("*.idx"))
+    return [match for match in matches if match]
+
+
+def _choose_pair(pairs: list[str], requested: str) -> str | None:
+    """Return which of `pairs` serves the requested direction, either way round, or else None.
+
+    If no direction is requested, there must be only one pair to choose from.
+    """
+    if not requested:
+        return pairs[0] if len(pairs) == 1 else None
+    reverse = "-".join(reversed(requested.split("-")))
+    return next((pair for pair in (requested, reverse) if pair in pairs), None)
+
+
+def _split_pair(pair: str, languages: Iterable[str]) -> tuple[str, str]:
+    """Split "SOURCE-TARGET" in two, at the first of the files' `languages` that it contains.
+
+    A language's own name may hold a hyphen, so the files must say where the pair divides.
+    """
+    before, match, after = next(
+        pair.partition(pattern)
+        for language in languages
+        for pattern in (f"{language}-", f"-{language}")
+        if pattern in pair
+    )
+    return (before, match[1:]) if before else (match[:-1], after)
+
+
+def _find_parts(
+    folder: Path, split: str, pair: str, languages: tuple[str, str]
+) -> list[tuple[Path, ...]]:
+    """Return a split's `.bin` files, as a source and a target for each part."""
+
+    def paths_of(name: str) -> tuple[Path, ...]:
+        return tuple(folder / f"{name}.{pair}.{language}.bin" for language in languages)
+
+    parts = [paths_of(split)]
+    if split == "train":  # As in fairseq, train goes on in train1, train2, ...
+        for number in count(1):
+            part = paths_of(f"train{number}")
+            if not part[0].exists():
+                break
+            parts.append(part)
+    return parts

@@ -1,4 +1,4 @@
-"""A corpus: rows of text from paired line files or from tables, each with its place."""
+"""A corpus: rows of text from paired line files or from tables, each with its file and line."""
 
 import glob
 from collections.abc import Iterator, Sequence
@@ -19,26 +19,34 @@ from seqmill.utils.text import read_lines
 
 
 class Row(NamedTuple):
-    part: int
-    line: int
-    cells: tuple[Any, ...]  # Texts, unless the corpus has an `encode` of its own.
+    """One record of a corpus, such as a sentence pair, with the location that it was read from."""
+
+    part: int  # An index into `Corpus.parts`.
+    line: int  # Lines are counted from 1.
+    cells: tuple[Any, ...]  # These are texts, unless the corpus overrides `encode`.
 
 
 @dataclass(frozen=True)
 class Corpus:
-    key: str  # The recipe key that names it, for messages.
+    """A set of files that are read lazily, as rows with one cell for each column.
+
+    A subclass for another file format overrides `_read`, and also `encode` if its cells are not
+    plain text.
+    """
+
+    key: str  # The recipe key that names the corpus, for messages.
     parts: list[tuple[Path, ...]]  # Each is one table, or one line file for each column.
     columns: Columns
     reading: Reading
-    prefix: str = field(default="", kw_only=True)  # Goes before every first cell that has text.
+    prefix: str = field(default="", kw_only=True)  # This precedes every first cell that has text.
 
-    text_columns: ClassVar[int | None] = None  # How many first columns are text, if not all.
-    is_text: ClassVar[bool] = True  # False if it was tokenised elsewhere.
+    text_columns: ClassVar[int | None] = None  # How many leading columns are text, if not all.
+    is_text: ClassVar[bool] = True  # This is False if another program tokenised the corpus.
     may_be_empty: ClassVar[bool] = False  # Whether a file may give no row.
 
     @classmethod
     def find(cls, key: str, files: Files, columns: Columns, reading: Reading) -> Self:
-        """Find the files that a recipe names, without reading them."""
+        """Find the files that the recipe names under `key`, without reading them."""
         if files.path is not None:
             if files.source is not None or files.target is not None:
                 raise InputError(f"give {key} or {key}.source and {key}.target, not both")
@@ -57,95 +65,110 @@ class Corpus:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the files' bytes or the way they are read, and not with their names."""
+        """A hash of the files' bytes and of how they are read, which ignores their names."""
         try:
-            sums = [[checksum(path) for path in part] for part in self.parts]
+            checksums = [[checksum(path) for path in part] for part in self.parts]
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
         tables = [part[0] for part in self.parts if len(part) == 1 and self.is_text]
         kinds = [kind_of(path, self.reading.encoding) for path in tables]
-        return fingerprint(sums, kinds, list(self.columns.values()), self.reading, self.prefix)
+        return fingerprint(checksums, kinds, list(self.columns.values()), self.reading, self.prefix)
 
     @property
     def holds_pairs(self) -> bool:
-        return [*self.columns] == ["source", "target"]
+        """Whether each row is a source and a target."""
+        return list(self.columns) == ["source", "target"]
 
     @property
     def first(self) -> "Corpus":
-        """Of the corpora that it was gathered from."""
+        """The first corpus that this one was made from, or itself if it is read from files."""
         return self
 
     @property
     def starts(self) -> dict[str, int]:
-        """The first part of each of those, by name."""
+        """The index in `parts` at which each member corpus begins, by name. A lone one is ""."""
         return {"": 0}
 
     def units(self) -> Iterator[list[Row]]:
-        """The rows, in the groups that are kept or left out together."""
+        """Yield the rows in units: the groups that are held out or deduplicated together."""
         return ([row] for row in self)
 
     def gap(self, unit: list[Row]) -> list[Row]:
-        """What must stand where a unit was cut out, and after one that stands alone."""
+        """Return the separator rows that replace a removed unit, or follow a held-out one."""
         return []
 
     def check(self) -> None:
-        """Raise what reading it would."""
-        for _ in self if self.is_text else ():
-            pass
+        """Read a text corpus to its end, so that any error in its files is raised at once."""
+        if self.is_text:
+            for _ in self:
+                pass
 
     def __iter__(self) -> Iterator[Row]:
+        """Yield the rows of every part in order, reading the files afresh."""
         for index, part in enumerate(self.parts):
-            line = 0
-            for line, cells in self._read(part):
+            line_number = 0
+            for line_number, cells in self._read(part):
                 if self.prefix and cells[0].strip():
                     cells = (self.prefix + cells[0], *cells[1:])
-                yield Row(index, line, cells)
-            if not line and not self.may_be_empty:
+                yield Row(index, line_number, cells)
+            if line_number == 0 and not self.may_be_empty:
                 raise InputError(f"{self.key}: {part[0]} holds no examples")
 
     def encode(
         self, tokenizer: Tokenizer, column: int, cells: list[Any]
     ) -> Sequence[Sequence[int]]:
-        return encode_cells(tokenizer if column else tokenizer.source, cells)
+        """Return the token ids of some cells of one column. Column 0 is the source side."""
+        return encode_cells(tokenizer.source if column == 0 else tokenizer, cells)
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
-        """Refuse one that cannot take these cells. Any can take text."""
+        """Raise if the tokenizer cannot encode this corpus's cells. Any can encode plain text."""
 
     def where(self, part: int, line: int, column: int = 0) -> str:
-        """`file:line` of one cell."""
+        """Return the location of one cell as `file:line`, for messages."""
         paths = self.parts[part]
         return f"{paths[min(column, len(paths) - 1)]}:{line}"
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
+        """Yield the line number and the cells of each row of a table or a pair of line files."""
         if len(part) == 1:
             yield from read_table(part[0], self.columns, self.reading)
             return
         rows = zip_longest(*(read_lines(path, self.reading.encoding) for path in part))
-        for number, cells in enumerate(rows, 1):
+        for line_number, cells in enumerate(rows, 1):
             if None in cells:
-                first, second = (_length(path, self.reading.encoding) for path in part)
+                first, second = (_describe_length(path, self.reading.encoding) for path in part)
                 raise InputError(f"{self.key}: {first} but {second}; they must pair line for line")
-            yield number, cells
+            yield line_number, cells
 
 
 def reading_of(data: CorpusSection) -> Reading:
+    """Return the options for reading files that a recipe's `data` section sets."""
     return Reading(data.encoding, data.delimiter, data.quoted)
 
 
 def encode_cells(tokenizer: Tokenizer, cells: list[str]) -> list[list[int]]:
-    """Like `Tokenizer.encode`, but white space alone is nothing."""
+    """Return the token ids of each cell. A cell of white space alone has no tokens."""
     return tokenizer.encode([cell if cell.strip() else "" for cell in cells])
 
 
-def _length(path: Path, encoding: str) -> str:
-    lines = last_with_text = 0
-    for lines, line in enumerate(read_lines(path, encoding), 1):
-        last_with_text = lines if line.strip() else last_with_text
-    blank = f" ({lines - last_with_text:,} blank at the end)" if last_with_text < lines else ""
-    return f"{path} has {counted(lines, 'line')}{blank}"
+def _describe_length(path: Path, encoding: str) -> str:
+    """Say how many lines a file has, and how many at its end are blank, for an error message."""
+    line_count = 0
+    trailing_blanks = 0
+    for line in read_lines(path, encoding):
+        line_count += 1
+        trailing_blanks = 0 if line.strip() else trailing_blanks + 1
+    description = f"{path} has {counted(line_count, 'line')}"
+    if trailing_blanks:
+        description += f" ({trailing_blanks:,} blank at the end)"
+    return description
 
 
 def expand(key: str, pattern: str) -> list[Path]:
+    """Return the files that a path or a glob names, in name order.
+
+    Raises an error that names `key` if nothing matches, or if a match is empty or not a file.
+    """
     path = Path(pattern).expanduser()
     # A name that exists is that file, whatever brackets or stars it holds.
     paths = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))

@@ -18,89 +18,117 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint
 from seqmill.utils.text import read_lines
 
-Lines = Iterable[tuple[int, str]]
-_UNIT_SENTENCES = 64
-_ROW_CHARACTERS = 2**16  # A longer document is tokenised in parts, so that any size fits in memory.
+_NumberedLines = Iterable[tuple[int, str]]
+_SENTENCES_PER_UNIT = 64  # A longer document is held out or deduplicated in passages.
+_ROW_CHARACTERS = 2**16  # A longer document is tokenised in chunks, so any size fits in memory.
 
 
 @dataclass(frozen=True)
 class Documents(Corpus):
-    """Its rows are the parts of each document, and then a blank one."""
+    """A corpus of documents, each of which gives one or more rows of text and then a blank row."""
 
-    one_a_line: bool  # In running text, whether each line is a document.
+    one_a_line: bool  # Whether each line of running text is a document.
     sentences: bool  # Whether each line is a row. Otherwise rows keep their line breaks.
 
     @cached_property
     def fingerprint(self) -> str:
-        tables = [is_table(path, self.reading.encoding) for (path,) in self.parts]
-        return fingerprint(super().fingerprint, tables, self.one_a_line, self.sentences)
+        are_tables = [is_table(path, self.reading.encoding) for (path,) in self.parts]
+        return fingerprint(super().fingerprint, are_tables, self.one_a_line, self.sentences)
 
     def units(self) -> Iterator[list[Row]]:
-        """A document, or a passage of a long one."""
+        """Yield the rows of each document, or of each passage of a long one."""
+        max_rows = _SENTENCES_PER_UNIT if self.sentences else 1
         unit: list[Row] = []
         for row in self:
-            if row.cells[0] and len(unit) >= (_UNIT_SENTENCES if self.sentences else 1):
+            ends_document = not row.cells[0]
+            if not ends_document and len(unit) >= max_rows:
                 yield unit
                 unit = []
             unit.append(row)
-            if not row.cells[0]:
+            if ends_document:
                 yield unit
                 unit = []
         if unit:
             yield unit
 
     def gap(self, unit: list[Row]) -> list[Row]:
+        """Return a blank row, so that the text on either side is not read as one document."""
         return [unit[-1]._replace(cells=("",))]
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
-        for lines in self._documents(part[0]):
-            number = 0
-            for number, text in lines if self.sentences else _joined(lines):
+        for lines in self._read_documents(part[0]):
+            texts = lines if self.sentences else _join_into_chunks(lines)
+            line_number = 0
+            for line_number, text in texts:
                 if text.strip():
-                    yield number, (text,)
-            yield number, ("",)
+                    yield line_number, (text,)
+            yield line_number, ("",)
 
-    def _documents(self, path: Path) -> Iterator[Lines]:
+    def _read_documents(self, path: Path) -> Iterator[_NumberedLines]:
+        """Yield the numbered lines of each document in a file. Consume each before the next."""
         if is_table(path, self.reading.encoding):
-            for number, (text,) in read_table(path, self.columns, self.reading):
+            for line_number, (text,) in read_table(path, self.columns, self.reading):
                 if text.strip():
-                    yield [(number, line) for line in re.split("\r?\n", text)]
+                    yield [(line_number, line) for line in re.split("\r?\n", text)]
             return
-        numbered = enumerate(read_lines(path, self.reading.encoding), 1)
-        for has_text, lines in groupby(numbered, lambda item: bool(item[1].strip())):
-            if has_text:
-                yield from zip(lines) if self.one_a_line else [lines]  # noqa: B031
+        numbered_lines = enumerate(read_lines(path, self.reading.encoding), 1)
+        for has_text, paragraph in groupby(numbered_lines, lambda item: bool(item[1].strip())):
+            if not has_text:
+                continue
+            if self.one_a_line:
+                yield from ([numbered_line] for numbered_line in paragraph)
+            else:
+                yield paragraph
 
 
-def _joined(lines: Lines) -> Lines:
-    held, first, size = list[str](), 0, 0
-    for number, line in lines:
-        if size > _ROW_CHARACTERS:
-            yield first, "\n".join([*held, ""])
-            held, size = [], 0
-        first = first if held else number
-        held.append(line)
-        size += len(line) + 1
-    yield first, "\n".join(held)
+def _join_into_chunks(lines: _NumberedLines) -> _NumberedLines:
+    """Join a document's lines into chunks of about `_ROW_CHARACTERS`, keeping the line breaks.
+
+    Each chunk comes with the number of its first line.
+    """
+    chunk: list[str] = []
+    first_line = 0
+    characters = 0
+    for line_number, line in lines:
+        if characters > _ROW_CHARACTERS:
+            yield first_line, "\n".join([*chunk, ""])
+            chunk = []
+            characters = 0
+        if not chunk:
+            first_line = line_number
+        chunk.append(line)
+        characters += len(line) + 1
+    yield first_line, "\n".join(chunk)
 
 
 class Texts:
-    """A store of `Documents`, as one stream of tokens. Bounds include the end."""
+    """A tokenised `Documents` corpus as one flat array of tokens, with offsets into it.
+
+    Row i of the store is `tokens[rows[i]:rows[i + 1]]`, and document i is
+    `tokens[documents[i]:documents[i + 1]]`.
+    """
 
     def __init__(self, store: TokenStore) -> None:
+        """Find where the documents begin, and raise if the store has no tokens."""
         (column,) = store.columns
-        self.store, self.tokens, self.rows = store, column.tokens, column.ends
+        self.store = store
+        self.tokens = column.tokens
+        self.rows = column.ends
+        # A blank row ends each document.
         self.documents: Ids = np.unique(np.append(self.rows[1:][column.lengths() == 0], 0))
-        if not len(self.tokens):
+        if len(self.tokens) == 0:
             raise InputError(
                 f"{store.corpus.key}: the tokenizer finds no token in {store.where(0)}"
             )
 
-    def document_of(self, places: Ids) -> Ids:
-        return self.documents.searchsorted(places, "right") - 1
+    def document_of(self, offsets: Ids) -> Ids:
+        """Return the index of the document that holds each token offset."""
+        return self.documents.searchsorted(offsets, "right") - 1
 
-    def row_of(self, places: Ids) -> Ids:
-        return self.rows.searchsorted(places, "right") - 1
+    def row_of(self, offsets: Ids) -> Ids:
+        """Return the index of the row that holds each token offset."""
+        return self.rows.searchsorted(offsets, "right") - 1
 
-    def row(self, place: int) -> int:
-        return min(int(self.row_of(np.array([place]))[0]), len(self.store.places) - 1)
+    def row(self, offset: int) -> int:
+        """Return the row that holds one token offset, or the last row if it is past the end."""
+        return min(int(self.row_of(np.array([offset]))[0]), len(self.store.places) - 1)

@@ -1,7 +1,10 @@
 """The token store: a corpus tokenised once, on disk, and mapped into memory.
 
 A store is named after everything that decides its content, and appears under that name only
-when whole. A blank cell has no tokens.
+when it is complete. A blank cell has no tokens.
+
+A store's folder holds `N.tokens` and `N.ends` for column N (the two arrays of `Sequences`),
+`places`, and `index.json`.
 """
 
 import hashlib
@@ -21,92 +24,117 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.files import atomic_write, discard, fingerprint, read_json, write_json
 from seqmill.utils.messages import log
 
-_FORMAT = 1
+_FORMAT = 1  # The version of the folder's layout, which is hashed into its name.
+# A corpus is tokenised in blocks within these limits, so that any size fits in memory.
 _ROWS_AT_ONCE = 4096
 _CHARACTERS_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True)
 class TokenStore:
+    """A tokenised corpus: the token ids of every cell, and the location of every row."""
+
     corpus: Corpus
-    columns: list[Sequences]
-    places: NDArray[np.uint32]  # [rows, 2]: each row's part of the corpus, and line
-    digest: str  # Of the tokens alone: the same however the files were saved or split.
-    unknown: int  # How many tokens are the unknown marker.
+    columns: list[Sequences]  # Each column has one sequence for each row.
+    places: NDArray[np.uint32]  # [rows, 2]: each row's `Row.part` and `Row.line`.
+    digest: str  # A hash of the tokens alone, the same however the files were saved or split.
+    unknown: int  # The number of unknown tokens in the text columns.
 
     def starts(self) -> dict[str, int]:
-        """The first row of each corpus that it was gathered from, by name."""
+        """Return the first row of each member corpus, by name."""
         parts = self.places[:, 0]
         return {name: bisect_left(parts, part) for name, part in self.corpus.starts.items()}
 
     def where(self, row: int, column: int = 0) -> str:
+        """Return the location of one cell as `file:line`, for messages."""
         part, line = self.places[row].tolist()
         return self.corpus.where(part, line, column)
 
 
 def open_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> TokenStore:
-    """The corpus as tokens, building the store if the cache has no whole one."""
+    """Map a corpus's tokens from the `cache` folder, tokenising it first if they are not there."""
     folder = cache / f"tokens-{fingerprint(_FORMAT, corpus.fingerprint, tokenizer.fingerprint)}"
-    if folder.exists() and not _whole(folder):
+    if folder.exists() and not _is_complete(folder):
         log.warning("%s is damaged, and will be rebuilt", folder)
         discard(folder)
     if not folder.exists():
         log.info("Tokenising %s", corpus.key)
         try:
             with atomic_write(folder) as tmp_path:
-                _build(tmp_path, corpus, tokenizer)
+                _write_store(tmp_path, corpus, tokenizer)
         except OSError:
-            if not _whole(folder):  # Else another run that shares the cache got there first.
+            # Another run that shares the cache may have finished the same store first.
+            if not _is_complete(folder):
                 raise
     index = read_json(folder / "index.json")
     columns = [
-        Sequences(_map(folder / f"{n}.tokens", index["dtype"]), _map(folder / f"{n}.ends", "<i8"))
-        for n in range(len(corpus.columns))
+        Sequences(
+            _map_array(folder / f"{column}.tokens", index["dtype"]),
+            _map_array(folder / f"{column}.ends", "<i8"),
+        )
+        for column in range(len(corpus.columns))
     ]
-    places = _map(folder / "places", "<u4").reshape(-1, 2)
+    places = _map_array(folder / "places", "<u4").reshape(-1, 2)
     return TokenStore(corpus, columns, places, index["digest"], index["unknown"])
 
 
 def tokenize_in_memory(
     corpus: Corpus, tokenizer: Tokenizer, rows: list[Row] | None = None
 ) -> TokenStore:
-    """The same in memory, for a small corpus or some of its rows."""
-    rows = list(corpus) if rows is None else rows
-    columns = [_encoded(corpus, tokenizer, n, rows) for n in range(len(corpus.columns))]
-    digest = hashlib.sha256(b"".join(x.tokens.tobytes() + x.ends.tobytes() for x in columns))
-    unknown = sum(
-        int((column.tokens == tokenizer.unk).sum()) for column in columns[: corpus.text_columns]
-    )
-    return TokenStore(corpus, columns, _places(rows), digest.hexdigest()[:24], unknown)
+    """Tokenise a small corpus, or only the given rows of one, without using the cache."""
+    if rows is None:
+        rows = list(corpus)
+    columns = [
+        _encode_column(corpus, tokenizer, column, rows) for column in range(len(corpus.columns))
+    ]
+    digest = hashlib.sha256()
+    for sequences in columns:
+        digest.update(sequences.tokens.tobytes())
+        digest.update(sequences.ends.tobytes())
+    text_columns = columns[: corpus.text_columns]
+    unknown = sum(_count_unknown(sequences, tokenizer) for sequences in text_columns)
+    return TokenStore(corpus, columns, _row_locations(rows), digest.hexdigest()[:24], unknown)
 
 
-def _encoded(corpus: Corpus, tokenizer: Tokenizer, column: int, rows: list[Row]) -> Sequences:
+def _encode_column(corpus: Corpus, tokenizer: Tokenizer, column: int, rows: list[Row]) -> Sequences:
+    """Tokenise one column of some of a corpus's rows."""
     return Sequences.of(corpus.encode(tokenizer, column, [row.cells[column] for row in rows]))
 
 
-def _places(rows: list[Row]) -> NDArray[np.uint32]:
+def _count_unknown(sequences: Sequences, tokenizer: Tokenizer) -> int:
+    """Return how many of the tokens are the tokenizer's unknown token."""
+    return int((sequences.tokens == tokenizer.unk).sum())
+
+
+def _row_locations(rows: list[Row]) -> NDArray[np.uint32]:
+    """Return each row's part and line, with the shape [rows, 2]."""
     return np.array([(row.part, row.line) for row in rows], "<u4").reshape(-1, 2)
 
 
-def _blocks(corpus: Corpus) -> Iterator[list[Row]]:
-    rows, size = [], 0
+def _read_in_blocks(corpus: Corpus) -> Iterator[list[Row]]:
+    """Yield a corpus's rows in blocks that are small enough to tokenise at once."""
+    rows: list[Row] = []
+    characters = 0
     for row in corpus:
         rows.append(row)
-        size += len(row.cells[0])
-        if len(rows) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
+        characters += len(row.cells[0])
+        if len(rows) == _ROWS_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
             yield rows
-            rows, size = [], 0
+            rows = []
+            characters = 0
     if rows:
         yield rows
 
 
-def _build(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
+def _write_store(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
+    """Create `folder`, and tokenise a corpus into it one block at a time."""
     folder.mkdir()
     dtype = "<u2" if max(tokenizer.size, tokenizer.source.size) <= 2**16 else "<u4"
     columns = range(len(corpus.columns))
-    names = [f"{n}.{kind}" for n in columns for kind in ("tokens", "ends")]
-    digests = {name: hashlib.sha256() for name in [*names, "places"]}
-    totals, unknown = [0 for _ in columns], 0
+    column_files = [f"{column}.{kind}" for column in columns for kind in ("tokens", "ends")]
+    digests = {name: hashlib.sha256() for name in [*column_files, "places"]}
+    tokens_written = [0] * len(columns)
+    unknown = 0
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in digests}
 
@@ -115,27 +143,28 @@ def _build(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
             files[name].write(data)
             digests[name].update(data)
 
-        for n in columns:
-            append(f"{n}.ends", np.zeros(1, "<i8"))
-        for rows in _blocks(corpus):
-            append("places", _places(rows))
-            for n in columns:
-                batch = _encoded(corpus, tokenizer, n, rows)
-                append(f"{n}.tokens", batch.tokens.astype(dtype))
-                append(f"{n}.ends", (batch.ends[1:] + totals[n]).astype("<i8"))
-                totals[n] += len(batch.tokens)
-                if n in columns[: corpus.text_columns]:
-                    unknown += int((batch.tokens == tokenizer.unk).sum())
+        for column in columns:
+            append(f"{column}.ends", np.zeros(1, "<i8"))
+        for rows in _read_in_blocks(corpus):
+            append("places", _row_locations(rows))
+            for column in columns:
+                block = _encode_column(corpus, tokenizer, column, rows)
+                append(f"{column}.tokens", block.tokens.astype(dtype))
+                append(f"{column}.ends", (block.ends[1:] + tokens_written[column]).astype("<i8"))
+                tokens_written[column] += len(block.tokens)
+                if column in columns[: corpus.text_columns]:
+                    unknown += _count_unknown(block, tokenizer)
     index = {
         "dtype": dtype,
-        "digest": fingerprint([digests[name].hexdigest() for name in names]),
+        "digest": fingerprint([digests[name].hexdigest() for name in column_files]),
         "unknown": unknown,
         "bytes": {name: (folder / name).stat().st_size for name in digests},
     }
     write_json(folder / "index.json", index)
 
 
-def _whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
+    """Return whether a store has its index, and every file at the size that the index gives."""
     try:
         sizes = read_json(folder / "index.json")["bytes"]
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
@@ -143,7 +172,8 @@ def _whole(folder: Path) -> bool:
         return False
 
 
-def _map(path: Path, dtype: str) -> np.ndarray:
+def _map_array(path: Path, dtype: str) -> np.ndarray:
+    """Map a file into memory as a read-only flat array."""
     if path.stat().st_size == 0:
         return np.zeros(0, dtype)  # An empty file cannot be mapped.
     return np.asarray(np.memmap(path, dtype, "r"))

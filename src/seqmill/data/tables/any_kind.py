@@ -1,4 +1,4 @@
-"""Which kind of table a file is, and its rows."""
+"""Detecting a table's file format, and reading its rows whatever that is."""
 
 from pathlib import Path
 from typing import Literal
@@ -9,12 +9,18 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.text import COMPRESSED_SUFFIXES, PARQUET, read_lines
 
 Kind = Literal["csv", "tsv", "json", "parquet"]
-_BY_SUFFIX: dict[str, Kind] = {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
-_BY_SUFFIX |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "json")
+_KINDS_BY_SUFFIX: dict[str, Kind] = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+}
 
 
 def read_table(path: Path, columns: Columns, reading: Reading) -> Rows:
-    """The rows, less empty ones."""
+    """Return a table's numbered rows, skipping those in which all the chosen cells are blank."""
     kind = kind_of(path, reading.encoding)
     if kind == "parquet":
         rows = parquet.read(path, columns)
@@ -22,12 +28,12 @@ def read_table(path: Path, columns: Columns, reading: Reading) -> Rows:
         rows = json_lines.read(path, columns, reading.encoding)
     else:
         rows = delimited.read(path, columns, reading, is_csv=kind == "csv")
-    return (row for row in rows if any(map(str.strip, row[1])))
+    return ((line_number, cells) for line_number, cells in rows if any(map(str.strip, cells)))
 
 
 def kind_of(path: Path, encoding: str) -> Kind | None:
-    """By its name, or else by its beginning."""
-    if kind := _BY_SUFFIX.get(_suffix(path)):
+    """Return a file's table format from its suffix or its first bytes, or None if neither says."""
+    if kind := _KINDS_BY_SUFFIX.get(_format_suffix(path)):
         return kind
     try:
         with path.open("rb") as file:
@@ -35,22 +41,24 @@ def kind_of(path: Path, encoding: str) -> Kind | None:
                 return "parquet"
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    first = next(filter(str.strip, read_lines(path, encoding)), "").strip()
-    return "json" if first.startswith("{") and first.endswith("}") else None
+    first_line = next(filter(str.strip, read_lines(path, encoding)), "").strip()
+    return "json" if first_line.startswith("{") and first_line.endswith("}") else None
 
 
 def is_table(path: Path, encoding: str) -> bool:
-    """Whether a file is a table, where it might also be running text."""
-    return _suffix(path) != ".txt" and kind_of(path, encoding) is not None
+    """Return whether a file is a table and not running text. A `.txt` file is never a table."""
+    return _format_suffix(path) != ".txt" and kind_of(path, encoding) is not None
 
 
 def names_in(path: Path, reading: Reading) -> list[str]:
-    """What may be the names of a CSV or Parquet file's columns."""
+    """Return a Parquet file's column names, or every cell that could be in a CSV file's header."""
     if kind_of(path, reading.encoding) == "parquet":
-        return parquet.names_in(path)
-    return delimited.names_in(path, reading)
+        return parquet.column_names(path)
+    return delimited.possible_column_names(path, reading)
 
 
-def _suffix(path: Path) -> str:
-    name = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
-    return name.suffix.lower()
+def _format_suffix(path: Path) -> str:
+    """Return a file's suffix in lower case, ignoring a compression suffix such as `.gz`."""
+    if path.suffix.lower() in COMPRESSED_SUFFIXES:
+        path = path.with_suffix("")
+    return path.suffix.lower()

@@ -1,268 +1,294 @@
-"""CSV and TSV, as programs and spreadsheets save them.
+"""Tables in CSV and TSV, as programs and spreadsheets save them.
 
-The header is looked for among the first rows, and whatever parts its cells is the delimiter. A
-file without one must have just one delimiter that gives every row the same number of cells.
+The header is looked for among the first rows, and whatever separates its cells is the delimiter.
+A file without one must have just one delimiter that gives every row the same number of cells.
 """
 
-import csv
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from seqmill.data.tables.columns import Columns, Reading, Rows, listed, place_of, plain
+from seqmill.data.tables.columns import Columns, Reading, Rows, find_column, format_names, plain
+from seqmill.data.tables.dialects import (
+    DELIMITER_NAMES,
+    Dialect,
+    RawRow,
+    Samples,
+    read_raw_rows,
+    sample_dialects,
+)
 from seqmill.utils.errors import InputError
-from seqmill.utils.limits import RECORD_CHARACTERS, too_long
 from seqmill.utils.messages import counted, warn_once
-from seqmill.utils.text import read_lines
 
-Cells = Iterator[tuple[int, list[str]]]
-_DELIMITERS = {",": "comma", ";": "semicolon", "\t": "TAB", "|": "bar"}
-_NO_DELIMITER = "\ud800"  # No text holds this.
-_FIRST_ROWS, _LONGEST_NAME = 30, 30
-_HINT = re.compile(r'"?sep=(.)"?')  # Excel's, on a first line of its own.
-# How a spreadsheet writes a cell that has quotation marks.
-_DOUBLED = re.compile(r'"(?:[^"]*+"")+[^"]*+"')
+_NO_DELIMITER = "\ud800"  # No text holds this, so a file of one column is never split.
+_MAX_NAME_LENGTH = 30  # A cell this long is never taken for a name in a repeated header.
+# A spreadsheet saves a cell that has quotation marks by doubling them and quoting the whole.
+_SPREADSHEET_QUOTING = re.compile(r'"(?:[^"]*+"")+[^"]*+"')
 
 
-class Dialect(NamedTuple):
-    delimiter: str
-    quoted: bool
-    spaced: bool = False  # Whether a space follows each delimiter.
+class _TableFormat(NamedTuple):
+    """A file's dialect, where its table begins, and which of its columns are to be read."""
 
-
-Beginnings = dict[Dialect, list[tuple[int, list[str]]]]
-
-
-class Layout(NamedTuple):
     dialect: Dialect
-    places: list[int]
-    line: int  # Of the header, or else of the first row.
-    cells: list[str]  # On that line.
+    column_indices: list[int]  # The index of the cell that supplies each field of the task.
+    first_line: int  # The line of the header, or else of the first row.
+    first_cells: list[str]  # The cells on that line.
     has_header: bool
 
 
 def read(path: Path, columns: Columns, reading: Reading, is_csv: bool) -> Rows:
-    """In a file that is not named as CSV, TABs part the cells unless a header shows otherwise."""
-    beginnings = _beginnings(path, reading, is_csv)
-    if not any(beginnings.values()) or not (is_csv or next(iter(beginnings.values()))):
-        next(_cells(path, reading.encoding, next(iter(beginnings))), None)  # It may be misquoted.
+    """Yield the line number and the chosen cells of each row of a CSV or TSV file.
+
+    `is_csv` says that the file is named as CSV. In any other, TABs separate the cells unless a
+    header shows otherwise.
+    """
+    samples = sample_dialects(path, reading, is_csv)
+    likeliest = next(iter(samples))
+    has_rows = any(samples.values()) if is_csv else bool(samples[likeliest])
+    if not has_rows:
+        # The file is blank or its first row is misquoted, and reading that raises the error.
+        next(read_raw_rows(path, reading.encoding, likeliest), None)
         return
-    layout = _by_header(path, columns, beginnings) or _headless(path, columns, beginnings, is_csv)
-    if not layout.has_header and not all(map(str.isdecimal, columns.values())):
-        warn_once(f"{path} has no header, so its cells are taken for {listed([*columns])} in turn")
-    rows = _body(path, _cells(path, reading.encoding, layout.dialect), layout)
-    if layout.dialect.quoted:
-        rows = _watched(path, rows, layout)
+    table = _detect_from_header(path, columns, samples)
+    if table is None:
+        table = _detect_without_header(path, columns, samples, is_csv)
+        if not all(map(str.isdecimal, columns.values())):
+            fields = format_names(list(columns))
+            warn_once(f"{path} has no header, so its columns are read as {fields}, in that order")
+    rows = _keep_data_rows(path, read_raw_rows(path, reading.encoding, table.dialect), table)
+    if table.dialect.quoted:
+        rows = _warn_of_likely_mistakes(path, rows, table)
     elif reading.quoted is None:
-        rows = _surely_unquoted(path, rows, layout)
-    for number, row in rows:
-        yield number, tuple(row[place] for place in layout.places)
+        rows = _refuse_quoted_cells(path, rows, table)
+    for line_number, cells in rows:
+        yield line_number, tuple(cells[index] for index in table.column_indices)
 
 
-def _body(path: Path, rows: Cells, layout: Layout) -> Cells:
-    """Rows that fit the first. A header comes again where files were joined."""
-    _, places, first, header, has_header = layout
-    names, last = [plain(header[place]) for place in places], max(places)
-    for number, row in rows:
-        if number < first:
+def possible_column_names(path: Path, reading: Reading) -> list[str]:
+    """Return the cells of a file's first rows, in every dialect that splits them into several."""
+    names = []
+    for sample in sample_dialects(path, reading, is_csv=True).values():
+        for _, cells in sample:
+            if len(cells) > 1:
+                names += cells
+    return names
+
+
+def _keep_data_rows(path: Path, rows: Iterator[RawRow], table: _TableFormat) -> Iterator[RawRow]:
+    """Yield the rows that are not titles or headers, and raise if one has the wrong width.
+
+    A header comes again wherever files were concatenated.
+    """
+    _, indices, first_line, first_cells, has_header = table
+    names = [plain(first_cells[index]) for index in indices]
+    last_index = max(indices)
+    for line_number, cells in rows:
+        if line_number < first_line:
             continue
-        if len(row) <= last or any(map(str.strip, row[len(header) :])):
-            raise InputError(f"{path}:{number}: {_misfit(row, layout)}")
-        if has_header and row == header:
+        if len(cells) <= last_index or any(map(str.strip, cells[len(first_cells) :])):
+            raise InputError(f"{path}:{line_number}: {_describe_wrong_width(cells, table)}")
+        if has_header and cells == first_cells:
             continue
-        if has_header and places[1:] and len(row[last]) < _LONGEST_NAME:
-            if (found := [plain(row[place]) for place in places]) == names:
+        if has_header and len(indices) > 1 and len(cells[last_index]) < _MAX_NAME_LENGTH:
+            cells_as_names = [plain(cells[index]) for index in indices]
+            if cells_as_names == names:
                 continue
-            if sorted(found) == sorted(names):
-                raise InputError(f"{path}:{number}: is the header again, in another order")
-        yield number, row
+            if sorted(cells_as_names) == sorted(names):
+                raise InputError(f"{path}:{line_number}: is the header again, in another order")
+        yield line_number, cells
 
 
-def _watched(path: Path, rows: Cells, layout: Layout) -> Cells:
-    """Warn of the first row of each kind that is valid CSV, and is often a slip."""
-    delimiter, doubts = layout.dialect.delimiter, set[str]()
-    named = max(n for n, cell in enumerate(layout.cells, 1) if cell.strip())
-    for number, row in rows:
-        doubt = None
-        if layout.has_header and any(map(str.strip, row[named:])):
-            doubt = "has text beyond the header's columns; is a cell's delimiter not in quotes?"
-        elif layout.places[1:] and any("\n" in cell and delimiter in cell for cell in row):
-            doubt = "has a cell of several lines; if they are rows, a quotation mark is astray"
-        if doubt and doubt not in doubts:
-            doubts.add(doubt)
-            warn_once(f"{path}:{number}: {doubt}")
-        yield number, row
+def _describe_wrong_width(cells: list[str], table: _TableFormat) -> str:
+    """Explain, for an error message, that a row has the wrong number of cells and what to do."""
+    name = DELIMITER_NAMES.get(table.dialect.delimiter, repr(table.dialect.delimiter))
+    if table.dialect.quoted:
+        advice = f"a cell that holds a {name} must be in quotation marks"
+    else:
+        advice = f"text with {name}s or line breaks needs JSON Lines, or if quoted data.quoted=true"
+    width = counted(len(cells), f"{name}-separated cell")
+    return f"has {width} where line {table.first_line} has {len(table.first_cells)}; {advice}"
 
 
-def _surely_unquoted(path: Path, rows: Cells, layout: Layout) -> Cells:
-    """In one column, a quoted cell of several lines would pass for several rows."""
-    opened = None
-    for number, row in rows:
-        for cell in (row[place] for place in layout.places if '"' in row[place]):
-            odd = len(layout.cells) == 1 and cell.count('"') % 2
-            if _DOUBLED.fullmatch(cell) or (odd and opened and cell.endswith('"')):
+def _warn_of_likely_mistakes(
+    path: Path, rows: Iterator[RawRow], table: _TableFormat
+) -> Iterator[RawRow]:
+    """Pass rows through, warning once of each pattern that is valid CSV but often a mistake."""
+    delimiter = table.dialect.delimiter
+    named_columns = max(number for number, cell in enumerate(table.first_cells, 1) if cell.strip())
+    reads_several_columns = len(table.column_indices) > 1
+    reported: set[str] = set()
+    for line_number, cells in rows:
+        warning = None
+        if table.has_header and any(map(str.strip, cells[named_columns:])):
+            warning = "has text beyond the header's columns; is a cell's delimiter not in quotes?"
+        elif reads_several_columns and any("\n" in cell and delimiter in cell for cell in cells):
+            warning = "has a cell of several lines; if they are rows, a quotation mark is misplaced"
+        if warning and warning not in reported:
+            reported.add(warning)
+            warn_once(f"{path}:{line_number}: {warning}")
+        yield line_number, cells
+
+
+def _refuse_quoted_cells(
+    path: Path, rows: Iterator[RawRow], table: _TableFormat
+) -> Iterator[RawRow]:
+    """Pass unquoted rows through, and raise if a cell looks as if a spreadsheet had quoted it.
+
+    In a file of one column, a quoted cell of several lines would otherwise pass for several rows.
+    """
+    has_one_column = len(table.first_cells) == 1
+    opening_line = None  # The line of a quotation mark that is still unclosed.
+    for line_number, cells in rows:
+        for index in table.column_indices:
+            cell = cells[index]
+            if '"' not in cell:
+                continue
+            is_unbalanced = has_one_column and cell.count('"') % 2 == 1
+            closes_quote = is_unbalanced and opening_line is not None and cell.endswith('"')
+            if _SPREADSHEET_QUOTING.fullmatch(cell) or closes_quote:
                 raise InputError(
-                    f"{path}:{opened or number}: a cell seems to be quoted as a spreadsheet saves "
-                    "it; set data.quoted=true to undo that, or data.quoted=false if it is text"
+                    f"{path}:{opening_line or line_number}: a cell seems to be quoted as a "
+                    "spreadsheet saves it; set data.quoted=true to undo that, or "
+                    "data.quoted=false if it is text"
                 )
-            opened = number if odd and cell.startswith('"') else None
-        yield number, row
+            opening_line = line_number if is_unbalanced and cell.startswith('"') else None
+        yield line_number, cells
 
 
-def names_in(path: Path, reading: Reading) -> list[str]:
-    beginnings = _beginnings(path, reading, is_csv=True).values()
-    return [cell for rows in beginnings for _, row in rows if row[1:] for cell in row]
+def _detect_from_header(path: Path, columns: Columns, samples: Samples) -> _TableFormat | None:
+    """Find the sampled row that names every column, and return the format that it implies.
 
-
-def _beginnings(path: Path, reading: Reading, is_csv: bool) -> Beginnings:
-    """The first rows in each dialect that the file may have, the likeliest first."""
-    hint = _HINT.match(next(read_lines(path, reading.encoding), ""))
-    delimiters = reading.delimiter or (hint[1] if hint else ",;\t|" if is_csv else "\t,;|")
-    found: Beginnings = {}
-    for delimiter in delimiters:
-        usual = [True] if is_csv or delimiter != "\t" else [False, True]
-        for quoted in usual if reading.quoted is None else [reading.quoted]:
-            rows = found.setdefault(dialect := Dialect(delimiter, quoted), [])
-            with suppress(_MisquotedError):
-                rows += islice(_cells(path, reading.encoding, dialect), _FIRST_ROWS)
-    return found
-
-
-def _by_header(path: Path, columns: Columns, beginnings: Beginnings) -> Layout | None:
+    Returns None if no row does, or if the columns are given by number.
+    """
     names = {plain(name) for name in columns.values()}
     if all(map(str.isdecimal, names)):
         return None
-    headers = [
-        (number, row, dialect)
-        for dialect, rows in beginnings.items()
-        for number, row in rows
-        if names <= {*map(plain, row)}
+    candidates = [
+        (line_number, cells, dialect)
+        for dialect, sample in samples.items()
+        for line_number, cells in sample
+        if names <= set(map(plain, cells))
     ]
-    if not headers:
+    if not candidates:
         return None
 
-    def unlikeliness(found: tuple[int, list[str], Dialect]) -> tuple[bool, int, int, int]:
-        """A title may be a column's name too, and is told by its other cells being empty."""
-        number, row, dialect = found
-        return len(row) < _width(beginnings[dialect]), -sum(map(bool, row)), number, -len(row)
+    def likeliest_first(candidate: tuple[int, list[str], Dialect]) -> tuple[bool, int, int, int]:
+        # A title may be a column's name too, and is told by its other cells being empty.
+        line_number, cells, dialect = candidate
+        is_narrow = len(cells) < _median_width(samples[dialect])
+        return is_narrow, -_count_filled(cells), line_number, -len(cells)
 
-    number, row, dialect = min(headers, key=unlikeliness)
-    filled = sum(map(bool, row))
-    if above := [n for n, x in beginnings[dialect] if n < number and sum(map(bool, x)) >= filled]:
-        warn_once(f"{path}:{above[0]}: is above the header of line {number}, and is left out")
-    if len(row) == 1 and dialect.quoted:
+    header_line, header, dialect = min(candidates, key=likeliest_first)
+    sample = samples[dialect]
+    _warn_of_data_above_header(path, sample, header_line, header)
+    header_and_rows = [cells for line_number, cells in sample if line_number >= header_line]
+    if dialect.quoted and len(header) == 1:
         dialect = dialect._replace(delimiter=_NO_DELIMITER)
-    elif dialect.quoted and _spaced([x for n, x in beginnings[dialect] if n >= number]):
-        dialect, row = dialect._replace(spaced=True), [cell.lstrip(" ") for cell in row]
-    places = [place_of(name, row, f"{path}:{number}") or 0 for name in columns.values()]
-    return Layout(dialect, places, number, row, has_header=True)
+    elif dialect.quoted and _has_space_after_delimiters(header_and_rows):
+        dialect = dialect._replace(spaced=True)
+        header = [cell.lstrip(" ") for cell in header]
+    # Every name is in the header, so none of these is None.
+    indices = [find_column(name, header, f"{path}:{header_line}") or 0 for name in columns.values()]
+    return _TableFormat(dialect, indices, header_line, header, has_header=True)
 
 
-def _headless(path: Path, columns: Columns, beginnings: Beginnings, is_csv: bool) -> Layout:
-    dialect, names = next(iter(beginnings)), [*map(plain, columns.values())]
-    if is_csv:
-        even = [
-            d for d, rows in beginnings.items() if {len(x) for _, x in rows} - {1} and _even(rows)
-        ]
-        if even[1:]:
-            kinds = " or ".join(f"{_DELIMITERS[x.delimiter]}s" for x in even)
-            raise InputError(f"{path}: its cells may be parted by {kinds}; set data.delimiter")
-        dialect = even[0] if even else max(beginnings, key=lambda d: _width(beginnings[d]))
-    number, cells = beginnings[dialect][0]
+def _warn_of_data_above_header(
+    path: Path, sample: list[RawRow], header_line: int, header: list[str]
+) -> None:
+    """Warn of the first row above the header that has too many filled cells to be a title."""
+    for line_number, cells in sample:
+        if line_number < header_line and _count_filled(cells) >= _count_filled(header):
+            warn_once(
+                f"{path}:{line_number}: is above the header of line {header_line}, and is left out"
+            )
+            return
+
+
+def _detect_without_header(
+    path: Path, columns: Columns, samples: Samples, is_csv: bool
+) -> _TableFormat:
+    """Return the format of a file that has no header, or raise an error that says what to set.
+
+    The columns must be given by number, or else the first row must clearly be an example that has
+    one cell for each field.
+    """
+    dialect = _choose_csv_dialect(path, samples) if is_csv else next(iter(samples))
+    sample = samples[dialect]
+    names = [plain(name) for name in columns.values()]
+    line_number, cells = sample[0]
     if all(name.isdecimal() and 1 <= int(name) <= len(cells) for name in names):
-        return Layout(dialect, [int(name) - 1 for name in names], number, cells, False)
-    if names == [*columns] and len(cells) == len(names) and _is_prose(cells, names):
-        return Layout(dialect, [*range(len(cells))], number, cells, False)
-    if len(cells) == 1 < len(names) and _width(beginnings[dialect]) == 1:
+        indices = [int(name) - 1 for name in names]
+        return _TableFormat(dialect, indices, line_number, cells, has_header=False)
+    has_default_names = names == list(columns)
+    if has_default_names and len(cells) == len(names) and _is_clearly_an_example(cells, names):
+        return _TableFormat(dialect, list(range(len(cells))), line_number, cells, has_header=False)
+    if len(cells) == 1 and len(names) > 1 and _median_width(sample) == 1:
         raise InputError(
-            f"{path}:{number}: has no {_DELIMITERS.get(dialect.delimiter, 'delimiter')}, so it is "
-            "not the first row of a table; set data.delimiter, or give files of one sentence a "
-            "line as .source and .target"
+            f"{path}:{line_number}: has no {DELIMITER_NAMES.get(dialect.delimiter, 'delimiter')}, "
+            "so it is not the first row of a table; set data.delimiter, or give files of one "
+            "sentence a line as .source and .target"
         )
     if all(map(str.isdecimal, names)):
         raise InputError(
-            f"{path}:{number}: has {counted(len(cells), 'cell')}, and a number in data.columns is "
-            "a column's place, from 1"
+            f"{path}:{line_number}: has {counted(len(cells), 'cell')}, and a number in "
+            "data.columns is a column's position, counted from 1"
         )
-    number, cells = max(beginnings[dialect], key=lambda row: sum(map(bool, row[1])))
+    raise _missing_header_error(path, columns, sample)
+
+
+def _choose_csv_dialect(path: Path, samples: Samples) -> Dialect:
+    """Return the dialect that splits all sampled rows into equally many cells, or else the widest.
+
+    Raises an error if several dialects split the rows equally.
+    """
+    consistent = []
+    for dialect, sample in samples.items():
+        widths = {len(cells) for _, cells in sample}
+        if len(widths) == 1 and widths != {1}:
+            consistent.append(dialect)
+    if len(consistent) > 1:
+        choices = " or ".join(f"{DELIMITER_NAMES[dialect.delimiter]}s" for dialect in consistent)
+        raise InputError(f"{path}: its cells may be separated by {choices}; set data.delimiter")
+    if consistent:
+        return consistent[0]
+    return max(samples, key=lambda dialect: _median_width(samples[dialect]))
+
+
+def _missing_header_error(path: Path, columns: Columns, sample: list[RawRow]) -> InputError:
+    """Return the error for a file whose header lacks the columns, quoting its fullest row."""
+    line_number, cells = max(sample, key=lambda row: _count_filled(row[1]))
     keys = [f"data.columns.{field}" for field in columns]
-    numbers = " ".join(f"{key}={place}" for place, key in enumerate(keys, 1))
-    raise InputError(
-        f"{path}:{number}: expected a header with {listed([*columns.values()])}, but found "
-        f"{listed(cells)}; name the columns with {' and '.join(keys)}, "
-        f"or for a file without a header number them: {numbers}"
+    numbered_keys = " ".join(f"{key}={number}" for number, key in enumerate(keys, 1))
+    return InputError(
+        f"{path}:{line_number}: expected a header with {format_names(list(columns.values()))}, "
+        f"but found {format_names(cells)}; name the columns with {' and '.join(keys)}, "
+        f"or for a file without a header number them: {numbered_keys}"
     )
 
 
-def _spaced(rows: list[list[str]]) -> bool:
-    """Whether a header and its rows were typed with a space after each delimiter."""
-    header, cells = rows[0], [cell for row in rows[1:] for cell in row[1:] if cell]
-    usual = 2 * sum(cell.startswith(" ") for cell in cells) > len(cells)
-    return usual and all(cell.startswith(" ") and not cell.endswith(" ") for cell in header[1:])
+def _has_space_after_delimiters(header_and_rows: list[list[str]]) -> bool:
+    """Return whether a header and most of its rows have a space typed after each delimiter."""
+    header, *rows = header_and_rows
+    later_cells = [cell for row in rows for cell in row[1:] if cell]
+    rows_are_spaced = 2 * sum(cell.startswith(" ") for cell in later_cells) > len(later_cells)
+    header_is_spaced = all(cell.startswith(" ") and not cell.endswith(" ") for cell in header[1:])
+    return rows_are_spaced and header_is_spaced
 
 
-def _even(rows: list[tuple[int, list[str]]]) -> bool:
-    return len({len(cells) for _, cells in rows}) == 1
+def _is_clearly_an_example(cells: list[str], names: list[str]) -> bool:
+    """Return whether a first row is prose, and not a header with other names than `names`."""
+    if not all(map(str.strip, cells)) or any(plain(cell) in names for cell in cells):
+        return False
+    return any(len(cell.split()) > 3 for cell in cells)
 
 
-def _width(rows: list[tuple[int, list[str]]]) -> int:
-    """The number of cells that most rows have."""
-    return sorted(len(cells) for _, cells in rows)[len(rows) // 2] if rows else 0
+def _median_width(sample: list[RawRow]) -> int:
+    """Return the median number of cells in a row, or 0 if there are no rows."""
+    widths = sorted(len(cells) for _, cells in sample)
+    return widths[len(widths) // 2] if widths else 0
 
 
-def _is_prose(cells: list[str], names: list[str]) -> bool:
-    """Whether a first row is clearly an example, and not a header in other words."""
-    filled = all(map(str.strip, cells)) and {*map(plain, cells)}.isdisjoint(names)
-    return filled and any(len(cell.split()) > 3 for cell in cells)
-
-
-def _misfit(row: list[str], layout: Layout) -> str:
-    name = _DELIMITERS.get(layout.dialect.delimiter, repr(layout.dialect.delimiter))
-    advice = f"a cell that holds a {name} must be in quotation marks"
-    if not layout.dialect.quoted:
-        advice = f"text with {name}s or line breaks needs JSON Lines, or if quoted data.quoted=true"
-    cells = counted(len(row), f"{name}-separated cell")
-    return f"has {cells} where line {layout.line} has {len(layout.cells)}; {advice}"
-
-
-class _MisquotedError(InputError):
-    pass
-
-
-def _cells(path: Path, encoding: str, dialect: Dialect) -> Cells:
-    """Rows that have any text."""
-    lines = read_lines(path, encoding)
-    plainly = enumerate((line.split(dialect.delimiter) for line in lines), 1)
-    for number, row in _parsed(path, lines, dialect) if dialect.quoted else plainly:
-        if any(map(str.strip, row)) and not (number == 1 and row[0].startswith("sep=")):
-            yield number, row
-
-
-def _parsed(path: Path, lines: Iterable[str], dialect: Dialect) -> Cells:
-    first, size = 1, 0
-
-    def given() -> Iterator[str]:
-        """A bare CR is text, which `csv` would take for a line's end. No text has a NUL."""
-        nonlocal size
-        for line in lines:
-            if (size := size + len(line)) > RECORD_CHARACTERS:
-                raise _MisquotedError(
-                    f"{path}:{first}: {too_long('the row')}; is a quote unclosed?"
-                )
-            yield line.removeprefix("\ufeff").replace("\r", "\0") + "\n"
-
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * RECORD_CHARACTERS))
-    spaced, delimiter = dialect.spaced, dialect.delimiter
-    reader = csv.reader(given(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    try:
-        for row in reader:
-            yield first, [cell.replace("\0", "\r") for cell in row]
-            first, size = reader.line_num + 1, 0
-    except csv.Error:
-        raise _MisquotedError(
-            f"{path}:{first}: a cell opens with a quotation mark and does not end with one; "
-            "double the marks inside a cell, or if they are all text set data.quoted=false"
-        ) from None
+def _count_filled(cells: list[str]) -> int:
+    """Return how many of a row's cells are not empty."""
+    return sum(map(bool, cells))

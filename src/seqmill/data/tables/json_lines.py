@@ -1,9 +1,9 @@
-"""JSON Lines: one object a line."""
+"""Tables in JSON Lines, which has one object on each line."""
 
 import json
 from pathlib import Path
 
-from seqmill.data.tables.columns import Columns, Lines, Rows, missing, place_of
+from seqmill.data.tables.columns import Columns, Lines, Rows, find_column, missing_column_error
 from seqmill.utils.errors import InputError
 from seqmill.utils.limits import NESTING
 from seqmill.utils.text import read_lines
@@ -16,29 +16,36 @@ _DECODER = json.JSONDecoder(
 
 
 def numbered_lines(path: Path, encoding: str) -> Lines:
-    """Those that are not blank."""
-    return (item for item in enumerate(read_lines(path, encoding), 1) if item[1].strip())
+    """Return a file's non-blank lines, each with its line number."""
+    lines = enumerate(read_lines(path, encoding), 1)
+    return ((line_number, line) for line_number, line in lines if line.strip())
 
 
 def read(path: Path, columns: Columns, encoding: str) -> Rows:
-    for number, line in numbered_lines(path, encoding):
-        record = record_in(line, where := f"{path}:{number}")
-        yield number, tuple(cell_of(record, *column, where) for column in columns.items())
+    """Yield the line number and the chosen fields of each object in a JSON Lines file."""
+    for line_number, line in numbered_lines(path, encoding):
+        where = f"{path}:{line_number}"
+        record = record_in(line, where)
+        cells = tuple(cell_of(record, field, name, where) for field, name in columns.items())
+        yield line_number, cells
 
 
 def record_in(line: str, where: str) -> Record:
+    """Parse a line as one JSON object, or raise an error that begins with the location `where`."""
     if line.strip() == "[" or line.startswith(("[{", "[ {")):
         raise InputError(f"{where}: begins a JSON array; `jq -c '.[]'` makes JSON Lines of it")
     try:
-        record = _DECODER.decode(line.removeprefix("\ufeff"))  # Joined files keep their marks.
-        deep = line.count("[") + line.count("{") > NESTING and _depth(record) > NESTING
+        # Files that were concatenated keep their byte-order marks.
+        record = _DECODER.decode(line.removeprefix("\ufeff"))
+        # Counting brackets is cheap, and rules out nearly every line.
+        too_deep = line.count("[") + line.count("{") > NESTING and _nesting_depth(record) > NESTING
     except RecursionError:
-        deep = True
+        too_deep = True
     except json.JSONDecodeError as error:
         raise InputError(
             f"{where}: not valid JSON ({error.msg}); each line must be one whole object"
         ) from None
-    if deep:
+    if too_deep:
         raise InputError(f"{where}: is nested too deeply; the limit is {NESTING} levels")
     if not isinstance(record, dict):
         raise InputError(f"{where}: each line must be one JSON object")
@@ -46,9 +53,16 @@ def record_in(line: str, where: str) -> Record:
 
 
 def cell_of(record: Record, field: str, name: str, where: str) -> str:
-    value = record[name] if name in record else _find(record, field, name, where)
-    if value is None or isinstance(value, bool):
-        return "" if value is None else json.dumps(value)
+    """Return the record's value for `name` as text, in which null is empty.
+
+    `name` may be a dotted path into nested objects. Messages name the task's `field` that it
+    supplies, and the location `where`.
+    """
+    value = record[name] if name in record else _look_up_path(record, field, name, where)
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return json.dumps(value)
     if not isinstance(value, str):
         raise InputError(f"{where}: the field {name!r} must be text, not {type(value).__name__}")
     try:
@@ -58,18 +72,26 @@ def cell_of(record: Record, field: str, name: str, where: str) -> str:
     return value
 
 
-def _find(record: Record, field: str, name: str, where: str) -> object:
+def _look_up_path(record: Record, field: str, name: str, where: str) -> object:
+    """Follow the dotted path `name` through a record, matching each key as a column name."""
     value: object = record
-    for part in name.split("."):
-        if not isinstance(value, dict) or (place := place_of(part, [*value], where)) is None:
-            raise missing(name, field, [*record], where)
-        value = [*value.values()][place]
+    for key in name.split("."):
+        if not isinstance(value, dict):
+            raise missing_column_error(name, field, list(record), where)
+        index = find_column(key, list(value), where)
+        if index is None:
+            raise missing_column_error(name, field, list(record), where)
+        value = list(value.values())[index]
     return value
 
 
-def _depth(record: object) -> int:
-    depth, level = 0, [record]
-    while level := [item for item in level if isinstance(item, dict | list)]:
+def _nesting_depth(value: object) -> int:
+    """Return how many levels of objects and arrays a JSON value has, without recursing."""
+    depth = 0
+    level = [value]
+    while containers := [item for item in level if isinstance(item, dict | list)]:
         depth += 1
-        level = [x for item in level for x in (item.values() if isinstance(item, dict) else item)]
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
     return depth
