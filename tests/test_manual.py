@@ -1,127 +1,377 @@
-"""The manual's commands and Python, page by page and in order, on toy files."""
+"""The manual's commands, programs and recipes, page by page and in order, on toy files.
+
+Nothing here needs real data or a network: small random models stand in for those of the hub.
+A code block whose first line is a comment with a file name is saved under that name.
+"""
 
 import io
+import json
 import re
+import runpy
 import shlex
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 
+import h5py
+import numpy as np
 import pytest
+import yaml
+from groups import launch_quickly
 from saving import json_lines, saved
+from stock import write_stock
 from support import (
     ENGLISH,
     GERMAN,
     TOY_RECIPES,
     counting_documents,
-    hub_folder,
+    newest_checkpoint,
     number_pairs,
     retrieval_recipe,
+    rows,
     write_documents,
     write_lines,
 )
 
 import seqmill
-from seqmill.recipe.sources import to_yaml
+from seqmill.recipe.sources import from_file, to_yaml
+from seqmill.training.setup.request import merge_settings, read_request
 
 ROOT = Path(__file__).parents[1]
-# The benchmarks' commands need hours, and the others are references or need a cluster.
-OTHERS = ("benchmarks", "architecture", "commands", "keys", "formats", "scaling")
-PAGES = [ROOT / "README.md", *(x for x in sorted(ROOT.glob("docs/*.md")) if x.stem not in OTHERS)]
-# Each has tests of its own, which take longer or make its files.
-ELSEWHERE = ("seqmill verify", "seqmill demo", ".npz")
-SMALL = ["train.steps=1", "train.batch_tokens=64", "valid.max_examples=2", "log.tensorboard=false"]
+FAIRSEQ = ROOT / "tests/interop/fairseq"
+# The benchmarks' commands need hours, and the other pages are references or describe the code.
+NOT_RUN = ("benchmarks", "commands", "keys", "formats", "architecture", "contributing")
+# These settings are added to every run, so that it takes a moment.
+SMALL = {"train.steps": 2, "train.batch_tokens": 64, "valid.max_examples": 2, "log.every": 1}
+SMALL |= {"log.tensorboard": "false"}
+HUB_STAND_INS = {
+    "google-bert/bert-base-uncased": "bert",
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "bert",
+    "distilbert/distilgpt2": "gpt2",
+    "google-t5/t5-small": "t5",
+}
+REFUSED = "# This is refused."
 
 
-def write_files(folder, page, trained, real_data):
-    for split, count in (("train", 40), ("val", 4), ("valid", 4), ("test", 4), ("legal", 9)):
+def blocks(page, languages):
+    """Return the language and the text of each of a page's code blocks in these languages."""
+    return re.findall(rf"^```({languages})\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+def file_name(block):
+    match = re.match(r"# ([\w-]+\.(?:py|yaml))\n", block)
+    return match[1] if match else None
+
+
+def commands(block):
+    """Return the lines of a shell block that call seqmill, or run a script that the page gives."""
+    lines = block.replace("\\\n", " ").splitlines()
+    return [line for line in lines if re.search(r"(^|[|] )seqmill |^python \w+\.py", line)]
+
+
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if page.stem not in NOT_RUN and any(commands(block) for _, block in blocks(page, "sh"))
+]
+
+
+def write_texts(folder):
+    for split, count in (("train", 40), ("valid", 4), ("test", 4), ("legal", 9)):
         pairs = number_pairs(count, count)
         for ending, lines in zip(("en", "de"), zip(*pairs, strict=True), strict=True):
             write_lines(folder / f"{split}.{ending}", lines)
         write_lines(folder / f"{split}.tsv", ["source\ttarget", *map("\t".join, pairs)])
         (folder / f"{split}.jsonl").write_bytes(json_lines(["source", "target"], pairs))
-        write_documents(folder / f"{split}.txt", [x[:3] for x in counting_documents(count, 1)])
-        rows = [x for pair in pairs for x in zip(pair, ("en", "de"), strict=True)]
-        saved(folder, "plain.csv", ["text", "label"], rows).rename(folder / f"{split}.csv")
-    for name in ("poems.txt", "sentences.txt", "shards/1", "books/1"):
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copy(folder / "train.txt", folder / name)
-    shutil.copy(folder / "test.en", folder / "lines.txt")
-    (ranking := folder / "ranking").mkdir()
-    retrieval_recipe(ranking, queries=6)
-    for name in ("queries.tsv", "new-queries.tsv", "test-queries.tsv", "docs.tsv", "qrels.txt"):
-        shutil.copy(ranking / name.split("-")[-1].split(".")[0], folder / name)
-    documents = (folder / "docs.tsv").read_text("utf-8")
+        documents = [lines[:3] for lines in counting_documents(count, 1)]
+        write_documents(folder / f"{split}.txt", documents)
+        labelled = [row for pair in pairs for row in zip(pair, ("en", "de"), strict=True)]
+        saved(folder, "plain.csv", ["text", "label"], labelled).rename(folder / f"{split}.csv")
+    for name in ("lines.txt", "sentences.txt"):
+        shutil.copy(folder / "test.en", folder / name)
+    (folder / "shards").mkdir()
+    shutil.copy(folder / "train.txt", folder / "shards/1")
+    recipe = {"task": "seq2seq", "data.train": "train.tsv", "out": "runs/recipe"}
+    recipe |= {"model.layers": 1, "model.width": 16, "model.heads": 2, "model.ffn": 32}
+    (folder / "recipe.yaml").write_text(to_yaml(recipe))
+
+
+def write_poems(folder):
+    digits = dict(zip(ENGLISH, "山间天边月明花前春风", strict=True))
+    verses = ["".join(map(digits.get, source.split())) for source, _ in number_pairs(60, 1, 5)]
+    poems = [
+        [f"{a}，{b}。", f"{c}。"] for a, b, c in zip(verses, verses[1:], verses[2:], strict=False)
+    ]
+    (folder / "books").mkdir()
+    for name, count in (("train.txt", 40), ("poems.txt", 9), ("books/1", 40)):
+        write_documents(folder / name, poems[:count])
+    for name in ("valid.txt", "test.txt"):
+        write_documents(folder / name, poems[-2:])
+
+
+def write_collection(folder):
+    (folder / "ranking").mkdir()
+    retrieval_recipe(folder / "ranking", queries=6)
+    for name in ("queries.tsv", "test-queries.tsv", "qrels.txt"):
+        shutil.copy(folder / "ranking" / Path(name).stem.removeprefix("test-"), folder / name)
+    documents = (folder / "ranking/docs").read_text("utf-8")
     for english, german in zip(ENGLISH, GERMAN, strict=True):  # BM25 needs the queries' words.
         documents = documents.replace(german, english)
     (folder / "docs.tsv").write_text(documents, "utf-8")
-    if page.stem == "songnet":
-        poems = (real_data / "songci/train.txt").read_text("utf-8").splitlines()[:60]
-        for name, count in (("train.txt", 60), ("valid.txt", 2), ("test.txt", 2)):
-            write_lines(folder / name, poems[:count])
-    for name, real in {
-        "checkpoint_best.pt": "fairseq/checkpoint.pt",
-        "weights.hdf5": "elmo/lm_weights.hdf5",
-        "options.json": "elmo/options.json",
-    }.items():
-        (folder / name).symlink_to(real_data / real)
+
+
+def write_fairseq_files(folder):
+    shutil.copy(FAIRSEQ / "tied.pt", folder / "checkpoint_best.pt")
     (folder / "data-bin").mkdir()
-    for file in (real_data / "fairseq/data-bin").iterdir():
-        for name in {file.name, file.name.replace("valid.", "test.")}:
-            (folder / "data-bin" / name).symlink_to(file)
-    (folder / "examples").symlink_to(ROOT / "examples")
-    own = {"task": "seq2seq", "data.train": "train.tsv", "out": "runs/recipe"}
-    (folder / "recipe.yaml").write_text(to_yaml(own))
-    if page.stem == "extending":
-        seqmill.train(TOY_RECIPES["bert"](ranking), {"out": folder / "runs/bert"})
-    elif page.stem != "README":
-        for name in ("ende", "ende-2"):
-            shutil.copytree(trained["out"], folder / "runs" / name)
+    for file in (FAIRSEQ / "joint").iterdir():
+        for split in ("train", "valid", "test"):
+            shutil.copy(file, folder / "data-bin" / file.name.replace("test", split))
 
 
-def blocks_of(page):
-    for kind, text in re.findall(
-        r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S
-    ):
-        lines = [text] if kind == "python" else text.replace("\\\n", " ").splitlines()
-        yield from (
-            (kind, x) for x in lines if kind == "python" or re.search(r"(^|[|] )seqmill ", x)
-        )
+def write_gluonnlp_shard(folder):
+    pieces = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *ENGLISH]
+    vocabulary = {"idx_to_token": pieces, "unknown_token": "[UNK]"}
+    (folder / "bert.vocab").write_text(json.dumps(vocabulary))
+    row = {
+        "input_ids": [2, 4, 6, 3, 7, 3],
+        "segment_ids": [0, 0, 0, 0, 1, 1],
+        "masked_lm_positions": [1],
+        "masked_lm_ids": [5],
+        "masked_lm_weights": [1],
+        "next_sentence_labels": 0,
+        "valid_lengths": 6,
+    }
+    np.savez(folder / "shards/part-0.npz", **{name: [value] * 20 for name, value in row.items()})
 
 
-def run_command(line, cli, monkeypatch):
-    words = shlex.split(line, comments=True)
-    text, words = (words[1], words[4:]) if words[0] == "echo" else ("", words[1:])
-    words = words[: words.index(">")] if ">" in words else words
-    for name in re.findall(r"(?:init=|generate )((?!runs|models)[\w-]+/[\w.-]+)", line):
-        hub_folder(name)
-    words += SMALL * (words[0] in ("train", "check", "profile"))
-    words += ["--updates=1"] * (words[0] == "profile")
-    words = [
-        "1" if before == "--last" else word
-        for before, word in zip(["", *words], words, strict=False)
-    ]
-    monkeypatch.setattr(
-        sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(f"{text}\n".encode())))
-    )
-    result = cli(*words)
-    assert result.status == 0, f"{line}\n{result.err}"
+def write_bilm_files(folder):
+    """Write random weights as bilm-tf does, for two LSTMs of 4 cells each way and 4 filters."""
+    characters = {"embedding": {"dim": 2}, "filters": [[1, 4]], "activation": "relu"}
+    characters["max_characters_per_token"] = 50
+    lstm = {"n_layers": 2, "projection_dim": 4, "dim": 4, "use_skip_connections": True}
+    (folder / "options.json").write_text(json.dumps({"char_cnn": characters, "lstm": lstm}))
+    shapes = {"char_embed": (261, 2), "CNN/W_cnn_0": (1, 1, 2, 4), "CNN/b_cnn_0": (4,)}
+    for direction, layer in np.ndindex(2, 2):
+        cell = f"RNN_{direction}/RNN/MultiRNNCell/Cell{layer}/LSTMCell"
+        shapes |= {f"{cell}/W_0": (8, 16), f"{cell}/B": (16,)}
+    draws = np.random.default_rng(0)
+    with h5py.File(folder / "weights.hdf5", "w") as file:
+        for name, shape in shapes.items():
+            file[name] = draws.normal(size=shape)
+
+
+def train_bert(folder):
+    (folder / "bert").mkdir()
+    seqmill.train(TOY_RECIPES["bert"](folder / "bert"), {"out": folder / "runs/bert"})
+
+
+# What a page expects to find besides the files of `write_texts`.
+PREPARATIONS = {
+    "songnet": write_poems,
+    "rerank": write_collection,
+    "fairseq": write_fairseq_files,
+    "bert": write_gluonnlp_shard,
+    "elmo": write_bilm_files,
+    "extending": train_bert,
+}
+
+
+@pytest.fixture(scope="module")
+def hub_stand_in(tmp_path_factory):
+    """A function from a name on the hub to the folder of a small random model."""
+
+    @cache
+    def folder_of(kind):
+        folder = tmp_path_factory.mktemp("hub") / kind
+        write_stock(kind, folder)
+        return str(folder)
+
+    return lambda name, **_: folder_of(HUB_STAND_INS[name])
+
+
+def read_lines(path):
+    return Path(path).read_text("utf-8").splitlines()
+
+
+class Command:
+    """One of the manual's `seqmill` commands, with a check of what each should leave behind."""
+
+    def __init__(self, line):
+        arguments = shlex.split(line, comments=True)
+        self.stdin = ""
+        if arguments[0] == "echo":
+            self.stdin = arguments[1] + "\n"
+            arguments = arguments[3:]
+        if ">" in arguments:
+            arguments = arguments[: arguments.index(">")]
+        self.name = arguments[1]
+        self.arguments = [*arguments[1:], *self._shortcuts(arguments)]
+
+    def _shortcuts(self, arguments):
+        """Return arguments that override the manual's, to make the command quick."""
+        extra = []
+        if self.name in ("train", "check", "profile", "verify"):
+            extra += [f"{key}={value}" for key, value in SMALL.items()]
+        if self.name in ("profile", "verify"):
+            extra += ["--updates", "2"]
+        if self.name == "average":
+            extra += ["--last", "2"]
+        for key, value in (("train.minutes", 1e-9), ("parallel.processes", 2)):
+            if any(argument.startswith(f"{key}=") for argument in arguments):
+                extra.append(f"{key}={value}")
+        return extra
+
+    def value(self, name, default=None):
+        """Return the value of an option such as `--out`, or of a key such as `out`."""
+        for before, argument in zip(self.arguments[-2::-1], self.arguments[::-1], strict=False):
+            if before == name:
+                return argument
+            if argument.startswith(f"{name}="):
+                return argument.partition("=")[2]
+        return default
+
+    def inputs(self):
+        return read_lines(self.value("--input")) if self.value("--input") else [self.stdin]
+
+    def outputs(self, result):
+        output = self.value("--output")
+        return read_lines(output) if output else result.out.splitlines()
+
+    def run_folder(self):
+        return Path(self.value("out") or from_file(Path(self.arguments[1]))["out"])
+
+    def check_train(self, _):
+        run = self.run_folder()
+        last_step = 1 if self.value("train.minutes") else SMALL["train.steps"]
+        updates = rows(run, "train")
+        assert [row["step"] for row in updates] == list(range(1, last_step + 1))
+        assert all(row["loss"] is not None and row["skipped"] == 0 for row in updates)
+        assert newest_checkpoint(run).name == f"step-{last_step}"
+        assert (run / "model/model.safetensors").is_file() and (run / "report.html").is_file()
+
+    def check_check(self, result):
+        examples = re.search(r"^train +([\d,]+)", result.out, re.M)[1]
+        assert examples == f"{len(read_lines('train.tsv')) - 1:,}"
+
+    def check_verify(self, result):
+        assert re.search(r"^killed and resumed +0 .* ok$", result.out, re.M)
+        assert re.search(r"^2 processes, sharded .* ok$", result.out, re.M)
+
+    def check_profile(self, _):
+        for name in ("profile.json", "time.json", "profile-trace.json"):
+            assert json.loads((self.run_folder() / name).read_text())
+
+    def check_report(self, _):
+        page = Path(self.value("--output")).read_text("utf-8")
+        assert "<svg" in page and all(Path(run).name in page for run in self.arguments[1:3])
+
+    def check_generate(self, result):
+        outputs = self.outputs(result)
+        if self.value("--format") == "fairseq":
+            counts = {sum(line.startswith(kind) for line in outputs) for kind in "STHDP"}
+            assert counts == {len(outputs) // 5} != {0}
+        else:
+            assert len(outputs) == len(self.inputs()) * int(self.value("--nbest", 1))
+        if self.value("--reference"):
+            assert "BLEU" in result.err and "chrF" in result.err
+        if "[MASK]" in self.stdin:
+            assert all(line[:4] == self.stdin[:4] and "[MASK]" not in line for line in outputs)
+
+    def check_score(self, result):
+        records = [json.loads(line) for line in self.outputs(result)]
+        assert [record["source"] for record in records] == self.inputs()
+        assert all(record["score"] < 0 and record["log_probs"] for record in records)
+
+    def check_embed(self, result):
+        if self.value("--output", "").endswith(".npy"):
+            vectors = np.load(self.value("--output"))
+            assert vectors.ndim == 2 and len(vectors) == len(self.inputs()) and vectors.any()
+        else:
+            tokens = [json.loads(line)["tokens"] for line in self.outputs(result)]
+            assert tokens == [line.split() for line in self.inputs()]
+
+    def check_rerank(self, result):
+        ranked = {line.split()[0] for line in self.outputs(result)}
+        assert ranked == {line.split()[0] for line in read_lines(self.value("--queries"))}
+
+    def check_evaluate(self, result):
+        assert {"loss", "perplexity"} <= json.loads(result.out).keys()
+
+    def check_export(self, _):
+        weights = {"transformers": "model.safetensors", "ctranslate2": "model.bin"}
+        for name in ("config.json", "README.md", weights[self.value("--to")]):
+            assert Path(self.value("--out"), name).stat().st_size
+
+    def check_import(self, _):
+        seqmill.load(self.value("--out"))
+
+    check_average = check_import
+
+
+def launch_only_pairs(function, payload, processes):
+    """Stand in for the launcher of `seqmill verify`, whose own tests try the larger layouts."""
+    if processes > 2:
+        return ["it would take too long"] * len(payload["layouts"])
+    return launch_quickly(function, payload, processes)
+
+
+def run_line(line, cli, monkeypatch):
+    """Run one line of a shell block, check what it leaves behind, and return its stdout."""
+    if line.startswith("python "):
+        runpy.run_path(line.split()[1], run_name="__main__")
+        return ""
+    command = Command(line)
+    stdin = io.TextIOWrapper(io.BufferedReader(io.BytesIO(command.stdin.encode())))
+    monkeypatch.setattr(sys, "stdin", stdin)
+    result = cli(*command.arguments)
+    assert result.status == (2 if line.endswith(REFUSED) else 0), f"{line}\n{result.err}"
+    if result.status == 0:
+        getattr(command, f"check_{command.name}")(result)
+    return result.out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_what_a_page_says_to_type_works(page, trained, real_data, tmp_path, cli, monkeypatch):
-    write_files(tmp_path, page, trained, real_data)
-    monkeypatch.chdir(tmp_path)
+def test_what_a_page_says_to_type_works(page, request, hub_stand_in, tmp_path, cli, monkeypatch):
+    text = page.read_text("utf-8")
+    write_texts(tmp_path)
+    if page.stem in PREPARATIONS:
+        PREPARATIONS[page.stem](tmp_path)
+    if "runs/ende" in text and "out=runs/ende\n" not in text:
+        for name in ("ende", "ende-2"):
+            shutil.copytree(request.getfixturevalue("trained")["out"], tmp_path / "runs" / name)
     monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", hub_stand_in)
     monkeypatch.setattr("seqmill.tools.check.command._MOST_UPDATES", 2)
-    small, train = dict(word.split("=") for word in SMALL), seqmill.train
-    monkeypatch.setattr(
-        seqmill, "train", lambda x, more=None: train(x, (more or {}) | small), raising=False
-    )
-    blocks = [block for block in blocks_of(page) if not any(x in block[1] for x in ELSEWHERE)]
-    assert blocks
-    for kind, text in blocks:
-        if kind == "python":
-            exec(text, {})
-        else:
-            run_command(text, cli, monkeypatch)
+    monkeypatch.setattr("seqmill.tools.verify.launch", launch_only_pairs)
+    train = seqmill.train
+
+    def train_briefly(recipe, overrides=None):
+        return train(recipe, (overrides or {}) | SMALL)
+
+    monkeypatch.setattr(seqmill, "train", train_briefly, raising=False)
+
+    for language, block in blocks(page, "sh|python|yaml"):
+        if file_name(block):
+            Path(file_name(block)).write_text(block, "utf-8")
+        elif language == "python":
+            exec(block, {})
+        elif language == "sh":
+            for line in commands(block):
+                out = run_line(line, cli, monkeypatch)
+                if page.stem == "tutorial" and line.startswith("seqmill check"):
+                    # The statistics of the training data are the same on every machine.
+                    assert re.search(r"^train .*", out, re.M)[0] in text
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "yaml")], ids=lambda page: page.name
+)
+def test_a_pages_yaml_is_a_valid_recipe(page):
+    task = page.stem if page.stem in ("elmo", "rerank", "songnet") else "seq2seq"
+    for _, block in blocks(page, "yaml"):
+        settings = yaml.safe_load(block)
+        rest = {"task": task, "out": "run"} | ({} if "data" in settings else {"data.train": "file"})
+        read_request(merge_settings(rest, settings))
