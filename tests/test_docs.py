@@ -12,7 +12,7 @@ from support import ONE_UPDATE, TOY_RECIPES, hub_folder, newest_checkpoint, rows
 
 import seqmill
 from seqmill.core.registry import task_named_by_user
-from seqmill.data.tokenizers.vocabulary import default_size
+from seqmill.data.tokenizers.vocabulary import _default_vocab_size
 from seqmill.recipe.sources import from_file
 from seqmill.utils import limits
 
@@ -167,8 +167,8 @@ def test_the_table_of_defaults_is_the_codes(tmp_path):
     updates = identity_of(run)["total_steps"]
 
     factor, step, largest = rules["tokenizer.vocab_size"]
-    assert default_size(round((16 * step / factor) ** 2)) == 16 * step
-    assert (default_size(1), default_size(10**12)) == (step, largest)
+    assert _default_vocab_size(round((16 * step / factor) ** 2)) == 16 * step
+    assert (_default_vocab_size(1), _default_vocab_size(10**12)) == (step, largest)
     assert chosen["model.dropout"] == rules["model.dropout"][0]
     factor, least, most = rules["train.batch_tokens"]
     batch_tokens = 2 ** round(math.log2(factor * math.sqrt(tokens)))
