@@ -1,6 +1,7 @@
 """The building blocks of a task from another package. All of `__all__` is public."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,13 @@ from seqmill.core.examples import Batch, Examples
 from seqmill.core.pooling import EmbeddingOptions
 from seqmill.core.predictor import Predictor
 from seqmill.core.results import Embedded, Hypothesis, Prompt, Scored
-from seqmill.core.task import Evaluator, Phase, Sample, Setup
+from seqmill.core.task import Evaluator, Phase, Sample, Setup, Task
 from seqmill.data.corpus import Corpus, reading_of
 from seqmill.data.sequences import Ids, Sequences
 from seqmill.data.splits import training_corpus, validation_corpus
-from seqmill.data.store import tokenize_in_memory
-from seqmill.data.tokenizers.base import Tokenizer, learn_tokenizer
+from seqmill.data.store import TokenStore, tokenize_in_memory
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers import vocabulary
 from seqmill.decode.options import GenerationOptions
 from seqmill.models.masked import MaskedLm
 from seqmill.nn.batch import PackedBatch
@@ -53,13 +55,46 @@ __all__ = [
     "Scored",
     "Section",
     "Setup",
+    "TableExamples",
     "Tokenizer",
+    "choose_tokenizer",
     "dropout_keys",
-    "learn_tokenizer",
     "mix",
     "name_sites",
     "setting",
 ]
+
+
+def choose_tokenizer(recipe: Recipe, cache: Path, origin: Task | None) -> Tokenizer:
+    """Return the tokenizer of `origin`, or else the one that the `tokenizer.*` keys ask for.
+
+    By default that is byte-level BPE, learnt from the table in `data.train`.
+    """
+    corpus = _find_split(recipe, "train")
+    return vocabulary.choose_tokenizer(recipe, corpus, cache, origin.tokenizer if origin else None)
+
+
+class TableExamples(Examples):
+    """The rows of a split in any kind of table, held in memory. A subclass implements `batch`.
+
+    `cells` has each row's texts, in the order of `data.columns`. An example's size is the number
+    of tokens in its first cell.
+    """
+
+    store: TokenStore
+
+    def __init__(self, recipe: Recipe, split: str, tokenizer: Tokenizer) -> None:
+        """Read and tokenise the `train` or the `valid` split."""
+        corpus = _find_split(recipe, split)
+        rows = list(corpus)[: None if split == "train" else recipe.valid.max_examples]
+        self.store = tokenize_in_memory(corpus, tokenizer, rows)
+        self.cells = [row.cells for row in rows]
+        self.digest = fingerprint(self.cells)
+        self.sizes = self.costs = np.maximum(1, self.store.columns[0].lengths())
+
+    def tokens(self, index: int, column: int = 0) -> list[int]:
+        """Return the token ids of one cell, without special tokens. A blank cell has none."""
+        return self.store.columns[column][index].tolist()
 
 
 def dropout_keys(key: int | None, ids: Ids, lengths: Sequence[int] | None = None) -> Tensor | None:
@@ -122,28 +157,15 @@ class BertEncoder(nn.Module):
         return self(BertInput(tokens.to(device), Layout._make(fields)))
 
 
-class BertSentences(Examples):
-    """The rows of a split in any kind of table, held in memory. A subclass implements `batch`.
-
-    `cells` has each row's texts, in the order of `data.columns`. The first is the sentence.
-    """
+class BertSentences(TableExamples):
+    """The rows of a table whose first column is a BERT's input. A subclass implements `batch`."""
 
     def __init__(
         self, recipe: Recipe, split: str, settings: dict[str, Any], tokenizer: Tokenizer
     ) -> None:
         """Read the `train` or `valid` split, for a `BertEncoder` of these settings."""
+        super().__init__(recipe, split, tokenizer)
         bert = Bert(settings, tokenizer)
-        if split == "train":
-            assert isinstance(recipe.data, CorpusSection)
-            corpus = training_corpus(recipe.data, _find_table, None)
-            rows = list(corpus)
-        else:
-            corpus = validation_corpus(recipe, _find_table)
-            rows = list(corpus)[: recipe.valid.max_examples]
-        self.store = tokenize_in_memory(corpus, tokenizer, rows)
-        self.cells = [row.cells for row in rows]
-        self.digest = fingerprint(self.cells)
-
         max_length = min(bert.max_length, recipe.data.max_length or bert.max_length)
         uncut = self.store.columns[0]
         self._sentences = _cut_to_fit(uncut, max_length)
@@ -155,6 +177,15 @@ class BertSentences(Examples):
     def pack(self, ids: Ids, key: int | None) -> BertInput:
         """Return the `BertEncoder`'s input, with dropout that is keyed as `Examples.batch` asks."""
         return _pack(self._sentences, ids, self._special_tokens, key)
+
+
+def _find_split(recipe: Recipe, split: str) -> Corpus:
+    """Return the rows to train on, less any that are held out, or the rows to validate on."""
+    if not isinstance(recipe.data, CorpusSection) or not hasattr(recipe.data, "columns"):
+        raise TypeError("the recipe's `data` must be a CorpusSection with a `columns` group")
+    if split == "train":
+        return training_corpus(recipe.data, _find_table, None)
+    return validation_corpus(recipe, _find_table)
 
 
 def _find_table(data: Any, split: str) -> Corpus:
