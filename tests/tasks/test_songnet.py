@@ -10,10 +10,19 @@ import numpy as np
 import pytest
 import torch
 from groups import layout, train_together
-from support import assert_close_runs, first_gradient, job_for, poem_recipe, write_lines
+from support import (
+    assert_close,
+    assert_close_runs,
+    first_gradient,
+    job_for,
+    poem_recipe,
+    write_lines,
+)
 
 import seqmill
+from seqmill.core.results import Prompt
 from seqmill.data.tokenizers.words import WordTokenizer
+from seqmill.decode.options import GenerationOptions
 from seqmill.models.songnet import Slot
 from seqmill.tasks.songnet import measures, rhymes
 from seqmill.tasks.songnet.reading import SPECIAL_TOKENS
@@ -66,17 +75,17 @@ def shape(text):
     return "".join("_" if x.isalpha() else x for x in text.replace("</s>", "/"))
 
 
-def test_the_streams_are_aligned_with_the_targets():
+def test_the_features_are_aligned_with_the_targets():
     vocabulary = WordTokenizer(SPECIAL_TOKENS, "山天，。", "characters")
     form = Template.read("天", ["_山，_。", "_"], vocabulary).form
     word, rhyme, mark, verse_end, end, title = Slot
-    assert form.streams().T.tolist() == [
+    assert form.features().T.tolist() == [
         [title, word, word, mark, rhyme, mark, verse_end, rhyme, verse_end, end],
         [5, 0, 4, 6, 0, 7, 0, 0, 0, 0],
         [0, 1, 1, 1, 1, 1, 1, 2, 2, 3],
         [1, 5, 4, 3, 2, 1, 0, 1, 0, 0],
     ]
-    followed = Template.read("天", ["山山，天。", "山"], vocabulary).form.streams()
+    followed = Template.read("天", ["山山，天。", "山"], vocabulary).form.features()
     assert followed[:, 1].tolist() == [5, 0, 0, 6, 0, 7, 0, 0, 0, 0]
 
 
@@ -84,17 +93,17 @@ def test_the_streams_are_aligned_with_the_targets():
 def test_the_share_of_words_given_away_is_as_asked(recipe, reveal):
     examples = job_for(recipe | {"data.reveal": reveal}).stages.examples
     batches = [examples.batch(np.arange(len(examples)), key).inputs for key in range(12)]
-    slots, given = torch.cat([x.templates.streams for x in batches]).T[:2]
+    slots, given = torch.cat([x.extra.features for x in batches]).T[:2]
+    # The tolerance is for the sampling error of a share among 720 poems, and not for rounding.
     assert (given[slots <= Slot.RHYME] > 0).float().mean() == pytest.approx(reveal, abs=0.02)
-    assert ((given == 0) | (given == torch.cat([x.target for x in batches]))).all()
+    assert ((given == 0) | (given == torch.cat([x.targets for x in batches]))).all()
 
 
 def test_a_token_sees_the_whole_template_and_no_later_word(novice):
     poems = ["山天年。</s>东风。", "山天花。</s>花花。", "山天年。</s>东风风。"]
     same, other_words, other_form = (x.log_probs[:2] for x in seqmill.load(novice).score(poems))
-    assert same == pytest.approx(other_words, abs=1e-6) and same != pytest.approx(
-        other_form, abs=1e-4
-    )
+    assert_close(same, other_words)
+    assert same != pytest.approx(other_form, rel=3e-5)
 
 
 @pytest.mark.parametrize("softmax", ["full", "adaptive"])
@@ -128,7 +137,7 @@ def test_cached_decoding_gives_the_scores_of_the_whole_poem(novice, options):
     model = seqmill.load(novice)
     for found in model.search(["</s>".join(x) for x in made_up(6, 4)], **options):
         for item, scored in zip(found, model.score([x.text for x in found]), strict=True):
-            assert item.log_probs == pytest.approx(scored.log_probs, abs=1e-4)
+            assert_close(item.log_probs, scored.log_probs)
 
 
 @pytest.mark.parametrize("options", [{"beam": 3}, *SEARCHES[::2]])
@@ -145,7 +154,7 @@ def test_enforced_rhymes_hold_with_different_words(novice, template, rhyme, grou
     (text,) = seqmill.load(novice).generate([template], **rhyme, **options)
     ends = [verse[-2] for verse in text.split("</s>")]
     for own in ([ends[n] for n in group] for group in groups):
-        assert len(set(own)) == len(own) and len({*map(rhymes.sound_of, own)}) == 1
+        assert len(set(own)) == len(own) and len({*map(rhymes.rhyme_of, own)}) == 1
 
 
 def test_a_rhyme_that_cannot_be_made_is_reported(novice, capsys):
@@ -163,8 +172,8 @@ def test_english_is_in_words_and_a_plain_poem_comes_back_as_one(tmp_path, cli):
     )
     first, second, rest = (block.splitlines() for block in result.out.split("\n\n"))
     assert [len(x.split()) for x in first + second] == [5, 3, 5, 6, 4] and not rest
-    assert first[0].split()[3] == "love," and rhymes.sound_of(first[0].split()[4]) == "EY"
-    assert {0, 2} <= set(rhymes.rhyming([x.split()[-1][:-1] for x in second])[0])
+    assert first[0].split()[3] == "love," and rhymes.rhyme_of(first[0].split()[4]) == "EY"
+    assert {0, 2} <= set(rhymes.group_by_rhyme([x.split()[-1][:-1] for x in second])[0])
 
 
 def test_fixed_text_keeps_its_spacing_and_mistakes_are_pointed_out(novice, tmp_path, capsys):
@@ -179,19 +188,19 @@ def test_fixed_text_keeps_its_spacing_and_mistakes_are_pointed_out(novice, tmp_p
     assert "line 2 has no verses that are to rhyme" in capsys.readouterr().err
     job_for(recipe | {"model.init": run, "tokenizer.min_count": 1, "data.kind": "text"})
     said = capsys.readouterr().err
-    assert "tokenizer.min_count is unused" in said and "has a poem's markers" in said
+    assert "tokenizer.min_count is unused" in said and "has a poem's markup" in said
 
 
 def test_which_words_rhyme():
-    assert rhymes.rhyming([*"乱岸休断晚愁去绿"]) == [[0, 1, 3, 4]]
-    assert [len({*map(rhymes.sound_of, x)}) for x in ("春云人心", "去绿衣", "月落歌", "春风")] == [
+    assert rhymes.group_by_rhyme([*"乱岸休断晚愁去绿"]) == [[0, 1, 3, 4]]
+    assert [len({*map(rhymes.rhyme_of, x)}) for x in ("春云人心", "去绿衣", "月落歌", "春风")] == [
         1,
         1,
         1,
         2,
     ]
     words = "increase die decease memory Eyes despis'd lies prized qzx qzx".split()  # noqa: SIM905
-    assert rhymes.rhyming(words) == [[0, 2], [4, 6], [5, 7]]
+    assert rhymes.group_by_rhyme(words) == [[0, 2], [4, 6], [5, 7]]
 
 
 def test_the_measures_are_their_definitions():
@@ -234,7 +243,7 @@ def test_it_pre_trains_on_any_text_and_goes_on_to_poems(recipe, tmp_path):
     text |= {"data.valid": None, "data.max_length": 16, "out": tmp_path / "first"}
     job = job_for(recipe | text)
     examples = job.stages.examples
-    targets = examples.batch(np.arange(len(examples)), 1).inputs.target.tolist()
+    targets = examples.batch(np.arange(len(examples)), 1).inputs.targets.tolist()
     written = "".join(job.task.tokenizer.pieces(targets)).replace("<eos>", "")
     assert written.replace("</s>", "") == "".join(lines).replace(" ", "")
     assert written.count("。") == written.count("。</s>") and examples.sizes.max() == 16
@@ -249,7 +258,8 @@ def test_it_pre_trains_on_any_text_and_goes_on_to_poems(recipe, tmp_path):
     )
     before = seqmill.load(first).score(["山天。"])[0].log_probs
     after, new = seqmill.load(run.path).score(["山天。", "鑫"])
-    assert after.log_probs == pytest.approx(before, abs=0.1) and new.tokens[0] == "鑫"
+    assert_close(after.log_probs, before, 0.03)  # The new token takes its share of the probability.
+    assert new.tokens[0] == "鑫"
 
 
 def test_an_adaptive_softmax_with_an_unused_cluster_is_the_same_sharded(recipe, unbroken):
@@ -280,7 +290,28 @@ def test_a_malformed_poem_is_named_by_its_line(recipe, line, message):
 def test_so_is_a_malformed_template(novice, cli, tmp_path, line, message):
     path = write_lines(tmp_path / "in.txt", ["__。", "", line])
     result = cli("generate", novice, "--input", path)
-    assert (result.status, result.out) == (2, "") and f"in.txt:3: {message}" in result.err
+    assert result.status == 2 and f"in.txt:3: {message}" in result.err
+    assert [*map(shape, result.out.splitlines())] == ["__。", "", ""]
+
+
+def test_a_bad_line_fails_alone(novice):
+    predictor, options = seqmill.load(novice)._predictor, GenerationOptions()
+    lines = ["山。</s></s>天。", "_。", "", "山" * 47, "山天。"]
+    prompts = [Prompt(number, line) for number, line in enumerate(lines, 1)]
+    written, scored = predictor.generate(prompts, options), predictor.score(prompts, options)
+    assert [x.finish_reason for x in written] == ["error", "stop", "blank", "error", "stop"]
+    assert [bool(x.error) for x in scored] == [True, True, False, True, False]
+    assert written[4].outputs[0].text == predictor.generate(prompts[4:], options)[0].outputs[0].text
+    assert scored[4] == predictor.score(prompts[4:], options)[0]
+    assert [*map(predictor.tokenized_text, prompts[:3])] == ["", "。", ""]
+
+
+def test_only_an_unconstrained_poem_can_run_into_the_length_limit(novice):
+    model = seqmill.load(novice)
+    (samples,) = model.search(["__。"], constrain=False, sample=True, nbest=30)
+    reasons = {(len(x.tokens) == 4 + 16, x.finish_reason) for x in samples}
+    assert reasons == {(False, "stop"), (True, "length")}
+    assert {x.finish_reason for x in model.search(["__。"], sample=True, nbest=5)[0]} == {"stop"}
 
 
 @pytest.mark.parametrize(
@@ -307,7 +338,7 @@ def test_what_it_cannot_do_is_refused(novice, cli, tmp_path):
 
 
 def test_without_the_extra_rhyme_alone_is_missing(novice, monkeypatch, capsys):
-    rhymes._chinese.cache_clear()
+    rhymes._chinese_rhyme.cache_clear()
     monkeypatch.setitem(sys.modules, "pypinyin", None)
     metrics = seqmill.load(novice).evaluate({"valid.constrain": True, "valid.marks": False})
     assert "rhyme_f1_macro" not in metrics and metrics["format_f1_micro"] < 1

@@ -11,74 +11,94 @@ import torch
 from torch import Tensor, nn
 
 from seqmill.models.config import TransformerConfig
-from seqmill.models.transformer import Transformer, norm_of
+from seqmill.models.transformer import Transformer, build_norm
 from seqmill.nn.adaptive_softmax import AdaptiveSoftmax
-from seqmill.nn.attention import CrossAttention
-from seqmill.nn.kv_cache import KVCache
+from seqmill.nn.batch import PackedBatch
+from seqmill.nn.layered import Activations
 from seqmill.nn.layout import Layout
 from seqmill.nn.loss import CrossEntropy
-from seqmill.nn.packed import Memory, PackedAttention
+from seqmill.nn.packed import Memory
 
-PLACES = 512  # Later verses, and earlier tokens of a verse, share the last embedding.
+# The size of the tables of verse numbers and of countdowns. Larger numbers share the last row.
+TEMPLATE_POSITIONS = 512
 
 
 class Slot(IntEnum):
-    """The format stream's symbols. Stored models rely on their numbers."""
+    """The kinds of token that a template can ask for. Stored models rely on their numbers."""
 
-    WORD, RHYME, MARK, VERSE_END, END, TITLE = range(6)
+    WORD = 0
+    RHYME = 1  # The last word of a verse.
+    PUNCTUATION = 2
+    VERSE_END = 3
+    END = 4  # The EOS token.
+    TITLE = 5
 
 
 class Templates(NamedTuple):
-    """Each has its title's entries, and then one for each token to write."""
+    """A batch's packed templates, each with an entry for every token of its title and its poem."""
 
-    # [entries, 4]: the slot; the token, if it is given, else 0; the verse; and the count-down.
-    streams: Tensor
+    # [entries, 4]: the `Slot`; the token if it is revealed, or else 0; the number of the verse;
+    # and the countdown to the verse's end.
+    features: Tensor
     layout: Layout
-    written: Tensor  # [tokens to write]: their entries.
+    poem_entries: Tensor  # [tokens to write]: the entries that belong to no title
 
 
 class TemplateEmbedding(nn.Module):
+    """The sum of an embedding of each feature of a template's entry."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.slots, self.verses, self.countdown = (
-            nn.Embedding(size, width) for size in (len(Slot), PLACES, PLACES)
-        )
-        # It tells a token that is to be written from the one that has just been.
+        self.slots = nn.Embedding(len(Slot), width)
+        self.verses = nn.Embedding(TEMPLATE_POSITIONS, width)
+        self.countdown = nn.Embedding(TEMPLATE_POSITIONS, width)
+        # This projection tells a revealed token that comes next from the one just written.
         self.given = nn.Linear(width, width, bias=False)
 
-    def forward(self, streams: Tensor, tokens: nn.Embedding) -> Tensor:
-        slots, given, verses, countdown = streams.unbind(1)
+    def forward(self, features: Tensor, token_embedding: nn.Embedding) -> Tensor:
+        """Turn `[entries, 4]` features into `[entries, width]` vectors."""
+        slots, revealed, verses, countdown = features.unbind(1)
         form = self.slots(slots) + self.verses(verses) + self.countdown(countdown)
-        return form + self.given(tokens(given)) * (given > 0)[:, None]
+        return form + self.given(token_embedding(revealed)) * (revealed > 0)[:, None]
 
 
 class SongNetModel(Transformer):
-    """With `cutoffs`, its softmax is adaptive, and `config.tie_output` has no effect."""
+    """A decoder that attends to the `Templates` in `batch.extra`."""
 
     reads_memory = True
 
     def __init__(self, config: TransformerConfig, cutoffs: list[int]) -> None:
+        """With `cutoffs`, the softmax is adaptive, and `config.tie_output` has no effect."""
         super().__init__(config.model_copy(update={"tie_output": True}) if cutoffs else config)
         self.template = TemplateEmbedding(config.width)
-        self.head = nn.Sequential(nn.Linear(config.width, config.width), nn.GELU(), norm_of(config))
+        self.head = nn.Sequential(
+            nn.Linear(config.width, config.width), nn.GELU(), build_norm(config)
+        )
         self.adaptive = (
             AdaptiveSoftmax(config.width, config.vocab_size, cutoffs) if cutoffs else None
         )
 
     @property
-    def output_modules(self) -> list[nn.Module]:
-        return [self.head, *([self.adaptive] if self.adaptive else super().output_modules)]
+    def input_modules(self) -> list[nn.Module]:
+        return [self.embedding, self.template]
 
-    def plan(self, templates: Templates) -> tuple[Tensor, Memory]:
-        """What is added to the decoder's input for each token to write; and its memory."""
-        entries = self.template(templates.streams, self.embedding)
+    def embed_inputs(self, batch: PackedBatch, encoded: Activations) -> Activations:
+        next_entries, memory = self.embed_templates(batch.extra)
+        return self.embedding(batch.tokens) + next_entries, memory.states
+
+    def memory_layout(self, batch: PackedBatch) -> Layout:
+        templates: Templates = batch.extra
+        return templates.layout
+
+    @property
+    def head_modules(self) -> list[nn.Module]:
+        return [self.head, self.adaptive] if self.adaptive else [self.head, *super().head_modules]
+
+    def embed_templates(self, templates: Templates) -> tuple[Tensor, Memory]:
+        """Return the `[tokens to write, width]` vectors to add to the input, and the memory."""
+        entries = self.template(templates.features, self.embedding)
         memory = Memory(self.decoder.embedding_norm(entries), templates.layout)
-        return entries.index_select(0, templates.written), memory
-
-    def write(self, previous: Tensor, layout: Layout, templates: Templates) -> Tensor:
-        """`[tokens, width]`: the state from which each token is predicted."""
-        added, memory = self.plan(templates)
-        return self.decoder(self.embedding(previous) + added, PackedAttention(layout, memory))
+        return entries.index_select(0, templates.poem_entries), memory
 
     def log_probs(self, states: Tensor) -> Tensor:
         if self.adaptive:
@@ -92,23 +112,28 @@ class SongNetModel(Transformer):
 
 
 class SongNetDecoderState:
-    """A `models.protocols.DecoderState`. Beyond a template's end, its last entry is repeated."""
+    """A SongNet's `DecoderState`. Beyond a template's end, its last entry is repeated."""
 
-    def __init__(self, model: SongNetModel, templates: Templates, layout: Layout) -> None:
-        added, memory = model.plan(templates)
-        readers = [layer for layer in model.decoder.modules() if isinstance(layer, CrossAttention)]
-        self._model, self._cache, self._added = model, KVCache(memory, readers), added
-        self._next, self._last = layout.bounds[:-1].long(), layout.bounds[1:].long() - 1
+    def __init__(self, model: SongNetModel, batch: PackedBatch) -> None:
+        """Begin a poem for each of the batch's templates. The batch's own tokens are not read."""
+        self._model = model
+        self._entries, memory = model.embed_templates(batch.extra)
+        self._cache = model.decoder.new_cache(memory)
+        # For each poem, the rows of `_entries` that hold its next token's entry and its last one.
+        self._next = batch.layout.bounds[:-1].long()
+        self._last = batch.layout.bounds[1:].long() - 1
 
     def step(self, tokens: Tensor) -> Tensor:
-        model, entries = self._model, self._next.repeat_interleave(len(tokens) // len(self._next))
+        """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` log-probabilities."""
+        rows = self._next.repeat_interleave(len(tokens) // len(self._next))
         self._cache.advance(len(tokens), tokens.device)
         self._next = torch.minimum(self._next + 1, self._last)
-        return model.log_probs(
-            model.decoder(model.embedding(tokens) + self._added[entries], self._cache)
-        )
+        vectors = self._model.embedding(tokens) + self._entries[rows]
+        return self._model.log_probs(self._model.decoder(vectors, self._cache))
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
+        """Keep these hypotheses, which belong to these poems, or to all if that is None."""
         self._cache.select(hypotheses, sentences)
         if sentences is not None:
-            self._next, self._last = self._next[sentences], self._last[sentences]
+            self._next = self._next[sentences]
+            self._last = self._last[sentences]

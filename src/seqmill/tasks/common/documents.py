@@ -55,12 +55,12 @@ class DocumentDataSection(TextDataSection):
 
 
 def synthetic_text(
-    lengths: Sequence[int], write_lines: Callable[[int], str], markers: int = 0
+    lengths: Sequence[int], write_lines: Callable[[int], str], special_tokens: int = 0
 ) -> dict[str, Any]:
-    """Return `Recipe.synthetic_data` for text, to which a task adds `markers` special tokens."""
+    """Return `Recipe.synthetic_data` for text, to which a task adds so many special tokens."""
     if len(lengths) > 1:
         raise InputError("--synthetic: this task has no pairs, so give one length")
-    return {"data.train": write_lines(lengths[0] - markers), "data.max_length": lengths[0]}
+    return {"data.train": write_lines(lengths[0] - special_tokens), "data.max_length": lengths[0]}
 
 
 def describe_texts(texts: Texts, sequences: int, max_length: int, tokenizer: Tokenizer) -> str:

@@ -13,68 +13,98 @@ from seqmill.recipe.section import Name, Names, setting
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import log
 
-_USUAL_COUNT = 2
+# Maps a vocabulary file and a minimum count to the tokens that the file lists, commonest first.
+VocabularyReader = Callable[[Path, int], list[str]]
+_DEFAULT_MIN_COUNT = 2
 
 
 class WordSection(TokenizerSection):
+    """The `tokenizer.*` keys of a vocabulary that is a plain list of words or characters."""
+
     vocab_size: Annotated[int, Field(ge=5)] | None = setting(
-        None, "Keep only this many of the commonest tokens, markers included."
+        None, "Keep only this many of the commonest tokens, special tokens included."
     )
-    path: Name | None = setting(None, "Use this vocabulary file, or this model's, instead.")
-    add_tokens: Names | None = setting(None, "Words or characters to add, as in `a,b`.")
-    add_tags: Names | None = setting(None, "Not for this task.")
+    path: Name | None = setting(
+        None, "Use this vocabulary file, or this model's vocabulary, instead of making one."
+    )
+    add_tokens: Names | None = setting(
+        None, "Words or characters to add to the vocabulary, as in `a,b`."
+    )
+    add_tags: Names | None = setting(None, "Special tokens cannot be added in this task.")
     unit: Unit | None = setting(
-        None, "`words` cuts punctuation off, and `spaces` does not. Default: the task's."
+        None,
+        "What one token is. `words` cuts punctuation off, and `spaces` does not. "
+        "Default: the task's choice.",
     )
     min_count: PositiveInt | None = setting(
-        None, "Rarer tokens are unknown. Default: 2, and 1 for a vocabulary file."
+        None,
+        "Tokens that occur fewer times than this are unknown. "
+        "Default: 2, and 1 for a vocabulary file.",
     )
 
     def inherited(self, origin: WordTokenizer | None, init: str | None) -> WordTokenizer | None:
-        """The vocabulary of the weights that the run starts from, or of a model in `path`."""
+        """Return the vocabulary that the run must keep, if there is one.
+
+        That is `origin`, which is the vocabulary of the weights that the run starts from, or else
+        that of a model folder in `tokenizer.path`. `init` is the value of `model.init`.
+        """
         path = Path(self.path).expanduser() if self.path else None
-        if origin and init and not (path and path.is_file()) and (path or self.min_count):
+        names_file = path is not None and path.is_file()
+        if origin and init and not names_file and (path or self.min_count):
             key = "path" if path else "min_count"
             log.warning(f"tokenizer.{key} is unused, since the weights bring their own vocabulary")
+        inherited = origin
         if origin is None and path and path.is_dir():
-            if not isinstance(other := load_tokenizer(path), WordTokenizer):
+            tokenizer = load_tokenizer(path)
+            if not isinstance(tokenizer, WordTokenizer):
                 raise InputError(f"tokenizer.path={path} has subwords, and this task whole tokens")
-            origin = other
-        if origin and self.unit not in (None, origin.unit):
-            raise InputError(f"tokenizer.unit={self.unit}, but the vocabulary is of {origin.unit}")
-        return origin
+            inherited = tokenizer
+        if inherited and self.unit not in (None, inherited.unit):
+            raise InputError(
+                f"tokenizer.unit={self.unit}, but the vocabulary is of {inherited.unit}"
+            )
+        return inherited
 
     def vocabulary(
         self,
-        markers: Sequence[str],
+        special_tokens: Sequence[str],
         unit: Unit,
         inherited: WordTokenizer | None,
-        counted: Callable[[], dict[str, int]],
-        read: Callable[[Path, int], list[str]],
+        count_corpus: Callable[[], dict[str, int]],
+        read_file: VocabularyReader,
     ) -> WordTokenizer:
-        """`counted` gives the corpus's counts, and `read` a file's tokens of some least count."""
+        """Return the inherited vocabulary, a file's or the corpus's, with any added tokens.
+
+        `count_corpus` returns the corpus's token counts, commonest first. It is only called if the
+        vocabulary comes from there.
+        """
         if inherited:
+            self._check_agrees(inherited, read_file)
             words = inherited.words
-            if self.vocab_size and self.vocab_size + len(self.add_tokens or ()) < inherited.size:
-                raise InputError(
-                    f"the run starts from a vocabulary of {inherited.size:,}; "
-                    "leave out tokenizer.vocab_size"
-                )
-            if self.path and (path := Path(self.path).expanduser()).is_file():
-                listed = read(path, self.min_count or 1)
-                if listed != words[: len(listed)]:
-                    raise InputError(f"tokenizer.path={path} is not the vocabulary of the weights")
         elif self.path:
-            words = read(Path(self.path).expanduser(), self.min_count or 1)
+            words = read_file(Path(self.path).expanduser(), self.min_count or 1)
         else:
-            least = self.min_count or _USUAL_COUNT
-            words = [word for word, count in counted().items() if count >= least]
-            words = words[: self.vocab_size and self.vocab_size - len(markers)]
+            min_count = self.min_count or _DEFAULT_MIN_COUNT
+            words = [word for word, count in count_corpus().items() if count >= min_count]
+            if self.vocab_size:
+                words = words[: self.vocab_size - len(special_tokens)]
         if not words:
             raise InputError("the vocabulary would be empty; lower tokenizer.min_count")
         for token in self.add_tokens or ():
             if cut_text(token, unit) != [token]:
                 raise InputError(f"tokenizer.add_tokens: {token} is not one of the {unit}")
-        return WordTokenizer(markers, words, unit).adding(
-            self.add_tokens or (), self.add_tags or ()
-        )
+        tokenizer = WordTokenizer(special_tokens, words, unit)
+        return tokenizer.adding(self.add_tokens or (), self.add_tags or ())
+
+    def _check_agrees(self, inherited: WordTokenizer, read_file: VocabularyReader) -> None:
+        """Raise if `vocab_size`, or a vocabulary file in `path`, contradicts an inherited one."""
+        if self.vocab_size and self.vocab_size + len(self.add_tokens or ()) < inherited.size:
+            raise InputError(
+                f"the run starts from a vocabulary of {inherited.size:,}; "
+                "leave out tokenizer.vocab_size"
+            )
+        path = Path(self.path).expanduser() if self.path else None
+        if path and path.is_file():
+            listed = read_file(path, self.min_count or 1)
+            if listed != inherited.words[: len(listed)]:
+                raise InputError(f"tokenizer.path={path} is not the vocabulary of the weights")

@@ -8,109 +8,133 @@ from torch import Tensor
 
 from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.models.songnet import Slot
-from seqmill.tasks.songnet.examples import marks_of
-from seqmill.tasks.songnet.rhymes import end_words, is_chinese, rhyming, sound_of
+from seqmill.tasks.songnet.forms import punctuation_flags
+from seqmill.tasks.songnet.rhymes import end_words, group_by_rhyme, is_chinese, rhyme_of
 from seqmill.tasks.songnet.templates import Template
 
-_LEAST_CHOICE = 4  # A rhyme is begun only if this many words have it, where any rhyme has.
+_MIN_RHYMING_WORDS = 4  # A rhyme is begun only if this many words have it, where any rhyme has.
+_NOT_FIXED = -1  # This stands in place of a token id where the search may choose.
 
 
 class Lexicon:
-    """What is known of each token of a vocabulary."""
+    """What constraints need to know of each token, as `[vocabulary]` tensors on the device."""
 
     def __init__(self, vocabulary: WordTokenizer, device: torch.device) -> None:
-        self._vocabulary, self._marks = vocabulary, marks_of(vocabulary)
-        self.marks = torch.from_numpy(self._marks).to(device)
-        self.words = ~self.marks
-        self.words[: len(vocabulary.reserved)] = False
+        self._vocabulary = vocabulary
+        self._device = device
+        self.is_punctuation = torch.from_numpy(punctuation_flags(vocabulary)).to(device)
+        self.is_word = ~self.is_punctuation
+        self.is_word[: len(vocabulary.reserved)] = False
         self.is_chinese = 2 * sum(map(is_chinese, vocabulary.words)) > len(vocabulary.words)
-        self._numbers: dict[str | None, int] = {None: 0}
+        self._rhyme_ids: dict[str | None, int] = {None: 0}
 
-    def number_of(self, word: str) -> int:
-        """That of its rhyme, or 0 if its sound is unknown."""
-        return self._numbers.setdefault(sound_of(word), len(self._numbers))
+    def rhyme_id(self, word: str) -> int:
+        """Return a number for the rhyme of any word, which is 0 if its sound is unknown."""
+        return self._rhyme_ids.setdefault(rhyme_of(word), len(self._rhyme_ids))
 
     @cached_property
     def rhymes(self) -> Tensor:
-        """Each token's `number_of`."""
-        own = [0] * len(self._vocabulary.reserved) + [*map(self.number_of, self._vocabulary.words)]
-        return torch.tensor(own, device=self.words.device) * self.words
+        """The `rhyme_id` of each token, which is 0 for one that is no word."""
+        special = [0] * len(self._vocabulary.reserved)
+        ids = special + [self.rhyme_id(word) for word in self._vocabulary.words]
+        return torch.tensor(ids, device=self._device) * self.is_word
 
     @cached_property
-    def company(self) -> Tensor:
-        """How many different words have each token's rhyme, whatever their case."""
-        distinct = {(n, x.lower()) for n, x in zip(self.rhymes.tolist(), self._pieces, strict=True)}
-        counts = np.bincount([number for number, _ in distinct])
+    def rhyme_sizes(self) -> Tensor:
+        """The number of different words that have each token's rhyme, whatever their case."""
+        words = set(zip(self.rhymes.tolist(), self._lowercase_pieces(), strict=True))
+        counts = np.bincount([rhyme for rhyme, _ in words])
         counts[0] = 0
-        return torch.from_numpy(counts).to(self.words.device)[self.rhymes]
+        return torch.from_numpy(counts).to(self._device)[self.rhymes]
 
     @cached_property
     def spellings(self) -> Tensor:
-        """The same number for tokens that differ only in case."""
+        """A number for each token, which tokens share if they differ only in case."""
         numbers: dict[str, int] = {}
-        own = [numbers.setdefault(piece.lower(), len(numbers)) for piece in self._pieces]
-        return torch.tensor(own, device=self.words.device)
+        spellings = [numbers.setdefault(piece, len(numbers)) for piece in self._lowercase_pieces()]
+        return torch.tensor(spellings, device=self._device)
 
-    @property
-    def _pieces(self) -> list[str]:
-        return self._vocabulary.pieces(range(self._vocabulary.size))
+    def _lowercase_pieces(self) -> list[str]:
+        """Return the text of every token in lower case, in the order of their ids."""
+        return [piece.lower() for piece in self._vocabulary.pieces(range(self._vocabulary.size))]
 
 
 def rhyme_groups(template: Template, scheme: str | None, lexicon: Lexicon) -> list[list[int]]:
-    """The verses that are to rhyme. A scheme that is too short is repeated, with new rhymes."""
+    """Return the groups of verses that are to rhyme, by number.
+
+    Without a scheme, a poem keeps its own rhymes, and a template rhymes throughout in Chinese and
+    in couplets otherwise. A scheme that is too short is repeated, with new rhymes.
+    """
     if scheme is None and template.is_poem:
-        return rhyming(end_words(template.verses))
-    count = len(template.verses)
-    letters = (scheme or ("A" * count if lexicon.is_chinese else "AA")).replace(" ", "").upper()
+        return group_by_rhyme(end_words(template.verses))
+    verse_count = len(template.verses)
+    default_scheme = "A" * verse_count if lexicon.is_chinese else "AA"
+    letters = (scheme or default_scheme).replace(" ", "").upper()
     groups: dict[tuple[int, str], list[int]] = {}
-    for verse in range(count):
-        stanza, place = divmod(verse, len(letters))
-        if letters[place] != "-":
-            groups.setdefault((stanza, letters[place]), []).append(verse)
+    for verse in range(verse_count):
+        stanza, position = divmod(verse, len(letters))
+        if letters[position] != "-":
+            groups.setdefault((stanza, letters[position]), []).append(verse)
     return [group for group in groups.values() if len(group) > 1]
 
 
-class Constraint:
-    """A `decode.rules.Guide`. Where no word is left that rhymes, the form alone holds."""
+class TemplateProcessor:
+    """The `LogitsProcessor` of one template. If no word is left to rhyme, the form alone holds."""
 
     def __init__(self, template: Template, groups: list[list[int]], lexicon: Lexicon) -> None:
-        form, pieces, self._lexicon = template.form, template.pieces, lexicon
-        fixed = form.given | (form.slots == Slot.VERSE_END) | (form.slots == Slot.END)
-        self._fixed = np.where(fixed, form.tokens, -1).tolist()
-        self._is_mark = (form.slots == Slot.MARK).tolist()
-        places = np.flatnonzero(form.slots == Slot.RHYME)
-        place_of = dict(zip(form.verses[places].tolist(), places.tolist(), strict=True))
-        self._partners: dict[int, list[int]] = {}  # For each rhyme slot, those of its group.
-        self._sounds: dict[int, int] = {}  # Its rhyme, if a fixed word settles that.
+        """Take the groups of verses that are to rhyme, as `rhyme_groups` returns them."""
+        form = template.form
+        pieces = template.pieces
+        self._lexicon = lexicon
+        is_fixed = form.revealed | (form.slots == Slot.VERSE_END) | (form.slots == Slot.END)
+        self._fixed: list[int] = np.where(is_fixed, form.tokens, _NOT_FIXED).tolist()
+        self._is_punctuation: list[bool] = (form.slots == Slot.PUNCTUATION).tolist()
+        # By the position of each rhyme slot: the positions of its whole group, and the id of the
+        # group's rhyme if a fixed word settles that, or else 0.
+        self._partners: dict[int, list[int]] = {}
+        self._fixed_rhymes: dict[int, int] = {}
+        slots = np.flatnonzero(form.slots == Slot.RHYME)
+        slot_of_verse = dict(zip(form.verse_numbers[slots].tolist(), slots.tolist(), strict=True))
         for group in groups:
-            own = [place_of[verse] for verse in group if verse in place_of]
-            sounds = (lexicon.number_of(pieces[place]) for place in own if fixed[place])
-            self._partners |= dict.fromkeys(own, own)
-            self._sounds |= dict.fromkeys(own, next(filter(None, sounds), 0))
+            partners = [slot_of_verse[verse] for verse in group if verse in slot_of_verse]
+            rhymes = (lexicon.rhyme_id(pieces[slot]) for slot in partners if is_fixed[slot])
+            self._partners |= dict.fromkeys(partners, partners)
+            self._fixed_rhymes |= dict.fromkeys(partners, next(filter(None, rhymes), 0))
 
     def __call__(self, log_probs: Tensor, tokens: Tensor) -> None:
-        place, lexicon = min(tokens.shape[1], len(self._fixed) - 1), self._lexicon
-        if (token := self._fixed[place]) >= 0:
-            kept = log_probs[:, token].nan_to_num(neginf=0.0)  # A penalty cannot forbid it.
+        """Forbid what cannot follow `[hypotheses, length]` tokens, by changing `log_probs`."""
+        position = min(tokens.shape[1], len(self._fixed) - 1)
+        fixed = self._fixed[position]
+        if fixed != _NOT_FIXED:
+            kept = log_probs[:, fixed].nan_to_num(neginf=0.0)  # A penalty cannot forbid it.
             log_probs.fill_(-torch.inf)
-            log_probs[:, token] = kept
+            log_probs[:, fixed] = kept
             return
-        allowed = lexicon.marks if self._is_mark[place] else lexicon.words
-        if place in self._partners:
-            for wanted in self._rhyming(place, tokens):
-                allowed = torch.where((allowed & wanted).any(-1, True), allowed & wanted, allowed)
+        lexicon = self._lexicon
+        allowed = lexicon.is_punctuation if self._is_punctuation[position] else lexicon.is_word
+        if position in self._partners:
+            for preferred in self._rhyme_preferences(position, tokens):
+                narrowed = allowed & preferred
+                allowed = torch.where(narrowed.any(-1, keepdim=True), narrowed, allowed)
         log_probs.masked_fill_(~allowed, -torch.inf)
 
-    def _rhyming(self, place: int, tokens: Tensor) -> list[Tensor]:
-        """What is wanted of a word, most important first: for all hypotheses, or for each."""
-        lexicon, partners = self._lexicon, self._partners[place]
-        earlier = tokens[:, [other for other in partners if other < place]]
-        later = [self._fixed[x] for x in partners if x > place and self._fixed[x] >= 0]
-        used = torch.cat((earlier, tokens.new_tensor(later).expand(len(tokens), -1)), 1)
-        fresh = (lexicon.spellings[used][:, :, None] != lexicon.spellings).all(1)
-        if self._sounds[place]:
-            return [lexicon.rhymes == self._sounds[place], fresh]
-        if free := [x for x in partners if x < place and self._fixed[x] < 0]:
-            return [lexicon.rhymes == lexicon.rhymes[tokens[:, free[:1]]], fresh]
-        sizes = 1, len(partners), max(len(partners), _LEAST_CHOICE)
-        return [lexicon.company >= size for size in sizes]
+    def _rhyme_preferences(self, position: int, tokens: Tensor) -> list[Tensor]:
+        """Return masks of the words that suit a rhyme slot, the most important first.
+
+        Each is `[vocabulary]` for all the hypotheses, or `[hypotheses, vocabulary]`.
+        """
+        lexicon = self._lexicon
+        partners = self._partners[position]
+        earlier = [slot for slot in partners if slot < position]
+        later_tokens = [self._fixed[slot] for slot in partners if slot > position]
+        fixed_later = tokens.new_tensor([token for token in later_tokens if token != _NOT_FIXED])
+        used = torch.cat((tokens[:, earlier], fixed_later.expand(len(tokens), -1)), 1)
+        is_unused = (lexicon.spellings[used][:, :, None] != lexicon.spellings).all(1)
+        if self._fixed_rhymes[position]:
+            return [lexicon.rhymes == self._fixed_rhymes[position], is_unused]
+        chosen_earlier = [slot for slot in earlier if self._fixed[slot] == _NOT_FIXED]
+        if chosen_earlier:
+            return [lexicon.rhymes == lexicon.rhymes[tokens[:, chosen_earlier[:1]]], is_unused]
+        # This word decides the group's rhyme, so it should leave the other verses enough choice.
+        sizes = (1, len(partners), max(len(partners), _MIN_RHYMING_WORDS))
+        return [lexicon.rhyme_sizes >= size for size in sizes]

@@ -1,40 +1,53 @@
 """How well poems keep the form and rhyme of their references, and how varied they are."""
 
 from collections.abc import Callable, Sequence
-from itertools import combinations, pairwise
+from itertools import chain, combinations, pairwise
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from seqmill.tasks.songnet.reading import is_mark
-from seqmill.tasks.songnet.rhymes import end_words, is_chinese, rhyming
+from seqmill.tasks.songnet.reading import is_punctuation
+from seqmill.tasks.songnet.rhymes import end_words, group_by_rhyme, is_chinese
 from seqmill.tasks.songnet.templates import Verses
 
-Overlap = tuple[int, int, int]  # What agrees, what the output has, and what the reference has.
-NAMES = [
-    f"{name}_{how}"
+METRIC_NAMES = [
+    f"{name}_{average}"
     for name in ("format_f1", "rhyme_f1", "distinct1", "distinct2")
-    for how in ("macro", "micro")
+    for average in ("macro", "micro")
 ]
 
 
+class Overlap(NamedTuple):
+    """The counts from which one poem's precision and recall follow."""
+
+    in_both: int
+    in_output: int
+    in_reference: int
+
+
 def format_overlap(output: Verses, reference: Verses) -> Overlap:
-    """A verse agrees with the one in its place if their lengths and their punctuation do."""
+    """Count the verses whose length and punctuation are those of the same reference verse."""
 
     def shape(verse: list[str]) -> tuple[int, list[str]]:
-        return len(verse), [*filter(is_mark, verse)]
+        return len(verse), list(filter(is_punctuation, verse))
 
-    agreeing = sum(shape(a) == shape(b) for a, b in zip(output, reference, strict=False))
-    return agreeing, len(output), len(reference)
+    pairs = zip(output, reference, strict=False)
+    agreeing = sum(shape(verse) == shape(expected) for verse, expected in pairs)
+    return Overlap(agreeing, len(output), len(reference))
 
 
 def rhyme_overlap(output: Verses, reference: Verses) -> Overlap:
-    """In Chinese, of the verses that have the poem's main rhyme; else of the pairs that rhyme."""
+    """Count the pairs of verses that rhyme, or in Chinese the verses that have the main rhyme."""
     size = 1 if any(map(is_chinese, end_words(reference))) else 2
-    ours, theirs = (
-        {x for group in rhyming(end_words(verses)) for x in combinations(group, size)}
-        for verses in (output, reference)
-    )
-    return len(ours & theirs), len(ours), len(theirs)
+
+    def rhyming_verses(verses: Verses) -> set[tuple[int, ...]]:
+        groups = group_by_rhyme(end_words(verses))
+        return {numbers for group in groups for numbers in combinations(group, size)}
+
+    in_output = rhyming_verses(output)
+    in_reference = rhyming_verses(reference)
+    return Overlap(len(in_output & in_reference), len(in_output), len(in_reference))
 
 
 def f1(
@@ -43,26 +56,44 @@ def f1(
     outputs: Sequence[Verses],
     references: Sequence[Verses],
 ) -> dict[str, float]:
-    """Macro is from the poems' mean precision and recall, and micro from their pooled counts.
+    """Return `NAME_f1_macro` and `NAME_f1_micro`, from the `overlap` of each pair of poems.
 
-    A poem does not count if neither it nor its reference has anything to agree on.
+    Macro is from the poems' mean precision and recall, and micro from their pooled counts. A poem
+    does not count if neither it nor its reference has anything to agree on.
     """
-    table = np.array([*map(overlap, outputs, references)], float).reshape(-1, 3)
-    table = table[table.any(1)]
-    scores = {}
-    for how, rows in (("macro", table), ("micro", table.sum(0, keepdims=True))):
-        precision, recall = (rows[:, :1] / rows[:, 1:].clip(1)).sum(0) / max(1, len(rows))
-        scores[f"{name}_f1_{how}"] = float(2 * precision * recall / (precision + recall or 1))
-    return scores
+    counts = np.array(list(map(overlap, outputs, references)), float).reshape(-1, 3)
+    counts = counts[counts.any(1)]
+    return {
+        f"{name}_f1_macro": _f1_of_means(counts),
+        f"{name}_f1_micro": _f1_of_means(counts.sum(0, keepdims=True)),
+    }
+
+
+def _f1_of_means(counts: NDArray[np.float64]) -> float:
+    """Return the F1 of the mean precision and recall of `[rows, 3]` `Overlap` counts."""
+    precision, recall = (counts[:, :1] / counts[:, 1:].clip(1)).sum(0) / max(1, len(counts))
+    return float(2 * precision * recall / (precision + recall or 1))
 
 
 def distinct(outputs: Sequence[Verses]) -> dict[str, float]:
-    """Different n-grams over all n-grams, without punctuation: a poem's mean, and pooled."""
-    words = [[[x for x in verse if not is_mark(x)] for verse in verses] for verses in outputs]
+    """Return the share of words, and of bigrams within a verse, that are distinct.
+
+    Macro is the mean over poems, and micro pools them. Punctuation is left out.
+    """
+    poems = [
+        [[piece for piece in verse if not is_punctuation(piece)] for verse in verses]
+        for verses in outputs
+    ]
     scores = {}
-    for size, grams_of in ((1, zip), (2, pairwise)):
-        each = [[gram for verse in verses for gram in grams_of(verse)] for verses in words]
-        for how, lists in (("macro", each), ("micro", [[x for own in each for x in own]])):
-            shares = [len(set(own)) / len(own) for own in lists if own]
-            scores[f"distinct{size}_{how}"] = sum(shares) / max(1, len(shares))
+    for size, ngrams_of in ((1, zip), (2, pairwise)):
+        by_poem = [[ngram for verse in verses for ngram in ngrams_of(verse)] for verses in poems]
+        pooled = list(chain.from_iterable(by_poem))
+        scores[f"distinct{size}_macro"] = _mean_distinct_share(by_poem)
+        scores[f"distinct{size}_micro"] = _mean_distinct_share([pooled])
     return scores
+
+
+def _mean_distinct_share(lists: Sequence[Sequence[tuple[str, ...]]]) -> float:
+    """Return the mean, over the lists that have any n-grams, of the share that are distinct."""
+    shares = [len(set(ngrams)) / len(ngrams) for ngrams in lists if ngrams]
+    return sum(shares) / max(1, len(shares))

@@ -1,149 +1,247 @@
 """Writing poems to templates, and scoring poems, with one model or an ensemble."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from seqmill.core.predictor import Predictor
 from seqmill.core.results import Hypothesis, Prompt, Scored
 from seqmill.data.sampling.batch_sampler import make_micro_batches
 from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.decode.constraints import Constraints, TokenHypothesis
-from seqmill.decode.options import GenerationOptions
+from seqmill.decode.options import LEFT_TO_RIGHT_OPTIONS, GenerationOptions
 from seqmill.models.songnet import SongNetDecoderState, SongNetModel
-from seqmill.tasks.common import generation
-from seqmill.tasks.songnet.constraints import Constraint, Lexicon, rhyme_groups
-from seqmill.tasks.songnet.forms import PoemInputs
+from seqmill.nn.batch import PackedBatch
+from seqmill.tasks.common.search import (
+    SCORING_BATCH_TOKENS,
+    as_hypothesis,
+    as_scored,
+    search_in_batches,
+    select_nbest,
+    token_stats,
+)
+from seqmill.tasks.songnet.constraints import Lexicon, TemplateProcessor, rhyme_groups
+from seqmill.tasks.songnet.forms import pack_forms
 from seqmill.tasks.songnet.notation import Poem, parse_poem
 from seqmill.tasks.songnet.reading import SPECIAL_TOKENS, VERSE_END
-from seqmill.tasks.songnet.rhymes import end_words, sound_of
-from seqmill.tasks.songnet.templates import Template, Verses
+from seqmill.tasks.songnet.rhymes import end_words, rhyme_of
+from seqmill.tasks.songnet.templates import FREE_PLACES, Template, Verses
 from seqmill.utils.errors import InputError, LineError
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import log
 
-_SLACK = 16  # Tokens by which an unconstrained poem may overrun its template.
+_OVERRUN_TOKENS = 16  # An unconstrained poem may be this much longer than its template.
 
 
-@dataclass(frozen=True)
-class Writer:
+class _Request(NamedTuple):
+    """A line of input that is well formed, and short enough for the model."""
+
+    line: int
+    poem: Poem  # The line as it was written, whose notation the output follows.
+    template: Template
+
+
+class SongNetPredictor(Predictor):
+    """The predictor of `task=songnet`. A line that it cannot read fails alone."""
+
+    name = "task=songnet"
+    generate_options = (*LEFT_TO_RIGHT_OPTIONS, "constrain", "rhyme", "rhyme_scheme")
     models: Sequence[SongNetModel]
-    vocabulary: WordTokenizer
-    lexicon: Lexicon
-    hardware: Hardware
-    options: GenerationOptions
+    tokenizer: WordTokenizer
 
-    def generate(self, prompts: Sequence[Prompt]) -> list[list[Hypothesis]]:
+    def __init__(
+        self, models: Sequence[SongNetModel], tokenizer: WordTokenizer, hardware: Hardware
+    ) -> None:
+        super().__init__(models, tokenizer, hardware)
+        self._lexicon = Lexicon(tokenizer, hardware.device)
+        self._max_length = min(model.config.max_length for model in models)
+
+    def generate_block(
+        self, prompts: Sequence[Prompt], options: GenerationOptions
+    ) -> list[list[Hypothesis] | LineError]:
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("task=songnet takes no prefix; put fixed text in the template")
-        read = {n: self._read(x) for n, x in enumerate(prompts) if x.source.strip()}
-        results: list[list[Hypothesis]] = [[] for _ in prompts]
-        each = self.find([template for _, template in read.values()])
-        for (n, (poem, template)), found in zip(read.items(), each, strict=True):
-            text = partial(self._text, poem, template)
-            for item in generation.select_nbest(found, self.options, text):
-                pieces = self._pieces(template, item)
-                results[n].append(Hypothesis(text(item), item.score, pieces, item.log_probs, None))
-            self._report_misses(prompts[n].line, template, found[0])
-        return results
+        requests, errors = self._read_prompts(prompts)
+        answers: list[list[Hypothesis] | LineError] = [
+            errors.get(index, []) for index in range(len(prompts))
+        ]
+        searched = self.search([request.template for request in requests.values()], options)
+        for (index, request), hypotheses in zip(requests.items(), searched, strict=True):
+            text_of = partial(self._text_of, request, options)
+            answers[index] = [
+                as_hypothesis(best, text_of(best), self._pieces_of(request.template, best))
+                for best in select_nbest(hypotheses, options, text_of)
+            ]
+            if options.rhyme or options.rhyme_scheme:
+                self._warn_of_missing_rhymes(request, hypotheses[0], options)
+        return answers
 
-    def score(self, prompts: Sequence[Prompt]) -> list[Scored]:
-        """Each poem, given its own form and punctuation."""
+    def score_block(
+        self, prompts: Sequence[Prompt], options: GenerationOptions
+    ) -> list[Scored | LineError]:
+        """Score each poem, given its own form and punctuation."""
         if any(prompt.reference is not None for prompt in prompts):
             raise InputError("task=songnet scores the poems of its input, and takes no references")
-        read = {n: self._read(x)[1] for n, x in enumerate(prompts) if x.source.strip()}
-        if unfinished := [prompts[n].line for n, x in read.items() if not x.is_poem]:
-            raise LineError(unfinished[0], "this is a template, and only a poem can be scored")
-        results = [Scored("", 0.0, [], [], None, 0.0, 0.0)] * len(prompts)
-        lengths = np.array([len(read.get(n, ())) for n in range(len(prompts))])
-        for ids in make_micro_batches(
-            np.flatnonzero(lengths), lengths, generation.FORCED_BATCH_TOKENS
-        ):
-            inputs = self.hardware.to_device(PoemInputs.of([read[n].form for n in ids]))
-            states = [
-                x.write(inputs.previous, inputs.layout, inputs.templates) for x in self.models
-            ]
-            figures = generation.token_stats(self.models, states, inputs.target)
-            for n, own in zip(ids, figures.split(lengths[ids].tolist()), strict=True):
-                results[n] = generation.scored(prompts[n].source, read[n].pieces, own, None)
-        return results
+        requests, errors = self._read_prompts(prompts)
+        blank = Scored("", 0.0, [], [], None, 0.0, 0.0)
+        answers: list[Scored | LineError] = [
+            errors.get(index, blank) for index in range(len(prompts))
+        ]
+        poems: dict[int, Template] = {}
+        for index, (line, _, template) in requests.items():
+            if template.is_poem:
+                poems[index] = template
+            else:
+                reason = "this is a template, and only a poem can be scored"
+                answers[index] = LineError(line, reason)
+        for index, stats in zip(poems, self._teacher_force(list(poems.values())), strict=True):
+            answers[index] = as_scored(prompts[index].source, poems[index].pieces, stats)
+        return answers
 
-    def find(self, templates: Sequence[Template]) -> list[list[TokenHypothesis]]:
-        processors, limits = None, [len(template) - 1 for template in templates]
-        if self.options.constrain:
-            processors = [Constraint(x, self._groups(x), self.lexicon) for x in templates]
+    def tokenized_text(self, prompt: Prompt) -> str:
+        """Return a template's fixed text, or nothing for a line that is blank or malformed."""
+        try:
+            text = "\n".join(parse_poem(prompt.source).verses)
+        except ValueError:
+            return ""
+        return "".join(character for character in text if character not in FREE_PLACES)
+
+    def search(
+        self, templates: Sequence[Template], options: GenerationOptions
+    ) -> list[list[TokenHypothesis]]:
+        """Return the hypotheses of each template, which follow it if `options.constrain` is on."""
+        constraints = self._constraints(templates, options)
+        searched = search_in_batches(templates, constraints, self._start_decoding, self.hardware)
+        if not options.constrain:
+            return searched
+        # The limit is then the template's own length, at which a poem is complete and not cut.
+        return [
+            [hypothesis._replace(reached_limit=False) for hypothesis in hypotheses]
+            for hypotheses in searched
+        ]
+
+    def verses_of(self, template: Template, hypothesis: TokenHypothesis) -> Verses:
+        """Return the tokens of each verse of a hypothesis that was written to this template."""
+        pieces = self._pieces_of(template, hypothesis)
+        runs = groupby(pieces, lambda piece: piece == SPECIAL_TOKENS[VERSE_END])
+        return [list(verse) for is_verse_end, verse in runs if not is_verse_end]
+
+    def _read_prompts(
+        self, prompts: Sequence[Prompt]
+    ) -> tuple[dict[int, _Request], dict[int, LineError]]:
+        """Return the usable prompts and the errors of the others, by index. Blanks are neither."""
+        requests = {}
+        errors = {}
+        for index, prompt in enumerate(prompts):
+            if prompt.source.strip():
+                try:
+                    requests[index] = self._read_prompt(prompt)
+                except ValueError as error:
+                    errors[index] = LineError(prompt.line, str(error))
+        return requests, errors
+
+    def _read_prompt(self, prompt: Prompt) -> _Request:
+        """Parse a template or a poem, or raise a `ValueError` if it is malformed or too long."""
+        poem = parse_poem(prompt.source)
+        template = Template.read(poem.title, poem.verses, self.tokenizer)
+        length = max(len(template), len(template.form.title))
+        if length > self._max_length:
+            raise ValueError(
+                f"this has {length:,} tokens, special ones included, and the model's limit is "
+                f"{self._max_length:,}"
+            )
+        return _Request(prompt.line, poem, template)
+
+    def _constraints(
+        self, templates: Sequence[Template], options: GenerationOptions
+    ) -> Constraints:
+        """Return what the poems for these templates may contain, and their length limits."""
+        limits = [len(template) - 1 for template in templates]
+        banned = [WordTokenizer.start]
+        processors = None
+        if options.constrain:
+            # A processor allows the unknown token where it is fixed text, and nowhere else.
+            processors = [
+                TemplateProcessor(template, self._rhyme_groups(template, options), self._lexicon)
+                for template in templates
+            ]
         else:
-            limits = [min(limit + _SLACK, self._most - 1) for limit in limits]
-        # A constraint writes the unknown token only where it is fixed.
-        banned = [WordTokenizer.start, *[WordTokenizer.unk] * (processors is None)]
-        starts, nothing = [WordTokenizer.start] * len(limits), [list[int]()] * len(limits)
-        rules = Constraints(
-            self.options,
+            limits = [min(limit + _OVERRUN_TOKENS, self._max_length - 1) for limit in limits]
+            banned.append(WordTokenizer.unk)
+        return Constraints(
+            options,
             limits,
-            nothing,
-            WordTokenizer.eos,
-            None,
-            banned,
-            starts,
+            prefixes=[[] for _ in templates],
+            eos=WordTokenizer.eos,
+            unk=None,
+            banned=banned,
+            first=[WordTokenizer.start] * len(templates),
             processors=processors,
         )
-        return generation.search_in_batches(templates, rules, self._begin, self.hardware)
 
-    def verses(self, template: Template, found: TokenHypothesis) -> Verses:
-        parts = groupby(self._pieces(template, found), SPECIAL_TOKENS[VERSE_END].__eq__)
-        return [list(verse) for is_end, verse in parts if not is_end]
-
-    @property
-    def _most(self) -> int:
-        return min(model.config.max_length for model in self.models)
-
-    def _groups(self, template: Template) -> list[list[int]]:
-        if not (self.options.rhyme or self.options.rhyme_scheme):
+    def _rhyme_groups(self, template: Template, options: GenerationOptions) -> list[list[int]]:
+        """Return the groups of verses that the options require to rhyme, if any."""
+        if not (options.rhyme or options.rhyme_scheme):
             return []
-        return rhyme_groups(template, self.options.rhyme_scheme, self.lexicon)
+        return rhyme_groups(template, options.rhyme_scheme, self._lexicon)
 
-    def _read(self, prompt: Prompt) -> tuple[Poem, Template]:
-        try:
-            poem = parse_poem(prompt.source)
-            template = Template.read(poem.title, poem.verses, self.vocabulary)
-        except ValueError as error:
-            raise LineError(prompt.line, str(error)) from None
-        if (size := max(len(template), len(template.form.title))) > self._most:
-            raise LineError(
-                prompt.line,
-                f"this has {size:,} tokens and markers, and the model's limit is {self._most:,}",
-            )
-        return poem, template
+    def _pack(self, templates: Sequence[Template]) -> PackedBatch:
+        """Pack the forms of some templates, and move them to the device."""
+        return self.hardware.to_device(pack_forms([template.form for template in templates]))
 
-    def _begin(self, templates: Sequence[Template]) -> list[SongNetDecoderState]:
-        inputs = self.hardware.to_device(PoemInputs.of([template.form for template in templates]))
+    def _start_decoding(self, templates: Sequence[Template]) -> list[SongNetDecoderState]:
+        """Embed a batch of templates, and return each model's decoder state."""
+        batch = self._pack(templates)
+        return [SongNetDecoderState(model, batch) for model in self.models]
+
+    def _teacher_force(self, poems: Sequence[Template]) -> list[Tensor]:
+        """Return the `token_stats` of each poem and its EOS token, given its form."""
+        lengths = np.array([len(poem) for poem in poems], np.int64)
+        by_poem: dict[int, Tensor] = {}
+        for ids in make_micro_batches(np.arange(len(poems)), lengths, SCORING_BATCH_TOKENS):
+            batch = self._pack([poems[n] for n in ids])
+            assert batch.targets is not None
+            states = [model(batch._replace(targets=None)).states for model in self.models]
+            stats = token_stats(self.models, states, batch.targets)
+            by_poem.update(zip(ids.tolist(), stats.split(lengths[ids].tolist()), strict=True))
+        return [by_poem[n] for n in range(len(poems))]
+
+    def _pieces_of(self, template: Template, hypothesis: TokenHypothesis) -> list[str]:
+        """Return a hypothesis's tokens as text. An unknown one is the template's fixed text."""
+        pieces = self.tokenizer.pieces(hypothesis.tokens)
+        fixed_text = template.pieces
         return [
-            SongNetDecoderState(model, inputs.templates, inputs.layout) for model in self.models
+            fixed_text[position] if token == WordTokenizer.unk else pieces[position]
+            for position, token in enumerate(hypothesis.tokens)
         ]
 
-    def _pieces(self, template: Template, found: TokenHypothesis) -> list[str]:
-        """An unknown token is the fixed text that it stands for."""
-        pieces, written = self.vocabulary.pieces(found.tokens), template.pieces
-        return [
-            written[n] if found.tokens[n] == WordTokenizer.unk else x for n, x in enumerate(pieces)
-        ]
+    def _text_of(
+        self, request: _Request, options: GenerationOptions, hypothesis: TokenHypothesis
+    ) -> str:
+        """Write a hypothesis in its input's notation, and under constraints with its spacing."""
+        verses = self.verses_of(request.template, hypothesis)
+        if options.constrain:
+            return request.poem.in_same_notation(request.template.with_same_spacing(verses))
+        return request.poem.in_same_notation([self.tokenizer.join(verse) for verse in verses])
 
-    def _text(self, poem: Poem, template: Template, found: TokenHypothesis) -> str:
-        verses = self.verses(template, found)
-        held = self.options.constrain
-        return poem.written(
-            template.spaced(verses) if held else [*map(self.vocabulary.join, verses)]
-        )
-
-    def _report_misses(self, line: int, template: Template, found: TokenHypothesis) -> None:
-        if (self.options.rhyme or self.options.rhyme_scheme) and not self._groups(template):
-            hint = "; part verses with </s>, or add --document block" * (len(template.verses) == 1)
-            log.warning(f"line {line} has no verses that are to rhyme{hint}")
-        words = end_words(self.verses(template, found))
-        for group in self._groups(template):
-            own = [words[verse] for verse in group if words[verse]]
-            sounds = {*map(sound_of, own)}
-            if len(own) > 1 and (len(sounds) > 1 or None in sounds):
-                log.warning(f"line {line}: no rhyme could be made of {', '.join(own)}")
+    def _warn_of_missing_rhymes(
+        self, request: _Request, hypothesis: TokenHypothesis, options: GenerationOptions
+    ) -> None:
+        """Warn if a template has no verses that are to rhyme, and of each group that does not."""
+        line, _, template = request
+        groups = self._rhyme_groups(template, options)
+        if not groups:
+            message = f"line {line} has no verses that are to rhyme"
+            if len(template.verses) == 1:
+                message += "; part verses with </s>, or add --document block"
+            log.warning(message)
+        last_words = end_words(self.verses_of(template, hypothesis))
+        for group in groups:
+            words = [last_words[verse] for verse in group if last_words[verse]]
+            rhymes = {rhyme_of(word) for word in words}
+            if len(words) > 1 and (len(rhymes) > 1 or None in rhymes):
+                log.warning(f"line {line}: no rhyme could be made of {', '.join(words)}")

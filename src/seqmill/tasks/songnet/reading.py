@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Self
 
 import regex
 
@@ -22,81 +21,104 @@ from seqmill.utils.messages import counted, first_few, log
 from seqmill.utils.text import read_lines
 
 SPECIAL_TOKENS = ["<bos>", "<eos>", "<unk>", "</s>"]
-VERSE_END = SPECIAL_TOKENS.index("</s>")
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
+VERSE_END = SPECIAL_TOKENS.index("</s>")  # The id of the token that follows every verse.
+_UNSPACED_SCRIPTS = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
 _CLAUSE_ENDS = frozenset("，。！？；…,.!?;")
-_SAMPLE_LINES = 200
+_LINES_TO_GUESS_UNIT = 200
 
 
 @dataclass(frozen=True)
 class Poems(Corpus):
-    """A row is a poem's verses, one a line, and its title."""
+    """A corpus whose every row is a poem: its verses, one on each line, and then its title."""
 
-    text_column: str
-
-    @classmethod
-    def of(cls, data: PoemDataSection, split: str, **more: object) -> Self:
-        columns, parts = {"verses": "verses", "title": "title"}, data.text_files(split)
-        return cls(f"data.{split}", parts, columns, reading_of(data), data.columns.text, **more)  # type: ignore[arg-type]
+    text_column: str  # The column of a table that holds the poems.
 
     @cached_property
     def fingerprint(self) -> str:
         tables = [is_table(path, self.reading.encoding) for (path,) in self.parts]
         return fingerprint(super().fingerprint, tables, self.text_column)
 
-    def usual_unit(self) -> Unit:
-        """Characters, if the first lines are mostly Chinese or Japanese."""
-        lines = islice(filter(lambda x: x[1].strip(), self._lines(*self.parts[0])), _SAMPLE_LINES)
-        text = regex.sub(r"</?\w+>|\P{L}", "", "".join(line for _, line in lines))
-        return "characters" if 2 * len(_UNSPACED.findall(text)) > len(text) else "words"
+    def default_unit(self) -> Unit:
+        """Return `characters` if the first lines are mostly Chinese or Japanese, else `words`."""
+        lines = (line for _, line in self._numbered_lines(*self.parts[0]) if line.strip())
+        letters = regex.sub(r"</?\w+>|\P{L}", "", "".join(islice(lines, _LINES_TO_GUESS_UNIT)))
+        is_unspaced = 2 * len(_UNSPACED_SCRIPTS.findall(letters)) > len(letters)
+        return "characters" if is_unspaced else "words"
 
     def encode(self, tokenizer: Tokenizer, column: int, cells: list[str]) -> list[list[int]]:
-        if column:
+        """Tokenise poems, with a `VERSE_END` after each verse, or in column 1 their titles."""
+        if column == 1:
             return tokenizer.encode(cells)
-        each = (tokenizer.encode(cell.split("\n")) for cell in cells)
-        return [[token for verse in verses for token in (*verse, VERSE_END)] for verses in each]
+        poems = (tokenizer.encode(cell.split("\n")) for cell in cells)
+        return [[token for verse in verses for token in (*verse, VERSE_END)] for verses in poems]
 
-    def _lines(self, path: Path) -> Iterator[tuple[int, str]]:
+    def _numbered_lines(self, path: Path) -> Iterator[tuple[int, str]]:
+        """Return a text file's lines, or the cells of a table's text column, with line numbers."""
         if not is_table(path, self.reading.encoding):
             return enumerate(read_lines(path, self.reading.encoding), 1)
         rows = read_table(path, {"text": self.text_column}, self.reading)
         return ((number, text) for number, (text,) in rows)
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
-        (path,), first = part, None
-        table = is_table(path, self.reading.encoding)
-        for has_text, lines in groupby(self._lines(path), lambda item: bool(item[1].strip())):
-            held: list[tuple[int, str]] = []
-            for number, line in lines if has_text else ():
-                poem = _parsed(path, number, line, table)
-                first = first or (number, poem.notation)
-                if not table and not _alike(poem.notation, first[1]):
+        (path,) = part
+        if is_table(path, self.reading.encoding):
+            return self._read_table(path)
+        return self._read_text_file(path)
+
+    def _read_table(self, path: Path) -> Rows:
+        """Yield the poem in each cell, which may have blank lines between its stanzas."""
+        for number, cell in self._numbered_lines(path):
+            if cell.strip():
+                poem = _parse_line(path, number, regex.sub(r"\n\s*\n", "\n", cell))
+                yield number, ("\n".join(poem.verses), poem.title)
+
+    def _read_text_file(self, path: Path) -> Rows:
+        """Yield a poem for each line, or in the plain notation for each block between blank lines.
+
+        The first poem decides the notation of the whole file.
+        """
+        first_number = 0
+        notation = ""
+        blocks = groupby(self._numbered_lines(path), lambda numbered: bool(numbered[1].strip()))
+        for has_text, lines in blocks:
+            if not has_text:
+                continue
+            plain_verses: dict[int, str] = {}  # The key is the line number.
+            for number, line in lines:
+                poem = _parse_line(path, number, line)
+                if not notation:
+                    first_number = number
+                    notation = poem.notation
+                if not _fits_notation(poem, notation):
                     raise InputError(
                         f"{path}:{number}: this is written as {NOTATIONS[poem.notation]}, but line "
-                        f"{first[0]} as {NOTATIONS[first[1]]}"
+                        f"{first_number} as {NOTATIONS[notation]}"
                     )
-                if table or first[1] != "plain":
-                    yield number, ("\n".join(poem.verses), poem.title)
+                if notation == "plain":
+                    plain_verses[number] = poem.verses[0]
                 else:
-                    held.append((number, poem.verses[0]))
-            if held:
-                yield held[0][0], ("\n".join(verse for _, verse in held), "")
+                    yield number, ("\n".join(poem.verses), poem.title)
+            if plain_verses:
+                yield min(plain_verses), ("\n".join(plain_verses.values()), "")
 
 
-def _alike(notation: str, first: str) -> bool:
-    return notation == first or (notation, first) == ("plain", "between")  # A poem of one verse.
+def _fits_notation(poem: Poem, notation: str) -> bool:
+    """Return whether a poem may stand in a file that is written in `notation`."""
+    # A poem of one verse has nothing to separate, and so looks plain.
+    return poem.notation == notation or (poem.notation == "plain" and notation == "between")
 
 
-def _parsed(path: Path, number: int, line: str, stanzas: bool) -> Poem:
+def _parse_line(path: Path, number: int, line: str) -> Poem:
+    """Parse a poem, or raise an `InputError` that names its file and line."""
     try:
-        return parse_poem(regex.sub(r"\n\s*\n", "\n", line) if stanzas else line)
+        return parse_poem(line)
     except ValueError as error:
         raise InputError(f"{path}:{number}: {error}") from None
 
 
 @dataclass(frozen=True)
 class Prose(Poems):
-    """Each line is cut into verses after its punctuation, and into as many poems as it needs."""
+    """Any text, whose lines are cut into verses at punctuation, and into poems that fit."""
 
     unit: Unit
     max_length: int
@@ -106,50 +128,89 @@ class Prose(Poems):
         return fingerprint(super().fingerprint, self.unit, self.max_length)
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
-        for number, line in self._lines(*part):
+        for number, line in self._numbered_lines(*part):
             if number == 1 and regex.search("<s2>|</s>|<eos>", line):
-                log.warning(f"{part[0]}:1 has a poem's markers, which data.kind=text takes as text")
-            verses, size = list[str](), 1
-            for clause in self._clauses(line):
-                if verses and size + len(clause) + 1 > self.max_length:
-                    yield number, ("\n".join(verses), "")
-                    verses, size = [], 1
-                verses.append(join_text(clause, self.unit))
-                size += len(clause) + 1
-            if verses:
+                log.warning(f"{part[0]}:1 has a poem's markup, which data.kind=text takes as text")
+            for verses in self._group_into_poems(line):
                 yield number, ("\n".join(verses), "")
 
-    def _clauses(self, line: str) -> Iterator[list[str]]:
-        """Spaces between characters are dropped, as SongNet's own corpus has one after each."""
-        clause, closed = list[str](), False
+    def _group_into_poems(self, line: str) -> Iterator[list[str]]:
+        """Yield a line's clauses as the verses of poems of at most `max_length` tokens."""
+        verses: list[str] = []
+        length = 1  # A poem has an EOS token, and a `VERSE_END` after each verse.
+        for clause in self._split_into_clauses(line):
+            if verses and length + len(clause) + 1 > self.max_length:
+                yield verses
+                verses = []
+                length = 1
+            verses.append(join_text(clause, self.unit))
+            length += len(clause) + 1
+        if verses:
+            yield verses
+
+    def _split_into_clauses(self, line: str) -> Iterator[list[str]]:
+        """Yield the tokens of each clause, which ends after its punctuation or at the length limit.
+
+        Spaces between characters are dropped, as SongNet's own corpus has one after each.
+        """
+        clause: list[str] = []
+        has_ended = False
         for piece in filter(str.strip, cut_text(line, self.unit)):
-            if clause and (len(clause) >= self.max_length - 2 or (closed and not is_mark(piece))):
+            is_full = len(clause) >= self.max_length - 2
+            if clause and (is_full or (has_ended and not is_punctuation(piece))):
                 yield clause
-                clause, closed = [], False
+                clause = []
+                has_ended = False
             clause.append(piece)
-            closed = closed or piece[-1] in _CLAUSE_ENDS
+            has_ended = has_ended or piece[-1] in _CLAUSE_ENDS
         if clause:
             yield clause
 
 
-def is_mark(piece: str) -> bool:
-    """Whether it is punctuation or a space."""
+def open_poems(data: PoemDataSection, split: str) -> Poems:
+    """Return the files of `data.train` or `data.valid` as poems, whatever `data.kind` says."""
+    columns = {"verses": "verses", "title": "title"}
+    parts = data.text_files(split)
+    return Poems(f"data.{split}", parts, columns, reading_of(data), data.columns.text)
+
+
+def open_corpus(unit: Unit, max_length: int, data: PoemDataSection, split: str) -> Poems:
+    """Return a split as poems, or under `data.kind=text` as prose that is cut to `max_length`."""
+    poems = open_poems(data, split)
+    if data.kind == "poems":
+        return poems
+    return Prose(
+        poems.key, poems.parts, poems.columns, poems.reading, poems.text_column, unit, max_length
+    )
+
+
+def is_punctuation(piece: str) -> bool:
+    """Return whether a token has no letter or digit. A space counts as punctuation."""
     return not any(map(str.isalnum, piece))
 
 
-def read_vocabulary(path: Path, least_count: int) -> list[str]:
-    """Lines of a token and its count. As in SongNet, one with other fields is passed over."""
-    counts, odd = dict[str, int](), []
+def read_vocabulary(path: Path, min_count: int) -> list[str]:
+    """Return the tokens of a file of tokens with their counts, commonest first.
+
+    As in the original SongNet, a line with any other number of fields is skipped.
+    """
+    counts: dict[str, int] = {}
+    skipped: list[str] = []
     for number, line in enumerate(read_lines(path, option=None), 1):
-        if len(fields := line.split()) != 2:
-            odd += [f"{path}:{number}"] * bool(fields)
-        elif not fields[1].isdecimal():
+        fields = line.split()
+        if len(fields) != 2:
+            if fields:
+                skipped.append(f"{path}:{number}")
+            continue
+        token, count = fields
+        if not count.isdecimal():
             raise InputError(f"{path}:{number}: expected a token, a TAB and a count")
-        elif fields[0] not in SPECIAL_TOKENS:
-            counts[fields[0]] = counts.get(fields[0], 0) + int(fields[1])
+        if token not in SPECIAL_TOKENS:
+            counts[token] = counts.get(token, 0) + int(count)
     if not counts:
         raise InputError(f"tokenizer.path: {path} has no line of a token, a TAB and a count")
-    if odd:
-        some = first_few(odd[:3], len(odd))
-        log.warning(f"{counted(len(odd), 'line')} without a token and a count, passed over: {some}")
-    return [token for token, count in by_count(counts).items() if count >= least_count]
+    if skipped:
+        lines = counted(len(skipped), "line")
+        examples = first_few(skipped[:3], len(skipped))
+        log.warning(f"{lines} without a token and a count, passed over: {examples}")
+    return [token for token, count in by_count(counts).items() if count >= min_count]

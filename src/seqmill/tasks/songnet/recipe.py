@@ -14,16 +14,24 @@ from seqmill.tasks.common.wordlist import WordSection
 
 
 class PoemDataSection(TextDataSection):
+    """The `data.*` keys of poems, and of other text to pre-train on."""
+
     kind: Literal["poems", "text"] = setting(
-        "poems", "`text` is any text to pre-train on, which is cut into verses at its punctuation."
+        "poems",
+        "The files hold `poems`, or any `text` to pre-train on, which is cut into verses at its "
+        "punctuation.",
     )
-    min_length: PositiveInt = setting(1, "Shorter examples are left out; markers count.")
+    min_length: PositiveInt = setting(
+        1, "Leave out training poems that have fewer tokens than this, special tokens included."
+    )
     reveal: Annotated[float, Field(ge=0, le=1)] = setting(
-        0.2, "The mean share of a poem's tokens that its template gives away in training."
+        0.2, "The mean share of a poem's tokens that its template reveals in training."
     )
 
 
 class SongNetModelSection(TransformerSection):
+    """The `model.*` keys of a SongNet."""
+
     presets: ClassVar[Mapping[PresetName, Preset]] = {
         "tiny": Preset(2, 128, 4, 384, 0),
         "small": Preset(3, 256, 4, 768, 1e6),
@@ -31,33 +39,49 @@ class SongNetModelSection(TransformerSection):
         "base": Preset(12, 768, 12, 3072, 3e8),
         "big": Preset(24, 1024, 16, 4096, 3e9),
     }
-    standard: ClassVar[Mapping[str, Any]] = {"positions": "rotary", "activation": "gelu"}
+    components: ClassVar[Mapping[str, Any]] = {"positions": "rotary", "activation": "gelu"}
 
-    softmax: Literal["full", "adaptive"] | None = setting(None, "Default: `full`.")
+    softmax: Literal["full", "adaptive"] | None = setting(
+        None, "The kind of softmax over the vocabulary. Default: `full`."
+    )
     cutoffs: Numbers | None = setting(
-        None, "Where an adaptive softmax's clusters begin. Default: `2000,10000,50000`, as fit."
+        None,
+        "The token ids at which an adaptive softmax's clusters begin. "
+        "Default: as many of `2000,10000,50000` as suit the vocabulary.",
     )
 
 
 class SmoothingSection(Section):
+    """The `loss.*` keys of a SongNet."""
+
     smoothing: Rate | None = setting(
-        None, "Label smoothing. Default: 0.1; an adaptive softmax can have none."
+        None,
+        "Label smoothing of the cross-entropy loss. "
+        "Default: 0.1; an adaptive softmax can have none.",
     )
 
 
 class PoemValidSection(ValidSection):
+    """The `valid.*` keys of a model that is validated by writing to the forms of poems."""
+
     metric: Name = setting(
-        "loss", "Chooses the best model: `loss`, or another that validation reports."
+        "loss", "The metric that chooses the best model: `loss`, or any that validation reports."
     )
     top_k: PositiveInt = setting(
-        32, "Poems are sampled among this many tokens; 1 is greedy search."
+        32, "Validation samples its poems among this many likeliest tokens; 1 is greedy search."
     )
-    constrain: bool = setting(False, "Hold them to their form, as `generate` does.")
-    rhyme: bool = setting(False, "Hold them to form and rhyme.")
-    marks: bool = setting(True, "If false, a template says where punctuation is, but not which.")
+    constrain: bool = setting(
+        False, "Force validation's poems to follow their templates, as `generate` does."
+    )
+    rhyme: bool = setting(False, "Force validation's poems to follow their templates and to rhyme.")
+    marks: bool = setting(
+        True, "Validation's templates reveal each punctuation mark, and not just where one goes."
+    )
 
 
 class SongNetRecipe(TransformerRecipe):
+    """The recipe of `task=songnet`."""
+
     data: PoemDataSection = PoemDataSection()
     tokenizer: WordSection = WordSection()
     model: SongNetModelSection = SongNetModelSection()

@@ -8,63 +8,74 @@ from functools import cache
 import regex
 
 from seqmill.data.pronunciations import pronunciations
-from seqmill.tasks.songnet.reading import is_mark
+from seqmill.tasks.songnet.reading import is_punctuation
 from seqmill.utils.extras import require
 
 # The thirteen rhymes of Mandarin, by their finals. pypinyin writes ü as v.
-_CLASSES = (
+_MANDARIN_RHYMES = (
     "a ia ua va | e o uo ie ue ve | u | i v | ai uai | ao iao | ou iu iou | an ian uan van | "
     "en in un uen vn | ang iang uang | eng ing ueng ong iong | er | ei ui uei vei"
 )
-_OF_FINAL = {final: own.split()[0] for own in _CLASSES.split("|") for final in own.split()}
-_HAN = regex.compile(r"\p{Han}$")
+_RHYME_OF_FINAL = {
+    final: finals.split()[0] for finals in _MANDARIN_RHYMES.split("|") for final in finals.split()
+}
+_ENDS_IN_HAN = regex.compile(r"\p{Han}$")
 _FROM_LAST_STRESS = re.compile(r"(?:.* )?(\w+[12].*)")
 
 
 def is_chinese(word: str) -> bool:
-    return bool(_HAN.search(word))
+    """Return whether a word ends in a Chinese character."""
+    return bool(_ENDS_IN_HAN.search(word))
 
 
-def sound_of(word: str) -> str | None:
-    """Two words rhyme if theirs are equal. Of several readings, the commonest counts."""
-    return _chinese(word[-1]) if is_chinese(word) else _english(word)
+def rhyme_of(word: str) -> str | None:
+    """Return a name that is equal for words that rhyme, or None if the word's sound is unknown.
+
+    A word with several pronunciations is taken to have its commonest.
+    """
+    return _chinese_rhyme(word[-1]) if is_chinese(word) else _english_rhyme(word)
 
 
 def end_words(verses: Sequence[Sequence[str]]) -> list[str]:
-    """The word in each verse's rhyme slot, or the empty string."""
-    return [next((x for x in reversed(verse) if not is_mark(x)), "") for verse in verses]
+    """Return each verse's last token that is not punctuation, or else an empty string."""
+    return [
+        next((piece for piece in reversed(verse) if not is_punctuation(piece)), "")
+        for verse in verses
+    ]
 
 
-def rhyming(words: Sequence[str]) -> list[list[int]]:
-    """The groups of verses that rhyme, from their `end_words`.
+def group_by_rhyme(words: Sequence[str]) -> list[list[int]]:
+    """Return the groups of verses that rhyme, by number and largest first, from their `end_words`.
 
-    A Chinese poem has one group, its largest, since with so few rhymes the rest are chance.
+    A Chinese poem has only its largest group, since with so few rhymes the others are chance.
     """
-    sounds = [sound_of(word) if word else None for word in words]
+    rhymes = [rhyme_of(word) if word else None for word in words]
     groups = [
-        [number for number, own in enumerate(sounds) if own == sound]
-        for sound, count in Counter(filter(None, sounds)).most_common()
+        [number for number, rhyme in enumerate(rhymes) if rhyme == shared]
+        for shared, count in Counter(filter(None, rhymes)).most_common()
         if count > 1
     ]
     return groups[:1] if any(map(is_chinese, words)) else groups
 
 
 @cache
-def _chinese(character: str) -> str | None:
+def _chinese_rhyme(character: str) -> str | None:
+    """Return the first final of the Mandarin rhyme that a character has, if it has one."""
     pypinyin = require("pypinyin", "Chinese rhyme", "rhyme")
-    return _OF_FINAL.get(pypinyin.lazy_pinyin(character, pypinyin.Style.FINALS)[0])
+    return _RHYME_OF_FINAL.get(pypinyin.lazy_pinyin(character, pypinyin.Style.FINALS)[0])
 
 
-def _english(word: str) -> str | None:
-    """Its sounds from its last stressed vowel on."""
+def _english_rhyme(word: str) -> str | None:
+    """Return a word's phonemes from its last stressed vowel on, if CMUdict has the word."""
     word = word.lower().replace("’", "'")
-    spellings = word, word.replace("'d", "ed"), word.rpartition("-")[2], word.strip("'")
-    if sounds := next(filter(None, map(_dictionary().get, spellings)), None):
-        match = _FROM_LAST_STRESS.fullmatch(sounds)
-        return re.sub(r"\d", "", match[1] if match else sounds)
+    for spelling in (word, word.replace("'d", "ed"), word.rpartition("-")[2], word.strip("'")):
+        if phonemes := _load_cmudict().get(spelling):
+            match = _FROM_LAST_STRESS.fullmatch(phonemes)
+            return re.sub(r"\d", "", match[1] if match else phonemes)
     return None
 
 
 @cache
-def _dictionary() -> dict[str, str]:
-    return dict(reversed([*pronunciations("English rhyme", "rhyme")]))
+def _load_cmudict() -> dict[str, str]:
+    """Return the first pronunciation that CMUdict lists for each word."""
+    return dict(reversed(list(pronunciations("English rhyme", "rhyme"))))
