@@ -27,10 +27,11 @@ from support import (
 import seqmill
 from seqmill.data.sequences import Sequences
 from seqmill.models.maskgan import MaskGanModel
-from seqmill.tasks.maskgan.examples import Blanked
+from seqmill.nn.batch import PackedBatch, PackedSequences
+from seqmill.tasks.maskgan.examples import BlankedLines
 from seqmill.tasks.maskgan.game import Game
-from seqmill.tasks.maskgan.measures import Trial, auc, measure
-from seqmill.tasks.maskgan.recipe import BlankSection, GanSection
+from seqmill.tasks.maskgan.measures import SampledFill, auc, measure_fills
+from seqmill.tasks.maskgan.recipe import BlankSettings, GanSection
 from seqmill.training.update import update
 
 MASK = 1
@@ -43,7 +44,7 @@ def recipe(tmp_path):
 
 def blanked(lines, rollouts=1, length=64, key=1, **section):
     store = SimpleNamespace(columns=[Sequences.of(lines)], digest="")
-    examples = Blanked(store, MASK, BlankSection(**section), length, rollouts)
+    examples = BlankedLines(store, MASK, BlankSettings(**section), length, rollouts)
     return examples.batch(np.arange(len(examples)), key).inputs
 
 
@@ -60,7 +61,7 @@ def test_the_mean_policy_gradient_is_the_exact_one(discount):
         model.critic.verdict.bias -= 3
     game, count = Game(GanSection(discount=discount, advantage_clip=99), 0, [0, MASK]), 8000
     inputs = blanked([[2, 3, 4, 2]], count, kind="end")
-    (game.generator(model.train(), inputs)["policy_loss"] / count).backward()
+    (game.generator_losses(model.train(), inputs)["policy_loss"] / count).backward()
     found = gradient(model.generator)
     assert all(
         x.grad is None for x in (*model.critic.parameters(), *model.discriminator.parameters())
@@ -71,9 +72,10 @@ def test_the_mean_policy_gradient_is_the_exact_one(discount):
     for fills in itertools.product([2, 3, 4], repeat=2):
         filled = torch.tensor([2, 3, *fills])
         previous = torch.tensor([0, *filled[:-1]])
-        states = model.generator.read(one.blanked, previous, one.layout, None)
+        batch = PackedBatch(previous, one.layout, PackedSequences(one.blanked, one.layout))
+        states = model.generator(batch).states
         chances = model.generator.log_probs(states)[2:, 2:].softmax(1)[[0, 1], filled[2:] - 2]
-        logits = model.discriminator(one.blanked, previous, filled, one.layout, one.blanks)
+        logits = model.discriminator(batch._replace(targets=filled, extra=one.is_blank))
         first, second = logits[2:].sigmoid().log().detach()
         # The discount weakens only the first choice's hold on the second reward.
         weakened = chances[0].detach() + discount * (chances[0] - chances[0].detach())
@@ -109,9 +111,11 @@ def test_returns_are_discounted_by_distance_and_stay_in_their_sequence():
 )
 def test_the_blanks_are_of_their_kind_and_rollouts_share_them(kind, patterns):
     inputs = blanked([[2] * 10] * 60 + [[3]], rollouts=2, length=6, kind=kind)
-    first, second = inputs.blanks.view(2, 120, 5).int().tolist()
+    first, second = inputs.is_blank.view(2, 120, 5).int().tolist()
     assert {"".join(map(str, x)) for x in first} == patterns and first == second
-    assert torch.equal(inputs.blanked == MASK, inputs.blanks) and len(inputs.draws.unique()) > 3500
+    assert (
+        torch.equal(inputs.blanked == MASK, inputs.is_blank) and len(inputs.draws.unique()) > 3500
+    )
 
 
 def test_each_phase_steps_its_own_network_at_its_own_rate_and_in_turn(recipe, monkeypatch):
@@ -138,9 +142,9 @@ def test_each_phase_steps_its_own_network_at_its_own_rate_and_in_turn(recipe, mo
 
 
 def test_a_later_phase_that_is_not_finite_leaves_its_network_alone(recipe, monkeypatch):
-    critic = Game.critic
+    critic = Game.critic_losses
     monkeypatch.setattr(
-        Game, "critic", lambda *x: {"critic_loss": critic(*x)["critic_loss"] * math.nan}
+        Game, "critic_losses", lambda *x: {"critic_loss": critic(*x)["critic_loss"] * math.nan}
     )
     start = job_for(recipe).model.state_dict()
     run = seqmill.train(recipe, {"train.steps": 2})
@@ -197,6 +201,12 @@ def test_the_logs_have_every_figure_and_the_last_model_is_kept(recipe, capsys):
     assert run.metrics["loss"] == losses[-1] > min(losses) and "Filled: " in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("adversarial", [True, False])
+def test_it_cannot_be_divided(recipe, adversarial):
+    with pytest.raises(seqmill.InputError, match="consecutive layers, and MaskGAN"):
+        seqmill.train(recipe | layout(2, "sharded"), {"loss.adversarial": adversarial})
+
+
 def test_auc_counts_a_tie_as_a_half():
     assert auc(np.array([1, 2, 3]), np.array([2, 0])) == 4.5 / 6
 
@@ -212,6 +222,6 @@ def test_a_model_remembers_its_blanks(tmp_path):
 
 def test_equal_rewards_give_returns_that_the_blanks_explain_whole():
     returns = [-1 - 0.5 - 0.5**3, -1 - 0.5**2, -1]
-    trial = Trial([1] * 5, [1] * 5, [1, 2, 4], [0] * 3, [-1] * 3, returns, [-1] * 3)
-    scores = measure([trial], discount=0.5)
+    fill = SampledFill([1] * 5, [1] * 5, [1, 2, 4], [0] * 3, [-1] * 3, returns, [-1] * 3)
+    scores = measure_fills([fill], discount=0.5)
     assert scores["blanks_r2"] == pytest.approx(1) and scores["critic_r2"] < 0

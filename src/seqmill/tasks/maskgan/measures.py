@@ -1,47 +1,74 @@
-"""What validation makes of one sampled fill of each sequence."""
+"""The validation metrics of one sampled fill of each sequence."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+_MIN_VARIANCE = 1e-12  # This keeps R² finite where all the returns are equal.
 
 
-class Trial(NamedTuple):
-    """The lists of numbers have one for each blank, and are empty without a discriminator."""
+class SampledFill(NamedTuple):
+    """One sequence with its blanks filled, and what the other two networks made of that.
+
+    The last four lists have a number for each blank, and are empty without a discriminator.
+    """
 
     text: list[int]
     filled: list[int]
-    places: list[int]
-    real: list[float]  # The reward of the true token.
-    fake: list[float]  # That of the fill.
-    returns: list[float]
-    values: list[float]
+    positions: list[int]  # The position of each blank.
+    real_rewards: Sequence[float] = ()  # The rewards that the true tokens would get.
+    fake_rewards: Sequence[float] = ()  # The rewards of the fills.
+    returns: Sequence[float] = ()
+    values: Sequence[float] = ()  # The critic's estimates of the returns.
 
 
-def measure(trials: Sequence[Trial], discount: float) -> dict[str, float]:
-    scores = {}
-    for size in (1, 2):  # Of the n-grams that end in a fill.
-        grams = [tuple(x.filled[n + 1 - size : n + 1]) for x in trials for n in x.places]
-        scores[f"distinct{size}"] = len(set(grams)) / len(grams)
-    if not trials[0].fake:
-        return scores
-    real, fake, returns, values = (np.concatenate([x[n] for x in trials]) for n in range(3, 7))
-    # What a critic would say that knew only where the blanks are.
-    gaps = (np.array(x.places) - np.array(x.places)[:, None] for x in trials)
-    blind = fake.mean() * np.concatenate([np.triu(discount ** abs(x)).sum(1) for x in gaps])
-    critic, blanks = (
-        1 - np.square(returns - x).mean() / max(returns.var(), 1e-12) for x in (values, blind)
-    )
-    return scores | {
-        "auc": auc(real, fake),
-        "reward": float(fake.mean()),
-        "critic_r2": float(critic),
-        "blanks_r2": float(blanks),
+def measure_fills(fills: Sequence[SampledFill], discount: float) -> dict[str, float]:
+    """Return how varied the fills are, and how well any discriminator and critic do on them."""
+    metrics = {f"distinct{size}": _distinct_share(fills, size) for size in (1, 2)}
+    if not fills[0].fake_rewards:
+        return metrics
+    real_rewards = np.concatenate([fill.real_rewards for fill in fills])
+    fake_rewards = np.concatenate([fill.fake_rewards for fill in fills])
+    returns = np.concatenate([fill.returns for fill in fills])
+    values = np.concatenate([fill.values for fill in fills])
+    # This is what a critic would estimate that knew only where the blanks are.
+    blanks_ahead = [_discounted_blanks_ahead(fill.positions, discount) for fill in fills]
+    blind_values = fake_rewards.mean() * np.concatenate(blanks_ahead)
+    return metrics | {
+        "auc": auc(real_rewards, fake_rewards),
+        "reward": float(fake_rewards.mean()),
+        "critic_r2": _r_squared(returns, values),
+        "blanks_r2": _r_squared(returns, blind_values),
     }
 
 
-def auc(positives: np.ndarray, negatives: np.ndarray) -> float:
-    """The chance that a positive has the higher score. A tie counts as a half."""
+def auc(positives: Floats, negatives: Floats) -> float:
+    """Return the chance that a positive outscores a negative. A tie counts as a half."""
     ordered = np.sort(negatives)
-    below = ordered.searchsorted(positives, "left") + ordered.searchsorted(positives, "right")
-    return float(below.mean() / (2 * len(negatives)))
+    twice_below = ordered.searchsorted(positives, "left") + ordered.searchsorted(positives, "right")
+    return float(twice_below.mean() / (2 * len(negatives)))
+
+
+def _distinct_share(fills: Sequence[SampledFill], size: int) -> float:
+    """Return the share that are distinct, among the n-grams of this size that end in a fill."""
+    ngrams = [
+        tuple(fill.filled[position + 1 - size : position + 1])
+        for fill in fills
+        for position in fill.positions
+    ]
+    return len(set(ngrams)) / len(ngrams)
+
+
+def _discounted_blanks_ahead(positions: list[int], discount: float) -> Floats:
+    """Return each blank's return in a sequence where every reward is 1."""
+    distances = np.abs(np.array(positions) - np.array(positions)[:, None])
+    return np.triu(discount**distances).sum(1)
+
+
+def _r_squared(observed: Floats, predicted: Floats) -> float:
+    """Return the share of the observations' variance that the predictions explain."""
+    mean_squared_error = np.square(observed - predicted).mean()
+    return float(1 - mean_squared_error / max(observed.var(), _MIN_VARIANCE))

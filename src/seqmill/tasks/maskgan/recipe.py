@@ -1,18 +1,23 @@
 """The recipe keys of `task=maskgan`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from seqmill.recipe.schema import OptimSection, Recipe, ValidSection
 from seqmill.recipe.section import Name, Section, setting
-from seqmill.tasks.common.documents import TextDataSection
+from seqmill.tasks.common.documents import TextDataSection, synthetic_text
 from seqmill.tasks.common.shape import Preset, PresetName, TransformerSection
 from seqmill.tasks.common.transformer import TransformerRecipe
 
+BlankKind = Literal["random", "span", "end"]
+Share = Annotated[float, Field(gt=0, le=1)]
+
 
 class InfillerSection(TransformerSection):
+    """The `model.*` keys, which give all three networks one shape."""
+
     presets: ClassVar[Mapping[PresetName, Preset]] = {
         "tiny": Preset(2, 128, 4, 384, 0),
         "small": Preset(3, 256, 4, 1024, 5e6),
@@ -20,41 +25,83 @@ class InfillerSection(TransformerSection):
         "base": Preset(12, 768, 12, 3072, 5e8),
         "big": Preset(12, 1024, 16, 4096, 5e9),
     }
-    standard: ClassVar[Mapping[str, Any]] = {"positions": "rotary"}
+    components: ClassVar[Mapping[str, Any]] = {"positions": "rotary"}
+
+
+class BlankSettings(BaseModel):
+    """The resolved `mask.*` keys, which a model's folder stores."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: BlankKind = "random"
+    rate: Share = 0.5
+    tokens: PositiveInt | None = None
 
 
 class BlankSection(Section):
-    kind: Literal["random", "span", "end"] = setting(
-        "random", "Which tokens are blanks: any, some in a row, or the last. Never the first."
+    """The `mask.*` keys, which choose the tokens to blank out."""
+
+    kind: BlankKind | None = setting(
+        None,
+        "Which tokens are blanks: any, some in a row, or the last; never the first. "
+        "Default: `random`, or that of `model.init`.",
     )
-    rate: Annotated[float, Field(gt=0, le=1)] = setting(0.5, "Their share of a sequence.")
-    tokens: PositiveInt | None = setting(None, "Instead, their number.")
+    rate: Share | None = setting(
+        None,
+        "The share of each sequence's tokens that are blanks. "
+        "Default: 0.5, or that of `model.init`.",
+    )
+    tokens: PositiveInt | None = setting(
+        None, "Number of blanks in each sequence, instead of `mask.rate`."
+    )
+
+    def resolved(self, defaults: BlankSettings) -> BlankSettings:
+        """Return these keys, with `defaults` for those that are unset."""
+        if self.rate is not None:
+            # An inherited number of blanks would overrule the share that was asked for.
+            defaults = defaults.model_copy(update={"tokens": None})
+        return defaults.model_copy(update=self.model_dump(exclude_none=True))
 
 
 class GanSection(Section):
+    """The `loss.*` keys of adversarial training."""
+
     adversarial: bool | None = setting(
-        None, "Train all three networks, and not by likelihood. Default: true with `model.init`."
+        None,
+        "Train all three networks adversarially, and not the generator alone by likelihood. "
+        "Default: true with `model.init`.",
     )
-    rollouts: PositiveInt = setting(2, "Fills of each sequence, in each phase.")
+    rollouts: PositiveInt = setting(2, "Number of fills that each phase samples for a sequence.")
     discount: Annotated[float, Field(ge=0, le=1)] = setting(
-        0.89, "Of later rewards, for each token."
+        0.89, "A later reward is multiplied by this discount for each token of distance."
     )
-    advantage_clip: PositiveFloat = setting(5.0, "The limit on an advantage.")
+    advantage_clip: PositiveFloat = setting(5.0, "Clip each advantage to this absolute value.")
 
 
 class GanOptimSection(OptimSection):
-    discriminator_lr: PositiveFloat | None = setting(None, "Its peak rate. Default: 0.001.")
-    critic_lr: PositiveFloat | None = setting(None, "Its peak rate. Default: 0.001.")
+    """The `optim.*` keys, among which `lr` is the generator's learning rate."""
+
+    discriminator_lr: PositiveFloat | None = setting(
+        None, "The discriminator's peak learning rate. Default: 0.001."
+    )
+    critic_lr: PositiveFloat | None = setting(
+        None, "The critic's peak learning rate. Default: 0.001."
+    )
 
 
 class GanValidSection(ValidSection):
+    """The `valid.*` keys of MaskGAN."""
+
     metric: Name = setting(
         "loss",
-        "Chooses the best model: `loss` or `perplexity`. Adversarial training keeps its last.",
+        "The metric that chooses the best model: `loss` or `perplexity`. "
+        "Adversarial training keeps its last model instead.",
     )
 
 
 class MaskGanRecipe(TransformerRecipe):
+    """The recipe of `task=maskgan`."""
+
     data: TextDataSection = TextDataSection()
     model: InfillerSection = InfillerSection()
     mask: BlankSection = BlankSection()
@@ -67,3 +114,9 @@ class MaskGanRecipe(TransformerRecipe):
         "data.max_length",
         "mask.",
     )
+
+    @classmethod
+    def synthetic_data(
+        cls, lengths: Sequence[int], write_lines: Callable[[int], str]
+    ) -> dict[str, Any]:
+        return synthetic_text(lengths, write_lines)
