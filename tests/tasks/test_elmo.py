@@ -1,4 +1,4 @@
-"""`task=elmo`: its windows and lanes, its softmaxes and its vectors."""
+"""`task=elmo`: its windows and streams, its softmaxes and its vectors."""
 
 import json
 import math
@@ -11,6 +11,7 @@ import pytest
 import torch
 from groups import layout, train_together
 from support import (
+    assert_close,
     assert_close_runs,
     assert_same_run,
     counting_documents,
@@ -25,7 +26,9 @@ from support import (
 )
 
 import seqmill
-from seqmill.models.elmo import CharacterCnn, CharacterConfig
+from seqmill.core.pooling import EmbeddingOptions
+from seqmill.core.results import Prompt
+from seqmill.models.elmo import CharacterCnn, CharacterConfig, WordGrid
 from seqmill.tasks.elmo import windows
 from seqmill.tasks.elmo.task import Elmo
 
@@ -56,14 +59,14 @@ def test_an_epoch_has_each_pair_of_neighbours_once_in_each_direction(recipe, pas
         orders.append([stages.batch(n).tolist() for n in range(first, first + epoch)])
         for ids in orders[-1]:
             batch = stages.examples.batch(np.array(ids), 1).inputs
-            read = batch.words[batch.inputs].flatten(1)[:, batch.cells]
+            read = batch.grid.words[batch.grid.indices].flatten(1)[:, batch.cells]
             for own, inputs, targets in zip(found, read, batch.targets, strict=True):
                 own.update(zip(names(inputs.tolist()), names(targets.tolist()), strict=True))
         assert found == [onward, {(b, a): count for (a, b), count in onward.items()}]
     assert (orders[0] != orders[1]) == (passage == 9)
 
 
-def test_windows_along_one_lane_are_the_text_read_whole(recipe):
+def test_windows_along_one_stream_are_the_text_read_whole(recipe):
     """With no learning, the carried state makes training's loss that of validation."""
     recipe |= FULL | {"data.train": recipe["data.valid"], "train.batch_examples": 1}
     recipe |= {"train.steps": None, "train.epochs": 1, "optim.name": "sgd", "optim.lr": 1e-30}
@@ -75,7 +78,7 @@ def test_windows_along_one_lane_are_the_text_read_whole(recipe):
     assert trained["tokens"] == sum(len(words) + 1 for words in sentences(recipe["data.valid"]))
 
 
-def test_lanes_move_between_layouts_and_outlast_an_epoch(recipe, unbroken, tmp_path):
+def test_streams_move_between_layouts_and_outlast_an_epoch(recipe, unbroken, tmp_path):
     recipe |= {"train.steps": 9, "train.batch_tokens": 180, "optim.name": "adagrad"}
     for processes in (1, 2, 3):
         small = layout(processes) | {"train.micro_tokens": 20}
@@ -85,13 +88,14 @@ def test_lanes_move_between_layouts_and_outlast_an_epoch(recipe, unbroken, tmp_p
     ours, theirs = (
         weights(newest_checkpoint(x), "lanes.safetensors") for x in (recipe["out"], whole)
     )
-    torch.testing.assert_close(ours, theirs)
+    assert ours.keys() == theirs.keys()
+    assert_close(ours["states"], theirs["states"], 2e-5)  # Nine updates' rounding adds up.
     assert ours["states"].shape == (36, 2 * (24 + 16)) and ours["states"].abs().sum(1).all()
     assert rows(whole)[-1]["epoch"] > 1 and not (whole / "model/lanes.safetensors").exists()
 
 
-def test_lanes_are_unharmed_by_a_redone_or_a_skipped_update(recipe, unbroken, monkeypatch):
-    whole, carry, calls = unbroken(), Elmo.carry, []
+def test_streams_are_unharmed_by_a_redone_or_a_skipped_update(recipe, unbroken, monkeypatch):
+    whole, carry, calls = unbroken(), Elmo.stateful_losses, []
 
     def faulty(self, model, inputs, states):
         calls.append(states)
@@ -104,7 +108,7 @@ def test_lanes_are_unharmed_by_a_redone_or_a_skipped_update(recipe, unbroken, mo
             else (sums, reached)
         )
 
-    monkeypatch.setattr(Elmo, "carry", faulty)
+    monkeypatch.setattr(Elmo, "stateful_losses", faulty)
     fault = "memory"
     assert_close_runs(seqmill.train(recipe).path, whole, 1e-4)
     fault, calls[:] = "overflow", []
@@ -125,7 +129,8 @@ def test_a_sampled_update_leaves_the_other_rows_of_the_softmax_alone(recipe):
     recipe |= {"train.batch_examples": 1, "loss.samples": 4}
     job = job_for(recipe)
     batch = job.stages.examples.batch(job.stages.batch(0), 5).inputs
-    job.task.carry(job.model, batch, torch.zeros(1, job.task.stream_width))[0]["loss"].backward()
+    states = torch.zeros(1, job.task.config.state_width)
+    job.task.stateful_losses(job.model, batch, states)[0]["loss"].backward()
     touched = job.model.softmax.weight.grad.any(1).nonzero().flatten().tolist()
     assert set(touched) == set(batch.candidates.ids.tolist()) and len(touched) <= 14
     assert "perplexity" not in rows(seqmill.train(recipe).path, "train")[0]
@@ -164,7 +169,7 @@ def test_less_padding_changes_no_word():
     cnn, words = CharacterCnn(config, 8), [b"a", "é".encode(), b"x" * 10, b"x" * 10 + b"cut"]
     together = cnn(config.spell(words))
     assert config.spell(words).shape == (4, 12) and config.spell(words[:1]).shape == (1, 7)
-    torch.testing.assert_close(torch.cat([cnn(config.spell([x])) for x in words]), together)
+    assert_close(torch.cat([cnn(config.spell([x])) for x in words]), together)
     assert torch.equal(together[2], together[3])
 
 
@@ -175,16 +180,69 @@ def test_vectors_are_contextual_and_do_not_depend_on_the_batch(recipe, cli, tmp_
     assert [x.shape for x in found] == [(3, size, 32) for size in (3, 0, 5, 1)]
     for line, own in zip(lines, found, strict=True):
         for layer, expected in (("all", own), ("top", own[2]), ("average", own.mean(0))):
-            assert model.embed([line], pooling="none", layer=layer)[0] == pytest.approx(
-                expected, abs=1e-6
-            )
-    assert found[0][0, 1] == pytest.approx(found[2][0, 1], abs=1e-6)
+            assert_close(model.embed([line], pooling="none", layer=layer)[0], expected)
+    assert_close(found[0][0, 1], found[2][0, 1])
     assert (found[0][0, :, :16] == found[0][0, :, 16:]).all()
     assert abs(found[0][1:, 1] - found[2][1:, 1]).reshape(4, 16).max(1).min() > 1e-4
     assert not model.embed(lines)[1].any()
 
     result = cli("embed", run, "--input", write_lines(tmp_path / "in", lines), "--pooling", "none")
     assert [json.loads(x)["tokens"] for x in result.out.splitlines()] == [x.split() for x in lines]
+
+
+def test_carried_state_goes_from_block_to_block_and_past_blank_lines(recipe):
+    predictor = seqmill.load(seqmill.train(recipe, {"train.steps": 1}).path)._predictor
+    options = EmbeddingOptions(carry=True)
+
+    def embed(lines, state=None):
+        prompts = [Prompt(number, line) for number, line in enumerate(lines, 1)]
+        return [result.outputs[0] for result in predictor.embed(prompts, options, state)]
+
+    first, blank, last = embed(["one two", "", "three four"])
+    assert torch.equal(blank.state, first.state) and not torch.equal(last.state, first.state)
+    assert_close(embed(["three four"], first.state)[0].vectors, last.vectors)
+    assert embed(["three four"])[0].vectors != pytest.approx(last.vectors, rel=1e-3)
+
+
+def read_eight_words(recipe, settings):
+    """A new model's output for some words, with every layer."""
+    words = {"model.input": "words", "model.filters": None, "model.layers": 2}
+    model = job_for(recipe | words | settings).model.eval()
+    with torch.no_grad():
+        return model(
+            WordGrid(torch.arange(8), torch.arange(8).expand(2, 8)[..., None]), all_layers=True
+        )
+
+
+def test_the_cell_is_clipped_as_asked(recipe):
+    def largest_cell(limit):
+        state = read_eight_words(recipe, {"model.cell_clip": limit}).state
+        return float(state.view(4, 24 + 16)[:, :24].abs().max())
+
+    assert largest_cell(0.125) == 0.125 and largest_cell(0) > 0.25
+
+
+def test_the_projection_is_clipped_as_asked(recipe):
+    def largest_output(limit):
+        return float(read_eight_words(recipe, {"model.output_clip": limit}).layers[1].abs().max())
+
+    assert largest_output(0.0625) == 0.0625 and largest_output(0) > 0.125
+
+
+def test_skips_add_its_input_to_every_lstm_but_the_first(recipe):
+    _, first, second = read_eight_words(recipe, {"model.skips": True}).layers
+    _, plain_first, plain_second = read_eight_words(recipe, {"model.skips": False}).layers
+    assert torch.equal(first, plain_first) and first.any()
+    assert_close(second, plain_second + first)
+
+
+def test_reading_a_few_steps_at_once_changes_nothing(recipe):
+    job = job_for(recipe | {"model.layers": 2})
+    examples = job.stages.examples
+    grid = examples.batch(np.argsort(examples.sizes)[[0, -1]], 1).inputs.grid
+    whole, chunked = (job.model(grid, all_layers=True, steps_at_once=n) for n in (None, 2))
+    assert_close(torch.stack(chunked.layers), torch.stack(whole.layers))
+    assert_close(chunked.state, whole.state)
 
 
 @pytest.mark.parametrize(

@@ -1,68 +1,106 @@
-"""A biLM's vectors for lines of text."""
+"""Embedding lines of text with a biLM."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from seqmill.core.pooling import Embedded, EmbeddingOptions
-from seqmill.core.results import Prompt
+from seqmill.core.pooling import EmbeddingOptions
+from seqmill.core.predictor import Predictor
+from seqmill.core.results import Embedded, Prompt
 from seqmill.data.sampling.batch_sampler import make_micro_batches
+from seqmill.data.sequences import Ids
 from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.models.elmo import BiLm
-from seqmill.tasks.elmo.windows import word_inputs
-from seqmill.utils.hardware import Hardware
+from seqmill.tasks.elmo.windows import build_grid
 
+Sentences = Sequence[list[str]]  # The words of each sentence.
 _BATCH_TOKENS = 2048
 
 
-class Reader:
-    """An `Embedder`. A layer is its two directions side by side; layer 0 is the input, twice."""
+class ElmoPredictor(Predictor):
+    """The predictor of `task=elmo`.
 
-    def __init__(
-        self, model: BiLm, vocabulary: WordTokenizer, pooling: EmbeddingOptions, hardware: Hardware
-    ) -> None:
-        self._model, self._vocabulary = model, vocabulary
-        self._pooling, self._hardware = pooling, hardware
-        self._state = torch.zeros(1, model.config.state_width, device=hardware.device)
+    A layer's vectors are its two directions side by side, so layer 0 is the input layer twice.
+    """
 
-    def __call__(self, prompts: Sequence[Prompt]) -> list[Embedded]:
-        lines = [self._vocabulary.split(prompt.source) for prompt in prompts]
-        lexicon = WordTokenizer(self._vocabulary.reserved, (), self._vocabulary.unit)
-        if self._model.config.characters:
-            lexicon = lexicon.adding(word for line in lines for word in line)
-        else:
-            lexicon = self._vocabulary
-        ids, lengths = np.arange(len(lines)), np.array([len(line) + 2 for line in lines])
-        found: dict[int, Embedded] = {}
-        for batch in (
-            ids[:, None] if self._pooling.carry else make_micro_batches(ids, lengths, _BATCH_TOKENS)
-        ):
-            layers = self._layers([lexicon.ids(lines[n]) for n in batch], lexicon)
-            each = self._pooling.apply(layers, (lengths[batch] - 2).tolist())
-            found |= {n: Embedded(lines[n], x) for n, x in zip(batch.tolist(), each, strict=True)}
-        return [found[n] for n in range(len(lines))]
+    name = "task=elmo"
+    models: Sequence[BiLm]
+    tokenizer: WordTokenizer
 
-    def _layers(self, sentences: list[list[int]], lexicon: WordTokenizer) -> list[Tensor]:
-        """Each layer's `[words, 2 x width]`, without the sentences' markers."""
-        lengths = np.array([*map(len, sentences)])
-        grid = np.full((2, lengths.max() + 2, len(sentences)), WordTokenizer.eos)
-        for row, ids in enumerate(sentences):
-            marked = [WordTokenizer.start, *ids, WordTokenizer.eos]
-            grid[:, : len(marked), row] = marked, marked[::-1]
-        rows, times = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
-        picks = [
-            torch.from_numpy(x * len(sentences) + rows) for x in (times + 1, lengths[rows] - times)
+    def embed_block(
+        self, prompts: Sequence[Prompt], options: EmbeddingOptions, state: Tensor | None
+    ) -> list[Embedded]:
+        """Embed each line by itself, or with `options.carry` in order, beginning from `state`."""
+        sentences = [self.tokenizer.split(prompt.source) for prompt in prompts]
+        lexicon = self._lexicon_for(sentences)
+        if options.carry:
+            return self._embed_in_order(sentences, lexicon, options, state)
+        lengths = np.array([len(words) + 2 for words in sentences])
+        vectors: dict[int, NDArray[np.float32]] = {}
+        for ids in make_micro_batches(np.arange(len(sentences)), lengths, _BATCH_TOKENS):
+            pooled, _ = self._embed_batch([sentences[n] for n in ids], lexicon, options, None)
+            vectors.update(zip(ids.tolist(), pooled, strict=True))
+        return [Embedded(words, vectors[n]) for n, words in enumerate(sentences)]
+
+    def _lexicon_for(self, sentences: Sentences) -> WordTokenizer:
+        """Return what numbers these words: all of them for a character CNN, or the vocabulary."""
+        if self.models[0].config.characters is None:
+            return self.tokenizer
+        empty = WordTokenizer(self.tokenizer.reserved, (), self.tokenizer.unit)
+        return empty.adding(word for words in sentences for word in words)
+
+    def _embed_in_order(
+        self,
+        sentences: Sentences,
+        lexicon: WordTokenizer,
+        options: EmbeddingOptions,
+        state: Tensor | None,
+    ) -> list[Embedded]:
+        """Read each sentence from the state that the last one left. A blank one passes it on."""
+        results = []
+        for words in sentences:
+            (vectors,), new_state = self._embed_batch([words], lexicon, options, state)
+            if words:
+                state = new_state
+            results.append(Embedded(words, vectors, state))
+        return results
+
+    def _embed_batch(
+        self,
+        sentences: Sentences,
+        lexicon: WordTokenizer,
+        options: EmbeddingOptions,
+        state: Tensor | None,
+    ) -> tuple[list[NDArray[np.float32]], Tensor]:
+        """Return each sentence's pooled vectors, and the state after the longest one's end."""
+        model = self.models[0]
+        lengths = np.array([len(words) for words in sentences])
+        ids = np.full((2, lengths.max() + 2, len(sentences)), WordTokenizer.eos)
+        for row, words in enumerate(sentences):
+            sentence = [WordTokenizer.start, *lexicon.ids(words), WordTokenizer.eos]
+            ids[:, : len(sentence), row] = sentence, sentence[::-1]
+        grid = self.hardware.to_device(build_grid(ids, lexicon, model.config))
+        forward_cells, backward_cells = self.hardware.to_device(_word_cells(lengths))
+        output = model(grid, state, all_layers=True)
+        layers = [
+            torch.cat((forward[forward_cells], backward[backward_cells]), 1)
+            for forward, backward in (layer.flatten(1, 2) for layer in output.layers)
         ]
-        (words, inputs), picks = self._hardware.to_device(
-            (word_inputs(grid, lexicon, self._model.config), picks)
-        )
-        halves, states = [], list(self._state.expand(len(sentences), -1).chunk(2, 1))
-        vectors = self._model.embedding(words)[inputs]
-        for side, direction in enumerate(self._model.directions):
-            layers, states[side] = direction(vectors[side], states[side], None)
-            halves.append([x.flatten(0, 1)[picks[side]].float() for x in (vectors[side], *layers)])
-        if self._pooling.carry and lengths.any():
-            self._state = torch.cat(states, 1)
-        return [torch.cat(pair, 1) for pair in zip(*halves, strict=True)]
+        return options.pool(layers, lengths.tolist()), output.state
+
+
+def _word_cells(lengths: Ids) -> tuple[Tensor, Tensor]:
+    """Return where each direction read each word, as indices into a flattened `[time, rows]` grid.
+
+    The words are in the order of the sentences, which have these lengths without special tokens.
+    """
+    rows, positions = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
+    forward_steps = positions + 1
+    backward_steps = lengths[rows] - positions
+    return (
+        torch.from_numpy(forward_steps * len(lengths) + rows),
+        torch.from_numpy(backward_steps * len(lengths) + rows),
+    )

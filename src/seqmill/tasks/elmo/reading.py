@@ -1,4 +1,4 @@
-"""ELMo's files: sentences, one a line, and vocabularies."""
+"""ELMo's files: sentences, one on each line, and vocabularies."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,17 +14,21 @@ from seqmill.utils.files import fingerprint
 from seqmill.utils.text import read_lines
 
 SPECIAL_TOKENS = ["<S>", "</S>", "<UNK>"]
+_END_OF_LIST = "!!!MAXTERMID"  # bilm-tf skips this line of a vocabulary file too.
 
 
 @dataclass(frozen=True)
 class Sentences(Documents):
-    """A row is a sentence's targets in the forward direction: its words, and then an end."""
+    """A corpus whose every row is a sentence, which is tokenised with an EOS token after it."""
+
+    # Unlike `Documents`, this has no blank rows between its documents.
+    units = Corpus.units
+    gap = Corpus.gap
 
     @classmethod
     def of(cls, data: SentenceDataSection, split: str) -> Corpus:
+        """Return the sentences of `data.train` or `data.valid`."""
         return cls(*data.corpus_fields(split), one_a_line=False, sentences=True)
-
-    units, gap = Corpus.units, Corpus.gap  # It has no blank rows.
 
     @property
     def fingerprint(self) -> str:
@@ -37,19 +41,22 @@ class Sentences(Documents):
         return ((number, cells) for number, cells in super()._read(part) if cells[0])
 
 
-def read_vocabulary(path: Path, least_count: int) -> list[str]:
-    """One token a line, the commonest first. The markers may stand anywhere, or be left out."""
-    if least_count > 1:
+def read_vocabulary(path: Path, min_count: int) -> list[str]:
+    """Return the words of a file that has one on each line, commonest first.
+
+    The special tokens may stand anywhere in it, or be left out.
+    """
+    if min_count > 1:
         raise InputError(f"tokenizer.min_count: {path} has no counts to go by")
-    lines: dict[str, int] = {}
+    line_of: dict[str, int] = {}
     for number, line in enumerate(read_lines(path, option=None), 1):
         token = line.strip()
         if len(token.split()) > 1:
             raise InputError(f"{path}:{number}: expected one token, with no count or space")
-        if token in lines:
-            raise InputError(f"{path}:{number}: {token} is on line {lines[token]} already")
-        if token not in ("", "!!!MAXTERMID", *SPECIAL_TOKENS):
-            lines[token] = number
-    if not lines:
+        if token in line_of:
+            raise InputError(f"{path}:{number}: {token} is on line {line_of[token]} already")
+        if token not in ("", _END_OF_LIST, *SPECIAL_TOKENS):
+            line_of[token] = number
+    if not line_of:
         raise InputError(f"tokenizer.path: {path} lists no token")
-    return list(lines)
+    return list(line_of)

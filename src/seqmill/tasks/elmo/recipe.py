@@ -1,4 +1,4 @@
-"""The recipe keys of `task=elmo`, and how they become a shape."""
+"""The recipe keys of `task=elmo`, and how they become a model's config."""
 
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -12,98 +12,145 @@ from seqmill.tasks.common.shape import Width
 from seqmill.tasks.common.wordlist import WordSection
 from seqmill.utils.errors import InputError
 
+ElmoPresetName = Literal["tiny", "small", "medium", "base"]
+
 _PUBLISHED_FILTERS = [32, 32, 64, 128, 256, 512, 1024]
-_LSTM = ("layers", "width", "cell", "cell_clip", "output_clip", "skips")
+_LSTM_SIZES = ("layers", "width", "cell")
+_LSTM_OPTIONS = ("cell_clip", "output_clip", "skips")  # Their defaults are `ElmoConfig`'s.
+_OTHER_DEFAULTS = {"layers": 2, "input": "characters", "dropout": 0.1}
 
 
-class Preset(NamedTuple):
+class ElmoPreset(NamedTuple):
+    """A named size of biLM."""
+
     width: int
     cell: int
     filters: list[int]
     highways: int
+    words: float  # The smallest corpus for which it is the default.
 
 
-# The last three are the published models' shapes. With each, the least corpus it is chosen for.
-_PRESETS = {
-    "tiny": (Preset(128, 256, [16, 32, 48, 64, 96], 1), 0),
-    "small": (Preset(128, 1024, _PUBLISHED_FILTERS, 1), 1e7),
-    "medium": (Preset(256, 2048, _PUBLISHED_FILTERS, 1), 1e8),
-    "base": (Preset(512, 4096, _PUBLISHED_FILTERS, 2), 5e8),
+# The last three are the shapes of the published models.
+_PRESETS: dict[ElmoPresetName, ElmoPreset] = {
+    "tiny": ElmoPreset(128, 256, [16, 32, 48, 64, 96], 1, 0),
+    "small": ElmoPreset(128, 1024, _PUBLISHED_FILTERS, 1, 1e7),
+    "medium": ElmoPreset(256, 2048, _PUBLISHED_FILTERS, 1, 1e8),
+    "base": ElmoPreset(512, 4096, _PUBLISHED_FILTERS, 2, 5e8),
 }
 
 
 class SentenceDataSection(TextDataSection):
+    """The `data.*` keys of sentences that are read as continuous streams."""
+
     max_length: Length | None = setting(
-        None, "The window: tokens of a lane in each update. Default: 20."
+        None, "The truncated-BPTT window: the tokens of a stream in one update. Default: 20."
     )
 
 
 class ElmoModelSection(ModelSection):
-    preset: Literal["tiny", "small", "medium", "base"] | None = setting(
-        None, "Sets `width`, `cell`, `filters` and `highways`. Default: from the data."
+    """The `model.*` keys of a biLM."""
+
+    preset: ElmoPresetName | None = setting(
+        None,
+        "A named model size, which sets `width`, `cell`, `filters` and `highways`. "
+        "Default: from the size of the corpus.",
     )
-    layers: PositiveInt | None = setting(None, "LSTMs in each direction. Default: 2.")
-    width: Width | None = setting(None, "Of a word's vector, and of each LSTM's projection.")
-    cell: Width | None = setting(None, "Of an LSTM's cell.")
-    cell_clip: NonNegativeFloat | None = setting(None, "Its limit; 0 is none. Default: 3.")
-    output_clip: NonNegativeFloat | None = setting(None, "The projection's. Default: 3.")
-    skips: bool | None = setting(None, "Add a later LSTM's input to its output. Default: true.")
+    layers: PositiveInt | None = setting(None, "Number of LSTMs in each direction. Default: 2.")
+    width: Width | None = setting(None, "Size of a word's vector, and of each LSTM's projection.")
+    cell: Width | None = setting(None, "Size of each LSTM's cell.")
+    cell_clip: NonNegativeFloat | None = setting(
+        None, "Clip each LSTM's cell to this absolute value; 0 turns that off. Default: 3."
+    )
+    output_clip: NonNegativeFloat | None = setting(
+        None, "Clip each LSTM's projection to this absolute value; 0 turns that off. Default: 3."
+    )
+    skips: bool | None = setting(
+        None, "Add a residual connection around every LSTM but the first. Default: true."
+    )
     input: Literal["characters", "words"] | None = setting(
-        None, "A character CNN, or word embeddings. Default: `characters`."
+        None, "The input layer is a character CNN, or word embeddings. Default: `characters`."
     )
-    filters: Numbers | None = setting(None, "How many span 1, 2, 3 and so on characters.")
-    highways: NonNegativeInt | None = setting(None, "Highway layers after the filters.")
-    dropout: Rate | None = setting(None, "On each LSTM's input, and on the top. Default: 0.1.")
+    filters: Numbers | None = setting(
+        None, "Numbers of the character CNN's filters that span 1, 2, 3 and more characters."
+    )
+    highways: NonNegativeInt | None = setting(
+        None, "Number of highway layers after the character CNN's filters."
+    )
+    dropout: Rate | None = setting(
+        None, "Dropout on each LSTM's input, and on the top one's output. Default: 0.1."
+    )
 
-    def resolved(self, tokens: int, origin: ElmoConfig | None) -> Self:
-        """Every key filled in: as given, else by the preset, the origin, or the corpus size."""
-        name = self.preset
-        if origin is None and name is None:
-            name = [name for name, (_, least) in _PRESETS.items() if tokens >= least][-1]  # type: ignore[assignment]
-        shape: dict[str, Any] = _PRESETS[name][0]._asdict() if name else {}
-        if self.input == "words" or (origin and not origin.characters):
-            if self.filters or self.highways is not None:
-                raise InputError("model.filters and model.highways are for model.input=characters")
-            shape |= {"filters": None, "highways": None}
-        section = self.filled(shape | {"preset": name})
-        if origin is None:
-            usual = {key: ElmoConfig.model_fields[key].default for key in _LSTM[3:]}
-            return section.filled(usual | {"layers": 2, "input": "characters", "dropout": 0.1})
-        fixed = origin.model_dump(include=set(_LSTM)) | {"input": "words"}
-        if cnn := origin.characters:
-            counts = [count for _, count in cnn.filters]
-            fixed |= {"input": "characters", "filters": counts, "highways": cnn.highways}
-        for key, value in fixed.items():
-            if getattr(section, key) not in (None, value):
-                raise InputError(
-                    f"model.{key} would be {getattr(section, key)}, but the weights that the run "
-                    f"starts from have {value}"
-                )
-        return section.filled(fixed | {"dropout": origin.dropout})
+    def resolved(self, words: int, origin: ElmoConfig | None) -> Self:
+        """Fill in every key that is unset: from the preset, the origin, or the corpus's size.
 
-    def config(self, vocab_size: int, origin: ElmoConfig | None) -> ElmoConfig:
-        """The architecture of a resolved section."""
+        `origin` is the config of the weights that the run starts from. Raises if a key
+        contradicts it.
+        """
+        preset_name = self.preset
+        if origin is None and preset_name is None:
+            preset_name = [name for name, preset in _PRESETS.items() if words >= preset.words][-1]
+        has_cnn = self.input != "words" and (origin is None or origin.characters is not None)
+        if not has_cnn and (self.filters or self.highways is not None):
+            raise InputError("model.filters and model.highways are for model.input=characters")
+        section = self
+        if preset_name is not None:
+            preset = _PRESETS[preset_name]
+            sizes: dict[str, Any] = {"width": preset.width, "cell": preset.cell}
+            if has_cnn:
+                sizes |= {"filters": preset.filters, "highways": preset.highways}
+            section = self.filled(sizes | {"preset": preset_name})
+        if origin is not None:
+            return section._filled_from(origin)
+        defaults = {key: ElmoConfig.model_fields[key].default for key in _LSTM_OPTIONS}
+        return section.filled(defaults | _OTHER_DEFAULTS)
+
+    def build_config(self, vocab_size: int, origin: ElmoConfig | None) -> ElmoConfig:
+        """Return the config that these resolved keys describe, keeping `origin`'s CNN, if any."""
         cnn = origin.characters if origin else None
         if origin is None and self.filters:
             if len(self.filters) > CharacterConfig.model_fields["word_length"].default:
                 raise InputError("model.filters lists spans that are longer than any word")
-            cnn = CharacterConfig(filters=[*enumerate(self.filters, 1)], highways=self.highways)
-        shape = self.model_dump(include={*_LSTM, "dropout"})
-        return ElmoConfig(vocab_size=vocab_size, characters=cnn, **shape)
+            cnn = CharacterConfig(filters=list(enumerate(self.filters, 1)), highways=self.highways)
+        keys = self.model_dump(include={*_LSTM_SIZES, *_LSTM_OPTIONS, "dropout"})
+        return ElmoConfig(vocab_size=vocab_size, characters=cnn, **keys)
+
+    def _filled_from(self, origin: ElmoConfig) -> Self:
+        """Fill in the unset keys from an existing config, and raise if a set one contradicts it."""
+        fixed = origin.model_dump(include={*_LSTM_SIZES, *_LSTM_OPTIONS}) | {"input": "words"}
+        if cnn := origin.characters:
+            counts = [count for _, count in cnn.filters]
+            fixed |= {"input": "characters", "filters": counts, "highways": cnn.highways}
+        for key, value in fixed.items():
+            if getattr(self, key) not in (None, value):
+                raise InputError(
+                    f"model.{key} would be {getattr(self, key)}, but the weights that the run "
+                    f"starts from have {value}"
+                )
+        return self.filled(fixed | {"dropout": origin.dropout})
 
 
 class SamplingSection(Section):
+    """The `loss.*` keys of a sampled softmax."""
+
     samples: NonNegativeInt | None = setting(
-        None, "Negatives of the sampled softmax; 0 is the full one. Default: from the vocabulary."
+        None,
+        "Number of negative samples in the sampled softmax; 0 uses the full softmax. "
+        "Default: from the size of the vocabulary.",
     )
 
 
 class ElmoValidSection(ValidSection):
-    metric: Name = setting("loss", "Chooses the best model: `loss` or `perplexity`.")
+    """The `valid.*` keys of a biLM."""
+
+    metric: Name = setting(
+        "loss", "The metric that chooses the best model: `loss` or `perplexity`."
+    )
     max_examples: PositiveInt | None = setting(None, "Validate on only this many first sentences.")
 
 
 class ElmoRecipe(Recipe):
+    """The recipe of `task=elmo`."""
+
     data: SentenceDataSection = SentenceDataSection()
     tokenizer: WordSection = WordSection()
     model: ElmoModelSection = ElmoModelSection()

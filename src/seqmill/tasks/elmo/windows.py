@@ -1,7 +1,10 @@
-"""Sentences as windows. In each direction, every word and one end a sentence is a target once.
+"""Sentences as examples. In each direction, every word and sentence boundary is a target once.
 
 The text is cut at sentence ends into passages. The backward direction reads each passage's mirror
 image, so a window has as many targets in one direction as in the other.
+
+A lexicon is the model's vocabulary followed by the text's other words, which a character CNN reads
+although the softmax does not know them.
 """
 
 from functools import lru_cache
@@ -16,49 +19,46 @@ from seqmill.data.sampling.batch_sampler import batch_bounds
 from seqmill.data.sequences import Ids, spans
 from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.words import WordTokenizer
-from seqmill.models.elmo import SENTENCE_END, SENTENCE_START, ElmoConfig, Spelling
+from seqmill.models.elmo import SENTENCE_END, SENTENCE_START, ElmoConfig, Spelling, WordGrid
 from seqmill.nn.sampled_softmax import Candidates, Draw
 from seqmill.utils import rng
 
 _PASSAGE_TOKENS = 1024
-_draw = lru_cache(4)(Draw.of)  # One serves all of an update's micro-batches.
+_SPECIAL_SPELLINGS: dict[int, Spelling] = {
+    WordTokenizer.start: [SENTENCE_START],
+    WordTokenizer.eos: [SENTENCE_END],
+}
+_draw_negatives = lru_cache(4)(Draw.of)  # One draw serves all of an update's micro-batches.
 
 
 class WindowInputs(NamedTuple):
-    words: Tensor  # What the input layer takes, for each distinct word.
-    inputs: Tensor  # [2, time, rows]: which of them.
-    real: Tensor | None  # [time, rows]: false beyond a row's end; None if none ends early.
-    cells: Tensor  # [tokens]: the real ones among time x rows.
-    targets: Tensor  # [2, tokens]
-    dropout_keys: Tensor | None  # [time x rows]
-    candidates: Candidates | None  # For a sampled softmax.
+    """What a biLM reads in one batch, and what it is to predict."""
+
+    grid: WordGrid
+    cells: Tensor  # [tokens]: the indices of the real tokens in the flattened [time, rows] grid
+    targets: Tensor  # [2, tokens]: the next token in each direction
+    candidates: Candidates | None = None  # These are set if the softmax is sampled.
 
 
-def word_inputs(ids: Ids, lexicon: WordTokenizer, config: ElmoConfig) -> tuple[Tensor, Tensor]:
-    """What the input layer takes for each distinct word, and which of them each id is.
-
-    `lexicon` is the model's vocabulary followed by the text's other words, which a character CNN
-    reads although the softmax does not know them.
-    """
-    distinct, which = np.unique(ids, return_inverse=True)
+def build_grid(ids: Ids, lexicon: WordTokenizer, config: ElmoConfig) -> WordGrid:
+    """Turn `[2, time, rows]` ids of a lexicon into a biLM's input, which lists each word once."""
+    distinct, indices = np.unique(ids, return_inverse=True)
     if config.characters is None:
-        words = torch.from_numpy(known(distinct, config))
+        words = torch.from_numpy(_to_vocabulary_ids(distinct, config))
     else:
-        marks: dict[int, Spelling] = {
-            WordTokenizer.start: [SENTENCE_START],
-            WordTokenizer.eos: [SENTENCE_END],
-        }
         pairs = zip(distinct.tolist(), lexicon.pieces(distinct.tolist()), strict=True)
-        words = config.characters.spell([marks.get(n) or x.encode() for n, x in pairs])
-    return words, torch.from_numpy(which.reshape(ids.shape))
+        spellings = [_SPECIAL_SPELLINGS.get(token) or word.encode() for token, word in pairs]
+        words = config.characters.spell(spellings)
+    return WordGrid(words, torch.from_numpy(indices.reshape(ids.shape)))
 
 
-def known(ids: Ids, config: ElmoConfig) -> Ids:
+def _to_vocabulary_ids(ids: Ids, config: ElmoConfig) -> Ids:
+    """Replace the ids of a lexicon that the model's vocabulary lacks with the unknown token's."""
     return np.where(ids < config.vocab_size, ids, WordTokenizer.unk)
 
 
 class Passages(Examples):
-    """For evaluation, each passage is an example, which is read from a state of zero."""
+    """The examples of evaluation, each a whole passage that is read from a state of zeros."""
 
     store: TokenStore
 
@@ -70,50 +70,65 @@ class Passages(Examples):
         window: int,
         limit: int | None = None,
     ) -> None:
-        (column,), self.digest = store.columns, store.digest
-        self.store, self._lexicon, self._config = store, lexicon, config
+        """Take the first `limit` sentences. `window` is the length of a training example."""
+        self.store = store
+        self.digest = store.digest
+        self._lexicon = lexicon
+        self._config = config
+        (column,) = store.columns
         bounds = column.ends[batch_bounds(column.lengths()[:limit], _PASSAGE_TOKENS, None)]
-        # For each example, its first target, and its passage's first and last.
-        self._places, self._firsts, self._lasts = bounds[:-1], bounds[:-1], bounds[1:] - 1
+        # These index the corpus's tokens: each example's first target, and its passage's first and
+        # last.
+        self._first_targets = bounds[:-1]
+        self._passage_firsts = bounds[:-1]
+        self._passage_lasts = bounds[1:] - 1
         self.sizes = np.diff(bounds).astype(np.int32)
         # No activations are kept, so as many passages can share a pass as windows can in training.
         self.costs = np.minimum(self.sizes, window)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
-        inputs = self._inputs(ids, key)
+        inputs = self._gather(ids, key)
         return Batch(inputs, dict.fromkeys(("loss", "forward", "backward"), len(inputs.cells)))
 
     def row(self, index: int) -> int:
-        return int(self.store.columns[0].ends.searchsorted(self._places[index], "right")) - 1
+        return int(self.store.columns[0].ends.searchsorted(self._first_targets[index], "right")) - 1
 
-    def _inputs(self, ids: Ids, key: int | None) -> WindowInputs:
-        tokens, lengths = self.store.columns[0].tokens, self.sizes[ids]
+    def _gather(self, ids: Ids, key: int | None) -> WindowInputs:
+        """Lay these examples side by side, with the inputs and targets of both directions."""
+        lengths = self.sizes[ids]
         time = np.arange(lengths.max())[:, None]
-        real, ahead = time < lengths, self._places[ids] + np.minimum(time, lengths - 1)
-        behind = self._firsts[ids] + self._lasts[ids] - ahead
-        # The stream has an end after each sentence, which also stands for the next one's start.
-        # Place -1 is the last of those ends.
-        before, onward, after, back = (
-            tokens[places].astype(np.int64) for places in (ahead - 1, ahead, behind, behind - 1)
-        )
-        before, back = (
-            np.where(x == WordTokenizer.eos, WordTokenizer.start, x) for x in (before, back)
-        )
-        words, inputs = word_inputs(np.stack((before, after)), self._lexicon, self._config)
-        dropout_keys = None if key is None else rng.mix(key, ids, time).view(np.int64).ravel()
+        real = time < lengths
+        # These [time, rows] indices are of the forward targets, and of their mirror images.
+        indices = self._first_targets[ids] + np.minimum(time, lengths - 1)
+        mirrored = self._passage_firsts[ids] + self._passage_lasts[ids] - indices
+        tokens = self.store.columns[0].tokens
+        forward_inputs = self._tokens_before(indices)
+        forward_targets = tokens[indices].astype(np.int64)
+        backward_inputs = tokens[mirrored].astype(np.int64)
+        backward_targets = self._tokens_before(mirrored)
+
+        grid = build_grid(np.stack((forward_inputs, backward_inputs)), self._lexicon, self._config)
+        if not real.all():
+            grid = grid._replace(real=torch.from_numpy(real))
+        if key is not None:
+            dropout_keys = rng.mix(key, ids, time).view(np.int64)
+            grid = grid._replace(dropout_keys=torch.from_numpy(dropout_keys))
+        targets = np.stack((forward_targets[real], backward_targets[real]))
         return WindowInputs(
-            words,
-            inputs,
-            None if real.all() else torch.from_numpy(real),
-            torch.from_numpy(np.flatnonzero(real)),
-            torch.from_numpy(known(np.stack((onward[real], back[real])), self._config)),
-            None if dropout_keys is None else torch.from_numpy(dropout_keys),
-            None,
+            grid,
+            cells=torch.from_numpy(np.flatnonzero(real)),
+            targets=torch.from_numpy(_to_vocabulary_ids(targets, self._config)),
         )
+
+    def _tokens_before(self, indices: Ids) -> Ids:
+        """Return the corpus's token before each index, or the start token if a sentence begins."""
+        # The EOS token after each sentence stands for the next one's start. Index -1 is one too.
+        tokens = self.store.columns[0].tokens[indices - 1].astype(np.int64)
+        return np.where(tokens == WordTokenizer.eos, WordTokenizer.start, tokens)
 
 
 class Windows(Passages):
-    """For training, a passage is a run of windows, which follow one another along a lane."""
+    """The examples of training. A passage's windows follow one another in one BPTT stream."""
 
     def __init__(
         self,
@@ -123,18 +138,22 @@ class Windows(Passages):
         window: int,
         samples: int,
     ) -> None:
+        """Cut passages into `window` tokens. With no negative `samples`, the softmax is full."""
         super().__init__(store, lexicon, config, window)
-        counts, self._samples = -(-self.sizes.astype(np.int64) // window), samples
-        self.runs = np.cumsum([0, *counts])
-        self._firsts, self._lasts = (np.repeat(x, counts) for x in (self._firsts, self._lasts))
-        self._places = self._firsts + window * spans(np.zeros_like(counts), counts)
-        self.sizes = self.costs = np.minimum(self._lasts + 1 - self._places, window).astype(
-            np.int32
-        )
+        self._samples = samples
+        windows_per_passage = -(-self.sizes.astype(np.int64) // window)
+        self.runs = np.cumsum([0, *windows_per_passage])
+        self._passage_firsts = np.repeat(self._passage_firsts, windows_per_passage)
+        self._passage_lasts = np.repeat(self._passage_lasts, windows_per_passage)
+        numbers = spans(np.zeros_like(windows_per_passage), windows_per_passage)
+        self._first_targets = self._passage_firsts + window * numbers
+        targets_left = self._passage_lasts + 1 - self._first_targets
+        self.sizes = self.costs = np.minimum(targets_left, window).astype(np.int32)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
         if not self._samples or key is None:
             return super().batch(ids, key)
-        inputs, draw = self._inputs(ids, key), _draw(self._samples, self._config.vocab_size, key)
-        candidates = draw.candidates(inputs.targets.numpy().ravel())
+        inputs = self._gather(ids, key)
+        negatives = _draw_negatives(self._samples, self._config.vocab_size, key)
+        candidates = negatives.candidates(inputs.targets.numpy().ravel())
         return Batch(inputs._replace(candidates=candidates), {"loss": len(inputs.cells)})
