@@ -3,7 +3,9 @@
 import pytest
 import torch
 from support import (
+    assert_close,
     conv_recipe,
+    final_states,
     job_for,
     number_pairs,
     pack,
@@ -14,6 +16,8 @@ from support import (
 
 import seqmill
 from seqmill.models.convs2s import ConvConfig, ConvS2S
+
+ROUNDING = 1e-6  # Attention's softmax is in fp32, even in a model in fp64.
 
 
 @pytest.fixture
@@ -29,26 +33,26 @@ def test_a_packed_batch_is_each_pair_alone_with_the_same_dropout(model):
     sources, targets = random_sentences([1, 7, 3]), random_sentences([6, 1, 4], 1)
 
     def states(ids):
-        memory = model.encode(*pack([sources[n] for n in ids], ids))
-        return model.decode(*pack([targets[n] for n in ids], ids), memory)
+        source, target = (pack([side[n] for n in ids], ids) for side in (sources, targets))
+        return final_states(model, target, source)
 
-    torch.testing.assert_close(states([0, 1, 2]), torch.cat([states([n]) for n in range(3)]))
+    assert_close(states([0, 1, 2]), torch.cat([states([n]) for n in range(3)]), ROUNDING)
 
 
 def test_decoding_step_by_step_is_decoding_whole(model):
-    sources, targets = random_sentences([2, 7]), torch.tensor(random_sentences([6, 6], 1))
-    memory = model.eval().encode(*pack(sources))
-    expected = model.log_probs(model.decode(*pack(targets.tolist()), memory)).view(2, 6, -1)
-    decoding = model.begin(memory, pack(targets[:, :2].tolist()))
-    torch.testing.assert_close(decoding.step(targets[:, 1]), expected[:, 1])
+    source, targets = pack(random_sentences([2, 7])), torch.tensor(random_sentences([6, 6], 1))
+    states = final_states(model.eval(), pack(targets.tolist()), source)
+    expected = model.log_probs(states).view(2, 6, -1)
+    decoding = model.start_decoding(model.encode(source), pack(targets[:, :2].tolist()))
+    assert_close(decoding.step(targets[:, 1]), expected[:, 1], ROUNDING)
     decoding.select(torch.tensor([1, 1]), torch.tensor([1]))
     for place in range(2, 6):
-        torch.testing.assert_close(decoding.step(targets[[1, 1], place]), expected[[1, 1], place])
+        assert_close(decoding.step(targets[[1, 1], place]), expected[[1, 1], place], ROUNDING)
 
 
 def test_the_encoders_gradient_is_scaled_by_the_number_of_attentions(model):
     def loss():
-        return model.decode(*pack([[5, 6]]), model.encode(*pack([[7, 8, 9]]))).square().sum()
+        return final_states(model, pack([[5, 6]]), pack([[7, 8, 9]])).square().sum()
 
     (bias := model.encoder.last.bias).grad, before = None, loss()
     before.backward()

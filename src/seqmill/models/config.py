@@ -19,7 +19,10 @@ Positions = Literal["sinusoidal", "learned", "rotary"]
 
 
 class TransformerConfig(BaseModel):
-    """The defaults are M2M100's architecture. Stored models rely on them: never change one."""
+    """The architecture of a Transformer.
+
+    The defaults are M2M100's. Stored models rely on them: never change one.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -35,13 +38,13 @@ class TransformerConfig(BaseModel):
     positions: Positions = "sinusoidal"
     activation: Activation = "relu"
     tie_output: bool = True
-    source_vocab_size: PositiveInt | None = None  # Gives the encoder embeddings of its own.
-    scale_embedding: bool = True  # By the root of the width.
-    embedding_norm: bool = False
+    source_vocab_size: PositiveInt | None = None  # This gives the encoder embeddings of its own.
+    scale_embedding: bool = True  # Whether token embeddings are multiplied by the width's root.
+    embedding_norm: bool = False  # Whether the embeddings are normalised, as in BERT.
     norm_eps: PositiveFloat = 1e-5
-    segments: NonNegativeInt = 0  # Rows in the encoder's table of segment embeddings.
-    key_heads: PositiveInt | None = None  # In self-attention. Default: `heads`.
-    head_width: PositiveInt | None = None  # Likewise. Default: `width` / `heads`.
+    segments: NonNegativeInt = 0  # The number of rows in the table of segment embeddings.
+    key_heads: PositiveInt | None = None  # Self-attention's key and value heads. Default: `heads`.
+    head_width: PositiveInt | None = None  # Self-attention's head size. Default: `width` / `heads`.
     qkv_bias: bool = True
     attention_out_bias: bool = True
     ffn_bias: bool = True
@@ -54,20 +57,9 @@ class TransformerConfig(BaseModel):
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
 
-    @model_validator(mode="after")
-    def _possible(self) -> Self:
-        heads = self.self_attention
-        check_heads(
-            heads.queries * heads.width if self.head_width else self.width,
-            self.heads,
-            self.positions,
-        )
-        if heads.queries % heads.keys:
-            raise ValueError(f"{heads.keys} heads of keys cannot serve {heads.queries} of queries")
-        return self
-
     @property
     def self_attention(self) -> Heads:
+        """The numbers of query heads and of key heads in self-attention, and their size."""
         width = self.head_width or self.width // self.heads
         return Heads(self.heads, self.key_heads or self.heads, width)
 
@@ -76,8 +68,19 @@ class TransformerConfig(BaseModel):
         """Whether further training cannot raise `max_length`."""
         return self.positions == "learned" or self.windowed
 
+    @model_validator(mode="after")
+    def _check_attention_shape(self) -> Self:
+        """Raise if the heads do not fit the width, or the key heads do not divide the queries."""
+        heads = self.self_attention
+        total_width = heads.queries * heads.width if self.head_width else self.width
+        check_heads(total_width, self.heads, self.positions)
+        if heads.queries % heads.keys:
+            raise ValueError(f"{heads.keys} heads of keys cannot serve {heads.queries} of queries")
+        return self
+
 
 def check_heads(width: int, heads: int, positions: Positions) -> None:
+    """Raise a `ValueError` unless the heads divide the width, into an even size if rotary."""
     if width % heads:
         raise ValueError(f"model.width ({width}) must be a multiple of model.heads ({heads})")
     if positions == "rotary" and width // heads % 2:

@@ -1,7 +1,7 @@
 """ConvS2S (Gehring et al. 2017), over packed `[tokens, width]` activations.
 
 A convolution is a linear layer on each token's window, so training and decoding differ only in
-their `Scope`: where the window's other tokens come from, and how the source is read.
+their `ConvContext`: where the window's other tokens come from, and how the source is read.
 """
 
 from typing import Literal, NamedTuple, Protocol
@@ -21,27 +21,29 @@ from seqmill.nn.packed import Memory
 from seqmill.nn.recompute import Recomputable
 from seqmill.utils import rng
 
-_HALF = 0.5**0.5  # Keeps the variance of a sum of two.
+_SQRT_HALF = 0.5**0.5  # Scaling a sum of two terms by this keeps their variance.
 
 
 class ConvLayer(NamedTuple):
+    """The shape of one convolutional block."""
+
     channels: PositiveInt
     kernel: PositiveInt
     skip: NonNegativeInt = 1  # How many layers back its residual comes from; 0 is none.
-    attends: bool = True  # In a decoder.
+    attends: bool = True  # Whether it attends to the source, if it is in a decoder.
 
 
 class ConvConfig(BaseModel):
-    """Stored models rely on the defaults: never change one."""
+    """The architecture of a ConvS2S. Stored models rely on the defaults: never change one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     architecture: Literal["convs2s"] = "convs2s"
     vocab_size: PositiveInt
-    source_vocab_size: PositiveInt | None = None  # Gives the encoder embeddings of its own.
+    source_vocab_size: PositiveInt | None = None  # This gives the encoder embeddings of its own.
     max_length: PositiveInt
-    width: PositiveInt  # Of the embeddings, the keys and the values.
-    output_width: PositiveInt
+    width: PositiveInt  # The size of the embeddings, the keys and the values.
+    output_width: PositiveInt  # The size of the decoder's final states.
     encoder: list[ConvLayer] = Field(min_length=1)
     decoder: list[ConvLayer] = Field(min_length=1)
     tie_output: bool = False
@@ -49,96 +51,115 @@ class ConvConfig(BaseModel):
 
     @property
     def bounded(self) -> bool:
+        """Whether further training cannot raise `max_length`, as learnt positions ensure."""
         return True
 
 
 class ConvContext(Protocol):
+    """What a block needs beyond its own tokens: their neighbours, and the source."""
+
     dropout_keys: Tensor | None
     positions: Tensor
+    # Each layer's normalised weights, which a search computes once. In training this is None.
     matrices: dict[WeightNormLinear, Tensor] | None
 
     def windows(self, block: "ConvBlock", x: Tensor) -> Tensor:
-        """`[tokens, channels]` to `[tokens, kernel x channels]`, with zeros beyond a sequence."""
+        """Turn `[tokens, channels]` into `[tokens, kernel x channels]`, padded with zeros."""
 
     def attend(self, queries: Tensor) -> Tensor:
-        """`[tokens, width]` to the same."""
+        """Return what `[tokens, width]` queries read from the source, in the same shape."""
 
 
-def _read(queries: Tensor, source: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """Contexts and weights, from `[sequences, length, width]` and the padded keys and values."""
+def _attend(queries: Tensor, source: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the contexts of `[sequences, length, width]` queries, and their attention weights.
+
+    `source` holds the padded keys and values side by side, and `real` is false at its padding.
+    """
     keys, values = source.chunk(2, -1)
     weights = (queries @ keys.mT).float().masked_fill(~real[:, None], -torch.inf).softmax(-1)
     return weights.to(values.dtype) @ values * real.sum(1)[:, None, None].sqrt(), weights
 
 
-class _Whole:
-    """The `Scope` of whole sequences. It keeps the weights of each attention."""
+class _PackedContext:
+    """The `ConvContext` of whole packed sequences. It keeps the weights of each attention."""
 
     matrices: dict[WeightNormLinear, Tensor] | None = None
 
     def __init__(self, layout: Layout, memory: Memory | None) -> None:
-        self.dropout_keys, self.positions, self.seen = (
-            layout.dropout_keys,
-            layout.positions,
-            list[Tensor](),
-        )
-        self._layout, self._memory = layout, memory
-        self._source = memory and memory.layout.pad(memory.states)
+        self.dropout_keys = layout.dropout_keys
+        self.positions = layout.positions
+        self.attention_weights: list[Tensor] = []
+        self._layout = layout
+        self._memory = memory
+        self._source = None if memory is None else memory.layout.pad(memory.states)
 
     def windows(self, block: "ConvBlock", x: Tensor) -> Tensor:
-        layout, parts = self._layout, []
+        """Turn `[tokens, channels]` into `[tokens, kernel x channels]`, padded with zeros."""
+        layout = self._layout
         lengths = layout.real.sum(1)[layout.cell_of_token // layout.longest]
-        for offset in range(-block.before, block.kernel - block.before):
+        neighbours = []
+        for offset in range(-block.left_padding, block.kernel - block.left_padding):
             inside = (self.positions + offset >= 0) & (self.positions + offset < lengths)
-            parts.append(x.roll(-offset, 0) * inside[:, None] if offset else x)
-        return torch.cat(parts, 1)
+            neighbours.append(x.roll(-offset, 0) * inside[:, None] if offset else x)
+        return torch.cat(neighbours, 1)
 
     def attend(self, queries: Tensor) -> Tensor:
+        """Return what `[tokens, width]` queries read from the source, in the same shape."""
         assert self._memory is not None and self._source is not None
-        contexts, weights = _read(self._layout.pad(queries), self._source, self._memory.layout.real)
-        self.seen.append(weights.detach())
+        padded = self._layout.pad(queries)
+        contexts, weights = _attend(padded, self._source, self._memory.layout.real)
+        self.attention_weights.append(weights.detach())
         return self._layout.unpad(contexts)
 
 
 class ConvBlock(Recomputable):
+    """A gated convolution, with attention in a decoder, and a residual connection."""
+
     def __init__(
         self, layer: ConvLayer, earlier: list[int], config: ConvConfig, causal: bool
     ) -> None:
-        """`earlier` are the channels of the stack's input, and of each block before this."""
+        """Take in `earlier` the channels of the stack's input, and of each block before this."""
         super().__init__()
         if layer.skip > len(earlier):
             raise ValueError("a residual reaches back beyond the first layer")
-        channels, self.kernel, self.skip, attends = layer
-        self.before = self.kernel - 1 if causal else (self.kernel - 1) // 2
+        channels = layer.channels
+        self.kernel = layer.kernel
+        self.skip = layer.skip
+        self.left_padding = layer.kernel - 1 if causal else (layer.kernel - 1) // 2
         self.dropout = Dropout(config.dropout)
-        self.convolution = WeightNormLinear(self.kernel * earlier[-1], 2 * channels)
-        projects = self.skip and earlier[-self.skip] != channels
-        self.projection = WeightNormLinear(earlier[-self.skip], channels) if projects else None
-        self.query = WeightNormLinear(channels, config.width) if causal and attends else None
-        self.context = WeightNormLinear(config.width, channels) if causal and attends else None
+        self.convolution = WeightNormLinear(layer.kernel * earlier[-1], 2 * channels)
+        projects = layer.skip > 0 and earlier[-layer.skip] != channels
+        self.projection = WeightNormLinear(earlier[-layer.skip], channels) if projects else None
+        attends = causal and layer.attends
+        self.query = WeightNormLinear(channels, config.width) if attends else None
+        self.context = WeightNormLinear(config.width, channels) if attends else None
 
     def forward(
         self, x: Tensor, residual: Tensor, embedded: Tensor, context: ConvContext
     ) -> Tensor:
+        """Return the `[tokens, channels]` output, given the previous block's in `x`.
+
+        `residual` is the output from `skip` blocks back, and `embedded` is the stack's embeddings.
+        """
         windows = context.windows(self, self.dropout(x, context.dropout_keys))
         x = nn.functional.glu(self.convolution(windows, context.matrices))
         if self.query and self.context:
-            contexts = context.attend((self.query(x, context.matrices) + embedded) * _HALF)
-            x = (self.context(contexts, context.matrices) + x) * _HALF
+            contexts = context.attend((self.query(x, context.matrices) + embedded) * _SQRT_HALF)
+            x = (self.context(contexts, context.matrices) + x) * _SQRT_HALF
         if self.projection:
             residual = self.projection(residual, context.matrices)
-        return (x + residual) * _HALF if self.skip else x
+        return (x + residual) * _SQRT_HALF if self.skip else x
 
 
 class ConvStack(nn.Module):
+    """An encoder, or if it is causal a decoder."""
+
     def __init__(self, config: ConvConfig, layers: list[ConvLayer], causal: bool) -> None:
         super().__init__()
         channels = [layers[0].channels, *(layer.channels for layer in layers)]
         self.positions = nn.Embedding(config.max_length, config.width)
-        self.dropout, self.first = (
-            Dropout(config.dropout),
-            WeightNormLinear(config.width, channels[0]),
-        )
+        self.dropout = Dropout(config.dropout)
+        self.first = WeightNormLinear(config.width, channels[0])
         self.blocks = nn.ModuleList(
             ConvBlock(layer, channels[:n], config, causal) for n, layer in enumerate(layers, 1)
         )
@@ -146,7 +167,7 @@ class ConvStack(nn.Module):
         self._skips = [layer.skip for layer in layers]
 
     def forward(self, vectors: Tensor, context: ConvContext) -> tuple[Tensor, Tensor]:
-        """The final states, and the embeddings with their positions."""
+        """Return the final states of `[tokens, width]` vectors, and those with positions added."""
         embedded = self.dropout(vectors + self.positions(context.positions), context.dropout_keys)
         outputs = [self.first(embedded, context.matrices)]
         for block, skip in zip(self.blocks, self._skips, strict=True):
@@ -155,11 +176,12 @@ class ConvStack(nn.Module):
 
 
 class ConvS2S(nn.Module):
-    """It has the methods of an encoder-decoder `Transformer`."""
+    """A convolutional `EncoderDecoderModel`."""
 
     def __init__(self, config: ConvConfig) -> None:
         super().__init__()
-        self.config, self.embedding = config, nn.Embedding(config.vocab_size, config.width)
+        self.config = config
+        self.embedding = nn.Embedding(config.vocab_size, config.width)
         if config.source_vocab_size:
             self.source_embedding = nn.Embedding(config.source_vocab_size, config.width)
         self.encoder = ConvStack(config, config.encoder, causal=False)
@@ -168,13 +190,14 @@ class ConvS2S(nn.Module):
         if config.tie_output:
             self.logits = OutputBias(config.vocab_size)
         else:
-            self.output = as_output(WeightNormLinear(config.output_width, config.vocab_size))
+            self.output = WeightNormLinear(config.output_width, config.vocab_size)
+            as_output(self.output)
         name_sites(self)
 
     def forward(self, batch: PackedBatch) -> ModelOutput:
         """Encode the source, run the decoder by teacher forcing, and score any targets."""
         assert batch.source is not None
-        context = _Whole(batch.layout, self.encode(batch.source))
+        context = _PackedContext(batch.layout, self.encode(batch.source))
         states, _ = self.decoder(self.embedding(batch.tokens), context)
         states = self.dropout(states, batch.layout.dropout_keys)
         if batch.targets is None:
@@ -187,26 +210,28 @@ class ConvS2S(nn.Module):
         """Run the encoder alone. The memory's states are the keys and the values, side by side."""
         tokens, layout = source
         table = self.source_embedding if self.config.source_vocab_size else self.embedding
-        states, embedded = self.encoder(table(tokens), _Whole(layout, None))
+        states, embedded = self.encoder(table(tokens), _PackedContext(layout, None))
         # Every attention sends a gradient here, so it is scaled down.
         share = 1 / (2 * max(1, sum(layer.attends for layer in self.config.decoder)))
         states = states.detach() + share * (states - states.detach())
-        return Memory(torch.cat((states, (states + embedded) * _HALF), 1), layout)
+        return Memory(torch.cat((states, (states + embedded) * _SQRT_HALF), 1), layout)
 
     def projection(self) -> tuple[Tensor, Tensor | None]:
-        if isinstance(output := getattr(self, "output", None), WeightNormLinear):
-            return output.matrix(), output.bias
-        return self.embedding.weight, self.logits.bias
+        """Return the `[vocabulary, output_width]` weight of the logits, and their bias."""
+        if self.config.tie_output:
+            return self.embedding.weight, self.logits.bias
+        return self.output.matrix(), self.output.bias
 
     def log_probs(self, states: Tensor) -> Tensor:
+        """Turn final states into `[rows, vocabulary]` log-probabilities in fp32."""
         return projected_log_softmax(states, *self.projection())
 
     def cross_attention(self, batch: PackedBatch) -> Tensor:
         """Return `[sequences, longest target, longest source]` weights, averaged over layers."""
         assert batch.source is not None
-        context = _Whole(batch.layout, self.encode(batch.source))
+        context = _PackedContext(batch.layout, self.encode(batch.source))
         self.decoder(self.embedding(batch.tokens), context)
-        return torch.stack(context.seen).mean(0)
+        return torch.stack(context.attention_weights).mean(0)
 
     def start_decoding(self, memory: Memory | None, prompts: PackedSequences) -> "ConvDecoderState":
         """Read all but the last token of each prompt. The prompts must be of one length."""
@@ -218,7 +243,10 @@ class ConvS2S(nn.Module):
 
     @torch.no_grad()
     def initialise(self, seed: int, zero_branches: bool) -> None:
-        """The paper's scales, which keep the variance through dropout and the gated units."""
+        """Draw the weights at the paper's scales, which keep the variance through each layer.
+
+        `zero_branches` has no effect, and is taken only so that tasks can treat all models alike.
+        """
         kept = 1 - self.config.dropout
         variances = {"convolution": 4 * kept, "first": kept, "output": kept}
         for name, module in self.named_modules():
@@ -230,33 +258,45 @@ class ConvS2S(nn.Module):
 
 
 class ConvDecoderState:
-    """A `models.protocols.DecoderState`, and the `Scope` of its steps."""
+    """A ConvS2S's `DecoderState`, which is also the `ConvContext` of its own steps."""
 
     dropout_keys: Tensor | None = None
-    matrices: dict[WeightNormLinear, Tensor] | None
 
     def __init__(self, model: ConvS2S, memory: Memory) -> None:
-        self._model, self._projection, self.matrices = model, model.projection(), {}
-        self._source, self._real = memory.layout.pad(memory.states), memory.layout.real
-        self._past: dict[ConvBlock, Tensor] = {}  # Each one's last window.
+        self.matrices: dict[WeightNormLinear, Tensor] | None = {}
         self.positions = memory.layout.positions.new_full((1,), -1)
+        self._model = model
+        self._projection = model.projection()
+        self._source = memory.layout.pad(memory.states)
+        self._real = memory.layout.real
+        self._last_windows: dict[ConvBlock, Tensor] = {}
 
     def step(self, tokens: Tensor) -> Tensor:
+        """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` log-probabilities."""
         self.positions = self.positions + 1
         states, _ = self._model.decoder(self._model.embedding(tokens), self)
         return projected_log_softmax(states, *self._projection)
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        self._past = {block: x.index_select(0, hypotheses) for block, x in self._past.items()}
+        """Keep these hypotheses, which belong to these sentences, or to all if that is None."""
+        self._last_windows = {
+            block: windows.index_select(0, hypotheses)
+            for block, windows in self._last_windows.items()
+        }
         if sentences is not None:
-            self._source, self._real = self._source[sentences], self._real[sentences]
+            self._source = self._source[sentences]
+            self._real = self._real[sentences]
 
     def windows(self, block: ConvBlock, x: Tensor) -> Tensor:
-        if block not in self._past:
-            self._past[block] = x.new_zeros(len(x), block.kernel * x.shape[1])
-        self._past[block] = torch.cat((self._past[block][:, x.shape[1] :], x), 1)
-        return self._past[block]
+        """Slide a block's windows on by the `[hypotheses, channels]` input, and return them."""
+        hypotheses, channels = x.shape
+        if block not in self._last_windows:
+            self._last_windows[block] = x.new_zeros(hypotheses, block.kernel * channels)
+        self._last_windows[block] = torch.cat((self._last_windows[block][:, channels:], x), 1)
+        return self._last_windows[block]
 
     def attend(self, queries: Tensor) -> Tensor:
-        grouped = queries.unflatten(0, (len(self._source), -1))
-        return _read(grouped, self._source, self._real)[0].flatten(0, 1)
+        """Return what `[hypotheses, width]` queries read from their sentences' sources."""
+        by_sentence = queries.unflatten(0, (len(self._source), -1))
+        contexts, _ = _attend(by_sentence, self._source, self._real)
+        return contexts.flatten(0, 1)
