@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from seqmill.core.run_folder import RunFolder
 from seqmill.inference.evaluation import Workers, evaluate, validation_sets
 from seqmill.inference.loading import LoadedModel
 from seqmill.recipe import sources
@@ -49,7 +50,8 @@ def _evaluation_recipe(
 
 def _stored_settings(schema: type[Recipe], path: Path) -> sources.Settings:
     """Return the keys of a run's recipe that bear on evaluation, and that name no code."""
-    stored = sources.from_file(path)
+    run = RunFolder(path.parent)
+    stored = run.read_recipe() if run.is_marked() else sources.from_file(path)
     stages = known_settings(schema, stored).get("stages")
     if stages and stages[-1].get("max_length"):
         stored["data.max_length"] = stages[-1]["max_length"]
