@@ -96,3 +96,10 @@ def test_an_installed_task_is_found_by_its_entry_point(outside, tmp_path):
     run = seqmill.train(outside, {"task": "doubling"})
     assert seqmill.load(run.path).evaluate({"data.valid": "unused"}) == run.metrics
     assert registry.task_named_by_file("my_tasks:Doubling", run.path).__name__ == "Doubling"
+
+
+def test_a_metric_that_the_task_never_gives_is_named(outside, monkeypatch):
+    task_type = registry.task_named_by_user(outside["task"])
+    monkeypatch.setattr(task_type, "finalize_metrics", seqmill.Task.finalize_metrics)
+    with pytest.raises(seqmill.TrainingError, match=r"valid\.metric=loss, but .* only double, odd"):
+        seqmill.train(outside)

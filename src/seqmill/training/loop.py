@@ -15,6 +15,7 @@ from seqmill.training.state import BestValidation, LogWindow
 from seqmill.training.triggers import Triggers
 from seqmill.training.update import update
 from seqmill.training.validation import validate
+from seqmill.utils.errors import TrainingError
 
 
 class Loop:
@@ -115,6 +116,10 @@ class Loop:
         state = self._state
         stages = self._context.stages
         metric = self._recipe.valid.metric
+        if metric not in metrics:
+            raise TrainingError(
+                f"valid.metric={metric}, but the task's validation gives only {', '.join(metrics)}"
+            )
         higher_is_better = self._context.task.metrics.get(metric, False)
         is_scheduled = self.triggers.is_scheduled_validation()
         # Each stage is validated at its own length, so the metrics of two cannot be compared.
