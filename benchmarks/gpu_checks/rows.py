@@ -1,0 +1,94 @@
+"""Every row of the table. A row's name begins with the command or the property that it checks."""
+
+from gpu_checks import inference, ranks, tools, training
+from gpu_checks.bench import Row
+from gpu_checks.toy_data import VARIANTS
+
+# SGD's default learning rate would hardly move the loss in a few updates.
+_OPTIMISERS = {
+    "muon": {},
+    "adamw": {"optim.lr": 0.01},
+    "bertadam": {"optim.lr": 0.003},
+    "lamb": {"optim.lr": 0.05},
+    "sgd": {"optim.lr": 0.2},
+    "nag": {},
+    "adagrad": {"optim.lr": 0.5},
+}
+
+# Rows start in this order. Those that are slow or could hang come first, to overlap the others.
+ROWS = [
+    Row("demo", tools.demo, needs=["cmudict"], slow_on_cpu=True),
+    Row("verify", tools.verify),
+    *(
+        Row(f"ranks-{strategy}", ranks.train_on_two_ranks, [strategy, "seq2seq"])
+        for strategy in ("data", "sharded", "pipeline", "local_sgd")
+    ),
+    Row("ranks-elmo", ranks.train_on_two_ranks, ["data", "elmo"]),
+    Row("ranks-launched", ranks.launch_two_processes),
+    Row("learn", training.learn),
+    Row("export-transformers", tools.export_to_transformers, needs=["transformers"]),
+    Row("export-ctranslate2", tools.export_to_ctranslate2, needs=["ctranslate2"]),
+    Row("profile", tools.profile),
+    Row("out-of-memory", training.recover_from_out_of_memory),
+    Row("flash-attention", training.use_flash_attention),
+    *(Row(f"train-{variant}", training.train_variant, [variant]) for variant in VARIANTS),
+    *(
+        Row(f"optimiser-{name}", training.train_with, [{"optim.name": name} | options])
+        for name, options in _OPTIMISERS.items()
+    ),
+    Row("optimiser-average", training.train_with, [{"optim.average": 0.5}]),
+    Row(
+        "tensorboard",
+        training.train_with,
+        [{"log.tensorboard": True, "log.gradients": True}],
+        needs=["tensorboard"],
+    ),
+    Row("repeat-seq2seq", training.repeat, ["seq2seq"]),
+    Row("repeat-long", training.repeat, ["long"]),
+    Row("resume-muon", training.resume, ["seq2seq", {}]),
+    Row("resume-adamw", training.resume, ["bert", {"optim.name": "adamw", "optim.average": 0.5}]),
+    Row("resume-elmo", training.resume, ["elmo", {}]),
+    Row("resume-stored", training.resume_stored_runs),
+    Row("generate-beam", inference.generate, ["seq2seq", "valid.en", "--alignment"]),
+    Row("generate-convs2s", inference.generate, ["convs2s", "valid.en", ""]),
+    Row("generate-mask_predict", inference.generate, ["mask_predict", "valid.en", "--passes 1"]),
+    Row("generate-refinement", inference.generate_by_refinement),
+    Row("generate-causal_lm", inference.generate, ["causal_lm", "starts.txt", "--max-length 2"]),
+    Row("generate-bert", inference.generate, ["bert", "blanks.txt", ""]),
+    Row("generate-songnet", inference.generate, ["songnet", "templates.txt", ""]),
+    Row("generate-maskgan", inference.generate, ["maskgan", "blanks.txt", "--blank [MASK]"]),
+    Row("generate-greedy", inference.generate, ["seq2seq", "valid.en", "--beam 1"]),
+    Row("generate-mbr", inference.generate, ["seq2seq", "valid.en", "--mbr"]),
+    Row(
+        "generate-nbest",
+        inference.generate_unlikely_outputs,
+        ["seq2seq", "valid.en", "--nbest 3 --no-repeat 2 --min-length 3"],
+    ),
+    Row(
+        "generate-sample",
+        inference.generate_unlikely_outputs,
+        ["causal_lm", "starts.txt", "--sample --top-k 8 --top-p 0.95 --max-length 12"],
+    ),
+    Row("generate-ensemble", inference.generate_with_ensemble),
+    Row("generate-ctranslate2", inference.generate_with_ctranslate2, needs=["ctranslate2"]),
+    # The references are in the wrong language, so that the log-probabilities are far from zero.
+    Row("score-seq2seq", inference.score, ["seq2seq", "valid.en", "valid.en"]),
+    Row("score-causal_lm", inference.score, ["causal_lm", "valid.en", None]),
+    Row("score-songnet", inference.score, ["songnet", "valid.poems", None]),
+    Row("evaluate-seq2seq", inference.evaluate, ["seq2seq", ["chrf", "bleu"]]),
+    Row("evaluate-bert", inference.evaluate, ["bert", ["mlm_accuracy"]]),
+    Row("evaluate-rerank", inference.evaluate_ranking, needs=["ir_measures"]),
+    Row("embed-bert", inference.embed, ["bert", "--normalise"]),
+    Row("embed-elmo", inference.embed, ["elmo", "--layer all --carry"]),
+    Row("rerank-plain", inference.rerank, ["rerank"]),
+    *(
+        Row(variant, inference.rerank, [variant])
+        for variant in ("rerank-knrm", "rerank-pacrr", "rerank-drmm")
+    ),
+    Row("import-fairseq", tools.import_fairseq, ["pre.pt", "separate", "seq2seq"]),
+    Row("import-fairseq-fconv", tools.import_fairseq, ["fconv.pt", "separate", "convs2s"]),
+    Row("import-elmo", tools.import_elmo, needs=["h5py"]),
+    Row("average", tools.average),
+    Row("check", tools.check),
+    Row("report", tools.report),
+]

@@ -1,0 +1,98 @@
+"""benchmarks/gpu.py, with the CPU standing in for the GPU."""
+
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+from seqmill.cli.main import app
+from seqmill.core.registry import BUILT_IN
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+# The script itself, with faulty rows put before its own.
+WITH_FAULTY_ROWS = """
+import os, sys, time
+
+sys.path.insert(0, sys.argv.pop(1))
+import gpu
+
+gpu.set_environment("cpu")
+from gpu_checks import runner
+from gpu_checks.bench import Row, seqmill
+from gpu_checks.rows import ROWS
+from gpu_checks.training import compare_runs
+
+def train_with_another_seed(bench):
+    run = bench.train("run", bench.recipe("bert") | bench.on_device() | {"seed": 2})
+    compare_runs(bench, run, bench.cpu_run("bert"), "bert", "fp32")
+
+def hang(bench):
+    print("about to hang", flush=True)
+    (bench.folder / "hanging").touch()
+    time.sleep(600)
+
+# Only the row that hangs runs out of time, and at once, however busy the machine is.
+poll = runner._Job.poll
+runner._Job.poll = lambda job, limit: poll(job, 0 if (job._folder / "hanging").exists() else limit)
+
+ROWS[:0] = [
+    Row("faulty-result", train_with_another_seed),
+    Row("faulty-nan", lambda bench: bench.compare("x", [1, float("nan")], [1, 2], 0.1)),
+    Row("faulty-command", lambda bench: seqmill("train", "task=none")),
+    Row("faulty-crash", lambda bench: os.kill(os.getpid(), 9)),
+    Row("faulty-exit", lambda bench: os._exit(0)),
+    Row("faulty-hang", hang),
+    Row("faulty-idle", lambda bench: None),
+    Row("optional", lambda bench: 1 / 0, needs=["no_such_library"]),
+]
+gpu.main()
+"""
+
+
+@pytest.fixture
+def gpu_checks(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    importlib.import_module("gpu_checks.rows")
+    return sys.modules["gpu_checks"]
+
+
+def test_every_task_and_every_command_has_a_row(gpu_checks):
+    names = [row.name for row in gpu_checks.rows.ROWS]
+    assert len(set(names)) == len(names)
+    for task in BUILT_IN:
+        assert f"train-{task}" in names
+        assert gpu_checks.toy_data.VARIANTS[task].settings["task"] == task
+    for name, command in typer.main.get_command(app).commands.items():
+        for full_name in [f"{name}-{sub}" for sub in getattr(command, "commands", ())] or [name]:
+            assert any(f"{row}-".startswith(f"{full_name}-") for row in names), full_name
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the script forks")
+def test_faulty_rows_fail_and_later_rows_still_run(tmp_path):
+    log = tmp_path / "gpu.log"
+    arguments = ["faulty", "optional", "embed-bert", "import-fairseq-fconv", "--device", "cpu"]
+    command = [sys.executable, "-c", WITH_FAULTY_ROWS, BENCHMARKS, *arguments]
+    result = subprocess.run([*command, "--jobs", "1", "--out", log], capture_output=True, text=True)
+    assert result.returncode == 1, result.stderr
+    rows = re.findall(r"^(\S+) +(ok|FAILED|skipped) +[\d.]+  (.*)$", result.stdout, re.MULTILINE)
+    expected = [
+        ("faulty-result", "FAILED", "in fp32"),
+        ("faulty-nan", "FAILED", "inf of"),
+        ("faulty-command", "FAILED", "exited with 2"),
+        ("faulty-crash", "FAILED", "killed"),
+        ("faulty-exit", "FAILED", "exited early"),
+        ("faulty-hang", "FAILED", "did not end"),
+        ("faulty-idle", "FAILED", "compared nothing"),
+        ("optional", "skipped", "no_such_library"),
+        ("embed-bert", "ok", "vectors"),
+        ("import-fairseq-fconv", "ok", "in fp32"),
+    ]
+    assert [row[:2] for row in rows] == [row[:2] for row in expected], log.read_text()
+    for (_, _, detail), (_, _, phrase) in zip(rows, expected, strict=True):
+        assert phrase in detail
+    assert "2 passed, 7 failed and 1 skipped" in result.stdout
+    assert "about to hang" in log.read_text() and "no such task" in log.read_text()
