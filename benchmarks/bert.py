@@ -12,12 +12,24 @@ import io
 import tempfile
 from pathlib import Path
 
-from runs import apart, clock, parser_for, spread, training_rows
+from harness import (
+    SEQMILL,
+    add_rounds,
+    in_new_process,
+    make_parser,
+    median_and_range,
+    quiet,
+    timed_lines,
+    tokens_per_second,
+    training_rows,
+    update_clock,
+)
 
-LENGTH, WARM_UP = 128, 2
+LENGTH = 128
+WARM_UP = 2  # These first updates are not timed.
 SMALL = {"tokenizer.vocab_size": 8000, "model.preset": "small", "train.batch_examples": 32}
 BASE = {"model.init": "google-bert/bert-base-uncased", "train.batch_examples": 16}
-# The Trainer's attention dropout, and the passes that it makes an update in.
+# Each of the Trainer's set-ups has an attention dropout and a number of micro-batches an update.
 TRAINERS = {
     "Trainer, BERT's own settings": (0.1, 1),
     "Trainer, no attention dropout": (0.0, 1),
@@ -25,54 +37,56 @@ TRAINERS = {
 }
 
 
-def ours(settings):
+def exported_folder(settings):
+    """Return where a run's model is exported to for the Trainer."""
+    return Path(settings["out"]).with_name("exported")
+
+
+def seqmill_speed(settings):
+    """Train with seqmill, export the model, and return the tokens a second."""
     import seqmill
-    from seqmill.interop.export import export
-    from seqmill.utils.messages import quiet
 
     with quiet():
         run = seqmill.train(settings)
-        export(str(run.path), "transformers", run.path.with_name("stock"), False, None)
-    rows = training_rows(run.path)[WARM_UP:]
-    return sum(row["tokens"] for row in rows) / sum(row["seconds"] for row in rows)
+    options = ["--to", "transformers", "--out", exported_folder(settings)]
+    timed_lines([*SEQMILL, "export", run.path, *options])
+    return tokens_per_second(training_rows(run.path)[WARM_UP:])
 
 
-def pairs_of(settings):
-    """Whole-length pairs as seqmill makes them, without their masks."""
+def unmasked_pairs(settings):
+    """Return enough of seqmill's whole-length sentence pairs for a run, as the Trainer's rows."""
     import numpy as np
 
     from seqmill.training.setup.prepare import prepare
     from seqmill.training.setup.request import read_request
-    from seqmill.utils.messages import quiet
 
     with quiet():
-        examples = prepare(
-            read_request(settings), Path(settings["data.cache"]), None
-        ).stages.examples
-    wanted = settings["train.steps"] * settings["train.batch_examples"]
-    inputs = examples.batch(np.flatnonzero(examples.sizes == LENGTH)[:wanted], 1).inputs
+        prepared = prepare(read_request(settings), Path(settings["data.cache"]), None)
+    examples = prepared.stages.examples
+    count = settings["train.steps"] * settings["train.batch_examples"]
+    inputs = examples.batch(np.flatnonzero(examples.sizes == LENGTH)[:count], 1).inputs
     inputs.tokens[inputs.rows[: len(inputs.targets)]] = inputs.targets
-    columns = inputs.tokens.view(-1, LENGTH), inputs.layout.segments.view(-1, LENGTH), inputs.labels
-    names = "input_ids", "token_type_ids", "next_sentence_label"
+    tokens = inputs.tokens.view(-1, LENGTH).tolist()
+    segments = inputs.layout.segments.view(-1, LENGTH).tolist()
     return [
-        dict(zip(names, row, strict=True))
-        for row in zip(*(x.tolist() for x in columns), strict=True)
+        {"input_ids": ids, "token_type_ids": types, "next_sentence_label": label}
+        for ids, types, label in zip(tokens, segments, inputs.labels.tolist(), strict=True)
     ]
 
 
-def trainer(settings, pairs, attention_dropout, passes):
+def trainer_speed(settings, pairs, attention_dropout, micro_batches):
+    """Train the exported model with transformers' Trainer, and return the tokens a second."""
     import transformers as hf
 
     hf.logging.disable_progress_bar()
-    folder, ends = Path(settings["out"]).with_name("stock"), []
+    folder = exported_folder(settings)
     model = hf.BertForPreTraining.from_pretrained(
         folder, attention_probs_dropout_prob=attention_dropout
     )
-
     arguments = hf.TrainingArguments(
         output_dir=str(folder.with_name("trainer")),
-        per_device_train_batch_size=settings["train.batch_examples"] // passes,
-        gradient_accumulation_steps=passes,
+        per_device_train_batch_size=settings["train.batch_examples"] // micro_batches,
+        gradient_accumulation_steps=micro_batches,
         max_steps=settings["train.steps"],
         optim="adamw_torch_fused",
         use_cpu=True,
@@ -81,18 +95,21 @@ def trainer(settings, pairs, attention_dropout, passes):
         disable_tqdm=True,
     )
     collate = hf.DataCollatorForLanguageModeling(hf.AutoTokenizer.from_pretrained(folder))
+    end_times = []
     with contextlib.redirect_stdout(io.StringIO()):
-        hf.Trainer(model, arguments, collate, pairs, callbacks=[clock(ends)]).train()
-    tokens = (len(ends) - WARM_UP) * settings["train.batch_examples"] * LENGTH
-    return tokens / (ends[-1] - ends[WARM_UP - 1])
+        hf.Trainer(model, arguments, collate, pairs, callbacks=[update_clock(end_times)]).train()
+    tokens = (len(end_times) - WARM_UP) * settings["train.batch_examples"] * LENGTH
+    return tokens / (end_times[-1] - end_times[WARM_UP - 1])
 
 
 def main():
-    parser = parser_for(__doc__, "sotu")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--base", action="store_true")
+    """Print each round's speeds, and then seqmill's lead over each of the Trainer's set-ups."""
+    parser = make_parser(__doc__, "sotu")
+    add_rounds(parser)
+    parser.add_argument("--base", action="store_true", help="Train BERT-base instead.")
     arguments = parser.parse_args()
-    ratios, pairs = {name: [] for name in TRAINERS}, None
+    ratios = {name: [] for name in TRAINERS}
+    pairs = None
     with tempfile.TemporaryDirectory() as folder:
         for number in range(1, arguments.rounds + 1):
             settings = (BASE if arguments.base else SMALL) | {
@@ -107,15 +124,16 @@ def main():
                 "optim.name": "adamw",
                 "log.every": 1,
             }
-            pairs = pairs or apart(pairs_of, settings)
-            rate = apart(ours, settings)
-            print(f"Round {number}\n  {'seqmill':<32}{rate:>7,.0f} tokens/s", flush=True)
+            if pairs is None:
+                pairs = in_new_process(unmasked_pairs, settings)
+            speed = in_new_process(seqmill_speed, settings)
+            print(f"Round {number}\n  {'seqmill':<32}{speed:>7,.0f} tokens/s", flush=True)
             for name, options in TRAINERS.items():
-                theirs = apart(trainer, settings, pairs, *options)
-                print(f"  {name:<32}{theirs:>7,.0f} tokens/s", flush=True)
-                ratios[name].append(rate / theirs)
+                peer_speed = in_new_process(trainer_speed, settings, pairs, *options)
+                print(f"  {name:<32}{peer_speed:>7,.0f} tokens/s", flush=True)
+                ratios[name].append(speed / peer_speed)
     for name, values in ratios.items():
-        print(f"Against the {name}: {spread(values)}")
+        print(f"Against the {name}: {median_and_range(values)}")
     if not arguments.base:
         print("The target is at least 2.5x")
 

@@ -14,14 +14,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from runs import command
+from harness import recipe_command
 
-SIZES, DEPTH = (100_000, 1_000_000), 100
+SIZES = (100_000, 1_000_000)  # The numbers of documents.
+DEPTH = 100  # Each query has this many candidates.
 WORDS = [f"w{n}" for n in range(200)]
 
 
-def write(folder, documents):
-    rng, queries = random.Random(0), range(documents // DEPTH)
+def write_collection(folder, documents):
+    """Write this many documents with their queries, and return the settings that name them."""
+    rng = random.Random(0)
+    queries = range(documents // DEPTH)
     files = {
         "docs": (f"doc-{n}\t{' '.join(rng.choices(WORDS, k=20))}" for n in range(documents)),
         "queries": (f"{n}\t{' '.join(rng.choices(WORDS, k=4))}" for n in queries),
@@ -36,13 +39,13 @@ def write(folder, documents):
 
 
 def peak_bytes(settings):
+    """Train, and return the most anonymous memory that the process was seen to hold."""
     peak = 0
-    with subprocess.Popen(command(settings), stderr=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen(recipe_command(settings), stderr=subprocess.PIPE, text=True) as child:
         while child.poll() is None:
-            if found := re.search(
-                r"RssAnon:\s+(\d+)", Path(f"/proc/{child.pid}/status").read_text()
-            ):
-                peak = max(peak, 1024 * int(found[1]))
+            status = Path(f"/proc/{child.pid}/status").read_text()
+            if match := re.search(r"RssAnon:\s+(\d+)", status):
+                peak = max(peak, 1024 * int(match[1]))
             time.sleep(0.02)
         if child.returncode:
             sys.exit(child.stderr.read())
@@ -50,10 +53,14 @@ def peak_bytes(settings):
 
 
 def main():
+    """Print the peak for each size of collection, and the growth between the two."""
     peaks = []
     for documents in SIZES:
         with tempfile.TemporaryDirectory() as folder:
-            settings = write(folder, documents) | {"task": "rerank", "out": Path(folder, "run")}
+            settings = write_collection(folder, documents) | {
+                "task": "rerank",
+                "out": Path(folder, "run"),
+            }
             settings |= {"tokenizer.path": Path(folder, "vocab.txt"), "model.preset": "tiny"}
             peaks.append(peak_bytes(settings | {"train.steps": 20, "train.device": "cpu"}))
         print(f"{documents:>9,} documents: {peaks[-1] / 1e6:,.0f} MB", flush=True)

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 HOME = Path(__file__).with_name(".peers")
-# One `pip install` after another.
+# Each string holds the arguments of one `pip install`, and they run in order.
 INSTALLS = {
     "fairseq": [
         "pip<24.1",  # Later ones refuse OmegaConf 2.0's metadata.
@@ -37,17 +37,21 @@ dataclasses._process_class = process
 
 
 def python_of(peer):
-    """Install the peer unless that has been done, and give its interpreter."""
+    """Install the peer unless that has been done, and return its interpreter."""
     folder = HOME / peer
-    python, done = folder / "bin/python", folder / "installed"
+    python = folder / "bin/python"
+    done = folder / "installed"
     if not done.exists() or done.read_text() != str(INSTALLS[peer]):
         print(f"Installing {peer} in {folder}", flush=True)
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
         (packages,) = folder.glob("lib/*/site-packages")
         (packages / "hashable.py").write_text(HASHABLE)
-        lines = [*site.getsitepackages(), *["import hashable"] * (peer == "fairseq")]
+        lines = site.getsitepackages()
+        if peer == "fairseq":
+            lines.append("import hashable")
         (packages / "shared.pth").write_text("\n".join(lines))
-        for words in INSTALLS[peer]:
-            subprocess.run([python, "-m", "pip", "install", "--quiet", *words.split()], check=True)
+        for arguments in INSTALLS[peer]:
+            pip = [python, "-m", "pip", "install", "--quiet"]
+            subprocess.run([*pip, *arguments.split()], check=True)
         done.write_text(str(INSTALLS[peer]))
     return python

@@ -18,52 +18,66 @@ from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
-from runs import add_device, parser_for, spread, train, translation
+from harness import (
+    SEQMILL,
+    add_device,
+    add_rounds,
+    make_parser,
+    median_and_range,
+    read_lines,
+    train,
+    translation_settings,
+)
 from workloads import REFERENCE
 
-LINES, BEAM, BATCH, STEPS = 320, 5, 32, 16
-SEQMILL = [sys.executable, "-m", "seqmill"]
+LINES = 320
+BEAM = 5
+BATCH = 32
+STEPS = 16
 
 
-def contenders(folder, device):
-    import ctranslate2
-    import torch
+def seqmill_translator(run, device, engine):
+    """Return a function from lines to translations, which uses one of seqmill's engines."""
+    import seqmill
+
+    model = seqmill.load(run, device=device, engine=engine)
+    length = STEPS - 1  # The last step scores the EOS token, which the others leave out.
+    return partial(
+        model.generate, beam=BEAM, batch_size=BATCH, min_length=length, max_length=length
+    )
+
+
+def transformers_translator(folder, device, tokenizer):
+    """Return a function from lines to translations, which uses transformers' `generate`."""
     import transformers
 
-    import seqmill
-    from seqmill.utils.hardware import keeping_threads
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).to(device)
 
-    for library in ("transformers", "ctranslate2"):
-        command = ["export", f"{folder}/run", "--to", library, "--out", f"{folder}/{library}"]
-        subprocess.run([*SEQMILL, *command], check=True, capture_output=True)
-    transformers.logging.disable_progress_bar()
-    engines = ("seqmill", "ctranslate2", "ctranslate2-int8")
-    ours = {x: seqmill.load(f"{folder}/run", device=device, engine=x) for x in engines}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(f"{folder}/transformers")
-    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(f"{folder}/transformers").to(device)
-    workers = torch.get_num_threads() if device == "cpu" else 1
-    with keeping_threads():
-        translator = ctranslate2.Translator(
-            f"{folder}/ctranslate2", device, inter_threads=workers, intra_threads=1
-        )
-
-    def with_seqmill(engine, lines):
-        length = STEPS - 1  # The last step scores the end marker, which the others leave out.
-        return ours[engine].generate(
-            lines, beam=BEAM, batch_size=BATCH, min_length=length, max_length=length
-        )
-
-    def with_transformers(lines):
-        lines, outputs = sorted(lines, key=lambda line: len(tokenizer.tokenize(line))), []
+    def translate(lines):
+        lines = sorted(lines, key=lambda line: len(tokenizer.tokenize(line)))
+        outputs = []
         for start in range(0, len(lines), BATCH):
             inputs = tokenizer(lines[start : start + BATCH], padding=True, return_tensors="pt")
-            ids = stock.generate(
+            ids = model.generate(
                 **inputs.to(device), num_beams=BEAM, min_length=STEPS + 1, max_length=STEPS + 1
             )
             outputs += tokenizer.batch_decode(ids, skip_special_tokens=True)
         return outputs
 
-    def with_ctranslate2(lines):
+    return translate
+
+
+def ctranslate2_translator(folder, device, tokenizer):
+    """Return a function from lines to translations, which calls CTranslate2 directly."""
+    import ctranslate2
+    import torch
+
+    threads = torch.get_num_threads()
+    workers = threads if device == "cpu" else 1
+    translator = ctranslate2.Translator(folder, device, inter_threads=workers, intra_threads=1)
+    torch.set_num_threads(threads)  # CTranslate2 shares OpenMP with torch, and has changed this.
+
+    def translate(lines):
         results = translator.translate_batch(
             [tokenizer.tokenize(line) for line in lines],
             max_batch_size=BATCH,
@@ -73,39 +87,59 @@ def contenders(folder, device):
         )
         return [tokenizer.convert_tokens_to_string(result.hypotheses[0]) for result in results]
 
+    return translate
+
+
+def contenders(folder, device):
+    """Export `folder`/run, and return each contender's translating function by its name."""
+    import transformers
+
+    run = f"{folder}/run"
+    for library in ("transformers", "ctranslate2"):
+        command = [*SEQMILL, "export", run, "--to", library, "--out", f"{folder}/{library}"]
+        subprocess.run(command, check=True, capture_output=True)
+    transformers.logging.disable_progress_bar()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(f"{folder}/transformers")
     return {
-        "seqmill": partial(with_seqmill, "seqmill"),
-        "transformers": with_transformers,
-        "CTranslate2": with_ctranslate2,
-        **{f"--engine {x}": partial(with_seqmill, x) for x in engines[1:]},
+        "seqmill": seqmill_translator(run, device, "seqmill"),
+        "transformers": transformers_translator(f"{folder}/transformers", device, tokenizer),
+        "CTranslate2": ctranslate2_translator(f"{folder}/ctranslate2", device, tokenizer),
+        "--engine ctranslate2": seqmill_translator(run, device, "ctranslate2"),
+        "--engine ctranslate2-int8": seqmill_translator(run, device, "ctranslate2-int8"),
     }
 
 
 def compare(data, device, rounds):
+    """Print each contender's sentences a second, and its ratio to CTranslate2's."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = translation(data, folder) | REFERENCE.settings
+        settings = translation_settings(data, folder) | REFERENCE.settings
         train(settings | {"out": f"{folder}/run", "train.steps": 1})
-        runners = contenders(folder, device)
-    lines = (data / "test2016.en").read_text("utf-8").splitlines()[:LINES]
-    rates = {name: [] for name in runners}
-    for run in runners.values():
-        run(lines[:BATCH])
+        translators = contenders(folder, device)
+    lines = read_lines(data / "test2016.en")[:LINES]
+    speeds = {name: [] for name in translators}
+    for translate in translators.values():
+        translate(lines[:BATCH])
     for _ in range(rounds):
-        for name, run in runners.items():
+        for name, translate in translators.items():
             started = time.perf_counter()
-            rates[name].append(len(run(lines)) / (time.perf_counter() - started))
-    for name, own in rates.items():
-        ratios = [a / b for a, b in zip(own, rates["CTranslate2"], strict=True)]
-        print(f"{name:<26}{statistics.median(own):>5.0f} sentences/s, {spread(ratios)} CTranslate2")
+            outputs = translate(lines)
+            speeds[name].append(len(outputs) / (time.perf_counter() - started))
+    for name, values in speeds.items():
+        ratios = [speed / peer for speed, peer in zip(values, speeds["CTranslate2"], strict=True)]
+        median = statistics.median(values)
+        print(f"{name:<26}{median:>5.0f} sentences/s, {median_and_range(ratios)} CTranslate2")
 
 
-def memory(folder, arguments):
-    """A small model and short greedy outputs, since what could grow is kept for each line."""
+def measure_memory(data, folder):
+    """Print the peak memory of `seqmill generate` on ever more lines.
+
+    The model is small and its outputs are short, since what could grow is kept for each line.
+    """
     small = {"model.layers": 1, "model.width": 32, "model.ffn": 32, "tokenizer.vocab_size": 1000}
-    train(translation(arguments.data, folder) | small | {"out": f"{folder}/run", "train.steps": 1})
+    train(translation_settings(data, folder) | small | {"out": f"{folder}/run", "train.steps": 1})
     for count in (1000, 10_000, 100_000):
         for side in ("en", "de"):
-            lines = (arguments.data / f"train.{side}").read_bytes().splitlines()
+            lines = (data / f"train.{side}").read_bytes().splitlines()
             numbered = (
                 b"%s %d\n" % (line, n) for n, line in enumerate(islice(cycle(lines), count))
             )
@@ -121,14 +155,15 @@ def memory(folder, arguments):
 
 
 def main():
-    parser = parser_for(__doc__)
+    """Measure memory and then speed, or only one of them."""
+    parser = make_parser(__doc__, "multi30k")
     add_device(parser)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["speed", "memory"])
+    add_rounds(parser)
+    parser.add_argument("--only", choices=["speed", "memory"], help="Measure only this.")
     arguments = parser.parse_args()
     if arguments.only != "speed":  # A child's peak starts from ours, so this goes before torch.
         with tempfile.TemporaryDirectory() as folder:
-            memory(folder, arguments)
+            measure_memory(arguments.data, folder)
     if arguments.only != "memory":
         compare(arguments.data, arguments.device, arguments.rounds)
 

@@ -18,51 +18,64 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import psutil
-from runs import command, parser_for, translation
+from harness import make_parser, recipe_command, translation_settings
 
-UPDATES, VALIDATE_EVERY = 90, 40
+UPDATES = 90
+VALIDATE_EVERY = 40
 
 
 def write_corpus(data, folder, count):
+    """Write this many distinct pairs: Multi30k's again and again, each with its number."""
     for side in ("en", "de"):
         lines = (data / f"train.{side}").read_bytes().splitlines()
         with (folder / f"train.{side}").open("wb") as file:
-            file.writelines(b"%s %d\n" % (x, n) for n, x in enumerate(islice(cycle(lines), count)))
+            repeated = islice(cycle(lines), count)
+            file.writelines(b"%s %d\n" % (line, number) for number, line in enumerate(repeated))
 
 
-def private_megabytes(process, wanted):
-    """The most that it has in any hundredth of a second while `wanted` is set, until it ends."""
+def private_megabytes(process, watching):
+    """Wait for a process to end; return its peak private memory while `watching` was set."""
     peak = 0
     with suppress(psutil.NoSuchProcess):
         while process.status() != psutil.STATUS_ZOMBIE:
-            memory = process.memory_info()
-            peak = max(peak, (memory.rss - memory.shared) * wanted.is_set())
+            if watching.is_set():
+                memory = process.memory_info()
+                peak = max(peak, memory.rss - memory.shared)
             time.sleep(0.01)
     return peak / 1e6
 
 
 def watch(settings, updates):
-    """The seconds until its data is ready and until its first update, and its peak from then on."""
-    started, marks, said, training = time.perf_counter(), {}, [], threading.Event()
+    """Train until this many updates have been logged, and stop the run.
+
+    Return the seconds until its data was ready, the seconds until its first update, and its peak
+    private memory in MB from then on.
+    """
+    started = time.perf_counter()
+    first_seen = {}  # For the first word of a message, the seconds until it first came.
+    messages = []
+    training = threading.Event()
     with (
-        subprocess.Popen(command(settings), stderr=subprocess.PIPE, text=True) as child,
+        subprocess.Popen(recipe_command(settings), stderr=subprocess.PIPE, text=True) as child,
         ThreadPoolExecutor(1) as pool,
     ):
         peak = pool.submit(private_megabytes, psutil.Process(child.pid), training)
         for line in child.stderr:
-            marks.setdefault(word := line.partition(" ")[0], time.perf_counter() - started)
-            said.append(line)
+            word = line.partition(" ")[0]
+            first_seen.setdefault(word, time.perf_counter() - started)
+            messages.append(line)
             if word == "update":
                 training.set()
-                if not (updates := updates - 1):
+                updates -= 1
+                if updates == 0:
                     child.terminate()
-    if "update" not in marks:
-        sys.exit("".join(said))
-    return marks["Data:"], marks["update"], peak.result()
+    if "update" not in first_seen:
+        sys.exit("".join(messages))
+    return first_seen["Data:"], first_seen["update"], peak.result()
 
 
 def move_late(run):
-    """To 97% of its epoch."""
+    """Rewrite a run's only checkpoint as if 97% of its epoch's batches had been drawn."""
     from seqmill.utils.files import fingerprint, read_json, write_json
 
     (path,) = run.glob("checkpoints/*/checkpoint.json")
@@ -73,13 +86,20 @@ def move_late(run):
 
 
 def main():
-    parser = parser_for(__doc__)
-    parser.add_argument("--millions", type=float, nargs="+", default=[1, 10])
+    """Print the times and the memory for each size of corpus."""
+    parser = make_parser(__doc__, "multi30k")
+    parser.add_argument(
+        "--millions", type=float, nargs="+", default=[1, 10], help="Try these millions of pairs."
+    )
     arguments = parser.parse_args()
     for millions in arguments.millions:
         with tempfile.TemporaryDirectory() as name:
-            write_corpus(arguments.data, folder := Path(name), round(millions * 1e6))
-            settings = translation(folder, folder) | {"out": folder / "run", "model.preset": "tiny"}
+            folder = Path(name)
+            write_corpus(arguments.data, folder, round(millions * 1e6))
+            settings = translation_settings(folder, folder) | {
+                "out": folder / "run",
+                "model.preset": "tiny",
+            }
             settings |= {"train.epochs": 1, "checkpoint.keep": 1, "train.batch_tokens": 4096}
             settings |= {"valid.every": VALIDATE_EVERY}
             del settings["train.precision"], settings["data.hold_out"]

@@ -11,23 +11,24 @@ import generation
 import quality
 import training
 from environments import INSTALLS, python_of
-from runs import add_device, apart, parser_for
+from harness import add_device, add_rounds, in_new_process, make_parser
 
 
 def main():
-    parser = parser_for(__doc__)
+    """Install the peers, and run the three comparisons one after another."""
+    parser = make_parser(__doc__, "multi30k")
     add_device(parser)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--plot", type=Path, help="draw BLEU against minutes there")
-    given = parser.parse_args()
+    add_rounds(parser)
+    parser.add_argument("--plot", type=Path, help="Draw BLEU against minutes in this SVG file.")
+    arguments = parser.parse_args()
     for peer in INSTALLS:
         python_of(peer)
     print("Training", flush=True)
-    training.compare(given.data, given.device, given.rounds)
+    training.compare(arguments.data, arguments.device, arguments.rounds)
     print("\nBeam search", flush=True)
-    apart(generation.compare, given.data, given.device, given.rounds + 2)
+    in_new_process(generation.compare, arguments.data, arguments.device, arguments.rounds + 2)
     print("\nTime to quality", flush=True)
-    quality.compare(given.data, given.device, given.plot)
+    quality.compare(arguments.data, arguments.device, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ interpolated between that run and the one before. Each has the precision that is
 """
 
 import math
-import sys
 import tempfile
 import time
 from functools import partial
@@ -16,53 +15,62 @@ from pathlib import Path
 
 import sacrebleu
 import with_fairseq
-from runs import add_device, parser_for, timed_lines
+from harness import SEQMILL, add_device, make_parser, read_lines, read_recipe, timed_lines
 from workloads import Workload
 
-from seqmill.recipe.sources import from_file
 from seqmill.report.charts import Line, chart
 from seqmill.report.page import templates
 
 GOAL = 33
 RECIPE = Path(__file__).parents[1] / "recipes/multi30k-quick.yaml"
 UPDATES = {"seqmill": (400, 800, 1100, 1500, 2000), "fairseq": (700, 1500, 2200, 3000, 4000)}
-# The best on validation data of those that docs/benchmarks.md lists.
-FAIRSEQ = {"batch": 1024, "rate": 0.003, "warm_up": 0.15}
+# These settings were the best on validation data, of those that docs/benchmarks.md lists.
+FAIRSEQ_BATCH_TOKENS = 1024
+FAIRSEQ_LEARNING_RATE = 0.003
+FAIRSEQ_WARM_UP_SHARE = 0.15
 
 
-def with_seqmill(data, device, folder, steps):
-    seqmill, out = [sys.executable, "-m", "seqmill"], folder / "run"
+def translate_with_seqmill(data, device, folder, steps):
+    """Train seqmill from raw text for this many updates, and return its test translations."""
+    out = folder / "run"
     files = [f"data.train.source={data}/train.en", f"data.train.target={data}/train.de"]
-    own = ["data.valid=null", "data.hold_out=0", f"train.steps={steps}", f"train.device={device}"]
-    timed_lines([*seqmill, "train", RECIPE, *files, *own, f"out={out}"])
-    texts = ["--input", data / "test2016.en", "--output", folder / "output", "--device", device]
-    timed_lines([*seqmill, "generate", out, *texts])
-    return (folder / "output").read_text("utf-8").splitlines()
+    unvalidated = ["data.valid=null", "data.hold_out=0"]
+    settings = [f"train.steps={steps}", f"train.device={device}", f"out={out}"]
+    timed_lines([*SEQMILL, "train", RECIPE, *files, *unvalidated, *settings])
+    options = ["--input", data / "test2016.en", "--output", folder / "output", "--device", device]
+    timed_lines([*SEQMILL, "generate", out, *options])
+    return read_lines(folder / "output")
 
 
-def in_fairseq(data, device, folder, steps):
-    recipe = from_file(RECIPE)
-    keys = [*(f"model.{x}" for x in ("layers", "width", "heads", "ffn")), "tokenizer.vocab_size"]
+def translate_with_fairseq(data, device, folder, steps):
+    """Train fairseq from raw text in the recipe's shape, and return its test translations."""
+    recipe = read_recipe(RECIPE)
     workload = Workload(
-        *(int(recipe[key]) for key in keys),
-        FAIRSEQ["batch"],
+        layers=recipe["model.layers"],
+        decoder_layers=recipe["model.decoder_layers"],
+        width=recipe["model.width"],
+        heads=recipe["model.heads"],
+        ffn=recipe["model.ffn"],
+        vocabulary=recipe["tokenizer.vocab_size"],
+        batch_tokens=FAIRSEQ_BATCH_TOKENS,
         dropout=0.0,
         device=device,
-        decoder_layers=int(recipe["model.decoder_layers"]),
     )
-    pace = steps, FAIRSEQ["rate"], FAIRSEQ["warm_up"]
-    return with_fairseq.translate(data, folder, workload, "test2016", *pace)
+    return with_fairseq.translate(
+        data, folder, workload, "test2016", steps, FAIRSEQ_LEARNING_RATE, FAIRSEQ_WARM_UP_SHARE
+    )
 
 
 def climb(name, translate, references):
-    """Each run's minutes and BLEU."""
+    """Make ever longer runs until one reaches the goal, and return each one's minutes and BLEU."""
     points = []
     for steps in UPDATES[name]:
         with tempfile.TemporaryDirectory() as folder:
             started = time.perf_counter()
             outputs = translate(Path(folder), steps)
             minutes = (time.perf_counter() - started) / 60
-        points.append((minutes, bleu := sacrebleu.corpus_bleu(outputs, [references]).score))
+        bleu = sacrebleu.corpus_bleu(outputs, [references]).score
+        points.append((minutes, bleu))
         print(f"{name}, {steps:,} updates: {bleu:.1f} BLEU in {minutes:.2f} minutes", flush=True)
         if bleu >= GOAL:
             break
@@ -70,34 +78,42 @@ def climb(name, translate, references):
 
 
 def minutes_to_goal(points):
-    """BLEU is taken to rise with the logarithm of time between two runs."""
-    (early, low), (late, high) = points[max(0, len(points) - 2)], points[-1]
+    """Return when BLEU reached the goal, taking it to rise with the logarithm of time."""
+    late, high = points[-1]
     if high < GOAL:
         return math.inf
-    return late if early == late else early * (late / early) ** ((GOAL - low) / (high - low))
+    if len(points) == 1:
+        return late
+    early, low = points[-2]
+    return early * (late / early) ** ((GOAL - low) / (high - low))
 
 
 def compare(data, device, plot):
+    """Print both libraries' times to the goal, and draw their curves if `plot` names a file."""
     with_fairseq.python_of("fairseq")  # Installing is not timed.
-    references = (data / "test2016.de").read_text("utf-8").splitlines()
+    references = read_lines(data / "test2016.de")
+    translators = {"seqmill": translate_with_seqmill, "fairseq": translate_with_fairseq}
     curves = {
         name: climb(name, partial(translate, data, device), references)
-        for name, translate in (("seqmill", with_seqmill), ("fairseq", in_fairseq))
+        for name, translate in translators.items()
     }
-    ours, theirs = map(minutes_to_goal, curves.values())
-    if math.inf in (ours, theirs):
+    minutes = minutes_to_goal(curves["seqmill"])
+    peer_minutes = minutes_to_goal(curves["fairseq"])
+    if math.inf in (minutes, peer_minutes):
         print(f"Not both reached {GOAL} BLEU; their longest runs are above")
     else:
+        share = minutes / peer_minutes
         print(
-            f"Interpolated: {ours:.2f} minutes against {theirs:.2f}, or {ours / theirs:.2f} of it"
+            f"Interpolated: {minutes:.2f} minutes against {peer_minutes:.2f}, or {share:.2f} of it"
         )
-        ours, theirs = (points[-1][0] for points in curves.values())
-        print(f"The first runs to reach {GOAL}: {ours / theirs:.2f} of fairseq's time")
+        share = curves["seqmill"][-1][0] / curves["fairseq"][-1][0]
+        print(f"The first runs to reach {GOAL}: {share:.2f} of fairseq's time")
     if plot:
         draw(curves, plot)
 
 
 def draw(curves, path):
+    """Write an SVG chart of each library's (minutes, BLEU) points."""
     lines = [Line(name, n, points) for n, (name, points) in enumerate(curves.items())]
     drawn = chart("BLEU on test2016", lines, "minutes from raw text to translations")
     template = templates().from_string(Path(__file__).with_name("plot.svg.jinja").read_text())
@@ -105,9 +121,10 @@ def draw(curves, path):
 
 
 def main():
-    parser = parser_for(__doc__)
+    """Run the comparison with the command line's arguments."""
+    parser = make_parser(__doc__, "multi30k")
     add_device(parser)
-    parser.add_argument("--plot", type=Path, help="draw BLEU against minutes there")
+    parser.add_argument("--plot", type=Path, help="Draw BLEU against minutes in this SVG file.")
     arguments = parser.parse_args()
     compare(arguments.data, arguments.device, arguments.plot)
 

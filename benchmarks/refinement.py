@@ -10,26 +10,29 @@ import statistics
 import time
 
 import sacrebleu
-from runs import parser_for
+from harness import make_parser, read_lines
 
 import seqmill
 
-TIMED = 100
+TIMED_SENTENCES = 100
 
 
 def main():
-    parser = parser_for(__doc__)
-    parser.add_argument("masked")
-    parser.add_argument("plain")
+    """Print each contender's BLEU and median latency."""
+    parser = make_parser(__doc__, "multi30k")
+    parser.add_argument("mask_predict", help="Use this model of task=mask_predict.")
+    parser.add_argument("seq2seq", help="Use this model of task=seq2seq for beam search.")
     arguments = parser.parse_args()
-    sources, references = (
-        (arguments.data / f"test2016.{x}").read_text("utf-8").splitlines() for x in ("en", "de")
-    )
-    masked, plain = seqmill.load(arguments.masked), seqmill.load(arguments.plain)
-    contenders = {f"Mask-Predict, --passes {n}": (masked, {"passes": n}) for n in (1, 4, 10)}
-    contenders["beam search"] = plain, {}
+    sources = read_lines(arguments.data / "test2016.en")
+    references = read_lines(arguments.data / "test2016.de")
+    mask_predict = seqmill.load(arguments.mask_predict)
+    contenders = {
+        f"Mask-Predict, --passes {passes}": (mask_predict, {"passes": passes})
+        for passes in (1, 4, 10)
+    }
+    contenders["beam search"] = (seqmill.load(arguments.seq2seq), {})
     seconds = {name: [] for name in contenders}
-    for line in sources[:TIMED]:
+    for line in sources[:TIMED_SENTENCES]:
         for name, (model, options) in contenders.items():
             started = time.perf_counter()
             model.generate([line], **options)

@@ -12,96 +12,122 @@ import contextlib
 import io
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-from runs import apart, clock, parser_for, spread, training_rows
+from harness import (
+    add_rounds,
+    in_new_process,
+    make_parser,
+    median_and_range,
+    quiet,
+    training_rows,
+    update_clock,
+)
 
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
-GROUP, QUERIES_AN_UPDATE, WARM_UP, UPDATES, RANKED = 4, 4, 1, 6, (3, 50)
-# The peer's attention dropout, and the passes that it makes an update in.
+GROUP = 4  # A query is trained on with this many documents.
+QUERIES_AN_UPDATE = 4
+WARM_UP = 1  # These first updates are not timed.
+UPDATES = 6
+RANKED_QUERIES = 3
+RANKED_DEPTH = 50
+# Each of the peer's set-ups has an attention dropout and a number of micro-batches an update.
 TRAINERS = {"its own settings": (0.1, 1), "no attention dropout, 4 passes": (0.0, 4)}
 BATCH_SIZES = (32, 8)
 
 
-def pick(data):
-    """Groups to train on, each with its positive first; and queries with candidates to rank."""
+def pick_pairs(data):
+    """Return (query, documents) groups to train on, positive first, and such groups to rank."""
     from transformers import AutoTokenizer
 
     from seqmill.data.retrieval import bm25
     from seqmill.data.retrieval.qrels import read_qrels
     from seqmill.data.retrieval.records import read_queries
 
-    queries, docs = (read_queries([data / x], "utf-8", None) for x in ("queries.tsv", "docs.tsv"))
-    qrels, count = read_qrels([data / "qrels.txt"], "utf-8"), AutoTokenizer.from_pretrained(MODEL)
+    queries = read_queries([data / "queries.tsv"], "utf-8", None)
+    docs = read_queries([data / "docs.tsv"], "utf-8", None)
+    qrels = read_qrels([data / "qrels.txt"], "utf-8")
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     groups, ranked = [], []
-    for query, found in bm25.retrieve([data / "docs.tsv"], "utf-8", queries, 60).items():
-        fit = [
-            x for x in found if len(count(queries[query], docs[x], verbose=False).input_ids) <= 512
+    for query, candidates in bm25.retrieve([data / "docs.tsv"], "utf-8", queries, 60).items():
+        fitting = [
+            doc
+            for doc in candidates
+            if len(tokenizer(queries[query], docs[doc], verbose=False).input_ids) <= 512
         ]
-        relevant = [x for x in fit if qrels[query].get(x, 0) > 0]
-        others = [x for x in fit if x not in relevant][: GROUP - 1]
-        groups += [(queries[query], [docs[x] for x in (relevant[0], *others)])] if relevant else []
-        ranked.append((queries[query], [docs[x] for x in fit[: RANKED[1]]]))
+        relevant = [doc for doc in fitting if qrels[query].get(doc, 0) > 0]
+        negatives = [doc for doc in fitting if doc not in relevant][: GROUP - 1]
+        if relevant:
+            groups.append((queries[query], [docs[doc] for doc in (relevant[0], *negatives)]))
+        ranked.append((queries[query], [docs[doc] for doc in fitting[:RANKED_DEPTH]]))
         if len(groups) == QUERIES_AN_UPDATE * (WARM_UP + UPDATES):
-            return groups, ranked[: RANKED[0]]
+            return groups, ranked[:RANKED_QUERIES]
 
 
-def we_train(groups, folder):
+def seqmill_training_speed(groups, folder):
+    """Train on the groups with seqmill, and return the pairs a second."""
     import seqmill
-    from seqmill.utils.messages import quiet
 
-    names = [
-        (q, f"{q}-{n}", text) for q, (_, own) in enumerate(groups) for n, text in enumerate(own)
-    ]
-    files = {
-        "queries": [f"{q}\t{text}" for q, (text, _) in enumerate(groups)],
-        "docs": [f"{name}\t{text}" for _, name, text in names],
-        "qrels": [f"{q} 0 {q}-0 1" for q in range(len(groups))],
-        "train": [f"{q} {name}" for q, name, _ in names],
+    files = {"queries": [], "docs": [], "qrels": [], "train": []}
+    for query_id, (query, texts) in enumerate(groups):
+        files["queries"].append(f"{query_id}\t{query}")
+        files["qrels"].append(f"{query_id} 0 {query_id}-0 1")
+        for place, text in enumerate(texts):
+            files["docs"].append(f"{query_id}-{place}\t{text}")
+            files["train"].append(f"{query_id} {query_id}-{place}")
+    settings = {
+        "task": "rerank",
+        "model.init": MODEL,
+        "out": Path(folder, "run"),
+        "loss.negatives": GROUP - 1,
+        "train.batch_examples": QUERIES_AN_UPDATE,
+        "train.epochs": 1,
+        "train.shuffle": False,
+        "train.device": "cpu",
+        "log.every": 1,
     }
-    settings = {"task": "rerank", "model.init": MODEL, "out": Path(folder, "run"), "log.every": 1}
-    settings |= {"loss.negatives": GROUP - 1, "train.batch_examples": QUERIES_AN_UPDATE}
     for name, lines in files.items():
         settings[f"data.{name}"] = Path(folder, name)
         Path(folder, name).write_text("\n".join(lines))
     with quiet():
-        run = seqmill.train(
-            settings, {"train.epochs": 1, "train.shuffle": False, "train.device": "cpu"}
-        )
+        run = seqmill.train(settings)
     rows = training_rows(run.path)[WARM_UP:]
     return GROUP * sum(row["examples"] for row in rows) / sum(row["seconds"] for row in rows)
 
 
-def they_train(groups, folder, attention_dropout, passes):
+def labelled_pairs(groups):
+    """Return the peer's rows. Each update's are in order of length, so as to need least padding."""
+    rows = []
+    for start in range(0, len(groups), QUERIES_AN_UPDATE):
+        update = [
+            {"query": query, "document": text, "label": float(place == 0)}
+            for query, texts in groups[start : start + QUERIES_AN_UPDATE]
+            for place, text in enumerate(texts)
+        ]
+        rows += sorted(update, key=lambda row: len(row["document"]))
+    return rows
+
+
+def peer_training_speed(groups, folder, attention_dropout, micro_batches):
+    """Train on the groups with sentence-transformers, and return the pairs a second."""
     import datasets
     import torch
     import transformers as hf
     from sentence_transformers import cross_encoder as st
 
     hf.logging.disable_progress_bar()
-    own = {"attention_probs_dropout_prob": attention_dropout}
-    model, ends = st.CrossEncoder(MODEL, device="cpu", config_kwargs=own), []
-    rows = [
-        {"query": query, "document": text, "label": float(n == 0)}
-        for query, texts in groups
-        for n, text in enumerate(texts)
-    ]
-
+    config = {"attention_probs_dropout_prob": attention_dropout}
+    model = st.CrossEncoder(MODEL, device="cpu", config_kwargs=config)
     size = GROUP * QUERIES_AN_UPDATE
-    # In order of length within an update, so that its passes need the least padding.
-    rows = [
-        x
-        for n in range(0, len(rows), size)
-        for x in sorted(rows[n : n + size], key=lambda x: len(x["document"]))
-    ]
 
     def in_order(dataset, batch_size, **_):
         return torch.utils.data.BatchSampler(range(len(dataset)), batch_size, False)
 
     arguments = st.CrossEncoderTrainingArguments(
         output_dir=folder,
-        per_device_train_batch_size=size // passes,
-        gradient_accumulation_steps=passes,
+        per_device_train_batch_size=size // micro_batches,
+        gradient_accumulation_steps=micro_batches,
         batch_sampler=in_order,
         num_train_epochs=1,
         optim="adamw_torch_fused",
@@ -110,56 +136,64 @@ def they_train(groups, folder, attention_dropout, passes):
         report_to="none",
         disable_tqdm=True,
     )
-    loss, table = st.losses.BinaryCrossEntropyLoss(model), datasets.Dataset.from_list(rows)
+    loss = st.losses.BinaryCrossEntropyLoss(model)
+    table = datasets.Dataset.from_list(labelled_pairs(groups))
+    end_times = []
+    callbacks = [update_clock(end_times)]
     with contextlib.redirect_stdout(io.StringIO()):
-        st.CrossEncoderTrainer(model, arguments, table, loss=loss, callbacks=[clock(ends)]).train()
-    return UPDATES * size / (ends[-1] - ends[WARM_UP - 1])
+        st.CrossEncoderTrainer(model, arguments, table, loss=loss, callbacks=callbacks).train()
+    return UPDATES * size / (end_times[-1] - end_times[WARM_UP - 1])
 
 
-def ranking_rates(ranked):
+def ranking_speeds(ranked):
+    """Return seqmill's pairs a second in re-ranking, and the peer's for each batch size."""
     import transformers as hf
     from sentence_transformers import CrossEncoder
 
     import seqmill
 
     hf.logging.disable_progress_bar()
-    ours, theirs = seqmill.load(MODEL, device="cpu"), CrossEncoder(MODEL, device="cpu")
+    model = seqmill.load(MODEL, device="cpu")
+    peer = CrossEncoder(MODEL, device="cpu")
     pairs = [(query, text) for query, texts in ranked for text in texts]
 
-    def rate(work):
+    def speed_of(work):
         started = time.perf_counter()
         work()
         return len(pairs) / (time.perf_counter() - started)
 
-    ours.rerank(pairs[0][0], ranked[0][1][:8])
-    theirs.predict(pairs[:8])
-    others = [
-        rate(lambda size=size: theirs.predict(pairs, batch_size=size)) for size in BATCH_SIZES
-    ]
-    return rate(lambda: [ours.rerank(*item) for item in ranked]), *others
+    first_query, first_texts = ranked[0]
+    model.rerank(first_query, first_texts[:8])
+    peer.predict(pairs[:8])
+    peer_speeds = {
+        size: speed_of(partial(peer.predict, pairs, batch_size=size)) for size in BATCH_SIZES
+    }
+    return speed_of(lambda: [model.rerank(query, texts) for query, texts in ranked]), peer_speeds
 
 
 def main():
-    parser = parser_for(__doc__, "cranfield")
-    parser.add_argument("--rounds", type=int, default=3)
+    """Print each round's speeds, and then seqmill's lead in each comparison."""
+    parser = make_parser(__doc__, "cranfield")
+    add_rounds(parser)
     arguments = parser.parse_args()
-    (groups, ranked), ratios = apart(pick, arguments.data), {}
+    groups, ranked = in_new_process(pick_pairs, arguments.data)
+    ratios = {}
     for number in range(1, arguments.rounds + 1):
+        speeds = {}
         with tempfile.TemporaryDirectory() as folder:
-            ours = apart(we_train, groups, folder)
-            rates = {
-                f"training, {name}": (ours, apart(they_train, groups, folder, *options))
-                for name, options in TRAINERS.items()
-            }
-        ours, *others = apart(ranking_rates, ranked)
-        for size, theirs in zip(BATCH_SIZES, others, strict=True):
-            rates[f"re-ranking, batches of {size}"] = ours, theirs
+            speed = in_new_process(seqmill_training_speed, groups, folder)
+            for name, options in TRAINERS.items():
+                peer_speed = in_new_process(peer_training_speed, groups, folder, *options)
+                speeds[f"training, {name}"] = (speed, peer_speed)
+        speed, peer_speeds = in_new_process(ranking_speeds, ranked)
+        for size, peer_speed in peer_speeds.items():
+            speeds[f"re-ranking, batches of {size}"] = (speed, peer_speed)
         print(f"Round {number}, in pairs/s: seqmill, and CrossEncoder")
-        for name, (ours, theirs) in rates.items():
-            print(f"  {name:<42}{ours:>7.1f}{theirs:>7.1f}", flush=True)
-            ratios.setdefault(name, []).append(ours / theirs)
+        for name, (speed, peer_speed) in speeds.items():
+            print(f"  {name:<42}{speed:>7.1f}{peer_speed:>7.1f}", flush=True)
+            ratios.setdefault(name, []).append(speed / peer_speed)
     for name, values in ratios.items():
-        print(f"{name}: {spread(values)}")
+        print(f"{name}: {median_and_range(values)}")
     print("The targets are 1.5x in training, and over 1x in re-ranking")
 
 

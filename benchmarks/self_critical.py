@@ -8,28 +8,28 @@ recipes/multi30k-self-critical.yaml, with three seeds, and differ only in `loss.
 
 import sys
 
+from harness import quiet, read_recipe
+
 import seqmill
-from seqmill.recipe.sources import from_words
-from seqmill.training.setup.request import merge_settings
-from seqmill.utils.messages import quiet
 
 SIDES = {"likelihood": {"loss.policy": 0}, "self-critical": {}}
 
 
 def main():
-    recipe = merge_settings("recipes/multi30k-self-critical.yaml", from_words(sys.argv[1:]))
-    asked = {
-        k: x for k, x in recipe.items() if k.startswith(("data.valid", "loss.reward", "valid.max"))
-    }
-    print(f"Before: {seqmill.load(recipe['model.init']).evaluate(asked)['greedy_reward']:.4f}")
+    """Print the reward before, and after each side's updates with each seed."""
+    recipe = read_recipe("recipes/multi30k-self-critical.yaml", sys.argv[1:])
+    prefixes = ("data.valid", "loss.reward", "valid.max")
+    validation = {key: value for key, value in recipe.items() if key.startswith(prefixes)}
+    print(f"Before: {seqmill.load(recipe['model.init']).evaluate(validation)['greedy_reward']:.4f}")
     for seed in (1, 2, 3):
-        for side, own in SIDES.items():
+        for side, settings in SIDES.items():
+            out = f"{recipe['out']}-{side}-{seed}"
             with quiet():
-                run = seqmill.train(
-                    recipe | own, {"seed": seed, "out": f"{recipe['out']}-{side}-{seed}"}
-                )
-            reward, bleu = run.metrics["greedy_reward"], run.metrics["bleu"]
-            print(f"Seed {seed}, {side}: {reward:.4f}, BLEU {bleu:.1f}", flush=True)
+                metrics = seqmill.train(recipe | settings, {"seed": seed, "out": out}).metrics
+            print(
+                f"Seed {seed}, {side}: {metrics['greedy_reward']:.4f}, BLEU {metrics['bleu']:.1f}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

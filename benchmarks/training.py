@@ -10,101 +10,127 @@ only ratios within a round count.
 import json
 import statistics
 import tempfile
-from collections import defaultdict
+import time
 from pathlib import Path
 
 import with_eole
 import with_fairseq
 import with_trainer
-from runs import (
+from harness import (
     add_device,
-    apart,
-    command,
-    parser_for,
-    spread,
+    add_rounds,
+    in_new_process,
+    make_parser,
+    median_and_range,
+    recipe_command,
     timed_lines,
     train,
     training_rows,
-    translation,
+    translation_settings,
 )
 from workloads import BY_DEVICE, WARM_UP, write_pieces
 
-
-def matmul(device):
-    from seqmill.tools.profile.flops import matmul_rate
-    from seqmill.utils.hardware import Hardware
-
-    return matmul_rate(Hardware.choose(device), seconds=3)
+MATMUL_SECONDS = 3
 
 
-def own_updates(settings):
-    """When each update ended, by the same clock as a peer's, and its target tokens."""
-    ends = [at for at, line in timed_lines(command(settings)) if line.startswith("update ")]
-    return list(zip(ends, (row["tokens"] for row in training_rows(settings["out"])), strict=True))
+def matmul_speed(device):
+    """Return the median FLOP/s of a large square product: in fp32 on a CPU, and bf16 on a GPU."""
+    import torch
+
+    side = 2048 if device == "cpu" else 8192
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    first, second, out = torch.randn(3, side, side, device=device).to(dtype)
+    seconds = []  # The first product only warms up.
+    while len(seconds) < 2 or sum(seconds[1:]) < MATMUL_SECONDS:
+        started = time.perf_counter()
+        torch.mm(first, second, out=out)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return 2 * side**3 / statistics.median(seconds[1:])
 
 
-def with_muon(settings, precision):
-    words = command(settings | {"optim.name": "muon", "train.precision": precision})
-    timed_lines([word if word != "train" else "profile" for word in [*words, "--updates=3"]])
-    found = json.loads((settings["out"] / "profile.json").read_text())
-    spent, name = found["updates"]["milliseconds"], f"With Muon and train.precision={precision}"
+def seqmill_updates(settings):
+    """Return when each update ended, by the same clock as a peer's, and its target tokens."""
+    lines = timed_lines(recipe_command(settings))
+    end_times = [seconds for seconds, line in lines if line.startswith("update ")]
+    tokens = [row["tokens"] for row in training_rows(settings["out"])]
+    return list(zip(end_times, tokens, strict=True))
+
+
+def profile_muon(settings, precision):
+    """Return Muon's share of an update's time and the speed of training, by their labels."""
+    settings = settings | {"optim.name": "muon", "train.precision": precision}
+    timed_lines([*recipe_command(settings, "profile"), "--updates=3"])
+    profile = json.loads((settings["out"] / "profile.json").read_text())["updates"]
+    milliseconds = profile["milliseconds"]
+    share = milliseconds["optimiser"] / sum(milliseconds.values())
+    label = f"With Muon and train.precision={precision}"
     return {
-        f"{name}, the optimiser's share in %": 100 * spent["optimiser"] / sum(spent.values()),
-        f"{name}, tokens/s": found["updates"]["tokens_per_second"],
+        f"{label}, the optimiser's share in %": 100 * share,
+        f"{label}, tokens/s": profile["tokens_per_second"],
     }
 
 
 def one_round(data, folder, workload, updates):
-    """Each contender's target tokens a second, and the other figures."""
-    recipe, count = translation(data, folder) | workload.settings, WARM_UP + updates
+    """Return each contender's target tokens a second, and the other figures by their labels."""
+    recipe = translation_settings(data, folder) | workload.settings
+    count = WARM_UP + updates
     train(recipe | {"out": folder / "run", "train.steps": 1})
-    pieces, (sources, targets) = write_pieces(data, folder)
+    pieces, (source_tokens, target_tokens) = write_pieces(data, folder)
     workload = workload._replace(vocabulary=len(pieces) + 4)  # The text may not fill a large one.
-    before = apart(matmul, workload.device)
-    timed = {"seqmill": own_updates(recipe | {"out": folder / "timed", "train.steps": count})}
-    peak = (before + apart(matmul, workload.device)) / 2
+    matmul_before = in_new_process(matmul_speed, workload.device)
+    timings = {"seqmill": seqmill_updates(recipe | {"out": folder / "timed", "train.steps": count})}
+    peak = (matmul_before + in_new_process(matmul_speed, workload.device)) / 2
     for name, peer in (("fairseq", with_fairseq), ("Eole", with_eole)):
-        timed[name] = peer.updates(folder, workload, count, pieces)
-    rates, figures = {}, {}
-    for name, own in timed.items():
-        ends, sizes = zip(*own, strict=True)
-        rates[name] = sum(sizes[WARM_UP:]) / (ends[-1] - ends[WARM_UP - 1])
-        figures[f"Seconds to the end of {name}'s first update"] = ends[0]
-        figures["The same, less the time of an update: " + name] = ends[0] - sizes[0] / rates[name]
-    rates["Trainer"] = apart(with_trainer.rate, data, folder, workload, updates, workload.passes)
-    used = rates["seqmill"] * workload.flop(sources / targets)
+        timings[name] = peer.time_updates(folder, workload, count, pieces)
+    speeds, figures = {}, {}
+    for name, timing in timings.items():
+        end_times, sizes = zip(*timing, strict=True)
+        speeds[name] = sum(sizes[WARM_UP:]) / (end_times[-1] - end_times[WARM_UP - 1])
+        figures[f"Seconds to the end of {name}'s first update"] = end_times[0]
+        start_up = end_times[0] - sizes[0] / speeds[name]
+        figures[f"The same, less the time of an update: {name}"] = start_up
+    speeds["Trainer"] = in_new_process(with_trainer.training_speed, data, folder, workload, updates)
+    flop_per_second = speeds["seqmill"] * workload.flop(source_tokens / target_tokens)
     figures |= {
         "GFLOP/s of a matrix product": peak / 1e9,
-        "seqmill's share of that, in %": 100 * used / peak,
+        "seqmill's share of that, in %": 100 * flop_per_second / peak,
         "seqmill's peak memory, in MB": training_rows(folder / "timed")[-1]["memory_mb"],
     }
     for precision in (workload.precision, "auto"):
-        figures |= with_muon(recipe | {"out": folder / "run"}, precision)
-    return rates, figures
+        figures |= profile_muon(recipe | {"out": folder / "run"}, precision)
+    return speeds, figures
 
 
 def compare(data, device, rounds, updates=12):
-    rates, figures = defaultdict(list), defaultdict(list)
+    """Print each round's speeds, then seqmill's lead over each peer, and the other figures."""
+    results = []
     for number in range(1, rounds + 1):
         with tempfile.TemporaryDirectory() as folder:
-            found = one_round(data, Path(folder), BY_DEVICE[device], updates)
-        for kept, own in zip((rates, figures), found, strict=True):
-            for name, value in own.items():
-                kept[name].append(value)
-        print(f"Round {number}:", *(f"{x} {y:,.0f};" for x, y in found[0].items()), flush=True)
-    for name, own in rates.items():
-        ratios = [ours / theirs for ours, theirs in zip(rates["seqmill"], own, strict=True)]
-        lead = f"; seqmill is faster by {spread(ratios)}" * (name != "seqmill")
-        print(f"{name}: {statistics.median(own):,.0f} target tokens/s{lead}")
-    for name, own in figures.items():
-        print(f"{name}: {spread(own, '{:,.1f}')}", flush=True)
+            speeds, figures = one_round(data, Path(folder), BY_DEVICE[device], updates)
+        results.append((speeds, figures))
+        cells = [f"{name} {speed:,.0f};" for name, speed in speeds.items()]
+        print(f"Round {number}:", *cells, flush=True)
+    all_speeds, all_figures = zip(*results, strict=True)
+    for name in all_speeds[0]:
+        median = statistics.median(speeds[name] for speeds in all_speeds)
+        ratios = [speeds["seqmill"] / speeds[name] for speeds in all_speeds]
+        lead = "" if name == "seqmill" else f"; seqmill is faster by {median_and_range(ratios)}"
+        print(f"{name}: {median:,.0f} target tokens/s{lead}")
+    for label in all_figures[0]:
+        values = [figures[label] for figures in all_figures]
+        print(f"{label}: {median_and_range(values, '{:,.1f}')}", flush=True)
 
 
 def main():
-    parser = parser_for(__doc__)
+    """Run the comparison with the command line's arguments."""
+    parser = make_parser(__doc__, "multi30k")
     add_device(parser)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--updates", type=int, default=12, help="timed updates in each turn")
+    add_rounds(parser)
+    parser.add_argument(
+        "--updates", type=int, default=12, help="Time this many updates in each turn."
+    )
     arguments = parser.parse_args()
     compare(arguments.data, arguments.device, arguments.rounds, arguments.updates)
 

@@ -1,17 +1,16 @@
-"""Eole 0.6.4, through its own command."""
+"""Training with Eole 0.6.4, through its own command."""
 
 import json
 import re
 
 from environments import python_of
-from runs import timed_lines
+from harness import timed_lines
 
 
-def updates(folder, workload, count, pieces):
-    """When each update ended, and its target tokens."""
-    (folder / "eole.vocab").write_text("".join(f"{piece}\t1\n" for piece in pieces), "utf-8")
+def make_config(folder, workload, count):
+    """Return Eole's configuration for this many updates on the files in `folder`."""
     on_gpu = workload.device == "cuda"
-    config = {
+    return {
         "data": {"train": {"path_src": f"{folder}/train.en", "path_tgt": f"{folder}/train.de"}},
         "src_vocab": f"{folder}/eole.vocab",
         "share_vocab": True,
@@ -36,8 +35,8 @@ def updates(folder, workload, count, pieces):
             "batch_type": "tokens",
             "normalization": "tokens",
             # Its limit counts padding, as fairseq's does.
-            "batch_size": workload.batch_tokens * 9 // 8 // workload.passes,
-            "accum_count": [workload.passes],
+            "batch_size": workload.batch_tokens * 9 // 8 // workload.micro_batches,
+            "accum_count": [workload.micro_batches],
             "bucket_size": 29000,
             "num_workers": 2 if on_gpu else 0,
             "optim": "adamw",
@@ -49,10 +48,18 @@ def updates(folder, workload, count, pieces):
             "param_init_method": "xavier_uniform",
             "log_attention_entropy": False,
             "compute_dtype": "bf16" if on_gpu else "fp32",
-            "gpu_ranks": [0] * on_gpu,
+            "gpu_ranks": [0] if on_gpu else [],
         },
     }
-    (folder / "eole.yaml").write_text(json.dumps(config))
-    lines = timed_lines([python_of("eole"), "-m", "eole.bin.run.train", "-c", folder / "eole.yaml"])
-    rows = [(at, re.search(r"Step .* bsz: *\d+/ *(\d+)/", line)) for at, line in lines]
-    return [(at, int(row[1]) * workload.passes) for at, row in rows if row]
+
+
+def time_updates(folder, workload, count, pieces):
+    """Train, and return when each update ended and its target tokens."""
+    (folder / "eole.vocab").write_text("".join(f"{piece}\t1\n" for piece in pieces), "utf-8")
+    config = folder / "eole.yaml"
+    config.write_text(json.dumps(make_config(folder, workload, count)))
+    updates = []
+    for seconds, line in timed_lines([python_of("eole"), "-m", "eole.bin.run.train", "-c", config]):
+        if match := re.search(r"Step .* bsz: *\d+/ *(\d+)/", line):
+            updates.append((seconds, int(match[1]) * workload.micro_batches))
+    return updates

@@ -1,28 +1,30 @@
-"""fairseq 0.12.2, through its own commands."""
+"""Training and translating with fairseq 0.12.2, through its own commands."""
 
 import json
 import os
 import re
 
 from environments import python_of
-from runs import timed_lines
+from harness import read_lines, timed_lines
 
 
 def fairseq(tool, options, workload):
-    """The lines that it prints, each with the seconds since it was started."""
-    program, flags = ["-m", f"fairseq_cli.{tool}"], options.split()
-    flags += ["--cpu" if workload.device == "cpu" else "--fp16"] * (tool != "preprocess")
+    """Run one of fairseq's tools, and return its lines with the seconds since its launch."""
+    flags = options.split()
+    if tool != "preprocess":
+        flags.append("--cpu" if workload.device == "cpu" else "--fp16")
     environment = os.environ | {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
-    return timed_lines([python_of("fairseq"), *program, *flags], environment)
+    return timed_lines([python_of("fairseq"), "-m", f"fairseq_cli.{tool}", *flags], environment)
 
 
 def binarise(folder, workload, options=""):
+    """Turn the tokenised training files in `folder` into fairseq's `folder`/bin."""
     common = f"-s en -t de --joined-dictionary --workers 2 --destdir {folder}/bin"
     fairseq("preprocess", f"{common} --trainpref {folder}/train {options}", workload)
 
 
 def train(folder, workload, options):
-    """Each logged row, with the seconds since the launch."""
+    """Train on `folder`/bin, and return each logged row with the seconds since the launch."""
     depths = {"encoder": workload.layers, "decoder": workload.decoder_layers or workload.layers}
     shape = " ".join(
         f"--{side}-layers {layers} --{side}-embed-dim {workload.width} "
@@ -37,24 +39,26 @@ def train(folder, workload, options):
         f"--no-epoch-checkpoints --save-dir {folder}/fairseq --log-format json "
         "--distributed-world-size 1 --valid-subset train"
     )
-    lines = fairseq("train", f"{common} {options}", workload)
-    rows = [(at, re.search(r"train_inner \| (\{.*)", line)) for at, line in lines]
-    return [(at, json.loads(row[1])) for at, row in rows if row]
+    rows = []
+    for seconds, line in fairseq("train", f"{common} {options}", workload):
+        if match := re.search(r"train_inner \| (\{.*)", line):
+            rows.append((seconds, json.loads(match[1])))
+    return rows
 
 
-def updates(folder, workload, count, pieces):
-    """When each update ended, and its target tokens."""
+def time_updates(folder, workload, count, pieces):
+    """Train, and return when each update ended and its target tokens."""
     (folder / "dict.txt").write_text("".join(f"{piece} 1\n" for piece in pieces), "utf-8")
     binarise(folder, workload, f"--srcdict {folder}/dict.txt")
-    # Its limit counts padding, so an eighth more gives about as many real tokens as ours.
-    size = f"--max-tokens {workload.batch_tokens * 9 // 8 // workload.passes}"
-    options = f"{size} --update-freq {workload.passes} --max-update {count} --lr 0.001"
+    # Its limit counts padding, so an eighth more gives about as many real tokens as seqmill's.
+    size = f"--max-tokens {workload.batch_tokens * 9 // 8 // workload.micro_batches}"
+    options = f"{size} --update-freq {workload.micro_batches} --max-update {count} --lr 0.001"
     rows = train(folder, workload, f"{options} --log-interval 1 --no-save")
-    return [(at, float(row["wpb"])) for at, row in rows]
+    return [(seconds, float(row["wpb"])) for seconds, row in rows]
 
 
-def translate(data, folder, workload, test, steps, rate, warm_up):
-    """From raw text to translations of `test`.en. The rate falls in a straight line to zero."""
+def tokenise(data, folder, workload, test):
+    """Learn a vocabulary, and write the training and test files into `folder` as its pieces."""
     import sentencepiece
 
     sentencepiece.SentencePieceTrainer.train(
@@ -65,23 +69,32 @@ def translate(data, folder, workload, test, steps, rate, warm_up):
         character_coverage=1,
         minloglevel=2,
     )
-    cutter = sentencepiece.SentencePieceProcessor(f"{folder}/pieces.model")
+    tokenizer = sentencepiece.SentencePieceProcessor(f"{folder}/pieces.model")
     for name in (f"{split}.{side}" for split in ("train", test) for side in ("en", "de")):
-        pieces = cutter.encode((data / name).read_text("utf-8").split("\n")[:-1], out_type=str)
+        pieces = tokenizer.encode(read_lines(data / name), out_type=str)
         (folder / name).write_text("".join(" ".join(row) + "\n" for row in pieces), "utf-8")
+
+
+def translate(data, folder, workload, test, steps, learning_rate, warm_up_share):
+    """Train from raw text, and return the translations of `test`.en.
+
+    After the warm-up, the learning rate falls in a straight line to zero.
+    """
+    tokenise(data, folder, workload, test)
     binarise(folder, workload, f"--testpref {folder}/{test}")
     options = (
-        f"--max-tokens {workload.batch_tokens} --required-batch-size-multiple 1 --lr {rate} "
-        f"--lr-scheduler polynomial_decay --warmup-updates {round(warm_up * steps)} "
+        f"--max-tokens {workload.batch_tokens} --required-batch-size-multiple 1 "
+        f"--lr {learning_rate} --lr-scheduler polynomial_decay "
+        f"--warmup-updates {round(warm_up_share * steps)} "
         f"--total-num-update {steps} --max-update {steps} --no-save-optimizer-state "
         "--weight-decay 0.1"
     )
     train(folder, workload, options)
     search = "--beam 5 --batch-size 64 --max-len-a 2 --max-len-b 10 --post-process sentencepiece"
     options = f"{folder}/bin --path {folder}/fairseq/checkpoint_last.pt {search}"
-    lines = [
-        line[2:].split("\t")
-        for _, line in fairseq("generate", options, workload)
-        if line[:2] == "H-"
-    ]
-    return [text for _, _, text in sorted(lines, key=lambda cells: int(cells[0]))]
+    translations = {}
+    for _, line in fairseq("generate", options, workload):
+        if line.startswith("H-"):
+            number, _, text = line.removeprefix("H-").split("\t")
+            translations[int(number)] = text
+    return [translations[number] for number in sorted(translations)]
