@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -111,6 +112,9 @@ def resume_stored_runs(bench: Bench) -> None:
     for stored in sorted(fixture("stored/format-1").iterdir()):
         if stored.name not in VARIANTS:
             continue  # It is a run of a task from outside seqmill.
+        if stored.name == "rerank" and find_spec("ir_measures") is None:
+            bench.note = "without rerank, whose validation needs ir_measures"
+            continue
         copy = shutil.copytree(stored, bench.folder / stored.name)
         os.chdir(copy)  # Its recipe names the data by relative paths.
         settings = {"train.minutes": "null", "train.precision": "fp32"}
