@@ -17,8 +17,8 @@ from seqmill.data.corpus import Corpus, reading_of
 from seqmill.data.sequences import Ids, Sequences
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import TokenStore, tokenize_in_memory
-from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.tokenizers import vocabulary
+from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.options import GenerationOptions
 from seqmill.models.masked import MaskedLm
 from seqmill.nn.batch import PackedBatch

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from seqmill.core.examples import Batch
+from seqmill.core.task import Sums
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.stopwatch import doing
 
 # A task's losses and metrics by name, each a scalar sum over some examples.
-Sums = dict[str, Tensor]
 # What each sum is multiplied by in the loss that is differentiated.
 LossWeights = Mapping[str, float]
 

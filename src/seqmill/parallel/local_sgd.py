@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from seqmill.core.examples import Batch
+from seqmill.core.task import Sums
 from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.data_parallel import DataParallel
-from seqmill.parallel.forward_backward import Sums
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.strategy import StrategyArgs, gather_lazily
 from seqmill.utils.tensors import LazyFullTensor, Tensors

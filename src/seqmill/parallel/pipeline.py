@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from seqmill.core.examples import Batch
+from seqmill.core.task import Sums
 from seqmill.nn.layered import Activations, PipelineLayer
 from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.balance import measure_costs, partition
-from seqmill.parallel.forward_backward import LossWeights, Sums, add_to_totals, weighted_loss
+from seqmill.parallel.forward_backward import LossWeights, add_to_totals, weighted_loss
 from seqmill.parallel.gradients import GradientBuffer, l2_norm
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.layers import layers_with_losses

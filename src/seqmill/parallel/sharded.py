@@ -16,10 +16,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from seqmill.core.examples import Batch
+from seqmill.core.task import Sums
 from seqmill.nn.layered import pipeline_layers_of
 from seqmill.optim.muon import ParameterSharding
 from seqmill.optim.optimiser import trained_parameters
-from seqmill.parallel.forward_backward import LossWeights, Sums
+from seqmill.parallel.forward_backward import LossWeights
 from seqmill.parallel.gradients import l2_norm
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.strategy import Strategy, StrategyArgs

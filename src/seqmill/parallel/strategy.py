@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from seqmill.core.building import build_model
 from seqmill.core.examples import Batch
-from seqmill.core.task import Phase, Task
+from seqmill.core.task import Phase, Sums, Task
 from seqmill.data.sampling.batch_sampler import shard_across_ranks
 from seqmill.data.sequences import Ids
 from seqmill.optim.muon import ParameterSharding
 from seqmill.optim.optimiser import Optimiser, trained_parameters
-from seqmill.parallel.forward_backward import LossWeights, Sums, forward_backward
+from seqmill.parallel.forward_backward import LossWeights, forward_backward
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.streams import StreamStates
 from seqmill.recipe.schema import OptimSection, ParallelSection

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from seqmill.core.examples import Examples
-from seqmill.parallel.forward_backward import Sums
+from seqmill.core.task import Sums
 from seqmill.parallel.reduction import Totals, reduce_named
 from seqmill.parallel.strategy import Strategy
 from seqmill.training.prefetch import LocalBatch, Prefetcher
