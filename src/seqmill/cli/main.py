@@ -77,8 +77,8 @@ def train(arguments: RecipeArguments = None) -> None:
 def check(arguments: RecipeArguments = None) -> None:
     """Describe a recipe's data and its problems, and estimate the run's time.
 
-    It takes the same arguments as `seqmill train`, and trains nothing. With `out`, it leaves the tokenised
-    data there for the run.
+    It takes the same arguments as `seqmill train`, and trains nothing. With `out`, it leaves the
+    tokenised data there for the run.
     """
     from seqmill.tools.check.command import check
     from seqmill.training.setup.request import merge_settings
