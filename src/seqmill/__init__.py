@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from seqmill.utils.errors import InputError, TrainingError
+from seqmill.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from seqmill import extending
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from seqmill.nn.scalar_mix import ScalarMix
     from seqmill.training.run import Run, train
 
-__version__ = "0.1.0"
 __all__ = [
     "InputError",
     "Model",

@@ -8,18 +8,32 @@ import pytest
 import torch
 import transformers as hf
 from stock import FOREIGN, NATIVE, write_stock
-from support import ONE_UPDATE, TOY_RECIPES, assert_close_runs, assert_same_run, hub_folder, pack
+from support import (
+    ONE_UPDATE,
+    TOY_RECIPES,
+    assert_close,
+    assert_close_runs,
+    assert_same_run,
+    final_states,
+    hub_folder,
+    pack,
+)
 
 import seqmill
 from seqmill.core.model_folder import ModelFolder
 from seqmill.core.registry import FOR_HUB_MODELS
+from seqmill.decode.options import GenerationOptions
 from seqmill.models.hf_model import HfModel
+from seqmill.models.masked import MaskedLm
 from seqmill.training.setup.prepare import prepare
 from seqmill.training.setup.request import read_request
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
 SOURCES = ["one two three four five six seven eight nine.", "two", "nine one one."]
 TARGETS = ["eins zwei.", "zwei drei vier sechs sieben acht", "neun"]
+# Rounding grows with the logits, which are near 100 in GPT-2 and near 3 in the tiny models. This
+# share of the largest is about 170 roundings in fp32.
+ROUNDING = 1e-5
 LANGUAGES = {"m2m100": ("en", "de"), "nllb": ("eng_Latn", "deu_Latn")}
 
 
@@ -32,32 +46,31 @@ def tags(name, prefix=""):
 def logits(model, states):
     if isinstance(model, HfModel):
         return states
-    return torch.nn.functional.linear(states, model.output_weight, model.logits.bias)
+    if isinstance(model, MaskedLm):
+        states = model._transform(states)
+    return torch.nn.functional.linear(states, model.projection.weight, model.logits.bias)
 
 
 @torch.no_grad()
-def largest_error(location, stock, tokenizer, sources=SOURCES, targets=TARGETS):
-    """Ours take all the texts packed, and theirs one at a time."""
-    folder = ModelFolder.open(location)
-    model, kind, errors = folder.load(), folder.task.kind, []
+def logit_error(loaded, stock, tokenizer, sources=SOURCES, targets=TARGETS):
+    """The largest error, over the largest logit. Ours take the texts packed, and theirs singly."""
+    task, (model,) = loaded._loaded.task, loaded._predictor.models
+    kind, compared = task.hub_head, []
     pairs = (sources, targets) if kind == "masked" else (sources,)
     encoded = tokenizer(*pairs)
-    tokens, layout = pack(encoded["input_ids"])
+    packed = pack(encoded["input_ids"])
     each = [
         {name: torch.tensor([x[n]]) for name, x in encoded.items()} for n in range(len(sources))
     ]
     if kind == "masked":
-        if "token_type_ids" in encoded and folder.task.stored.hub.config["model_type"] == "bert":
-            layout = layout._replace(segments=pack(encoded["token_type_ids"])[0])
+        tokens, layout = packed
+        if "token_type_ids" in encoded and task.stored.hub.config["model_type"] == "bert":
+            layout = layout._replace(segments=pack(encoded["token_type_ids"]).tokens)
         else:
             each = [{"input_ids": inputs["input_ids"]} for inputs in each]
-        states = model.read(tokens, layout, torch.arange(len(tokens)))
-        ours = logits(model, model.guess(states))
-        if folder.task.stored.next_sentence:
-            theirs = torch.cat([stock(**inputs).seq_relationship_logits for inputs in each])
-            errors.append(model.next_sentence(states[layout.bounds[:-1]]) - theirs)
+        states = final_states(model, (tokens, layout))
     elif kind == "causal":
-        ours = logits(model, model.decode(tokens, layout))
+        states = final_states(model, packed)
     else:
         previous = [
             [stock.config.decoder_start_token_id, *ids] for ids in tokenizer(targets)["input_ids"]
@@ -66,13 +79,17 @@ def largest_error(location, stock, tokenizer, sources=SOURCES, targets=TARGETS):
             x | {"decoder_input_ids": torch.tensor([ids])}
             for x, ids in zip(each, previous, strict=True)
         ]
-        ours = logits(model, model.decode(*pack(previous), model.encode(tokens, layout)))
-    errors.append(ours - torch.cat([stock(**inputs)[0][0] for inputs in each]))
-    return max(float(error.abs().max()) for error in errors)
+        states = final_states(model, pack(previous), packed)
+    outputs = [stock(**inputs) for inputs in each]
+    compared.append((logits(model, states), torch.cat([output[0][0] for output in outputs])))
+    if kind == "masked" and task.stored.next_sentence:
+        theirs = torch.cat([output.seq_relationship_logits for output in outputs])
+        compared.append((model.next_sentence(states[layout.bounds[:-1]]), theirs))
+    return max(float((ours - theirs).abs().max() / theirs.abs().max()) for ours, theirs in compared)
 
 
 def recipe_for(name, folder, tmp_path):
-    task = FOR_HUB_MODELS[ModelFolder.open(folder).task.kind]
+    task = FOR_HUB_MODELS[ModelFolder.open(folder).task.hub_head]
     recipe = {
         key: x for key, x in TOY_RECIPES[task](tmp_path).items() if not key.startswith("model.")
     }
@@ -86,10 +103,10 @@ def recipe_for(name, folder, tmp_path):
 @pytest.mark.parametrize("name", NATIVE | FOREIGN)
 def test_logits_and_ids_are_transformers_before_and_after_a_run_and_its_export(name, tmp_path, cli):
     stock, tokenizer = write_stock(name, folder := tmp_path / "stock")
-    opened = ModelFolder.open(folder)
-    assert isinstance(opened.load(), HfModel) == (name in FOREIGN)
-    assert largest_error(folder, stock, tokenizer) < 1e-4
-    ours = opened.task.tokenizer
+    before = seqmill.load(folder, device="cpu")
+    assert isinstance(before._predictor.models[0], HfModel) == (name in FOREIGN)
+    assert logit_error(before, stock, tokenizer) < ROUNDING
+    ours = before._predictor.tokenizer
     assert ours.source.encode(SOURCES) == tokenizer(SOURCES, add_special_tokens=False)["input_ids"]
 
     run = seqmill.train(recipe_for(name, folder, tmp_path))
@@ -97,10 +114,10 @@ def test_logits_and_ids_are_transformers_before_and_after_a_run_and_its_export(n
     assert result.status == 0, result.err
     tuned, report = type(stock).from_pretrained(out, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
-    assert (
-        largest_error(run.path, tuned, tokenizer) < 1e-4 < largest_error(run.path, stock, tokenizer)
-    )
-    there, back = (ModelFolder.open(x).load().state_dict() for x in (run.path, out))
+    after = seqmill.load(run.path, device="cpu")
+    assert logit_error(after, tuned, tokenizer) < ROUNDING
+    assert logit_error(after, stock, tokenizer) > 10 * ROUNDING  # The run did change it.
+    there, back = after._predictor.models[0].state_dict(), ModelFolder.open(out).load().state_dict()
     torch.testing.assert_close(there, back, atol=0, rtol=0)
 
 
@@ -115,27 +132,27 @@ def test_a_pair_is_framed_and_scored_as_transformers_trains_on_it(name, tmp_path
         found = stock(**inputs)
         (tmp_path / "pair.jsonl").write_text(json.dumps({"source": source, "target": target}))
         metrics = model.evaluate({"data.valid": tmp_path / "pair.jsonl"} | tags(name, "data."))
-        assert metrics["nll"] == pytest.approx(found.loss.item(), abs=1e-4)
+        assert metrics["nll"] == pytest.approx(found.loss.item(), rel=ROUNDING)
         each = found.logits[0].log_softmax(1).gather(1, inputs["labels"].T).flatten().tolist()
         (scored,) = model.score([source], [target], **tags(name))
-        assert scored.log_probs == pytest.approx(each[-len(scored.tokens) - 1 :], abs=1e-4)
+        assert_close(scored.log_probs, each[-len(scored.tokens) - 1 :])
 
 
 @pytest.mark.parametrize("name", ["llama-3", "gpt2", "neox", "t5", "nllb"])
 @pytest.mark.parametrize("options", [{"beam": 3, "nbest": 3}, {"sample": True, "nbest": 2}])
 def test_a_batched_search_has_the_scores_of_a_whole_pass(name, options, tmp_path):
     write_stock(name, folder := tmp_path / "stock")
-    model, search = seqmill.load(folder), seqmill.api.Search(**tags(name))
-    generator = model._task.generator(model._modules, search, model._hardware)
+    model = seqmill.load(folder)
+    generator = model._predictor
     found = model.search(SOURCES, max_length_ratio=1, max_length=2, **options, **tags(name))
     for source, own in zip(generator.tokenizer.encode(SOURCES), found, strict=True):
         with torch.no_grad():
             targets = [[*map(generator.tokenizer.id_of, item.tokens)] for item in own]
-            forced = generator.force([source] * len(own), targets)
-        for item, figures in zip(own, forced, strict=True):
-            assert item.log_probs == pytest.approx(
-                figures[: len(item.log_probs), 0].tolist(), abs=1e-4
+            forced = generator.teacher_force(
+                [source] * len(own), targets, GenerationOptions(**tags(name))
             )
+        for item, figures in zip(own, forced, strict=True):
+            assert_close(item.log_probs, figures[: len(item.log_probs), 0])
 
 
 @pytest.mark.parametrize("name", ["t5", "neox", "electra"])
@@ -181,9 +198,7 @@ def test_added_tokens_are_single_tokens_here_and_in_the_export(name, tmp_path, c
     assert name == "marian" or len(ids) == len(ours.encode(["two"])[0]) + 3
     old, grown = (next(iter(x.load().state_dict().values())) for x in (before, after))
     if name != "t5":
-        torch.testing.assert_close(
-            grown, torch.cat((old, old.mean(0).expand(len(grown) - len(old), -1)))
-        )
+        assert_close(grown, torch.cat((old, old.mean(0).expand(len(grown) - len(old), -1))))
     result = cli("export", after.path, "--to", "transformers", "--out", tmp_path / "out")
     assert result.status == 0, result.err
     theirs = hf.AutoTokenizer.from_pretrained(tmp_path / "out")
@@ -207,8 +222,8 @@ def test_a_new_language_tag_is_trained_used_and_exported(name, side, tag, tmp_pa
         seqmill.train(recipe)
     run = seqmill.train(recipe, {"tokenizer.add_tags": tag})
     model = seqmill.load(run.path)
-    index = model._task.tokenizer.id_of(tag)
-    assert index not in model._task.tokenizer.source.encode([f"{tag} one"])[0]
+    index = model._predictor.tokenizer.id_of(tag)
+    assert index not in model._predictor.tokenizer.source.encode([f"{tag} one"])[0]
     result = cli("export", run.path, "--to", "transformers", "--out", out := tmp_path / "out")
     assert result.status == 0, result.err
     code = (out / "README.md").read_text().split("```")[1].split("\n", 2)[2]
@@ -270,6 +285,7 @@ def test_real_models(name, kind, line, output):
         hf.AutoTokenizer.from_pretrained(folder),
     )
     texts = ["The quick brown fox, naïve as ever, jumps over 12 lazy dogs.", "Hello!"]
-    assert largest_error(name, stock, tokenizer, texts, texts[::-1]) < 1e-4
+    model = seqmill.load(name, device="cpu")
+    assert logit_error(model, stock, tokenizer, texts, texts[::-1]) < ROUNDING
     options = {"max_length": 1} if kind == "GPT2LMHeadModel" else {}
-    assert seqmill.load(name).generate([line], **options) == [output]
+    assert model.generate([line], **options) == [output]

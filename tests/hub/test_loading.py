@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from stock import write_stock
-from support import TOY_RECIPES, run_command
+from support import TOY_RECIPES, assert_close, run_command
 
 import seqmill
 
@@ -48,7 +48,7 @@ def test_an_encoder_without_heads_embeds_and_gains_them_in_training(tmp_path, ca
     stock.bert.save_pretrained(folder)
     model = seqmill.load(folder)
     expected = stock.bert(**tokenizer(["eins zwei"], return_tensors="pt")).last_hidden_state.mean(1)
-    torch.testing.assert_close(torch.from_numpy(model.embed(["eins zwei"])), expected)
+    assert_close(model.embed(["eins zwei"]), expected)
     with pytest.raises(seqmill.InputError, match="no head for masked tokens"):
         model.generate(LINES)
     recipe = {k: x for k, x in TOY_RECIPES["bert"](tmp_path).items() if not k.startswith("model.")}

@@ -28,16 +28,23 @@ def test_the_same_best_outputs_and_scores(both, options):
     for ours, theirs in zip(*(model.search(SOURCES, **options) for model in both), strict=True):
         assert [(x.text, x.alignment) for x in theirs] == [(x.text, x.alignment) for x in ours]
         # It shares the probability of forbidden tokens among the others.
-        assert all(a.score - 1e-4 < b.score < 0 for a, b in zip(ours, theirs, strict=True))
+        # So its score is no lower than ours, but for the rounding of log-probabilities near 1.
+        for a, b in zip(ours, theirs, strict=True):
+            assert a.score - 1e-5 * max(1, -a.score) < b.score < 0
         if options.get("beam") != 1:
             assert [x.score for x in theirs] == pytest.approx([x.score for x in ours], rel=0.03)
 
 
 def test_each_line_keeps_to_its_own_limit_and_prefix(both):
-    options = {"beam": 1, "max_length": 1, "max_length_ratio": 0.5}
+    options = {"beam": 1, "max_length": 2, "max_length_ratio": 0.5}
     options["prefixes"] = ["neun" * (n % 2) for n in range(len(SOURCES))]
     ours, theirs = (model.generate(SOURCES, **options) for model in both)
     assert theirs == ours
+    ours, theirs = (
+        [x.finish_reason for found in model.search(SOURCES, **options) for x in found]
+        for model in both
+    )
+    assert theirs == ours and set(ours) == {"stop", "length"}
 
 
 @pytest.mark.parametrize("engine", ["ctranslate2", "ctranslate2-int8"])

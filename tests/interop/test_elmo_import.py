@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from support import elmo_recipe, weights, write_lines
+from support import assert_close, elmo_recipe, relative_error, weights, write_lines
 
 import seqmill
 from seqmill.cli import vectors
@@ -35,10 +35,11 @@ def test_the_vectors_are_bilm_tfs(files, importing, cli, monkeypatch):
         found = [np.array(json.loads(line)["vectors"]) for line in result.out.splitlines()]
         with h5py.File(files / f"lm_embeddings_{stream}.hdf5") as file:
             expected = [np.concatenate(file[str(n)][()], 1) for n in range(len(lines))]
-        assert np.concatenate(found) == pytest.approx(np.concatenate(expected), abs=1e-5)
+        assert_close(np.concatenate(found), np.concatenate(expected))
         alone = seqmill.load(files / "model").embed(lines[:2], pooling="none")
-        assert alone[0] == pytest.approx(expected[0], abs=1e-5)
-        assert alone[1] != pytest.approx(expected[1], abs=1e-4)
+        assert_close(alone[0], expected[0])
+        # Without the first line's state, the second is further off than rounding could take it.
+        assert relative_error(*map(torch.from_numpy, (alone[1], expected[1]))) > 1e-4
 
 
 def test_skips_add_a_later_layers_input_and_stay_out_of_its_state(files, importing):
@@ -49,7 +50,7 @@ def test_skips_add_a_later_layers_input_and_stay_out_of_its_state(files, importi
 
     plain, options = layers(), (files / "options.json").read_text()
     (files / "options.json").write_text(options.replace("false", "true"))
-    assert layers() == pytest.approx(np.stack([*plain[:2], plain[1] + plain[2]]), abs=1e-6)
+    assert_close(layers(), np.stack([*plain[:2], plain[1] + plain[2]]), 1e-6)  # One addition.
 
 
 def test_imported_weights_can_be_trained_on_with_a_new_softmax(files, importing, tmp_path):

@@ -9,8 +9,8 @@ import sentencepiece
 from support import VARIANTS, number_pairs
 
 import seqmill
-from seqmill.interop.ct2.exporter import ToCtranslate2
-from seqmill.interop.hf.generators import ToTransformers
+from seqmill.interop.ct2.exporter import Ctranslate2Exporter
+from seqmill.interop.hf.base import TransformersExporter
 
 FIXTURES = Path(__file__).with_name("fairseq")
 LIBRARIES = ["transformers", "ctranslate2"]
@@ -69,13 +69,17 @@ def test_int8_is_smaller_and_close(trained, cli, tmp_path):
         ("ctranslate2", VARIANTS["post-learned-gelu"], None),
         ("ctranslate2", {"norm": "rms", "activation": "swiglu"}, None),
         ("ctranslate2", {"positions": "rotary"}, "model.positions is rotary"),
-        ("transformers", VARIANTS["post-learned-gelu"], "no stock class has .*norm_place=post"),
-        ("transformers", {"norm": "rms"}, "no stock class has model.norm=rms"),
+        (
+            "transformers",
+            VARIANTS["post-learned-gelu"],
+            "no transformers class has .*norm_place=post",
+        ),
+        ("transformers", {"norm": "rms"}, "no transformers class has model.norm=rms"),
     ],
 )
 def test_each_variant_is_exported_or_refused(recipe, cli, tmp_path, library, changes, refusal):
     recipe |= {f"model.{key}": value for key, value in changes.items()} | {"data.valid": None}
-    run = seqmill.train(recipe, {"train.steps": 30})
+    run = seqmill.train(recipe, {"train.steps": 1 if refusal else 30})
     if refusal is None:
         assert_exports(cli, run.path, library, tmp_path / "out")
     else:
@@ -121,7 +125,7 @@ def test_the_real_fairseq_model_with_sentencepiece(real_data, cli, tmp_path, lib
     assert_exports(cli, tmp_path / "model", library, tmp_path / "out", sources)
 
 
-@pytest.mark.parametrize("target", [ToTransformers, ToCtranslate2])
+@pytest.mark.parametrize("target", [TransformersExporter, Ctranslate2Exporter])
 def test_an_export_that_disagrees_is_not_kept(trained, cli, tmp_path, monkeypatch, target):
     write = target.write
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import rows, snapshot, weights
+from support import assert_close, rows, snapshot, weights
 
 import seqmill
 from seqmill.data.tokenizers.dictionary import read_symbols
@@ -61,7 +61,9 @@ def assert_same_output(result, expected, kinds="STHDPA"):
                     x.partition("\t") for x in (found, wanted)
                 )
                 others = [*map(float, others.split())]
-                assert [*map(float, figures.split())] == pytest.approx(others, abs=1e-3), label
+                # Both sides print four decimals, so the last may differ by one whatever the size.
+                close = pytest.approx(others, rel=1e-4, abs=1.5e-4)
+                assert [*map(float, figures.split())] == close, label
             assert found == wanted, label
 
 
@@ -175,7 +177,7 @@ def test_dictionaries_give_fairseqs_ids(tmp_path):
 def test_typed_markers_are_text(imported):
     model = seqmill.load(imported(FIXTURES / "tied.pt", FIXTURES / "joint"))
     typed, unknown = model.score(["one </s> <pad> <s>", "one x y z"], ["</s> eins", "q eins"])
-    assert typed.log_probs == pytest.approx(unknown.log_probs, abs=1e-5)
+    assert_close(typed.log_probs, unknown.log_probs, 1e-6)  # Only their rows of a batch differ.
 
 
 def test_unknowns_are_replaced_by_what_they_attend_to(imported, cli, tmp_path):

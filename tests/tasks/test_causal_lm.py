@@ -144,7 +144,7 @@ def test_it_exports_as_a_stock_class_and_comes_back(tmp_path, cli, changes, outc
     run, out = seqmill.train(recipe), tmp_path / "out"
     result = cli("export", run.path, "--to", "transformers", "--out", out)
     if outcome is None:
-        assert result.status == 2 and "no stock class" in result.err
+        assert result.status == 2 and "no transformers class" in result.err
         return
     assert result.status == 0, result.err
     assert json.loads((out / "config.json").read_text())["architectures"] == [outcome]

@@ -1,1 +1,1 @@
-"""Models in transformers' format: finding them, and their settings and weights as ours."""
+"""Finding models in transformers' format, and converting their configs and weights to seqmill's."""

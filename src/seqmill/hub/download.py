@@ -1,4 +1,4 @@
-"""From a model's name on the Hugging Face hub to a folder. Only data files are fetched."""
+"""Downloading a model from the Hugging Face hub. Only data files are fetched, and never code."""
 
 import re
 from contextlib import nullcontext
@@ -8,71 +8,84 @@ from seqmill.data.tokenizers.piece_table import FILES as TABLE_FILES
 from seqmill.data.tokenizers.vocabulary import HF_TOKENIZER_FILES
 from seqmill.utils.errors import InputError
 
-_NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
-_SMALL = [
-    *("config.json", "generation_config.json", "tokenizer.json", "vocab.txt", "merges.txt"),
-    *("tokenizer.model", "spiece.model", *HF_TOKENIZER_FILES, *TABLE_FILES),
+_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
+_CONFIG_AND_TOKENIZER_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+    *HF_TOKENIZER_FILES,
+    *TABLE_FILES,
 ]
-_WEIGHTS = {
+# The files of each format of weights, whole or sharded. Only the first format found is fetched.
+_WEIGHT_PATTERNS = {
     "model.safetensors": ["model.safetensors*", "model-*-of-*.safetensors"],
     "pytorch_model.bin": ["pytorch_model.bin*", "pytorch_model-*-of-*.bin"],
 }
 
 
 def could_be_on_hub(location: str) -> bool:
-    """Not if its first part exists here: a mistyped path is not to be sent anywhere."""
-    local = location.endswith((".pt", ".bin", ".safetensors"))
-    return (
-        bool(_NAME.fullmatch(location)) and not local and not Path(location.split("/")[0]).exists()
-    )
+    """Return whether a location has the form `[owner/]name[@revision]` and is no mistyped path.
+
+    One whose first component exists here is taken for a path, and is not sent anywhere.
+    """
+    if not _HUB_NAME.fullmatch(location) or location.endswith((".pt", ".bin", ".safetensors")):
+        return False
+    return not Path(location.split("/")[0]).exists()
 
 
 def download(location: str) -> Path:
-    """From the library's cache, which it brings up to date if the hub can be reached."""
-    import huggingface_hub as hub
-    from huggingface_hub import errors
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    match = _NAME.fullmatch(location)
+    """Return a model's folder in huggingface_hub's cache, updated if the hub can be reached."""
+    match = _HUB_NAME.fullmatch(location)
     assert match is not None
-    problem = f"{location} is not a folder, and"
     try:
-        for name, patterns in _WEIGHTS.items():
-            with (
-                disable_progress_bars()
-                if _is_cached(*match.group("name", "revision"))
-                else nullcontext()
-            ):
-                folder = Path(
-                    hub.snapshot_download(
-                        match["name"], revision=match["revision"], allow_patterns=_SMALL + patterns
-                    )
-                )
-            if any(folder.glob(f"{name}*")):
-                break
-    except errors.GatedRepoError as error:
-        raise InputError(
-            f"{problem} its hub model is gated; accept its terms there, and run `hf auth login`"
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, ValueError) as error:
-        raise InputError(f"{problem} the hub has no such model that you may read") from error
-    except Exception as error:  # Each version of the library has its own HTTP client.
-        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-        if status in (401, 403, 404):
-            raise InputError(
-                f"{problem} the hub has no such model that you may read (HTTP {status})"
-            ) from error
-        reason = str(error.__cause__ or error).strip().partition("\n")[0][:200]
-        raise InputError(
-            f"{problem} it could not be fetched from the hub or found in its cache ({reason}); "
-            "check the network, or name a folder that holds the model"
-        ) from error
+        folder = _fetch_snapshot(match["name"], match["revision"])
+    except Exception as error:  # The hub, its HTTP client, Xet and the disk share no base class.
+        raise InputError(f"{location} is not a folder, and {_explain_failure(error)}") from error
     if not (folder / "config.json").is_file():
         raise InputError(f"{location} has no config.json, so it is not a transformers model")
     return folder
 
 
-def _is_cached(name: str, revision: str | None) -> bool:
-    import huggingface_hub as hub
+def _fetch_snapshot(name: str, revision: str | None) -> Path:
+    """Fetch a model's config, tokenizer and weights, with progress bars only the first time."""
+    # The library is slow to import, and a local model does not need it.
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    return isinstance(hub.try_to_load_from_cache(name, "config.json", revision=revision), str)
+    for weights_name, weight_patterns in _WEIGHT_PATTERNS.items():
+        patterns = _CONFIG_AND_TOKENIZER_FILES + weight_patterns
+        is_cached = isinstance(try_to_load_from_cache(name, "config.json", revision=revision), str)
+        with disable_progress_bars() if is_cached else nullcontext():
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        if any(folder.glob(f"{weights_name}*")):
+            break
+    return folder
+
+
+def _explain_failure(error: Exception) -> str:
+    """Return the end of a message that says why a download failed, and what to do about it."""
+    from huggingface_hub import errors
+
+    no_such_model = "the hub has no such model that you may read"
+    if isinstance(error, errors.GatedRepoError):
+        return "its hub model is gated; accept its terms there, and run `hf auth login`"
+    if isinstance(
+        error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError | ValueError
+    ):
+        return no_such_model
+    # After a refusal the library looks in its cache, and gives the refusal as the miss's cause.
+    cause = error.__cause__ or error
+    for failure in (error, cause):
+        if isinstance(failure, errors.HfHubHTTPError):
+            status = failure.response.status_code
+            if status in (401, 403, 404):
+                return f"{no_such_model} (HTTP {status})"
+    reason = str(cause).strip().partition("\n")[0][:200]
+    return (
+        f"it could not be fetched from the hub or found in its cache ({reason}); "
+        "check the network, or name a folder that holds the model"
+    )

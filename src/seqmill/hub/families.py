@@ -1,8 +1,25 @@
-"""The transformers classes that our Transformer can be, as tables that serve both directions.
+"""The transformers architectures that seqmill's own Transformer can run, one `Family` for each.
 
-In a table of weights, ours are on the left. `#` is a block's number. Theirs are under the
-family's prefix unless they begin with `/`. `{a,b}` are stacked to make one of ours, and `a|b` are
-names for one tensor.
+A family is a set of tables that are read in both directions: to load a model, and to export one.
+A model of any other architecture runs through transformers itself (`models/hf_model.py`).
+
+To add a family:
+
+1. Copy the nearest one with `replace`, or write a new `Family`. Every field of `TransformerConfig`
+   that differs from its default must be in `fixed` or in `settings`. Every key of `config.json`
+   that would change the computation, and that no field stands for, must be in `required`.
+2. Fill in `weights`, by comparing the `state_dict()` of the two models.
+3. List it in `FAMILIES`, under the `model_type` of its `config.json`.
+4. Add a tiny model to `NATIVE` in `tests/stock.py`. `tests/hub` then compares its logits with
+   transformers', before and after fine-tuning and export.
+
+A table of weights maps the name of a seqmill module, or of one parameter, to transformers' name.
+A module's entry serves both its `.weight` and its `.bias`. The notation is:
+
+- `#` stands for a block's number, as in `"decoder.blocks.#.ffn.norm": "h.#.ln_2"`.
+- `{q,k,v}_proj` names several tensors, which are concatenated along their first axis to make one.
+- `a|b` gives two names of one tensor. Either is read, and both are written.
+- A name is under the family's `prefix`, unless it begins with `/`, as in `/lm_head`.
 """
 
 from dataclasses import dataclass, field, replace
@@ -13,31 +30,44 @@ from seqmill.models.hf_model import HeadKind
 
 @dataclass(frozen=True)
 class Family:
-    stock_class: str
-    kind: HeadKind
-    prefix: str
-    fixed: dict[str, Any]  # Our settings that it has no choice of.
-    settings: dict[str, str]  # From ours to its own; `a,b` must be equal.
-    weights: dict[str, str]
-    defaults: dict[str, Any] = field(default_factory=dict)  # Of its settings.
-    required: dict[str, Any] = field(
-        default_factory=dict
-    )  # Its settings that we have no choice of.
-    spare_positions: int = 0  # Unused rows at the start of its table of positions.
-    window: tuple[str, int] | None = None  # Its setting that limits attention, with the default.
-    exported: dict[str, Any] = field(default_factory=dict)  # What else a new model's settings say.
-    transposed: bool = False  # Whether its blocks keep their matrices as `[in, out]`.
+    """The correspondence between one transformers architecture and seqmill's Transformer."""
+
+    hf_class: str  # The class that an export names in `architectures`.
+    kind: HeadKind  # The head that this class has.
+    prefix: str  # What precedes the names of the weights outside the head. A file may omit it.
+    fixed: dict[str, Any]  # The `TransformerConfig` fields that the architecture has no choice of.
+    # The `config.json` key of each other field. `a,b` names two keys that must be equal.
+    settings: dict[str, str]
+    weights: dict[str, str]  # The table of weights, in the notation above.
+    # The values that transformers assumes for keys that a `config.json` leaves out.
+    defaults: dict[str, Any] = field(default_factory=dict)
+    # The keys of which seqmill supports one value. With another, transformers runs the model.
+    required: dict[str, Any] = field(default_factory=dict)
+    spare_positions: int = 0  # The unused rows at the start of its table of learnt positions.
+    window: tuple[str, int] | None = None  # The key of its sliding window, and that key's default.
+    # Further keys for the `config.json` of a model that was trained from scratch.
+    exported: dict[str, Any] = field(default_factory=dict)
+    transposed: bool = False  # Whether its blocks store their matrices as `[in, out]`.
 
     def serves(self, kind: HeadKind) -> bool:
-        return kind == self.kind or (kind, self.kind) == ("scoring", "masked")
+        """Return whether the family can have this head. Any masked encoder can also score."""
+        return kind == self.kind or (kind == "scoring" and self.kind == "masked")
 
 
-def _blocks(stack: str, theirs: str, parts: dict[str, str]) -> dict[str, str]:
-    return {f"{stack}.blocks.#.{ours}": f"{theirs}.#.{name}" for ours, name in parts.items()}
+def _block_weights(stack: str, hf_stack: str, block: dict[str, str]) -> dict[str, str]:
+    """Return the table of a whole stack's blocks, given the names within one block."""
+    return {
+        f"{stack}.blocks.#.{name}": f"{hf_stack}.#.{hf_name}" for name, hf_name in block.items()
+    }
 
 
-_COMMON = {"vocab_size": "vocab_size", "tie_output": "tie_word_embeddings"}
-_SHAPE = _COMMON | {
+def _same_names(*fields: str) -> dict[str, str]:
+    """Return the `settings` of fields whose keys in `config.json` are spelt the same."""
+    return {name: name for name in fields}
+
+
+_VOCABULARY_KEYS = {"vocab_size": "vocab_size", "tie_output": "tie_word_embeddings"}
+_USUAL_KEYS = _VOCABULARY_KEYS | {
     "max_length": "max_position_embeddings",
     "width": "hidden_size",
     "heads": "num_attention_heads",
@@ -45,7 +75,8 @@ _SHAPE = _COMMON | {
     "activation": "hidden_act",
 }
 
-_EMBEDDINGS = {
+# Encoders. Their `heads.*` are those for masked tokens, next sentences and scores.
+_BERT_EMBEDDINGS = {
     "embedding": "embeddings.word_embeddings",
     "encoder.positions": "embeddings.position_embeddings",
     "encoder.segments": "embeddings.token_type_embeddings",
@@ -59,11 +90,11 @@ _BERT_BLOCK = {
     "ffn.layer.out": "output.dense",
     "ffn.norm": "output.LayerNorm",
 }
-_BERT_TRUNK = _EMBEDDINGS | _blocks("encoder", "encoder.layer", _BERT_BLOCK)
+_BERT_TRUNK = _BERT_EMBEDDINGS | _block_weights("encoder", "encoder.layer", _BERT_BLOCK)
 _BERT = Family(
-    "BertForMaskedLM",
-    "masked",
-    "bert.",
+    hf_class="BertForMaskedLM",
+    kind="masked",
+    prefix="bert.",
     fixed={
         "decoder_layers": 0,
         "norm_place": "post",
@@ -71,7 +102,7 @@ _BERT = Family(
         "scale_embedding": False,
         "embedding_norm": True,
     },
-    settings=_SHAPE
+    settings=_USUAL_KEYS
     | {
         "encoder_layers": "num_hidden_layers",
         "segments": "type_vocab_size",
@@ -94,7 +125,7 @@ _BERT = Family(
 )
 _ROBERTA = replace(
     _BERT,
-    stock_class="RobertaForMaskedLM",
+    hf_class="RobertaForMaskedLM",
     prefix="roberta.",
     weights=_BERT_TRUNK
     | {
@@ -106,7 +137,7 @@ _ROBERTA = replace(
         "heads.score": "/classifier.out_proj",
     },
     required=_BERT.required | {"pad_token_id": 1, "hidden_act": "gelu"},
-    spare_positions=2,
+    spare_positions=2,  # It was trained in fairseq.
 )
 _DISTILBERT_BLOCK = {
     "attention.layer.qkv": "attention.{q,k,v}_lin",
@@ -117,15 +148,15 @@ _DISTILBERT_BLOCK = {
     "ffn.norm": "output_layer_norm",
 }
 _DISTILBERT = Family(
-    "DistilBertForMaskedLM",
-    "masked",
-    "distilbert.",
+    hf_class="DistilBertForMaskedLM",
+    kind="masked",
+    prefix="distilbert.",
     fixed=_BERT.fixed | {"norm_eps": 1e-12},
-    settings=_SHAPE
+    settings=_USUAL_KEYS
     | {"encoder_layers": "n_layers", "width": "dim", "heads": "n_heads", "ffn": "hidden_dim"}
-    | {name: name for name in ("activation", "dropout", "attention_dropout")},
-    weights=_EMBEDDINGS
-    | _blocks("encoder", "transformer.layer", _DISTILBERT_BLOCK)
+    | _same_names("activation", "dropout", "attention_dropout"),
+    weights=_BERT_EMBEDDINGS
+    | _block_weights("encoder", "transformer.layer", _DISTILBERT_BLOCK)
     | {
         "heads.dense": "/vocab_transform",
         "heads.norm": "/vocab_layer_norm",
@@ -137,6 +168,7 @@ _DISTILBERT = Family(
     defaults={"activation": "gelu"},
 )
 
+# Decoders.
 _GPT2_BLOCK = {
     "attention.norm": "ln_1",
     "attention.layer.qkv": "attn.c_attn",
@@ -146,11 +178,11 @@ _GPT2_BLOCK = {
     "ffn.layer.out": "mlp.c_proj",
 }
 _GPT2 = Family(
-    "GPT2LMHeadModel",
-    "causal",
-    "transformer.",
+    hf_class="GPT2LMHeadModel",
+    kind="causal",
+    prefix="transformer.",
     fixed={"encoder_layers": 0, "positions": "learned", "scale_embedding": False},
-    settings=_COMMON
+    settings=_VOCABULARY_KEYS
     | {
         "max_length": "n_positions",
         "decoder_layers": "n_layer",
@@ -163,7 +195,7 @@ _GPT2 = Family(
         "attention_dropout": "attn_pdrop",
     },
     weights={"embedding": "wte", "decoder.positions": "wpe", "decoder.norm": "ln_f"}
-    | _blocks("decoder", "h", _GPT2_BLOCK)
+    | _block_weights("decoder", "h", _GPT2_BLOCK)
     | {"output": "/lm_head"},
     defaults={"activation_function": "gelu_new"},
     required={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
@@ -179,12 +211,12 @@ _LLAMA_BLOCK = {
     "ffn.layer.out": "mlp.down_proj",
 }
 _MISTRAL = Family(
-    "MistralForCausalLM",
-    "causal",
-    "model.",
+    hf_class="MistralForCausalLM",
+    kind="causal",
+    prefix="model.",
     fixed={"encoder_layers": 0, "norm": "rms", "positions": "rotary", "activation": "swiglu"}
     | dict.fromkeys(("scale_embedding", "qkv_bias", "attention_out_bias", "ffn_bias"), False),
-    settings={ours: theirs for ours, theirs in _SHAPE.items() if ours != "activation"}
+    settings={name: key for name, key in _USUAL_KEYS.items() if name != "activation"}
     | {
         "decoder_layers": "num_hidden_layers",
         "key_heads": "num_key_value_heads",
@@ -195,13 +227,13 @@ _MISTRAL = Family(
         "attention_dropout": "attention_dropout",
     },
     weights={"embedding": "embed_tokens", "decoder.norm": "norm", "output": "/lm_head"}
-    | _blocks("decoder", "layers", _LLAMA_BLOCK),
+    | _block_weights("decoder", "layers", _LLAMA_BLOCK),
     defaults={"rms_norm_eps": 1e-6, "tie_word_embeddings": False},
     required={"hidden_act": "silu", "partial_rotary_factor": 1},
 )
 _LLAMA = replace(
     _MISTRAL,
-    stock_class="LlamaForCausalLM",
+    hf_class="LlamaForCausalLM",
     settings=_MISTRAL.settings
     | {
         "qkv_bias": "attention_bias",
@@ -211,11 +243,12 @@ _LLAMA = replace(
 )
 _QWEN2 = replace(
     _MISTRAL,
-    stock_class="Qwen2ForCausalLM",
+    hf_class="Qwen2ForCausalLM",
     fixed=_MISTRAL.fixed | {"qkv_bias": True},
     required=_MISTRAL.required | {"use_sliding_window": False},
 )
 
+# Encoder-decoders. transformers kept fairseq's names, so `seqmill import` shares these tables.
 _FAIRSEQ_BLOCK = {
     "attention.layer.qkv": "self_attn.{q,k,v}_proj",
     "attention.layer.out": "self_attn.out_proj",
@@ -228,28 +261,26 @@ _FAIRSEQ_BLOCK = {
     "ffn.layer.out": "fc2",
     "ffn.norm": "final_layer_norm",
 }
-# fairseq's own names, which transformers kept for the models that it took over.
-FAIRSEQ = {
+FAIRSEQ_WEIGHTS = {
     "embedding": "decoder.embed_tokens",
     "source_embedding": "encoder.embed_tokens",
     "output": "decoder.output_projection",
-} | {
-    ours: theirs
-    for side in ("encoder", "decoder")
-    for ours, theirs in {
-        f"{side}.positions": f"{side}.embed_positions",
-        f"{side}.embedding_norm": f"{side}.layernorm_embedding",
-        f"{side}.norm": f"{side}.layer_norm",
-        **_blocks(side, f"{side}.layers", _FAIRSEQ_BLOCK),
-    }.items()
+    "encoder.positions": "encoder.embed_positions",
+    "encoder.embedding_norm": "encoder.layernorm_embedding",
+    "encoder.norm": "encoder.layer_norm",
+    **_block_weights("encoder", "encoder.layers", _FAIRSEQ_BLOCK),
+    "decoder.positions": "decoder.embed_positions",
+    "decoder.embedding_norm": "decoder.layernorm_embedding",
+    "decoder.norm": "decoder.layer_norm",
+    **_block_weights("decoder", "decoder.layers", _FAIRSEQ_BLOCK),
 }
-FAIRSEQ_SPARE_POSITIONS = 2
+FAIRSEQ_SPARE_POSITIONS = 2  # fairseq numbers positions from one past the padding's id, which is 1.
 _M2M100 = Family(
-    "M2M100ForConditionalGeneration",
-    "seq2seq",
-    "model.",
-    fixed={},
-    settings=_COMMON
+    hf_class="M2M100ForConditionalGeneration",
+    kind="seq2seq",
+    prefix="model.",
+    fixed={},  # The defaults of `TransformerConfig` are this architecture.
+    settings=_VOCABULARY_KEYS
     | {
         "max_length": "max_position_embeddings",
         "width": "d_model",
@@ -257,26 +288,26 @@ _M2M100 = Family(
         "ffn": "encoder_ffn_dim,decoder_ffn_dim",
         "activation": "activation_function",
     }
-    | {name: name for name in ("encoder_layers", "decoder_layers", "scale_embedding")}
-    | {name: name for name in ("dropout", "attention_dropout", "activation_dropout")},
-    weights=FAIRSEQ | {"embedding": "decoder.embed_tokens|shared", "output": "/lm_head"},
+    | _same_names("encoder_layers", "decoder_layers", "scale_embedding")
+    | _same_names("dropout", "attention_dropout", "activation_dropout"),
+    weights=FAIRSEQ_WEIGHTS | {"embedding": "decoder.embed_tokens|shared", "output": "/lm_head"},
     defaults={"scale_embedding": True},
     required={"pad_token_id": 1},
     exported={"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0},
 )
 _FSMT = replace(
     _M2M100,
-    stock_class="FSMTForConditionalGeneration",
+    hf_class="FSMTForConditionalGeneration",
     fixed={"norm_place": "post"},
     settings=_M2M100.settings
     | {"vocab_size": "tgt_vocab_size", "source_vocab_size": "src_vocab_size"},
     exported=_M2M100.exported | {"langs": ["source", "target"]},
-    weights=FAIRSEQ,
+    weights=FAIRSEQ_WEIGHTS,
     defaults={"scale_embedding": True, "tie_word_embeddings": False},
 )
 _BLENDERBOT = replace(
     _M2M100,
-    stock_class="BlenderbotForConditionalGeneration",
+    hf_class="BlenderbotForConditionalGeneration",
     fixed={"positions": "learned"},
     weights=_M2M100.weights | {"logits.bias": "/final_logits_bias"},
     defaults={"scale_embedding": False, "activation_function": "gelu"},
@@ -284,17 +315,17 @@ _BLENDERBOT = replace(
 )
 _MBART = replace(
     _BLENDERBOT,
-    stock_class="MBartForConditionalGeneration",
+    hf_class="MBartForConditionalGeneration",
     fixed={"positions": "learned", "embedding_norm": True},
     spare_positions=FAIRSEQ_SPARE_POSITIONS,
 )
 
-# By `model_type`. A model trained here is exported as the first that can express it.
+# The keys are `model_type`s. A model trained from scratch is exported as the first that fits it.
 FAMILIES = {
     "bert": _BERT,
     "roberta": _ROBERTA,
-    "xlm-roberta": replace(_ROBERTA, stock_class="XLMRobertaForMaskedLM"),
-    "camembert": replace(_ROBERTA, stock_class="CamembertForMaskedLM"),
+    "xlm-roberta": replace(_ROBERTA, hf_class="XLMRobertaForMaskedLM"),
+    "camembert": replace(_ROBERTA, hf_class="CamembertForMaskedLM"),
     "distilbert": _DISTILBERT,
     "gpt2": _GPT2,
     "llama": _LLAMA,
@@ -306,12 +337,12 @@ FAMILIES = {
     "mbart": _MBART,
     "bart": replace(
         _MBART,
-        stock_class="BartForConditionalGeneration",
+        hf_class="BartForConditionalGeneration",
         fixed=_MBART.fixed | {"norm_place": "post"},
     ),
     "marian": replace(
         _BLENDERBOT,
-        stock_class="MarianMTModel",
+        hf_class="MarianMTModel",
         fixed={"norm_place": "post", "sinusoids": "marian"},
         required={"share_encoder_decoder_embeddings": True},
     ),

@@ -1,4 +1,8 @@
-"""A folder in transformers' format, read as our Transformer if it can be and else adapted."""
+"""Opening a folder in transformers' format.
+
+A model of a known family (`hub.families`) becomes seqmill's own Transformer. Any other is run by
+transformers, inside an `HfModel`.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,16 +13,17 @@ import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
-from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer, hf_tokenizer_settings
-from seqmill.data.tokenizers.vocabulary import HF_TOKENIZER_FILES, load_tokenizer
+from seqmill.data.tokenizers.base import Tokenizer, hf_tokenizer_settings
 from seqmill.hub.families import FAMILIES, Family
-from seqmill.hub.settings import Settings, UnsupportedError, read_settings
+from seqmill.hub.settings import HfSettings, UnsupportedError, read_settings
+from seqmill.hub.tokenizer import load_hub_tokenizer
 from seqmill.hub.weights import StoredWeights, weight_files
 from seqmill.models.config import TransformerConfig
 from seqmill.models.hf_model import (
     AUTO_CLASSES,
     HeadKind,
     HfConfig,
+    quiet_transformers,
     tied_names,
     transformers_config,
     without_code,
@@ -28,210 +33,262 @@ from seqmill.utils.extras import require
 from seqmill.utils.files import read_json
 from seqmill.utils.messages import first_few, log
 
-_USUAL_LENGTH, _NO_LIMIT = 1024, 10**7
-_MAPPINGS: dict[HeadKind, str] = {
-    "seq2seq": "SEQ_TO_SEQ_CAUSAL_LM",
-    "masked": "MASKED_LM",
-    "causal": "CAUSAL_LM",
-    "scoring": "SEQUENCE_CLASSIFICATION",
+_NO_LIMIT = 10**7  # transformers writes a huge length to mean that there is no limit.
+_DEFAULT_MAX_LENGTH = 1024  # This is for a model that declares no limit.
+# transformers' list of the model types that have each head, in the order that heads are preferred.
+_MODEL_TYPE_LISTS: dict[HeadKind, str] = {
+    "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
+    "masked": "MODEL_FOR_MASKED_LM_MAPPING_NAMES",
+    "causal": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+    "scoring": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES",
 }
+# The keys of a `config.json` whose classification head gives one score.
 ONE_LABEL = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "num_labels": 1}
 
 
 class Provenance(BaseModel):
-    """The files that a model came with, from which an export gives it back in the same form."""
+    """The settings that a hub model came with, so that an export can return it in the same form."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    config: dict[str, Any]
-    generation: dict[str, Any]
+    config: dict[str, Any]  # Its `config.json`, without the keys that name code.
+    generation: dict[str, Any]  # Its `generation_config.json`, which may be empty.
 
     def special_token_id(self, role: str) -> int | None:
-        """An id that either file names, as `ROLE_token_id`."""
-        values = (own.get(f"{role}_token_id") for own in (self.generation, self.config))
-        return next((value for value in values if isinstance(value, int)), None)
+        """Return the id that either file gives for a role such as `bos`, as `bos_token_id`."""
+        for settings in (self.generation, self.config):
+            token_id = settings.get(f"{role}_token_id")
+            if isinstance(token_id, int):
+                return token_id
+        return None
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    location: str
-    kind: HeadKind
+    """A model in transformers' format, from which a `HubTask` can be made."""
+
+    location: str  # The name or path that the user gave.
+    kind: HeadKind  # The head that it was opened with.
     provenance: Provenance
     tokenizer: Tokenizer
     config: TransformerConfig | HfConfig
-    has: Callable[[str], bool]  # Whether it has a weight, by our name.
+    has: Callable[[str], bool]  # Tells whether a parameter of seqmill's Transformer is stored.
+    # Yields the parameters of these names and shapes, except those of a head that is not stored.
     tensors: Callable[[Mapping[str, torch.Size]], Iterator[tuple[str, Tensor]]]
 
 
-def open_pretrained(folder: Path, location: str, wanted: HeadKind | None = None) -> Pretrained:
-    """`wanted` chooses among the heads that the model could have. Default: the one that it has."""
-    settings, generation = read_json(folder / "config.json"), folder / "generation_config.json"
+def open_pretrained(folder: Path, location: str, requested: HeadKind | None = None) -> Pretrained:
+    """Open a model with the `requested` head if it can have that one, and else with its own.
+
+    Messages call the model `location`.
+    """
+    settings = read_json(folder / "config.json")
     if settings.get("quantization_config"):
         raise InputError(f"{location} is quantised; use the model that it was made from")
+    generation_path = folder / "generation_config.json"
     provenance = Provenance(
         config=without_code(settings),
-        generation=read_json(generation) if generation.is_file() else {},
+        generation=read_json(generation_path) if generation_path.is_file() else {},
     )
-    family, claimed = FAMILIES.get(settings["model_type"]), _claimed_kind(settings)
-    if family is not None and (claimed in (None, "scoring") or family.serves(claimed)):
-        kind = next(x for x in (wanted, claimed, family.kind) if x and family.serves(x))
+    family = FAMILIES.get(settings["model_type"])
+    declared = _declared_head(settings)
+    if family is not None and (declared in (None, "scoring") or family.serves(declared)):
+        preferences = (requested, declared, family.kind)
+        kind = next(kind for kind in preferences if kind and family.serves(kind))
         try:
-            return _native(folder, location, family, provenance, kind)
+            return _open_as_transformer(folder, location, family, provenance, kind)
         except UnsupportedError as reason:
             log.info(f"{location} runs through transformers, since {reason}")
         except ValidationError as error:
-            first = error.errors()[0]
-            keys = "".join(f"{family.settings.get(str(key), key)}: " for key in first["loc"][:1])
-            raise InputError(f"{folder / 'config.json'}: {keys}{first['msg']}") from error
-    return _foreign(folder, location, provenance, wanted)
+            raise InputError(f"{folder / 'config.json'}: {_explain(error, family)}") from error
+    return _open_as_hf_model(folder, location, provenance, requested)
 
 
-def scoring_labels(settings: Settings) -> int:
-    """The outputs of its scoring head: one, or two whose difference is the score; else zero."""
+def scoring_labels(settings: HfSettings) -> int:
+    """Return the number of outputs of a model's scoring head, or zero if it has no such head.
+
+    A scoring head has one output, or two whose difference is the score.
+    """
     labels = len(settings.get("id2label") or range(settings.get("num_labels", 2)))
-    name = (settings.get("architectures") or [""])[0]
-    return labels if name.endswith("ForSequenceClassification") and labels <= 2 else 0
+    is_classifier = _declared_class(settings).endswith("ForSequenceClassification")
+    return labels if is_classifier and labels <= 2 else 0
 
 
-def _claimed_kind(settings: Settings) -> HeadKind | None:
-    name = (settings.get("architectures") or [""])[0]
-    if name.endswith(("ForCausalLM", "LMHeadModel")):
+def _declared_class(settings: HfSettings) -> str:
+    """Return the name of the transformers class that saved a model, or an empty string."""
+    return (settings.get("architectures") or [""])[0]
+
+
+def _declared_head(settings: HfSettings) -> HeadKind | None:
+    """Return the head of the class that saved a model, if that class's name shows it."""
+    class_name = _declared_class(settings)
+    if class_name.endswith(("ForCausalLM", "LMHeadModel")):
         return "causal"
     if scoring_labels(settings):
         return "scoring"
-    return "masked" if name.endswith("ForMaskedLM") else None
+    return "masked" if class_name.endswith("ForMaskedLM") else None
 
 
-def _native(
+def _explain(error: ValidationError, family: Family) -> str:
+    """Return a `TransformerConfig`'s first error, naming the key of `config.json` at fault."""
+    first = error.errors()[0]
+    if not first["loc"]:
+        return first["msg"]
+    field = str(first["loc"][0])
+    return f"{family.settings.get(field, field)}: {first['msg']}"
+
+
+def _open_as_transformer(
     folder: Path, location: str, family: Family, provenance: Provenance, kind: HeadKind
 ) -> Pretrained:
+    """Open a model of a known family as seqmill's Transformer, or raise an `UnsupportedError`."""
     config = read_settings(family, provenance.config)
     weights = StoredWeights(folder, family, location)
-    changes: Settings = {"attention_dropout": 0.0}  # It would take the slow path.
-    if family.kind == "masked":
-        changes["output_bias"] = kind == "masked" and weights.has("heads.dense.weight")
-        changes["tie_output"] = config.tie_output or not changes["output_bias"]
-    elif weights.has("logits.bias"):
-        changes["output_bias"] = bool(weights.get("logits.bias").any())
-    if not config.tie_output and weights.has("source_embedding.weight"):
-        source = weights.get("source_embedding.weight")
-        if not torch.equal(source, weights.get("embedding.weight")):
-            changes["source_vocab_size"] = len(source)
-    config, tokenizer = config.model_copy(update=changes), _tokenizer(folder, location, provenance)
+    config = _fit_to_weights(config, weights, family, kind)
+    tokenizer = load_hub_tokenizer(folder, location, provenance.config["model_type"])
 
     def has(name: str) -> bool:
-        ranks = scoring_labels(provenance.config) or not name.startswith("heads.score")
-        return bool(ranks) and weights.has(name)
+        # A classifier of many labels is stored under the same names as a scoring head.
+        if name.startswith("heads.score") and not scoring_labels(provenance.config):
+            return False
+        return weights.has(name)
 
     def tensors(shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
-        return weights.each(
-            {n: x for n, x in shapes.items() if has(n) or not n.startswith("heads.")}
-        )
+        needed = [name for name in shapes if has(name) or not name.startswith("heads.")]
+        return weights.read_all({name: shapes[name] for name in needed})
 
     return Pretrained(location, kind, provenance, tokenizer, config, has, tensors)
 
 
-def _foreign(
-    folder: Path, location: str, provenance: Provenance, wanted: HeadKind | None
-) -> Pretrained:
-    name = provenance.config["model_type"]
-    hf = require("transformers", f"{location}, a {name} model,", "transformers")
-    if name not in hf.CONFIG_MAPPING:
-        raise InputError(
-            f"{location} is a {name} model, which transformers {hf.__version__} does not have; "
-            "code that comes with a model is never run"
-        )
-    kinds: list[HeadKind] = [x for x in _MAPPINGS if _has_head(name, x)]
-    if "masked" not in kinds:  # A pair of texts is framed as an encoder takes it.
-        kinds = [x for x in kinds if x != "scoring"]
-    if not kinds:
-        raise InputError(f"{location} is a {name} model, which has no language-modelling head")
-    claimed = _claimed_kind(provenance.config)
-    kind = claimed if claimed in kinds else kinds[0]
-    if "scoring" in (kind, wanted) and kinds[0] == "masked" and wanted in kinds:
-        kind = wanted
-    settings = provenance.config
-    if kind == "scoring" and not scoring_labels(settings):
-        settings = settings | ONE_LABEL
-    weight_files(folder, location)
-    tokenizer, level = _tokenizer(folder, location, provenance), hf.logging.get_verbosity()
-    hf.logging.set_verbosity_error()
-    try:
-        model, report = getattr(hf, AUTO_CLASSES[kind]).from_pretrained(
-            folder,
-            config=transformers_config(settings),
-            dtype=torch.float32,
-            trust_remote_code=False,
-            local_files_only=True,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-    except Exception as error:  # It has no class of its own for a bad folder.
-        raise InputError(f"transformers cannot load {location}: {error}") from error
-    finally:
-        hf.logging.set_verbosity(level)
-    absent = set(report["missing_keys"])
-    for key, found, needed in sorted(report["mismatched_keys"]):
-        if settings is provenance.config or "classifier" not in key:
-            raise InputError(
-                f"{location} does not fit its config.json: {key} gives the shape {list(found)} "
-                f"where {list(needed)} is needed"
-            )
-        absent.add(key)
-    if absent and kind != "scoring":
-        log.warning(
-            f"{location} lacks {first_few(sorted(absent)[:2], len(absent))}; these are random"
-        )
+def _fit_to_weights(
+    config: TransformerConfig, weights: StoredWeights, family: Family, kind: HeadKind
+) -> TransformerConfig:
+    """Return a config with what only the weights show: an output bias, or a source vocabulary."""
+    changes: dict[str, Any] = {"attention_dropout": 0.0}  # It would rule out the fused kernels.
+    if family.kind == "masked":
+        predicts_tokens = kind == "masked" and weights.has("heads.dense.weight")
+        changes["output_bias"] = predicts_tokens
+        changes["tie_output"] = config.tie_output or not predicts_tokens
+    elif weights.has("logits.bias"):
+        changes["output_bias"] = bool(weights.read("logits.bias").any())
+    if not config.tie_output and weights.has("source_embedding.weight"):
+        source_embedding = weights.read("source_embedding.weight")
+        if not torch.equal(source_embedding, weights.read("embedding.weight")):
+            changes["source_vocab_size"] = len(source_embedding)
+    return config.model_copy(update=changes)
 
-    text = model.config.get_text_config()
-    positions = getattr(text, "max_position_embeddings", None)
-    usual = hf_tokenizer_settings(tokenizer.hf_tokenizer_files).get("model_max_length", _NO_LIMIT)
-    limit = min(usual, positions if positions and positions > 0 else _NO_LIMIT)
-    config = HfConfig(
-        kind=kind,
-        library=settings,
-        vocab_size=text.vocab_size,
-        max_length=limit if limit < _NO_LIMIT else _USUAL_LENGTH,
-        bounded=bool(positions),
-        width=text.hidden_size,
-        tied=tied_names(model),
-    )
+
+def _open_as_hf_model(
+    folder: Path, location: str, provenance: Provenance, requested: HeadKind | None
+) -> Pretrained:
+    """Open a model for transformers itself to run."""
+    settings = provenance.config
+    kind = _choose_head(settings, location, requested)
+    has_new_head = kind == "scoring" and not scoring_labels(settings)
+    if has_new_head:
+        settings = settings | ONE_LABEL
+    weight_files(folder, location)  # This refuses a folder without weights in a readable format.
+    tokenizer = load_hub_tokenizer(folder, location, settings["model_type"])
+    model, report = _load_with_transformers(folder, location, settings, kind)
+    unloaded = _unloaded_weights(report, location, has_new_head)
+    if unloaded and kind != "scoring":
+        log.warning(
+            f"{location} lacks {first_few(sorted(unloaded)[:2], len(unloaded))}; these are random"
+        )
+    config = _describe_hf_model(model, settings, kind, tokenizer)
 
     def tensors(shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
         state = model.state_dict(prefix="inner.")
-        return ((key, state[key]) for key in shapes if key.removeprefix("inner.") not in absent)
+        loaded = [name for name in shapes if name.removeprefix("inner.") not in unloaded]
+        return ((name, state[name]) for name in loaded)
 
     return Pretrained(location, kind, provenance, tokenizer, config, lambda _: False, tensors)
 
 
-def _has_head(model_type: str, kind: HeadKind) -> bool:
-    auto = require("transformers.models.auto.modeling_auto", "it", "transformers")
-    return model_type in getattr(auto, f"MODEL_FOR_{_MAPPINGS[kind]}_MAPPING_NAMES")
+def _choose_head(settings: HfSettings, location: str, requested: HeadKind | None) -> HeadKind:
+    """Return the head for transformers to build. An encoder may gain or lose a scoring head."""
+    available = _available_heads(settings["model_type"], location)
+    declared = _declared_head(settings)
+    kind = declared if declared in available else available[0]
+    is_encoder = available[0] == "masked"
+    if is_encoder and requested in available and "scoring" in (kind, requested):
+        return requested
+    return kind
 
 
-def _tokenizer(folder: Path, location: str, provenance: Provenance) -> Tokenizer:
-    """transformers converts the older kinds of file, if it is installed."""
-    if (
-        not any(folder.glob("*[tT]okeniz*"))
-        and not any(folder.glob("vocab.*"))
-        and not any(folder.glob("*.model"))
-    ):
-        raise InputError(f"{location} holds no tokenizer; copy its tokenizer.json there")
-    older = ("merges.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model")
-    ours = (JsonTokenizer.filename, "vocab.txt")
-    if provenance.config["model_type"] in ("m2m_100", "marian"):
-        ours += ("vocab.json",)  # type: ignore[assignment]
-    if any((folder / name).is_file() for name in ours) or not any(
-        (folder / x).is_file() for x in older
-    ):
-        return load_tokenizer(folder)
-    hf = require("transformers", f"{location}, which has no tokenizer.json,", "transformers")
+def _available_heads(model_type: str, location: str) -> list[HeadKind]:
+    """Return the usable heads that transformers has for a model type. Raise if there are none."""
+    feature = f"{location}, a {model_type} model,"
+    hf = require("transformers", feature, "transformers")
+    if model_type not in hf.CONFIG_MAPPING:
+        raise InputError(
+            f"{location} is a {model_type} model, which transformers {hf.__version__} does not "
+            "have; code that comes with a model is never run"
+        )
+    auto = require("transformers.models.auto.modeling_auto", feature, "transformers")
+    heads = [kind for kind, name in _MODEL_TYPE_LISTS.items() if model_type in getattr(auto, name)]
+    if "scoring" in heads and "masked" not in heads:
+        heads.remove(
+            "scoring"
+        )  # A query and a document are always paired as an encoder takes them.
+    if not heads:
+        raise InputError(
+            f"{location} is a {model_type} model, which has no language-modelling head"
+        )
+    return heads
+
+
+def _load_with_transformers(
+    folder: Path, location: str, settings: HfSettings, kind: HeadKind
+) -> tuple[Any, dict[str, Any]]:
+    """Return the transformers model in fp32, and its report of the weights that did not load."""
+    hf = require("transformers", location, "transformers")
     try:
-        converted = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        content = converted.backend_tokenizer.to_str().encode()
-    except Exception as error:
-        raise InputError(f"the tokenizer of {location} cannot become a tokenizer.json") from error
-    return JsonTokenizer(
-        content,
-        {x: (folder / x).read_bytes() for x in HF_TOKENIZER_FILES if (folder / x).is_file()},
+        with quiet_transformers():
+            return getattr(hf, AUTO_CLASSES[kind]).from_pretrained(
+                folder,
+                config=transformers_config(settings),
+                dtype=torch.float32,
+                trust_remote_code=False,
+                local_files_only=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+    except Exception as error:  # transformers has no class of its own for a bad folder.
+        raise InputError(f"transformers cannot load {location}: {error}") from error
+
+
+def _unloaded_weights(report: dict[str, Any], location: str, has_new_head: bool) -> set[str]:
+    """Return the names of the weights that transformers left random.
+
+    Raises if a stored weight has the wrong shape, unless a new scoring head replaces it.
+    """
+    unloaded = set(report["missing_keys"])
+    for name, stored_shape, needed_shape in sorted(report["mismatched_keys"]):
+        if not (has_new_head and "classifier" in name):
+            raise InputError(
+                f"{location} does not fit its config.json: {name} gives the shape "
+                f"{list(stored_shape)} where {list(needed_shape)} is needed"
+            )
+        unloaded.add(name)
+    return unloaded
+
+
+def _describe_hf_model(
+    model: Any, settings: HfSettings, kind: HeadKind, tokenizer: Tokenizer
+) -> HfConfig:
+    """Return the config from which an `HfModel` builds this transformers model again."""
+    text_config = model.config.get_text_config()
+    positions = getattr(text_config, "max_position_embeddings", None)
+    limit = hf_tokenizer_settings(tokenizer.hf_tokenizer_files).get("model_max_length", _NO_LIMIT)
+    if positions and positions > 0:
+        limit = min(limit, positions)
+    return HfConfig(
+        kind=kind,
+        library=settings,
+        vocab_size=text_config.vocab_size,
+        max_length=limit if limit < _NO_LIMIT else _DEFAULT_MAX_LENGTH,
+        bounded=bool(positions),
+        width=text_config.hidden_size,
+        tied=tied_names(model),
     )

@@ -1,4 +1,4 @@
-"""A family's `config.json` as our settings, and back."""
+"""Converting between a family's `config.json` and a `TransformerConfig`."""
 
 from typing import Any
 
@@ -7,47 +7,47 @@ from seqmill.models.config import TransformerConfig
 from seqmill.models.hf_model import HeadKind
 from seqmill.nn.positions import Stretch
 
-Settings = dict[str, Any]
-_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "silu": "silu"}
-_OUR_ACTIVATIONS = {theirs: ours for ours, theirs in _ACTIVATIONS.items()}
-_OUR_ACTIVATIONS |= {"gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
-_STRETCH = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-_DROPOUT = {"dropout", "attention_dropout", "activation_dropout"}
-# What the weights show, and not the settings.
-_OF_WEIGHTS = {"source_vocab_size", "output_bias", "tie_output"}
+HfSettings = dict[str, Any]  # The content of a `config.json` in transformers' format.
+
+_ACTIVATION_TO_HF = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "silu": "silu"}
+_ACTIVATION_FROM_HF = {
+    **{hf_name: name for name, hf_name in _ACTIVATION_TO_HF.items()},
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "swish": "silu",
+}
+# The keys of Llama 3's rotary scaling, in the order of the fields of `Stretch`.
+_STRETCH_KEYS = (
+    "factor",
+    "low_freq_factor",
+    "high_freq_factor",
+    "original_max_position_embeddings",
+)
+_DROPOUT_FIELDS = {"dropout", "attention_dropout", "activation_dropout"}
+# These fields are decided by which weights a model has, and not by its `config.json`.
+_FIELDS_FROM_WEIGHTS = {"source_vocab_size", "output_bias", "tie_output"}
 
 
 class UnsupportedError(Exception):
-    """Our Transformer cannot be this model, though transformers may know it."""
+    """The reason why seqmill's Transformer cannot run a model, which transformers still may."""
 
 
-def read_settings(family: Family, stored: Settings) -> TransformerConfig:
-    theirs = family.defaults | {key: x for key, x in stored.items() if x is not None}
-    rope = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
-    theirs |= {key: x for key, x in rope.items() if key in ("rope_theta", "partial_rotary_factor")}
-    theirs["rope_scaling"] = _stretch(rope)
-    for key, value in (family.required | {"add_cross_attention": False}).items():
-        if theirs.get(key, value) != value:
-            raise UnsupportedError(f"{key} is {theirs[key]}")
+def read_settings(family: Family, stored: HfSettings) -> TransformerConfig:
+    """Return the config that a `config.json` describes, or raise an `UnsupportedError`."""
+    settings = _normalise(family, stored)
+    for key, supported in (family.required | {"add_cross_attention": False}).items():
+        if settings.get(key, supported) != supported:
+            raise UnsupportedError(f"{key} is {settings[key]}")
+    config = TransformerConfig(**_read_fields(family, settings))
 
-    ours = dict(family.fixed)
-    for name, keys in family.settings.items():
-        values = [theirs[key] for key in keys.split(",") if key in theirs]
-        if len(set(values)) > 1 and name not in _DROPOUT:
-            raise UnsupportedError(f"{keys.replace(',', ' and ')} differ")
-        ours |= {name: values[0]} if values else {}
-    if "activation" in ours and "activation" in family.settings:
-        if ours["activation"] not in _OUR_ACTIVATIONS:
-            raise UnsupportedError(f"its activation is {ours['activation']}")
-        ours["activation"] = _OUR_ACTIVATIONS[ours["activation"]]
-    if isinstance(ours.get("width"), int):
-        ours.setdefault("ffn", 4 * ours["width"])
-    config = TransformerConfig(**ours)
-
-    changes: Settings = {"max_length": config.max_length - _counted_positions(family)}
+    changes: dict[str, Any] = {
+        "max_length": config.max_length - _counted_spare_positions(family),
+        "source_vocab_size": None,  # The weights show whether there are two tables.
+    }
     if family.window and (window := stored.get(*family.window)):
-        changes = {"max_length": min(config.max_length, window), "windowed": True}
-    changes["source_vocab_size"] = None  # The weights show whether there are two tables.
+        # Within one window's length, sliding-window attention is ordinary attention.
+        changes["max_length"] = min(config.max_length, window)
+        changes["windowed"] = True
+    # Values that equal their defaults are left unset, so that equal models have equal configs.
     if config.key_heads == config.heads:
         changes["key_heads"] = None
     if config.head_width == config.width / config.heads:
@@ -55,55 +55,92 @@ def read_settings(family: Family, stored: Settings) -> TransformerConfig:
     return config.model_copy(update=changes)
 
 
-def write_settings(family: Family, config: TransformerConfig) -> Settings:
-    heads, stretch = config.self_attention, config.rotary_stretch
-    ours = config.model_dump() | {
-        "max_length": config.max_length + _counted_positions(family),
-        "activation": _ACTIVATIONS.get(config.activation, config.activation),
+def write_settings(family: Family, config: TransformerConfig) -> HfSettings:
+    """Return a config as the keys of a family's `config.json`, less any that the family lacks."""
+    fields = config.model_dump() | {
+        "max_length": config.max_length + _counted_spare_positions(family),
+        "activation": _ACTIVATION_TO_HF.get(config.activation, config.activation),
         "tie_output": config.tie_output and not config.source_vocab_size,
         "source_vocab_size": config.source_vocab_size or config.vocab_size,
-        "key_heads": heads.keys,
-        "head_width": heads.width,
-        "rotary_stretch": stretch and dict(zip(_STRETCH, stretch, strict=True), rope_type="llama3"),
+        "key_heads": config.self_attention.keys,
+        "head_width": config.self_attention.width,
     }
-    own = {key: ours[name] for name, keys in family.settings.items() for key in keys.split(",")}
-    return own | family.exported
+    if config.rotary_stretch:
+        scaling = zip(_STRETCH_KEYS, config.rotary_stretch, strict=True)
+        fields["rotary_stretch"] = dict(scaling, rope_type="llama3")
+    settings = {
+        key: fields[name] for name, keys in family.settings.items() for key in keys.split(",")
+    }
+    return settings | family.exported
 
 
-def revised(family: Family, stored: Settings, config: TransformerConfig) -> Settings:
-    """A model's first settings, with the sizes that training may have raised."""
-    before = read_settings(family, stored)
-    sizes = {name: getattr(config, name) for name in ("vocab_size", "max_length")}
-    old, new = (write_settings(family, x) for x in (before, before.model_copy(update=sizes)))
-    changes = {key: value for key, value in new.items() if value != old[key]}
-    if "decoder_vocab_size" in stored:
+def resized_settings(family: Family, stored: HfSettings, config: TransformerConfig) -> HfSettings:
+    """Return a hub model's `config.json`, with the vocabulary size and length that `config` has."""
+    original = read_settings(family, stored)
+    sizes = {"vocab_size": config.vocab_size, "max_length": config.max_length}
+    before = write_settings(family, original)
+    after = write_settings(family, original.model_copy(update=sizes))
+    changes = {key: value for key, value in after.items() if value != before[key]}
+    if "decoder_vocab_size" in stored:  # Marian repeats the size under this key.
         changes["decoder_vocab_size"] = config.vocab_size
     return stored | changes
 
 
 def model_type_for(kind: HeadKind, config: TransformerConfig) -> str | None:
-    """The first family whose settings, read back, give the same model."""
-    ignored = _DROPOUT | _OF_WEIGHTS
-    for name, family in FAMILIES.items():
+    """Return the first family with this head whose `config.json` reads back as the same config."""
+    ignored = _DROPOUT_FIELDS | _FIELDS_FROM_WEIGHTS
+    for model_type, family in FAMILIES.items():
+        if not family.serves(kind):
+            continue
         try:
-            if family.serves(kind):
-                again = read_settings(family, write_settings(family, config))
-                if again.model_dump(exclude=ignored) == config.model_dump(exclude=ignored):
-                    return name
+            read_back = read_settings(family, write_settings(family, config))
         except (UnsupportedError, ValueError):
             continue
+        if read_back.model_dump(exclude=ignored) == config.model_dump(exclude=ignored):
+            return model_type
     return None
 
 
-def _counted_positions(family: Family) -> int:
-    """RoBERTa's settings count the spare rows, and BART's do not."""
-    return family.spare_positions if family.kind == "masked" else 0
+def _normalise(family: Family, stored: HfSettings) -> HfSettings:
+    """Fill in a `config.json`'s defaults, and bring its rotary settings up to the top level."""
+    settings = family.defaults | {key: value for key, value in stored.items() if value is not None}
+    # Files written by transformers 4 have the first key, and later ones the second.
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if key in rope:
+            settings[key] = rope[key]
+    settings["rope_scaling"] = _read_stretch(rope)
+    return settings
 
 
-def _stretch(rope: Settings) -> Stretch | None:
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
+def _read_fields(family: Family, settings: HfSettings) -> dict[str, Any]:
+    """Return the fields of a `TransformerConfig`, by the family's `fixed` and `settings`."""
+    fields = dict(family.fixed)
+    for name, keys in family.settings.items():
+        values = [settings[key] for key in keys.split(",") if key in settings]
+        if len(set(values)) > 1 and name not in _DROPOUT_FIELDS:
+            raise UnsupportedError(f"{keys.replace(',', ' and ')} differ")
+        if values:
+            fields[name] = values[0]
+    if "activation" in fields and "activation" in family.settings:
+        if fields["activation"] not in _ACTIVATION_FROM_HF:
+            raise UnsupportedError(f"its activation is {fields['activation']}")
+        fields["activation"] = _ACTIVATION_FROM_HF[fields["activation"]]
+    if isinstance(fields.get("width"), int):
+        fields.setdefault("ffn", 4 * fields["width"])  # GPT-2 leaves it unset.
+    return fields
+
+
+def _read_stretch(rope: HfSettings) -> Stretch | None:
+    """Return Llama 3's scaling of rotary positions, or None for none. Raise for any other kind."""
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type == "default":
         return None
-    if kind != "llama3" or not all(key in rope for key in _STRETCH):
-        raise UnsupportedError(f"its rotary positions are of the type {kind}")
-    return Stretch(*(rope[key] for key in _STRETCH))
+    if rope_type != "llama3" or not all(key in rope for key in _STRETCH_KEYS):
+        raise UnsupportedError(f"its rotary positions are of the type {rope_type}")
+    return Stretch(*(rope[key] for key in _STRETCH_KEYS))
+
+
+def _counted_spare_positions(family: Family) -> int:
+    """Return the spare rows in `max_position_embeddings`. RoBERTa counts them; BART does not."""
+    return family.spare_positions if family.kind == "masked" else 0

@@ -1,4 +1,4 @@
-"""A family's weights as ours, and back."""
+"""Converting between a family's weights and those of seqmill's Transformer."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -16,117 +16,162 @@ from seqmill.utils.files import read_json
 from seqmill.utils.messages import first_few
 from seqmill.utils.pickles import is_tensor, open_saved, unwrapped
 
-_NOT_WEIGHTS = re.compile(r"\.(attn\.bias|masked_bias|inv_freq)$")
+_BLOCK_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+# Some files store causal masks and rotary frequencies, which seqmill computes.
+_BUFFERS = re.compile(r"\.(attn\.bias|masked_bias|inv_freq)$")
 
 
-def their_names(table: Mapping[str, str], name: str) -> list[list[str]]:
-    """The tensors that are stacked to make one of ours, each by all its names."""
-    number = re.search(r"(?<=\.)\d+(?=\.)", name)
-    general = name.replace(f".{number[0]}.", ".#.", 1) if number else name
-    module, _, field = general.rpartition(".")
-    entry, ending = (table[general], "") if general in table else (table.get(module), f".{field}")
-    if entry is None:
+def mapped_names(table: Mapping[str, str], name: str) -> list[list[str]]:
+    """Look a seqmill parameter up in a table of weights, whose notation `hub.families` explains.
+
+    Returns the aliases of each tensor that is concatenated to make the parameter, such as
+    `[["q_proj.bias"], ["k_proj.bias"], ["v_proj.bias"]]`, or nothing if the table lacks it.
+    """
+    block = _BLOCK_NUMBER.search(name)
+    pattern = _BLOCK_NUMBER.sub("#", name, count=1)
+    module, _, parameter = pattern.rpartition(".")
+    if pattern in table:
+        entry = table[pattern]
+        suffix = ""
+    elif module in table:
+        entry = table[module]
+        suffix = f".{parameter}"
+    else:
         return []
-    before, *rest = re.split("[{}]", entry.replace("#", number[0] if number else ""))
-    stacked = [before + part + rest[1] for part in rest[0].split(",")] if rest else [before]
-    return [[alias + ending for alias in part.split("|")] for part in stacked]
+    if block:
+        entry = entry.replace("#", block[0])
+    tensors = [entry]
+    if "{" in entry:
+        before, choices, after = re.split("[{}]", entry)
+        tensors = [before + choice + after for choice in choices.split(",")]
+    return [[alias + suffix for alias in tensor.split("|")] for tensor in tensors]
 
 
 class StoredWeights:
-    """The tensors in a folder, read when they are asked for."""
+    """The weights in a transformers folder, read on demand by their seqmill names."""
 
     def __init__(self, folder: Path, family: Family, location: str) -> None:
-        self._family, self._location = family, location
+        """Index the folder's files of weights. Messages call the model `location`."""
+        self._family = family
+        self._location = location
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for file in weight_files(folder, location):
-            for name, read in _readers(file).items():
-                name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
-                self._readers[name.removeprefix(family.prefix)] = read
+            for hf_name, read in _open_tensors(file).items():
+                # BERT's first checkpoints have TensorFlow's names for a norm's parameters.
+                hf_name = re.sub(r"\.gamma$", ".weight", hf_name)
+                hf_name = re.sub(r"\.beta$", ".bias", hf_name)
+                self._readers[hf_name.removeprefix(family.prefix)] = read
 
     def has(self, name: str) -> bool:
-        sources = self._sources(name)
-        return bool(sources) and all(source in self._readers for source in sources)
+        """Return whether every tensor that makes up this parameter is stored."""
+        hf_names = self._stored_names(name)
+        return bool(hf_names) and all(hf_name in self._readers for hf_name in hf_names)
 
-    def get(self, name: str) -> Tensor:
-        """One tensor, by our name."""
-        if not self.has(name):
-            missing = next(x for x in self._sources(name) if x not in self._readers)
-            raise InputError(f"{self._location} does not fit its config.json: it lacks {missing}")
-        parts = [self._readers[source]().float() for source in self._sources(name)]
-        if _is_transposed(self._family, name, parts[0]):
-            parts = [part.T for part in parts]
-        if len({part.shape[1:] for part in parts}) > 1:
-            raise InputError(
-                f"{self._location}: {' and '.join(self._sources(name))} differ in shape"
-            )
-        value = torch.cat(parts) if len(parts) > 1 else parts[0]
+    def read(self, name: str) -> Tensor:
+        """Return one parameter in fp32, laid out as seqmill's Transformer holds it."""
+        hf_names = self._stored_names(name)
+        for hf_name in hf_names:
+            if hf_name not in self._readers:
+                raise InputError(
+                    f"{self._location} does not fit its config.json: it lacks {hf_name}"
+                )
+        tensors = [self._readers[hf_name]().float() for hf_name in hf_names]
+        if _is_transposed(self._family, name, tensors[0]):
+            tensors = [tensor.T for tensor in tensors]
+        if len({tensor.shape[1:] for tensor in tensors}) > 1:
+            raise InputError(f"{self._location}: {' and '.join(hf_names)} differ in shape")
+        value = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
         if name.endswith("positions.weight"):
             return value[self._family.spare_positions :]
         return value.flatten() if name == "logits.bias" else value
 
-    def each(self, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
-        """Every block's weights must find their place, or the model would silently be another."""
-        used = {source for name in shapes for source in self._sources(name)}
-        spare = [x for x in self._readers.keys() - used if re.search(r"\.\d+\.", x)]
-        if spare := sorted(name for name in spare if not _NOT_WEIGHTS.search(name)):
+    def read_all(self, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
+        """Yield each of these parameters, and raise if the stored ones do not have these shapes."""
+        # Every block's weights must find their place, or the model would silently be another.
+        used = {hf_name for name in shapes for hf_name in self._stored_names(name)}
+        unused = sorted(
+            hf_name
+            for hf_name in self._readers.keys() - used
+            if _BLOCK_NUMBER.search(hf_name) and not _BUFFERS.search(hf_name)
+        )
+        if unused:
             raise InputError(
                 f"{self._location} does not fit its config.json, which has no place for "
-                f"{first_few(spare[:2], len(spare))}"
+                f"{first_few(unused[:2], len(unused))}"
             )
         for name, shape in shapes.items():
-            if (value := self.get(name)).shape != shape:
+            value = self.read(name)
+            if value.shape != shape:
                 raise InputError(
-                    f"{self._location} does not fit its config.json: {self._sources(name)[0]} "
+                    f"{self._location} does not fit its config.json: {self._stored_names(name)[0]} "
                     f"gives the shape {list(value.shape)} where {list(shape)} is needed"
                 )
             yield name, value
 
-    def _sources(self, name: str) -> list[str]:
-        parts = [
-            [x.removeprefix("/") for x in own] for own in their_names(self._family.weights, name)
+    def _stored_names(self, name: str) -> list[str]:
+        """Return the names of a parameter's tensors, each by its stored alias if it has one."""
+        tensors = [
+            [alias.removeprefix("/") for alias in aliases]
+            for aliases in mapped_names(self._family.weights, name)
         ]
         if name == "embedding.weight" and self._family.kind == "seq2seq":
-            parts[0].append("encoder.embed_tokens.weight")  # Any one of tied tensors may be kept.
-        return [next((x for x in own if x in self._readers), own[0]) for own in parts]
+            # A file may keep any one of several tied tensors.
+            tensors[0].append("encoder.embed_tokens.weight")
+        return [
+            next((alias for alias in aliases if alias in self._readers), aliases[0])
+            for aliases in tensors
+        ]
 
 
-def their_weights(
-    family: Family, config: TransformerConfig, ours: Mapping[str, Tensor]
+def to_hf_weights(
+    family: Family, config: TransformerConfig, state: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    ours, theirs = dict(ours), {}
+    """Return a Transformer's `state_dict` with the names and the layout of a family's class."""
+    state = dict(state)
     if config.source_vocab_size or not config.tie_output:  # transformers then ties nothing.
-        ours.setdefault("output.weight", ours["embedding.weight"])
-        ours.setdefault("source_embedding.weight", ours["embedding.weight"])
-    for name, value in ours.items():
-        if not (parts := their_names(family.weights, name)):
+        state.setdefault("output.weight", state["embedding.weight"])
+        state.setdefault("source_embedding.weight", state["embedding.weight"])
+    hf_state = {}
+    for name, value in state.items():
+        tensor_names = mapped_names(family.weights, name)
+        if not tensor_names:
             continue
         if name.endswith("positions.weight"):
             value = torch.nn.functional.pad(value, (0, 0, family.spare_positions, 0))
-        grouped = ".qkv." in name and len(parts) == 3
-        pieces = value.split(config.self_attention.rows) if grouped else value.chunk(len(parts))
-        for names, piece in zip(parts, pieces, strict=True):
-            piece = piece.T if _is_transposed(family, name, piece) else piece
-            for alias in names:
-                full = alias[1:] if alias.startswith("/") else family.prefix + alias
-                theirs[full] = piece[None] if full == "final_logits_bias" else piece
-    return theirs
+        if ".qkv." in name and len(tensor_names) == 3:
+            # With grouped-query attention, the keys and values have fewer rows than the queries.
+            tensors = value.split(config.self_attention.rows)
+        else:
+            tensors = value.chunk(len(tensor_names))
+        for aliases, tensor in zip(tensor_names, tensors, strict=True):
+            if _is_transposed(family, name, tensor):
+                tensor = tensor.T
+            for alias in aliases:
+                hf_name = alias[1:] if alias.startswith("/") else family.prefix + alias
+                hf_state[hf_name] = tensor[None] if hf_name == "final_logits_bias" else tensor
+    return hf_state
 
 
 def weight_files(folder: Path, location: str) -> list[Path]:
+    """Return a folder's file of weights, or all its shards. Raise if it has none."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
-            files = read_json(index).get("weight_map", {}).values()
-            return [folder / Path(file).name for file in sorted(set(files))]
+        index = folder / f"{name}.index.json"
+        if index.is_file():
+            shards = read_json(index).get("weight_map", {}).values()
+            # Only the last component is used, so that an index cannot point outside the folder.
+            return [folder / Path(shard).name for shard in sorted(set(shards))]
     raise InputError(f"{location} holds neither model.safetensors nor pytorch_model.bin")
 
 
 def _is_transposed(family: Family, name: str, value: Tensor) -> bool:
+    """Return whether the family stores this parameter as `[in, out]`."""
     return family.transposed and ".blocks." in name and value.ndim == 2
 
 
-def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
+def _open_tensors(path: Path) -> dict[str, Callable[[], Tensor]]:
+    """Return a function that reads each tensor of a safetensors or PyTorch file, by its name."""
     if path.suffix != ".safetensors":
         with open_saved(path) as saved:
             items = unwrapped(saved.content).items()

@@ -1,1 +1,1 @@
-"""Models in from other libraries, and out to them."""
+"""Importing models from other libraries, and exporting models to them."""

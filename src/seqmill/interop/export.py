@@ -1,50 +1,65 @@
-"""`seqmill export`: write a model for another library, and check it there before keeping it."""
+"""`seqmill export`: writing a model for another library, and checking it there."""
 
 import math
-from collections.abc import Callable
-from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from seqmill.core.model_folder import ModelFolder
 from seqmill.core.registry import UnknownTaskError
+from seqmill.core.task import Task
+from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.options import GenerationOptions
-from seqmill.interop.ct2.exporter import ToCtranslate2
-from seqmill.interop.hf.encoders import MaskedToTransformers, ScoringToTransformers
-from seqmill.interop.hf.generators import CausalToTransformers, Seq2SeqToTransformers
-from seqmill.interop.target import EXACT_LIMIT, Exporter
+from seqmill.interop.base import EXACT_TOLERANCE, Exporter
+from seqmill.interop.ct2.exporter import Ctranslate2Exporter
+from seqmill.interop.hf.base import TransformersExporter
+from seqmill.interop.hf.encoders import CrossEncoderExporter, MaskedLmExporter
+from seqmill.interop.hf.generators import CausalLmExporter, Seq2SeqExporter
 from seqmill.models.convs2s import ConvConfig
-from seqmill.tasks.common.transformer import TransformerTask
+from seqmill.models.hf_model import HeadKind
+from seqmill.tasks.common.transformer import HubTransformerTask
 from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import check_new_folder, new_folder
 from seqmill.utils.messages import counted, log
 from seqmill.utils.text import read_lines
+from seqmill.utils.version import __version__
 
-_MADE_UP_LINES, _MOST_LINES = 12, 100
-_ROUNDED_LIMIT = 0.05  # In nats, for the mean over the tokens.
-_TO_TRANSFORMERS: dict[str, Callable[[Any, Any], Exporter]] = {
-    "seq2seq": Seq2SeqToTransformers,
-    "causal": CausalToTransformers,
-    "masked": MaskedToTransformers,
-    "scoring": ScoringToTransformers,
-}
-_KINDS = {
-    "seq2seq": ("An encoder-decoder Transformer", "text2text-generation"),
-    "causal": ("A causal language model", "text-generation"),
-    "masked": ("A masked language model", "fill-mask"),
-    "scoring": ("A cross-encoder", "text-ranking"),
+_MAX_USER_LINES = 100
+_RANDOM_LINES = 12
+_INT8_TOLERANCE = 0.05  # In nats, this is the most by which tokens may differ on average.
+
+
+class _ModelKind(NamedTuple):
+    """How the models with one kind of head are exported and described."""
+
+    to_transformers: type[TransformersExporter]
+    description: str  # This begins the model card.
+    hub_tag: str  # The Hugging Face hub's name for what such a model does.
+
+
+_MODEL_KINDS: dict[HeadKind, _ModelKind] = {
+    "seq2seq": _ModelKind(
+        Seq2SeqExporter, "An encoder-decoder Transformer", "text2text-generation"
+    ),
+    "causal": _ModelKind(CausalLmExporter, "A causal language model", "text-generation"),
+    "masked": _ModelKind(MaskedLmExporter, "A masked language model", "fill-mask"),
+    "scoring": _ModelKind(CrossEncoderExporter, "A cross-encoder", "text-ranking"),
 }
 
 
 def export(
     location: str, library: str, out: Path, int8: bool, lines: Path | None, tags: GenerationOptions
 ) -> None:
+    """Write a model for `transformers` or `ctranslate2`, and keep it only if its outputs agree.
+
+    They are compared on the first lines of the file `lines`, or else on random ones. `tags` may
+    fix the `source_tag` and `target_tag` of a multilingual model.
+    """
     if int8 and library != "ctranslate2":
         raise InputError("--int8 is for --to ctranslate2")
     check_new_folder(out)
@@ -52,94 +67,128 @@ def export(
         folder = ModelFolder.open(location)
     except UnknownTaskError:
         raise InputError(f"{location} has no export: its task is not one of seqmill's") from None
-    if not isinstance(task := folder.task, TransformerTask) or task.kind is None:
-        raise InputError(f"{location} has no export: {library} has no {type(task).__name__} model")
-    if isinstance(task.config, ConvConfig):
-        raise InputError(f"{location} has no export: {library} has no ConvS2S model")
-    if isinstance(task, Seq2Seq):
-        framing = task.stored.framing.under(tags)
-        task = type(task)(task.settings | {"framing": framing}, task.tokenizer)
-    elif tags.source_tag or tags.target_tag:
-        raise InputError("--source-tag and --target-tag are for a model of task=seq2seq")
+    task = _with_tags(_require_exportable(folder.task, location, library), tags)
     model = folder.load()
     try:
-        target = (
-            ToCtranslate2(task, model, int8)
-            if library == "ctranslate2"
-            else _TO_TRANSFORMERS[str(task.kind)](task, model)
-        )
+        exporter = _build_exporter(task, model, library, int8)
     except ValueError as error:
         raise InputError(f"{location} cannot be exported to {library}: {error}") from error
-    texts = _probes(task, lines)
+    texts = _comparison_texts(task, lines)
     with new_folder(out) as tmp_path, torch.no_grad():
-        target.write(tmp_path)
-        target.reload(tmp_path)
-        agreement = target.compare(texts, EXACT_LIMIT if target.exact else _ROUNDED_LIMIT)
-        verdict = (
-            f"Reloaded in {target.library} and compared with seqmill on "
-            f"{counted(len(texts), 'line')}: {agreement}."
-        )
-        if int8 and isinstance(target, ToCtranslate2):
-            # This depends on the processor, so it is reported and not judged.
-            target.reload(tmp_path, "int8")
-            verdict += f" With int8 arithmetic too, {target.compare(texts, math.inf)}."
-        (tmp_path / "README.md").write_text(_card(target, out, verdict), "utf-8")
+        exporter.write(tmp_path)
+        verdict = _verify(exporter, tmp_path, texts)
+        card = _model_card(exporter, out.resolve().name, verdict)
+        (tmp_path / "README.md").write_text(card, "utf-8")
     log.info(f"{verdict}\nThe model is in {out}, and its README.md shows how to use it")
 
 
-def _probes(task: TransformerTask, lines: Path | None) -> list[str]:
-    """The user's first lines, or lines of random pieces. None is empty or too long."""
-    tokenizer = task.tokenizer.source
-    reserved = tokenizer.pieces(
-        [n for n in (*tokenizer.special_ids, tokenizer.unk) if n is not None]
+def _require_exportable(task: Task, location: str, library: str) -> HubTransformerTask:
+    """Return the task, or raise if other libraries have no model of its kind."""
+    if not isinstance(task, HubTransformerTask):
+        raise InputError(f"{location} has no export: {library} has no {type(task).__name__} model")
+    if isinstance(task.config, ConvConfig):
+        raise InputError(f"{location} has no export: {library} has no ConvS2S model")
+    return task
+
+
+def _with_tags(task: HubTransformerTask, tags: GenerationOptions) -> HubTransformerTask:
+    """Return a task whose own language tags are those that the options set, if they set any."""
+    if isinstance(task, Seq2Seq):
+        framing = task.stored.framing.overridden_by(tags)
+        return type(task)(task.settings | {"framing": framing}, task.tokenizer)
+    if tags.source_tag or tags.target_tag:
+        raise InputError("--source-tag and --target-tag are for a model of task=seq2seq")
+    return task
+
+
+def _build_exporter(task: HubTransformerTask, model: Any, library: str, int8: bool) -> Exporter:
+    """Return the exporter of this model to a library, or raise a `ValueError` if there is none."""
+    if library == "ctranslate2":
+        return Ctranslate2Exporter(task, model, int8)
+    return _MODEL_KINDS[task.hub_head].to_transformers(task, model)
+
+
+def _verify(exporter: Exporter, folder: Path, texts: list[str]) -> str:
+    """Reload an export, raise if it disagrees on these lines, and say how closely it agrees."""
+    exporter.reload(folder)
+    agreement = exporter.compare(texts, EXACT_TOLERANCE if exporter.exact else _INT8_TOLERANCE)
+    verdict = (
+        f"Reloaded in {exporter.library} and compared with seqmill on "
+        f"{counted(len(texts), 'line')}: {agreement}."
     )
-    if lines is not None:
-        texts = list(islice(read_lines(lines, option=None), _MOST_LINES))
+    if isinstance(exporter, Ctranslate2Exporter) and not exporter.exact:
+        # The error of int8 arithmetic depends on the processor, so it is reported and not judged.
+        exporter.reload(folder, "int8")
+        verdict += f" With int8 arithmetic too, {exporter.compare(texts, math.inf)}."
+    return verdict
+
+
+def _comparison_texts(task: HubTransformerTask, lines: Path | None) -> list[str]:
+    """Return the user's first lines or random ones, less any that are blank or too long."""
+    tokenizer = task.tokenizer.source
+    special_ids = [token for token in (*tokenizer.special_ids, tokenizer.unk) if token is not None]
+    special_tokens = tokenizer.pieces(special_ids)
+    if lines is None:
+        texts = _random_texts(tokenizer, excluded={"<s>", "<unk>", *special_tokens})
     else:
-        markers = {"<s>", "<unk>", *reserved}
-        pieces = [x for x in tokenizer.pieces(range(tokenizer.size)) if x not in markers]
-        pieces = [piece for piece in pieces if "\ufffd" not in tokenizer.join([piece])]
-        draws = (rng.mix("probe", n, np.arange(1 + 2 * n)) for n in range(_MADE_UP_LINES))
-        texts = [tokenizer.join([pieces[x % len(pieces)] for x in own.tolist()]) for own in draws]
-        texts[-1] += " " + tokenizer.join(pieces[-1:])  # If tokens were added, it is one of them.
-    sizes = zip(texts, map(len, tokenizer.encode(texts)), strict=True)
-    texts = [text for text, size in sizes if text.strip() and 0 < size < task.length // 2]
-    if task.stored.hub or task.kind in (
-        "masked",
-        "scoring",
-    ):  # Their tokenizers take typed markers for markers.
-        texts = [text for text in texts if not any(marker in text for marker in reserved)]
+        texts = list(islice(read_lines(lines, option=None), _MAX_USER_LINES))
+    texts = [
+        text
+        for text, ids in zip(texts, tokenizer.encode(texts), strict=True)
+        if text.strip() and 0 < len(ids) < task.max_length // 2
+    ]
+    if task.stored.hub or task.hub_head in ("masked", "scoring"):
+        # In transformers, these models' tokenizers take a typed special token for the real one.
+        texts = [text for text in texts if not any(token in text for token in special_tokens)]
     if not texts:
         raise InputError(f"{lines} begins with no line that the model can take")
     return texts
 
 
-def _card(target: Exporter, out: Path, verdict: str) -> str:
-    config, tokenizer = target.config, target.tokenizer
-    name, tag = _KINDS[str(target.task.kind)]
-    parameters = sum(x.numel() for x in target.model.parameters())
-    takes = (
-        "text that is cut into its dictionary's tokens" if tokenizer.takes_tokens else "raw text"
-    )
-    about = (
-        f"{name} of {parameters:,} parameters{'' if target.exact else ' in int8'}, with a width "
-        f"of {config.width} and a vocabulary of {config.vocab_size:,}. It takes {takes}, of up "
-        f"to {config.max_length:,} tokens with their markers. seqmill {version('seqmill')} "
-        "exported it, and is not needed to run it."
+def _random_texts(tokenizer: Tokenizer, excluded: set[str]) -> list[str]:
+    """Return lines of 1, 3, 5 and more random pieces, which are the same at every call."""
+    pieces = [
+        piece
+        for piece in tokenizer.pieces(range(tokenizer.size))
+        # A piece that is only part of a character decodes to U+FFFD.
+        if piece not in excluded and "\ufffd" not in tokenizer.join([piece])
+    ]
+    texts = []
+    for number in range(_RANDOM_LINES):
+        draws = rng.mix("probe", number, np.arange(1 + 2 * number)).tolist()
+        texts.append(tokenizer.join([pieces[draw % len(pieces)] for draw in draws]))
+    texts[-1] += " " + tokenizer.join(pieces[-1:])  # If tokens were added, this is one of them.
+    return texts
+
+
+def _model_card(exporter: Exporter, title: str, verdict: str) -> str:
+    """Return an export's `README.md`: what the model is, how to run it, and how well it agreed."""
+    config = exporter.task.config
+    kind = _MODEL_KINDS[exporter.task.hub_head]
+    parameters = sum(parameter.numel() for parameter in exporter.model.parameters())
+    quantised = "" if exporter.exact else " in int8"
+    takes = "raw text"
+    if exporter.tokenizer.takes_tokens:
+        takes = "text that is cut into its dictionary's tokens"
+    summary = (
+        f"{kind.description} of {parameters:,} parameters{quantised}, with a width of "
+        f"{config.width} and a vocabulary of {config.vocab_size:,}. It takes {takes}, of up to "
+        f"{config.max_length:,} tokens, special tokens included. seqmill {__version__} exported "
+        "it, and is not needed to run it."
     )
     return f"""---
-library_name: {target.library.lower()}
-tags: [seqmill, {tag}]
+library_name: {exporter.library.lower()}
+tags: [seqmill, {kind.hub_tag}]
 ---
 
-# {out.resolve().name}
+# {title}
 
-{about}
+{summary}
 
 ```python
 folder, text = "path/to/this/folder", "Your text."
 
-{target.usage()}```
+{exporter.usage()}```
 
 {verdict}
 

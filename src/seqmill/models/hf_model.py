@@ -1,6 +1,6 @@
-"""Any transformers model with a head that a task can use, behind our Transformer's methods.
+"""Running any transformers model behind the interface of seqmill's own (`models/protocols.py`).
 
-It pads, and it computes whole logits, which stand where our models have final states.
+Such a model works on padded batches and computes whole logits, which stand in for final states.
 """
 
 import inspect
@@ -22,6 +22,7 @@ from seqmill.nn.recompute import Recomputable
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 
+# What a model predicts: a target given a source, next tokens, masked tokens, or a pair's score.
 HeadKind = Literal["seq2seq", "causal", "masked", "scoring"]
 AUTO_CLASSES: dict[HeadKind, str] = {
     "seq2seq": "AutoModelForSeq2SeqLM",
@@ -29,12 +30,14 @@ AUTO_CLASSES: dict[HeadKind, str] = {
     "masked": "AutoModelForMaskedLM",
     "scoring": "AutoModelForSequenceClassification",
 }
-# Keys by which a configuration can name code, or a kernel to fetch.
-_NAMES_CODE = re.compile(r"auto_map|custom_pipelines|.*_implementation.*|.*kernel_config.*")
-_DROPOUT = re.compile(r".*(dropout(_rate|_prob)?|pdrop|layerdrop)")
+# By these keys a `config.json` can name code to run, or a kernel to fetch.
+_CODE_KEYS = re.compile(r"auto_map|custom_pipelines|.*_implementation.*|.*kernel_config.*")
+_DROPOUT_KEYS = re.compile(r".*(dropout(_rate|_prob)?|pdrop|layerdrop)")
 
 
 class HfConfig(BaseModel):
+    """The stored description of a model that transformers runs."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: HeadKind
@@ -43,49 +46,69 @@ class HfConfig(BaseModel):
     max_length: PositiveInt
     bounded: bool  # Whether further training cannot raise `max_length`.
     width: PositiveInt
-    tied: dict[str, str]  # From a parameter's other names to its first.
-    dropout: float | None = None  # Replaces every rate that the model has.
+    tied: dict[str, str]  # This maps each later name of a tied parameter to its first.
+    dropout: float | None = None  # If set, this replaces every dropout probability of the model.
 
 
 def without_code(settings: Any) -> Any:
+    """Return a `config.json`'s content without any key, at any depth, that can name code."""
     if not isinstance(settings, dict):
         return settings
-    return {k: without_code(x) for k, x in settings.items() if not _NAMES_CODE.fullmatch(k)}
+    return {
+        key: without_code(value) for key, value in settings.items() if not _CODE_KEYS.fullmatch(key)
+    }
 
 
 def transformers_config(settings: dict[str, Any]) -> Any:
+    """Return transformers' config object for a `config.json`'s content, with no code named."""
     hf = require("transformers", f"a {settings.get('model_type')} model", "transformers")
     hf.logging.disable_progress_bar()
     return hf.AutoConfig.for_model(**without_code(settings))
 
 
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Let transformers log only errors inside this context."""
+    logging = _import_transformers().logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
 def tied_names(model: nn.Module) -> dict[str, str]:
-    first = {parameter: name for name, parameter in model.named_parameters()}
-    every = model.named_parameters(remove_duplicate=False)
-    return {name: first[parameter] for name, parameter in every if name != first[parameter]}
+    """Return a map from each later name of a shared parameter to its first name."""
+    first_name = {parameter: name for name, parameter in model.named_parameters()}
+    return {
+        name: first_name[parameter]
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if name != first_name[parameter]
+    }
 
 
 class HfModel(Recomputable):
-    """Its state holds a tied parameter once."""
+    """A transformers model that takes packed batches. Its `state_dict` lists tied weights once."""
 
     def __init__(self, config: HfConfig) -> None:
+        """Build the model in fp32, with random weights."""
         super().__init__()
-        self.config, settings = config, transformers_config(config.library)
-        settings.get_text_config().vocab_size = config.vocab_size
+        self.config = config
+        hf_config = transformers_config(config.library)
+        hf_config.get_text_config().vocab_size = config.vocab_size
         if config.dropout is not None:
-            _set_dropout(settings, config.dropout)
-            _set_dropout(settings.get_text_config(), config.dropout)
-        auto = getattr(require("transformers", "it", "transformers"), AUTO_CLASSES[config.kind])
-        self.inner: Any = auto.from_config(settings, trust_remote_code=False, dtype=torch.float32)
-        # transformers decides from the weights, and not the settings, whether some are tied.
-        for name in tied_names(self.inner).keys() | config.tied.keys():
-            owner, _, field = name.rpartition(".")
-            value = self.inner.get_parameter(config.tied.get(name, name))
-            value = value if name in config.tied else nn.Parameter(value.detach().clone())
-            setattr(self.inner.get_submodule(owner), field, value)
+            _set_dropout(hf_config, config.dropout)
+            _set_dropout(hf_config.get_text_config(), config.dropout)
+        auto_class = getattr(_import_transformers(), AUTO_CLASSES[config.kind])
+        self.inner: Any = auto_class.from_config(
+            hf_config, trust_remote_code=False, dtype=torch.float32
+        )
+        _tie_exactly(self.inner, config.tied)
         if (output := self.inner.get_output_embeddings()) is not None:
             as_output(output)
-        self.accepts = set(inspect.signature(self.inner.forward).parameters)
+        # Architectures differ in which of the optional arguments they take.
+        self.forward_arguments = set(inspect.signature(self.inner.forward).parameters)
         self.register_state_dict_post_hook(_drop_tied)
         self.register_load_state_dict_pre_hook(_repeat_tied)
 
@@ -94,8 +117,7 @@ class HfModel(Recomputable):
             raise InputError(
                 f"train.recompute: transformers has none for {type(self.inner).__name__}"
             )
-        newer = getattr(self.inner, "activation_checkpointing_enable", None)
-        (newer or self.inner.gradient_checkpointing_enable)()
+        self.inner.activation_checkpointing_enable()
 
     def forward(self, batch: PackedBatch) -> ModelOutput:
         """Run the model on a padded copy of the batch. Its logits stand as the final states."""
@@ -103,8 +125,9 @@ class HfModel(Recomputable):
         inputs = _padded(batch.tokens, layout)
         if batch.source is not None:
             memory = self.encode(batch.source)
-            inputs = {f"decoder_{name}": value for name, value in inputs.items()}
-            inputs |= _reading(memory.layout.grid(memory.states), memory.layout.real)
+            inputs = _with_encoder_output(
+                inputs, memory.layout.grid(memory.states), memory.layout.real
+            )
         is_decoder = self.config.kind in ("seq2seq", "causal")
         if is_decoder:
             inputs["use_cache"] = False
@@ -153,69 +176,117 @@ class HfModel(Recomputable):
 
     def start_decoding(self, memory: Memory | None, prompts: PackedSequences) -> "HfDecoderState":
         """Begin generating. The first step must be given each prompt's last token."""
-        return HfDecoderState(self, memory, *prompts)
+        return HfDecoderState(self, memory, prompts)
 
 
 class HfDecoderState:
-    """A `DecoderState`. A model without the usual KV cache rereads its text at each step."""
+    """An `HfModel`'s `DecoderState`. A model without a KV cache rereads its text at each step."""
 
-    def __init__(
-        self, model: HfModel, memory: Memory | None, tokens: Tensor, layout: Layout
-    ) -> None:
-        self._model, self._past = model, None
-        self._memory = [memory.layout.grid(memory.states), memory.layout.real] if memory else []
+    def __init__(self, model: HfModel, memory: Memory | None, prompts: PackedSequences) -> None:
+        self._model = model
+        self._cache: Any = None
+        # These are the `[hypotheses, source length, width]` encoder output and its mask.
+        self._encoded: tuple[Tensor, Tensor] | None = None
+        if memory is not None:
+            self._encoded = (memory.layout.grid(memory.states), memory.layout.real)
         # Padding goes first, so that every prompt ends in the last column.
+        tokens, layout = prompts
         order = layout.real.to(torch.uint8).argsort(dim=1, stable=True)
         self._tokens = layout.grid(tokens).gather(1, order)[:, :-1]
-        self._real = layout.real.gather(1, order)[:, :-1]
+        self._is_real = layout.real.gather(1, order)[:, :-1]
 
     def step(self, tokens: Tensor) -> Tensor:
+        """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` log-probabilities."""
         self._tokens = torch.cat((self._tokens, tokens[:, None]), 1)
-        self._real = nn.functional.pad(self._real, (0, 1), value=True)
-        new = slice(None) if self._past is None else slice(-1, None)
-        inputs: dict[str, Any] = {"input_ids": self._tokens[:, new]}
-        inputs["attention_mask"] = self._real.long()
-        if self._memory:
-            inputs = {f"decoder_{name}": x for name, x in inputs.items()} | _reading(*self._memory)
-        positions = (self._real.cumsum(1) - 1).clamp_min(0)[:, new]
-        cache = "cache" if "cache" in self._model.accepts else "past_key_values"  # By version.
-        optional = {"position_ids": positions, cache: self._past, "logits_to_keep": 1}
-        inputs |= {name: x for name, x in optional.items() if name in self._model.accepts}
-        found = self._model.inner(**inputs, use_cache=cache in inputs)
-        self._past = found.get(cache)
-        return self._model.log_probs(found.logits[:, -1])
+        self._is_real = nn.functional.pad(self._is_real, (0, 1), value=True)
+        unread = slice(None) if self._cache is None else slice(-1, None)
+        inputs: dict[str, Any] = {
+            "input_ids": self._tokens[:, unread],
+            "attention_mask": self._is_real.long(),
+        }
+        if self._encoded is not None:
+            inputs = _with_encoder_output(inputs, *self._encoded)
+        positions = (self._is_real.cumsum(1) - 1).clamp_min(0)[:, unread]
+        optional = {"position_ids": positions, "cache": self._cache, "logits_to_keep": 1}
+        for name, value in optional.items():
+            if name in self._model.forward_arguments:
+                inputs[name] = value
+        output = self._model.inner(**inputs, use_cache="cache" in inputs)
+        self._cache = output.get("cache")
+        return self._model.log_probs(output.logits[:, -1])
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        if sentences is not None or len(hypotheses) != len(self._tokens):
-            self._memory = [x[hypotheses] for x in self._memory]
-        self._tokens, self._real = self._tokens[hypotheses], self._real[hypotheses]
-        if self._past is not None:
-            self._past.reorder_cache(hypotheses)
+        """Keep these hypotheses, which belong to these sentences, or to all if that is None."""
+        # A sentence's hypotheses have equal encoder outputs, so reordering them changes nothing.
+        only_reorders = sentences is None and len(hypotheses) == len(self._tokens)
+        if self._encoded is not None and not only_reorders:
+            states, is_real = self._encoded
+            self._encoded = (states[hypotheses], is_real[hypotheses])
+        self._tokens = self._tokens[hypotheses]
+        self._is_real = self._is_real[hypotheses]
+        if self._cache is not None:
+            self._cache.reorder_cache(hypotheses)
 
 
-def _set_dropout(settings: Any, rate: float) -> None:
-    """Whole layers are never dropped more often than they were."""
-    for name, value in settings.to_dict().items():
-        if _DROPOUT.fullmatch(name) and type(value) in (int, float):
-            setattr(settings, name, min(rate, value) if name.endswith("layerdrop") else rate)
+def _import_transformers(module: str = "transformers") -> Any:
+    """Return transformers or one of its modules, or raise an error that says to install it."""
+    return require(module, "this model", "transformers")
+
+
+def _set_dropout(hf_config: Any, probability: float) -> None:
+    """Set every dropout probability in a transformers config. LayerDrop is only ever lowered."""
+    for name, value in hf_config.to_dict().items():
+        if _DROPOUT_KEYS.fullmatch(name) and type(value) in (int, float):
+            is_layer_drop = name.endswith("layerdrop")
+            setattr(hf_config, name, min(probability, value) if is_layer_drop else probability)
+
+
+def _tie_exactly(model: nn.Module, tied: dict[str, str]) -> None:
+    """Tie each parameter in `tied` to the one that it maps to, and untie all the others.
+
+    When transformers loads a model, it decides what is tied from the weights, and not from the
+    config alone. One that is built from its config may therefore differ from the one stored.
+    """
+    for name in tied_names(model).keys() | tied.keys():
+        if name in tied:
+            parameter = model.get_parameter(tied[name])
+        else:
+            parameter = nn.Parameter(model.get_parameter(name).detach().clone())
+        module, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(module), attribute, parameter)
 
 
 def _padded(tokens: Tensor, layout: Layout) -> dict[str, Any]:
+    """Return packed tokens as transformers' `[sequences, longest]` ids and attention mask."""
     return {"input_ids": layout.grid(tokens), "attention_mask": layout.real.long()}
 
 
-def _packed(grid: Tensor, layout: Layout) -> Tensor:
-    return grid.flatten(0, 1).index_select(0, layout.cell_of_token)
+def _packed(padded: Tensor, layout: Layout) -> Tensor:
+    """Turn `[sequences, longest, width]` states into `[tokens, width]`, without the padding."""
+    return padded.flatten(0, 1).index_select(0, layout.cell_of_token)
 
 
-def _reading(states: Tensor, real: Tensor) -> dict[str, Any]:
-    outputs = require("transformers.modeling_outputs", "it", "transformers")
-    return {"encoder_outputs": outputs.BaseModelOutput(states), "attention_mask": real.long()}
+def _with_encoder_output(
+    decoder_inputs: dict[str, Any], states: Tensor, is_real: Tensor
+) -> dict[str, Any]:
+    """Return an encoder-decoder's arguments, from the decoder's and the padded encoder output.
+
+    `states` is `[sequences, longest source, width]`, and `is_real` is false at its padding.
+    """
+    outputs = _import_transformers("transformers.modeling_outputs")
+    return {
+        **{f"decoder_{name}": value for name, value in decoder_inputs.items()},
+        "encoder_outputs": outputs.BaseModelOutput(states),
+        "attention_mask": is_real.long(),
+    }
 
 
 @contextmanager
 def _seeded(dropout_keys: Tensor | None, site: int) -> Iterator[None]:
-    """Make the model's own dropout a function of the micro-batch, so that a run resumes exactly."""
+    """Make the model's own dropout a function of the micro-batch, so that a run resumes exactly.
+
+    `site` is 0 for an encoder and 1 for a decoder, so that the two draw different masks.
+    """
     if dropout_keys is None:
         yield
         return
@@ -225,10 +296,12 @@ def _seeded(dropout_keys: Tensor | None, site: int) -> Iterator[None]:
 
 
 def _drop_tied(model: HfModel, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    """Remove the later names of tied parameters from a `state_dict` that is being returned."""
     for name in model.config.tied:
         del state[f"{prefix}inner.{name}"]
 
 
 def _repeat_tied(model: HfModel, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    for name, first in model.config.tied.items():
-        state[f"{prefix}inner.{name}"] = state[f"{prefix}inner.{first}"]
+    """Put the later names of tied parameters back into a `state_dict` that is being loaded."""
+    for name, first_name in model.config.tied.items():
+        state[f"{prefix}inner.{name}"] = state[f"{prefix}inner.{first_name}"]

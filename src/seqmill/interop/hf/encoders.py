@@ -1,4 +1,4 @@
-"""The transformers exports of encoders: masked language models, and cross-encoders."""
+"""Exporting masked language models and cross-encoders to transformers."""
 
 from pathlib import Path
 from typing import Any
@@ -9,93 +9,110 @@ from torch import Tensor
 
 from seqmill.hub.families import FAMILIES
 from seqmill.hub.pretrained import ONE_LABEL
-from seqmill.interop.hf import tokenizer_files
-from seqmill.interop.hf.generators import ToTransformers
-from seqmill.interop.hf.model_files import hf_model_type
-from seqmill.tasks.common.generation import packed
-from seqmill.tasks.encoder.bert.examples import SpecialTokens
+from seqmill.interop.hf.base import TransformersExporter
+from seqmill.interop.hf.tokenizer_files import Template, write_hub_tokenizer, write_new_tokenizer
+from seqmill.nn.batch import PackedBatch
+from seqmill.tasks.common.search import pack
+from seqmill.tasks.encoder.bert.task import Bert
+from seqmill.tasks.encoder.rerank.pairs import Pairing
+from seqmill.tasks.encoder.rerank.task import Rerank
+from seqmill.tasks.encoder.special_tokens import SpecialTokens
 from seqmill.utils.files import read_json, write_json
 from seqmill.utils.hardware import Hardware
 
-# Without it, sentence-transformers would squash the scores, and the best of them would tie.
+# Without this, sentence-transformers would squash the scores, and the best of them would tie.
 _RAW_SCORES = {"sentence_transformers": {"activation_fn": "torch.nn.modules.linear.Identity"}}
 
 
-class _Encoder(ToTransformers):
-    _frame: SpecialTokens
+class _EncoderExporter(TransformersExporter):
+    """The export of a model whose inputs have the form `[CLS] A [SEP] B [SEP]`."""
 
-    def _verdict(self, what: str, errors: list[Tensor], bound: float) -> str:
-        error = float(torch.stack([x.abs().max() for x in errors]).max())
-        gap = f"{what} differ by {error:.1e} at most"
-        if not error <= bound:
-            raise self.disagreement(gap)
-        return gap
+    _special_tokens: SpecialTokens
 
-    def _markers(self) -> dict[str, int]:
+    def _special_token_ids(self) -> dict[str, int]:
         return {"pad_token_id": self._pad}
 
-    def _write_rest(self, folder: Path) -> None:
-        if self._hub:
-            tokenizer_files.write_as_it_came(folder, self.tokenizer, {})
+    def _write_tokenizer(self, folder: Path) -> None:
+        if self._provenance:
+            write_hub_tokenizer(folder, self.tokenizer)
             return
-        markers, length = self._frame, self.config.max_length
-        roles = {"pad": self._pad} | markers.model_dump(exclude={"between"})
-        single: list[int | str] = [markers.cls, "$A", markers.sep]
-        pair = [*single, *[markers.sep] * (markers.between - 1), "$B", markers.sep]
-        tokenizer_files.write_new(
-            folder, self.tokenizer, roles, single, pair, model_max_length=length
-        )
+        special = self._special_tokens
+        roles = {"pad": self._pad, "cls": special.cls, "sep": special.sep, "mask": special.mask}
+        separators = [special.sep] * special.between
+        single: Template = [special.cls, "$A", special.sep]
+        pair: Template = [special.cls, "$A", *separators, "$B", special.sep]
+        positions = self.task.config.max_length
+        write_new_tokenizer(folder, self.tokenizer, roles, single, pair, model_max_length=positions)
+
+    def _judge(self, quantity: str, differences: list[Tensor], tolerance: float) -> str:
+        """Return a phrase on the largest difference in a quantity, or raise if it is too large."""
+        error = float(torch.stack([difference.abs().max() for difference in differences]).max())
+        gap = f"{quantity} differ by {error:.1e} at most"
+        if not error <= tolerance:  # NaN fails too.
+            raise self._disagreement(gap)
+        return gap
 
 
-class MaskedToTransformers(_Encoder):
-    def __init__(self, task: Any, model: Any) -> None:
+class MaskedLmExporter(_EncoderExporter):
+    """The export of a `bert` model, for `AutoModelForMaskedLM`."""
+
+    def __init__(self, task: Bert, model: Any) -> None:
         super().__init__(task, model)
-        self._frame = task.stored.markers
-        if task.stored.next_sentence:
-            self._stock_class = "BertForPreTraining"
+        self._special_tokens = task.stored.markers
+        self._has_next_sentence = task.stored.next_sentence
+        if self._has_next_sentence:
+            self._hf_class = "BertForPreTraining"
         elif not task.predicts_tokens:
             raise ValueError("it has no head for masked tokens, and is in that format already")
 
     def usage(self) -> str:
         return (
-            f"{self._loading()}"
+            f"{self._loading_code()}"
             'inputs = tokenizer([f"{text} {tokenizer.mask_token}"], return_tensors="pt")\n'
             "output = tokenizer.decode(model(**inputs).logits[0, -2].argmax())\n"
         )
 
+    def compare(self, texts: list[str], tolerance: float) -> str:
+        """Mask each line's middle token, and compare the log-probabilities of every head."""
+        cpu = Hardware.choose("cpu")
+        differences = []
+        for text, text_ids in zip(texts, self.tokenizer.encode(texts), strict=True):
+            ids = self._special_tokens.around(text_ids)
+            self._check_ids(text, self._hf_tokenizer(text)["input_ids"], ids)
+            ids[len(ids) // 2] = self._special_tokens.mask
+            states = self.model(PackedBatch(*pack([ids], cpu))).states
+            hf_logits = self._hf_model(input_ids=torch.tensor([ids])).logits[0]
+            differences.append(self.model.log_probs(states) - hf_logits.log_softmax(1))
+            if self._has_next_sentence:
+                logits = self.model.next_sentence(states[:1])
+                hf_logits = self._hf_next_sentence(input_ids=torch.tensor([ids])).logits
+                differences.append(logits.log_softmax(1) - hf_logits.log_softmax(1))
+        return self._judge("log-probabilities", differences, tolerance)
+
     def _load(self, folder: Path) -> None:
         super()._load(folder)
-        if self.task.stored.next_sentence:
-            self._judge = self._hf.BertForNextSentencePrediction.from_pretrained(folder)
-
-    def compare(self, texts: list[str], bound: float) -> str:
-        model, errors = self.model, []
-        for text, ids in zip(
-            texts, map(self._frame.around, self.tokenizer.encode(texts)), strict=True
-        ):
-            if problem := self._ids_problem(text, ids):
-                raise self.disagreement(problem, text)
-            ids[len(ids) // 2] = self._frame.mask
-            states = model.read(*packed([ids], Hardware.choose("cpu")), torch.arange(len(ids)))
-            theirs = self._stock(input_ids=torch.tensor([ids])).logits[0].log_softmax(1)
-            errors.append(model.log_probs(model.guess(states)) - theirs)
-            if self.task.stored.next_sentence:
-                theirs = self._judge(input_ids=torch.tensor([ids])).logits
-                errors.append(
-                    model.next_sentence(states[:1]).log_softmax(1) - theirs.log_softmax(1)
-                )
-        return self._verdict("log-probabilities", errors, bound)
+        if self._has_next_sentence:
+            self._hf_next_sentence = self._hf.BertForNextSentencePrediction.from_pretrained(folder)
 
 
-class ScoringToTransformers(_Encoder):
-    def __init__(self, task: Any, model: Any) -> None:
+class CrossEncoderExporter(_EncoderExporter):
+    """The export of a `rerank` model, for transformers' classifiers and sentence-transformers."""
+
+    def __init__(self, task: Rerank, model: Any) -> None:
         super().__init__(task, model)
-        self._pairing = task.stored.pairing
-        self._frame = self._pairing.markers
+        self._pairing: Pairing = task.stored.pairing
+        self._special_tokens = self._pairing.markers
         if self._pairing.head != "plain":
-            raise ValueError(f"no stock class has model.head={self._pairing.head}")
-        if family := FAMILIES.get(hf_model_type(task)):
-            self._stock_class = family.stock_class.replace("MaskedLM", "SequenceClassification")
+            raise ValueError(f"no transformers class has model.head={self._pairing.head}")
+        if family := FAMILIES.get(self._model_type):
+            self._hf_class = family.hf_class.replace("MaskedLM", "SequenceClassification")
+
+    def write(self, folder: Path) -> None:
+        super().write(folder)
+        settings = read_json(folder / "config.json") | _RAW_SCORES
+        if self.task.stored.labels == 1:
+            settings |= ONE_LABEL
+        write_json(folder / "config.json", settings)
 
     def usage(self) -> str:
         return (
@@ -103,33 +120,19 @@ class ScoringToTransformers(_Encoder):
             'output = CrossEncoder(folder).predict([("Your query.", text)])[0]\n'
         )
 
-    def compare(self, texts: list[str], bound: float) -> str:
-        pairing, errors = self._pairing, []
-        encoded = dict(zip(texts, map(np.array, self.tokenizer.encode(texts)), strict=True))
-        query = min(texts, key=lambda text: len(encoded[text]))
-        pairing = pairing.model_copy(
-            update=dict.fromkeys(("query_length", "doc_length"), self.task.length)
-        )
+    def compare(self, texts: list[str], tolerance: float) -> str:
+        """Compare the logits of each line as a document, with the shortest line as the query."""
+        ids_of = dict(zip(texts, map(np.array, self.tokenizer.encode(texts)), strict=True))
+        query = min(texts, key=lambda text: len(ids_of[text]))
+        # transformers cuts neither text unless it is asked to, so nor may seqmill.
+        uncut = {"query_length": self.task.max_length, "doc_length": self.task.max_length}
+        pairing = self._pairing.model_copy(update=uncut)
+        differences = []
         for text in texts:
-            ours, theirs = (
-                pairing.pack([(encoded[query], encoded[text])]),
-                self._tokenize(query, text, return_tensors="pt"),
-            )
-            if len(ours.owners) > 1:
+            batch = pairing.pack([(ids_of[query], ids_of[text])])
+            if len(batch.extra.owners) > 1:
                 continue  # transformers knows nothing of chunks.
-            if (ids := theirs["input_ids"][0].tolist()) != ours.tokens.tolist():
-                raise self.disagreement(
-                    f"its tokenizer gives {ids} and ours {ours.tokens.tolist()}", text
-                )
-            errors.append(
-                self.model.classify(ours.tokens, ours.layout, False)[0]
-                - self._stock(**theirs).logits
-            )
-        return self._verdict("scores", errors, bound)
-
-    def _write_rest(self, folder: Path) -> None:
-        super()._write_rest(folder)
-        settings = read_json(folder / "config.json") | _RAW_SCORES
-        write_json(
-            folder / "config.json", settings | (ONE_LABEL if self.task.stored.labels == 1 else {})
-        )
+            inputs = self._hf_tokenizer(query, text, return_tensors="pt")
+            self._check_ids(text, inputs["input_ids"][0].tolist(), batch.tokens.tolist())
+            differences.append(self.model(batch).logits - self._hf_model(**inputs).logits)
+        return self._judge("scores", differences, tolerance)

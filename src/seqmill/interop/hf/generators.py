@@ -1,239 +1,223 @@
-"""A model as a stock transformers class with a stock tokenizer."""
+"""Exporting encoder-decoders and causal language models to transformers."""
 
-import warnings
 from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from seqmill.data.tokenizers.base import JsonTokenizer
 from seqmill.data.tokenizers.piece_table import PieceTable
-from seqmill.interop.hf import tokenizer_files
-from seqmill.interop.hf.model_files import hf_model_type, write_hf_model
-from seqmill.interop.target import Exporter, GeneratorExporter
-from seqmill.models.hf_model import AUTO_CLASSES
-from seqmill.tasks.common.generation import banned_ids
+from seqmill.interop.base import GeneratorExporter
+from seqmill.interop.hf.base import TransformersExporter
+from seqmill.interop.hf.tokenizer_files import Template, write_hub_tokenizer, write_new_tokenizer
+from seqmill.tasks.common.search import banned_ids
+from seqmill.tasks.common.transformer import HubTransformerTask
+from seqmill.tasks.seq2seq.predictor import Seq2SeqPredictor
 from seqmill.tasks.seq2seq.template import LANGUAGE_TAG, PREFIX_KEY, tag_token
-from seqmill.utils.extras import require
 from seqmill.utils.files import read_json, write_json
 
-_PAD = 1  # M2M100 and FSMT count positions from the padding's id.
+_FAIRSEQ_PAD = 1  # M2M100 and FSMT count positions from the padding's id, so it must be this.
 
 
-class ToTransformers(Exporter):
-    library = "transformers"
+class _TransformersGeneratorExporter(TransformersExporter, GeneratorExporter):
+    """The export of a model that transformers' `generate` runs."""
 
-    def __init__(self, task: Any, model: Any) -> None:
-        super().__init__(task, model)
-        self._hf = require("transformers", "this export", "transformers")
-        self._hub, self._auto = task.stored.hub, AUTO_CLASSES[task.kind]
-        self._stock_class: str | None = None
-        hf_model_type(task)
-        tokenizer = self.tokenizer
-        pad = tokenizer.id_of("<pad>", "[PAD]")
-        self._pad = tokenizer.eos if pad is None else pad
-        foreign_pieces = tokenizer_files.has_sentencepiece(tokenizer) or isinstance(
-            tokenizer, PieceTable
-        )
-        if foreign_pieces and task.kind != "seq2seq":
-            raise ValueError(
-                "no stock tokenizer puts this task's markers around SentencePiece's ids"
-            )
+    _typed_prefix = ""  # What a user of the export must type before each text.
 
     def write(self, folder: Path) -> None:
-        self._hf.logging.disable_progress_bar()
-        write_hf_model(folder, self.task, self.model, self._markers(), self._stock_class)
-        self._write_rest(folder)
-
-    def reload(self, folder: Path) -> None:
-        level = self._hf.logging.get_verbosity()
-        self._hf.logging.set_verbosity_error()
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self._load(folder)
-        finally:
-            self._hf.logging.set_verbosity(level)
-
-    def _load(self, folder: Path) -> None:
-        self._stock = getattr(self._hf, self._auto).from_pretrained(folder, trust_remote_code=False)
-        self._tokenize = self._hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-
-    def _loading(self) -> str:
-        return (
-            f"from transformers import {self._auto}, AutoTokenizer\n\n"
-            "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
-            f"model = {self._auto}.from_pretrained(folder)\n"
-        )
-
-    def _ids_problem(self, text: str, ours: list[int]) -> str | None:
-        theirs = self._tokenize(text)["input_ids"]
-        return None if theirs == ours else f"its tokenizer gives {theirs} and ours {ours}"
+        super().write(folder)
+        if generation := self._generation_config():
+            write_json(folder / "generation_config.json", generation)
 
     @abstractmethod
-    def _markers(self) -> dict[str, int]: ...
+    def _generation_config(self) -> dict[str, Any]:
+        """Return the content of `generation_config.json`, or nothing to write no such file."""
 
-    @abstractmethod
-    def _write_rest(self, folder: Path) -> None:
-        """The tokenizer, and the settings of generation."""
-
-
-class _Generating(ToTransformers, GeneratorExporter):
-    _lead = ""  # What the user must type before a text.
-
-    def check_tokenizer(self, text: str, source: list[int], target: list[int]) -> str | None:
-        known = [index for index in target if index != self.tokenizer.unk]
-        decoded = self._tokenize.decode(
+    def _check_tokenizer(self, text: str, source: list[int], target: list[int]) -> None:
+        known = [token for token in target if token != self.tokenizer.unk]
+        expected = self.tokenizer.decode(known)
+        decoded = self._hf_tokenizer.decode(
             known, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-        if "".join(decoded.split()) != "".join(self.tokenizer.decode(known).split()):
-            return f"its tokenizer writes {decoded!r} for {self.tokenizer.decode(known)!r}"
-        return self._ids_problem(self._lead + text, self.generator.framed(source))
+        if "".join(decoded.split()) != "".join(expected.split()):
+            raise self._disagreement(f"its tokenizer writes {decoded!r} for {expected!r}", text)
+        hf_ids = self._hf_tokenizer(self._typed_prefix + text)["input_ids"]
+        self._check_ids(text, hf_ids, self._predictor.model_input(source, self._options))
 
-    def _greedy(self, limit: int, **inputs: Any) -> list[int]:
-        """By our rules, and not by those that the model came with."""
-        self._stock.generation_config = self._hf.GenerationConfig(
+    def _generate_greedily(self, limit: int, **inputs: Tensor) -> list[int]:
+        """Return the new tokens of a greedy search by seqmill's rules, and not the export's own."""
+        self._hf_model.generation_config = self._hf.GenerationConfig(
             max_new_tokens=limit,
             min_new_tokens=1,
-            suppress_tokens=self._banned(),
-            **self._markers(),
+            suppress_tokens=self._banned_ids(),
+            **self._special_token_ids(),
         )
-        given = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
-        found = self._stock.generate(**inputs)[0, given:].tolist()
-        return [index for index in found if index != self.tokenizer.eos]
+        prompt_length = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
+        output = self._hf_model.generate(**inputs)[0, prompt_length:].tolist()
+        return [token for token in output if token != self.tokenizer.eos]
 
-    def _inputs(self, text: str) -> dict[str, Any]:
-        found = self._tokenize([self._lead + text], return_tensors="pt")
-        return {name: found[name] for name in ("input_ids", "attention_mask")}
+    def _hf_inputs(self, text: str) -> dict[str, Tensor]:
+        """Return the exported tokenizer's `[1, tokens]` ids and attention mask for a text."""
+        encoded = self._hf_tokenizer([self._typed_prefix + text], return_tensors="pt")
+        return {name: encoded[name] for name in ("input_ids", "attention_mask")}
 
-    def _banned(self) -> list[int]:
+    def _banned_ids(self) -> list[int]:
+        """Return the ids that seqmill never generates."""
         return sorted(set(banned_ids(self.tokenizer, self.model)) - {self.tokenizer.eos})
 
+    def _write_new_tokenizer(self, folder: Path, roles: dict[str, int], single: Template) -> None:
+        """Write a tokenizer that, like seqmill's, reads a typed special token as plain text."""
+        write_new_tokenizer(
+            folder,
+            self.tokenizer,
+            roles,
+            single,
+            model_max_length=self.task.config.max_length,
+            split_special_tokens=True,
+        )
 
-class Seq2SeqToTransformers(_Generating):
-    def __init__(self, task: Any, model: Any) -> None:
+
+class Seq2SeqExporter(_TransformersGeneratorExporter):
+    """The export of an encoder-decoder, for `AutoModelForSeq2SeqLM`."""
+
+    _predictor: Seq2SeqPredictor
+
+    def __init__(self, task: HubTransformerTask, model: Any) -> None:
         super().__init__(task, model)
-        tokenizer, self._template = self.tokenizer, self.generator.template
-        tag = self._template.source_tag
-        self._tag = "" if tag is None else tokenizer.source.pieces([tag])[0]
-        # Marian's tokenizer looks for its tag in the text.
-        typed = self._tag.startswith(">>") and not isinstance(tokenizer, JsonTokenizer)
-        self._lead = f"{self._tag} " * typed + self._template.prefix
+        tokenizer = self.tokenizer
+        self._template = self._predictor.template(self._options)
+        tag_id = self._template.source_tag
+        self._source_tag = "" if tag_id is None else tokenizer.source.pieces([tag_id])[0]
+        self._typed_prefix = self._template.prefix
+        if self._source_tag.startswith(">>") and not isinstance(tokenizer, JsonTokenizer):
+            # Marian's tokenizer looks for its tag in the text.
+            self._typed_prefix = f"{self._source_tag} {self._template.prefix}"
         if tokenizer.source is not tokenizer and tokenizer.takes_tokens:
-            raise ValueError("no stock tokenizer has two dictionaries without SentencePiece")
-        if not self._hub and hf_model_type(task) in ("m2m_100", "fsmt"):
-            if _PAD not in tokenizer.special_ids - {tokenizer.eos}:
+            raise ValueError("no transformers tokenizer has two dictionaries without SentencePiece")
+        if not self._provenance and self._model_type in ("m2m_100", "fsmt"):
+            if _FAIRSEQ_PAD not in tokenizer.special_ids - {tokenizer.eos}:
                 raise ValueError(
-                    f"its classes pad with id {_PAD}, which this tokenizer needs itself"
+                    f"its classes pad with id {_FAIRSEQ_PAD}, which this tokenizer needs itself"
                 )
-            self._pad = _PAD
+            self._pad = _FAIRSEQ_PAD
+
+    def write(self, folder: Path) -> None:
+        super().write(folder)
+        settings = read_json(folder / "config.json")
+        if self._template.prefix or PREFIX_KEY in settings:
+            write_json(folder / "config.json", settings | {PREFIX_KEY: self._template.prefix})
 
     def usage(self) -> str:
-        text = f"{self._lead!r} + text" if self._lead else "text"
+        text = f"{self._typed_prefix!r} + text" if self._typed_prefix else "text"
         return (
-            f'{self._loading()}ids = model.generate(**tokenizer([{text}], return_tensors="pt"))\n'
+            f"{self._loading_code()}"
+            f'ids = model.generate(**tokenizer([{text}], return_tensors="pt"))\n'
             "output = tokenizer.decode(ids[0], skip_special_tokens=True)\n"
         )
 
-    def log_probs(self, text: str, target: list[int]) -> list[float]:
-        prompt = self._template.prompt
-        ids = torch.tensor([[*prompt, *target, self.tokenizer.eos]])
-        logits = self._stock(
-            **self._inputs(text), decoder_input_ids=ids[:, :-1], use_cache=False
-        ).logits
-        return (
-            logits[0].log_softmax(1).gather(1, ids[:, 1:].T).flatten().tolist()[len(prompt) - 1 :]
-        )
+    def _exported_log_probs(self, text: str, target: list[int]) -> list[float]:
+        ids = torch.tensor([[*self._template.prompt, *target, self.tokenizer.eos]])
+        inputs = self._hf_inputs(text)
+        logits = self._hf_model(**inputs, decoder_input_ids=ids[:, :-1], use_cache=False).logits
+        return _last_log_probs(logits[0], ids[0], len(target) + 1)
 
-    def greedy(self, text: str, limit: int) -> list[int]:
-        return self._greedy(
-            limit, **self._inputs(text), decoder_input_ids=torch.tensor([self._template.prompt])
-        )
+    def _exported_greedy(self, text: str, limit: int) -> list[int]:
+        prompt = torch.tensor([self._template.prompt])
+        return self._generate_greedily(limit, **self._hf_inputs(text), decoder_input_ids=prompt)
 
-    def _markers(self) -> dict[str, int]:
-        eos, start = self.tokenizer.eos, self._template.start
+    def _special_token_ids(self) -> dict[str, int]:
         return {
             "pad_token_id": self._pad,
-            "bos_token_id": start,
-            "eos_token_id": eos,
-            "decoder_start_token_id": start,
+            "bos_token_id": self._template.start,
+            "eos_token_id": self.tokenizer.eos,
+            "decoder_start_token_id": self._template.start,
         }
 
-    def _write_rest(self, folder: Path) -> None:
-        tokenizer, template = self.tokenizer, self._template
-        settings = read_json(folder / "config.json")
-        if template.prefix or PREFIX_KEY in settings:
-            write_json(folder / "config.json", settings | {PREFIX_KEY: template.prefix})
-        tags = {} if template.target_tag is None else {"forced_bos_token_id": template.target_tag}
-        if self._hub and (self._hub.generation or not tags):
-            generation = self._hub.generation
+    def _generation_config(self) -> dict[str, Any]:
+        """Return a hub model's own settings or else seqmill's search, forcing any target tag."""
+        target_tag = self._template.target_tag
+        forced = {} if target_tag is None else {"forced_bos_token_id": target_tag}
+        if self._provenance and (self._provenance.generation or not forced):
+            return self._provenance.generation | forced
+        # No target tag is suppressed, so that `forced_bos_token_id` can ask for any language.
+        languages = self.task.stored.framing.target_tags
+        allowed = {self.tokenizer.id_of(tag_token(tag), tag) for tag in languages} | {target_tag}
+        return {
+            "num_beams": 5,
+            "early_stopping": True,
+            "max_length": self.task.config.max_length,
+            "min_length": len(self._template.prompt) + 1,
+            **self._special_token_ids(),
+            "suppress_tokens": [token for token in self._banned_ids() if token not in allowed],
+            **forced,
+        }
+
+    def _write_tokenizer(self, folder: Path) -> None:
+        """Write a hub model's own tokenizer if it can add the source tag, and else a new one."""
+        tokenizer = self.tokenizer
+        source_tag = self._template.source_tag
+        is_piece_table = isinstance(tokenizer, PieceTable)
+        special_tokens = tokenizer.pieces(sorted(tokenizer.special_ids))
+        language_tags = [token for token in special_tokens if LANGUAGE_TAG.fullmatch(token)]
+        if self._provenance and len(language_tags) > 1:
+            # M2M100's tokenizer calls the language of the tag `__de__` just `de`.
+            language = self._source_tag.strip("_") if is_piece_table else self._source_tag
+            write_hub_tokenizer(folder, tokenizer, src_lang=language)
+        elif is_piece_table or (
+            self._provenance and tokenizer.special_token_template()[0] == source_tag
+        ):
+            write_hub_tokenizer(folder, tokenizer)
         else:
-            generation = {
-                "num_beams": 5,
-                "early_stopping": True,
-                "max_length": self.config.max_length,
-            }
-            generation |= {"min_length": len(template.prompt) + 1, **self._markers()}
-            # So that `forced_bos_token_id` can ask for any of its languages.
-            tagged = self.task.stored.framing.target_tags
-            free = {tokenizer.id_of(tag_token(x), x) for x in tagged} | {template.target_tag}
-            generation["suppress_tokens"] = [x for x in self._banned() if x not in free]
-        if generation:
-            write_json(folder / "generation_config.json", generation | tags)
-
-        special_ids = tokenizer.pieces(sorted(tokenizer.special_ids))
-        languages = self._hub and sum(bool(LANGUAGE_TAG.fullmatch(x)) for x in special_ids) > 1
-        usual = self._hub and tokenizer.special_token_template()[0] == template.source_tag
-        if languages or usual or isinstance(tokenizer, PieceTable):
-            language = self._tag.strip("_") if isinstance(tokenizer, PieceTable) else self._tag
-            tokenizer_files.write_as_it_came(
-                folder, tokenizer, {"src_lang": language} if languages else {}
-            )
-        else:
-            single = [
-                *([] if template.source_tag is None else [template.source_tag]),
-                "$A",
-                template.eos,
-            ]
-            options = {"model_max_length": self.config.max_length, "split_special_tokens": True}
-            tokenizer_files.write_new(
-                folder, tokenizer, {"pad": self._pad, "eos": template.eos}, single, None, **options
-            )
+            eos = self._template.eos
+            single: Template = ["$A", eos] if source_tag is None else [source_tag, "$A", eos]
+            self._write_new_tokenizer(folder, {"pad": self._pad, "eos": eos}, single)
 
 
-class CausalToTransformers(_Generating):
+class CausalLmExporter(_TransformersGeneratorExporter):
+    """The export of a causal language model, for `AutoModelForCausalLM`."""
+
     def usage(self) -> str:
         return (
-            f'{self._loading()}inputs = tokenizer([text], return_tensors="pt")\n'
+            f"{self._loading_code()}"
+            'inputs = tokenizer([text], return_tensors="pt")\n'
             "ids = model.generate(**inputs, max_new_tokens=64)\n"
             "output = tokenizer.decode(ids[0], skip_special_tokens=True)\n"
         )
 
-    def log_probs(self, text: str, target: list[int]) -> list[float]:
-        ids = torch.tensor([[*self._tokenize(text)["input_ids"], *target, self.tokenizer.eos]])
-        logits = self._stock(input_ids=ids[:, :-1], use_cache=False).logits
-        return (
-            logits[0].log_softmax(1).gather(1, ids[:, 1:].T).flatten().tolist()[-len(target) - 1 :]
-        )
+    def _exported_log_probs(self, text: str, target: list[int]) -> list[float]:
+        ids = torch.tensor([[*self._hf_tokenizer(text)["input_ids"], *target, self.tokenizer.eos]])
+        logits = self._hf_model(input_ids=ids[:, :-1], use_cache=False).logits
+        return _last_log_probs(logits[0], ids[0], len(target) + 1)
 
-    def greedy(self, text: str, limit: int) -> list[int]:
-        return self._greedy(limit, **self._inputs(text))
+    def _exported_greedy(self, text: str, limit: int) -> list[int]:
+        return self._generate_greedily(limit, **self._hf_inputs(text))
 
-    def _markers(self) -> dict[str, int]:
+    def _special_token_ids(self) -> dict[str, int]:
         return {
             "pad_token_id": self._pad,
             "bos_token_id": self.task.stored.start,
             "eos_token_id": self.tokenizer.eos,
         }
 
-    def _write_rest(self, folder: Path) -> None:
-        generation = self._hub.generation if self._hub else {"suppress_tokens": self._banned()}
-        write_json(folder / "generation_config.json", self._markers() | generation)
-        if self._hub:
-            tokenizer_files.write_as_it_came(folder, self.tokenizer, {})
-        else:
-            roles = {"pad": self._pad, "bos": self.task.stored.start, "eos": self.tokenizer.eos}
-            options = {"model_max_length": self.config.max_length, "split_special_tokens": True}
-            tokenizer_files.write_new(
-                folder, self.tokenizer, roles, [roles["bos"], "$A"], None, **options
-            )
+    def _generation_config(self) -> dict[str, Any]:
+        if self._provenance:
+            return self._special_token_ids() | self._provenance.generation
+        return {**self._special_token_ids(), "suppress_tokens": self._banned_ids()}
+
+    def _write_tokenizer(self, folder: Path) -> None:
+        if self._provenance:
+            write_hub_tokenizer(folder, self.tokenizer)
+            return
+        start = self.task.stored.start
+        roles = {"pad": self._pad, "bos": start, "eos": self.tokenizer.eos}
+        self._write_new_tokenizer(folder, roles, [start, "$A"])
+
+
+def _last_log_probs(logits: Tensor, ids: Tensor, count: int) -> list[float]:
+    """Return the log-probabilities of the last `count` ids, from the logits after each earlier id.
+
+    `ids` is `[tokens]`, and `logits` is `[tokens - 1, vocabulary]`.
+    """
+    return logits[-count:].log_softmax(1).gather(1, ids[-count:, None]).flatten().tolist()

@@ -1,4 +1,4 @@
-"""A model's settings and weights, as the files of a stock transformers class."""
+"""Writing a model's config and weights as the files of one of transformers' own classes."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,58 +7,63 @@ from typing import Any
 from safetensors.torch import save_file
 
 from seqmill.hub.families import FAMILIES
-from seqmill.hub.settings import model_type_for, revised, write_settings
-from seqmill.hub.weights import their_weights
+from seqmill.hub.settings import model_type_for, resized_settings, write_settings
+from seqmill.hub.weights import to_hf_weights
 from seqmill.models.config import TransformerConfig
-from seqmill.tasks.common.transformer import TransformerTask
+from seqmill.tasks.common.transformer import HubTransformerTask
 from seqmill.utils.files import write_json
 
+# These keys of a hub model's `config.json` describe its first files, and not the export.
+_STALE_KEYS = ("torch_dtype", "_name_or_path")
 
-def hf_model_type(task: TransformerTask) -> str:
-    """The `model_type` that it came as or can leave as; or a ValueError."""
-    config, tokenizer = task.config, task.tokenizer
+
+def hf_model_type(task: HubTransformerTask) -> str:
+    """Return the `model_type` that a model came as or can leave as, or raise a `ValueError`."""
     if task.stored.hub:
         return task.stored.hub.config["model_type"]
-    assert isinstance(config, TransformerConfig) and task.kind is not None
-    name = model_type_for(task.kind, config)
-    if name is None:
-        parts = config.model_dump(include={"norm", "norm_place", "positions", "activation"})
-        shown = ", ".join(f"model.{name}={value}" for name, value in parts.items())
-        normed = config.embedding_norm and task.kind == "seq2seq"
-        raise ValueError(f"no stock class has {shown}" + " and normalised embeddings" * normed)
-    if config.source_vocab_size and tokenizer.source is not tokenizer and name != "fsmt":
-        raise ValueError(f"its class, {name}, has one vocabulary and this model two")
-    return name
+    config = task.config
+    assert isinstance(config, TransformerConfig)
+    model_type = model_type_for(task.hub_head, config)
+    if model_type is None:
+        choices = config.model_dump(include={"norm", "norm_place", "positions", "activation"})
+        shown = ", ".join(f"model.{name}={value}" for name, value in choices.items())
+        if config.embedding_norm and task.hub_head == "seq2seq":
+            shown += " and normalised embeddings"
+        raise ValueError(f"no transformers class has {shown}")
+    has_two_vocabularies = config.source_vocab_size and task.tokenizer.source is not task.tokenizer
+    if has_two_vocabularies and model_type != "fsmt":
+        raise ValueError(f"its class, {model_type}, has one vocabulary and this model two")
+    return model_type
 
 
 def write_hf_model(
     folder: Path,
-    task: TransformerTask,
+    task: HubTransformerTask,
     model: Any,
-    markers: Mapping[str, Any],
-    stock_class: str | None,
+    special_token_ids: Mapping[str, int],
+    hf_class: str | None,
 ) -> None:
-    """`markers` are settings for a new `config.json`. `stock_class` replaces the family's usual."""
-    config, name, hub = task.config, hf_model_type(task), task.stored.hub
+    """Write `config.json` and `model.safetensors`.
+
+    `special_token_ids` are keys for the config of a model that did not come from the hub.
+    `hf_class` names the model's class, if it is not its family's usual one.
+    """
+    config = task.config
     if not isinstance(config, TransformerConfig):
         model.inner.save_pretrained(folder)
         return
-    family = FAMILIES[name]
-    own = (
-        revised(family, hub.config, config)
-        if hub
-        else write_settings(family, config) | dict(markers)
-    )
-    own = {key: value for key, value in own.items() if key not in ("torch_dtype", "_name_or_path")}
-    own |= {
-        "model_type": name,
-        "architectures": [stock_class or family.stock_class],
-        "dtype": "float32",
-    }
-    write_json(folder / "config.json", own)
-    weights = their_weights(family, config, model.state_dict())
-    save_file(
-        {n: x.contiguous().clone() for n, x in weights.items()},
-        folder / "model.safetensors",
-        {"format": "pt"},
-    )
+    model_type = hf_model_type(task)
+    family = FAMILIES[model_type]
+    if task.stored.hub:
+        settings = resized_settings(family, task.stored.hub.config, config)
+    else:
+        settings = write_settings(family, config) | dict(special_token_ids)
+    settings = {key: value for key, value in settings.items() if key not in _STALE_KEYS}
+    settings["model_type"] = model_type
+    settings["architectures"] = [hf_class or family.hf_class]
+    settings["dtype"] = "float32"
+    write_json(folder / "config.json", settings)
+    weights = to_hf_weights(family, config, model.state_dict())
+    # safetensors refuses tensors that share memory, as tied and split ones do.
+    copies = {name: value.contiguous().clone() for name, value in weights.items()}
+    save_file(copies, folder / "model.safetensors", {"format": "pt"})

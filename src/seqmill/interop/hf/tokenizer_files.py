@@ -1,9 +1,9 @@
-"""A tokenizer as the files of a stock transformers tokenizer."""
+"""Writing a tokenizer as the files of one of transformers' own tokenizer classes."""
 
 import json
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,91 +11,122 @@ import tokenizers
 
 from seqmill.data.tokenizers.base import JsonTokenizer, SentencePieceTokenizer, Tokenizer
 from seqmill.data.tokenizers.dictionary import Dictionary
-from seqmill.interop.target import vocabulary
+from seqmill.interop.base import distinct_pieces
 from seqmill.utils.extras import require
 from seqmill.utils.files import write_json
 
-Template = Sequence[int | str]  # Ids of markers, with `$A` and `$B` for the texts.
-_SETTINGS = "tokenizer_config.json"
+Template = Sequence[int | str]  # The ids of special tokens, around `$A` and `$B` for the texts.
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
-def has_sentencepiece(ours: Tokenizer) -> bool:
-    return SentencePieceTokenizer.filename in ours.files
+def has_sentencepiece(tokenizer: Tokenizer) -> bool:
+    """Return whether a tokenizer's files include a `tokenizer.model`."""
+    return SentencePieceTokenizer.filename in tokenizer.files
 
 
-def write_as_it_came(folder: Path, ours: Tokenizer, changes: dict[str, Any]) -> None:
-    """A hub model's own files, which must list whatever has been added to them."""
-    ours.save(folder)
-    settings = json.loads(ours.files.get(_SETTINGS, b"{}")) | changes
+def write_hub_tokenizer(folder: Path, tokenizer: Tokenizer, **changes: Any) -> None:
+    """Write a hub model's own tokenizer files, with these changes to `tokenizer_config.json`."""
+    tokenizer.save(folder)
+    settings = json.loads(tokenizer.files.get(_TOKENIZER_CONFIG, b"{}")) | changes
     if listed := settings.get("added_tokens_decoder"):
-        if isinstance(ours, JsonTokenizer):
-            added = {x.pop("id"): x for x in json.loads(ours.content)["added_tokens"]}
-        else:
-            table = json.loads(ours.files.get("added_tokens.json", b"{}"))
-            added = {index: {"content": tag, "special": True} for tag, index in table.items()}
-        settings["added_tokens_decoder"] = {str(index): x for index, x in added.items()} | listed
-    write_json(folder / _SETTINGS, settings)
+        # Where this list exists, it must include the tokens that fine-tuning added.
+        settings["added_tokens_decoder"] = _added_tokens(tokenizer) | listed
+    write_json(folder / _TOKENIZER_CONFIG, settings)
 
 
-def write_new(
+def write_new_tokenizer(
     folder: Path,
-    ours: Tokenizer,
-    roles: dict[str, int | None],
+    tokenizer: Tokenizer,
+    roles: Mapping[str, int | None],
     single: Template,
     pair: Template | None = None,
     **options: Any,
 ) -> None:
-    """`roles` are ids by transformers' names for them, such as `pad`."""
-    hf, pieces = require("transformers", "this export", "transformers"), vocabulary(ours)
-    options |= {
-        f"{role}_token": pieces[n]
-        for role, n in (roles | {"unk": ours.unk}).items()
-        if n is not None
-    }
+    """Write a transformers tokenizer that frames one text by `single`, and two by `pair`.
+
+    `roles` gives the ids of special tokens by transformers' names for them, such as `pad`.
+    `options` are further arguments for the tokenizer's class.
+    """
+    hf = require("transformers", "this export", "transformers")
+    pieces = distinct_pieces(tokenizer)
+    for role, token in {**roles, "unk": tokenizer.unk}.items():
+        if token is not None:
+            options[f"{role}_token"] = pieces[token]
     options["clean_up_tokenization_spaces"] = False
     with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as scratch:
-        if has_sentencepiece(ours):
-            stock = _marian(hf, ours, Path(scratch), options)
+        if has_sentencepiece(tokenizer):
+            hf_tokenizer = _build_marian_tokenizer(hf, tokenizer, Path(scratch), options)
         else:
-            inner = _inner(ours, pieces, options)
-            markers = {x for x in (*single, *(pair or ())) if isinstance(x, int)}
-            inner.post_processor = tokenizers.processors.TemplateProcessing(
-                _spelt(single, pieces),
-                pair and _spelt(pair, pieces),
-                [(pieces[n], n) for n in markers],
+            if isinstance(tokenizer, Dictionary):
+                options.setdefault("bos_token", pieces[0])
+            backend = _build_backend(tokenizer, pieces)
+            backend.post_processor = _build_post_processor(single, pair, pieces)
+            input_names = ["input_ids", "attention_mask"]
+            if pair:
+                input_names.insert(1, "token_type_ids")
+            hf_tokenizer = hf.PreTrainedTokenizerFast(
+                tokenizer_object=backend, model_input_names=input_names, **options
             )
-            names = ["input_ids", *["token_type_ids"] * bool(pair), "attention_mask"]
-            stock = hf.PreTrainedTokenizerFast(
-                tokenizer_object=inner, model_input_names=names, **options
-            )
-        stock.save_pretrained(folder)
+        hf_tokenizer.save_pretrained(folder)
 
 
-def _spelt(template: Template, pieces: list[str]) -> list[str]:
-    second = template.index("$B") if "$B" in template else len(template)
+def _added_tokens(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Return a tokenizer's added tokens by id, in the form of `added_tokens_decoder`."""
+    if isinstance(tokenizer, JsonTokenizer):
+        entries = json.loads(tokenizer.content)["added_tokens"]
+        return {str(entry.pop("id")): entry for entry in entries}
+    id_of_tag = json.loads(tokenizer.files.get("added_tokens.json", b"{}"))
+    return {str(index): {"content": tag, "special": True} for tag, index in id_of_tag.items()}
+
+
+def _build_marian_tokenizer(
+    hf: Any, tokenizer: Tokenizer, scratch: Path, options: dict[str, Any]
+) -> Any:
+    """Return a `MarianTokenizer`, the class that maps SentencePiece's pieces to ids by a table.
+
+    It reads its files from `scratch`, which must exist until the tokenizer has been saved.
+    """
+    (scratch / "spm").write_bytes(tokenizer.files[SentencePieceTokenizer.filename])
+    for name, side in (("source", tokenizer.source), ("target", tokenizer)):
+        id_of_piece = {piece: index for index, piece in enumerate(distinct_pieces(side))}
+        write_json(scratch / name, id_of_piece)
+    has_two_vocabularies = tokenizer.source is not tokenizer
+    return hf.MarianTokenizer(
+        source_spm=str(scratch / "spm"),
+        target_spm=str(scratch / "spm"),
+        vocab=str(scratch / "source"),
+        target_vocab_file=str(scratch / "target") if has_two_vocabularies else None,
+        separate_vocabs=has_two_vocabularies,
+        **options,
+    )
+
+
+def _build_backend(tokenizer: Tokenizer, pieces: list[str]) -> Any:
+    """Return a `tokenizers.Tokenizer` for a `tokenizer.json` or a fairseq dictionary."""
+    if isinstance(tokenizer, JsonTokenizer):
+        backend = tokenizers.Tokenizer.from_buffer(tokenizer.content)
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
+    assert isinstance(tokenizer, Dictionary)
+    id_of_piece = {piece: index for index, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(id_of_piece, pieces[tokenizer.unk]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return backend
+
+
+def _build_post_processor(single: Template, pair: Template | None, pieces: list[str]) -> Any:
+    """Return the step of a `tokenizers.Tokenizer` that adds the templates' special tokens."""
+    special_ids = {item for item in (*single, *(pair or ())) if isinstance(item, int)}
+    return tokenizers.processors.TemplateProcessing(
+        _spell_template(single, pieces),
+        _spell_template(pair, pieces) if pair else None,
+        [(pieces[token], token) for token in special_ids],
+    )
+
+
+def _spell_template(template: Template, pieces: list[str]) -> list[str]:
+    """Return a template's items as `name:segment`. The second segment begins at `$B`."""
+    second_start = template.index("$B") if "$B" in template else len(template)
     names = [item if isinstance(item, str) else pieces[item] for item in template]
-    return [f"{name}:{int(place >= second)}" for place, name in enumerate(names)]
-
-
-def _marian(hf: Any, ours: Tokenizer, scratch: Path, options: dict[str, Any]) -> Any:
-    """The stock tokenizer that maps SentencePiece's pieces by a table."""
-    (scratch / "spm").write_bytes(ours.files[SentencePieceTokenizer.filename])
-    for name, own in (("source", ours.source), ("target", ours)):
-        write_json(scratch / name, {x: n for n, x in enumerate(vocabulary(own))})
-    files = [str(scratch / name) for name in ("spm", "spm", "source", "target")]
-    two = ours.source is not ours
-    return hf.MarianTokenizer(*files[: 3 + two], separate_vocabs=two, **options)
-
-
-def _inner(ours: Tokenizer, pieces: list[str], options: dict[str, Any]) -> Any:
-    if isinstance(ours, JsonTokenizer):
-        inner = tokenizers.Tokenizer.from_buffer(ours.content)
-        inner.no_padding()
-        inner.no_truncation()
-        return inner
-    assert isinstance(ours, Dictionary)
-    table = {piece: index for index, piece in enumerate(pieces)}
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(table, pieces[ours.unk]))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    options.setdefault("bos_token", pieces[0])
-    return inner
+    return [f"{name}:{int(position >= second_start)}" for position, name in enumerate(names)]
