@@ -1,27 +1,20 @@
 """Running a function in several local processes, and again if one of them dies.
 
-torch's elastic layer starts and ends the workers. The policy is ours, since its agent listens on
-every interface and allows a signalled worker only 30 seconds to save.
+The workers are plain subprocesses. torchrun's agent is not used, since it listens on every
+interface and allows a signalled worker only 30 seconds to save.
 """
 
-import logging
 import math
 import os
 import signal
+import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-from torch.distributed.elastic.multiprocessing import (
-    DefaultLogsSpecs,
-    SubprocessContext,
-    start_processes,
-)
 
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.stopping import Stop
@@ -29,8 +22,14 @@ from seqmill.utils.errors import InputError, TrainingError
 from seqmill.utils.files import read_json, write_json
 from seqmill.utils.messages import counted, log
 
+# A restart would not cure these errors, so they are raised again in the launcher.
 _FINAL_ERRORS = {"InputError": InputError, "TrainingError": TrainingError, "OSError": OSError}
-_GRACE_SECONDS = 2
+_GRACE_SECONDS = 2  # After one worker fails, the others have this long to report why.
+_POLL_SECONDS = 0.02
+_REAP_SECONDS = 30  # A killed worker that is stuck in a driver is abandoned after this long.
+
+_Worker = subprocess.Popen[bytes]
+_Report = dict[str, Any]  # `parallel.worker` writes one as it ends, with a result or an error.
 
 
 def launch(
@@ -40,97 +39,117 @@ def launch(
     restarts: int = 0,
     progress: Callable[[], object] = lambda: None,
 ) -> Any:
-    """Call `function(payload, seat)` in each of some new processes, and give the leader's result.
+    """Call `function(payload, rank_info)` in new processes, and return the main process's result.
 
-    Payload and result are JSON. The group is restarted up to `restarts` times in a row with no
-    change in `progress()`. A signal is passed to the workers, and then raised here.
+    The payload and the result travel as JSON. If a worker dies, all are restarted, up to `restarts`
+    times in a row with no change in the value of `progress()`. A signal that asks to stop is passed
+    to the workers, and then raised here.
     """
-    payload = {
+    job = {
         "function": f"{function.__module__}:{function.__name__}",
         "payload": payload,
-        "size": processes,
-        "launcher": os.getpid(),
-        "path": sys.path,
+        "world_size": processes,
+        "launcher_pid": os.getpid(),
+        "sys_path": sys.path,
         "log_level": log.level,
     }
-    failures, mark, stop = 0, progress(), Stop(ProcessGroup())
+    stop = Stop(ProcessGroup())
+    failures = 0
+    last_progress = progress()
     while True:
-        with tempfile.TemporaryDirectory(prefix="seqmill-") as folder:
-            write_json(Path(folder, "order.json"), payload)
-            reports, death = _attempt(Path(folder), processes, stop)
+        reports, first_failure = _run_workers(job, processes, stop)
         for report in reports:
             if report.get("error") in _FINAL_ERRORS:
                 raise _FINAL_ERRORS[report["error"]](report["message"])
-        results = [report["result"] for report in reports if report.get("leads")]
         if stop.signal:
             signal.raise_signal(stop.signal)
-        if results:
-            return results[0]
-        cause = next((report["message"] for report in reports if "message" in report), death)
-        cause = death if "was killed" in death else cause
-        failures, mark = 1 if progress() != mark else failures + 1, progress()
+        for report in reports:
+            if report.get("is_main"):
+                return report["result"]
+
+        cause = _choose_cause(reports, first_failure)
+        current_progress = progress()
+        failures = failures + 1 if current_progress == last_progress else 1
+        last_progress = current_progress
         if stop.signal or failures > restarts:
             raise TrainingError(f"{cause}; giving up after {counted(failures - 1, 'restart')}")
         log.warning("%s; restarting from the last checkpoint", cause)
 
 
-def _attempt(folder: Path, processes: int, stop: Stop) -> tuple[list[dict[str, Any]], str]:
-    """The workers' reports, oldest first, and how the first of them to fail ended."""
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    ranks = range(processes)
-    with stop:
-        with _keeping_signal_handlers():
-            workers = start_processes(
-                "seqmill",
-                sys.executable,
-                {rank: ("-P", "-m", "seqmill.parallel.worker", folder, rank) for rank in ranks},
-                {rank: {} for rank in ranks},
-                DefaultLogsSpecs(os.devnull),
-            )
-        assert isinstance(workers, SubprocessContext)
-        try:
-            death = _wait(workers, stop)
-        finally:
-            workers.close(signal.SIGKILL)
-    files = sorted(folder.glob("report-*.json"), key=lambda file: file.stat().st_mtime_ns)
-    return [read_json(file) for file in files], death
-
-
-def _wait(workers: SubprocessContext, stop: Stop) -> str:
-    """Until all have ended, or one has failed and the others have had a moment to say why."""
-    children = {rank: handler.proc for rank, handler in workers.subprocess_handlers.items()}
-    death, deadline, passed_on = "", math.inf, False
-    while children and time.monotonic() < deadline:
-        time.sleep(0.02)
-        for rank, child in list(children.items()):
-            if (status := child.poll()) is not None:
-                del children[rank]
-            if status and not death:
-                how = (
-                    f"was killed by {_name(-status)}"
-                    if status < 0
-                    else f"ended with status {status}"
-                )
-                death, deadline = f"process {rank} {how}", time.monotonic() + _GRACE_SECONDS
-        if stop.signal and not passed_on:
-            passed_on = True
-            for child in children.values():
-                child.terminate()
-    return death
-
-
-def _name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+def _run_workers(job: dict[str, Any], processes: int, stop: Stop) -> tuple[list[_Report], str]:
+    """Run the job once. Return the reports, oldest first, and how the first failed worker ended."""
+    with tempfile.TemporaryDirectory(prefix="seqmill-") as folder_name:
+        folder = Path(folder_name)
+        write_json(folder / "job.json", job)
+        with stop, _running_workers(folder, processes) as workers:
+            first_failure = _wait_for_workers(workers, stop)
+        files = sorted(folder.glob("report-*.json"), key=lambda file: file.stat().st_mtime_ns)
+        return [read_json(file) for file in files], first_failure
 
 
 @contextmanager
-def _keeping_signal_handlers() -> Iterator[None]:
-    """Starting workers replaces the handlers of these signals, and never puts them back."""
-    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-    handlers = {number: signal.getsignal(number) for number in numbers}
+def _running_workers(folder: Path, processes: int) -> Iterator[list[_Worker]]:
+    """Start a worker for each rank, and on leaving kill those that are still running.
+
+    Each has a session of its own, so that Ctrl-C at the terminal reaches the launcher alone.
+    """
+    workers: list[_Worker] = []
     try:
-        yield
+        for rank in range(processes):
+            command = [sys.executable, "-P", "-m", "seqmill.parallel.worker", str(folder)]
+            workers.append(subprocess.Popen([*command, str(rank)], start_new_session=True))
+        yield workers
     finally:
-        if threading.current_thread() is threading.main_thread():
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        for worker in workers:
+            if worker.poll() is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(worker.pid, signal.SIGKILL)  # Its own children go with it.
+        for worker in workers:
+            with suppress(subprocess.TimeoutExpired):
+                worker.wait(_REAP_SECONDS)
+
+
+def _wait_for_workers(workers: list[_Worker], stop: Stop) -> str:
+    """Wait until all have ended, or one has failed and the others have had a moment to say why.
+
+    A signal to the launcher is passed on as SIGTERM. Return how the first worker to fail ended, or
+    an empty string if none failed.
+    """
+    first_failure = ""
+    deadline = math.inf
+    signal_passed_on = False
+    while time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        statuses = [worker.poll() for worker in workers]
+        for rank, status in enumerate(statuses):
+            if status and not first_failure:
+                first_failure = f"process {rank} {_describe_exit(status)}"
+                deadline = time.monotonic() + _GRACE_SECONDS
+        if None not in statuses:
+            break
+        if stop.signal and not signal_passed_on:
+            signal_passed_on = True
+            for worker in workers:
+                worker.terminate()
+    return first_failure
+
+
+def _describe_exit(status: int) -> str:
+    """Describe a subprocess's exit status, which is negative if a signal ended it."""
+    if status > 0:
+        return f"ended with status {status}"
+    try:
+        return f"was killed by {signal.Signals(-status).name}"
+    except ValueError:
+        return f"was killed by signal {-status}"
+
+
+def _choose_cause(reports: list[_Report], first_failure: str) -> str:
+    """Return the best explanation of a failed attempt, which is usually the oldest report's error.
+
+    A worker that was killed leaves no report, and the others' say only that they lost contact.
+    """
+    messages = [report["message"] for report in reports if "message" in report]
+    if "was killed" in first_failure or not messages:
+        return first_failure
+    return str(messages[0])

@@ -1,4 +1,8 @@
-"""The program of one process that `launch` starts: python -m seqmill.parallel.worker FOLDER RANK"""
+"""The program of each process that `launch` starts.
+
+It is run as `python -m seqmill.parallel.worker FOLDER RANK`. It reads `job.json` in the folder, and
+writes its result or its error to `report-RANK.json` there.
+"""
 
 import atexit
 import ctypes
@@ -15,46 +19,53 @@ from seqmill.utils.errors import GroupError, InputError, TrainingError
 from seqmill.utils.files import atomic_write, read_json, write_json
 from seqmill.utils.messages import log
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = 1  # This option of Linux's prctl asks for a signal when the parent dies.
+# These errors go to the launcher without a traceback. A subclass comes before its base.
+_REPORTED_ERRORS = (GroupError, InputError, TrainingError, OSError)
 
 
 def main(folder: Path, rank: int) -> int:
-    payload = read_json(folder / "order.json")
-    _die_with(payload["launcher"])
-    sys.path[:] = payload["path"]
-    log.setLevel(payload["log_level"])
-    from seqmill.parallel.cluster import RankInfo  # Only now, since torch takes seconds to import.
+    """Run the job in `folder` as this rank, write a report, and return the exit status."""
+    job = read_json(folder / "job.json")
+    _exit_with_launcher(job["launcher_pid"])
+    # The launcher asks for a stop with SIGTERM, which may have been inherited as ignored.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    sys.path[:] = job["sys_path"]
+    log.setLevel(job["log_level"])
+    # This comes late because it imports torch, which takes seconds.
+    from seqmill.parallel.cluster import RankInfo
 
-    module, _, name = payload["function"].partition(":")
-    function = getattr(importlib.import_module(module), name)
-    rank_info = RankInfo(rank, payload["size"], rank, payload["size"], file=str(folder / "store"))
+    module_name, _, function_name = job["function"].partition(":")
+    function = getattr(importlib.import_module(module_name), function_name)
+    world_size = job["world_size"]
+    rank_info = RankInfo(rank, world_size, rank, world_size, file=str(folder / "store"))
     report: dict[str, Any]
     try:
-        report = {"result": function(payload["payload"], rank_info), "leads": rank == 0}
-    except (InputError, TrainingError, OSError) as error:
-        kinds = (GroupError, InputError, TrainingError, OSError)
-        kind = next(kind for kind in kinds if isinstance(error, kind))
-        report = {"error": kind.__name__, "message": str(error)}
+        report = {"result": function(job["payload"], rank_info), "is_main": rank == 0}
+    except _REPORTED_ERRORS as error:
+        error_type = next(kind for kind in _REPORTED_ERRORS if isinstance(error, kind))
+        report = {"error": error_type.__name__, "message": str(error)}
     with atomic_write(folder / f"report-{rank}.json") as tmp_path:
         write_json(tmp_path, report)
     return 1 if "error" in report else 0
 
 
-def _die_with(launcher: int) -> None:
+def _exit_with_launcher(launcher_pid: int) -> None:
     """See that this process does not outlive the launcher, even one that is killed outright."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
-    def watch() -> None:  # For other systems, and for a launcher that is gone already.
-        while os.getppid() == launcher:
+    # Polling covers other systems, and a launcher that is gone already.
+    def watch() -> None:
+        while os.getppid() == launcher_pid:
             time.sleep(0.2)
         os._exit(1)
 
     threading.Thread(target=watch, name="seqmill-launcher-watch", daemon=True).start()
 
 
-def _leave(status: int) -> None:
-    """Skip Python's teardown, which is slow, and aborts if it meets a thread of gloo's."""
+def _exit_without_teardown(status: int) -> None:
+    """Exit at once, since Python's teardown is slow, and aborts if it meets a thread of gloo's."""
     try:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -63,6 +74,7 @@ def _leave(status: int) -> None:
 
 
 if __name__ == "__main__":
-    status = 1  # If `main` raises.
-    atexit.register(lambda: _leave(status))  # It runs after all that are registered later.
-    status = main(Path(sys.argv[1]), int(sys.argv[2]))
+    exit_status = 1  # This stands if `main` raises.
+    # Being registered first, this runs after every other exit handler.
+    atexit.register(lambda: _exit_without_teardown(exit_status))
+    exit_status = main(Path(sys.argv[1]), int(sys.argv[2]))
