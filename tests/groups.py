@@ -52,14 +52,18 @@ LAYOUTS = {
 
 
 def outcomes(size, function, *arguments):
-    """What `function(seat, *arguments)` returns or raises in each process.
+    """What `function(rank_info, *arguments)` returns or raises in each process.
 
     The function must stand at the top level of its file.
     """
     with tempfile.TemporaryDirectory() as folder:
         where = (function.__code__.co_filename, function.__name__)
-        seats = [RankInfo(rank, size, rank, size, file=f"{folder}/store") for rank in range(size)]
-        members = [_CONTEXT.Process(target=_member, args=(*where, x, arguments)) for x in seats]
+        rank_infos = [
+            RankInfo(rank, size, rank, size, file=f"{folder}/store") for rank in range(size)
+        ]
+        members = [
+            _CONTEXT.Process(target=_member, args=(*where, x, arguments)) for x in rank_infos
+        ]
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for member in members:
             member.start()
@@ -71,12 +75,12 @@ def outcomes(size, function, *arguments):
         assert not hung, f"processes {hung} hung"
         return [
             pickle.loads(Path(f"{rank_info.file}.{rank_info.rank}").read_bytes())
-            for rank_info in seats
+            for rank_info in rank_infos
         ]
 
 
 def results(size, function, *arguments):
-    """The same, where none should raise."""
+    """The `outcomes` of a function that should raise in no process."""
     found = outcomes(size, function, *arguments)
     if errors := [item for item in found if isinstance(item, Exception)]:
         raise ExceptionGroup("in the group", errors)
@@ -98,17 +102,17 @@ def group_at(rank_info):
     return joined(rank_info, torch.device("cpu"), 30)
 
 
-def _launched(rank_info, function, order):
-    return function(order, rank_info)
+def _launched(rank_info, function, payload):
+    return function(payload, rank_info)
 
 
-def launch_quickly(function, order, processes):
+def launch_quickly(function, payload, processes):
     """In the place of `parallel.launch.launch`."""
-    return results(processes, _launched, function, order)[0]
+    return results(processes, _launched, function, payload)[0]
 
 
 def train_as(rank_info, recipe, one_update=False):
-    """Take one seat in a run."""
+    """Train as one process of a run."""
     return work({"settings": recipe, "deadline": 0.0 if one_update else None}, rank_info)
 
 

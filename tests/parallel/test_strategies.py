@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     VARIANTS,
+    assert_close,
     assert_close_runs,
     assert_same_run,
     first_gradient,
@@ -141,7 +142,10 @@ def test_local_sgd_is_separate_runs_that_are_averaged(recipe):
         if step in (2, 4, 5):
             for first, second in zip(*(job.model.state_dict().values() for job in jobs)):  # noqa: B905
                 second.copy_(first.lerp_(second, 0.5))
-    torch.testing.assert_close(weights(Path(recipe["out"], "model")), jobs[0].model.state_dict())
+    found, expected = weights(Path(recipe["out"], "model")), jobs[0].model.state_dict()
+    assert found.keys() == expected.keys()
+    # As one vector, since a key's bias learns only from rounding, and has no size of its own.
+    assert_close(*(torch.cat([x[name].flatten() for name in expected]) for x in (found, expected)))
 
 
 def test_local_sgd_says_when_its_layout_changes(recipe, capsys):

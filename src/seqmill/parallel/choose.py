@@ -1,76 +1,102 @@
-"""From `parallel.strategy` to a strategy, or to the reason why it cannot be used."""
+"""Choosing the class for `parallel.strategy`, and checking that the model can run that way.
+
+A layout is a strategy with its number of processes and its other `parallel.*` settings.
+"""
 
 import importlib
+from collections.abc import Sequence
 
 from torch import nn
 
-from seqmill.core.task import Task
+from seqmill.core.task import PipelineLayer, Task
 from seqmill.parallel.strategy import Strategy
 from seqmill.recipe.schema import ParallelSection
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
 
-# Imported on use, since FSDP and pipelining are slow to import.
+# Each strategy's module is imported on use, since FSDP and pipelining are slow to import.
 _CLASSES = {
     "data": ("data_parallel", "DataParallel"),
     "sharded": ("sharded", "Sharded"),
     "pipeline": ("pipeline", "Pipeline"),
     "local_sgd": ("local_sgd", "LocalSgd"),
 }
+# Each of these `parallel.*` keys is used by one strategy alone.
+_KEYS_OF_STRATEGY = {
+    "pipeline": {"pipeline_stages", "split", "schedule"},
+    "local_sgd": {"average_every"},
+}
 
 
 def strategy_type(section: ParallelSection, processes: int) -> type[Strategy]:
-    """With one process or one stage there is nothing to divide, whatever was asked for."""
-    name = section.strategy
-    if processes == 1 or (name == "pipeline" and section.stage_count(processes) == 1):
-        name = "data"
-    module, class_name = _CLASSES[name]
+    """Import and return the class of the strategy that a layout runs."""
+    module, class_name = _CLASSES[_effective_strategy(section, processes)]
     return getattr(importlib.import_module(f"seqmill.parallel.{module}"), class_name)
+
+
+def _effective_strategy(section: ParallelSection, processes: int) -> str:
+    """Return the name of the strategy to run. One process or one stage has nothing to divide."""
+    has_one_stage = section.strategy == "pipeline" and section.stage_count(processes) == 1
+    return "data" if processes == 1 or has_one_stage else section.strategy
 
 
 def check_layout(
     section: ParallelSection, processes: int, task: Task, model: nn.Module, hardware: Hardware
 ) -> float:
-    """Refuse a layout that this model cannot run in, or give the share of it in each process.
+    """Raise if the model cannot run in a layout, or return the share of it in each process.
 
-    The model may be on the meta device.
+    The model may be on the meta device. `model.freeze` must have been applied to it.
     """
-    divided = strategy_type(section, processes).is_model_parallel
-    parts = task.parts(model)
-    if divided and not parts:
-        raise InputError(
-            f"parallel.strategy={section.strategy} needs a model that its task can divide into "
-            f"consecutive parts, and {task.why_whole}; use data or local_sgd"
-        )
-    copies = 1 if not divided else 1 / processes
-    if divided and section.strategy == "pipeline":
-        stages, names = section.stage_count(processes), ", ".join(part.name for part in parts)
-        copies = 1 / stages
-        if processes % stages:
-            raise InputError(f"{processes} processes cannot form pipelines of {stages} stages")
-        if stages > len(parts) or sum(section.split or [len(parts)]) != len(parts):
-            key = (
-                "parallel.split must add up to"
-                if section.split
-                else "parallel.pipeline_stages is at most"
+    share = 1.0
+    if strategy_type(section, processes).is_model_parallel:
+        layers = task.parts(model)
+        if not layers:
+            raise InputError(
+                f"parallel.strategy={section.strategy} needs a model that its task can divide into "
+                f"consecutive parts, and {task.why_whole}; use data or local_sgd"
             )
-            raise InputError(f"{key} {len(parts)}, the number of the model's parts: {names}")
+        if section.strategy == "pipeline":
+            _check_pipeline(section, processes, layers)
+            share = 1 / section.stage_count(processes)
+        else:
+            share = 1 / processes
+    _check_memory(model, share, hardware)
+    return share
+
+
+def _check_pipeline(
+    section: ParallelSection, processes: int, layers: Sequence[PipelineLayer]
+) -> None:
+    """Raise unless both the processes and the layers can be divided into the pipeline's stages."""
+    stages = section.stage_count(processes)
+    if processes % stages:
+        raise InputError(f"{processes} processes cannot form pipelines of {stages} stages")
+    names = ", ".join(layer.name for layer in layers)
+    limit = f"{len(layers)}, the number of the model's pipeline layers: {names}"
+    if section.split and sum(section.split) != len(layers):
+        raise InputError(f"parallel.split must add up to {limit}")
+    if stages > len(layers):
+        raise InputError(f"parallel.pipeline_stages is at most {limit}")
+
+
+def _check_memory(model: nn.Module, share: float, hardware: Hardware) -> None:
+    """Raise if the device cannot hold the training state of this share of the model."""
     parameters = sum(p.numel() for p in model.parameters())
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     # Each has a weight in fp32, and a trained one also has a gradient and at least one moment.
-    needed = (4 * parameters + 8 * trained) * copies
-    if needed > hardware.total_bytes():
+    needed_bytes = (4 * parameters + 8 * trained) * share
+    if needed_bytes > hardware.total_bytes():
         raise InputError(
-            f"a model of {parameters:,} parameters needs at least {needed / 1e9:,.0f} GB of memory "
-            f"and {hardware.device} has {hardware.total_bytes() / 1e9:,.0f}; choose a smaller "
-            "shape, or divide it among more processes with parallel.strategy=sharded"
+            f"a model of {parameters:,} parameters needs at least {needed_bytes / 1e9:,.0f} GB of "
+            f"memory and {hardware.device} has {hardware.total_bytes() / 1e9:,.0f}; choose a "
+            "smaller shape, or divide it among more processes with parallel.strategy=sharded"
         )
-    return copies
 
 
 def idle_keys(section: ParallelSection, processes: int) -> list[str]:
-    """The keys that are set, and that this layout has no use for."""
-    used = {"Pipeline": {"pipeline_stages", "split", "schedule"}, "LocalSgd": {"average_every"}}
-    ignored = {"processes", "timeout", "restarts", *["strategy"] * (processes > 1)}
-    ignored |= used.get(strategy_type(section, processes).__name__, set())
-    return [f"parallel.{key}" for key in section.model_dump(exclude_defaults=True, exclude=ignored)]
+    """Return the `parallel.*` keys that are set, and that this layout has no use for."""
+    used = {"processes", "timeout", "restarts"}
+    if processes > 1:
+        used.add("strategy")
+    used |= _KEYS_OF_STRATEGY.get(_effective_strategy(section, processes), set())
+    return [f"parallel.{key}" for key in section.model_dump(exclude_defaults=True, exclude=used)]

@@ -21,79 +21,91 @@ from seqmill.utils.errors import GroupError, InputError
 
 _LOOPBACK = "127.0.0.1"
 # Starting up is slow on a busy file system, however promptly running processes answer.
-_PATIENCE = timedelta(minutes=5)
+_STARTUP_TIMEOUT = timedelta(minutes=5)
 
 
 @dataclass(frozen=True)
 class RankInfo:
-    """One process's place among those of a run, and where they meet."""
+    """One process's place among those of a run, and the address of their rendezvous."""
 
     rank: int
     world_size: int
     local_rank: int
-    local_world_size: int  # Processes on this machine.
+    local_world_size: int  # The number of processes on this machine.
     host: str = _LOOPBACK
     port: int = 0
-    served: bool = False  # The launcher serves the meeting point; otherwise process 0 does.
-    file: str | None = None  # A file to meet through, instead of a port.
+    launcher_hosts_store: bool = False  # Otherwise rank 0 hosts the rendezvous store.
+    file: str | None = None  # With a file, the rendezvous uses it instead of a port.
 
 
-def find_rank_info(environment: Mapping[str, str] = os.environ) -> RankInfo | None:
-    """This process's seat, if an outside launcher started it as one of several."""
-    env, host = environment, environment.get("MASTER_ADDR")
+def find_rank_info(env: Mapping[str, str] = os.environ) -> RankInfo | None:
+    """Return this process's place if torchrun, mpirun or srun started it as one of several."""
+    host = env.get("MASTER_ADDR")
     if "RANK" in env and "WORLD_SIZE" in env:
-        rank, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
-        job = ""
+        rank = int(env["RANK"])
+        world_size = int(env["WORLD_SIZE"])
+        local_rank = int(env.get("LOCAL_RANK", 0))
+        local_world_size = int(env.get("LOCAL_WORLD_SIZE", 1))
+        job_id = ""
     elif "OMPI_COMM_WORLD_SIZE" in env:
-        rank, world_size = int(env["OMPI_COMM_WORLD_RANK"]), int(env["OMPI_COMM_WORLD_SIZE"])
-        local = int(env["OMPI_COMM_WORLD_LOCAL_RANK"]), int(env["OMPI_COMM_WORLD_LOCAL_SIZE"])
-        job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid", "")
-    elif "SLURM_STEP_NUM_TASKS" in env:  # Set by srun, and not in the batch script itself.
-        rank, world_size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
-        tasks = _tasks_by_node(env["SLURM_STEP_TASKS_PER_NODE"])
-        local = int(env["SLURM_LOCALID"]), tasks[int(env["SLURM_NODEID"])]
-        job = f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}"
-        host = host or _first_node(env["SLURM_STEP_NODELIST"])
+        rank = int(env["OMPI_COMM_WORLD_RANK"])
+        world_size = int(env["OMPI_COMM_WORLD_SIZE"])
+        local_rank = int(env["OMPI_COMM_WORLD_LOCAL_RANK"])
+        local_world_size = int(env["OMPI_COMM_WORLD_LOCAL_SIZE"])
+        job_id = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid", "")
+    elif "SLURM_STEP_NUM_TASKS" in env:  # srun sets this, and the batch script itself lacks it.
+        rank = int(env["SLURM_PROCID"])
+        world_size = int(env["SLURM_STEP_NUM_TASKS"])
+        local_rank = int(env["SLURM_LOCALID"])
+        tasks_per_node = _parse_tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])
+        local_world_size = tasks_per_node[int(env["SLURM_NODEID"])]
+        job_id = f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}"
+        host = host or _parse_first_node(env["SLURM_STEP_NODELIST"])
     else:
         return None
     if world_size == 1:
         return None
-    served = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if local[1] == world_size and not served:
+    launcher_hosts_store = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if local_world_size == world_size and not launcher_hosts_store:
         host = _LOOPBACK
     if host is None:
         raise InputError(
             "MASTER_ADDR must name the machine of process 0; with mpirun, add -x MASTER_ADDR=HOST"
         )
-    port = int(env.get("MASTER_PORT") or 20000 + zlib.crc32(job.encode()) % 10000)
-    return RankInfo(rank, world_size, *local, host, port, served)
+    # A job's processes all derive the same port, and another job most likely a different one.
+    port = int(env.get("MASTER_PORT") or 20000 + zlib.crc32(job_id.encode()) % 10000)
+    return RankInfo(
+        rank, world_size, local_rank, local_world_size, host, port, launcher_hosts_store
+    )
 
 
-def _tasks_by_node(text: str) -> list[int]:
-    """`2(x3),1` to `[2, 2, 2, 1]`."""
+def _parse_tasks_per_node(text: str) -> list[int]:
+    """Expand Slurm's counts of tasks on each node, so that `2(x3),1` gives `[2, 2, 2, 1]`."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
     return [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
 
 
-def _first_node(nodes: str) -> str:
-    """`gpu[03-05,9],cpu1` to `gpu03`."""
-    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+def _parse_first_node(node_list: str) -> str:
+    """Return the first host in a Slurm node list, so that `gpu[03-05,9],cpu1` gives `gpu03`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
 
 
 def share_cores(rank_info: RankInfo) -> None:
-    """Take this process's part of the cores, unless the user or the launcher has chosen."""
+    """Limit torch to this process's share of the cores, unless `OMP_NUM_THREADS` is set."""
     if "OMP_NUM_THREADS" not in os.environ:
         allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-        fair = (os.cpu_count() or 1) // rank_info.local_world_size
-        torch.set_num_threads(max(1, min(allowed or 1, fair, torch.get_num_threads())))
+        fair_share = (os.cpu_count() or 1) // rank_info.local_world_size
+        torch.set_num_threads(max(1, min(allowed or 1, fair_share, torch.get_num_threads())))
 
 
 @contextmanager
 def joined(
     rank_info: RankInfo | None, device: torch.device, seconds: float
 ) -> Iterator[ProcessGroup]:
-    """The group of all the run's processes. No wait for a peer outlasts `seconds`."""
+    """Join the run's other processes, and yield their group. Without `rank_info` there are none.
+
+    Once they have met, no wait for a peer outlasts `seconds`.
+    """
     if rank_info is None:
         yield ProcessGroup()
         return
@@ -106,24 +118,31 @@ def joined(
         backend = "cpu:gloo,cuda:nccl"
     timeout = timedelta(seconds=seconds)
     with explaining_lost_peers(rank_info.rank, timeout):
-        store = _fresh_part(_open_store(rank_info), rank_info, timeout + _PATIENCE)
-        hook = sys.excepthook
-        dist.init_process_group(backend, None, timeout, rank_info.world_size, rank_info.rank, store)
-        sys.excepthook = hook
+        store = _agree_on_prefix(_open_store(rank_info), rank_info, timeout + _STARTUP_TIMEOUT)
+        excepthook = sys.excepthook  # torch replaces it with one that prefixes every line.
+        dist.init_process_group(
+            backend,
+            timeout=timeout,
+            world_size=rank_info.world_size,
+            rank=rank_info.rank,
+            store=store,
+        )
+        sys.excepthook = excepthook
         try:
             yield ProcessGroup(rank_info.rank, rank_info.world_size, dist.group.WORLD, timeout)
         finally:
-            # After a failure NCCL may wait here for a dead peer; exiting is what frees the rest.
+            # After a failure NCCL may wait here for a dead peer; exiting is what frees the others.
             if device.type == "cpu" or sys.exception() is None:
                 dist.destroy_process_group()
 
 
 @cache  # A script may train more than once, and the first store would still hold the port.
 def _open_store(rank_info: RankInfo) -> dist.Store:
+    """Connect to the key-value store of the rendezvous, or host it if that falls to this rank."""
     if rank_info.file is not None:
         return dist.FileStore(rank_info.file, -1)
-    if rank_info.served or rank_info.rank > 0:
-        return dist.TCPStore(rank_info.host, rank_info.port, timeout=_PATIENCE)
+    if rank_info.launcher_hosts_store or rank_info.rank > 0:
+        return dist.TCPStore(rank_info.host, rank_info.port, timeout=_STARTUP_TIMEOUT)
     descriptor = None
     if rank_info.host == _LOOPBACK:  # Left to itself, the store listens on every interface.
         try:
@@ -133,32 +152,54 @@ def _open_store(rank_info: RankInfo) -> dist.Store:
                 f"port {rank_info.port} is taken; set MASTER_PORT to another"
             ) from error
     return dist.TCPStore(
-        rank_info.host, rank_info.port, None, True, _PATIENCE, False, master_listen_fd=descriptor
+        rank_info.host,
+        rank_info.port,
+        is_master=True,
+        timeout=_STARTUP_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=descriptor,
     )
 
 
-def _fresh_part(store: dist.Store, rank_info: RankInfo, patience: timedelta) -> dist.Store:
-    """A part of the store that no earlier attempt has written to.
+def _agree_on_prefix(store: dist.Store, rank_info: RankInfo, timeout: timedelta) -> dist.Store:
+    """Return the store under a key prefix that no earlier attempt has written to. Collective.
 
     torchrun's store outlives a restart, and its restart count differs between machines once one
-    has been replaced. So process 0 invents a name, and tells it to whoever greets it; greetings
-    left by the dead do no harm.
+    has been replaced. So rank 0 invents a prefix, and tells it to whoever greets it; greetings
+    left by dead processes do no harm.
     """
-    name, deadline = uuid.uuid4().hex, time.monotonic() + patience.total_seconds()
-    if rank_info.rank > 0:
-        store.set(f"seqmill/greeting/{rank_info.rank}", name)
-        store.wait([f"seqmill/answer/{name}"], patience)
-        part = dist.PrefixStore(store.get(f"seqmill/answer/{name}").decode(), store)
-        part.set(f"present/{rank_info.rank}", "")
-        part.wait(["complete"], patience)
-        return part
-    part, absent = dist.PrefixStore(name, store), list(range(1, rank_info.world_size))
-    while absent := [rank for rank in absent if not part.check([f"present/{rank}"])]:
+    if rank_info.rank == 0:
+        return _announce_prefix(store, rank_info.world_size, timeout)
+    return _request_prefix(store, rank_info.rank, timeout)
+
+
+def _announce_prefix(store: dist.Store, world_size: int, timeout: timedelta) -> dist.Store:
+    """Invent a prefix, and answer greetings with it until every other rank is present under it."""
+    prefix = uuid.uuid4().hex
+    prefixed = dist.PrefixStore(prefix, store)
+    deadline = time.monotonic() + timeout.total_seconds()
+    absent = list(range(1, world_size))
+    while True:
+        absent = [rank for rank in absent if not prefixed.check([f"present/{rank}"])]
+        if not absent:
+            break
         if time.monotonic() > deadline:
-            raise GroupError(f"process {absent[0]} of {rank_info.world_size} never joined the run")
-        for greeting in (f"seqmill/greeting/{rank}" for rank in absent):
+            raise GroupError(f"process {absent[0]} of {world_size} never joined the run")
+        for rank in absent:
+            greeting = f"seqmill/greeting/{rank}"
             if store.check([greeting]):
-                store.set(f"seqmill/answer/{store.get(greeting).decode()}", name)
+                store.set(f"seqmill/answer/{store.get(greeting).decode()}", prefix)
         time.sleep(0.02)
-    part.set("complete", "")
-    return part
+    prefixed.set("complete", "")
+    return prefixed
+
+
+def _request_prefix(store: dist.Store, rank: int, timeout: timedelta) -> dist.Store:
+    """Greet rank 0 with a new nonce, take the prefix from its answer, and wait for all ranks."""
+    nonce = uuid.uuid4().hex
+    store.set(f"seqmill/greeting/{rank}", nonce)
+    store.wait([f"seqmill/answer/{nonce}"], timeout)
+    prefixed = dist.PrefixStore(store.get(f"seqmill/answer/{nonce}").decode(), store)
+    prefixed.set(f"present/{rank}", "")
+    prefixed.wait(["complete"], timeout)
+    return prefixed

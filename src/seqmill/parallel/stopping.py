@@ -8,53 +8,69 @@ from typing import Any, Self
 
 from seqmill.parallel.group import ProcessGroup
 
-_SIGNALS = [
+_STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 ]
 
 
 class Interrupted(Exception):  # noqa: N818
-    """Abandons work that will be redone on resuming."""
+    """An exception that abandons work which will be redone on resuming."""
 
 
 class Stop:
-    """While entered, turns signals into a request. A second Ctrl-C acts at once.
+    """A context in which SIGINT, SIGTERM and SIGUSR1 only request a stop.
 
-    Its questions are collective: what one process has heard, all act on.
+    A second Ctrl-C acts at once. `deadline`, a value of `time.time()`, requests a stop too. The
+    methods are collective, so all processes act on a request that any one has received.
     """
 
     def __init__(self, group: ProcessGroup, deadline: float | None = None) -> None:
-        self._group, self._deadline = group, deadline
-        self._previous: dict[int, Any] = {}
+        self._group = group
+        self._deadline = deadline
+        self._previous_handlers: dict[int, Any] = {}
         self._interrupts = 0
-        self.signal = 0
+        self.signal = 0  # The number of the signal that requested a stop, or 0.
 
     def __enter__(self) -> Self:
+        """Install the signal handlers, which only the main thread may do."""
         if threading.current_thread() is threading.main_thread():
-            heard = [n for n in _SIGNALS if signal.getsignal(n) not in (signal.SIG_IGN, None)]
-            self._previous = {number: signal.signal(number, self._note) for number in heard}
+            # A signal that is ignored, or handled outside Python, is left alone.
+            self._previous_handlers = {
+                number: signal.signal(number, self._handle_signal)
+                for number in _STOP_SIGNALS
+                if signal.getsignal(number) not in (signal.SIG_IGN, None)
+            }
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
+        """Put the previous signal handlers back."""
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
 
     def requested(self) -> bool:
-        return any(self._agree())
+        """Return whether any process has been signalled or has passed the deadline."""
+        signalled, late = self._gather_requests()
+        return signalled or late
 
     def raise_if_signalled(self) -> None:
-        if self._agree()[0]:
+        """Raise `Interrupted` if any process has been signalled. The deadline does not count."""
+        signalled, _ = self._gather_requests()
+        if signalled:
             raise Interrupted
 
-    def _agree(self) -> tuple[int, bool]:
+    def _gather_requests(self) -> tuple[bool, bool]:
+        """Return whether any process was signalled and whether any is late, and share `signal`."""
         late = self._deadline is not None and time.time() >= self._deadline
-        number, late = self._group.all_gather_floats([self.signal, late]).max(0)
+        gathered = self._group.all_gather_named({"signal": self.signal, "late": late})
+        number = int(gathered["signal"].max())
         if number:
-            self.signal = int(number)
-        return int(number), bool(late)
+            self.signal = number
+        return bool(number), bool(gathered["late"].any())
 
-    def _note(self, number: int, _: FrameType | None) -> None:
-        self._interrupts += number == signal.SIGINT
+    def _handle_signal(self, number: int, _frame: FrameType | None) -> None:
+        """Record a request to stop, or raise `KeyboardInterrupt` after a second Ctrl-C."""
+        if number == signal.SIGINT:
+            self._interrupts += 1
         if self._interrupts > 1:
             raise KeyboardInterrupt
         self.signal = number
