@@ -1,15 +1,21 @@
 from pathlib import Path
 
 import pytest
-import torch
 from groups import LAYOUTS, layout, train_together
-from support import ONE_UPDATE, assert_close_runs, assert_same_run, rows, weights
+from support import ONE_UPDATE, assert_close, assert_close_runs, assert_same_run, rows, weights
 
 import seqmill
 
 
 def history(run):
     return [weights(Path(run, f"checkpoints/step-{step}")) for step in range(1, 7)]
+
+
+def assert_close_weights(found, expected):
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert found[name].dtype == tensor.dtype
+        assert_close(found[name], tensor)
 
 
 @pytest.fixture
@@ -23,7 +29,7 @@ def test_average_is_the_mean_of_the_last_whole_checkpoints(every_step, cli, tmp_
     (run / "checkpoints/step-5/optimiser.safetensors").unlink()
     assert cli("average", run, "--last", 3, "--out", tmp_path / "mean").status == 0
     expected = {name: (past[2][name] + past[3][name] + x) / 3 for name, x in past[5].items()}
-    torch.testing.assert_close(weights(tmp_path / "mean"), expected)
+    assert_close_weights(weights(tmp_path / "mean"), expected)
     assert seqmill.load(tmp_path / "mean").generate(["one"])
     result = cli("average", run, "--last", 6, "--out", tmp_path / "more")
     assert result.status == 2 and "has 5 whole checkpoints" in result.err
@@ -41,7 +47,7 @@ def test_the_moving_average_is_what_is_validated_and_saved_and_changes_no_update
     for step in range(2, 7):
         decay, before = min(0.3, step / (step + 9)), averaged[step - 2]
         expected = {n: decay * before[n] + (1 - decay) * x for n, x in trained[step - 1].items()}
-        torch.testing.assert_close(averaged[step - 1], expected)
+        assert_close_weights(averaged[step - 1], expected)
     assert seqmill.load(run.path).evaluate() == run.metrics != plain.metrics
     assert_same_run(run.path, seqmill.train(every_step, {"out": tmp_path / "unbroken"}).path)
 

@@ -57,6 +57,7 @@ def test_time_is_charged_where_it_is_spent(recipe, profile, spend, monkeypatch):
     monkeypatch.setattr(Optimiser, "step", lambda *_: spend(11))
     found, places, table = profile(recipe | {"model.layers": 2})
 
+    # The clock is fake, so the tolerance covers only its nanosecond ticks, on any processor.
     def times(forward, backward):
         return pytest.approx({"forward": forward, "backward": backward}, abs=0.01)
 

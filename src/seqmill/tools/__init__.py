@@ -1,1 +1,1 @@
-"""Commands that study or convert a run without training it for keeps."""
+"""Commands that inspect, measure or demonstrate training, and that average its checkpoints."""

@@ -26,46 +26,59 @@ _RECIPE = {
     "checkpoint": {"every": 250},
     "log": {"every": 50},
 }
-_HELD_OUT = {"test": 2000, "valid": 500}
-_SHOWN = 12
+_HELD_OUT = {"test": 2000, "valid": 500}  # The number of words in each split but training.
+_EXAMPLES_SHOWN = 12
 
-Lexicon = dict[str, list[str]]  # From a word to its pronunciations.
+Lexicon = dict[str, list[str]]  # Each word's pronunciations, as phonemes separated by spaces.
 
 
 def run_demo(out: Path, steps: int | None = None) -> str:
-    """Train into `out/run` on files written to `out/data`, and describe the result."""
+    """Train into `out/run` on files written to `out/data`, and return a report of the result."""
     lexicon = read_lexicon()
+    splits = _split_words(lexicon)
+    data = out / "data"
+    _write_data(data, splits, lexicon)
+    overrides: dict[str, Path | int] = {
+        "data.train": data / "train.tsv",
+        "data.valid": data / "valid.tsv",
+        "tokenizer.path": data / "tokenizer.json",
+        "out": out / "run",
+    }
+    if steps:
+        overrides["train.steps"] = steps
+    run = train(_RECIPE, overrides)
+
+    log.info(f"Pronouncing {len(splits['test']):,} words that the model has never seen")
+    hypotheses = load(run.path).generate(splits["test"], beam=3, batch_size=256)
+    report = _format_report(splits["test"], hypotheses, lexicon)
+    return f"{report}\n\nTry your own:  echo seqmill | seqmill generate {run.path}"
+
+
+def read_lexicon() -> Lexicon:
+    """Read the dictionary's alphabetic words and their pronunciations, without stress marks."""
+    lexicon: Lexicon = defaultdict(list)
+    for word, stressed in pronunciations("the demo", "demo"):
+        if re.fullmatch("[a-z]+", word):
+            phonemes = re.sub(r"\d", "", stressed)
+            if phonemes not in lexicon[word]:
+                lexicon[word].append(phonemes)
+    return dict(lexicon)
+
+
+def _split_words(lexicon: Lexicon) -> dict[str, list[str]]:
+    """Divide the words into `test`, `valid` and `train`, in the same random way every time."""
     words = sorted(lexicon)
     words = [words[index] for index in rng.permutation(len(words), "demo")]
     splits = {}
     for name, size in _HELD_OUT.items():
-        splits[name], words = words[:size], words[size:]
+        splits[name] = words[:size]
+        words = words[size:]
     splits["train"] = words
-
-    data = out / "data"
-    _write_data(data, splits, lexicon)
-    files = {"data.train": data / "train.tsv", "data.valid": data / "valid.tsv"}
-    settings = {**files, "tokenizer.path": data / "tokenizer.json", "out": out / "run"}
-    run = train(_RECIPE, settings | ({"train.steps": steps} if steps else {}))
-
-    log.info(f"Pronouncing {len(splits['test']):,} words that the model has never seen")
-    guesses = load(run.path).generate(splits["test"], beam=3, batch_size=256)
-    return _report(splits["test"], guesses, lexicon) + (
-        f"\n\nTry your own:  echo seqmill | seqmill generate {run.path}"
-    )
-
-
-def read_lexicon() -> Lexicon:
-    lexicon: Lexicon = defaultdict(list)
-    for word, stressed in pronunciations("the demo", "demo"):
-        if re.fullmatch("[a-z]+", word):
-            sounds = re.sub(r"\d", "", stressed)
-            if sounds not in lexicon[word]:
-                lexicon[word].append(sounds)
-    return dict(lexicon)
+    return splits
 
 
 def _write_data(folder: Path, splits: dict[str, list[str]], lexicon: Lexicon) -> None:
+    """Write a TSV file for each split and a tokenizer to `folder`, unless they exist."""
     out = folder.parent
     if (folder / "tokenizer.json").is_file() and (folder / "test.tsv").is_file():
         return
@@ -78,33 +91,46 @@ def _write_data(folder: Path, splits: dict[str, list[str]], lexicon: Lexicon) ->
     with atomic_write(folder) as tmp_path:
         tmp_path.mkdir()
         for name, words in splits.items():
-            rows = [f"{word}\t{sounds}\n" for word in words for sounds in lexicon[word]]
+            rows = [f"{word}\t{phonemes}\n" for word in words for phonemes in lexicon[word]]
             (tmp_path / f"{name}.tsv").write_text("source\ttarget\n" + "".join(rows), "utf-8")
-        # Learnt from the sounds alone, it has one piece for each and leaves spellings as letters.
+        # Learnt from phonemes alone, it has one token for each and leaves spellings as letters.
         learn_tokenizer((lexicon[word][0] for word in splits["train"]), 500).save(tmp_path)
 
 
-def _report(words: list[str], guesses: list[str], lexicon: Lexicon) -> str:
-    """Each guess is judged against the nearest of its word's pronunciations."""
-    lines = [f"{'word':<16}{'predicted':<34}dictionary"]
-    wrong_words = wrong_sounds = sounds = 0
-    for word, guess in zip(words, guesses, strict=True):
-        edits, truth = min((edit_distance(guess.split(), p.split()), p) for p in lexicon[word])
-        wrong_words += edits > 0
-        wrong_sounds += edits
-        sounds += len(truth.split())
-        if len(lines) <= _SHOWN:
-            lines.append(f"{word:<15} {guess:<33} {truth if edits else '(the same)'}")
-    return "\n".join(lines) + (
-        f"\n\nOn {len(words):,} held-out words: {wrong_sounds / sounds:.1%} phoneme error rate, "
-        f"{wrong_words / len(words):.1%} word error rate"
+def _format_report(words: list[str], hypotheses: list[str], lexicon: Lexicon) -> str:
+    """Return a few examples and the error rates, against each word's nearest pronunciation."""
+    examples: list[str] = []
+    word_errors = 0
+    phoneme_errors = 0
+    phonemes = 0
+    for word, hypothesis in zip(words, hypotheses, strict=True):
+        edits, reference = min(
+            (edit_distance(hypothesis.split(), pronunciation.split()), pronunciation)
+            for pronunciation in lexicon[word]
+        )
+        if edits:
+            word_errors += 1
+        phoneme_errors += edits
+        phonemes += len(reference.split())
+        if len(examples) < _EXAMPLES_SHOWN:
+            examples.append(f"{word:<15} {hypothesis:<33} {reference if edits else '(the same)'}")
+    heading = f"{'word':<16}{'predicted':<34}dictionary"
+    summary = (
+        f"On {len(words):,} held-out words: {phoneme_errors / phonemes:.1%} phoneme error rate, "
+        f"{word_errors / len(words):.1%} word error rate"
     )
+    return "\n".join([heading, *examples, "", summary])
 
 
 def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
-    costs = list(range(len(second) + 1))
-    for row, item in enumerate(first, 1):
-        above, costs = costs, [row]
-        for column, other in enumerate(second):
-            costs.append(min(above[column] + (item != other), above[column + 1] + 1, costs[-1] + 1))
-    return costs[-1]
+    """Return the Levenshtein distance: the fewest insertions, deletions and substitutions."""
+    previous_row = list(range(len(second) + 1))
+    for row_number, first_item in enumerate(first, 1):
+        row = [row_number]
+        for column, second_item in enumerate(second):
+            substitution = previous_row[column] + (first_item != second_item)
+            deletion = previous_row[column + 1] + 1
+            insertion = row[-1] + 1
+            row.append(min(substitution, deletion, insertion))
+        previous_row = row
+    return previous_row[-1]

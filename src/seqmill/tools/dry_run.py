@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from seqmill.core.run_folder import RunFolder, claim
 from seqmill.parallel.cluster import RankInfo, find_rank_info
@@ -15,44 +15,59 @@ from seqmill.training.setup.prepare import PreparedRun, TrainContext, prepare
 from seqmill.training.setup.request import read_request, users_settings
 from seqmill.training.update import update
 
-Payload = dict[str, Any]
+T = TypeVar("T")
+Payload = dict[str, Any]  # Each process gets the run's `settings` and any options, as JSON.
 
 
 def dry_run(
-    work: Callable[[Payload, RankInfo | None], Any], settings: Settings, **more: Any
-) -> Any:
-    """Have each process do `work`, and give the first one's result."""
-    request = read_request(settings, rank_info := find_rank_info())
-    payload = {"settings": users_settings(request), **more}
-    alone = rank_info is not None or request.processes == 1
-    return work(payload, rank_info) if alone else launch(work, payload, request.processes)
+    function: Callable[[Payload, RankInfo | None], T], settings: Settings, **options: Any
+) -> T:
+    """Call `function` in each process of the recipe's layout, and return the main one's result.
+
+    Under an outside launcher such as torchrun, each process gets its own result instead.
+    """
+    rank_info = find_rank_info()
+    request = read_request(settings, rank_info)
+    payload = {"settings": users_settings(request), **options}
+    if rank_info is not None or request.processes == 1:
+        return function(payload, rank_info)
+    return launch(function, payload, request.processes)
 
 
 @contextmanager
-def preparing(
-    payload: Payload, rank_info: RankInfo | None, study: Callable[[PreparedRun], Any]
-) -> Iterator[tuple[PreparedRun, ProcessGroup, Any]]:
-    """The leader prepares the data and studies it. The others then get its findings, as JSON."""
-    request, prepared_runs = read_request(payload["settings"], rank_info), []
+def preparing_dry_run(
+    payload: Payload, rank_info: RankInfo | None, inspect: Callable[[PreparedRun], T]
+) -> Iterator[tuple[PreparedRun, ProcessGroup, T]]:
+    """Join the processes and prepare a new run. Yield the run, the group and `inspect`'s result.
+
+    The main process prepares the data first and calls `inspect`, whose result must be JSON. The
+    others then find the data in the cache.
+    """
+    request = read_request(payload["settings"], rank_info)
+    prepared: PreparedRun | None = None
     with (
         explaining_shortages(request.out),
         session(request, rank_info) as group,
-        ExitStack() as held,
+        ExitStack() as folder_lock,
     ):
 
-        def go_first() -> Any:
-            prepared_runs.append(
-                prepare(request, held.enter_context(claim(request.out)).cache, None)
-            )
-            return study(prepared_runs[0])
+        def prepare_and_inspect() -> T:
+            nonlocal prepared
+            folder = folder_lock.enter_context(claim(request.out))
+            prepared = prepare(request, folder.cache, None)
+            return inspect(prepared)
 
-        found = group.run_on_main(go_first)
+        inspection = group.run_on_main(prepare_and_inspect)
         with group.sync_errors():
-            cache = RunFolder(request.out).cache
-            prepared = prepared_runs.pop() if group.is_main else prepare(request, cache, None)
-        yield prepared, group, found
+            if prepared is None:
+                prepared = prepare(request, RunFolder(request.out).cache, None)
+        yield prepared, group, inspection
 
 
 def make_update(context: TrainContext, prefetcher: Prefetcher) -> None:
-    context.state.step = 0  # At the first update's rate, for a run that may be shorter.
+    """Make an update on the next batch, always at the first update's learning rate.
+
+    The recipe's schedule may be shorter than the dry run.
+    """
+    context.state.step = 0
     update(context.state, prefetcher, context.strategy, context.recipe.train.clip)

@@ -1,4 +1,4 @@
-"""`seqmill verify`: one recipe under several layouts, and through a kill.
+"""`seqmill verify`: one recipe under several parallel layouts, and through a kill.
 
 A short run leaves a checkpoint after each update. Every layout then computes the next loss and
 gradient from each checkpoint, so that rounding never builds up from one update to the next.
@@ -12,15 +12,17 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from safetensors.torch import load_file
 
 from seqmill.core.model_folder import WEIGHTS
 from seqmill.parallel.cluster import RankInfo, find_rank_info
+from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.launch import launch
 from seqmill.recipe.section import nest
 from seqmill.recipe.sources import Settings, merged, to_yaml
@@ -40,66 +42,89 @@ _LIMITS = {"fp32": 2e-3, "bf16": 5e-2, "fp16": 2e-2}
 
 @dataclass(frozen=True)
 class Finding:
-    """The largest differences from the reference, as shares of its size."""
+    """One row of the result: a layout's largest relative differences from the reference."""
 
     layout: str
     loss: float | None = None
     gradient: float | None = None
     weights: float | None = None
-    limit: float = 0.0
-    reference: bool = False
-    skipped: str | None = None  # Why, if it could not be tried.
+    limit: float = 0.0  # The largest difference that passes.
+    reference: bool = False  # Whether this is the layout that the others are compared with.
+    skipped: str | None = None  # The reason, if the layout could not be tried.
 
     @property
     def passed(self) -> bool:
-        return all(
-            x <= self.limit for x in (self.loss, self.gradient, self.weights) if x is not None
-        )
+        """Whether every difference that was measured is within the limit."""
+        differences = (self.loss, self.gradient, self.weights)
+        return all(value <= self.limit for value in differences if value is not None)
+
+
+class _Measurements(TypedDict):
+    """What one layout computed from each checkpoint."""
+
+    losses: list[float]
+    gradient_errors: list[float]  # Each is relative to the reference's gradient.
 
 
 def verify(settings: Settings, updates: int) -> list[Finding]:
+    """Compare a recipe's updates across layouts, and a killed and resumed run with an unbroken one.
+
+    `updates` is the number of updates to compare. Nothing is written to the recipe's `out`.
+    """
     if find_rank_info() is not None:
         raise InputError("verify starts its own processes; run it without torchrun, mpirun or srun")
-    with tempfile.TemporaryDirectory(prefix="seqmill-verify-") as name:
-        folder = Path(name)
-        settings = merged(settings, {"out": str(folder / "unbroken")})
-        # The first update is left out, as blocks that start at zero hide most of its gradient.
-        short = {"train.steps": updates + 1, "train.epochs": None, "train.minutes": None}
-        short |= {"checkpoint.every": 1, "checkpoint.keep": updates + 1, "log.every": 1}
-        settings = without_validation(merged(settings, short | {"log.tensorboard": False}))
-        settings["data.cache"] = settings.get("data.cache") or str(folder / "cache")
-        if stages := read_request(settings).given.get("stages"):
-            steps = [max(1, updates + 2 - len(stages)), *[1] * updates]
-            settings = merged(
-                settings,
-                {"stages": [x | {"steps": n} for x, n in zip(stages, steps, strict=False)]},
-            )
-        request = read_request(settings)
+    with tempfile.TemporaryDirectory(prefix="seqmill-verify-") as folder_name:
+        folder = Path(folder_name)
+        # The first update is not compared, as blocks that start at zero hide most of its gradient.
+        steps = updates + 1
+        request = read_request(_shorten_run(settings, steps, folder))
         settings = users_settings(request)
 
-        log.info("Making %s in the recipe's own layout", counted(updates + 1, "update"))
+        log.info("Making %s in the recipe's own layout", counted(steps, "update"))
         with quiet():
             train(settings)
-            last = read_checkpoint(request.out / f"checkpoints/step-{updates + 1}")
-            prepared = prepare(request, folder, last)
+            last_checkpoint = read_checkpoint(request.out / f"checkpoints/step-{steps}")
+            prepared = prepare(request, folder, last_checkpoint)
         findings = list(_compare_layouts(settings, request, prepared, folder, updates))
         return [*findings, _kill_and_resume(settings, prepared, folder)]
 
 
-def _layouts(request: Request, prepared: PreparedRun) -> dict[str, Settings]:
-    """By name, in order of process count. The first is the reference."""
+def _shorten_run(settings: Settings, steps: int, folder: Path) -> Settings:
+    """Return the settings of a run in `folder` that saves after each of `steps` updates."""
+    overrides = {
+        "out": str(folder / "unbroken"),
+        "train.steps": steps,
+        "train.epochs": None,
+        "train.minutes": None,
+        "checkpoint.every": 1,
+        "checkpoint.keep": steps,
+        "log.every": 1,
+        "log.tensorboard": False,
+    }
+    settings = without_validation(merged(settings, overrides))
+    settings["data.cache"] = settings.get("data.cache") or str(folder / "cache")
+    if stages := read_request(settings).given.get("stages"):
+        # Each later training stage gets one update while there are any, and the first the others.
+        first, *later = stages[:steps]
+        short_stages = [first | {"steps": steps - len(later)}]
+        short_stages += [stage | {"steps": 1} for stage in later]
+        settings = merged(settings, {"stages": short_stages})
+    return settings
+
+
+def _choose_layouts(request: Request, prepared: PreparedRun) -> dict[str, Settings]:
+    """Return each layout's settings by name, fewest processes first. The first is the reference."""
 
     def layout(processes: int, strategy: str = "data", stages: int | None = None) -> Settings:
-        values = {
-            "processes": processes,
-            "strategy": strategy,
-            "pipeline_stages": stages,
-            "split": None,
+        return {
+            "parallel.processes": processes,
+            "parallel.strategy": strategy,
+            "parallel.pipeline_stages": stages,
+            "parallel.split": None,
         }
-        return {f"parallel.{key}": value for key, value in values.items()}
 
-    tokens = int(prepared.stages.examples.costs[prepared.stages.batch(1)].sum())
-    small = max(1, min(tokens, prepared.state.micro_tokens) // 3)
+    batch_tokens = int(prepared.stages.examples.costs[prepared.stages.batch(1)].sum())
+    small = max(1, min(batch_tokens, prepared.state.micro_tokens) // 3)
     layouts = {
         "1 process": layout(1),
         f"1 process, micro-batches of {small}": layout(1) | {"train.micro_tokens": small},
@@ -111,26 +136,34 @@ def _layouts(request: Request, prepared: PreparedRun) -> dict[str, Settings]:
         "4 processes, 2 pipelines": layout(4, "pipeline", 2),
     }
     if request.processes > 1 and request.recipe.parallel.strategy != "local_sgd":
-        own = f"{request.processes} processes, as in the recipe"
-        layouts[own] = {"parallel.processes": request.processes}
+        name = f"{request.processes} processes, as in the recipe"
+        layouts[name] = {"parallel.processes": request.processes}
     return dict(sorted(layouts.items(), key=lambda item: item[1]["parallel.processes"]))
 
 
 def _compare_layouts(
     settings: Settings, request: Request, prepared: PreparedRun, folder: Path, updates: int
 ) -> Iterator[Finding]:
-    layouts, limit = _layouts(request, prepared), _LIMITS[prepared.hardware.precision]
-    reference = None
-    for processes, alike in groupby(layouts, lambda name: layouts[name]["parallel.processes"]):
-        names = list(alike)
+    """Yield a finding for each layout. Layouts of equally many processes share one launch."""
+    layouts = _choose_layouts(request, prepared)
+    limit = _LIMITS[prepared.hardware.precision]
+    reference: _Measurements | None = None
+    for processes, same_size in groupby(layouts, lambda name: layouts[name]["parallel.processes"]):
+        names = list(same_size)
         if request.hardware.device.type != "cpu" and processes > max(1, torch.cuda.device_count()):
             yield from (Finding(name, skipped="too few GPUs") for name in names)
             continue
         log.info("Comparing on %s", "1 process" if processes == 1 else f"{processes} processes")
-        each = [settings | layouts[name] for name in names]
-        payload = {"layouts": each, "folder": str(folder), "updates": updates}
+        payload = {
+            "layouts": [settings | layouts[name] for name in names],
+            "folder": str(folder),
+            "updates": updates,
+        }
         with quiet():
-            results = probe(payload, None) if processes == 1 else launch(probe, payload, processes)
+            if processes == 1:
+                results = measure_layouts(payload, None)
+            else:
+                results = launch(measure_layouts, payload, processes)
         for name, result in zip(names, results, strict=True):
             if isinstance(result, str):
                 yield Finding(name, skipped=result)
@@ -138,108 +171,161 @@ def _compare_layouts(
                 reference = result
                 yield Finding(name, reference=True)
             else:
-                pairs = zip(result["losses"], reference["losses"], strict=True)
-                loss = _worst([abs(ours - theirs) / (abs(theirs) or 1) for ours, theirs in pairs])
-                yield Finding(name, loss, _worst(result["gradients"]), limit=limit)
+                yield _compare_with_reference(name, result, reference, limit)
 
 
-def probe(payload: dict[str, Any], rank_info: RankInfo | None) -> list[Any]:
-    """For each layout, its losses and its gradients' differences; or why it cannot run."""
-    folder, results = Path(payload["folder"]), list[Any]()
+def _compare_with_reference(
+    layout: str, measured: _Measurements, reference: _Measurements, limit: float
+) -> Finding:
+    """Return a layout's largest errors in loss and in gradient, over the updates."""
+    pairs = zip(measured["losses"], reference["losses"], strict=True)
+    loss_errors = [abs(loss - expected) / (abs(expected) or 1) for loss, expected in pairs]
+    return Finding(layout, _worst(loss_errors), _worst(measured["gradient_errors"]), limit=limit)
+
+
+def measure_layouts(
+    payload: dict[str, Any], rank_info: RankInfo | None
+) -> list[_Measurements | str]:
+    """Return each layout's measurements, or the reason why it cannot run. Each process calls this.
+
+    The payload holds the settings of the `layouts`, the working `folder` and a count of `updates`.
+    """
+    folder = Path(payload["folder"])
+    results: list[_Measurements | str] = []
     with session(read_request(payload["layouts"][0], rank_info), rank_info) as group:
         for settings in payload["layouts"]:
-            request, losses, gradients = read_request(settings, rank_info), [], []
+            request = read_request(settings, rank_info)
             try:
-                for step in range(1, payload["updates"] + 1):
-                    checkpoint = read_checkpoint(request.out / f"checkpoints/step-{step}")
-                    context = start(prepare(request, folder, checkpoint), group)
-                    loss, difference = _probe_update(context, folder / f"gradient-{step}")
-                    losses.append(loss)
-                    gradients.append(difference)
-                results.append({"losses": losses, "gradients": gradients})
+                results.append(_measure_layout(request, group, folder, payload["updates"]))
             except InputError as error:
                 results.append(str(error))
     return results
 
 
-def _probe_update(context: TrainContext, reference: Path) -> tuple[float, float]:
-    """Every phase, from the same weights. The first layout to come here sets the reference."""
-    strategy, loss, differences = context.strategy, 0.0, []
-    for index, phase in enumerate(strategy.phases):
+def _measure_layout(
+    request: Request, group: ProcessGroup, folder: Path, updates: int
+) -> _Measurements:
+    """Compute the next loss and gradient from each of the run's first `updates` checkpoints."""
+    measured = _Measurements(losses=[], gradient_errors=[])
+    for step in range(1, updates + 1):
+        checkpoint = read_checkpoint(request.out / f"checkpoints/step-{step}")
+        context = start(prepare(request, folder, checkpoint), group)
+        loss, gradient_error = _measure_update(context, folder / f"gradient-{step}")
+        measured["losses"].append(loss)
+        measured["gradient_errors"].append(gradient_error)
+    return measured
+
+
+def _measure_update(context: TrainContext, reference_stem: Path) -> tuple[float, float]:
+    """Return the next update's loss, and its gradient's relative error against the reference.
+
+    Every phase starts from the same weights. The first layout to come here writes the reference,
+    to one file for each phase, named after `reference_stem`.
+    """
+    strategy = context.strategy
+    loss = 0.0
+    errors = []
+    for phase_index, phase in enumerate(strategy.phases):
         with closing(context.prefetcher()) as prefetcher:
-            found = find_gradient(context.state, prefetcher, strategy, index)
-        gradients = {
-            name: LazyFullTensor(
-                x.shape, x.dtype, lambda x=x, scale=found.loss_scale: x.fetch() / scale
-            )  # type: ignore[misc]
-            for name, x in strategy.gradients(index).items()
+            gradient = find_gradient(context.state, prefetcher, strategy, phase_index)
+        unscaled = {
+            name: tensor._replace(fetch=partial(_fetch_unscaled, tensor, gradient.loss_scale))
+            for name, tensor in strategy.gradients(phase_index).items()
         }
-        if not (path := reference.with_suffix(f".{index}")).exists():
-            write_tensors(path, gradients)
-        terms = phase.objective.items()
-        loss += sum(abs(w * found.sums[name]) / max(1, found.counts[name]) for name, w in terms)
-        differences.append(_difference(gradients, path))
-    return loss, _worst(differences)
+        reference = reference_stem.with_suffix(f".{phase_index}")
+        if not reference.exists():
+            write_tensors(reference, unscaled)
+        errors.append(_relative_error(unscaled, reference))
+        loss += sum(
+            abs(weight * gradient.sums[name]) / max(1, gradient.counts[name])
+            for name, weight in phase.objective.items()
+        )
+    return loss, _worst(errors)
+
+
+def _fetch_unscaled(gradient: LazyFullTensor, loss_scale: float) -> torch.Tensor:
+    """Gather a gradient, and divide the fp16 loss scale out of it."""
+    return gradient.fetch() / loss_scale
 
 
 def _kill_and_resume(settings: Settings, prepared: PreparedRun, folder: Path) -> Finding:
+    """Kill a run and resume it, and compare its last weights with `prepared`'s checkpoint."""
     log.info("Killing a run and resuming it")
-    assert prepared.checkpoint is not None
-    unbroken, out = prepared.checkpoint.path, folder / "killed"
-    settings = settings | {"out": str(out), "parallel.split": prepared.checkpoint.state.split}
-    (folder / "killed.yaml").write_text(to_yaml(nest(settings)), "utf-8")
-    command = [sys.executable, "-P", "-m", "seqmill", "train", str(folder / "killed.yaml")]
-    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, env=os.environ | paths) as child:
-        assert child.stderr is not None
-        said = []
-        for line in child.stderr:
-            if line.startswith(b"update 2/"):
-                child.kill()
-                break
-            said.append(line.decode(errors="replace"))
-        else:
-            raise TrainingError(f"the run that was to be killed failed: {''.join(said[-3:])}")
-        child.stderr.read()  # Until the last worker has gone too.
+    unbroken = prepared.checkpoint
+    assert unbroken is not None
+    out = folder / "killed"
+    settings = settings | {"out": str(out), "parallel.split": unbroken.state.split}
+    recipe_file = folder / "killed.yaml"
+    recipe_file.write_text(to_yaml(nest(settings)), "utf-8")
+    _train_until_killed(recipe_file)
     with quiet():
         train(settings)
-    resumed = load_file(out / "checkpoints" / unbroken.name / WEIGHTS)
-    difference = _difference(
-        {n: LazyFullTensor.of(x) for n, x in resumed.items()}, unbroken / WEIGHTS
-    )
+    weights = load_file(out / "checkpoints" / unbroken.path.name / WEIGHTS)
+    resumed = {name: LazyFullTensor.of(tensor) for name, tensor in weights.items()}
+    error = _relative_error(resumed, unbroken.path / WEIGHTS)
     # Only a CPU promises the same bits.
     exact = prepared.hardware.device.type == "cpu"
     limit = 0.0 if exact else _LIMITS[prepared.hardware.precision]
-    return Finding("killed and resumed", weights=difference, limit=limit)
+    return Finding("killed and resumed", weights=error, limit=limit)
 
 
-def _difference(tensors: Tensors, reference: Path) -> float:
+def _train_until_killed(recipe_file: Path) -> None:
+    """Run `seqmill train` in a subprocess, and kill it as soon as it logs its second update."""
+    command = [sys.executable, "-P", "-m", "seqmill", "train", str(recipe_file)]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=env) as child:
+        assert child.stderr is not None
+        messages = []
+        for line in child.stderr:
+            if line.startswith(b"update 2/"):
+                child.kill()
+                child.stderr.read()  # This returns once the last worker has gone too.
+                return
+            messages.append(line.decode(errors="replace"))
+        raise TrainingError(f"the run that was to be killed failed: {''.join(messages[-3:])}")
+
+
+def _relative_error(tensors: Tensors, reference: Path) -> float:
+    """Return the tensors' L2 distance from those in a file, over the norm of the file's."""
     expected = load_file(reference)
     if tensors.keys() != expected.keys():
         return math.inf
-    error = size = 0.0
+    squared_error = 0.0
+    squared_norm = 0.0
     for name, value in sorted(expected.items()):
-        error += float((tensors[name].fetch().cpu().double() - value).square().sum())
-        size += float(value.double().square().sum())
-    return math.sqrt(error / (size or 1))
+        squared_error += float((tensors[name].fetch().cpu().double() - value).square().sum())
+        squared_norm += float(value.double().square().sum())
+    return math.sqrt(squared_error / (squared_norm or 1))
 
 
-def _worst(values: list[float]) -> float:
-    return max(math.inf if math.isnan(value) else value for value in values)
+def _worst(errors: list[float]) -> float:
+    """Return the largest error, counting NaN as infinite."""
+    return max(math.inf if math.isnan(error) else error for error in errors)
 
 
 def table(findings: list[Finding]) -> str:
+    """Format the findings as the table that `seqmill verify` prints."""
     width = max(len(finding.layout) for finding in findings)
+    headings = "".join(f"{name:>10}" for name in ("loss", "gradient", "weights", "limit"))
     lines = [
         "The largest differences, relative to the reference or to the unbroken run:\n",
-        f"{'':<{width}}"
-        + "".join(f"{name:>10}" for name in ("loss", "gradient", "weights", "limit")),
+        " " * width + headings,
     ]
-    for finding in findings:
-        values = (finding.loss, finding.gradient, finding.weights, finding.limit)
-        cells = "".join(f"{'' if x is None else f'{x:.1e}' if x else '0':>10}" for x in values)
-        verdict = f"{cells}  {'ok' if finding.passed else 'TOO LARGE'}"
-        if finding.reference or finding.skipped:
-            verdict = "  the reference" if finding.reference else f"  not tried: {finding.skipped}"
-        lines.append(f"{finding.layout:<{width}}{verdict}")
+    lines += [finding.layout.ljust(width) + _format_result(finding) for finding in findings]
     return "\n".join(lines)
+
+
+def _format_result(finding: Finding) -> str:
+    """Format the part of a finding's row that follows its layout's name."""
+    if finding.reference:
+        return "  the reference"
+    if finding.skipped:
+        return f"  not tried: {finding.skipped}"
+    cells = []
+    for value in (finding.loss, finding.gradient, finding.weights, finding.limit):
+        if value is None:
+            cells.append("")
+        else:
+            cells.append(f"{value:.1e}" if value else "0")
+    verdict = "ok" if finding.passed else "TOO LARGE"
+    return "".join(cell.rjust(10) for cell in cells) + f"  {verdict}"

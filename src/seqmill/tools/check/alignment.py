@@ -1,4 +1,4 @@
-"""Stretches of pairs that seem not to belong together.
+"""Finding stretches of sentence pairs whose source and target seem not to belong together.
 
 A sentence and its translation are of like length. Where a line is missing from one file, lengths
 stop going together, and go with those of a neighbouring line instead.
@@ -6,64 +6,106 @@ stop going together, and go with those of a neighbouring line instead.
 
 from collections.abc import Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from seqmill.data.store import TokenStore
 
-_BLOCK = 100
-_SHIFTS = (0, 1, -1, 2, -2, 3, -3)
-# Correlations in a block. Chance gives about 0.1, and translations 0.7 or more.
-_RELATED, _UNRELATED = 0.55, 0.3
-_MOST_NAMED = 5
+_BLOCK_ROWS = 100  # Lengths are correlated within blocks of this many pairs.
+_SHIFTS = (0, 1, -1, 2, -2, 3, -3)  # Each source is tried against the targets this many rows on.
+# Within a block, chance gives a correlation of about 0.1, and translations give 0.7 or more.
+_RELATED = 0.55
+_UNRELATED = 0.3
+_MAX_STRETCHES_NAMED = 5
+
+_Floats = NDArray[np.floating]
 
 
-def misalignments(name: str, store: TokenStore) -> Iterator[str]:
-    if not store.corpus.holds_pairs or len(store.places) < _BLOCK:
+class _Stretch(NamedTuple):
+    """Consecutive blocks in which sources and targets do not match."""
+
+    start_block: int
+    end_block: int  # This block is not included.
+    shift: int  # The sources fit the targets this many rows on. It is 0 if no shift fits.
+
+
+def find_misalignments(split: str, store: TokenStore) -> Iterator[str]:
+    """Yield a warning for each stretch of pairs that seems misaligned, naming it by `split`."""
+    if not store.corpus.holds_pairs or len(store.places) < _BLOCK_ROWS:
         return
     source, target = (np.log1p(column.lengths(), dtype=np.float32) for column in store.columns)
-    fits = np.stack([_correlations(source, np.roll(target, -shift)) for shift in _SHIFTS])
-    if not (fits > _RELATED).any():
+    correlations = np.stack(
+        [_correlate_blocks(source, np.roll(target, -shift)) for shift in _SHIFTS]
+    )
+    if not (correlations > _RELATED).any():
         yield (
-            f"{name}: the lengths of sources and targets are unrelated throughout, which is usual "
+            f"{split}: the lengths of sources and targets are unrelated throughout, which is usual "
             "for summaries; in translations it means that the lines do not match"
         )
         return
-    shifts = np.array(_SHIFTS)[fits.argmax(0)] * (fits.max(0) > _RELATED)
-    block, found = 0, []
-    for apart, run in groupby(fits[0] < _UNRELATED):
-        start, block = block, block + len([*run])
-        shift = next(filter(None, shifts[start:block].tolist()), 0)
-        # One odd block may be chance, unless a shift explains it.
-        if apart and (shift or (block - start > 1 and (fits[0] > _RELATED).mean() > 0.1)):
-            found.append((start, block, shift))
-    for start, end, shift in found[:_MOST_NAMED]:
-        first = _turning_point(source, target, start, shift) if shift else start * _BLOCK
-        last = len(source) if end == fits.shape[1] else end * _BLOCK
-        where = f"{abs(shift)} {'after' if shift > 0 else 'before'} their own"
-        how = f"; at first the sources fit the target that is {where}" * bool(shift)
+    stretches = _find_stretches(correlations)
+    for start_block, end_block, shift in stretches[:_MAX_STRETCHES_NAMED]:
+        start_row = start_block * _BLOCK_ROWS
+        end_row = len(source) if end_block == correlations.shape[1] else end_block * _BLOCK_ROWS
+        explanation = ""
+        if shift:
+            start_row = _find_turning_point(source, target, start_block, shift)
+            offset = f"{abs(shift)} {'after' if shift > 0 else 'before'} their own"
+            explanation = f"; at first the sources fit the target that is {offset}"
         yield (
-            f"{name}: likely misaligned from about {store.where(first)} to "
-            f"{store.where(last - 1)}{how}"
+            f"{split}: likely misaligned from about {store.where(start_row)} to "
+            f"{store.where(end_row - 1)}{explanation}"
         )
-    if more := found[_MOST_NAMED:]:
-        yield f"{name}: likely misaligned in {len(more):,} more places"
+    unnamed = len(stretches) - _MAX_STRETCHES_NAMED
+    if unnamed > 0:
+        yield f"{split}: likely misaligned in {unnamed:,} more places"
 
 
-def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """In each whole block. One whose lengths hardly vary, as when sorted, gets no verdict."""
-    a, b = (x[: len(x) // _BLOCK * _BLOCK].reshape(-1, _BLOCK) for x in (first, second))
-    spreads = a.std(1), b.std(1)
-    together = (a * b).mean(1) - a.mean(1) * b.mean(1)
-    found = together / np.maximum(spreads[0] * spreads[1], 1e-6)
-    return np.where(np.minimum(*spreads) > 0.1, found, (_RELATED + _UNRELATED) / 2)
+def _find_stretches(correlations: _Floats) -> list[_Stretch]:
+    """Return the misaligned stretches, from the `[shifts, blocks]` correlations of lengths."""
+    unshifted = correlations[0]
+    best_shifts = np.array(_SHIFTS)[correlations.argmax(0)]
+    best_shifts = np.where(correlations.max(0) > _RELATED, best_shifts, 0)
+    aligned_elsewhere = (unshifted > _RELATED).mean() > 0.1
+    stretches = []
+    start = 0
+    for unrelated, blocks in groupby(unshifted < _UNRELATED):
+        end = start + len(list(blocks))
+        shift = next(filter(None, best_shifts[start:end].tolist()), 0)
+        # One odd block may be chance, unless a shift explains it.
+        if unrelated and (shift or (end - start > 1 and aligned_elsewhere)):
+            stretches.append(_Stretch(start, end, shift))
+        start = end
+    return stretches
 
 
-def _turning_point(source: np.ndarray, target: np.ndarray, block: int, shift: int) -> int:
-    """The row near a block's start from which the shifted targets fit better."""
-    rows = np.arange(max(0, block - 1) * _BLOCK, (block + 1) * _BLOCK)
-    usual = source[rows].mean() - target[rows].mean()
-    own, shifted = (
-        abs(source[rows] - target.take(rows + n, mode="clip") - usual) for n in (0, shift)
-    )
-    return int(rows[np.concatenate(([0], np.cumsum(own - shifted)))[:-1].argmin()])
+def _correlate_blocks(source: _Floats, target: _Floats) -> _Floats:
+    """Return the correlation of the `[rows]` log lengths in each whole block, as `[blocks]`.
+
+    A block whose lengths hardly vary, as when they are sorted, gets a value that decides nothing.
+    """
+    rows = len(source) // _BLOCK_ROWS * _BLOCK_ROWS
+    source = source[:rows].reshape(-1, _BLOCK_ROWS)
+    target = target[:rows].reshape(-1, _BLOCK_ROWS)
+    source_std = source.std(1)
+    target_std = target.std(1)
+    covariance = (source * target).mean(1) - source.mean(1) * target.mean(1)
+    correlation = covariance / np.maximum(source_std * target_std, 1e-6)
+    undecided = (_RELATED + _UNRELATED) / 2
+    return np.where(np.minimum(source_std, target_std) > 0.1, correlation, undecided)
+
+
+def _find_turning_point(source: _Floats, target: _Floats, block: int, shift: int) -> int:
+    """Return the row near a block's start from which the targets `shift` rows on fit better.
+
+    `source` and `target` are the `[rows]` log lengths.
+    """
+    rows = np.arange(max(0, block - 1) * _BLOCK_ROWS, (block + 1) * _BLOCK_ROWS)
+    usual_gap = source[rows].mean() - target[rows].mean()
+    unshifted_errors = abs(source[rows] - target[rows] - usual_gap)
+    shifted_errors = abs(source[rows] - target.take(rows + shift, mode="clip") - usual_gap)
+    # For each row, this is the cost of leaving all the rows before it unshifted.
+    costs = np.concatenate(([0], np.cumsum(unshifted_errors - shifted_errors)))[:-1]
+    return int(rows[costs.argmin()])

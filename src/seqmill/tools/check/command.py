@@ -1,86 +1,104 @@
-"""Studying a recipe's data, and timing a few of its updates."""
+"""Describing a recipe's data, and timing a few of its updates to estimate the whole run."""
 
 import tempfile
 import time
 from contextlib import closing
 from datetime import timedelta
-from typing import Any
 
 from seqmill.parallel.cluster import RankInfo
 from seqmill.recipe.sources import Settings
 from seqmill.report.contents import Statistics
-from seqmill.tools.check.alignment import misalignments
-from seqmill.tools.check.repeats import repeats_in
-from seqmill.tools.dry_run import Payload, dry_run, make_update, preparing
+from seqmill.tools.check.alignment import find_misalignments
+from seqmill.tools.check.repeats import find_repeats
+from seqmill.tools.dry_run import Payload, dry_run, make_update, preparing_dry_run
 from seqmill.training.logs.statistics import statistics_of
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, start
 from seqmill.utils.messages import counted, log
 
-_SECONDS, _MOST_UPDATES = 4, 20
+# Timing stops at the first of these limits, once two updates have been made.
+_MOST_SECONDS = 4
+_MOST_UPDATES = 20
 
 
 def check(settings: Settings) -> str | None:
-    """The findings, as text. None for all but the first of an outside launcher's processes."""
+    """Return a report on a recipe's data and on how long its run would take.
+
+    Under an outside launcher such as torchrun, all but the main process get None.
+    """
     with tempfile.TemporaryDirectory(prefix="seqmill-check-") as folder:
-        return dry_run(work, settings | {"out": settings.get("out") or folder})
+        return dry_run(check_on_rank, settings | {"out": settings.get("out") or folder})
 
 
-def work(payload: Payload, rank_info: RankInfo | None) -> str | None:
-    """What each process does."""
-    with preparing(payload, rank_info, _study) as (prepared, group, text):
+def check_on_rank(payload: Payload, rank_info: RankInfo | None) -> str | None:
+    """Do one process's share of `check`. Only the main process returns the report."""
+    with preparing_dry_run(payload, rank_info, _describe_data) as (prepared, group, description):
         log.info("Timing a few updates")
         context = start(prepared, group)
-        seconds, steps = _seconds_an_update(context), context.stages.total_steps
-        where = f"{group.world_size} processes, each " * (group.world_size > 1) + str(
-            context.hardware
+        steps = context.stages.total_steps
+        duration = timedelta(seconds=round(_measure_seconds_per_update(context) * steps))
+        if not group.is_main:
+            return None
+        hardware = str(context.hardware)
+        if group.world_size > 1:
+            hardware = f"{group.world_size} processes, each {hardware}"
+        return (
+            f"{description}\n\nThe run would train {context.parameters:,} parameters for "
+            f"{counted(steps, 'update')}, in about {duration} on {hardware}, without validation."
         )
-        estimate = (
-            f"The run would train {context.parameters:,} parameters for {counted(steps, 'update')}, in "
-            f"about {timedelta(seconds=round(seconds * steps))} on {where}, without validation."
-        )
-        return f"{text}\n\n{estimate}" if group.is_main else None
 
 
-def _study(prepared: PreparedRun) -> str:
+def _describe_data(prepared: PreparedRun) -> str:
+    """Return a table of the first training stage's corpora, and a list of their problems."""
     stage_run = prepared.stages.stage_runs[0]
     statistics = statistics_of(stage_run)
-    problems = statistics.notes
-    if train := stage_run.train.store:
-        sets = {f"valid {name}".strip(): x.store for name, x in stage_run.valid.items() if x.store}
-        problems += repeats_in(train, sets, getattr(stage_run.recipe.data, "deduplicate", True))
-        for name, store in ({"train": train} | sets).items():
-            problems += misalignments(name, store)
-    found = "\n".join(f"- {problem}" for problem in problems)
-    nothing = "Nothing is unknown, left out, cut, repeated or shared, and nothing seems misaligned."
-    return "\n\n".join(filter(None, (_table(statistics), found or (train and nothing))))  # type: ignore[arg-type]
+    problems = list(statistics.notes)
+    train = stage_run.train.store
+    if train:
+        valid_sets = {
+            f"valid {name}".strip(): examples.store
+            for name, examples in stage_run.valid.items()
+            if examples.store
+        }
+        deduplicated = getattr(stage_run.recipe.data, "deduplicate", True)
+        problems += find_repeats(train, valid_sets, deduplicated)
+        for split, store in ({"train": train} | valid_sets).items():
+            problems += find_misalignments(split, store)
+
+    paragraphs = [_format_table(statistics)]
+    if problems:
+        paragraphs.append("\n".join(f"- {problem}" for problem in problems))
+    elif train:
+        paragraphs.append(
+            "Nothing is unknown, left out, cut, repeated or shared, and nothing seems misaligned."
+        )
+    return "\n\n".join(paragraphs)
 
 
-def _table(statistics: Statistics) -> str:
-    rows: list[list[Any]] = [
-        ["", "examples", "tokens", "share", "shortest", "median", "95%", "longest"]
-    ]
-    for own in statistics.corpora:
-        share = "" if own.share is None else f"{own.share:.1%}"
-        counts = [f"{x:,}" for x in (own.examples, own.tokens, *own.lengths)]
-        rows.append([f"{own.split} {own.name}", *counts[:2], share, *counts[2:]])
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        name.ljust(first) + "".join(x.rjust(n + 2) for x, n in zip(cells, widths, strict=True))
-        for name, *cells in rows
-    )
+def _format_table(statistics: Statistics) -> str:
+    """Format a table with a row for each corpus: its size, its share and its examples' lengths."""
+    rows = [["", "examples", "tokens", "share", "shortest", "median", "95%", "longest"]]
+    for corpus in statistics.corpora:
+        name = f"{corpus.split} {corpus.name}"
+        share = "" if corpus.share is None else f"{corpus.share:.1%}"
+        lengths = [f"{length:,}" for length in corpus.lengths]
+        rows.append([name, f"{corpus.examples:,}", f"{corpus.tokens:,}", share, *lengths])
+    name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = []
+    for name, *cells in rows:
+        padded = [cell.rjust(width + 2) for cell, width in zip(cells, widths, strict=True)]
+        lines.append(name.ljust(name_width) + "".join(padded))
+    return "\n".join(lines)
 
 
-def _seconds_an_update(context: TrainContext) -> float:
-    """The mean of the later half, since the first ones warm up. Collective."""
-    spent = list[float]()
+def _measure_seconds_per_update(context: TrainContext) -> float:
+    """Time a few updates, and return the mean of the later half, after warming up. Collective."""
+    seconds: list[float] = []
     with closing(context.prefetcher()) as prefetcher:
-        while len(spent) < 2 or (sum(spent) < _SECONDS and len(spent) < _MOST_UPDATES):
+        while len(seconds) < 2 or (sum(seconds) < _MOST_SECONDS and len(seconds) < _MOST_UPDATES):
             started = time.perf_counter()
             make_update(context, prefetcher)
-            spent.append(
-                float(
-                    context.strategy.group.all_gather_floats([time.perf_counter() - started]).max()
-                )
-            )
-    later = spent[len(spent) // 2 :]
-    return sum(later) / len(later)
+            elapsed = time.perf_counter() - started
+            # All processes take the slowest one's time, so that they stop together.
+            seconds.append(float(context.strategy.group.all_gather_floats([elapsed]).max()))
+    later_half = seconds[len(seconds) // 2 :]
+    return sum(later_half) / len(later_half)

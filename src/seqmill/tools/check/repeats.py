@@ -1,37 +1,55 @@
-"""Rows that a training corpus repeats, or shares with a validation set."""
+"""Finding rows that a training corpus repeats, or shares with a validation set."""
 
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from seqmill.data.store import TokenStore
 from seqmill.utils import rng
 from seqmill.utils.messages import first_few
 
-_NAMED = 3
+_MAX_ROWS_NAMED = 3
 
 
-def repeats_in(train: TokenStore, sets: dict[str, TokenStore], deduplicated: bool) -> Iterator[str]:
-    """Rows are compared by their tokens. Blank ones, which part documents, do not count."""
-    firsts = train.columns[0].hashes()
-    others = [column.hashes() for column in train.columns[1:]]
-    if train.corpus.holds_pairs and (copied := (firsts == others[0]) & (firsts != 0)).any():
-        yield f"train: {_listed(train, copied, firsts)} have a target that is their source"
-    whole = rng.mix(firsts, *others)
-    repeated = firsts != 0
-    repeated[np.unique(whole, return_index=True)[1]] = False
+def find_repeats(
+    train: TokenStore, valid_sets: dict[str, TokenStore], deduplicated: bool
+) -> Iterator[str]:
+    """Yield warnings of targets that copy their source, repeated rows, and leaked validation rows.
+
+    Rows are compared by their tokens. Blank ones, which separate documents and hash to 0, do not
+    count. Unless the recipe has `deduplicated` its data already, that is advised.
+    """
+    # The first column holds the source of a pair, or the only text.
+    source_hashes, *other_hashes = (column.hashes() for column in train.columns)
+    if train.corpus.holds_pairs:
+        copied = (source_hashes == other_hashes[0]) & (source_hashes != 0)
+        if copied.any():
+            rows = _describe_rows(train, copied, source_hashes)
+            yield f"train: {rows} have a target that is their source"
+
+    _, first_occurrences = np.unique(rng.mix(source_hashes, *other_hashes), return_index=True)
+    repeated = source_hashes != 0
+    repeated[first_occurrences] = False
     if repeated.any():
-        advice = "; data.deduplicate=true leaves out the examples that one corpus repeats"
-        listed = _listed(train, repeated, firsts)
-        yield f"train: {listed} repeat an earlier one{advice * (not deduplicated)}"
-    for name, valid in sets.items():
-        own = valid.columns[0].hashes()
-        if (shared := (own != 0) & np.isin(own, firsts[np.isin(firsts, own)])).any():
-            what = "have a source that is" if valid.corpus.holds_pairs else "are"
-            yield f"{name}: {_listed(valid, shared, own)} {what} in the training data too"
+        warning = f"train: {_describe_rows(train, repeated, source_hashes)} repeat an earlier one"
+        if not deduplicated:
+            warning += "; data.deduplicate=true leaves out the examples that one corpus repeats"
+        yield warning
+
+    for name, valid in valid_sets.items():
+        valid_hashes = valid.columns[0].hashes()
+        common_hashes = source_hashes[np.isin(source_hashes, valid_hashes)]
+        leaked = (valid_hashes != 0) & np.isin(valid_hashes, common_hashes)
+        if leaked.any():
+            rows = _describe_rows(valid, leaked, valid_hashes)
+            verb = "have a source that is" if valid.corpus.holds_pairs else "are"
+            yield f"{name}: {rows} {verb} in the training data too"
 
 
-def _listed(store: TokenStore, flagged: np.ndarray, hashes: rng.Keys) -> str:
-    rows, total = np.flatnonzero(flagged), np.count_nonzero(hashes)
-    some = first_few([store.where(row) for row in rows[:_NAMED].tolist()], len(rows))
-    return f"{len(rows):,} of {total:,} texts ({len(rows) / total:.2%}; {some})"
+def _describe_rows(store: TokenStore, flagged: NDArray[np.bool_], hashes: rng.Keys) -> str:
+    """Say how many rows are flagged, out of those whose hash is not 0, and where the first are."""
+    rows = np.flatnonzero(flagged)
+    total = np.count_nonzero(hashes)
+    places = first_few([store.where(row) for row in rows[:_MAX_ROWS_NAMED].tolist()], len(rows))
+    return f"{len(rows):,} of {total:,} texts ({len(rows) / total:.2%}; {places})"

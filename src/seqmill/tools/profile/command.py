@@ -1,4 +1,4 @@
-"""A recipe's first updates, under a stopwatch."""
+"""Timing a recipe's layers on one micro-batch, and then its first whole updates."""
 
 import tempfile
 from contextlib import closing
@@ -12,13 +12,21 @@ from seqmill.core.run_folder import RunFolder
 from seqmill.core.task import Activations, Phase, PipelineLayer
 from seqmill.parallel.balance import partition
 from seqmill.parallel.cluster import RankInfo
+from seqmill.parallel.forward_backward import Sums
 from seqmill.parallel.timing import time_layers
 from seqmill.recipe.sources import Settings
-from seqmill.tools.dry_run import Payload, dry_run, make_update, preparing
-from seqmill.tools.profile.findings import ACTIVITIES, Layers, Profile, Updates, by_place
+from seqmill.tools.dry_run import Payload, dry_run, make_update, preparing_dry_run
+from seqmill.tools.profile.findings import (
+    ACTIVITIES,
+    LayerProfile,
+    Profile,
+    UpdateProfile,
+    times_by_position,
+)
 from seqmill.tools.profile.flops import flop_counter, matmul_rate
 from seqmill.tools.profile.synthetic import with_synthetic_data
 from seqmill.training.logs.tracing import traced
+from seqmill.training.prefetch import Prefetcher
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, start
 from seqmill.training.setup.request import without_validation
 from seqmill.training.state import LogWindow
@@ -28,121 +36,147 @@ from seqmill.utils.files import atomic_write, write_json
 from seqmill.utils.messages import log, quiet
 from seqmill.utils.stopwatch import Stopwatch
 
-_WARM_UP, _USUAL_STAGES = 2, (2, 4)
+_WARM_UP_UPDATES = 2
+_USUAL_STAGE_COUNTS = (2, 4)  # Pipeline splits are suggested for these, and for the recipe's count.
 
 
 def profile(settings: Settings, updates: int, synthetic: str | None = None) -> Profile | None:
-    """None for all but the first of the processes of an outside launcher."""
+    """Time a recipe's layers and `updates` whole updates, and write the figures to its `out`.
+
+    `synthetic` is the shape of made-up data to use instead of the recipe's, such as `64x32`. Under
+    an outside launcher such as torchrun, all but the main process get None.
+    """
     settings = without_validation(settings)
     with tempfile.TemporaryDirectory(prefix="seqmill-profile-") as folder:
         if synthetic is not None:
-            settings = with_synthetic_data(settings, synthetic, _WARM_UP + updates, Path(folder))
+            batches = _WARM_UP_UPDATES + updates
+            settings = with_synthetic_data(settings, synthetic, batches, Path(folder))
             settings = without_validation(settings) | {"data.cache": folder}
-        found = dry_run(work, settings, updates=updates)
-    return found and Profile.model_validate(found)
+        result = dry_run(profile_on_rank, settings, updates=updates)
+    return None if result is None else Profile.model_validate(result)
 
 
-def work(payload: Payload, rank_info: RankInfo | None) -> dict[str, Any] | None:
-    """What each process does."""
+def profile_on_rank(payload: Payload, rank_info: RankInfo | None) -> dict[str, Any] | None:
+    """Do one process's share of `profile`. Only the main process returns the profile, as JSON."""
 
-    def study(prepared: PreparedRun) -> dict[str, Any]:
+    def inspect(prepared: PreparedRun) -> dict[str, Any]:
         log.info("Timing the layers")
-        return _time_layers(prepared, payload["updates"]).model_dump()
+        return _profile_layers(prepared, payload["updates"]).model_dump()
 
-    with preparing(payload, rank_info, study) as (prepared, group, timed):
-        layers = Layers.model_validate(timed)
+    with preparing_dry_run(payload, rank_info, inspect) as (prepared, group, layers_json):
+        layers = LayerProfile.model_validate(layers_json)
         folder = RunFolder(Path(str(prepared.recipe.out)).expanduser())
         section = prepared.recipe.parallel
-        if not section.split and (
-            split := layers.splits.get(section.stage_count(group.world_size))
-        ):
-            prepared.state.split = split
+        stages = section.stage_count(group.world_size)
+        if not section.split and stages in layers.splits:
+            prepared.state.split = layers.splits[stages]  # A pipeline need not measure again.
         log.info("Timing whole updates")
         context = start(prepared, group)
-        found = Profile(
+        result = Profile(
             hardware=str(context.hardware),
             processes=group.world_size,
             parameters=context.parameters,
             layers=layers,
-            updates=_time_updates(context, payload["updates"], folder.profile_trace),
+            updates=_profile_updates(context, payload["updates"], folder.profile_trace),
         )
         if not group.is_main:
             return None
-        for name, content in (("time", by_place(layers)), ("profile", found.model_dump())):
-            with atomic_write(folder.path / f"{name}.json") as tmp_path:
-                write_json(tmp_path, content, indent=4)
-        log.info(
-            f"The figures are in {folder.path / 'time.json'} and {folder.path / 'profile.json'}"
-        )
-        return found.model_dump()
+        _write_profile(result, folder.path)
+        return result.model_dump()
 
 
-def _time_layers(prepared: PreparedRun, passes: int) -> Layers:
-    task, model = prepared.task, prepared.model.train()
-    divided = task.parts(model)
-    # A model that has no parts is one part, in each phase.
-    parts = divided or [
-        PipelineLayer(
-            x.module or "model", [model], partial(_whole, prepared, x), lambda _: [], model
-        )
-        for x in task.phases()
-    ]
-    timing = time_layers(parts, prepared.samples(), prepared.hardware, passes)
+def _write_profile(result: Profile, folder: Path) -> None:
+    """Write `time.json` and `profile.json` in a folder."""
+    time_file = folder / "time.json"
+    profile_file = folder / "profile.json"
+    with atomic_write(time_file) as tmp_path:
+        write_json(tmp_path, times_by_position(result.layers), indent=4)
+    with atomic_write(profile_file) as tmp_path:
+        write_json(tmp_path, result.model_dump(), indent=4)
+    log.info(f"The figures are in {time_file} and {profile_file}")
+
+
+def _profile_layers(prepared: PreparedRun, passes: int) -> LayerProfile:
+    """Time each layer over `passes` passes of a typical micro-batch, and find pipeline splits."""
+    pipeline_layers = prepared.task.parts(prepared.model.train())
+    layers = pipeline_layers or _whole_model_as_layers(prepared)
+    timing = time_layers(layers, prepared.samples(), prepared.hardware, passes)
     if timing is None:
         raise TrainingError("not even one example fits in memory; lower data.max_length")
     ids = prepared.sample_ids()[timing.micro_batch_index]
-    own = prepared.recipe.parallel.stage_count(prepared.identity.processes)
-    counts = sorted(n for n in {own, *_USUAL_STAGES} if 1 < n <= len(divided))
-    return Layers(
+    recipe_stages = prepared.recipe.parallel.stage_count(prepared.identity.processes)
+    return LayerProfile(
         examples=len(ids),
         tokens=int(prepared.stages.examples.sizes[ids].sum()),
         parts={
-            part: {name: times._asdict() for name, times in layers.items()}
-            for part, layers in timing.layers.items()
+            layer: {name: times._asdict() for name, times in sublayers.items()}
+            for layer, sublayers in timing.layers.items()
         },
-        splits={stages: partition(timing.costs, stages) for stages in counts},
+        splits={
+            stages: partition(timing.costs, stages)
+            for stages in sorted({recipe_stages, *_USUAL_STAGE_COUNTS})
+            if 1 < stages <= len(pipeline_layers)
+        },
     )
 
 
-def _whole(
-    prepared: PreparedRun, phase: Phase, _: Activations, inputs: Any
-) -> dict[str, torch.Tensor]:
-    task, model = prepared.task, prepared.model
-    if not prepared.stages.streams:
-        return phase.losses(model, inputs)
-    shape = len(prepared.sample_ids()[0]), task.stream_width
-    return task.carry(model, inputs, torch.zeros(shape, device=prepared.hardware.device))[0]
+def _whole_model_as_layers(prepared: PreparedRun) -> list[PipelineLayer]:
+    """Return one layer for each phase, for timing a model that has no pipeline layers."""
+    task = prepared.task
+    model = prepared.model
+
+    def run(phase: Phase, _activations: Activations, inputs: Any) -> Sums:
+        if not prepared.stages.streams:
+            return phase.losses(model, inputs)
+        streams = len(prepared.sample_ids()[0])
+        states = torch.zeros(streams, task.stream_width, device=prepared.hardware.device)
+        sums, _next_states = task.carry(model, inputs, states)
+        return sums
+
+    return [
+        PipelineLayer(phase.module or "model", [model], partial(run, phase), lambda _: [], model)
+        for phase in task.phases()
+    ]
 
 
-def _time_updates(context: TrainContext, count: int, trace: Path) -> Updates:
-    """Arithmetic is counted afterwards, on the same batches, since counting it is slow."""
-    state, strategy, watch = context.state, context.strategy, Stopwatch(context.hardware.device)
+def _profile_updates(context: TrainContext, count: int, trace_file: Path) -> UpdateProfile:
+    """Time `count` updates after warming up, and write a trace of one more. Collective."""
+    state = context.state
+    group = context.strategy.group
+    stopwatch = Stopwatch(context.hardware.device)
     with closing(context.prefetcher()) as prefetcher:
-
-        def make(updates: int) -> None:
-            for _ in range(updates):
+        for _ in range(_WARM_UP_UPDATES):
+            make_update(context, prefetcher)
+        state.interval = LogWindow()
+        timed_batches = range(state.batches, state.batches + count)
+        with stopwatch.running(), stopwatch.charging("other"):
+            for _ in timed_batches:
                 make_update(context, prefetcher)
-
-        make(_WARM_UP)
-        state.interval, first = LogWindow(), state.batches
-        with watch.running(), watch.charging("other"):
-            make(count)
-        tokens, memory = state.interval.tokens, context.hardware.peak_megabytes()
-        rate = matmul_rate(context.hardware)
-        with traced(trace, strategy.group):
-            make(1)
-        with flop_counter() as counter, quiet():
-            for state.batches in range(first, first + count):
-                for phase in range(len(strategy.phases)):
-                    find_gradient(state, prefetcher, strategy, phase)
-    spent = watch.milliseconds()
-    own = [counter.get_total_flops(), rate, memory or 0, *(spent.get(x, 0) for x in ACTIVITIES)]
-    table = strategy.group.all_gather_floats(own)
-    return Updates(
+        tokens = state.interval.tokens
+        figures = {"memory_mb": context.hardware.peak_megabytes() or 0.0}
+        figures["matmul_flop_per_second"] = matmul_rate(context.hardware)
+        with traced(trace_file, group):
+            make_update(context, prefetcher)
+        # Counting is slow, so it is done afterwards, on the same batches.
+        figures["flop"] = _count_flop(context, prefetcher, timed_batches)
+    milliseconds = stopwatch.milliseconds()
+    figures |= {activity: milliseconds.get(activity, 0.0) for activity in ACTIVITIES}
+    per_rank = group.all_gather_named(figures)
+    return UpdateProfile(
         count=count,
         tokens=tokens / count,
-        milliseconds=dict(zip(ACTIVITIES, table[:, 3:].mean(0) / count, strict=True)),
-        flop=table[:, 0].sum() / count,
-        matmul_flop_per_second=table[:, 1].sum(),
-        memory_mb=table[:, 2].max() or None,
+        milliseconds={activity: per_rank[activity].mean() / count for activity in ACTIVITIES},
+        flop=per_rank["flop"].sum() / count,
+        matmul_flop_per_second=per_rank["matmul_flop_per_second"].sum(),
+        memory_mb=per_rank["memory_mb"].max() or None,
     )
+
+
+def _count_flop(context: TrainContext, prefetcher: Prefetcher, batch_numbers: range) -> int:
+    """Count this process's floating-point operations in the passes over some batches."""
+    with flop_counter() as counter, quiet():
+        for batch_number in batch_numbers:
+            context.state.batches = batch_number
+            for phase in range(len(context.strategy.phases)):
+                find_gradient(context.state, prefetcher, context.strategy, phase)
+    return counter.get_total_flops()

@@ -9,38 +9,51 @@ from torch.utils.flop_counter import FlopCounterMode
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.stopwatch import Stopwatch
 
-_SIDE_ON_CPU, _SIDE = 2048, 8192
+# The square matrices that are multiplied have this many rows.
+_SIDE_ON_CPU = 2048
+_SIDE_ON_ACCELERATOR = 8192
 
 
 def matmul_rate(hardware: Hardware, seconds: float = 1.0) -> float:
-    """FLOP/s of a large square product in its precision: the median over about that long."""
-    side = _SIDE_ON_CPU if hardware.device.type == "cpu" else _SIDE
-    first, second, out = torch.randn(3, side, side, device=hardware.device).to(hardware.dtype)
-    readings: list[float] = []
-    while len(readings) < 2 or sum(readings[1:]) < seconds:
-        watch = Stopwatch(hardware.device)
-        with watch.charging("product"):
-            torch.mm(first, second, out=out)
-        readings.append(watch.milliseconds()["product"] / 1000)
-    return 2 * side**3 / statistics.median(readings[1:])
+    """Measure the FLOP/s of a large square matrix product in the hardware's precision.
+
+    The result is the median over about `seconds`, after one product to warm up.
+    """
+    side = _SIDE_ON_CPU if hardware.device.type == "cpu" else _SIDE_ON_ACCELERATOR
+    left, right, out = torch.randn(3, side, side, device=hardware.device).to(hardware.dtype)
+
+    def time_product() -> float:
+        stopwatch = Stopwatch(hardware.device)
+        with stopwatch.charging("product"):
+            torch.mm(left, right, out=out)
+        return stopwatch.milliseconds()["product"] / 1000
+
+    time_product()
+    readings = [time_product()]
+    while sum(readings) < seconds:
+        readings.append(time_product())
+    return 2 * side**3 / statistics.median(readings)
 
 
 def flop_counter() -> FlopCounterMode:
-    """PyTorch's, which counts products and convolutions; and those that it lacks on a CPU."""
+    """Return PyTorch's counter of products and convolutions, with the CPU kernels that it lacks."""
 
-    def product(_: Any, left: Any, right: Any, *__: Any, **___: Any) -> int:
+    # The counter passes these formulas the shapes of an operator's tensors.
+    def product(_bias: Any, left: torch.Size, right: torch.Size, *_: Any, **__: Any) -> int:
         return 2 * left.numel() * right[1]
 
-    def attention(queries: Any, keys: Any, *_: Any, **__: Any) -> int:
+    def attention(queries: torch.Size, keys: torch.Size, *_: Any, **__: Any) -> int:
         return 4 * queries.numel() * keys[-2]
 
-    def attention_backward(_: Any, queries: Any, keys: Any, *__: Any, **___: Any) -> int:
+    def attention_backward(
+        _grad: Any, queries: torch.Size, keys: torch.Size, *_: Any, **__: Any
+    ) -> int:
         return 2 * attention(queries, keys)
 
     aten = torch.ops.aten
-    further = {
+    formulas = {
         aten.addmm_: product,
         aten._scaled_dot_product_flash_attention_for_cpu: attention,
         aten._scaled_dot_product_flash_attention_for_cpu_backward: attention_backward,
     }
-    return FlopCounterMode(display=False, custom_mapping=further)
+    return FlopCounterMode(display=False, custom_mapping=formulas)

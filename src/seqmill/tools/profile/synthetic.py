@@ -1,4 +1,4 @@
-"""Made-up data whose every update has one shape, to profile a model without a corpus."""
+"""Made-up data whose every batch has one shape, to profile a model without a corpus."""
 
 import re
 import string
@@ -15,59 +15,81 @@ from seqmill.training.setup.request import read_request
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
 
-_VOCABULARY, _LEAST_LENGTH = 8000, 4
-_SPECIAL = [*SPECIAL_TOKENS, "<mask>"]
+_DEFAULT_VOCAB_SIZE = 8000
+_MIN_LENGTH = 4  # A sequence needs room for its special tokens and some text.
+_SPECIAL_TOKENS = [*SPECIAL_TOKENS, "<mask>"]
 
 
-def with_synthetic_data(settings: Settings, shape: str, updates: int, folder: Path) -> Settings:
-    """`shape` is `SEQUENCESxLENGTH`, and for pairs may be `SEQUENCESxSOURCE:TARGET`."""
-    found = re.fullmatch(r"([1-9]\d{0,5})x(\d{1,5})(?::(\d{1,5}))?", shape)
-    if not found:
-        raise InputError(f"--synthetic {shape}: give sequences and their length, as in 64x32")
-    rows, *lengths = (int(x) for x in found.groups() if x)
-    if min(lengths) < _LEAST_LENGTH:
-        raise InputError(f"--synthetic {shape}: a length is at least {_LEAST_LENGTH}")
-    own: Settings = dict.fromkeys(("data.cache", "train.epochs", "train.batch_tokens", "stages"))
-    own |= {"data.train": "made-up", "train.batch_examples": rows, "train.steps": 10**4}
-    request = read_request(settings := merged(settings, own))
+def with_synthetic_data(settings: Settings, shape: str, batches: int, folder: Path) -> Settings:
+    """Write `batches` batches of random text in `folder`, and return settings that train on it.
+
+    `shape` is `SEQUENCESxLENGTH`, and for pairs may be `SEQUENCESxSOURCE:TARGET`.
+    """
+    sequences, lengths = _parse_shape(shape)
+    overrides: Settings = {
+        "data.cache": None,
+        "train.epochs": None,
+        "train.batch_tokens": None,
+        "stages": None,
+        "data.train": "made-up",  # This only lets the recipe be parsed, and is replaced below.
+        "train.batch_examples": sequences,
+        "train.steps": 10**4,
+    }
+    settings = merged(settings, overrides)
+    request = read_request(settings)
     recipe = request.recipe
     if recipe.model.init or recipe.tokenizer.path:
-        words = _known_words(recipe.model.init, recipe.tokenizer.path)
+        words = _find_one_token_words(recipe.model.init, recipe.tokenizer.path)
     else:
-        size = recipe.tokenizer.vocab_size or _VOCABULARY
-        words = [f"w{n}" for n in range(size - len(_SPECIAL))]
-        own = {"tokenizer.path": _tokenizer_of(words, folder), "tokenizer.vocab_size": None}
-        settings = merged(settings, own)
+        vocab_size = recipe.tokenizer.vocab_size or _DEFAULT_VOCAB_SIZE
+        words = [f"w{n}" for n in range(vocab_size - len(_SPECIAL_TOKENS))]
+        tokenizer = _write_word_tokenizer(words, folder)
+        settings = merged(settings, {"tokenizer.path": tokenizer, "tokenizer.vocab_size": None})
 
-    def lines(length: int) -> str:
+    def write_lines(length: int) -> str:
         path = folder / f"lines-{length}.txt"
-        draws = rng.mix("synthetic", np.arange(rows * updates * length)) % np.uint64(len(words))
-        text = (" ".join(words[n] for n in row) for row in draws.reshape(-1, length).tolist())
-        path.write_text("".join(f"{line}\n" for line in text), "utf-8")
+        draws = rng.mix("synthetic", np.arange(sequences * batches * length))
+        word_ids = (draws % np.uint64(len(words))).reshape(-1, length)
+        lines = (" ".join(words[i] for i in row) for row in word_ids.tolist())
+        path.write_text("".join(f"{line}\n" for line in lines), "utf-8")
         return str(path)
 
-    settings = {key: x for key, x in settings.items() if not key.startswith("data.")}
-    return merged(settings, request.task_type.synthetic(lengths, lines))
+    settings = {key: value for key, value in settings.items() if not key.startswith("data.")}
+    return merged(settings, request.task_type.synthetic(lengths, write_lines))
 
 
-def _tokenizer_of(words: list[str], folder: Path) -> str:
-    ids = {piece: number for number, piece in enumerate([*_SPECIAL, *words])}
-    made = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, "<unk>"))
-    made.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    made.add_special_tokens(_SPECIAL)
-    made.save(path := str(folder / "tokenizer.json"))
+def _parse_shape(shape: str) -> tuple[int, list[int]]:
+    """Return the number of sequences in a shape such as `64x32:16`, and its one or two lengths."""
+    match = re.fullmatch(r"([1-9]\d{0,5})x(\d{1,5})(?::(\d{1,5}))?", shape)
+    if not match:
+        raise InputError(f"--synthetic {shape}: give sequences and their length, as in 64x32")
+    sequences, *lengths = (int(number) for number in match.groups() if number)
+    if min(lengths) < _MIN_LENGTH:
+        raise InputError(f"--synthetic {shape}: a length is at least {_MIN_LENGTH}")
+    return sequences, lengths
+
+
+def _write_word_tokenizer(words: list[str], folder: Path) -> str:
+    """Write a tokenizer that has one token for each word, and return its file's path."""
+    vocabulary = {token: index for index, token in enumerate([*_SPECIAL_TOKENS, *words])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(_SPECIAL_TOKENS)
+    path = str(folder / "tokenizer.json")
+    tokenizer.save(path)
     return path
 
 
-def _known_words(model: str | None, path: str | None) -> list[str]:
-    """Letters that are one token each."""
-    tokenizer = (
-        ModelFolder.open(model, None).task.tokenizer
-        if model
-        else load_tokenizer(Path(str(path)).expanduser())
-    )
+def _find_one_token_words(model: str | None, tokenizer_path: str | None) -> list[str]:
+    """Return the Latin letters that are one token each in a model's or a file's tokenizer."""
+    if model:
+        tokenizer = ModelFolder.open(model, None).task.tokenizer
+    else:
+        tokenizer = load_tokenizer(Path(str(tokenizer_path)).expanduser())
     letters = string.ascii_letters
+    # A letter is tried twice, since it may be tokenised differently after a space.
     encoded = tokenizer.encode([f"{letter} {letter}" for letter in letters])
-    if words := [x for x, ids in zip(letters, encoded, strict=True) if len(ids) == 2]:
-        return words
-    raise InputError("--synthetic needs a vocabulary in which some Latin letter is a word")
+    words = [letter for letter, ids in zip(letters, encoded, strict=True) if len(ids) == 2]
+    if not words:
+        raise InputError("--synthetic needs a vocabulary in which some Latin letter is a word")
+    return words
