@@ -12,13 +12,13 @@ from pathlib import Path
 from harness import make_parser
 
 import seqmill
-from seqmill.data.tokenizers.words import cut_text
+from seqmill.data.tokenizers.words import split_text
 from seqmill.tasks.songnet import measures
 
 
 def split_verses(text):
     """Return the characters of each verse of a poem."""
-    return [cut_text(verse, "characters") for verse in text.split("</s>") if verse.strip()]
+    return [split_text(verse, "characters") for verse in text.split("</s>") if verse.strip()]
 
 
 def main():

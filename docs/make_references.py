@@ -8,7 +8,7 @@ import typer
 
 from seqmill.cli.main import app
 from seqmill.core.registry import BUILT_IN, task_named_by_user
-from seqmill.recipe.data import CorpusSection, Member
+from seqmill.recipe.data import CorpusSection, ListedCorpus
 from seqmill.recipe.schema import Stage
 
 INTRODUCTION = """\
@@ -79,7 +79,7 @@ def keys_page():
         lines += table(heading, [shared[key] for key in keys])
     lines += table("stages", [shared["stages"], *rows_of(Stage, "stages.N.").values()])
     lines += table("data, for every task but rerank", corpus_rows.values())
-    lines += table("Lists of corpora", rows_of(Member, "data.train.N.").values())
+    lines += table("Lists of corpora", rows_of(ListedCorpus, "data.train.N.").values())
     for name, rows in rows_by_task.items():
         task_rows = [row for key, row in rows.items() if key not in shared | corpus_rows]
         lines += table(f"task={name}", task_rows)

@@ -13,7 +13,7 @@ from seqmill.core.pooling import EmbeddingOptions
 from seqmill.core.predictor import Predictor
 from seqmill.core.results import Embedded, Hypothesis, Prompt, Scored
 from seqmill.core.task import Evaluator, Phase, Sample, Setup, Task
-from seqmill.data.corpus import Corpus, reading_of
+from seqmill.data.corpus import Corpus, read_options
 from seqmill.data.sequences import Ids, Sequences
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import TokenStore, tokenize_in_memory
@@ -22,7 +22,7 @@ from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.options import GenerationOptions
 from seqmill.models.masked import MaskedLm
 from seqmill.nn.batch import PackedBatch
-from seqmill.nn.dropout import Dropout, name_sites
+from seqmill.nn.dropout import Dropout, seed_dropout
 from seqmill.nn.layout import Layout
 from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.schema import Recipe
@@ -60,7 +60,7 @@ __all__ = [
     "choose_tokenizer",
     "dropout_keys",
     "mix",
-    "name_sites",
+    "seed_dropout",
     "setting",
 ]
 
@@ -102,7 +102,7 @@ def dropout_keys(key: int | None, ids: Ids, lengths: Sequence[int] | None = None
 
     There is one for each example or, given their `lengths`, one for each of their tokens, back to
     back. In evaluation the result is None, which turns dropout off. Put the keys in the batch's
-    inputs, call `name_sites(model)` at the end of `build_model`, and apply each `Dropout` as
+    inputs, call `seed_dropout(model)` at the end of `build_model`, and apply each `Dropout` as
     `dropout(x, keys)` to an `x` of `[keys, width]`.
     """
     if key is None:
@@ -193,7 +193,7 @@ def _find_table(data: Any, split: str) -> Corpus:
     files = getattr(data, split)
     if files.path is None:
         raise InputError(f"this task reads a table; name it as data.{split}=FILE")
-    return Corpus.find(f"data.{split}", files, data.columns.model_dump(), reading_of(data))
+    return Corpus.find(f"data.{split}", files, data.columns.model_dump(), read_options(data))
 
 
 def _cut_to_fit(sentences: Sequences, max_length: int) -> Sequences:

@@ -76,7 +76,10 @@ def test_a_mixture_keeps_its_shares_and_its_limit_and_misses_nothing(counts, wei
     owners, seen = np.repeat(np.arange(len(counts)), counts), set()
     slots = np.maximum(1, np.round(shares * len(sizes)))
     for epoch in range(int(np.ceil(counts / slots).max())):
-        batches = [sampler.batch(epoch * sampler.epoch + n) for n in range(sampler.epoch)]
+        batches = [
+            sampler.batch(epoch * sampler.batches_per_epoch + n)
+            for n in range(sampler.batches_per_epoch)
+        ]
         assert max(sizes[ids].sum() for ids in batches) <= 40
         ids = np.concatenate(batches)
         assert (np.bincount(owners[ids]) == slots).all()
@@ -95,7 +98,10 @@ def test_weights_and_temperature_set_the_shares_and_tokenise_nothing_again(
             with_data(recipe, train=train) | {"data.hold_out": 0} | more
         ).stages.stage_runs[0]
         return (
-            np.concatenate([*map(stage_run.sampler.batch, range(stage_run.sampler.epoch))]) < 100
+            np.concatenate(
+                [*map(stage_run.sampler.batch, range(stage_run.sampler.batches_per_epoch))]
+            )
+            < 100
         ).mean()
 
     assert share(1, 1) == 0.5 and "Tokenising" in capsys.readouterr().err
@@ -111,7 +117,9 @@ def test_every_task_keeps_to_its_weights(task, tmp_path):
     recipe = TOY_RECIPES[task](tmp_path)
     train = [{"path": recipe[f"data.{x}"], "weight": w} for x, w in (("train", 1), ("valid", 3))]
     stage_run = job_for(with_data(recipe, train=train)).stages.stage_runs[0]
-    drawn = np.concatenate([*map(stage_run.sampler.batch, range(stage_run.sampler.epoch))])
+    drawn = np.concatenate(
+        [*map(stage_run.sampler.batch, range(stage_run.sampler.batches_per_epoch))]
+    )
     assert (drawn >= stage_run.train.by_corpus()["2"].start).sum() == round(
         0.75 * len(stage_run.train)
     )

@@ -6,8 +6,8 @@ from support import write_lines
 
 from seqmill import InputError
 from seqmill.data.corpus import Corpus
-from seqmill.data.tables.columns import Reading
-from seqmill.recipe.data import Files
+from seqmill.data.tables.columns import ReadOptions
+from seqmill.recipe.data import SplitFiles
 
 PAIRS = [('A dog runs " far away.', "Ein Hund läuft."), ("007", "NA"), ('"Go," he said', " x ")]
 TSV = [f"{source}\t{target}" for source, target in PAIRS]
@@ -15,9 +15,9 @@ JSONL = [json.dumps({"id": 1, "source": source, "target": target}) for source, t
 
 
 def read(columns=("source", "target"), **files):
-    files = Files(**{name: str(path) for name, path in files.items()})
+    files = SplitFiles(**{name: str(path) for name, path in files.items()})
     names = dict(zip(("source", "target"), columns, strict=True))
-    return [row.cells for row in Corpus.find("data.train", files, names, Reading())]
+    return [row.cells for row in Corpus.find("data.train", files, names, ReadOptions())]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from support import counting_documents, write_documents, write_lines
 
 from seqmill import InputError
 from seqmill.data import documents
-from seqmill.data.documents import Texts
+from seqmill.data.documents import TokenizedDocuments
 from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import learn_tokenizer
 from seqmill.tasks.common.documents import DocumentDataSection
@@ -17,7 +17,7 @@ TOKENIZER = learn_tokenizer([line for lines in DOCUMENTS for line in lines], 300
 
 def texts_of(path, sentences=False, **settings):
     section = DocumentDataSection(train={"path": str(path)}, **settings)
-    return Texts(
+    return TokenizedDocuments(
         tokenize_in_memory(
             (section.sentences if sentences else section.documents)("train"), TOKENIZER
         )
@@ -46,7 +46,7 @@ def test_every_way_of_saving_them_gives_the_same_tokens(tmp_path, sentences):
     for number, lines in enumerate(DOCUMENTS):
         write_lines(tmp_path / f"part-{number}", lines)
     assert texts_of(tmp_path / "part-*", sentences).store.digest == expected.store.digest
-    stored = Texts(open_store(expected.store.corpus, TOKENIZER, tmp_path))
+    stored = TokenizedDocuments(open_store(expected.store.corpus, TOKENIZER, tmp_path))
     # Sentences lose their line breaks, and each gains a leading space.
     joined = [" ".join(lines) for lines in DOCUMENTS] if sentences else whole
     assert decoded(stored) == decoded(expected) == joined

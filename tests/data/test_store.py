@@ -4,9 +4,9 @@ from support import number_pairs, write_pairs
 
 from seqmill.data import store
 from seqmill.data.corpus import Corpus
-from seqmill.data.tables.columns import Reading
+from seqmill.data.tables.columns import ReadOptions
 from seqmill.data.tokenizers.base import learn_tokenizer
-from seqmill.recipe.data import Files
+from seqmill.recipe.data import SplitFiles
 
 PAIRS = [*number_pairs(25, 0), ("", "nichts")]
 TOKENIZER = learn_tokenizer([side for pair in PAIRS for side in pair], 300)
@@ -18,8 +18,8 @@ def opened(tmp_path, monkeypatch):
     source, target = write_pairs(tmp_path, "train", PAIRS).values()
 
     def open_now():
-        files = Files(source=source, target=target)
-        corpus = Corpus.find("data.train", files, {"source": "s", "target": "t"}, Reading())
+        files = SplitFiles(source=source, target=target)
+        corpus = Corpus.find("data.train", files, {"source": "s", "target": "t"}, ReadOptions())
         return store.open_store(corpus, TOKENIZER, tmp_path)
 
     return open_now

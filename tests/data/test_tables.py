@@ -11,7 +11,7 @@ from seqmill import InputError
 from seqmill.data.retrieval.qrels import read_qrels
 from seqmill.data.retrieval.records import read_queries
 from seqmill.data.tables.any_kind import read_table
-from seqmill.data.tables.columns import Reading
+from seqmill.data.tables.columns import ReadOptions
 from seqmill.recipe.sources import from_file
 from seqmill.utils.limits import NESTING, RECORD_CHARACTERS
 from seqmill.utils.text import read_lines, zstd
@@ -23,7 +23,7 @@ rows = st.lists(st.tuples(cells, cells).filter(lambda row: "".join(row).strip())
 
 
 def read(path, columns=PAIR, **reading):
-    return [row for _, row in read_table(path, columns, Reading(**reading))]
+    return [row for _, row in read_table(path, columns, ReadOptions(**reading))]
 
 
 def written(tmp_path, name, text):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
-from seqmill.data.tokenizers.words import WordTokenizer, cut_text, join_text
+from seqmill.data.tokenizers.words import WordTokenizer, join_text, split_text
 
 
 @pytest.mark.parametrize(
@@ -16,14 +16,14 @@ from seqmill.data.tokenizers.words import WordTokenizer, cut_text, join_text
     ],
 )
 def test_ordinary_text_comes_back(text, unit, pieces):
-    assert len(found := cut_text(text, unit)) == pieces
+    assert len(found := split_text(text, unit)) == pieces
     assert join_text(found, unit) == text.replace("___", "_ _ _")
 
 
 @given(st.text("ab1 .,'-(!)_’\t", max_size=14), st.sampled_from(["words", "characters", "spaces"]))
 def test_joined_pieces_are_cut_into_the_same(text, unit):
-    pieces = cut_text(text, unit)
-    assert cut_text(join_text(pieces, unit), unit) == pieces
+    pieces = split_text(text, unit)
+    assert split_text(join_text(pieces, unit), unit) == pieces
     assert "".join("".join(pieces).split()) == "".join(text.split())
 
 

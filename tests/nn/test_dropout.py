@@ -3,14 +3,14 @@ import pytest
 import torch
 from torch import nn
 
-from seqmill.nn.dropout import Dropout, name_sites
+from seqmill.nn.dropout import Dropout, seed_dropout
 from seqmill.nn.layout import Layout
 from seqmill.utils import rng
 
 
 def sites(rate):
     model = nn.ModuleList([Dropout(rate), Dropout(rate)])
-    name_sites(model)
+    seed_dropout(model)
     return model
 
 

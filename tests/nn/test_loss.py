@@ -57,7 +57,7 @@ def test_a_bias_and_the_count_of_hits(monkeypatch, frozen):
     ours, theirs = ([x, *torch.autograd.grad(x, learnt)] for x in (fused.loss, plain))
     for found, expected in zip(ours, theirs, strict=True):
         assert_close(found, expected, 1e-12)  # These are in fp64.
-    assert fused.hits == (logits.argmax(1) == targets).sum() >= 9
+    assert fused.correct == (logits.argmax(1) == targets).sum() >= 9
     torch.testing.assert_close(
         module.cross_entropy(logits, targets, 0.1), fused, check_dtype=False, rtol=1e-5, atol=0
     )

@@ -26,23 +26,23 @@ def test_decay_equals_transformers(name, theirs, options):
     (factor,) = get_scheduler(theirs, optimiser, 10, 100, options).lr_lambdas
     # transformers counts updates from 0, and so wastes its first on a rate of zero.
     expected = [factor(n + 1) for n in range(10)] + [factor(n) for n in range(10, 100)]
-    assert [schedule(name).rate(n) / 2 for n in range(1, 101)] == pytest.approx(expected)
+    assert [schedule(name).learning_rate(n) / 2 for n in range(1, 101)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("share", "decay_steps"), [(0.25, 25), (0.8, 80), (1, 90)])
 def test_wsd_holds_the_peak_and_then_falls_over_its_decay_share(share, decay_steps):
     wsd = Schedule.of(OptimSection(schedule="wsd", lr=2.0, warmup=10, decay_share=share), 100)
     expected = [2.0] * (90 - decay_steps) + [2 * n / decay_steps for n in range(decay_steps, 0, -1)]
-    assert [wsd.rate(step) for step in range(11, 101)] == pytest.approx(expected)
+    assert [wsd.learning_rate(step) for step in range(11, 101)] == pytest.approx(expected)
 
 
 def test_wsd_with_no_decay_share_is_constant():
     wsd = Schedule.of(OptimSection(schedule="wsd", lr=2.0, warmup=10, decay_share=0), 100)
-    assert {wsd.rate(step) for step in range(10, 101)} == {2.0}
+    assert {wsd.learning_rate(step) for step in range(10, 101)} == {2.0}
 
 
 def test_inverse_square_root():
-    assert [schedule("inverse_sqrt").rate(n) for n in (5, 10, 40, 90)] == [1, 2, 1, 2 / 3]
+    assert [schedule("inverse_sqrt").learning_rate(n) for n in (5, 10, 40, 90)] == [1, 2, 1, 2 / 3]
 
 
 def test_noam_is_its_formula_with_the_models_width(recipe):
@@ -59,7 +59,7 @@ def test_warmup_below_one_is_a_share():
 @pytest.mark.parametrize("name", ["linear", "cosine", "wsd", "inverse_sqrt"])
 @pytest.mark.parametrize(("total", "warmup"), [(1, 0), (2, 1), (5, 5), (5, 50), (100, 0)])
 def test_no_update_has_a_rate_of_zero_or_above_the_peak(name, total, warmup):
-    assert all(0 < schedule(name, total, warmup).rate(n + 1) <= 2 for n in range(total))
+    assert all(0 < schedule(name, total, warmup).learning_rate(n + 1) <= 2 for n in range(total))
 
 
 @pytest.mark.parametrize(("name", "last"), [("wsd", 41), ("linear", 11), ("inverse_sqrt", 100)])
@@ -81,5 +81,5 @@ def test_one_cycle_is_pytorchs_and_can_repeat_each_epoch_with_a_lower_peak():
     section = OptimSection(
         lr=0.1, warmup=0.25, schedule="one_cycle", cycle="epoch", epoch_decay=0.5
     )
-    rates = [*map(Schedule.of(section, 40, 20).rate, range(1, 41))]
+    rates = [*map(Schedule.of(section, 40, 20).learning_rate, range(1, 41))]
     assert rates == pytest.approx([*expected, *(x / 2 for x in expected)])

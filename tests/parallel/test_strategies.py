@@ -138,7 +138,7 @@ def test_local_sgd_is_separate_runs_that_are_averaged(recipe):
             with closing(job.prefetcher()) as prefetcher:
                 local_batch = prefetcher.get(step - 1, job.state.micro_tokens)
             job.strategy.backward(0, local_batch.micro_batches, local_batch.counts, 1.0)
-            job.strategy.step(0, step, job.stages.rate(step), 1.0)
+            job.strategy.step(0, step, job.stages.learning_rate(step), 1.0)
         if step in (2, 4, 5):
             for first, second in zip(*(job.model.state_dict().values() for job in jobs)):  # noqa: B905
                 second.copy_(first.lerp_(second, 0.5))

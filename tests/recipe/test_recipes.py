@@ -4,7 +4,7 @@ import yaml
 import seqmill
 from seqmill import InputError
 from seqmill.recipe.parse import parse
-from seqmill.recipe.sources import from_file, from_mapping, from_words, merged, to_yaml
+from seqmill.recipe.sources import from_arguments, from_file, from_mapping, merged, to_yaml
 from seqmill.tasks.seq2seq.recipe import Seq2SeqRecipe
 
 YAML = """\
@@ -28,7 +28,7 @@ def read(tmp_path, content):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_and_words_give_one_recipe_in_which_text_stays_text(tmp_path, encoding):
     recipe = read(tmp_path, YAML.replace("\n", "\r\n").encode(encoding))
-    assert recipe == parse(Seq2SeqRecipe, from_words(WORDS))
+    assert recipe == parse(Seq2SeqRecipe, from_arguments(WORDS))
     assert (recipe.out, recipe.data.columns.source, recipe.optim.lr) == ("007", "no", 0.001)
     assert read(tmp_path, to_yaml(recipe.model_dump()).encode()) == recipe
 
@@ -68,7 +68,7 @@ def test_an_override_replaces_the_other_way_of_naming_a_corpus():
 )
 def test_a_bad_setting_is_named(word, message):
     with pytest.raises(InputError, match=message):
-        parse(Seq2SeqRecipe, from_words([word]))
+        parse(Seq2SeqRecipe, from_arguments([word]))
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ def test_whole_words_are_masked_whole(recipe, tmp_path, given):
     inner = [
         place
         for place, n in enumerate(tokens)
-        if job.task.tokenizer.decode_onward([n])[:1].isalpha()
+        if job.task.tokenizer.decode_continuation([n])[:1].isalpha()
         and inputs.layout.positions[place] > 1
     ]
     assert len(hidden & set(inner)) > 20
@@ -153,9 +153,9 @@ def test_each_loss_is_a_mean_over_its_own_count(recipe):
     terms = {"mlm": (logits, inputs.targets), "nsp": (model.next_sentence(firsts), inputs.labels)}
     sums = job.task.losses(model, inputs)
     for name, (scores, targets) in terms.items():
-        loss, hits = (sums[f"{name}_{x}"] / counts[f"{name}_{x}"] for x in ("loss", "accuracy"))
+        loss, correct = (sums[f"{name}_{x}"] / counts[f"{name}_{x}"] for x in ("loss", "accuracy"))
         assert_close(loss, torch.nn.functional.cross_entropy(scores, targets))
-        assert hits == (scores.argmax(1) == targets).float().mean()
+        assert correct == (scores.argmax(1) == targets).float().mean()
 
 
 def test_accuracy_can_be_left_out_of_the_training_rows(recipe):

@@ -53,7 +53,7 @@ def test_an_epoch_has_each_pair_of_neighbours_once_in_each_direction(recipe, pas
     stages, names = job.stages, job.task.tokenizer.pieces
     marked = [["<S>", *words, "</S>"] for words in sentences(recipe["data.train"])]
     onward = Counter(pair for words in marked for pair in pairwise(words))
-    epoch, orders = stages.stage_runs[0].sampler.epoch, []
+    epoch, orders = stages.stage_runs[0].sampler.batches_per_epoch, []
     for first in (0, epoch):
         found = [Counter(), Counter()]
         orders.append([stages.batch(n).tolist() for n in range(first, first + epoch)])

@@ -73,7 +73,7 @@ def test_it_is_the_same_run_on_several_processes_and_through_a_kill(classify):
 @pytest.mark.parametrize("lengths", [None, [3, 1, 2]])
 def test_the_kits_dropout_depends_on_the_key_and_the_example_but_not_on_the_batch(lengths):
     model = torch.nn.ModuleList([extending.Dropout(0.5), extending.Dropout(0.5)])
-    extending.name_sites(model)
+    extending.seed_dropout(model)
 
     def dropped(site, key, ids):
         keys = extending.dropout_keys(key, np.array(ids), lengths and [lengths[n] for n in ids])

@@ -65,7 +65,9 @@ def test_each_example_is_drawn_from_its_own_collection_by_its_share(recipes):
     assert (
         stage_run.train.by_corpus() == {"a": range(15), "b": range(15, 20)} and not stage_run.valid
     )
-    drawn = np.concatenate([*map(stage_run.sampler.batch, range(stage_run.sampler.epoch))])
+    drawn = np.concatenate(
+        [*map(stage_run.sampler.batch, range(stage_run.sampler.batches_per_epoch))]
+    )
     assert (drawn >= 15).mean() == 0.75
     pairs = stage_run.train.batch(np.array([3, 17]), 1).inputs
     texts = map(job.task.tokenizer.decode, np.split(pairs.tokens, pairs.layout.bounds[1:-1]))

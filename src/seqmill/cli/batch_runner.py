@@ -152,6 +152,6 @@ class _Summary:
         if self.unknown_tokens > _USUAL_UNKNOWN_SHARE * self.input_tokens:
             share = self.unknown_tokens / self.input_tokens
             message = f"{share:.0%} of the input's tokens are unknown to the model"
-            if self.predictor.tokenizer.source.takes_tokens:
+            if self.predictor.tokenizer.source.is_pretokenized:
                 message += "; it takes text that is cut into its own tokens"
             log.warning(message)

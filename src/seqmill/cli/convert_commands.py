@@ -45,9 +45,9 @@ def fairseq(
 ) -> None:
     """Import a fairseq checkpoint. Nothing that the file names is run."""
     from seqmill.interop.fairseq.importer import import_fairseq
-    from seqmill.recipe.sources import from_words
+    from seqmill.recipe.sources import from_arguments
 
-    import_fairseq(checkpoint, dict_dir, spm, out, from_words(settings or []))
+    import_fairseq(checkpoint, dict_dir, spm, out, from_arguments(settings or []))
 
 
 def elmo(

@@ -86,7 +86,7 @@ class Formatter:
         """Return the labels and texts of one hypothesis's lines, with scores in bits."""
         score = hypothesis.score * _BITS_PER_NAT
         tokens = self.tokens(hypothesis)
-        text = tokens if self.tokenizer.takes_tokens else hypothesis.text
+        text = tokens if self.tokenizer.is_pretokenized else hypothesis.text
         bits = " ".join(f"{log_prob * _BITS_PER_NAT:.4f}" for log_prob in hypothesis.log_probs)
         rows = [("H", f"{score}\t{tokens}"), ("D", f"{score}\t{text}"), ("P", bits)]
         if self.options.alignment:
@@ -102,7 +102,7 @@ class Formatter:
 
     def _as_fairseq_shows(self, tokenizer: Tokenizer, text: str, unknown: str) -> str:
         """Return an input's tokens if the model takes tokenised text, and otherwise its text."""
-        if tokenizer.takes_tokens:
+        if tokenizer.is_pretokenized:
             return self._spaced_tokens(tokenizer, text, unknown)
         return self._joined(tokenizer.plain(text))
 

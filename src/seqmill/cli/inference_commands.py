@@ -220,22 +220,22 @@ def rerank(
     """Put each query's candidate documents in order, and write them as a TREC run."""
     from seqmill.cli.reranking import rerank_files
     from seqmill.cli.streams import known_encoding
-    from seqmill.data.corpus import expand
+    from seqmill.data.corpus import expand_glob
     from seqmill.data.retrieval.pools import RetrievalDataset
     from seqmill.inference.loading import load_model
-    from seqmill.metrics.ranking import USUAL, check_measures
+    from seqmill.metrics.ranking import DEFAULT_MEASURES, check_measures
 
     if metric and not qrels:
         raise InputError("--metric needs --qrels")
-    measures = check_measures(metric or USUAL, "--metric") if qrels else []
+    measures = check_measures(metric or DEFAULT_MEASURES, "--metric") if qrels else []
     dataset = RetrievalDataset(
-        expand("--queries", queries),
-        [path for pattern in docs for path in expand("--docs", pattern)],
-        expand("--qrels", qrels) if qrels else [],
+        expand_glob("--queries", queries),
+        [path for pattern in docs for path in expand_glob("--docs", pattern)],
+        expand_glob("--qrels", qrels) if qrels else [],
         known_encoding(encoding),
         None,
     )
-    run_files = expand("--run", run) if run else []
+    run_files = expand_glob("--run", run) if run else []
     predictor = load_model([model], device, precision, task).predictor
     rerank_files(predictor, dataset, run_files, depth, measures, output)
 
@@ -255,9 +255,9 @@ def evaluate(
     """Print a model's metrics as JSON, on its run's validation data or on other data."""
     from seqmill.inference.evaluate_command import evaluate_model
     from seqmill.inference.loading import load_model
-    from seqmill.recipe.sources import from_words
+    from seqmill.recipe.sources import from_arguments
 
-    overrides = from_words(settings or [])
+    overrides = from_arguments(settings or [])
     metrics = evaluate_model(load_model([model], device, task=task), overrides)
     finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
     print(json.dumps(finite))

@@ -99,10 +99,10 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page about a run, or about several with their curves overlaid."""
-    from seqmill.report.page import check_place, write_report
+    from seqmill.report.page import check_report_path, write_report
 
     if output:
-        check_place(output)
+        check_report_path(output)
     else:
         output = (runs[0] if len(runs) == 1 else Path()) / "report.html"
     write_report(runs, output)
@@ -154,12 +154,12 @@ def profile(
 
 def _recipe_and_overrides(arguments: list[str] | None) -> tuple[str | None, dict[str, str | None]]:
     """Split a command's arguments into the name of a recipe file, if any, and the settings."""
-    from seqmill.recipe.sources import from_words, is_setting
+    from seqmill.recipe.sources import from_arguments, is_setting
 
     arguments = arguments or []
     if arguments and not is_setting(arguments[0]):
-        return arguments[0], from_words(arguments[1:])
-    return None, from_words(arguments)
+        return arguments[0], from_arguments(arguments[1:])
+    return None, from_arguments(arguments)
 
 
 for command in (

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 from seqmill.core.results import Prompt
-from seqmill.data.binarised import Binarised, BinarisedSide
+from seqmill.data.binarised import BinarisedCorpus, BinarisedSide
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import atomic_write
 from seqmill.utils.messages import counted
@@ -50,7 +50,7 @@ class LinePrompts:
         known_encoding(encoding)
         self.files = [path for path in (source, reference, prefix) if path is not None]
         self._shard, self._shard_count = _parse_shard(shard)
-        self.binarised = Binarised.at("--input", source, "test") if source else None
+        self.binarised = BinarisedCorpus.at("--input", source, "test") if source else None
         if self.binarised:
             self._source = _open_binarised(self.binarised.side(0))
         else:

@@ -12,7 +12,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from seqmill.data.corpus import Corpus
-from seqmill.data.tables.columns import Reading, Rows
+from seqmill.data.tables.columns import ReadOptions, Rows
 from seqmill.data.tokenizers.base import Pieces, Tokenizer
 from seqmill.data.tokenizers.dictionary import Dictionary, read_symbols
 from seqmill.utils.errors import InputError
@@ -93,7 +93,7 @@ class BinarisedSide:
 
 
 @dataclass(frozen=True)
-class Binarised(Corpus):
+class BinarisedCorpus(Corpus):
     """The sentence pairs of one split of a fairseq `data-bin` folder.
 
     The cells are `Pieces` and not ids, so that a model with another dictionary gets its own ids.
@@ -127,7 +127,7 @@ class Binarised(Corpus):
         source, target = _split_pair(requested_pair or pair, languages)
         parts = _find_parts(folder, split, pair, (source, target))
         dictionaries = (folder / f"dict.{source}.txt", folder / f"dict.{target}.txt")
-        return cls(key, parts, {"source": "", "target": ""}, Reading(), dictionaries)
+        return cls(key, parts, {"source": "", "target": ""}, ReadOptions(), dictionaries)
 
     def side(self, column: int, part: int = 0) -> BinarisedSide:
         """Open the source (column 0) or the target (column 1) of one part."""

@@ -8,10 +8,10 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
-from seqmill.data.tables.any_kind import kind_of, read_table
-from seqmill.data.tables.columns import Columns, Reading, Rows
+from seqmill.data.tables.any_kind import detect_format, read_table
+from seqmill.data.tables.columns import Columns, ReadOptions, Rows
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.recipe.data import CorpusSection, Files
+from seqmill.recipe.data import CorpusSection, SplitFiles
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import checksum, fingerprint
 from seqmill.utils.messages import counted
@@ -37,7 +37,7 @@ class Corpus:
     key: str  # The recipe key that names the corpus, for messages.
     parts: list[tuple[Path, ...]]  # Each is one table, or one line file for each column.
     columns: Columns
-    reading: Reading
+    reading: ReadOptions
     prefix: str = field(default="", kw_only=True)  # This precedes every first cell that has text.
 
     text_columns: ClassVar[int | None] = None  # How many leading columns are text, if not all.
@@ -45,17 +45,17 @@ class Corpus:
     may_be_empty: ClassVar[bool] = False  # Whether a file may give no row.
 
     @classmethod
-    def find(cls, key: str, files: Files, columns: Columns, reading: Reading) -> Self:
+    def find(cls, key: str, files: SplitFiles, columns: Columns, reading: ReadOptions) -> Self:
         """Find the files that the recipe names under `key`, without reading them."""
         if files.path is not None:
             if files.source is not None or files.target is not None:
                 raise InputError(f"give {key} or {key}.source and {key}.target, not both")
-            return cls(key, [(path,) for path in expand(key, files.path)], columns, reading)
+            return cls(key, [(path,) for path in expand_glob(key, files.path)], columns, reading)
         if files.source is None or files.target is None:
             missing = "source" if files.source is None else "target"
             raise InputError(f"{key}.{missing} is missing: line files come in pairs")
-        sources = expand(f"{key}.source", files.source)
-        targets = expand(f"{key}.target", files.target)
+        sources = expand_glob(f"{key}.source", files.source)
+        targets = expand_glob(f"{key}.target", files.target)
         if len(sources) != len(targets):
             raise InputError(
                 f"{key}.source matches {counted(len(sources), 'file')} "
@@ -71,7 +71,7 @@ class Corpus:
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
         tables = [part[0] for part in self.parts if len(part) == 1 and self.is_text]
-        kinds = [kind_of(path, self.reading.encoding) for path in tables]
+        kinds = [detect_format(path, self.reading.encoding) for path in tables]
         return fingerprint(checksums, kinds, list(self.columns.values()), self.reading, self.prefix)
 
     @property
@@ -141,9 +141,9 @@ class Corpus:
             yield line_number, cells
 
 
-def reading_of(data: CorpusSection) -> Reading:
+def read_options(data: CorpusSection) -> ReadOptions:
     """Return the options for reading files that a recipe's `data` section sets."""
-    return Reading(data.encoding, data.delimiter, data.quoted)
+    return ReadOptions(data.encoding, data.delimiter, data.quoted)
 
 
 def encode_cells(tokenizer: Tokenizer, cells: list[str]) -> list[list[int]]:
@@ -164,7 +164,7 @@ def _describe_length(path: Path, encoding: str) -> str:
     return description
 
 
-def expand(key: str, pattern: str) -> list[Path]:
+def expand_glob(key: str, pattern: str) -> list[Path]:
     """Return the files that a path or a glob names, in name order.
 
     Raises an error that names `key` if nothing matches, or if a match is empty or not a file.

@@ -27,13 +27,13 @@ _ROW_CHARACTERS = 2**16  # A longer document is tokenised in chunks, so any size
 class Documents(Corpus):
     """A corpus of documents, each of which gives one or more rows of text and then a blank row."""
 
-    one_a_line: bool  # Whether each line of running text is a document.
+    one_per_line: bool  # Whether each line of running text is a document.
     sentences: bool  # Whether each line is a row. Otherwise rows keep their line breaks.
 
     @cached_property
     def fingerprint(self) -> str:
         are_tables = [is_table(path, self.reading.encoding) for (path,) in self.parts]
-        return fingerprint(super().fingerprint, are_tables, self.one_a_line, self.sentences)
+        return fingerprint(super().fingerprint, are_tables, self.one_per_line, self.sentences)
 
     def units(self) -> Iterator[list[Row]]:
         """Yield the rows of each document, or of each passage of a long one."""
@@ -75,7 +75,7 @@ class Documents(Corpus):
         for has_text, paragraph in groupby(numbered_lines, lambda item: bool(item[1].strip())):
             if not has_text:
                 continue
-            if self.one_a_line:
+            if self.one_per_line:
                 yield from ([numbered_line] for numbered_line in paragraph)
             else:
                 yield paragraph
@@ -101,7 +101,7 @@ def _join_into_chunks(lines: _NumberedLines) -> _NumberedLines:
     yield first_line, "\n".join(chunk)
 
 
-class Texts:
+class TokenizedDocuments:
     """A tokenised `Documents` corpus as one flat array of tokens, with offsets into it.
 
     Row i of the store is `tokens[rows[i]:rows[i + 1]]`, and document i is

@@ -11,7 +11,7 @@ _MAX_ORDER = 6  # The longest character n-grams have this length.
 _BETA = 2  # Recall counts this many times as much as precision.
 
 
-def by_consensus(texts: Sequence[str]) -> list[int]:
+def rank_by_consensus(texts: Sequence[str]) -> list[int]:
     """Return the candidates' indices, in falling order of their mean chrF against all of them."""
     if not texts:
         return []

@@ -5,7 +5,7 @@ from typing import Any
 from seqmill.hub.families import FAMILIES, Family
 from seqmill.models.config import TransformerConfig
 from seqmill.models.hf_model import HeadKind
-from seqmill.nn.positions import Stretch
+from seqmill.nn.positions import RopeScaling
 
 HfSettings = dict[str, Any]  # The content of a `config.json` in transformers' format.
 
@@ -131,14 +131,14 @@ def _read_fields(family: Family, settings: HfSettings) -> dict[str, Any]:
     return fields
 
 
-def _read_stretch(rope: HfSettings) -> Stretch | None:
+def _read_stretch(rope: HfSettings) -> RopeScaling | None:
     """Return Llama 3's scaling of rotary positions, or None for none. Raise for any other kind."""
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     if rope_type == "default":
         return None
     if rope_type != "llama3" or not all(key in rope for key in _STRETCH_KEYS):
         raise UnsupportedError(f"its rotary positions are of the type {rope_type}")
-    return Stretch(*(rope[key] for key in _STRETCH_KEYS))
+    return RopeScaling(*(rope[key] for key in _STRETCH_KEYS))
 
 
 def _counted_spare_positions(family: Family) -> int:

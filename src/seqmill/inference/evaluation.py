@@ -21,7 +21,7 @@ from seqmill.data.sampling.batch_sampler import make_micro_batches
 from seqmill.data.sequences import Ids
 from seqmill.data.splits import NothingHeldOutError
 from seqmill.recipe.schema import Recipe
-from seqmill.utils.messages import concerning, quiet
+from seqmill.utils.messages import label_messages, quiet
 
 Value = TypeVar("Value")
 NO_SLICE = "there is no data.valid, and too little text or too few documents to hold any out"
@@ -85,7 +85,7 @@ def validation_sets(task: Task, recipe: Recipe, cache: Path | None = None) -> Va
     for name, data in recipe.data.validation_sets().items():
         data = data.model_copy(update={"cache": str(cache) if cache else None})
         set_recipe = recipe.model_copy(update={"data": data})
-        with suppress(NothingHeldOutError), concerning("validation set", name):
+        with suppress(NothingHeldOutError), label_messages("validation set", name):
             examples = task.validation(set_recipe)
             sets[name] = ValidationSet(examples, task.evaluator(examples, set_recipe))
     return sets

@@ -168,7 +168,7 @@ def _model_card(exporter: Exporter, title: str, verdict: str) -> str:
     parameters = sum(parameter.numel() for parameter in exporter.model.parameters())
     quantised = "" if exporter.exact else " in int8"
     takes = "raw text"
-    if exporter.tokenizer.takes_tokens:
+    if exporter.tokenizer.is_pretokenized:
         takes = "text that is cut into its dictionary's tokens"
     summary = (
         f"{kind.description} of {parameters:,} parameters{quantised}, with a width of "

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqmill.data.retrieval.qrels import Qrels
-from seqmill.data.retrieval.runs import Ranking, in_order
+from seqmill.data.retrieval.runs import Ranking, trec_order
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 
-USUAL = ("ndcg@20", "map", "mrr", "p@10", "recall@20")  # These are reported by default.
+DEFAULT_MEASURES = ("ndcg@20", "map", "mrr", "p@10", "recall@20")  # These are reported by default.
 _MEASURE_NAME = re.compile(r"map|mrr|(mrr|ndcg|p|recall)@[1-9][0-9]{0,5}")
 _IR_MEASURES_NAMES = {"map": "AP", "mrr": "RR", "ndcg": "nDCG", "p": "P", "recall": "R"}
 
@@ -54,7 +54,7 @@ def per_query(name: str, ranking: Ranking, qrels: Qrels) -> NDArray[np.float64]:
     measure = getattr(ir_measures, _IR_MEASURES_NAMES[kind])
     if kind == "mrr" and cutoff:  # trec_eval has no cut-off for this one.
         ranking = {
-            query: dict(in_order(scores)[: int(cutoff)]) for query, scores in ranking.items()
+            query: dict(trec_order(scores)[: int(cutoff)]) for query, scores in ranking.items()
         }
     elif cutoff:
         measure = measure @ int(cutoff)

@@ -13,7 +13,7 @@ from pydantic import (
 
 from seqmill.nn.attention import Heads
 from seqmill.nn.blocks import Activation, Norm, NormPlace
-from seqmill.nn.positions import SinusoidStyle, Stretch
+from seqmill.nn.positions import RopeScaling, SinusoidStyle
 
 Positions = Literal["sinusoidal", "learned", "rotary"]
 
@@ -51,7 +51,7 @@ class TransformerConfig(BaseModel):
     output_bias: bool = False
     sinusoids: SinusoidStyle = "fairseq"
     rotary_base: PositiveFloat = 1e4
-    rotary_stretch: Stretch | None = None
+    rotary_stretch: RopeScaling | None = None
     windowed: bool = False  # Whether its attention was trained to reach only `max_length` tokens.
     dropout: float = 0.0
     attention_dropout: float = 0.0

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from seqmill.models.transformer import OutputBias
 from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
-from seqmill.nn.dropout import Dropout, name_sites
+from seqmill.nn.dropout import Dropout, seed_dropout
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import as_output, projected_log_softmax
 from seqmill.nn.loss import projected_cross_entropy
 from seqmill.nn.normed import WeightNormLinear
-from seqmill.nn.packed import Memory
+from seqmill.nn.packed import EncoderOutput
 from seqmill.nn.recompute import Recomputable
 from seqmill.utils import rng
 
@@ -85,7 +85,7 @@ class _PackedContext:
 
     matrices: dict[WeightNormLinear, Tensor] | None = None
 
-    def __init__(self, layout: Layout, memory: Memory | None) -> None:
+    def __init__(self, layout: Layout, memory: EncoderOutput | None) -> None:
         self.dropout_keys = layout.dropout_keys
         self.positions = layout.positions
         self.attention_weights: list[Tensor] = []
@@ -192,7 +192,7 @@ class ConvS2S(nn.Module):
         else:
             self.output = WeightNormLinear(config.output_width, config.vocab_size)
             as_output(self.output)
-        name_sites(self)
+        seed_dropout(self)
 
     def forward(self, batch: PackedBatch) -> ModelOutput:
         """Encode the source, run the decoder by teacher forcing, and score any targets."""
@@ -206,7 +206,7 @@ class ConvS2S(nn.Module):
         loss = projected_cross_entropy(states, weight, batch.targets, batch.label_smoothing, bias)
         return ModelOutput(states, {"targets": loss})
 
-    def encode(self, source: PackedSequences) -> Memory:
+    def encode(self, source: PackedSequences) -> EncoderOutput:
         """Run the encoder alone. The memory's states are the keys and the values, side by side."""
         tokens, layout = source
         table = self.source_embedding if self.config.source_vocab_size else self.embedding
@@ -214,7 +214,7 @@ class ConvS2S(nn.Module):
         # Every attention sends a gradient here, so it is scaled down.
         share = 1 / (2 * max(1, sum(layer.attends for layer in self.config.decoder)))
         states = states.detach() + share * (states - states.detach())
-        return Memory(torch.cat((states, (states + embedded) * _SQRT_HALF), 1), layout)
+        return EncoderOutput(torch.cat((states, (states + embedded) * _SQRT_HALF), 1), layout)
 
     def projection(self) -> tuple[Tensor, Tensor | None]:
         """Return the `[vocabulary, output_width]` weight of the logits, and their bias."""
@@ -233,7 +233,9 @@ class ConvS2S(nn.Module):
         self.decoder(self.embedding(batch.tokens), context)
         return torch.stack(context.attention_weights).mean(0)
 
-    def start_decoding(self, memory: Memory | None, prompts: PackedSequences) -> "ConvDecoderState":
+    def start_decoding(
+        self, memory: EncoderOutput | None, prompts: PackedSequences
+    ) -> "ConvDecoderState":
         """Read all but the last token of each prompt. The prompts must be of one length."""
         assert memory is not None
         state = ConvDecoderState(self, memory)
@@ -262,7 +264,7 @@ class ConvDecoderState:
 
     dropout_keys: Tensor | None = None
 
-    def __init__(self, model: ConvS2S, memory: Memory) -> None:
+    def __init__(self, model: ConvS2S, memory: EncoderOutput) -> None:
         self.matrices: dict[WeightNormLinear, Tensor] | None = {}
         self.positions = memory.layout.positions.new_full((1,), -1)
         self._model = model

@@ -14,10 +14,10 @@ from seqmill.models.config import TransformerConfig
 from seqmill.models.hf_model import HfConfig, HfModel, transformers_config
 from seqmill.models.masked import Encoder
 from seqmill.nn.batch import PackedBatch, PackedSequences
-from seqmill.nn.dropout import Dropout, name_sites
+from seqmill.nn.dropout import Dropout, seed_dropout
 from seqmill.nn.layered import PipelineLayer
 from seqmill.nn.logits import as_output
-from seqmill.nn.packed import Memory
+from seqmill.nn.packed import EncoderOutput
 
 ChunkPooling = Literal["best", "mean"]
 
@@ -67,13 +67,15 @@ class CrossEncoder(Encoder):
         self.heads["score"] = as_output(nn.Linear(config.width, labels))
         self._activation = torch.relu if relu else torch.tanh
         self.cedr = _build_cedr_head(head, config.encoder_layers, config.width, query_length)
-        name_sites(self)
+        seed_dropout(self)
 
     @property
     def head_modules(self) -> list[nn.Module]:
         return [self.heads]
 
-    def apply_head(self, states: Tensor, batch: PackedBatch, memory: Memory | None) -> PairScores:
+    def apply_head(
+        self, states: Tensor, batch: PackedBatch, memory: EncoderOutput | None
+    ) -> PairScores:
         """Score the pairs by the plain head, from the final state of each chunk's first token."""
         return _plain_scores(self._logits(states, batch), batch.extra)
 

@@ -12,7 +12,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from seqmill.nn.dropout import Dropout, name_sites
+from seqmill.nn.dropout import Dropout, seed_dropout
 from seqmill.nn.logits import as_output
 from seqmill.nn.lstm import ProjectedLstm
 from seqmill.utils import rng
@@ -184,7 +184,7 @@ class BiLm(nn.Module):
         if config.vocab_size:
             self.softmax = nn.Linear(config.width, config.vocab_size)
             as_output(self.softmax)
-        name_sites(self)
+        seed_dropout(self)
 
     def forward(
         self,

@@ -17,7 +17,7 @@ from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import as_output
 from seqmill.nn.loss import cross_entropy
-from seqmill.nn.packed import Memory
+from seqmill.nn.packed import EncoderOutput
 from seqmill.nn.recompute import Recomputable
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
@@ -140,11 +140,11 @@ class HfModel(Recomputable):
         loss = cross_entropy(logits, batch.targets, batch.label_smoothing)
         return ModelOutput(logits, {"targets": loss})
 
-    def encode(self, source: PackedSequences) -> Memory:
+    def encode(self, source: PackedSequences) -> EncoderOutput:
         """Run the encoder alone, for the decoder to attend to."""
         with _seeded(source.layout.dropout_keys, site=0):
             output = self.inner.get_encoder()(**_padded(*source))
-        return Memory(_packed(output.last_hidden_state, source.layout), source.layout)
+        return EncoderOutput(_packed(output.last_hidden_state, source.layout), source.layout)
 
     def _run_classifier(
         self, batch: PackedBatch, with_hidden_states: bool
@@ -174,7 +174,9 @@ class HfModel(Recomputable):
     def cross_attention(self, batch: PackedBatch) -> None:
         """Return None, since transformers' fused attention keeps no weights."""
 
-    def start_decoding(self, memory: Memory | None, prompts: PackedSequences) -> "HfDecoderState":
+    def start_decoding(
+        self, memory: EncoderOutput | None, prompts: PackedSequences
+    ) -> "HfDecoderState":
         """Begin generating. The first step must be given each prompt's last token."""
         return HfDecoderState(self, memory, prompts)
 
@@ -182,7 +184,9 @@ class HfModel(Recomputable):
 class HfDecoderState:
     """An `HfModel`'s `DecoderState`. A model without a KV cache rereads its text at each step."""
 
-    def __init__(self, model: HfModel, memory: Memory | None, prompts: PackedSequences) -> None:
+    def __init__(
+        self, model: HfModel, memory: EncoderOutput | None, prompts: PackedSequences
+    ) -> None:
         self._model = model
         self._cache: Any = None
         # These are the `[hypotheses, source length, width]` encoder output and its mask.

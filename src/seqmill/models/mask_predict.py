@@ -9,7 +9,7 @@ from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.layered import Activations
 from seqmill.nn.logits import as_output
 from seqmill.nn.loss import cross_entropy
-from seqmill.nn.packed import Memory, PackedAttention
+from seqmill.nn.packed import EncoderOutput, PackedAttention
 
 MASK = -1  # This is no id of the vocabulary, so a real unknown token is never taken for a mask.
 # A target's length is predicted as one of this many classes. The middle one is the source's length.
@@ -37,7 +37,9 @@ class MaskPredictModel(Transformer):
     def head_modules(self) -> list[nn.Module]:
         return [*super().head_modules, self.length]
 
-    def apply_head(self, states: Tensor, batch: PackedBatch, memory: Memory | None) -> ModelOutput:
+    def apply_head(
+        self, states: Tensor, batch: PackedBatch, memory: EncoderOutput | None
+    ) -> ModelOutput:
         """Return the losses of the masked tokens and, given `batch.labels`, of the lengths."""
         output: ModelOutput = super().apply_head(states, batch, memory)
         if batch.labels is None or memory is None:
@@ -45,12 +47,12 @@ class MaskPredictModel(Transformer):
         length_loss = cross_entropy(self.length_logits(memory), batch.labels, 0.0)
         return ModelOutput(states, {**output.losses, "labels": length_loss})
 
-    def refine(self, targets: PackedSequences, memory: Memory, rows: Tensor) -> Tensor:
+    def refine(self, targets: PackedSequences, memory: EncoderOutput, rows: Tensor) -> Tensor:
         """Run one pass of the search, and return the `[rows, width]` states of masked positions."""
         context = PackedAttention(targets.layout, memory)
         return self.decoder(self._embed_masked(targets.tokens), context, rows)
 
-    def length_logits(self, memory: Memory) -> Tensor:
+    def length_logits(self, memory: EncoderOutput) -> Tensor:
         """Return `[sequences, LENGTH_CLASSES]` logits, from the mean of the encoder's states."""
         real = memory.layout.real[:, :, None]
         return self.length((memory.layout.pad(memory.states) * real).sum(1) / real.sum(1))

@@ -9,7 +9,7 @@ from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.blocks import ACTIVATIONS
 from seqmill.nn.logits import as_output
 from seqmill.nn.loss import CrossEntropy, cross_entropy
-from seqmill.nn.packed import Memory, PackedAttention
+from seqmill.nn.packed import EncoderOutput, PackedAttention
 from seqmill.nn.positions import Sinusoids
 
 
@@ -61,7 +61,9 @@ class MaskedLm(Encoder):
     def head_modules(self) -> list[nn.Module]:
         return [self.heads, *super().head_modules]
 
-    def apply_head(self, states: Tensor, batch: PackedBatch, memory: Memory | None) -> ModelOutput:
+    def apply_head(
+        self, states: Tensor, batch: PackedBatch, memory: EncoderOutput | None
+    ) -> ModelOutput:
         """Return the losses of the masked tokens and, given `batch.labels`, of the pairs."""
         if batch.labels is None:
             output: ModelOutput = super().apply_head(states, batch, memory)

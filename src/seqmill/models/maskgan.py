@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer
 from seqmill.nn.batch import PackedBatch, PackedSequences
-from seqmill.nn.dropout import name_sites
+from seqmill.nn.dropout import seed_dropout
 from seqmill.nn.layered import Activations
 from seqmill.nn.logits import as_output
-from seqmill.nn.packed import Memory
+from seqmill.nn.packed import EncoderOutput
 
 
 class Infiller(Transformer):
@@ -59,7 +59,9 @@ class Critic(_ScalarInfiller):
     def head_modules(self) -> list[nn.Module]:
         return [self.verdict]
 
-    def apply_head(self, states: Tensor, batch: PackedBatch, memory: Memory | None) -> Tensor:
+    def apply_head(
+        self, states: Tensor, batch: PackedBatch, memory: EncoderOutput | None
+    ) -> Tensor:
         """Return the `[rows]` expected returns."""
         return self.verdict(states)[:, 0].float()
 
@@ -79,7 +81,9 @@ class Discriminator(_ScalarInfiller):
     def head_modules(self) -> list[nn.Module]:
         return [self.verdict, self.fit, self.embedding]
 
-    def apply_head(self, states: Tensor, batch: PackedBatch, memory: Memory | None) -> Tensor:
+    def apply_head(
+        self, states: Tensor, batch: PackedBatch, memory: EncoderOutput | None
+    ) -> Tensor:
         """Return the `[tokens]` logits that each of `batch.targets` is real.
 
         `batch.extra` is `[tokens]`, and true at the blanks.
@@ -100,7 +104,7 @@ class MaskGanModel(nn.Module):
         if adversarial:
             self.discriminator = Discriminator(config)
             self.critic = Critic(config)
-        name_sites(self)
+        seed_dropout(self)
 
     @torch.no_grad()
     def initialise(self, seed: int, zero_branches: bool) -> None:

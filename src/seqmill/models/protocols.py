@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
-from seqmill.nn.packed import Memory
+from seqmill.nn.packed import EncoderOutput
 
 
 class DecoderState(Protocol):
@@ -54,14 +54,16 @@ class EncoderModel(TokenModel, Protocol):
 class DecoderModel(TokenModel, Protocol):
     """A model that generates from left to right."""
 
-    def start_decoding(self, memory: Memory | None, prompts: PackedSequences) -> DecoderState:
+    def start_decoding(
+        self, memory: EncoderOutput | None, prompts: PackedSequences
+    ) -> DecoderState:
         """Read all but the last token of each prompt, which the first step must be given."""
 
 
 class EncoderDecoderModel(DecoderModel, Protocol):
     """A model that generates from left to right, given a source."""
 
-    def encode(self, source: PackedSequences) -> Memory:
+    def encode(self, source: PackedSequences) -> EncoderOutput:
         """Run the encoder alone, for a search to attend to."""
 
     def cross_attention(self, batch: PackedBatch) -> Tensor | None:

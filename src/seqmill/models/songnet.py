@@ -17,7 +17,7 @@ from seqmill.nn.batch import PackedBatch
 from seqmill.nn.layered import Activations
 from seqmill.nn.layout import Layout
 from seqmill.nn.loss import CrossEntropy
-from seqmill.nn.packed import Memory
+from seqmill.nn.packed import EncoderOutput
 
 # The size of the tables of verse numbers and of countdowns. Larger numbers share the last row.
 TEMPLATE_POSITIONS = 512
@@ -94,10 +94,10 @@ class SongNetModel(Transformer):
     def head_modules(self) -> list[nn.Module]:
         return [self.head, self.adaptive] if self.adaptive else [self.head, *super().head_modules]
 
-    def embed_templates(self, templates: Templates) -> tuple[Tensor, Memory]:
+    def embed_templates(self, templates: Templates) -> tuple[Tensor, EncoderOutput]:
         """Return the `[tokens to write, width]` vectors to add to the input, and the memory."""
         entries = self.template(templates.features, self.embedding)
-        memory = Memory(self.decoder.embedding_norm(entries), templates.layout)
+        memory = EncoderOutput(self.decoder.embedding_norm(entries), templates.layout)
         return entries.index_select(0, templates.poem_entries), memory
 
     def log_probs(self, states: Tensor) -> Tensor:

@@ -11,13 +11,13 @@ from seqmill.models.config import TransformerConfig
 from seqmill.nn.attention import AttentionContext, CrossAttention, SelfAttention
 from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.blocks import Block, FeedForward, Residual, make_norm
-from seqmill.nn.dropout import Dropout, name_sites
+from seqmill.nn.dropout import Dropout, seed_dropout
 from seqmill.nn.kv_cache import KVCache
 from seqmill.nn.layered import Activations, LayeredModel, PipelineLayer
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import projected_log_softmax
 from seqmill.nn.loss import CrossEntropy, projected_cross_entropy
-from seqmill.nn.packed import CaptureAttention, Memory, PackedAttention, Prefill
+from seqmill.nn.packed import CaptureAttention, EncoderOutput, PackedAttention, Prefill
 from seqmill.nn.positions import Rotary, Sinusoids
 from seqmill.utils import rng
 
@@ -76,7 +76,7 @@ class Stack(nn.Module):
             x = block(x, context)
         yield self.norm(x)
 
-    def new_cache(self, memory: Memory | None) -> KVCache:
+    def new_cache(self, memory: EncoderOutput | None) -> KVCache:
         """Return an empty KV cache, with the memory projected for each cross-attention layer."""
         layers = [layer for layer in self.modules() if isinstance(layer, CrossAttention)]
         return KVCache(memory, layers)
@@ -145,7 +145,7 @@ class Transformer(LayeredModel):
         if not config.tie_output:
             self.output = nn.Embedding(config.vocab_size, config.width)
         self.logits = OutputBias(config.vocab_size if config.output_bias else 0)
-        name_sites(self)
+        seed_dropout(self)
 
     @property
     def encoder_embedding(self) -> nn.Embedding:
@@ -178,7 +178,7 @@ class Transformer(LayeredModel):
         """The modules that `apply_head` uses."""
         return [self.projection, self.logits]
 
-    def apply_head(self, states: Tensor, batch: PackedBatch, memory: Memory | None) -> Any:
+    def apply_head(self, states: Tensor, batch: PackedBatch, memory: EncoderOutput | None) -> Any:
         """Turn the `[rows, width]` final states into the model's output."""
         if batch.targets is None:
             return ModelOutput(states, {})
@@ -217,10 +217,10 @@ class Transformer(LayeredModel):
         head_modules = [stack.norm, *self.head_modules]
         return [*layers, PipelineLayer("head", head_modules, head, self._head_shapes)]
 
-    def encode(self, source: PackedSequences) -> Memory:
+    def encode(self, source: PackedSequences) -> EncoderOutput:
         """Run the encoder alone, for a search to attend to."""
         vectors = self.encoder_embedding(source.tokens)
-        return Memory(self.encoder(vectors, PackedAttention(source.layout)), source.layout)
+        return EncoderOutput(self.encoder(vectors, PackedAttention(source.layout)), source.layout)
 
     def cross_attention(self, batch: PackedBatch) -> Tensor:
         """Return the last block's `[sequences, longest target, longest source]` mean weights."""
@@ -230,7 +230,7 @@ class Transformer(LayeredModel):
         return context.seen[-1]
 
     def start_decoding(
-        self, memory: Memory | None = None, prompts: PackedSequences | None = None
+        self, memory: EncoderOutput | None = None, prompts: PackedSequences | None = None
     ) -> "TransformerDecoderState":
         """Read all but the last token of each prompt, which the first step must be given."""
         return TransformerDecoderState(self, memory, prompts)
@@ -296,10 +296,10 @@ class Transformer(LayeredModel):
         states = stack.norm(activations[0])
         return self.apply_head(states, batch, self._memory_in(activations, batch))
 
-    def _memory_in(self, activations: Activations, batch: PackedBatch) -> Memory | None:
+    def _memory_in(self, activations: Activations, batch: PackedBatch) -> EncoderOutput | None:
         """Return the states that cross-attention reads, with their layout, if there are any."""
         layout = self.memory_layout(batch)
-        return None if layout is None else Memory(activations[1], layout)
+        return None if layout is None else EncoderOutput(activations[1], layout)
 
     def _source_shapes(self, batch: PackedBatch) -> Shapes:
         """Return the shape of the states that cross-attention reads, in a list, if any."""
@@ -325,7 +325,7 @@ class TransformerDecoderState:
     """A Transformer's `DecoderState`, which keeps earlier keys and values in a KV cache."""
 
     def __init__(
-        self, model: Transformer, memory: Memory | None, prompts: PackedSequences | None
+        self, model: Transformer, memory: EncoderOutput | None, prompts: PackedSequences | None
     ) -> None:
         self._model = model
         self._cache = model.decoder.new_cache(memory)

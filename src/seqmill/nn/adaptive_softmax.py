@@ -40,8 +40,8 @@ class AdaptiveSoftmax(nn.AdaptiveLogSoftmaxWithLoss):
                 # bound on the target's log-probability.
                 upper_bound = head_log_probs.gather(1, self._index_in_head(targets)[:, None])[:, 0]
                 may_hit = upper_bound >= head_log_probs[:, : self.shortlist_size].amax(1)
-                hits = (self.predict(states[may_hit]) == targets[may_hit]).sum()
-        return CrossEntropy(loss, loss.detach(), hits)
+                correct = (self.predict(states[may_hit]) == targets[may_hit]).sum()
+        return CrossEntropy(loss, loss.detach(), correct)
 
     def _index_in_head(self, targets: Tensor) -> Tensor:
         """Return the index of each target, or else of its cluster, among the head's logits."""

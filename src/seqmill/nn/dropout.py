@@ -19,7 +19,7 @@ MAX_WIDTH = 2**16  # No window, and so no tensor that gets dropout, can be wider
 
 
 class Dropout(nn.Module):
-    """One site of dropout in a model. `name_sites` must have been called on that model."""
+    """One site of dropout in a model. `seed_dropout` must have been called on that model."""
 
     multiplier: int  # This odd number makes the site's masks differ from those of other sites.
 
@@ -57,7 +57,7 @@ class Dropout(nn.Module):
         return ((dropout_keys * self.multiplier) >> (64 - _OFFSET_BITS)) & (2**_OFFSET_BITS - 1)
 
 
-def name_sites(model: nn.Module) -> None:
+def seed_dropout(model: nn.Module) -> None:
     """Seed each `Dropout` by its name in the whole model, which splitting it does not change."""
     for name, module in model.named_modules():
         if isinstance(module, Dropout):

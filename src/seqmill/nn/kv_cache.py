@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from seqmill.nn.attention import CrossAttention, SelfAttention
-from seqmill.nn.packed import Memory, Prefill
+from seqmill.nn.packed import EncoderOutput, Prefill
 
 _SPARE_STEPS = 8  # A full cache grows by room for at least this many steps.
 
@@ -25,7 +25,7 @@ class KVCache:
     segments = None
     positions: Tensor
 
-    def __init__(self, memory: Memory | None, readers: list[CrossAttention]) -> None:
+    def __init__(self, memory: EncoderOutput | None, readers: list[CrossAttention]) -> None:
         """Project the encoder output, if any, for each cross-attention layer in `readers`."""
         self._steps = 0
         self._sentence_count = 0

@@ -33,7 +33,7 @@ class CrossEntropy(NamedTuple):
 
     loss: Tensor  # The cross-entropy, with label smoothing.
     nll: Tensor  # The negative log-likelihood, which has no smoothing.
-    hits: Tensor  # The number of targets that were the likeliest token.
+    correct: Tensor  # The number of targets that were the likeliest token.
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float) -> CrossEntropy:
@@ -108,13 +108,13 @@ class _FusedCrossEntropy(torch.autograd.Function):
                 if ctx.needs_input_grad[1]:
                     _accumulate_weight_grad(grad_weight, errors, x, is_first=start == 0)
 
-        loss, nll, hits = _sum_over_tokens(statistics, hidden, mean_row, bias, smoothing)
+        loss, nll, correct = _sum_over_tokens(statistics, hidden, mean_row, bias, smoothing)
         if needs_grad:
             grad_every_row = hidden.sum(0) * (-smoothing / vocabulary)
             grad_hidden = grad_hidden - smoothing * mean_row
             ctx.save_for_backward(grad_hidden, grad_weight, grad_every_row, grad_bias)
-        ctx.mark_non_differentiable(nll, hits)
-        return loss, nll, hits
+        ctx.mark_non_differentiable(nll, correct)
+        return loss, nll, correct
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
@@ -188,8 +188,8 @@ def _sum_over_tokens(
     # The target's probability may underflow, and the likeliest token's cannot.
     log_prob = target_logit - top_logit + top_probability.log()
     nll = -log_prob.sum()
-    hits = (target_logit >= top_logit).sum()
+    correct = (target_logit >= top_logit).sum()
     # The mean of -log p over the vocabulary is -log p(target) + target's logit - mean logit.
     mean_logits = hidden.sum(0) @ mean_row + (0 if bias is None else len(hidden) * bias.mean())
     loss = nll + smoothing * (target_logit.sum() - mean_logits)
-    return CrossEntropy(loss, nll, hits)
+    return CrossEntropy(loss, nll, correct)

@@ -16,7 +16,7 @@ from seqmill.nn.layout import Layout
 _SHORT = 128
 
 
-class Memory(NamedTuple):
+class EncoderOutput(NamedTuple):
     """The encoder output. Sequence i of the decoder's batch attends to sequence i of this."""
 
     states: Tensor  # [tokens, width]
@@ -28,7 +28,7 @@ class PackedAttention:
     """The `AttentionContext` of a packed batch of whole sequences, none of which sees another."""
 
     layout: Layout
-    memory: Memory | None = None
+    memory: EncoderOutput | None = None
 
     @property
     def positions(self) -> Tensor:

@@ -33,7 +33,7 @@ class Sinusoids(nn.Module):
         return nn.functional.pad(torch.cat((angles.sin(), angles.cos()), 1), (0, self.odd))
 
 
-class Stretch(NamedTuple):
+class RopeScaling(NamedTuple):
     """Llama 3's RoPE scaling, which lengthens the context by slowing the slow rotations further.
 
     Rotations that turn under `low` times within the original context of `length` tokens are slowed
@@ -54,7 +54,9 @@ class Rotary(nn.Module):
 
     frequencies: Tensor
 
-    def __init__(self, head_width: int, base: float = 1e4, stretch: Stretch | None = None) -> None:
+    def __init__(
+        self, head_width: int, base: float = 1e4, stretch: RopeScaling | None = None
+    ) -> None:
         super().__init__()
         frequencies = 1 / base ** (torch.arange(0, head_width, 2) / head_width)
         if stretch is not None:

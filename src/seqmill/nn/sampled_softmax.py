@@ -13,7 +13,7 @@ from seqmill.utils import rng
 _LOGITS_AT_ONCE = 2**22  # The allocator reuses tensors of this size, and maps larger ones afresh.
 
 
-class Draw(NamedTuple):
+class NegativeSamples(NamedTuple):
     """The negative samples of one update: distinct token ids from the log-uniform distribution.
 
     Each try draws the id k with P(k) = ln((k + 2) / (k + 1)) / ln(vocabulary + 1).
@@ -43,8 +43,8 @@ class Draw(NamedTuple):
     def candidates(self, targets: NDArray[np.int64]) -> "Candidates":
         """Return these samples together with a micro-batch's `[tokens]` targets, as tensors."""
         ids = np.concatenate((self.ids, targets))
-        hits = torch.from_numpy(np.isin(targets, self.ids))
-        return Candidates(torch.from_numpy(ids), self.log_chances(ids), hits)
+        correct = torch.from_numpy(np.isin(targets, self.ids))
+        return Candidates(torch.from_numpy(ids), self.log_chances(ids), correct)
 
 
 class Candidates(NamedTuple):
@@ -52,7 +52,7 @@ class Candidates(NamedTuple):
 
     ids: Tensor  # [samples + tokens]
     log_chances: Tensor  # [samples + tokens]: subtracted from the logits, to correct for sampling
-    hits: Tensor  # [tokens]: true where the target is also a sample (an "accidental hit")
+    correct: Tensor  # [tokens]: true where the target is also a sample (an "accidental hit")
 
 
 def sampled_cross_entropy(
@@ -74,7 +74,7 @@ def sampled_cross_entropy(
     )
     # A target that was also sampled is in that sum already.
     log_sums = torch.where(
-        candidates.hits, sample_log_sums, torch.logaddexp(sample_log_sums, target_logits)
+        candidates.correct, sample_log_sums, torch.logaddexp(sample_log_sums, target_logits)
     )
     return (log_sums - target_logits).sum()
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from seqmill.recipe.schema import OptimSection, ScheduleName, Shrinking
+from seqmill.recipe.schema import OptimSection, ScheduleName, ShrinkingSchedule
 
 # `one_cycle` starts and ends at these shares of its peak, as PyTorch's `OneCycleLR` does.
 _ONE_CYCLE_START = 1 / 25
@@ -18,7 +18,7 @@ class Schedule:
     `plateau` is constant here, because its cuts depend on validation and the loop applies them.
     """
 
-    name: ScheduleName | Shrinking
+    name: ScheduleName | ShrinkingSchedule
     peak: float  # The learning rate at the end of the warm-up.
     warmup_steps: int
     total_steps: int
@@ -58,7 +58,7 @@ class Schedule:
             shrink=section.shrink if section.anneal_from else 1.0,
         )
 
-    def rate(self, step: int) -> float:
+    def learning_rate(self, step: int) -> float:
         """Return the learning rate of update `step`, counted from 1."""
         epoch, steps_into_epoch = divmod(step - 1, self.epoch_steps)
         if self.restarts:
@@ -74,7 +74,10 @@ class Schedule:
         """Return whether `other` gave the first `steps_done` updates the same learning rates."""
         return self == other or (
             steps_done <= self.total_steps
-            and all(self.rate(step) == other.rate(step) for step in range(1, steps_done + 1))
+            and all(
+                self.learning_rate(step) == other.learning_rate(step)
+                for step in range(1, steps_done + 1)
+            )
         )
 
     def _compute_in_cycle(self, step: int, cycle_steps: int) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor
 from seqmill.core.examples import Batch
 from seqmill.core.task import Sums
 from seqmill.utils.hardware import Hardware
-from seqmill.utils.stopwatch import doing
+from seqmill.utils.stopwatch import profile_section
 
 # A task's losses and metrics by name, each a scalar sum over some examples.
 # What each sum is multiplied by in the loss that is differentiated.
@@ -33,7 +33,7 @@ def forward_backward(
     totals: Sums = {}
     for micro_batch in micro_batches:
         micro_batch = hardware.to_device(micro_batch)
-        with doing("forward"), hardware.autocast():
+        with profile_section("forward"), hardware.autocast():
             sums = compute_sums(micro_batch)
         add_to_totals(totals, sums, micro_batch)
         if loss_weights is not None:

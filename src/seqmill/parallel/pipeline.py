@@ -26,7 +26,7 @@ from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.layers import layers_with_losses
 from seqmill.parallel.strategy import Strategy, StrategyArgs, gather_lazily
 from seqmill.recipe.schema import OptimSection
-from seqmill.utils.stopwatch import doing
+from seqmill.utils.stopwatch import profile_section
 from seqmill.utils.tensors import Tensors
 
 _MIN_MICRO_BATCHES_PER_STAGE = 2  # With fewer than this, stages would mostly wait.
@@ -164,7 +164,7 @@ class Pipeline(Strategy):
 
         def forward(received: Tensor, index: int) -> Tensor:
             activations = _unflatten(received, self._layers[0].input_shapes(inputs[index]))
-            with doing("forward"), self.hardware.autocast():
+            with profile_section("forward"), self.hardware.autocast():
                 for layer in self._layers:
                     output = layer.run(activations, inputs[index])
                     if isinstance(output, dict):  # The model's last layer returns the sums.

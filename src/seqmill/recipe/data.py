@@ -54,7 +54,7 @@ class CorpusPaths(Section):
         return self.path is not None or self.source is not None or self.target is not None
 
 
-class Member(CorpusPaths):
+class ListedCorpus(CorpusPaths):
     """One corpus in a list of corpora, which takes the keys that it leaves out from `data`."""
 
     name: Annotated[Name, AfterValidator(_check_corpus_name)] | None = setting(
@@ -86,10 +86,10 @@ class Member(CorpusPaths):
     )
 
 
-class Files(CorpusPaths):
+class SplitFiles(CorpusPaths):
     """The keys of `data.train` or `data.valid`, which name one corpus or a list of corpora."""
 
-    corpora: Annotated[list[Member], Field(min_length=1)] | None = setting(
+    corpora: Annotated[list[ListedCorpus], Field(min_length=1)] | None = setting(
         None, "The split as [a list of corpora](#lists-of-corpora), instead of `path`.", free=True
     )
 
@@ -101,8 +101,8 @@ class Files(CorpusPaths):
 class DataSection(Section):
     """The `data.*` keys that every task has."""
 
-    train: Files = Files()
-    valid: Files = Files()
+    train: SplitFiles = SplitFiles()
+    valid: SplitFiles = SplitFiles()
     encoding: Encoding = setting(
         "utf-8", "The text encoding of data files that have no byte-order mark.", free=True
     )
@@ -126,7 +126,7 @@ class DataSection(Section):
         """Return the `data.*` keys of each validation set by name, which is "" for an only set."""
         return {"": self} if self.valid.given else {}
 
-    def unvalidated(self) -> dict[str, Any]:
+    def overrides_without_validation(self) -> dict[str, Any]:
         """Return the overrides that turn a run's validation off."""
         return {"data.valid": None, "valid.patience": None}
 
@@ -166,14 +166,14 @@ class MixtureSection(DataSection):
 
         `split` is `train` or `valid`. A corpus that is not in a list has the name "".
         """
-        corpora: list[Member] | None = getattr(self, split).corpora
+        corpora: list[ListedCorpus] | None = getattr(self, split).corpora
         if not corpora:
             return {"": self}
         section_keys = self.flat().keys()
         sections = {}
         for number, member in enumerate(corpora, 1):
             overrides = member.model_dump(exclude={"name", "weight"}, exclude_none=True)
-            files = {f"{split}.{key}": overrides.pop(key, None) for key in Files.model_fields}
+            files = {f"{split}.{key}": overrides.pop(key, None) for key in SplitFiles.model_fields}
             columns = overrides.pop("columns", {})
             overrides |= {f"columns.{key}": name for key, name in columns.items()}
             if unknown := overrides.keys() - section_keys:
@@ -215,12 +215,12 @@ class CorpusSection(MixtureSection):
             return self.members("valid")
         return self.members("train") if self.hold_out and self.train.given else {}
 
-    def unvalidated(self) -> dict[str, Any]:
-        return super().unvalidated() | {"data.hold_out": 0}
+    def overrides_without_validation(self) -> dict[str, Any]:
+        return super().overrides_without_validation() | {"data.hold_out": 0}
 
 
 def _check_corpus_list(
-    key: str, files: Files, corpora: list[Member], instead_of_path: tuple[str, ...]
+    key: str, files: SplitFiles, corpora: list[ListedCorpus], instead_of_path: tuple[str, ...]
 ) -> None:
     """Raise unless every corpus listed at `key` has files, its own name, and a weight if any do."""
     if files.path or files.source or files.target:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from seqmill.recipe.data import Member
+from seqmill.recipe.data import ListedCorpus
 from seqmill.recipe.schema import Stage
 from seqmill.recipe.section import Section, nest
 from seqmill.recipe.sources import Settings
@@ -90,7 +90,7 @@ def _split_numbered_key(match: re.Match[str]) -> tuple[str, int, str]:
     """Return the list, the item's number and the item's key, as `("stages", 2, "lr")`."""
     group = match["stages"] or match["split"]
     name = match["name"] or "path"
-    fields = (Stage if group == "stages" else Member).model_fields
+    fields = (Stage if group == "stages" else ListedCorpus).model_fields
     if not match["number"].isdecimal() or name.partition(".")[0] not in fields:
         raise InputError(
             f"unknown key {match[0]}; write {group}.NUMBER. and one of {', '.join(fields)}"

@@ -19,13 +19,23 @@ from pydantic import (
 )
 
 from seqmill.recipe.data import DataSection
-from seqmill.recipe.section import Length, Name, Names, Numbers, Rate, Rates, Section, Span, setting
+from seqmill.recipe.section import (
+    Fraction,
+    LearningRates,
+    Length,
+    Name,
+    Names,
+    Numbers,
+    Section,
+    StepsOrShare,
+    setting,
+)
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Precision
 
 ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt", "noam", "one_cycle", "constant"]
 # These schedules go by the whole run's validations or epochs, so a stage cannot have them.
-Shrinking = Literal["plateau", "anneal"]
+ShrinkingSchedule = Literal["plateau", "anneal"]
 
 
 class TokenizerSection(Section):
@@ -157,10 +167,10 @@ class OptimSection(Section):
     lr: PositiveFloat | None = setting(
         None, "The peak learning rate. Default: from the optimiser, the task and the model's width."
     )
-    schedule: Literal[ScheduleName, Shrinking] = setting(
+    schedule: Literal[ScheduleName, ShrinkingSchedule] = setting(
         "wsd", "The learning-rate schedule after the warm-up; `wsd` holds the peak, then decays."
     )
-    warmup: Span | None = setting(
+    warmup: StepsOrShare | None = setting(
         None,
         "The length of the learning rate's warm-up: a number of updates, or below 1 a share of "
         "the run. Default: from the optimiser and the run's length.",
@@ -174,7 +184,7 @@ class OptimSection(Section):
     anneal_from: PositiveInt | None = setting(
         None, "The first epoch, counted from 1, whose learning rate the `anneal` schedule shrinks."
     )
-    epoch_rates: Rates | None = setting(
+    epoch_rates: LearningRates | None = setting(
         None,
         "With the `anneal` schedule, the learning rates of epochs 2, 3 and so on before "
         "`optim.anneal_from`; the last one holds until then.",
@@ -198,10 +208,10 @@ class OptimSection(Section):
         "The weight decay, which is decoupled except in SGD and NAG. Norms and biases never have "
         "it, and neither does Adagrad.",
     )
-    beta1: Rate = setting(
+    beta1: Fraction = setting(
         0.9, "The decay of the first moment in AdamW (also beside Muon), BERTAdam and LAMB."
     )
-    beta2: Rate | None = setting(
+    beta2: Fraction | None = setting(
         None,
         "The decay of the second moment. Default: 0.98 in AdamW (also beside Muon), and 0.999 in "
         "BERTAdam and LAMB.",
@@ -214,11 +224,11 @@ class OptimSection(Section):
     bias_correction: bool = setting(
         True, "Whether LAMB corrects the bias of its moments, as AdamW does and BERTAdam does not."
     )
-    momentum: Rate = setting(0.9, "The momentum of Muon, SGD and NAG.")
+    momentum: Fraction = setting(0.9, "The momentum of Muon, SGD and NAG.")
     accumulator: PositiveFloat = setting(
         1.0, "The initial value of Adagrad's sums of squared gradients."
     )
-    average: Rate = setting(
+    average: Fraction = setting(
         0.0,
         "The decay of an exponential moving average (EMA) of the weights, which is what is "
         "validated and saved; 0 keeps no average.",
@@ -232,11 +242,11 @@ class OptimSection(Section):
             raise ValueError("optim.schedule=anneal and optim.anneal_from need each other")
         if self.epoch_rates and self.schedule != "anneal":
             raise ValueError("optim.epoch_rates is for optim.schedule=anneal")
-        if self.min_lr and self.schedule not in get_args(Shrinking):
+        if self.min_lr and self.schedule not in get_args(ShrinkingSchedule):
             raise ValueError("optim.min_lr is for optim.schedule=plateau or anneal")
         return self
 
-    def rate_factors(self, parameters: list[str]) -> dict[str, float]:
+    def lr_factors(self, parameters: list[str]) -> dict[str, float]:
         """Return each named parameter's learning rate over `lr`. A task's section may vary it."""
         return dict.fromkeys(parameters, 1.0)
 
@@ -250,7 +260,7 @@ class OptimSection(Section):
 class Stage(Section):
     """One stage of a run, which takes the keys that it leaves out from the rest of the recipe."""
 
-    steps: Span | None = setting(
+    steps: StepsOrShare | None = setting(
         None,
         "The stage's length: a number of updates, or below 1 a share of `train.steps`. The last "
         "stage takes what is left.",
@@ -260,7 +270,7 @@ class Stage(Section):
     batch_tokens: PositiveInt | None = setting(None, "The stage's own `train.batch_tokens`.")
     batch_examples: PositiveInt | None = setting(None, "The stage's own `train.batch_examples`.")
     lr: PositiveFloat | None = setting(None, "The stage's own peak learning rate, `optim.lr`.")
-    warmup: Span | None = setting(
+    warmup: StepsOrShare | None = setting(
         None, "The stage's own warm-up: a number of updates, or below 1 a share of the stage."
     )
     schedule: ScheduleName | None = setting(None, "The stage's own learning-rate schedule.")

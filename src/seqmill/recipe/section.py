@@ -15,7 +15,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-Rate = Annotated[float, Field(ge=0, lt=1)]  # A probability or a decay factor, as for dropout.
+Fraction = Annotated[float, Field(ge=0, lt=1)]  # A probability or a decay factor, as for dropout.
 Name = Annotated[str, Field(min_length=1)]
 Length = Annotated[int, Field(ge=2, le=2**16)]  # The length of a sequence, in tokens.
 
@@ -26,7 +26,7 @@ def _split_at_commas(value: object) -> object:
 
 
 Names = Annotated[list[Name], BeforeValidator(_split_at_commas)]
-Rates = Annotated[list[PositiveFloat], BeforeValidator(_split_at_commas)]  # Learning rates.
+LearningRates = Annotated[list[PositiveFloat], BeforeValidator(_split_at_commas)]  # Learning rates.
 Numbers = Annotated[list[PositiveInt], BeforeValidator(_split_at_commas)]
 
 
@@ -38,7 +38,7 @@ def _check_updates_or_share(value: float) -> float:
 
 
 # A number of updates, or below 1 a share of a run. The serializer keeps a whole number an `int`.
-Span = Annotated[
+StepsOrShare = Annotated[
     float, AfterValidator(_check_updates_or_share), PlainSerializer(lambda value: value)
 ]
 

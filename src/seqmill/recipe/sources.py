@@ -16,7 +16,7 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.limits import NESTING, RECIPE_VALUES
 
 Settings = dict[str, Any]  # Values by dotted key.
-Source = str | os.PathLike[str] | Mapping[str, Any] | None  # A recipe file, or its content.
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | None  # A recipe file, or its content.
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -77,7 +77,7 @@ def from_file(path: Path) -> Settings:
     return from_mapping(content or {})
 
 
-def from_words(arguments: Iterable[str]) -> Settings:
+def from_arguments(arguments: Iterable[str]) -> Settings:
     """Return the settings in `KEY=VALUE` command-line arguments, where `null` means the default."""
     settings: Settings = {}
     for argument in arguments:

@@ -51,7 +51,7 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
         tmp_path.write_text(page, "utf-8", "replace")
 
 
-def check_place(out: Path) -> None:
+def check_report_path(out: Path) -> None:
     """Raise unless `out`, which the user gave as `--output`, can be the path of an HTML file."""
     if out.suffix.lower() not in (".html", ".htm") or not out.parent.is_dir() or out.is_dir():
         raise InputError(f"--output {out}: name an .html file in a folder that exists")

@@ -17,7 +17,7 @@ from seqmill.parallel.cluster import RankInfo, find_rank_info, joined, share_cor
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.launch import launch
 from seqmill.parallel.stopping import Stop
-from seqmill.recipe.sources import Source
+from seqmill.recipe.sources import RecipeSource
 from seqmill.training.checkpoints import Checkpoints, read_checkpoint
 from seqmill.training.logs.fan_out import build_logger
 from seqmill.training.logs.logger import RunLogger
@@ -41,7 +41,7 @@ class Run:
     metrics: dict[str, float]  # The best model's validation metrics; empty if there are none.
 
 
-def train(recipe: Source = None, overrides: Mapping[str, Any] | None = None) -> Run:
+def train(recipe: RecipeSource = None, overrides: Mapping[str, Any] | None = None) -> Run:
     """Train a model, or resume training it.
 
     `recipe` is a YAML file or a mapping, and `overrides` are laid over it. Mappings may be nested

@@ -16,12 +16,12 @@ from seqmill.data.sampling.stream_sampler import StreamSampler
 from seqmill.data.sequences import Ids
 from seqmill.inference.evaluation import ValidationSets, validation_sets
 from seqmill.optim.schedules import Schedule
-from seqmill.recipe.data import Files
-from seqmill.recipe.schema import Recipe, Shrinking, Stage
+from seqmill.recipe.data import SplitFiles
+from seqmill.recipe.schema import Recipe, ShrinkingSchedule, Stage
 from seqmill.training.setup.defaults import total_steps
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint
-from seqmill.utils.messages import concerning
+from seqmill.utils.messages import label_messages
 
 
 class StageRun(NamedTuple):
@@ -73,10 +73,10 @@ class Stages:
         ids_in_stage = self.stage_runs[index].sampler.batch(number - self.bounds[index])
         return ids_in_stage + self._first_ids[index]
 
-    def rate(self, step: int) -> float:
+    def learning_rate(self, step: int) -> float:
         """Return the scheduled learning rate of update `step`, counted from 1."""
         index = self.stage_of(step)
-        return self.stage_runs[index].schedule.rate(step - self.bounds[index])
+        return self.stage_runs[index].schedule.learning_rate(step - self.bounds[index])
 
     def epochs_in(self, batches: int) -> float:
         """Return how many epochs the run's first `batches` batches make, over all its stages."""
@@ -153,20 +153,22 @@ def build_stages(recipe: Recipe, setup: Setup, sampler: BatchSampler, cache: Pat
     the examples, and a run without stages reuses both.
     """
     if not recipe.stages:
-        schedule = Schedule.of(recipe.optim, total_steps(recipe.train, sampler), sampler.epoch)
+        schedule = Schedule.of(
+            recipe.optim, total_steps(recipe.train, sampler), sampler.batches_per_epoch
+        )
         valid = validation_sets(setup.task, recipe, cache)
         return Stages([StageRun(recipe, setup.train, valid, sampler, schedule)])
     stage_runs = []
     steps_by_stage = _steps_by_stage(recipe.stages, recipe.train.steps)
     for index, (stage, steps) in enumerate(zip(recipe.stages, steps_by_stage, strict=True)):
         stage_recipe = _recipe_of_stage(recipe, stage, index + 1, steps)
-        with concerning("stage", index + 1):
+        with label_messages("stage", index + 1):
             stage_setup = setup
             if stage_recipe.data != recipe.data:
                 stage_setup = setup.task.setup(stage_recipe, cache, setup.task)
             valid = validation_sets(stage_setup.task, stage_recipe, cache)
         stage_sampler = build_sampler(stage_setup.train, stage_recipe, recipe.seed + index)
-        schedule = Schedule.of(stage_recipe.optim, steps, stage_sampler.epoch)
+        schedule = Schedule.of(stage_recipe.optim, steps, stage_sampler.batches_per_epoch)
         stage_runs.append(StageRun(stage_recipe, stage_setup.train, valid, stage_sampler, schedule))
     return Stages(stage_runs)
 
@@ -177,7 +179,7 @@ def _check_keys_suit_stages(recipe: Recipe) -> None:
         raise InputError("train.epochs cannot be combined with stages")
     if recipe.valid.patience is not None:
         raise InputError("valid.patience cannot be combined with stages")
-    if recipe.optim.schedule in get_args(Shrinking):
+    if recipe.optim.schedule in get_args(ShrinkingSchedule):
         raise InputError(f"optim.schedule={recipe.optim.schedule} cannot be combined with stages")
 
 
@@ -212,7 +214,7 @@ def _recipe_of_stage(recipe: Recipe, stage: Stage, number: int, steps: int) -> R
     }
     changes: dict[str, Any] = {key: value for key, value in stage_keys.items() if value is not None}
     if stage.data:
-        changes |= {f"data.train.{key}": None for key in Files.model_fields}
+        changes |= {f"data.train.{key}": None for key in SplitFiles.model_fields}
         changes["data.train.path"] = stage.data
     if stage.batch_tokens or stage.batch_examples:
         changes["train.batch_tokens"] = stage.batch_tokens

@@ -37,7 +37,9 @@ class Triggers:
         if not min_lr or step < max(1, self._stages.stage_runs[0].schedule.warmup_steps):
             return False
         # The margin is for rounding, since 0.1 * 0.1 is a little more than 0.01.
-        return self._stages.rate(step + 1) * self._state.plateau.factor <= min_lr * (1 + 1e-9)
+        return self._stages.learning_rate(step + 1) * self._state.plateau.factor <= min_lr * (
+            1 + 1e-9
+        )
 
     def should_log(self) -> bool:
         """Return whether `log.every` asks for a training row at this update."""

@@ -20,7 +20,7 @@ from seqmill.training.state import LogWindow, TrainState
 from seqmill.utils.errors import GroupError, TrainingError
 from seqmill.utils.hardware import is_out_of_memory
 from seqmill.utils.messages import log
-from seqmill.utils.stopwatch import doing
+from seqmill.utils.stopwatch import profile_section
 
 MAX_SKIPS_IN_A_ROW = 10  # The run fails after this many batches whose gradient is not finite.
 SCALE_GROWTH_STEPS = 2000  # The fp16 loss scale doubles after this many steps without overflow.
@@ -63,7 +63,7 @@ def update(
     earlier phases stay made.
     """
     started = time.perf_counter()
-    lr = prefetcher.stages.rate(state.step + 1) * state.plateau.factor
+    lr = prefetcher.stages.learning_rate(state.step + 1) * state.plateau.factor
     applied: list[Gradient] = []
     for phase in range(len(strategy.phases)):
         gradient = find_gradient(state, prefetcher, strategy, phase)
@@ -73,7 +73,7 @@ def update(
         if norms:
             state.interval.norms |= _parameter_norms(strategy, phase, gradient.loss_scale)
         clip_factor = clip / gradient.norm if 0 < clip < gradient.norm else 1.0
-        with doing("optimiser"):
+        with profile_section("optimiser"):
             strategy.step(phase, state.step + 1, lr, clip_factor / gradient.loss_scale)
         applied.append(gradient)
 
@@ -122,7 +122,7 @@ def _accumulate_gradient(
     keep that size afterwards. A divided model cannot start again, and raises `MemoryRestart`.
     """
     micro_tokens = state.micro_tokens
-    with doing("data"):
+    with profile_section("data"):
         local_batch = prefetcher.get(state.batches, micro_tokens)
     # Each micro-batch's loss is divided by the whole batch's counts, so those are needed first.
     counts = reduce_named(strategy.group, {}, local_batch.counts).counts
@@ -158,7 +158,7 @@ def _try_backward(
     Returning, unlike raising, lets go of the failed pass's tensors.
     """
     try:
-        with doing("backward"):  # The strategy times its forward passes separately.
+        with profile_section("backward"):  # The strategy times its forward passes separately.
             return strategy.backward(phase, local_batch.micro_batches, counts, loss_scale)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
@@ -173,7 +173,7 @@ def _reduce_across_processes(
 
     The result also has each rank's `micro_tokens`, and its `slice_norm` from `Strategy.reduce`.
     """
-    with doing("reduce"):
+    with profile_section("reduce"):
         device_norm = strategy.reduce(phase)
     # This is the one point in an update at which the host waits for the device.
     slice_norm, *values = torch.stack([device_norm, *sums.values()]).tolist()

@@ -36,7 +36,7 @@ def quiet(enabled: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def concerning(kind: str, name: object) -> Iterator[None]:
+def label_messages(kind: str, name: object) -> Iterator[None]:
     """Label each message and `InputError` inside this context with its subject, as "stage 2".
 
     If `name` is empty, as it is for the only one of its kind, there is no label.

@@ -70,7 +70,7 @@ _RUNNING: ContextVar[Stopwatch | None] = ContextVar("stopwatch", default=None)
 
 
 @contextmanager
-def doing(activity: str) -> Iterator[None]:
+def profile_section(activity: str) -> Iterator[None]:
     """Name a part of an update for PyTorch's profiler, and for the running stopwatch if any."""
     with torch.profiler.record_function(activity):
         stopwatch = _RUNNING.get()

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqmill.data.retrieval.records import read_records
-from seqmill.data.retrieval.runs import Ranking, in_order
+from seqmill.data.retrieval.runs import Ranking, trec_order
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 from seqmill.utils.messages import counted, log
@@ -67,4 +67,4 @@ def _top_documents(scores: NDArray[np.float32], names: list[str], depth: int) ->
     count = min(depth, len(scores))
     threshold = np.partition(scores, -count)[-count]
     contenders = np.flatnonzero((scores >= threshold) & (scores > 0)).tolist()
-    return dict(in_order({names[index]: float(scores[index]) for index in contenders})[:depth])
+    return dict(trec_order({names[index]: float(scores[index]) for index in contenders})[:depth])

@@ -26,7 +26,7 @@ from seqmill.data.retrieval.runs import (
 )
 from seqmill.data.sequences import Sequences
 from seqmill.data.store import open_store, tokenize_in_memory
-from seqmill.data.tables.columns import Reading
+from seqmill.data.tables.columns import ReadOptions
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import atomic_write, fingerprint
@@ -74,7 +74,7 @@ class RetrievalDataset:
     def document_texts(self) -> Corpus:
         """The text of every document, as a corpus to learn a vocabulary from."""
         parts: list[tuple[Path, ...]] = [(path,) for path in self.docs]
-        return DocumentTexts("the documents", parts, {"text": ""}, Reading(self.encoding))
+        return DocumentTexts("the documents", parts, {"text": ""}, ReadOptions(self.encoding))
 
     def query_texts(self, query_ids: list[str]) -> dict[str, str]:
         """Return the text of each of these queries, skipping ids that the query files lack."""

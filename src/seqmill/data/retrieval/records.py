@@ -6,9 +6,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
-from seqmill.data.tables.any_kind import kind_of, names_in, read_table
-from seqmill.data.tables.columns import Lines, Reading, Rows, plain
-from seqmill.data.tables.json_lines import cell_of, numbered_lines, record_in
+from seqmill.data.tables.any_kind import detect_format, names_in, read_table
+from seqmill.data.tables.columns import Lines, ReadOptions, Rows, plain
+from seqmill.data.tables.json_lines import numbered_lines, parse_record, read_cell
 from seqmill.utils.errors import InputError
 
 RecordKind = Literal["query", "doc"]
@@ -48,9 +48,9 @@ def read_named_columns(
     Each item of `required` lists the names that one column may have, in order of preference. Any
     `optional` columns that the file has come after those.
     """
-    if kind_of(path, encoding) not in ("csv", "parquet"):
+    if detect_format(path, encoding) not in ("csv", "parquet"):
         return None
-    reading = Reading(encoding)
+    reading = ReadOptions(encoding)
     header = set(map(plain, names_in(path, reading)))
     columns = []
     for names in required:
@@ -77,7 +77,7 @@ def _read_text_records(path: Path, kind: RecordKind, encoding: str) -> Records:
     all_lines = chain([first_line], later_lines)
     number, text = first_line
     cells = [re.sub("[- ]", "_", cell.strip().casefold()) for cell in text.split("\t")]
-    if kind_of(path, encoding) == "json":
+    if detect_format(path, encoding) == "json":
         return _read_json_records(path, all_lines)
     if len(cells) > 2 and cells[0] in ("query", "doc") and cells[1] not in _ID_COLUMNS:
         return _read_cedr_records(path, all_lines, kind)
@@ -95,15 +95,15 @@ def _read_json_records(path: Path, lines: Lines) -> Records:
     """Yield the records of JSON Lines, whose objects hold an id, a text and perhaps a title."""
     for number, line in lines:
         where = f"{path}:{number}"
-        record = record_in(line, where)
+        record = parse_record(line, where)
         values = []
         for fields in (_ID_COLUMNS, _TEXT_COLUMNS):
             field = next((field for field in fields if field in record), None)
             if field is None:
                 raise InputError(f"{where}: has none of the fields {', '.join(fields)}")
-            values.append(cell_of(record, field, field, where))
+            values.append(read_cell(record, field, field, where))
         name, text = values
-        title = cell_of(record, "title", "title", where) if "title" in record else ""
+        title = read_cell(record, "title", "title", where) if "title" in record else ""
         yield number, name, _join_texts((title, text))
 
 

@@ -144,7 +144,7 @@ def first_mention(paths: list[Path], encoding: str, document_hash: int) -> str:
     raise AssertionError("the document was read from these files")
 
 
-def in_order(scores: Mapping[str, float]) -> list[tuple[str, float]]:
+def trec_order(scores: Mapping[str, float]) -> list[tuple[str, float]]:
     """Sort one query's documents as trec_eval does: by score and then by id, both falling."""
     return sorted(scores.items(), key=lambda item: (item[1], item[0]), reverse=True)
 
@@ -152,7 +152,7 @@ def in_order(scores: Mapping[str, float]) -> list[tuple[str, float]]:
 def run_lines(ranking: Ranking, tag: str) -> Iterator[str]:
     """Yield a ranking as the lines of a TREC run, in which `tag` names the system."""
     for query, scores in ranking.items():
-        for rank, (document, score) in enumerate(in_order(scores), 1):
+        for rank, (document, score) in enumerate(trec_order(scores), 1):
             # Nine digits keep every float32 apart, and those are what trec_eval compares.
             yield f"{query} Q0 {document} {rank} {score:.9g} {tag}\n"
 

@@ -74,7 +74,7 @@ class BatchSampler:
         )
 
     @property
-    def epoch(self) -> int:
+    def batches_per_epoch(self) -> int:
         """The number of batches in an epoch, once any curriculum is over."""
         return self._section.epoch_batches or self._pass_batches
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from seqmill.data.tables import delimited, json_lines, parquet
-from seqmill.data.tables.columns import Columns, Reading, Rows
+from seqmill.data.tables.columns import Columns, ReadOptions, Rows
 from seqmill.utils.errors import InputError
 from seqmill.utils.text import COMPRESSED_SUFFIXES, PARQUET, read_lines
 
@@ -19,9 +19,9 @@ _KINDS_BY_SUFFIX: dict[str, Kind] = {
 }
 
 
-def read_table(path: Path, columns: Columns, reading: Reading) -> Rows:
+def read_table(path: Path, columns: Columns, reading: ReadOptions) -> Rows:
     """Return a table's numbered rows, skipping those in which all the chosen cells are blank."""
-    kind = kind_of(path, reading.encoding)
+    kind = detect_format(path, reading.encoding)
     if kind == "parquet":
         rows = parquet.read(path, columns)
     elif kind == "json":
@@ -31,7 +31,7 @@ def read_table(path: Path, columns: Columns, reading: Reading) -> Rows:
     return ((line_number, cells) for line_number, cells in rows if any(map(str.strip, cells)))
 
 
-def kind_of(path: Path, encoding: str) -> Kind | None:
+def detect_format(path: Path, encoding: str) -> Kind | None:
     """Return a file's table format from its suffix or its first bytes, or None if neither says."""
     if kind := _KINDS_BY_SUFFIX.get(_format_suffix(path)):
         return kind
@@ -47,12 +47,12 @@ def kind_of(path: Path, encoding: str) -> Kind | None:
 
 def is_table(path: Path, encoding: str) -> bool:
     """Return whether a file is a table and not running text. A `.txt` file is never a table."""
-    return _format_suffix(path) != ".txt" and kind_of(path, encoding) is not None
+    return _format_suffix(path) != ".txt" and detect_format(path, encoding) is not None
 
 
-def names_in(path: Path, reading: Reading) -> list[str]:
+def names_in(path: Path, reading: ReadOptions) -> list[str]:
     """Return a Parquet file's column names, or every cell that could be in a CSV file's header."""
-    if kind_of(path, reading.encoding) == "parquet":
+    if detect_format(path, reading.encoding) == "parquet":
         return parquet.column_names(path)
     return delimited.possible_column_names(path, reading)
 

@@ -11,7 +11,7 @@ Lines = Iterator[tuple[int, str]]  # Each line's number, counted from 1, and its
 Columns = Mapping[str, str]  # This maps each field of the task to the file's name for it.
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     """The `data.*` keys that say how files were saved. What is None is detected from each file."""
 
     encoding: str = "utf-8"

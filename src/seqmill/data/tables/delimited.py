@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from seqmill.data.tables.columns import Columns, Reading, Rows, find_column, format_names, plain
+from seqmill.data.tables.columns import Columns, ReadOptions, Rows, find_column, format_names, plain
 from seqmill.data.tables.dialects import (
     DELIMITER_NAMES,
     Dialect,
@@ -37,7 +37,7 @@ class _TableFormat(NamedTuple):
     has_header: bool
 
 
-def read(path: Path, columns: Columns, reading: Reading, is_csv: bool) -> Rows:
+def read(path: Path, columns: Columns, reading: ReadOptions, is_csv: bool) -> Rows:
     """Yield the line number and the chosen cells of each row of a CSV or TSV file.
 
     `is_csv` says that the file is named as CSV. In any other, TABs separate the cells unless a
@@ -65,7 +65,7 @@ def read(path: Path, columns: Columns, reading: Reading, is_csv: bool) -> Rows:
         yield line_number, tuple(cells[index] for index in table.column_indices)
 
 
-def possible_column_names(path: Path, reading: Reading) -> list[str]:
+def possible_column_names(path: Path, reading: ReadOptions) -> list[str]:
     """Return the cells of a file's first rows, in every dialect that splits them into several."""
     names = []
     for sample in sample_dialects(path, reading, is_csv=True).values():

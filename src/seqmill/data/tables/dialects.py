@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from seqmill.data.tables.columns import Reading
+from seqmill.data.tables.columns import ReadOptions
 from seqmill.utils.errors import InputError
 from seqmill.utils.limits import RECORD_CHARACTERS, too_long
 from seqmill.utils.text import read_lines
@@ -34,7 +34,7 @@ class _QuotingError(InputError):
     """The error for a file whose quotation marks are not valid in the dialect being tried."""
 
 
-def sample_dialects(path: Path, reading: Reading, is_csv: bool) -> Samples:
+def sample_dialects(path: Path, reading: ReadOptions, is_csv: bool) -> Samples:
     """Read a file's first rows in each dialect that it may have, the likeliest first.
 
     `is_csv` says that the file is named as CSV. A sample stops at any row that is misquoted.

@@ -25,12 +25,12 @@ def read(path: Path, columns: Columns, encoding: str) -> Rows:
     """Yield the line number and the chosen fields of each object in a JSON Lines file."""
     for line_number, line in numbered_lines(path, encoding):
         where = f"{path}:{line_number}"
-        record = record_in(line, where)
-        cells = tuple(cell_of(record, field, name, where) for field, name in columns.items())
+        record = parse_record(line, where)
+        cells = tuple(read_cell(record, field, name, where) for field, name in columns.items())
         yield line_number, cells
 
 
-def record_in(line: str, where: str) -> Record:
+def parse_record(line: str, where: str) -> Record:
     """Parse a line as one JSON object, or raise an error that begins with the location `where`."""
     if line.strip() == "[" or line.startswith(("[{", "[ {")):
         raise InputError(f"{where}: begins a JSON array; `jq -c '.[]'` makes JSON Lines of it")
@@ -52,7 +52,7 @@ def record_in(line: str, where: str) -> Record:
     return record
 
 
-def cell_of(record: Record, field: str, name: str, where: str) -> str:
+def read_cell(record: Record, field: str, name: str, where: str) -> str:
     """Return the record's value for `name` as text, in which null is empty.
 
     `name` may be a dotted path into nested objects. Messages name the task's `field` that it

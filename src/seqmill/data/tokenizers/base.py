@@ -40,7 +40,7 @@ class Tokenizer(ABC):
     special_ids: frozenset[int]  # The ids that stand for no text, which excludes `unk`.
     # The files that transformers keeps beside the vocabulary, to be handed back in an export.
     hf_tokenizer_files: Mapping[str, bytes] = {}
-    takes_tokens = False  # Whether its input must already be tokenised by another program.
+    is_pretokenized = False  # Whether its input must already be tokenised by another program.
 
     @property
     @abstractmethod
@@ -73,7 +73,7 @@ class Tokenizer(ABC):
         """Join pieces into text, which undoes `split`."""
 
     @abstractmethod
-    def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "Tokenizer":
+    def with_added_tokens(self, tokens: Sequence[str], tags: Sequence[str]) -> "Tokenizer":
         """Return a copy with new ids: `tokens` match in text, and `tags` are special tokens."""
 
     def id_of(self, *names: str) -> int | None:
@@ -92,7 +92,7 @@ class Tokenizer(ABC):
         """
         return [None, None] if pair else [None]
 
-    def encode_onward(self, text: str) -> list[int]:
+    def encode_continuation(self, text: str) -> list[int]:
         """Encode a text that continues another, and so must gain no space at its start."""
         for prefix in ("a", "."):
             prefix_ids, ids = self.encode([prefix, prefix + text])
@@ -100,7 +100,7 @@ class Tokenizer(ABC):
                 return ids[len(prefix_ids) :]
         return self.encode([text])[0]
 
-    def decode_onward(self, ids: Sequence[int]) -> str:
+    def decode_continuation(self, ids: Sequence[int]) -> str:
         """Decode ids that continue a text, keeping the leading space if they begin a word."""
         prefix_ids = self._dummy_prefix_ids
         return self.decode([*prefix_ids, *ids]).removeprefix(self.decode(prefix_ids))
@@ -161,7 +161,7 @@ class JsonTokenizer(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return {self.filename: self.content, **self.hf_tokenizer_files}
 
-    def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "JsonTokenizer":
+    def with_added_tokens(self, tokens: Sequence[str], tags: Sequence[str]) -> "JsonTokenizer":
         prefix = " " if self._added_tokens_need_space() else ""
         extended = tokenizers.Tokenizer.from_str(self._inner.to_str())
         extended.add_tokens([prefix + token for token in tokens])
@@ -248,7 +248,9 @@ class SentencePieceTokenizer(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return {self.filename: self.content}
 
-    def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "SentencePieceTokenizer":
+    def with_added_tokens(
+        self, tokens: Sequence[str], tags: Sequence[str]
+    ) -> "SentencePieceTokenizer":
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
         model = ModelProto.FromString(self.content)

@@ -62,7 +62,7 @@ class Dictionary(Tokenizer):
         self.segmenter = segmenter
         self._source = source or self
         self.size = len(symbols)
-        self.takes_tokens = segmenter is None
+        self.is_pretokenized = segmenter is None
         self._text_ids = {
             symbol: index
             for symbol, index in self._piece_ids.items()
@@ -92,7 +92,7 @@ class Dictionary(Tokenizer):
             files |= self.segmenter.files
         return files
 
-    def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> Tokenizer:
+    def with_added_tokens(self, tokens: Sequence[str], tags: Sequence[str]) -> Tokenizer:
         raise InputError(
             "tokenizer.add_tokens and tokenizer.add_tags cannot extend a fairseq dictionary; "
             "export the model to transformers, and start from that"

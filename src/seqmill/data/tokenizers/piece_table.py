@@ -66,7 +66,7 @@ class PieceTable(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return dict(self.hf_tokenizer_files)
 
-    def adding(self, tokens: Sequence[str], tags: Sequence[str]) -> "PieceTable":
+    def with_added_tokens(self, tokens: Sequence[str], tags: Sequence[str]) -> "PieceTable":
         files = self.files
         if self._is_marian and not hf_tokenizer_settings(files).get("separate_vocabs"):
             for tag in tags:
@@ -75,7 +75,7 @@ class PieceTable(Tokenizer):
             for spm_file in (_MARIAN_SOURCE_SPM, _MARIAN_TARGET_SPM):
                 segmenter = SentencePieceTokenizer(files[spm_file])
                 new_tokens = [token for token in tokens if segmenter.id_of(token) is None]
-                files[spm_file] = segmenter.adding(new_tokens, ()).content
+                files[spm_file] = segmenter.with_added_tokens(new_tokens, ()).content
             vocab_file = VOCAB_FILE
             new_pieces = [token.replace(" ", "▁") for token in tokens] + list(tags)
         elif self._is_marian or tokens:

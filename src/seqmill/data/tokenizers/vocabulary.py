@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 
-from seqmill.data.binarised import Binarised
+from seqmill.data.binarised import BinarisedCorpus
 from seqmill.data.corpus import Corpus
 from seqmill.data.tokenizers.base import (
     JsonTokenizer,
@@ -106,7 +106,9 @@ def _extend(tokenizer: Tokenizer, tokens: Sequence[str], tags: Sequence[str]) ->
     ]
     new_tokens = _missing_pieces(tokenizer, split_or_unknown)
     new_tags = _missing_pieces(tokenizer, tags)
-    return tokenizer.adding(new_tokens, new_tags) if new_tokens or new_tags else tokenizer
+    return (
+        tokenizer.with_added_tokens(new_tokens, new_tags) if new_tokens or new_tags else tokenizer
+    )
 
 
 def _missing_pieces(tokenizer: Tokenizer, names: Iterable[str]) -> list[str]:
@@ -124,7 +126,7 @@ def _load_or_learn(
     """Load `tokenizer.path` or a binarised corpus's dictionaries, or else learn a tokenizer."""
     path = None if section.path is None else Path(section.path).expanduser()
     first_corpus = corpus.first
-    if isinstance(first_corpus, Binarised) and (path is None or not path.is_dir()):
+    if isinstance(first_corpus, BinarisedCorpus) and (path is None or not path.is_dir()):
         dictionary = Dictionary.open(*first_corpus.dictionaries, path)
         if section.vocab_size not in (None, dictionary.size):
             raise InputError(f"{corpus.key} has its own dictionary; leave out tokenizer.vocab_size")
@@ -159,7 +161,7 @@ def _learn_with_cache(
     return tokenizer
 
 
-def check_agrees(section: TokenizerSection, inherited: Tokenizer) -> None:
+def check_inherited_tokenizer(section: TokenizerSection, inherited: Tokenizer) -> None:
     """Raise if the `tokenizer.*` keys conflict with the tokenizer that `model.init` brings."""
     if section.path:
         path = Path(section.path).expanduser()

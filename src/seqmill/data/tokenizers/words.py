@@ -37,7 +37,7 @@ _SPACE_AT_PUNCTUATION = regex.compile(
 )
 
 
-def cut_text(text: str, unit: Unit) -> list[str]:
+def split_text(text: str, unit: Unit) -> list[str]:
     """Split a text into tokens. Among characters, each inner run of spaces is one token."""
     if unit == "spaces":
         return text.split()
@@ -45,7 +45,7 @@ def cut_text(text: str, unit: Unit) -> list[str]:
 
 
 def join_text(pieces: Sequence[str], unit: Unit) -> str:
-    """Join tokens into a text that `cut_text` would split into the same tokens."""
+    """Join tokens into a text that `split_text` would split into the same tokens."""
     if unit == "words":
         return _SPACE_AT_PUNCTUATION.sub("", " ".join(pieces))
     separator = "" if unit == "characters" else " "
@@ -95,7 +95,7 @@ class WordTokenizer(Tokenizer):
         }
         return {WORDS_FILE: json.dumps(content, ensure_ascii=False).encode()}
 
-    def adding(self, tokens: Iterable[str], tags: Sequence[str] = ()) -> "WordTokenizer":
+    def with_added_tokens(self, tokens: Iterable[str], tags: Sequence[str] = ()) -> "WordTokenizer":
         if tags:
             raise InputError("tokenizer.add_tags: this task has no use for tags")
         new_words = [token for token in dict.fromkeys(tokens) if token not in self._word_ids]
@@ -115,13 +115,13 @@ class WordTokenizer(Tokenizer):
         return [self._symbols[index] for index in ids]
 
     def split(self, text: str) -> list[str]:
-        return cut_text(text, self.unit)
+        return split_text(text, self.unit)
 
     def join(self, pieces: Sequence[str]) -> str:
         return join_text(pieces, self.unit)
 
 
-def by_count(counts: dict[str, int]) -> dict[str, int]:
+def sort_by_count(counts: dict[str, int]) -> dict[str, int]:
     """Sort word counts, the commonest first.
 
     Ties go by spelling, so that the order of a corpus does not matter.
@@ -142,8 +142,8 @@ def count_words(corpus: Corpus, unit: Unit, cache: Path | None) -> dict[str, int
     counter: Counter[str] = Counter()
     for row in corpus:
         for cell in row.cells:
-            counter.update(cut_text(cell, unit))
-    counts = by_count(counter)
+            counter.update(split_text(cell, unit))
+    counts = sort_by_count(counter)
     if path is not None:
         with atomic_write(path) as tmp_path:
             write_json(tmp_path, counts)

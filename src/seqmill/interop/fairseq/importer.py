@@ -10,7 +10,7 @@ from torch import Tensor
 
 from seqmill.core.building import build_meta_model
 from seqmill.core.model_folder import write_model
-from seqmill.data.binarised import Binarised
+from seqmill.data.binarised import BinarisedCorpus
 from seqmill.data.tokenizers.dictionary import Dictionary
 from seqmill.interop.fairseq.checkpoint import SOURCE_EMBEDDING, TARGET_EMBEDDING, read_checkpoint
 from seqmill.interop.fairseq.fconv import fconv_config, fconv_weights
@@ -101,7 +101,7 @@ def _find_dictionaries(settings: FairseqSettings, folder: Path) -> Sequence[Path
     indexes = sorted(folder.glob("*.idx"))
     if languages == (None, None) and indexes:
         split = indexes[0].name.partition(".")[0]
-        if data := Binarised.at("--dict-dir", folder, split):
+        if data := BinarisedCorpus.at("--dict-dir", folder, split):
             return data.dictionaries
     raise InputError(
         f"--dict-dir {folder} holds {', '.join(file.name for file in present)}, and the checkpoint "

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seqmill.hub.families import FAIRSEQ_SPARE_POSITIONS
 from seqmill.recipe.parse import suggestion
-from seqmill.recipe.section import Rate
+from seqmill.recipe.section import Fraction
 from seqmill.utils.errors import InputError
 
 
@@ -31,10 +31,10 @@ class FairseqSettings(BaseModel):
     cross_self_attention: bool = False
     max_source_positions: PositiveInt = 1024
     max_target_positions: PositiveInt = 1024
-    dropout: Rate = 0.1
-    attention_dropout: Rate = 0.0
-    activation_dropout: Rate = 0.0
-    label_smoothing: Rate = 0.0
+    dropout: Fraction = 0.1
+    attention_dropout: Fraction = 0.0
+    activation_dropout: Fraction = 0.0
+    label_smoothing: Fraction = 0.0
 
     def side_lengths(self, weights: Mapping[str, Tensor]) -> tuple[int, int]:
         """Return the most tokens in a source and in a target, which learnt positions also limit."""

@@ -94,7 +94,7 @@ class Seq2SeqExporter(_TransformersGeneratorExporter):
         if self._source_tag.startswith(">>") and not isinstance(tokenizer, JsonTokenizer):
             # Marian's tokenizer looks for its tag in the text.
             self._typed_prefix = f"{self._source_tag} {self._template.prefix}"
-        if tokenizer.source is not tokenizer and tokenizer.takes_tokens:
+        if tokenizer.source is not tokenizer and tokenizer.is_pretokenized:
             raise ValueError("no transformers tokenizer has two dictionaries without SentencePiece")
         if not self._provenance and self._model_type in ("m2m_100", "fsmt"):
             if _FAIRSEQ_PAD not in tokenizer.special_ids - {tokenizer.eos}:

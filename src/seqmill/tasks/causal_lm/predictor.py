@@ -149,7 +149,7 @@ class CausalLmPredictor(Predictor):
 
     def _text_of(self, hypothesis: TokenHypothesis) -> str:
         """Decode a continuation, with the space that joins it to its prompt."""
-        return self.tokenizer.decode_onward(hypothesis.tokens)
+        return self.tokenizer.decode_continuation(hypothesis.tokens)
 
     def _start_decoding(
         self, options: GenerationOptions, sources: TokenLists

@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt
 
 from seqmill.core.results import Prompt, best_text
 from seqmill.core.task import SAMPLES, Sample, Setup, Sums
-from seqmill.data.documents import Texts
+from seqmill.data.documents import TokenizedDocuments
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
@@ -52,7 +52,7 @@ class CausalLm(HubTransformerTask):
         corpus = training_corpus(recipe.data, DocumentDataSection.documents, cache)
         max_length = cls._resolve_max_length(recipe, origin)
         tokenizer = cls._choose_tokenizer(recipe, corpus, cache, origin)
-        texts = Texts(open_store(corpus, tokenizer, cache))
+        texts = TokenizedDocuments(open_store(corpus, tokenizer, cache))
         recipe, settings = cls._resolve_config(recipe, origin, tokenizer, len(texts.tokens))
         start_settings = origin.settings if origin else {"start": tokenizer.eos}
         task = cls(start_settings | settings, tokenizer)
@@ -62,7 +62,7 @@ class CausalLm(HubTransformerTask):
 
     def validation(self, recipe: CausalLmRecipe) -> ValidWindows:
         corpus = validation_corpus(recipe, DocumentDataSection.documents)
-        texts = Texts(tokenize_in_memory(corpus, self.tokenizer))
+        texts = TokenizedDocuments(tokenize_in_memory(corpus, self.tokenizer))
         max_length = self._resolve_max_length(recipe, self)
         limit = recipe.valid.max_examples
         return ValidWindows(texts, self.stored.start, self.tokenizer.eos, max_length, limit)

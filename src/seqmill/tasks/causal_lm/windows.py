@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from seqmill.core.examples import Batch, Examples
-from seqmill.data.documents import Texts
+from seqmill.data.documents import TokenizedDocuments
 from seqmill.data.sequences import Ids, spans
 from seqmill.nn.batch import PackedBatch
 from seqmill.nn.layout import Layout
@@ -15,7 +15,12 @@ class Windows(Examples):
     """Documents that are cut into windows of `max_length` targets, and a shorter last one."""
 
     def __init__(
-        self, texts: Texts, start: int, eos: int, max_length: int, limit: int | None = None
+        self,
+        texts: TokenizedDocuments,
+        start: int,
+        eos: int,
+        max_length: int,
+        limit: int | None = None,
     ) -> None:
         """Keep the first `limit` windows. A document's first token is predicted from `start`."""
         self.store = texts.store
@@ -69,7 +74,7 @@ class ValidWindows(Windows):
     """
 
     def __init__(
-        self, texts: Texts, start: int, eos: int, max_length: int, limit: int | None
+        self, texts: TokenizedDocuments, start: int, eos: int, max_length: int, limit: int | None
     ) -> None:
         super().__init__(texts, start, eos, max_length, limit)
         row_bounds = np.cumsum([0, *(len(row.cells[0].encode()) for row in texts.store.corpus)])

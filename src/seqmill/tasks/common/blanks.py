@@ -67,7 +67,7 @@ class Blanks:
         first, *others = [*(text.rstrip() for text in texts[:-1]), texts[-1]]
         (ids,) = self.tokenizer.encode([first])
         for text in others:
-            ids += [self.mask, *self.tokenizer.encode_onward(text)]
+            ids += [self.mask, *self.tokenizer.encode_continuation(text)]
         return ids
 
     def _warn_of_odd_lines(
@@ -124,7 +124,7 @@ class Blanks:
         """Join the texts around a line's blanks, with the filling's tokens between them."""
         line = texts[0]
         for token, text in zip(filling.tokens, texts[1:], strict=True):
-            piece = self.tokenizer.decode_onward([token])
+            piece = self.tokenizer.decode_continuation([token])
             if not piece.startswith(" "):
                 line = line.rstrip(" ")
             elif not line[-1:].isalnum() or not piece.strip():
@@ -176,10 +176,11 @@ class _FillingState:
         return Window(blanked[seen], filled[seen], position - start)
 
 
-def marked(tokenizer: Tokenizer, ids: list[int], places: list[int]) -> str:
+def bracket_tokens(tokenizer: Tokenizer, ids: list[int], places: list[int]) -> str:
     """Return the ids as one line of text, with the tokens at the positions `places` in brackets."""
     pieces = [
-        " " if token in tokenizer.special_ids else tokenizer.decode_onward([token]) for token in ids
+        " " if token in tokenizer.special_ids else tokenizer.decode_continuation([token])
+        for token in ids
     ]
     for position in places:
         space = " " if pieces[position].startswith(" ") else ""

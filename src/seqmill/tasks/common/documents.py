@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from seqmill.data.corpus import expand, reading_of
-from seqmill.data.documents import Documents, Texts
-from seqmill.data.tables.columns import Columns, Reading
+from seqmill.data.corpus import expand_glob, read_options
+from seqmill.data.documents import Documents, TokenizedDocuments
+from seqmill.data.tables.columns import Columns, ReadOptions
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.section import Name, Section, setting
@@ -31,11 +31,16 @@ class TextDataSection(CorpusSection):
         files = getattr(self, split)
         if files.source is not None or files.target is not None:
             raise InputError(f"this task has no pairs; name its documents as data.{split}=FILE")
-        return [(path,) for path in expand(f"data.{split}", files.path)]
+        return [(path,) for path in expand_glob(f"data.{split}", files.path)]
 
-    def corpus_fields(self, split: str) -> tuple[str, list[tuple[Path, ...]], Columns, Reading]:
+    def corpus_fields(self, split: str) -> tuple[str, list[tuple[Path, ...]], Columns, ReadOptions]:
         """Return the first arguments of any `Corpus`: its key, parts, columns and reading."""
-        return f"data.{split}", self.text_files(split), self.columns.model_dump(), reading_of(self)
+        return (
+            f"data.{split}",
+            self.text_files(split),
+            self.columns.model_dump(),
+            read_options(self),
+        )
 
 
 class DocumentDataSection(TextDataSection):
@@ -63,7 +68,9 @@ def synthetic_text(
     return {"data.train": write_lines(lengths[0] - special_tokens), "data.max_length": lengths[0]}
 
 
-def describe_texts(texts: Texts, sequences: int, max_length: int, tokenizer: Tokenizer) -> str:
+def describe_texts(
+    texts: TokenizedDocuments, sequences: int, max_length: int, tokenizer: Tokenizer
+) -> str:
     """Return the log's line about some documents, which were cut into this many sequences."""
     return (
         f"Data: {counted(len(texts.documents) - 1, 'document')}, as "

@@ -14,7 +14,7 @@ from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.beam import beam_search
 from seqmill.decode.constraints import Constraints, TokenHypothesis
 from seqmill.decode.ensemble import Ensemble, mean_probability
-from seqmill.decode.mbr import by_consensus
+from seqmill.decode.mbr import rank_by_consensus
 from seqmill.decode.options import GenerationOptions
 from seqmill.decode.sampling import sample
 from seqmill.models.protocols import DecoderState, TokenModel
@@ -122,7 +122,7 @@ def select_nbest(
 ) -> list[TokenHypothesis]:
     """Return the `nbest` first hypotheses of one input, after any minimum-Bayes-risk ranking."""
     if options.mbr:
-        order = by_consensus([text_of(hypothesis) for hypothesis in hypotheses])
+        order = rank_by_consensus([text_of(hypothesis) for hypothesis in hypotheses])
         hypotheses = [hypotheses[n] for n in order]
     return hypotheses[: options.nbest]
 

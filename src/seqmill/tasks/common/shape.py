@@ -11,7 +11,7 @@ from seqmill.models.hf_model import HfConfig
 from seqmill.nn.blocks import Activation, Norm, NormPlace
 from seqmill.nn.dropout import MAX_WIDTH
 from seqmill.recipe.schema import ModelSection
-from seqmill.recipe.section import Rate, setting
+from seqmill.recipe.section import Fraction, setting
 from seqmill.utils.errors import InputError
 
 ModelConfig = TransformerConfig | HfConfig | ConvConfig
@@ -64,15 +64,15 @@ class TransformerSection(ModelSection):
     tie_output: bool | None = setting(
         None, "Tie the output projection to the token embeddings. Default: true."
     )
-    dropout: Rate | None = setting(
+    dropout: Fraction | None = setting(
         None,
         "Dropout on the embeddings and on each sub-layer's output. Default: 0.1, or 0 when "
         "training from scratch for at most 2 epochs.",
     )
-    attention_dropout: Rate | None = setting(
+    attention_dropout: Fraction | None = setting(
         None, "Dropout on the attention weights, which takes a slower path. Default: 0."
     )
-    activation_dropout: Rate | None = setting(
+    activation_dropout: Fraction | None = setting(
         None, "Dropout inside the feed-forward layers. Default: 0."
     )
 

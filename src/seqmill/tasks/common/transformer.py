@@ -14,7 +14,7 @@ from seqmill.core.task import HubTask, Task
 from seqmill.data.corpus import Corpus
 from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer
-from seqmill.data.tokenizers.vocabulary import check_agrees, choose_tokenizer
+from seqmill.data.tokenizers.vocabulary import check_inherited_tokenizer, choose_tokenizer
 from seqmill.hub.pretrained import Pretrained, Provenance
 from seqmill.models.config import TransformerConfig
 from seqmill.models.convs2s import ConvConfig, ConvS2S
@@ -133,7 +133,7 @@ class TransformerTask(Task):
             # Refuse an impossible shape now, since learning a vocabulary can take minutes.
             recipe.model.resolved(0, origin.config if origin else None)
         if origin and recipe.model.init and not recipe.tokenizer.extends:
-            check_agrees(recipe.tokenizer, origin.tokenizer)
+            check_inherited_tokenizer(recipe.tokenizer, origin.tokenizer)
         return choose_tokenizer(recipe, corpus, cache, origin.tokenizer if origin else None, tags)
 
     @classmethod

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
-from seqmill.data.tokenizers.words import Unit, WordTokenizer, cut_text
+from seqmill.data.tokenizers.words import Unit, WordTokenizer, split_text
 from seqmill.recipe.schema import TokenizerSection
 from seqmill.recipe.section import Name, Names, setting
 from seqmill.utils.errors import InputError
@@ -91,10 +91,10 @@ class WordSection(TokenizerSection):
         if not words:
             raise InputError("the vocabulary would be empty; lower tokenizer.min_count")
         for token in self.add_tokens or ():
-            if cut_text(token, unit) != [token]:
+            if split_text(token, unit) != [token]:
                 raise InputError(f"tokenizer.add_tokens: {token} is not one of the {unit}")
         tokenizer = WordTokenizer(special_tokens, words, unit)
-        return tokenizer.adding(self.add_tokens or (), self.add_tags or ())
+        return tokenizer.with_added_tokens(self.add_tokens or (), self.add_tags or ())
 
     def _check_agrees(self, inherited: WordTokenizer, read_file: VocabularyReader) -> None:
         """Raise if `vocab_size`, or a vocabulary file in `path`, contradicts an inherited one."""

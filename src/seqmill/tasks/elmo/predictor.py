@@ -50,7 +50,7 @@ class ElmoPredictor(Predictor):
         if self.models[0].config.characters is None:
             return self.tokenizer
         empty = WordTokenizer(self.tokenizer.reserved, (), self.tokenizer.unit)
-        return empty.adding(word for words in sentences for word in words)
+        return empty.with_added_tokens(word for words in sentences for word in words)
 
     def _embed_in_order(
         self,

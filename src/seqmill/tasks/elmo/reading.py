@@ -28,7 +28,7 @@ class Sentences(Documents):
     @classmethod
     def of(cls, data: SentenceDataSection, split: str) -> Corpus:
         """Return the sentences of `data.train` or `data.valid`."""
-        return cls(*data.corpus_fields(split), one_a_line=False, sentences=True)
+        return cls(*data.corpus_fields(split), one_per_line=False, sentences=True)
 
     @property
     def fingerprint(self) -> str:

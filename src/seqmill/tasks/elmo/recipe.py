@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from seqmill.models.elmo import CharacterConfig, ElmoConfig
 from seqmill.recipe.schema import ModelSection, Recipe, ValidSection
-from seqmill.recipe.section import Length, Name, Numbers, Rate, Section, setting
+from seqmill.recipe.section import Fraction, Length, Name, Numbers, Section, setting
 from seqmill.tasks.common.documents import TextDataSection
 from seqmill.tasks.common.shape import Width
 from seqmill.tasks.common.wordlist import WordSection
@@ -76,7 +76,7 @@ class ElmoModelSection(ModelSection):
     highways: NonNegativeInt | None = setting(
         None, "Number of highway layers after the character CNN's filters."
     )
-    dropout: Rate | None = setting(
+    dropout: Fraction | None = setting(
         None, "Dropout on each LSTM's input, and on the top one's output. Default: 0.1."
     )
 

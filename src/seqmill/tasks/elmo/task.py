@@ -70,7 +70,7 @@ class Elmo(Task):
         vocabulary = section.vocabulary(
             SPECIAL_TOKENS, unit, inherited, lambda: counts, read_vocabulary
         )
-        lexicon = vocabulary.adding(counts)
+        lexicon = vocabulary.with_added_tokens(counts)
         words = sum(counts.values())
         # The lexicon has every word, so those that count as unknown are the ones the softmax lacks.
         unknown = sum(counts[word] for word in lexicon.words[len(vocabulary.words) :])
@@ -93,7 +93,7 @@ class Elmo(Task):
         if not self.config.vocab_size:
             raise InputError("imported weights have no softmax; train one, with model.init")
         corpus = validation_corpus(recipe, Sentences.of)
-        lexicon = self.tokenizer.adding(count_words(corpus, self.tokenizer.unit, None))
+        lexicon = self.tokenizer.with_added_tokens(count_words(corpus, self.tokenizer.unit, None))
         store = tokenize_in_memory(corpus, lexicon)
         store = replace(store, unknown=int((store.columns[0].tokens >= self.tokenizer.size).sum()))
         window = recipe.data.max_length or _DEFAULT_WINDOW

@@ -20,7 +20,7 @@ from seqmill.data.sequences import Ids, spans
 from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.models.elmo import SENTENCE_END, SENTENCE_START, ElmoConfig, Spelling, WordGrid
-from seqmill.nn.sampled_softmax import Candidates, Draw
+from seqmill.nn.sampled_softmax import Candidates, NegativeSamples
 from seqmill.utils import rng
 
 _PASSAGE_TOKENS = 1024
@@ -28,7 +28,9 @@ _SPECIAL_SPELLINGS: dict[int, Spelling] = {
     WordTokenizer.start: [SENTENCE_START],
     WordTokenizer.eos: [SENTENCE_END],
 }
-_draw_negatives = lru_cache(4)(Draw.of)  # One draw serves all of an update's micro-batches.
+_draw_negatives = lru_cache(4)(
+    NegativeSamples.of
+)  # One draw serves all of an update's micro-batches.
 
 
 class WindowInputs(NamedTuple):

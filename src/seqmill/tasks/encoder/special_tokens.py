@@ -45,4 +45,4 @@ class SpecialTokens(BaseModel):
 def with_special_tokens(tokenizer: Tokenizer) -> Tokenizer:
     """Return the tokenizer, extended by whichever of the three special tokens it lacks."""
     missing = [names[0] for names in SPELLINGS.values() if tokenizer.id_of(*names) is None]
-    return tokenizer.adding([], missing) if missing else tokenizer
+    return tokenizer.with_added_tokens([], missing) if missing else tokenizer

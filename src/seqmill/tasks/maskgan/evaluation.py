@@ -6,7 +6,7 @@ from typing import Any
 from seqmill.core.task import Evaluator
 from seqmill.data.sequences import Ids
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.tasks.common.blanks import marked
+from seqmill.tasks.common.blanks import bracket_tokens
 from seqmill.tasks.maskgan.examples import BlankedLines
 from seqmill.tasks.maskgan.measures import SampledFill, measure_fills
 from seqmill.tasks.maskgan.predictor import MaskGanPredictor
@@ -44,6 +44,6 @@ def bracketed_texts(tokenizer: Tokenizer, prediction: Sequence[Any]) -> dict[str
     """Return a prediction's true and filled texts by their headings, with blanks in brackets."""
     fill = SampledFill(*prediction)
     return {
-        "True": marked(tokenizer, fill.text, fill.positions),
-        "Filled": marked(tokenizer, fill.filled, fill.positions),
+        "True": bracket_tokens(tokenizer, fill.text, fill.positions),
+        "Filled": bracket_tokens(tokenizer, fill.filled, fill.positions),
     }

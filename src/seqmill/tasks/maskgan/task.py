@@ -81,7 +81,7 @@ class MaskGan(TransformerTask):
         corpus = training_corpus(recipe.data, _open_lines, cache)
         tokenizer = cls._choose_tokenizer(recipe, corpus, cache, origin, MASKS[:1])
         if tokenizer.id_of(*MASKS) is None:
-            tokenizer = tokenizer.adding([], MASKS[:1])
+            tokenizer = tokenizer.with_added_tokens([], MASKS[:1])
         store = open_store(corpus, tokenizer, cache)
         tokens = len(store.columns[0].tokens)
 
@@ -178,7 +178,7 @@ class MaskGan(TransformerTask):
 
 def _open_lines(data: TextDataSection, split: str) -> Documents:
     """Return `data.train` or `data.valid` as a corpus with a row for each line."""
-    return Documents(*data.corpus_fields(split), one_a_line=False, sentences=True)
+    return Documents(*data.corpus_fields(split), one_per_line=False, sentences=True)
 
 
 def _with_adversarial_defaults(recipe: MaskGanRecipe) -> MaskGanRecipe:

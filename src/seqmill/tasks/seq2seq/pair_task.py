@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from seqmill.data.binarised import Binarised
-from seqmill.data.corpus import Corpus, reading_of
+from seqmill.data.binarised import BinarisedCorpus
+from seqmill.data.corpus import Corpus, read_options
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store
 from seqmill.data.tokenizers.base import Tokenizer
@@ -118,10 +118,10 @@ def _find_corpus(prefix: str, data: PairDataSection, split: str) -> Corpus:
     """Return a split's pairs, from text files, a table or fairseq's `data-bin`, still unread."""
     key = f"data.{split}"
     files = getattr(data, split)
-    binarised = Binarised.at(key, files.path, split) if files.path else None
+    binarised = BinarisedCorpus.at(key, files.path, split) if files.path else None
     if binarised:
         if prefix:
             raise InputError(f"data.source_prefix needs text, and {key} holds fairseq's tokens")
         return binarised
-    corpus = Corpus.find(key, files, data.columns.model_dump(), reading_of(data))
+    corpus = Corpus.find(key, files, data.columns.model_dump(), read_options(data))
     return replace(corpus, prefix=prefix)

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, model_validator
 from seqmill.models.convs2s import ConvConfig
 from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.schema import Recipe, ValidSection
-from seqmill.recipe.section import Name, Rate, Section, setting
+from seqmill.recipe.section import Fraction, Name, Section, setting
 from seqmill.tasks.common.shape import ModelConfig, Preset, PresetName, TransformerSection
 from seqmill.tasks.common.transformer import TransformerRecipe
 from seqmill.tasks.seq2seq.conv_shape import conv_config, conv_defaults
@@ -108,7 +108,7 @@ class Seq2SeqModelSection(PairModelSection):
 class PairLossSection(Section):
     """The `loss.*` keys of any model of pairs."""
 
-    smoothing: Rate = setting(0.1, "Label smoothing of the cross-entropy loss.")
+    smoothing: Fraction = setting(0.1, "Label smoothing of the cross-entropy loss.")
 
 
 class Seq2SeqLossSection(PairLossSection):

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import regex
 
-from seqmill.data.corpus import Corpus, reading_of
+from seqmill.data.corpus import Corpus, read_options
 from seqmill.data.tables.any_kind import is_table, read_table
 from seqmill.data.tables.columns import Rows
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.data.tokenizers.words import Unit, by_count, cut_text, join_text
+from seqmill.data.tokenizers.words import Unit, join_text, sort_by_count, split_text
 from seqmill.tasks.songnet.notation import NOTATIONS, Poem, parse_poem
 from seqmill.tasks.songnet.recipe import PoemDataSection
 from seqmill.utils.errors import InputError
@@ -155,7 +155,7 @@ class Prose(Poems):
         """
         clause: list[str] = []
         has_ended = False
-        for piece in filter(str.strip, cut_text(line, self.unit)):
+        for piece in filter(str.strip, split_text(line, self.unit)):
             is_full = len(clause) >= self.max_length - 2
             if clause and (is_full or (has_ended and not is_punctuation(piece))):
                 yield clause
@@ -171,7 +171,7 @@ def open_poems(data: PoemDataSection, split: str) -> Poems:
     """Return the files of `data.train` or `data.valid` as poems, whatever `data.kind` says."""
     columns = {"verses": "verses", "title": "title"}
     parts = data.text_files(split)
-    return Poems(f"data.{split}", parts, columns, reading_of(data), data.columns.text)
+    return Poems(f"data.{split}", parts, columns, read_options(data), data.columns.text)
 
 
 def open_corpus(unit: Unit, max_length: int, data: PoemDataSection, split: str) -> Poems:
@@ -213,4 +213,4 @@ def read_vocabulary(path: Path, min_count: int) -> list[str]:
         lines = counted(len(skipped), "line")
         examples = first_few(skipped[:3], len(skipped))
         log.warning(f"{lines} without a token and a count, passed over: {examples}")
-    return [token for token, count in by_count(counts).items() if count >= min_count]
+    return [token for token, count in sort_by_count(counts).items() if count >= min_count]

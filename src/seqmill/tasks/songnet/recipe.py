@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PositiveInt
 
 from seqmill.recipe.schema import Recipe, ValidSection
-from seqmill.recipe.section import Name, Numbers, Rate, Section, setting
+from seqmill.recipe.section import Fraction, Name, Numbers, Section, setting
 from seqmill.tasks.common.documents import TextDataSection
 from seqmill.tasks.common.shape import Preset, PresetName, TransformerSection
 from seqmill.tasks.common.transformer import TransformerRecipe
@@ -54,7 +54,7 @@ class SongNetModelSection(TransformerSection):
 class SmoothingSection(Section):
     """The `loss.*` keys of a SongNet."""
 
-    smoothing: Rate | None = setting(
+    smoothing: Fraction | None = setting(
         None,
         "Label smoothing of the cross-entropy loss. "
         "Default: 0.1; an adaptive softmax can have none.",

@@ -94,8 +94,8 @@ class SongNet(TransformerTask):
     def losses(self, model: SongNetModel, inputs: PackedBatch) -> Sums:
         """Return the label-smoothed loss, the plain NLL, and the number of right predictions."""
         output = model(inputs._replace(label_smoothing=self.stored.smoothing))
-        loss, nll, hits = output.losses["targets"]
-        return {"loss": loss, "nll": nll, "accuracy": hits}
+        loss, nll, correct = output.losses["targets"]
+        return {"loss": loss, "nll": nll, "accuracy": correct}
 
     def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         means = means | {"perplexity": perplexity(means["nll"])}

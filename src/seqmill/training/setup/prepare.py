@@ -90,7 +90,7 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
     if checkpoint is None:
         state = TrainState(micro_tokens=resolved.micro_tokens)
     else:
-        resume.check_run(resolved.recipe, identity, checkpoint, resolved.sampler.epoch)
+        resume.check_run(resolved.recipe, identity, checkpoint, resolved.sampler.batches_per_epoch)
         state = resume.resumed_state(identity, checkpoint)
     model = build_trainable_model(resolved, is_resuming=checkpoint is not None)
     return PreparedRun(

@@ -15,7 +15,7 @@ from seqmill.core.task import Task
 from seqmill.parallel.cluster import RankInfo
 from seqmill.recipe.parse import known_settings, parse
 from seqmill.recipe.schema import Recipe
-from seqmill.recipe.sources import Settings, Source, from_file, from_mapping, merged
+from seqmill.recipe.sources import RecipeSource, Settings, from_file, from_mapping, merged
 from seqmill.recipe.unused import unused_keys
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
@@ -34,7 +34,7 @@ class Request:
     processes: int  # The world size, over all machines.
 
 
-def merge_settings(recipe: Source, overrides: Mapping[str, Any] | None) -> Settings:
+def merge_settings(recipe: RecipeSource, overrides: Mapping[str, Any] | None) -> Settings:
     """Return the settings of a recipe file or mapping, with the overrides laid over them."""
     override_settings = from_mapping(overrides or {})
     if not isinstance(recipe, str | os.PathLike):
@@ -88,7 +88,7 @@ def without_validation(settings: Settings) -> Settings:
     if "task" in settings:
         _, task_type = _find_task(settings)
         schema = task_type.recipe_type
-    return merged(settings, schema.model_fields["data"].default.unvalidated())
+    return merged(settings, schema.model_fields["data"].default.overrides_without_validation())
 
 
 def _find_task(settings: Settings) -> tuple[str, type[Task]]:

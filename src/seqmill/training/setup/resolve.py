@@ -75,7 +75,7 @@ def resolve_recipe(
 
     # The optimiser and the length of an epoch are known only at this point.
     recipe = resolver.recipe
-    if recipe.valid.every == (recipe.valid.every_epochs or 0) * sampler.epoch:
+    if recipe.valid.every == (recipe.valid.every_epochs or 0) * sampler.batches_per_epoch:
         keys_to_check.discard("valid.every_epochs")  # The two keys say the same.
     refuse_unused_keys(recipe, keys_to_check)
     return ResolvedRecipe(
@@ -103,7 +103,9 @@ def _fill_engine_defaults(
     if micro_tokens is None:
         micro_tokens = defaults.default_micro_tokens(meta_model, hardware, model_share)
     resolver.fill("engine", defaults.default_optimiser(recipe, steps, meta_model))
-    resolver.fill("engine", defaults.default_intervals(recipe.valid, steps, sampler.epoch))
+    resolver.fill(
+        "engine", defaults.default_intervals(recipe.valid, steps, sampler.batches_per_epoch)
+    )
     resolver.fill("engine", {"train.micro_tokens": micro_tokens})
     return hardware, sampler, micro_tokens
 

@@ -29,7 +29,9 @@ class Masker:
         self._text_ids = np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.special_ids))
         self._continues_word = np.zeros(tokenizer.size, bool)
         if section.whole_word:
-            initials = (tokenizer.decode_onward([token])[:1] for token in self._text_ids.tolist())
+            initials = (
+                tokenizer.decode_continuation([token])[:1] for token in self._text_ids.tolist()
+            )
             # A piece that holds only some of a character's bytes decodes to U+FFFD.
             self._continues_word[self._text_ids] = [
                 initial.isalnum() or initial == "\ufffd" for initial in initials

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from seqmill.data.corpus import Corpus
-from seqmill.data.documents import Texts
+from seqmill.data.documents import TokenizedDocuments
 from seqmill.data.shards import NpzShards
 from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.base import Tokenizer
@@ -56,7 +56,7 @@ def make_segments(
     if room < 2:
         raise InputError(f"data.max_length={max_length} leaves no room between the special tokens")
     if not has_shards:
-        return DocumentSegments(Texts(store), room, pairs, short_share, seed)
+        return DocumentSegments(TokenizedDocuments(store), room, pairs, short_share, seed)
     segments = ShardSegments(store, room)
     if segments.cut_count:
         examples = counted(segments.cut_count, "example")

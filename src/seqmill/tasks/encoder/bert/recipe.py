@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, PositiveInt
 
 from seqmill.recipe.schema import LogSection, Recipe, ValidSection
-from seqmill.recipe.section import Name, Rate, Section, setting
+from seqmill.recipe.section import Fraction, Name, Section, setting
 from seqmill.tasks.common.documents import DocumentDataSection, synthetic_text
 from seqmill.tasks.common.transformer import TransformerRecipe
 from seqmill.tasks.encoder.shape import EncoderModelSection
@@ -17,7 +17,7 @@ _SPECIAL_TOKENS_AROUND_A_TEXT = 2
 class BertDataSection(DocumentDataSection):
     """The `data.*` keys of `task=bert`, whose files are documents or GluonNLP's shards."""
 
-    short_share: Rate = setting(
+    short_share: Fraction = setting(
         0.1, "Share of the training sequences that aim at a random length below the maximum."
     )
     vocabulary: Name | None = setting(

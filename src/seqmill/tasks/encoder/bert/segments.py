@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from seqmill.data.documents import Texts
+from seqmill.data.documents import TokenizedDocuments
 from seqmill.data.sequences import Ids
 from seqmill.data.store import TokenStore
 from seqmill.utils import rng
@@ -47,7 +47,9 @@ class DocumentSegments:
     in the same way, so that neither gives it away.
     """
 
-    def __init__(self, texts: Texts, room: int, pairs: bool, short_share: float, seed: int) -> None:
+    def __init__(
+        self, texts: TokenizedDocuments, room: int, pairs: bool, short_share: float, seed: int
+    ) -> None:
         """Cut examples of up to `room` tokens, of which `short_share` aim at a random length."""
         self._texts = texts
         self.tokens = texts.tokens
@@ -143,7 +145,7 @@ class ShardSegments:
 
 
 def _cut_documents(
-    texts: Texts, room: int, pairs: bool, short_share: float, seed: int
+    texts: TokenizedDocuments, room: int, pairs: bool, short_share: float, seed: int
 ) -> tuple[Ids, Ids]:
     """Return the start and the length of every example of `DocumentSegments`, in order."""
     sentences = texts.rows

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from seqmill.core.task import SAMPLES, Sample, Setup, Sums
-from seqmill.data.documents import Texts
+from seqmill.data.documents import TokenizedDocuments
 from seqmill.data.shards import NpzShards
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store, tokenize_in_memory
@@ -18,7 +18,7 @@ from seqmill.models.config import TransformerConfig
 from seqmill.models.masked import MaskedLm
 from seqmill.models.protocols import EncoderModel
 from seqmill.nn.batch import PackedBatch
-from seqmill.tasks.common.blanks import marked
+from seqmill.tasks.common.blanks import bracket_tokens
 from seqmill.tasks.common.documents import describe_texts
 from seqmill.tasks.common.transformer import TransformerSettings
 from seqmill.tasks.encoder.bert.examples import MaskedExamples
@@ -97,7 +97,7 @@ class Bert(EncoderTask):
         if has_shards:
             log.info(f"Data: {counted(len(train), 'example')} of {train.sizes.sum():,} tokens")
         else:
-            log.info(describe_texts(Texts(store), len(train), max_length, tokenizer))
+            log.info(describe_texts(TokenizedDocuments(store), len(train), max_length, tokenizer))
         return Setup(task, recipe, train)
 
     @property
@@ -127,7 +127,7 @@ class Bert(EncoderTask):
         if self.stored.next_sentence:
             objectives["nsp"] = losses["labels"]
         sums = {f"{name}_loss": entropy.loss for name, entropy in objectives.items()}
-        return sums | {f"{name}_accuracy": entropy.hits for name, entropy in objectives.items()}
+        return sums | {f"{name}_accuracy": entropy.correct for name, entropy in objectives.items()}
 
     def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         """Add `loss`, which is the sum of the objectives' mean losses."""
@@ -167,7 +167,7 @@ class Bert(EncoderTask):
         texts = {}
         for heading, filling in fillings.items():
             ids = batch.tokens.index_put((rows,), filling).tolist()
-            texts[heading] = marked(self.tokenizer, ids, rows.tolist())
+            texts[heading] = bracket_tokens(self.tokenizer, ids, rows.tolist())
         return Sample(texts)
 
 

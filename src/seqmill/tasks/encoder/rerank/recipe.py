@@ -13,7 +13,7 @@ from seqmill.recipe.section import Name, Names, Section, setting
 from seqmill.tasks.common.transformer import TransformerRecipe
 from seqmill.tasks.encoder.shape import EncoderModelSection
 from seqmill.utils.errors import InputError
-from seqmill.utils.messages import concerning
+from seqmill.utils.messages import label_messages
 
 # The names of a head's parameters begin with one of these.
 _CEDR_HEAD_PREFIXES = ("cedr.",)
@@ -62,10 +62,10 @@ class RerankDataSection(MixtureSection):
     def check_given(self) -> None:
         """Raise unless every corpus and validation set has queries, documents and judgements."""
         for name, data in self.members("train").items():
-            with concerning("corpus", name):
+            with label_messages("corpus", name):
                 data.files()
         for name, data in self.validation_sets().items():
-            with concerning("validation set", name or "data.valid"):
+            with label_messages("validation set", name or "data.valid"):
                 data.files()
 
     def files(self) -> dict[str, str]:
@@ -113,7 +113,7 @@ class RerankOptimSection(OptimSection):
         "Default: 0.001 for a new head on a trained encoder, else `lr`.",
     )
 
-    def rate_factors(self, parameters: list[str]) -> dict[str, float]:
+    def lr_factors(self, parameters: list[str]) -> dict[str, float]:
         """Return `head_lr / lr` for the head's parameters, and 1 for the encoder's.
 
         Under a CEDR head the plain one counts as part of the encoder, so as to keep what it knows.

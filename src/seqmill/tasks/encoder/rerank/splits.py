@@ -6,11 +6,11 @@ A query is known by its id and its text together, since collections share ids an
 from pathlib import Path
 from typing import NamedTuple
 
-from seqmill.data.corpus import expand
+from seqmill.data.corpus import expand_glob
 from seqmill.data.retrieval.pools import QuerySelection, RetrievalDataset
 from seqmill.tasks.encoder.rerank.recipe import RerankDataSection
 from seqmill.utils.errors import InputError
-from seqmill.utils.messages import concerning, first_few, log
+from seqmill.utils.messages import first_few, label_messages, log
 
 _HELD_OUT_ONE_IN = 5  # Where no file names the queries, one judged query in this many validates.
 
@@ -45,12 +45,12 @@ class Splitter:
         """
         held_out: set[tuple[str, str]] = set()
         for name, set_data in data.validation_sets().items():
-            with concerning("validation set", name):
+            with label_messages("validation set", name):
                 dataset, selection = self.validation_split(set_data)
                 held_out.update(dataset.query_texts(dataset.query_ids(selection)).items())
         splits = {}
         for name, corpus_data in data.members("train").items():
-            with concerning("corpus", name):
+            with label_messages("corpus", name):
                 splits[name] = self._training_split(corpus_data, held_out)
         return splits
 
@@ -73,7 +73,7 @@ class Splitter:
 
     def _open_dataset(self, data: RerankDataSection) -> RetrievalDataset:
         """Return the dataset that these keys name, reusing an earlier one of the same files."""
-        queries, docs, qrels = (expand(key, name) for key, name in data.files().items())
+        queries, docs, qrels = (expand_glob(key, name) for key, name in data.files().items())
         dataset = RetrievalDataset(queries, docs, qrels, data.encoding, self._cache)
         if dataset not in self._datasets:
             self._datasets.append(dataset)
@@ -87,7 +87,7 @@ def _selection_files(data: RerankDataSection, split: str) -> list[Path]:
         raise InputError(
             f"this task has no source and target; name a run or a list as data.{split}"
         )
-    return expand(f"data.{split}", files.path) if files.path else []
+    return expand_glob(f"data.{split}", files.path) if files.path else []
 
 
 def _queries_to_divide(dataset: RetrievalDataset) -> list[str]:

@@ -13,7 +13,7 @@ from seqmill.data.retrieval.pools import RetrievalDataset
 from seqmill.data.splits import concat_corpora
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.hub.pretrained import ONE_LABEL, Pretrained, scoring_labels
-from seqmill.metrics.ranking import USUAL, Measures, check_measures
+from seqmill.metrics.ranking import DEFAULT_MEASURES, Measures, check_measures
 from seqmill.models.config import TransformerConfig
 from seqmill.models.cross_encoder import CrossEncoder, HfCrossEncoder
 from seqmill.models.hf_model import HfConfig
@@ -41,7 +41,7 @@ from seqmill.tasks.encoder.special_tokens import SpecialTokens
 from seqmill.tasks.encoder.task import EncoderTask
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
-from seqmill.utils.messages import concerning, log
+from seqmill.utils.messages import label_messages, log
 
 
 class RerankSettings(TransformerSettings):
@@ -83,7 +83,7 @@ class Rerank(EncoderTask):
         pairing = make_pairing(recipe, SpecialTokens.of(tokenizer))
         samplers = {}
         for name, split in splits.items():
-            with concerning("corpus", name):
+            with label_messages("corpus", name):
                 samplers[name] = _read_training_split(split, recipe, tokenizer, pairing)
 
         tokens = sum(sampler.pools.collection.total_tokens for sampler in samplers.values())
@@ -183,7 +183,7 @@ def _validation_measures(recipe: RerankRecipe) -> list[str]:
     """Return the checked names of the ranking metrics, or none if there is no validation set."""
     if not recipe.data.validation_sets():
         return []
-    names = [recipe.valid.metric, *(recipe.valid.extra_metrics or USUAL[1:])]
+    names = [recipe.valid.metric, *(recipe.valid.extra_metrics or DEFAULT_MEASURES[1:])]
     return check_measures(names, "valid.extra_metrics")
 
 

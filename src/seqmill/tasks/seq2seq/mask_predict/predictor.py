@@ -21,7 +21,7 @@ from seqmill.decode.refinement import Refinement, refine
 from seqmill.models.mask_predict import LENGTH_CLASSES, MASK, MaskPredictModel
 from seqmill.nn.batch import PackedSequences
 from seqmill.nn.layout import Layout
-from seqmill.nn.packed import Memory
+from seqmill.nn.packed import EncoderOutput
 from seqmill.tasks.common.search import TokenLists, banned_ids, finish_reason, pack
 from seqmill.tasks.seq2seq.pair_predictor import PairPredictor
 from seqmill.tasks.seq2seq.template import PairTemplate
@@ -87,7 +87,9 @@ class MaskPredictPredictor(PairPredictor):
             sizes = source_sizes[owners[active]]
             source_rows = torch.from_numpy(spans(source_starts[owners[active]], sizes))
             source_rows, source_layout = self.hardware.to_device((source_rows, Layout.of(sizes)))
-            repeated = [Memory(memory.states[source_rows], source_layout) for memory in memories]
+            repeated = [
+                EncoderOutput(memory.states[source_rows], source_layout) for memory in memories
+            ]
             targets = self._decoder_input(candidates, lengths[active], template)
             return self._masked_log_probs(targets, repeated, options)
 
@@ -99,7 +101,7 @@ class MaskPredictPredictor(PairPredictor):
         return [sorted(candidates, key=lambda item: -item.score) for candidates in results]
 
     def _choose_lengths(
-        self, sources: TokenLists, memories: list[Memory], options: GenerationOptions
+        self, sources: TokenLists, memories: list[EncoderOutput], options: GenerationOptions
     ) -> tuple[Ids, Ids]:
         """Return the candidates' sources by number, and their lengths: the likeliest allowed."""
         source_lengths = np.array([len(source) for source in sources])
@@ -131,7 +133,7 @@ class MaskPredictPredictor(PairPredictor):
         return PackedSequences(grid[:, : layout.longest][layout.real], layout)
 
     def _masked_log_probs(
-        self, targets: PackedSequences, memories: list[Memory], options: GenerationOptions
+        self, targets: PackedSequences, memories: list[EncoderOutput], options: GenerationOptions
     ) -> Tensor:
         """Return the ensemble's `[masks, vocabulary]` log-probabilities of the masked positions."""
         rows = (targets.tokens == MASK).nonzero()[:, 0]

@@ -71,7 +71,7 @@ class MaskPredict(PairTask):
             "token_loss": tokens.loss,
             "nll": tokens.nll,
             "length_loss": lengths.loss,
-            "length_accuracy": lengths.hits,
+            "length_accuracy": lengths.correct,
         }
 
     def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
