@@ -160,6 +160,7 @@ def test_scores_means_are_over_tokens_and_agree_with_evaluate(trained, files, cl
     assert [record["text"] for record in records] == [target for _, target in PAIRS]
     other = [f"data.valid.source={files[0]}", f"data.valid.target={files[1]}"]
     nll = json.loads(cli("evaluate", trained["out"], *other).out)["nll"]
+    # The summary has four decimals, whatever the size of the figure.
     assert float(re.search(r"log-probability (\S+)", result.err)[1]) == pytest.approx(
         -nll, abs=2e-4
     )

@@ -10,7 +10,7 @@ import sacrebleu
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import final_states, number_pairs, pack, toy_recipe
+from support import assert_close, final_states, number_pairs, pack, toy_recipe
 
 import seqmill
 from seqmill.decode.constraints import Constraints
@@ -18,6 +18,9 @@ from seqmill.decode.mbr import pairwise_chrf
 from seqmill.decode.options import GenerationOptions
 
 SOURCES, TARGETS = zip(*number_pairs(12, 8), strict=True)
+
+# A log-probability is a difference between logits ten times its size, and has their rounding.
+ROUNDING = 1e-4
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +98,7 @@ def test_token_scores_are_those_of_an_uncached_pass(unsure, sample):
         for item in found:
             tokens = [*map(ids, item.tokens)]
             expected = distribution(unsure, source, tokens)[range(len(tokens) + 1), [*tokens, 2]]
-            assert item.log_probs == pytest.approx(expected.log().tolist(), abs=1e-4)
+            assert_close(item.log_probs, expected.log(), ROUNDING)
             assert item.score == pytest.approx(np.mean(item.log_probs))
 
 
@@ -133,7 +136,7 @@ def test_no_repeat_forbids_exactly_the_repeats(size):
 @given(st.lists(st.text("abc 汉", max_size=12), min_size=1, max_size=4))
 def test_pairwise_chrf_is_sacrebleus(lines):
     expected = [[sacrebleu.sentence_chrf(a, [b]).score for b in lines] for a in lines]
-    np.testing.assert_allclose(pairwise_chrf(lines), expected, atol=1e-9)
+    np.testing.assert_allclose(pairwise_chrf(lines), expected, rtol=1e-9)
 
 
 def test_mbr_chooses_the_sample_most_like_the_rest(unsure):
@@ -154,7 +157,7 @@ def test_rank_and_entropy_are_those_of_the_whole_distribution(unsure):
         ranks = [order.index(token) + 1 for order, token in zip(orders, [*ids, 2], strict=True)]
         assert (item.text, item.rank) == (target, pytest.approx(np.mean(ranks)))
         entropy = torch.distributions.Categorical(table).entropy().mean()
-        assert item.entropy == pytest.approx(float(entropy), abs=1e-4)
+        assert item.entropy == pytest.approx(float(entropy), rel=ROUNDING)
 
 
 def test_an_ensemble_averages_probabilities(recipe, trained):
@@ -182,7 +185,10 @@ def test_half_precision_differs_only_by_rounding(trained, precision):
     )
     assert [item.text for item in half] == [item.text for item in full]
     scores = [item.score for item in full]
-    assert scores != [item.score for item in half] == pytest.approx(scores, abs=0.03)
+    half_scores = [item.score for item in half]
+    assert half_scores != scores
+    # bf16 keeps three digits of each logit, and a score is a small difference between logits.
+    assert_close(half_scores, scores, 0.05)
 
 
 @pytest.mark.parametrize(

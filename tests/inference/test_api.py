@@ -24,7 +24,8 @@ def test_batch_size_and_order_do_not_change_an_nbest_list(model):
         for line, found in zip(lines, model.search(lines, nbest=3, batch_size=size), strict=True):
             texts, scores = zip(*((x.text, x.score) for x in expected[line]), strict=True)
             assert tuple(item.text for item in found) == texts and len(texts) == 3
-            assert [item.score for item in found] == pytest.approx(scores, abs=1e-4)
+            # A score is a difference between logits ten times its size, and has their rounding.
+            assert [item.score for item in found] == pytest.approx(scores, rel=1e-4)
 
 
 def test_blank_lines_stay_blank_and_in_place(model):

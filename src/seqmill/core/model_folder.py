@@ -109,7 +109,7 @@ class ModelFolder:
             raise InputError(f"{location} is a hub model, which this task cannot start from")
         pretrained = open_pretrained(path, location, task_type.hub_head if task_type else None)
         hub_task: Any = task_type or task_named_by_user(FOR_HUB_MODELS[pretrained.kind])
-        return cls(path, hub_task.from_hub(pretrained), pretrained.tensors)
+        return cls(path, hub_task.from_hub(pretrained), pretrained.read_weights)
 
 
 def _locate(location: str) -> Path:

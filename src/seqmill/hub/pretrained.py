@@ -72,9 +72,9 @@ class Pretrained:
     provenance: Provenance
     tokenizer: Tokenizer
     config: TransformerConfig | HfConfig
-    has: Callable[[str], bool]  # Tells whether a parameter of seqmill's Transformer is stored.
+    has_weight: Callable[[str], bool]  # Tells whether a parameter of our Transformer is stored.
     # Yields the parameters of these names and shapes, except those of a head that is not stored.
-    tensors: Callable[[Mapping[str, torch.Size]], Iterator[tuple[str, Tensor]]]
+    read_weights: Callable[[Mapping[str, torch.Size]], Iterator[tuple[str, Tensor]]]
 
 
 def open_pretrained(folder: Path, location: str, requested: HeadKind | None = None) -> Pretrained:

@@ -155,7 +155,7 @@ class Bert(EncoderTask):
     @classmethod
     def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
         layers = ("dense", "pooler", "next_sentence")
-        has_both_heads = all(pretrained.has(f"heads.{layer}.weight") for layer in layers)
+        has_both_heads = all(pretrained.has_weight(f"heads.{layer}.weight") for layer in layers)
         return {"markers": SpecialTokens.of(pretrained.tokenizer), "next_sentence": has_both_heads}
 
     def _make_sample(self, model: EncoderModel, batch: PackedBatch) -> Sample:
