@@ -35,7 +35,7 @@ class BatchRunner:
         output: Path | None,
         quiet: bool,
     ) -> None:
-        """With `quiet`, the results go only to an `output` file, and never to stdout."""
+        """Prepare to write to `output`, or else to stdout unless `quiet` is set."""
         self._predictor = predictor
         self._prompts = prompts
         self._options = options

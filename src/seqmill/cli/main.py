@@ -95,7 +95,10 @@ def report(
     ],
     output: Annotated[
         Path | None,
-        typer.Option(help="Write the page here. By default it is report.html in a single run."),
+        typer.Option(
+            help="Write the page to this file. By default it is report.html, in the run's folder "
+            "or, for several runs, in the current one."
+        ),
     ] = None,
 ) -> None:
     """Write one HTML page about a run, or about several with their curves overlaid."""

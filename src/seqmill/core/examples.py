@@ -18,9 +18,8 @@ class Batch(NamedTuple):
 
     inputs: Any  # Tensors on the CPU, in any nest of tuples, named tuples, lists and dictionaries.
     counts: dict[str, int]  # For each sum that `Task.losses` returns, the number of things summed.
-    streams: Tensor | None = (
-        None  # Each example's stream, under truncated BPTT. The engine sets it.
-    )
+    # Each example's stream, under truncated BPTT. The engine sets it.
+    streams: Tensor | None = None
 
 
 class Examples(ABC):

@@ -109,12 +109,12 @@ class Predictor:
 
     @final
     def supports(self, use: Use) -> bool:
-        """Return whether the model can do this, which is whether its `*_block` is overridden."""
+        """Return whether the model offers `use`, which is whether that `*_block` is overridden."""
         return getattr(type(self), f"{use}_block") is not getattr(Predictor, f"{use}_block")
 
     @final
     def require(self, use: Use) -> None:
-        """Raise an `InputError`, which says what the model is for, unless it can do this."""
+        """Raise an `InputError`, which says what the model is for, unless it supports `use`."""
         if use in ("embed", "rerank") and len(self.models) > 1:
             raise InputError(f"{use} takes one model, and not an ensemble")
         if not self.supports(use):

@@ -53,7 +53,8 @@ class Phase(NamedTuple):
     module: str = ""  # The name of the submodule that it trains, if not the whole model.
     lr_factor: float = 1.0  # Its learning rate, as a multiple of `optim.lr`.
     # If `losses` does more with the model than call `model(inputs)` once, a sentence that says
-    # what. Such a model cannot be sharded or pipelined.
+    # what. Such a model cannot be sharded or pipelined. The same goes for changing a field of the
+    # inputs that a layer before the model's head reads.
     needs_whole_model: str | None = None
     recurrence: Recurrence | None = None  # Replaces `losses` for examples that have `runs`.
 

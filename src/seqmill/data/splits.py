@@ -101,6 +101,7 @@ class _DerivedCorpus(Corpus):
         return self.first.encode(tokenizer, column, cells)
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Raise if the tokenizer cannot encode the cells of the underlying corpus."""
         self.first.check_tokenizer(tokenizer)
 
 

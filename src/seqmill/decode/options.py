@@ -50,24 +50,34 @@ class GenerationOptions(BaseModel):
         1.0, "A hypothesis's score is divided by its length to this power.", ge=-10, le=10
     )
     unknown_penalty: float = _option(
-        0.0, "Subtract this many nats from the unknown token; inf forbids it.", gt=-math.inf
+        0.0,
+        "Subtract this from the unknown token's log-probability; inf forbids the token.",
+        gt=-math.inf,
     )
     min_length: int = _option(1, "Minimum number of tokens in an output.", ge=0)
     max_length: int | None = _option(
         None, "Maximum number of tokens in an output. By default the model decides.", ge=0
     )
     max_length_ratio: float | None = _option(
-        None, "Raise the maximum length by this much for each source token.", ge=0, lt=math.inf
+        None,
+        "Allow an output this many tokens for each source token, on top of a fixed maximum length.",
+        ge=0,
+        lt=math.inf,
     )
     no_repeat: int = _option(0, "Forbid any n-gram of this many tokens to occur twice.", ge=0)
     sample: bool = _option(False, "Sample outputs at random instead of searching.")
     temperature: float = _option(1.0, "Divide the logits by this temperature.", ge=1e-3, le=1e3)
     top_k: int | None = _option(None, "Sample only among this many likeliest tokens.", ge=1)
     top_p: float | None = _option(
-        None, "Sample only among the likeliest tokens that hold this probability.", gt=0, le=1
+        None,
+        "Sample only among the fewest likeliest tokens whose probabilities add up to this.",
+        gt=0,
+        le=1,
     )
     seed: int = _option(1, "Random seed for sampling.", ge=0)
-    mbr: bool = _option(False, "Rank the beam's candidates by minimum Bayes risk, under chrF.")
+    mbr: bool = _option(
+        False, "Rank the beam, or as many samples, by minimum Bayes risk under chrF."
+    )
     prefix_tokens: int = _option(
         0, "Begin each output with this many tokens of its reference.", ge=0
     )

@@ -15,7 +15,7 @@ _ACTIVATION_FROM_HF = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "swish": "silu",
 }
-# The keys of Llama 3's rotary scaling, in the order of the fields of `Stretch`.
+# The keys of Llama 3's rotary scaling, in the order of the fields of `RopeScaling`.
 _STRETCH_KEYS = (
     "factor",
     "low_freq_factor",

@@ -46,7 +46,7 @@ class Evaluation(NamedTuple):
 
 
 class Workers:
-    """Who does an evaluation's work. Here it is one process; training shares it among several."""
+    """The processes that share an evaluation. This class is one; training's subclass is several."""
 
     rank = 0
     world_size = 1

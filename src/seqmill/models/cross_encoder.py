@@ -76,7 +76,7 @@ class CrossEncoder(Encoder):
     def apply_head(
         self, states: Tensor, batch: PackedBatch, memory: EncoderOutput | None
     ) -> PairScores:
-        """Score the pairs by the plain head, from the final state of each chunk's first token."""
+        """Score the pairs by a classifier on the final state of each chunk's first token."""
         return _plain_scores(self._logits(states, batch), batch.extra)
 
     def pipeline_layers(self) -> list[PipelineLayer]:

@@ -68,7 +68,7 @@ class SongNetModel(Transformer):
     reads_memory = True
 
     def __init__(self, config: TransformerConfig, cutoffs: list[int]) -> None:
-        """With `cutoffs`, the softmax is adaptive, and `config.tie_output` has no effect."""
+        """Build the model. `cutoffs` make the softmax adaptive, which ignores `tie_output`."""
         super().__init__(config.model_copy(update={"tie_output": True}) if cutoffs else config)
         self.template = TemplateEmbedding(config.width)
         self.head = nn.Sequential(

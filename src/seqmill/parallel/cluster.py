@@ -162,7 +162,9 @@ def _open_store(rank_info: RankInfo) -> dist.Store:
 
 
 def _agree_on_prefix(store: dist.Store, rank_info: RankInfo, timeout: timedelta) -> dist.Store:
-    """Return the store under a key prefix that no earlier attempt has written to. Collective.
+    """Return the store under a key prefix that no earlier attempt has written to.
+
+    Every process must call this.
 
     torchrun's store outlives a restart, and its restart count differs between machines once one
     has been replaced. So rank 0 invents a prefix, and tells it to whoever greets it; greetings

@@ -23,6 +23,7 @@ class DataParallel(Strategy):
         self._replica_group: ProcessGroup = args.group
 
     def prepare(self, section: OptimSection) -> None:
+        """Create the optimisers for this process's parameters, with any gradient buffers."""
         self._parameters_by_phase = [
             trained_parameters(self._model, phase.module) for phase in self.phases
         ]

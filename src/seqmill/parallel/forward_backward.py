@@ -13,7 +13,6 @@ from seqmill.core.task import Sums
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.stopwatch import profile_section
 
-# A task's losses and metrics by name, each a scalar sum over some examples.
 # What each sum is multiplied by in the loss that is differentiated.
 LossWeights = Mapping[str, float]
 

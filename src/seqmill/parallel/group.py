@@ -120,7 +120,7 @@ class ProcessGroup:
 
     @contextmanager
     def _sending_heartbeats(self) -> Iterator[None]:
-        """Broadcast ones from a thread while inside this context, and a zero on leaving it."""
+        """Broadcast a heartbeat of 1 from a thread inside this context, and a 0 on leaving it."""
         done = threading.Event()
 
         def send() -> None:

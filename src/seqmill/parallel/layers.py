@@ -25,7 +25,8 @@ def layers_with_losses(model: nn.Module, losses: Callable[[Any, Any], Sums]) -> 
     """Return a model's pipeline layers, the last of which goes on to compute a task's sums.
 
     The task's own `losses` does that. It is given a stand-in for the model, which takes up the
-    activations of the earlier layers and runs only the last.
+    activations of the earlier layers and runs only the last. The earlier layers have read the
+    batch as `Examples.batch` made it, so `losses` may change only what the last layer reads.
     """
     *earlier, last = pipeline_layers_of(model)
 

@@ -105,6 +105,7 @@ class Pipeline(Strategy):
         return self.group.subgroup(ranks)
 
     def prepare(self, section: OptimSection) -> None:
+        """Create the optimisers for this process's parameters, with any gradient buffers."""
         self._parameters = {
             name: parameter
             for name, parameter in trained_parameters(self._model).items()

@@ -89,6 +89,7 @@ class Sharded(Strategy):
         self._sharding = _RowSharding(self._dtensors, args.group)
 
     def prepare(self, section: OptimSection) -> None:
+        """Create the optimisers for this process's parameters, with any gradient buffers."""
         self._shards = {name: self._local_shard(name) for name in trained_parameters(self._model)}
         self._optimisers = [
             self._build_optimiser(self._shards, section, self.group, self._sharding)

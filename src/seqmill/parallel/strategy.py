@@ -49,8 +49,10 @@ class Strategy(ABC):
     An update calls `backward`, `reduce` and `step` once for each phase, passing its index in
     `phases`. Most tasks have one phase, and a GAN has one for each network.
 
-    Unless it says otherwise, a method is collective. State crosses this interface as full tensors
-    named after the model's parameters, so a checkpoint does not depend on who wrote it.
+    Unless it says otherwise, a method is collective: every process must call it.
+
+    State crosses this interface as full tensors named after the model's parameters, so a
+    checkpoint does not depend on who wrote it.
     """
 
     # Whether the model is divided, so that its passes involve other processes. No process can then
@@ -86,7 +88,9 @@ class Strategy(ABC):
     def local_micro_batch_ids(
         self, ids: Ids, costs: NDArray[np.integer], micro_tokens: int
     ) -> list[Ids]:
-        """Return the example ids of each of this process's micro-batches. Not collective.
+        """Return the example ids of each of this process's micro-batches.
+
+        This does not communicate with other processes.
 
         `ids` are those of the whole batch, and `costs` has the tokens of every example. In a
         divided model, empty micro-batches are added so that all processes make equally many passes.
@@ -132,7 +136,10 @@ class Strategy(ABC):
         """Add up the processes' gradients, and return the norm of this process's slice of them."""
 
     def total_norm(self, slice_norms: NDArray[np.float64]) -> float:
-        """Return the norm to clip by, from every rank's result of `reduce`. Not collective."""
+        """Return the norm to clip by, from every rank's result of `reduce`.
+
+        This does not communicate with other processes.
+        """
         return math.hypot(*slice_norms)
 
     def step(self, phase: int, update_number: int, lr: float, grad_scale: float) -> None:
@@ -144,7 +151,10 @@ class Strategy(ABC):
 
     @contextmanager
     def with_ema_weights(self) -> Iterator[None]:
-        """Swap the model's weights for their EMA, if `optim.average` is set. Not collective."""
+        """Swap the model's weights for their EMA, if `optim.average` is set.
+
+        This does not communicate with other processes.
+        """
         self._swap_ema_weights()
         try:
             yield
@@ -188,7 +198,10 @@ class Strategy(ABC):
         return {}
 
     def restore(self, optimiser: dict[str, Tensor], processes: dict[str, Tensor]) -> None:
-        """Load a checkpoint's `optimiser_state` and `process_state`. Not collective."""
+        """Load a checkpoint's `optimiser_state` and `process_state`.
+
+        This does not communicate with other processes.
+        """
         for phase_optimiser in self._optimisers:
             phase_optimiser.restore(optimiser)
         self._swap_ema_weights()  # The checkpoint was saved inside `with_ema_weights`.
@@ -245,7 +258,9 @@ class Strategy(ABC):
 def gather_lazily(
     local_tensors: Mapping[str, Tensor], group: ProcessGroup, device: torch.device
 ) -> Tensors:
-    """Return every member's `local_tensors` together, sorted by name. Collective.
+    """Return every member's `local_tensors` together, sorted by name.
+
+    Every process must call this.
 
     Only names, shapes and types travel here. Fetching a tensor broadcasts it from the lowest rank
     that has it.

@@ -29,7 +29,10 @@ class StreamStates:
         self._next_states[streams] = marked
 
     def commit_update(self) -> None:
-        """Make the states that any process recorded the start of the next update. Collective."""
+        """Make the states that any process recorded the start of the next update.
+
+        Every process must call this.
+        """
         if len(self.states):
             next_states = self._group.all_reduce(self._next_states)
             recorded = next_states[:, -1:] > 0

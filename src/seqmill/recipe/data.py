@@ -95,6 +95,7 @@ class SplitFiles(CorpusPaths):
 
     @property
     def given(self) -> bool:
+        """Whether any file, or a list of corpora, is named."""
         return super().given or self.corpora is not None
 
 
@@ -147,7 +148,7 @@ class MixtureSection(DataSection):
         "to the power of 1/T.",
     )
 
-    # The keys of a `Member` that can name its files when it has no `path`.
+    # The keys of a `ListedCorpus` that can name its files when it has no `path`.
     instead_of_path: ClassVar[tuple[str, ...]] = ("source", "target")
 
     @model_validator(mode="after")

@@ -197,7 +197,10 @@ def _smaller_micro_tokens(local_batch: LocalBatch, examples: Examples) -> int:
 
 
 def _parameter_norms(strategy: Strategy, phase: int, loss_scale: float) -> dict[str, float]:
-    """Return the norm of each parameter's unscaled gradient. Collective."""
+    """Return the norm of each parameter's unscaled gradient.
+
+    Every process must call this.
+    """
     gradients = sorted(strategy.gradients(phase).items())
     return {name: float(grad.fetch().norm()) / loss_scale for name, grad in gradients}
 

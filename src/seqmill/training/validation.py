@@ -20,7 +20,10 @@ def validate(
     micro_tokens: int,
     before_batch: Callable[[], None] = lambda: None,
 ) -> Evaluation:
-    """Score the strategy's model on some sets. Collective. `before_batch` may raise to stop."""
+    """Score the strategy's model on some sets.
+
+    Every process must call this. `before_batch` may raise to stop.
+    """
     predicts = any(validation_set.evaluator is not None for validation_set in sets.values())
     with strategy.evaluation(gather=predicts) as model:
         predictor = None if model is None else strategy.task.predictor([model], strategy.hardware)

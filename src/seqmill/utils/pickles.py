@@ -54,9 +54,11 @@ class Record:
         return self
 
     def __setstate__(self, state: Any) -> None:
+        """Record the state that the object would have been given."""
         self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        """Record a dictionary item."""
         self.entries[key] = value
 
     def append(self, value: Any) -> None:

@@ -37,7 +37,7 @@ class Stopwatch:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Make this the stopwatch that `doing` charges, inside this context."""
+        """Make this the stopwatch that `profile_section` charges, inside this context."""
         token = _RUNNING.set(self)
         try:
             yield

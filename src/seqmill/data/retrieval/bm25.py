@@ -63,7 +63,7 @@ def _read_documents(
 
 
 def _top_documents(scores: NDArray[np.float32], names: list[str], depth: int) -> dict[str, float]:
-    """Return the `depth` highest positive scores by document id, with ties broken by `in_order`."""
+    """Return the `depth` highest positive scores by document id, with ties in `trec_order`."""
     count = min(depth, len(scores))
     threshold = np.partition(scores, -count)[-count]
     contenders = np.flatnonzero((scores >= threshold) & (scores > 0)).tolist()

@@ -68,7 +68,7 @@ class CandidateSet:
                 yield int(start + np.argmax(scores[start:end]))
 
     def report_cuts(self, query_length: int, document_length: int) -> None:
-        """Warn of the pools' queries and documents that are longer than these limits."""
+        """Warn of the queries and the candidate documents that have more tokens than these."""
         pools = self._pools
         too_long = np.flatnonzero(pools.queries.lengths() > query_length)
         if len(too_long):

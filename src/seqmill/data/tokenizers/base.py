@@ -111,7 +111,7 @@ class Tokenizer(ABC):
         return self.encode(["a"])[0]
 
     def plain(self, text: str) -> str:
-        """Detokenise `Pieces`, and return any other text unchanged."""
+        """Detokenise a text that is already tokenised (`Pieces`); return any other unchanged."""
         return self.join(self.split(text)) if isinstance(text, Pieces) else text
 
     @property

@@ -83,6 +83,7 @@ class Dictionary(Tokenizer):
 
     @property
     def source(self) -> "Dictionary":
+        """The tokenizer of a pair's source side, which may have a vocabulary of its own."""
         return self._source
 
     @property

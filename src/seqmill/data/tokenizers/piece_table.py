@@ -60,6 +60,7 @@ class PieceTable(Tokenizer):
 
     @property
     def source(self) -> Tokenizer:
+        """The tokenizer of a pair's source side, which may have a vocabulary of its own."""
         return self._source
 
     @property

@@ -91,6 +91,7 @@ class Ctranslate2Exporter(GeneratorExporter):
                 (folder / name).write_bytes(content)
 
     def usage(self) -> str:
+        """Return Python for the model card, which sets `output` from `text` and `folder`."""
         files = self.tokenizer.files
         code = next((code for name, code in _TOKENIZER_CODE.items() if name in files), None)
         code = code or _WHITESPACE_CODE
@@ -105,7 +106,7 @@ class Ctranslate2Exporter(GeneratorExporter):
         )
 
     def reload(self, folder: Path, compute_type: str = "float32") -> None:
-        """Load the export on the CPU, to compute in this type whatever that of its weights."""
+        """Load the export on the CPU, to compute in `compute_type` however it was stored."""
         with keeping_threads():
             self._translator = self._ct2.Translator(str(folder), "cpu", compute_type=compute_type)
 

@@ -66,6 +66,7 @@ class MaskedLmExporter(_EncoderExporter):
             raise ValueError("it has no head for masked tokens, and is in that format already")
 
     def usage(self) -> str:
+        """Return Python for the model card, which sets `output` from `text` and `folder`."""
         return (
             f"{self._loading_code()}"
             'inputs = tokenizer([f"{text} {tokenizer.mask_token}"], return_tensors="pt")\n'
@@ -115,6 +116,7 @@ class CrossEncoderExporter(_EncoderExporter):
         write_json(folder / "config.json", settings)
 
     def usage(self) -> str:
+        """Return Python for the model card, which sets `output` from `text` and `folder`."""
         return (
             "from sentence_transformers import CrossEncoder\n\n"
             'output = CrossEncoder(folder).predict([("Your query.", text)])[0]\n'

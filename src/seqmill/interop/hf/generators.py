@@ -110,6 +110,7 @@ class Seq2SeqExporter(_TransformersGeneratorExporter):
             write_json(folder / "config.json", settings | {PREFIX_KEY: self._template.prefix})
 
     def usage(self) -> str:
+        """Return Python for the model card, which sets `output` from `text` and `folder`."""
         text = f"{self._typed_prefix!r} + text" if self._typed_prefix else "text"
         return (
             f"{self._loading_code()}"
@@ -179,6 +180,7 @@ class CausalLmExporter(_TransformersGeneratorExporter):
     """The export of a causal language model, for `AutoModelForCausalLM`."""
 
     def usage(self) -> str:
+        """Return Python for the model card, which sets `output` from `text` and `folder`."""
         return (
             f"{self._loading_code()}"
             'inputs = tokenizer([text], return_tensors="pt")\n'

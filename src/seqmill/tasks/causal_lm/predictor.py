@@ -37,7 +37,7 @@ _DEFAULT_NEW_TOKENS = 64
 
 
 class _ScoringWindow(NamedTuple):
-    """As much of a text as the model can read in one forward pass."""
+    """A stretch of a text that is short enough for the model to read in one forward pass."""
 
     text: int  # The number of the text that it comes from.
     tokens: list[int]  # The model reads all but the last.

@@ -53,6 +53,7 @@ class Windows(Examples):
         return Batch(inputs, {"loss": len(targets)})
 
     def row(self, index: int) -> int:
+        """Return the row of `store` in which an example begins."""
         return self._texts.row(self._first_targets[index] - 1 + self._opens_document[index])
 
     def first_texts(self, count: int) -> list[list[int]]:

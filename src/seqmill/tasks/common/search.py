@@ -107,7 +107,7 @@ def search_in_batches(
 def _without_forced_eos(
     hypotheses: list[TokenHypothesis], limit: int, options: GenerationOptions
 ) -> list[TokenHypothesis]:
-    """Rescore those that reached the limit without the EOS token, which the model never chose."""
+    """Rescore each hypothesis that reached `limit`, leaving out the EOS token forced on it."""
     rescored = [
         TokenHypothesis.of(hypothesis.tokens, hypothesis.log_probs[:limit], options.length_penalty)
         for hypothesis in hypotheses

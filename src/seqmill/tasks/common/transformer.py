@@ -180,7 +180,10 @@ class HubTransformerTask(TransformerTask, HubTask):
         return cls(shared | cls._hub_settings(pretrained), pretrained.tokenizer)
 
     def hub_defaults(self, recipe: Recipe) -> dict[str, Any]:
-        """Return AdamW, a learning rate that falls with the width, and three epochs."""
+        """Return the defaults for fine-tuning a hub model, or none if the weights are not one's.
+
+        They are AdamW, a learning rate that falls with the width, and three epochs.
+        """
         if not self.stored.hub:
             return {}
         defaults: dict[str, Any] = {"optim.name": "adamw"}

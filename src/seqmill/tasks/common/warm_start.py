@@ -9,9 +9,9 @@ from seqmill.utils.messages import first_few, log
 
 
 def load_and_resize(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
-    """Copy named weights into a model whose tables may have grown, and warn of any it lacks.
+    """Copy named weights into a model whose embeddings may have grown; warn of missing ones.
 
-    A new token starts as the mean of the old ones, which leaves their odds as they were.
+    A new token starts as the mean of the old ones, which keeps those in the same proportions.
     """
     unfilled = model.state_dict()
     frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}

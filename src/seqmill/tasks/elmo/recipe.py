@@ -145,7 +145,9 @@ class ElmoValidSection(ValidSection):
     metric: Name = setting(
         "loss", "The metric that chooses the best model: `loss` or `perplexity`."
     )
-    max_examples: PositiveInt | None = setting(None, "Validate on only this many first sentences.")
+    max_examples: PositiveInt | None = setting(
+        None, "Validate on only this many sentences, from the start of each set."
+    )
 
 
 class ElmoRecipe(Recipe):

@@ -93,6 +93,7 @@ class Passages(Examples):
         return Batch(inputs, dict.fromkeys(("loss", "forward", "backward"), len(inputs.cells)))
 
     def row(self, index: int) -> int:
+        """Return the row of `store` in which an example begins."""
         return int(self.store.columns[0].ends.searchsorted(self._first_targets[index], "right")) - 1
 
     def _gather(self, ids: Ids, key: int | None) -> WindowInputs:

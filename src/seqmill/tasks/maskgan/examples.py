@@ -97,6 +97,7 @@ class BlankedLines(Examples):
         return Batch(inputs, counts | dict.fromkeys(SUMS_OVER_TOKENS, len(text)))
 
     def row(self, index: int) -> int:
+        """Return the row of `store` in which an example begins."""
         return int(self._rows[index])
 
     def _draw_blanks(self, lengths: Ids, keys: rng.Keys) -> NDArray[np.bool_]:

@@ -48,7 +48,7 @@ class MaskGanPredictor(Predictor):
         return self._blanks.fill(prompts, options)
 
     def sample_fills(self, inputs: BlankInputs) -> list[SampledFill]:
-        """Sample a batch's fills with the first model, as training does, and rate them."""
+        """Sample a batch's fills with the first model, as training does, and score them."""
         model = self.models[0]
         game = self._game
         inputs = self.hardware.to_device(inputs)

@@ -91,7 +91,7 @@ def tidied(text: str, options: GenerationOptions) -> str:
 def cut_with_warning(
     prompts: Sequence[Prompt], encoded: TokenLists, longest: int, label: str = "line"
 ) -> TokenLists:
-    """Cut each prompt's ids to `longest`. A warning calls one that loses any `label` and number."""
+    """Cut each prompt's ids to `longest`, and warn of each cut as `label` and its line number."""
     for prompt, ids in zip(prompts, encoded, strict=True):
         if len(ids) > longest:
             log.warning(

@@ -118,6 +118,7 @@ class Pairs(Examples):
         )
 
     def row(self, index: int) -> int:
+        """Return the row of `store` in which an example begins."""
         return int(self._rows[index])
 
 

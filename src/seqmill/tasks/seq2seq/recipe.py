@@ -44,7 +44,8 @@ class PairDataSection(CorpusSection):
         None, "A special token that begins every target, such as its language's tag."
     )
     max_ratio: Annotated[float, Field(ge=1)] | None = setting(
-        None, "Leave out training pairs in which one side has over this times the other's tokens."
+        None,
+        "Leave out training pairs in which one side has over this many times the other's tokens.",
     )
 
 

@@ -35,7 +35,7 @@ class PairTemplate(NamedTuple):
 
     @property
     def target_offset(self) -> int:
-        """The number of special tokens before a target's text, not counting `start`."""
+        """The number of special tokens before a target's text: 1 with a language tag, or else 0."""
         return int(self.target_tag is not None)
 
     @property

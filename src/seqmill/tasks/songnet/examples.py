@@ -47,6 +47,7 @@ class TrainingPoems(Examples):
         return _with_counts(pack_forms(forms, None if key is None else poem_keys))
 
     def row(self, index: int) -> int:
+        """Return the row of `store` in which an example begins."""
         return int(self._rows[index])
 
     def _draw_form(self, row: int, key: rng.Keys) -> Form:
@@ -91,6 +92,7 @@ class ValidPoems(Examples):
         return _with_counts(pack_forms([self.templates[n].form for n in ids]))
 
     def row(self, index: int) -> int:
+        """Return the row of `store` in which an example begins."""
         return int(self._rows[index])
 
 

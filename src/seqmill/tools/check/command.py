@@ -91,7 +91,10 @@ def _format_table(statistics: Statistics) -> str:
 
 
 def _measure_seconds_per_update(context: TrainContext) -> float:
-    """Time a few updates, and return the mean of the later half, after warming up. Collective."""
+    """Time a few updates, and return the mean of the later half, after warming up.
+
+    Every process must call this.
+    """
     seconds: list[float] = []
     with closing(context.prefetcher()) as prefetcher:
         while len(seconds) < 2 or (sum(seconds) < _MOST_SECONDS and len(seconds) < _MOST_UPDATES):

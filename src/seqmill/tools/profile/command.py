@@ -144,7 +144,10 @@ def _whole_model_as_layers(prepared: PreparedRun, phases: list[Phase]) -> list[P
 
 
 def _profile_updates(context: TrainContext, count: int, trace_file: Path) -> UpdateProfile:
-    """Time `count` updates after warming up, and write a trace of one more. Collective."""
+    """Time `count` updates after warming up, and write a trace of one more.
+
+    Every process must call this.
+    """
     state = context.state
     group = context.strategy.group
     stopwatch = Stopwatch(context.hardware.device)

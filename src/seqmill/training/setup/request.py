@@ -61,8 +61,8 @@ def read_request(settings: Settings, rank_info: RankInfo | None = None) -> Reque
         # The key may be misspelt, and then this raises with a suggestion.
         known_settings(Recipe, {key: None for key in settings if "." not in key})
     task_name, task_type = _find_task(settings)
-    given = known_settings(task_type.recipe_type, settings | {"task": task_name})
-    recipe = parse(task_type.recipe_type, given)
+    user_settings = known_settings(task_type.recipe_type, settings | {"task": task_name})
+    recipe = parse(task_type.recipe_type, user_settings)
     recipe.data.check_given()
     if recipe.out is None:
         raise InputError("out is missing; name a folder for the run, as in out=runs/first")
@@ -73,7 +73,9 @@ def read_request(settings: Settings, rank_info: RankInfo | None = None) -> Reque
         raise InputError("valid.patience needs data.valid")
     processes = rank_info.world_size if rank_info else recipe.parallel.processes
     hardware = _choose_hardware(recipe, rank_info, processes)
-    return Request(task_type, given, recipe, Path(recipe.out).expanduser(), hardware, processes)
+    return Request(
+        task_type, user_settings, recipe, Path(recipe.out).expanduser(), hardware, processes
+    )
 
 
 def users_settings(request: Request) -> Settings:

@@ -2,11 +2,12 @@
 
 A key takes its value from the first of these sources that has one:
 
-1. the user, whose stages also imply `train.steps` and `data.max_length`;
+1. the user;
 2. the checkpoint, if the run is being resumed;
-3. the task;
-4. the pretrained hub model, if the run starts from one;
-5. the engine.
+3. the recipe's stages, which imply `train.steps` and `data.max_length`;
+4. the task;
+5. the pretrained hub model, if the run starts from one;
+6. the engine.
 """
 
 from dataclasses import dataclass

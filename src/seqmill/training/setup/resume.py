@@ -20,26 +20,29 @@ _LENGTH_KEYS = {"train.steps", "train.epochs"}
 _ADVICE = "Choose a new out; to start it from these weights, add model.init={out}"
 
 
-def inherit(given: Settings, schema: type[Recipe], past: RunFingerprint) -> Settings:
+def inherit(user_settings: Settings, schema: type[Recipe], past: RunFingerprint) -> Settings:
     """Return the user's settings plus the run's own choices, which new defaults must not disturb.
 
     A key that the user once set must be set again, unless it has no effect.
     """
     not_inherited = schema.free_keys() | set(schema.code_keys)
     not_inherited |= set(past.given) - unused_keys(past.recipe).keys()
-    if _LENGTH_KEYS & given.keys():
+    if _LENGTH_KEYS & user_settings.keys():
         not_inherited |= _LENGTH_KEYS
     inherited_keys = {key for key, _ in schema.walk()} - not_inherited
-    return {key: value for key, value in past.recipe.items() if key in inherited_keys} | given
+    inherited = {key: value for key, value in past.recipe.items() if key in inherited_keys}
+    return inherited | user_settings
 
 
-def keys_set_by_user(given: Settings, recipe: Recipe, past: RunFingerprint) -> list[str]:
+def keys_set_by_user(user_settings: Settings, recipe: Recipe, past: RunFingerprint) -> list[str]:
     """Return the keys of a resumed run's resolved recipe whose values the user chose.
 
     Repeating one of the run's own choices, as its `recipe.yaml` does, does not make it the user's.
     """
     values = recipe.flat()
-    keys = {key for key in given if key in past.given or values[key] != past.recipe.get(key)}
+    keys = {
+        key for key in user_settings if key in past.given or values[key] != past.recipe.get(key)
+    }
     inherited = set(past.given) & unused_keys(past.recipe).keys()
     return sorted(keys | inherited)
 

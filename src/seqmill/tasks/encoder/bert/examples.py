@@ -76,6 +76,7 @@ class MaskedExamples(Examples):
         return Batch(inputs, counts)
 
     def row(self, index: int) -> int:
+        """Return the row of `store` in which an example begins."""
         return self._segments.row(index)
 
     def _assemble(

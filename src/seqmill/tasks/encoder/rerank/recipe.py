@@ -138,7 +138,9 @@ class RerankValidSection(ValidSection):
     depth: PositiveInt | None = setting(
         None, "Number of candidates to rank for each validation query. Default: `data.depth`."
     )
-    max_examples: PositiveInt | None = setting(None, "Validate on only this many first queries.")
+    max_examples: PositiveInt | None = setting(
+        None, "Validate on only this many queries, from the start of each set."
+    )
 
 
 class RerankRecipe(TransformerRecipe):

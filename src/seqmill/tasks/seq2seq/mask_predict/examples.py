@@ -75,6 +75,7 @@ class MaskedPairs(Examples):
         return Batch(inputs, counts | dict.fromkeys(("length_loss", "length_accuracy"), len(ids)))
 
     def row(self, index: int) -> int:
+        """Return the row of `store` in which an example begins."""
         return self.pairs.row(index)
 
 
