@@ -19,7 +19,7 @@ import torch
 from support import COMMAND, words
 
 from seqmill.core.registry import _BUILT_IN
-from seqmill.parallel.cluster import RankInfo, joined
+from seqmill.parallel.cluster import RankInfo, join_process_group
 from seqmill.training.run import work
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -99,7 +99,7 @@ def _member(file, name, rank_info, arguments):
 
 
 def group_at(rank_info):
-    return joined(rank_info, torch.device("cpu"), 30)
+    return join_process_group(rank_info, torch.device("cpu"), 30)
 
 
 def _launched(rank_info, function, payload):

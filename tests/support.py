@@ -23,7 +23,7 @@ from seqmill.recipe.sources import from_mapping
 from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.training.setup.prepare import prepare, start
 from seqmill.training.setup.request import read_request
-from seqmill.training.update import find_gradient
+from seqmill.training.update import compute_gradient
 from seqmill.utils import rng
 
 ENGLISH = "zero one two three four five six seven eight nine".split()  # noqa: SIM905
@@ -199,7 +199,7 @@ def first_gradient(recipe, group=None):
     # AdamW's initialisation, since with Muon's most gradients start at zero.
     job = job_for(recipe | {"optim.name": "adamw"}, group)
     with closing(job.prefetcher()) as prefetcher:
-        found = find_gradient(job.state, prefetcher, job.strategy, 0)
+        found = compute_gradient(job.state, prefetcher, job.strategy, 0)
     parts = [x.fetch().flatten().cpu() for _, x in sorted(job.strategy.gradients(0).items())]
     return found, torch.cat(parts) / found.loss_scale
 

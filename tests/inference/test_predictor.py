@@ -89,7 +89,7 @@ def test_each_line_says_why_it_finished(trained, tmp_path, cli):
     shown = cli("generate", trained["out"], "--input", source, "--max-length=3", "--format=jsonl")
     records = [json.loads(line) for line in shown.out.splitlines()]
     assert [record["finish_reason"] for record in records] == ["stop", "blank", "length"]
-    assert shown.status == 0 and "1 output reached the length limit" in shown.err
+    assert shown.status == 0 and "1 line reached the length limit" in shown.err
 
 
 def test_a_reference_that_is_cut_says_so(trained):
@@ -115,6 +115,13 @@ def test_a_bad_line_fails_alone_and_in_place(tmp_path, cli, output_format):
     assert texts == [first, "", last]
     with pytest.raises(seqmill.InputError, match=r"line 2: .*limit"):
         seqmill.load(model).generate(source.read_text("utf-8").splitlines())
+
+
+def test_a_failed_line_has_the_worst_score_in_fairseqs_format(tmp_path, cli):
+    source = write_lines(tmp_path / "templates", ["_ " * 99 + ".", "two _."])
+    shown = cli("generate", stored_model("songnet"), "--input", source, "--format", "fairseq")
+    scores = [float(x.split("\t")[1]) for x in shown.out.splitlines() if x.startswith("H-")]
+    assert shown.status == 2 and scores[0] == -np.inf < scores[1]
 
 
 def test_using_a_model_imports_neither_the_trainer_nor_another_task():

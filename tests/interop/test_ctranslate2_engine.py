@@ -77,3 +77,9 @@ def test_loading_it_leaves_torch_its_threads(trained):
         assert torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(before)
+
+
+def test_evaluating_does_not_use_the_engine(both, monkeypatch):
+    ours, theirs = both
+    monkeypatch.delattr(theirs._predictor, "_translator")
+    assert theirs.evaluate() == ours.evaluate()

@@ -1,9 +1,8 @@
 """Passing the input of `generate` or `score` through a predictor, a block of lines at a time."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from seqmill.cli.streams import LinePrompts, open_output
 from seqmill.core.predictor import Predictor
 from seqmill.core.results import Hypothesis, Prompt, Result, best_text
 from seqmill.decode.options import GenerationOptions
-from seqmill.metrics.text import METRICS
+from seqmill.metrics.text import METRICS, perplexity
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted, log
 
@@ -66,6 +65,7 @@ class BatchRunner:
         self._predictor.require("score")
         if self._predictor.needs_references and not self._prompts.has_references:
             raise InputError("--reference is missing; name the lines to score")
+        self._formatter = replace(self._formatter, is_scoring=True)
         tokens = 0
         totals = np.zeros(3)
         for _, results in self._answer_blocks(self._predictor.score):
@@ -77,7 +77,7 @@ class BatchRunner:
             log_prob, rank, entropy = totals / tokens
             log.info(
                 f"Means over the tokens: log-probability {log_prob:.4f} nats (perplexity "
-                f"{math.exp(min(-log_prob, 700)):.2f}), rank {rank:.4f}, entropy {entropy:.4f} nats"
+                f"{perplexity(-log_prob):.2f}), rank {rank:.4f}, entropy {entropy:.4f} nats"
             )
         self._failures.raise_if_any()
 
@@ -148,7 +148,7 @@ class _Summary:
             f"{self.output_tokens / self.seconds:,.0f} tokens/s)"
         )
         if self.at_length_limit:
-            log.info(f"{counted(self.at_length_limit, 'output')} reached the length limit")
+            log.info(f"{counted(self.at_length_limit, 'line')} reached the length limit")
         if self.unknown_tokens > _USUAL_UNKNOWN_SHARE * self.input_tokens:
             share = self.unknown_tokens / self.input_tokens
             message = f"{share:.0%} of the input's tokens are unknown to the model"

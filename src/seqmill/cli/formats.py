@@ -13,6 +13,7 @@ from seqmill.decode.text import LINE_BREAKS, join_subwords, one_line
 
 _BITS_PER_NAT = 1 / math.log(2)
 _NO_OUTPUT = Hypothesis("", 0.0, [], [], None)
+_FAILED = Hypothesis("", -math.inf, [], [], None)
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Formatter:
     tokenizer: Tokenizer
     options: GenerationOptions
     keeps_line_breaks: bool = False  # Applies to `text`, where a blank line then ends each output.
+    is_scoring: bool = False  # Whether the results are those of `score`.
 
     def renderer(self, output_format: str) -> Callable[[Prompt, Result[Any]], str]:
         """Return the method that writes one result in the format of this name."""
@@ -50,7 +52,7 @@ class Formatter:
         ]
         if result.outputs and isinstance(result.outputs[0], Scored):
             record |= outputs[0]
-        else:
+        elif not self.is_scoring:
             record["hypotheses"] = outputs
         record["finish_reason"] = result.finish_reason
         if result.error is not None:
@@ -63,7 +65,8 @@ class Formatter:
         rows = [("S", self._as_fairseq_shows(self.tokenizer.source, prompt.source, "<unk>"))]
         if prompt.reference is not None:
             rows.append(("T", self._as_fairseq_shows(self.tokenizer, prompt.reference, "<<unk>>")))
-        for hypothesis in result.outputs or [_NO_OUTPUT]:
+        placeholder = _NO_OUTPUT if result.error is None else _FAILED
+        for hypothesis in result.outputs or [placeholder]:
             rows += self._fairseq_rows(hypothesis)
         # The line's number follows a label's first letter, as in `H-0` and `E-0_1`.
         return "".join(

@@ -28,7 +28,9 @@ def evaluate_model(model: LoadedModel, settings: Mapping[str, Any]) -> dict[str,
             "data.valid is missing; name a file, or set data.valid.source and data.valid.target"
         )
     micro_tokens = recipe.train.micro_tokens or _DEFAULT_MICRO_TOKENS
-    return evaluate(Workers(model.task, model.predictor, micro_tokens), sets).metrics
+    # Validation is by seqmill's own search, whichever engine the model was loaded with.
+    predictor = model.task.predictor(model.predictor.models, model.predictor.hardware)
+    return evaluate(Workers(model.task, predictor, micro_tokens), sets).metrics
 
 
 def _evaluation_recipe(

@@ -1,5 +1,6 @@
 """BLEU, chrF and ROUGE of a corpus. They add up block by block, in constant memory."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -115,3 +116,8 @@ def text_scores(outputs: Sequence[str], references: Sequence[str]) -> dict[str, 
         metric.add(outputs, references)
         scores[name] = metric.result().score
     return scores
+
+
+def perplexity(nll: float) -> float:
+    """Return the exponential of a mean negative log-likelihood, capped so as not to overflow."""
+    return math.exp(min(nll, 700))

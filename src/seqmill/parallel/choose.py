@@ -99,7 +99,7 @@ def _check_memory(model: nn.Module, share: float, hardware: Hardware) -> None:
         )
 
 
-def idle_keys(section: ParallelSection, processes: int) -> list[str]:
+def unused_keys(section: ParallelSection, processes: int) -> list[str]:
     """Return the `parallel.*` keys that are set, and that this layout has no use for."""
     used = {"processes", "timeout", "restarts"}
     if processes > 1:

@@ -99,7 +99,7 @@ def share_cores(rank_info: RankInfo) -> None:
 
 
 @contextmanager
-def joined(
+def join_process_group(
     rank_info: RankInfo | None, device: torch.device, seconds: float
 ) -> Iterator[ProcessGroup]:
     """Join the run's other processes, and yield their group. Without `rank_info` there are none.

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from seqmill.parallel.group import ProcessGroup
-from seqmill.parallel.stopping import Stop
+from seqmill.parallel.stopping import StopRequest
 from seqmill.utils.errors import InputError, TrainingError
 from seqmill.utils.files import read_json, write_json
 from seqmill.utils.messages import counted, log
@@ -53,7 +53,7 @@ def launch(
         "sys_path": sys.path,
         "log_level": log.level,
     }
-    stop = Stop(ProcessGroup())
+    stop = StopRequest(ProcessGroup())
     failures = 0
     last_progress = progress()
     while True:
@@ -76,7 +76,9 @@ def launch(
         log.warning("%s; restarting from the last checkpoint", cause)
 
 
-def _run_workers(job: dict[str, Any], processes: int, stop: Stop) -> tuple[list[_Report], str]:
+def _run_workers(
+    job: dict[str, Any], processes: int, stop: StopRequest
+) -> tuple[list[_Report], str]:
     """Run the job once. Return the reports, oldest first, and how the first failed worker ended."""
     with tempfile.TemporaryDirectory(prefix="seqmill-") as folder_name:
         folder = Path(folder_name)
@@ -109,7 +111,7 @@ def _running_workers(folder: Path, processes: int) -> Iterator[list[_Worker]]:
                 worker.wait(_REAP_SECONDS)
 
 
-def _wait_for_workers(workers: list[_Worker], stop: Stop) -> str:
+def _wait_for_workers(workers: list[_Worker], stop: StopRequest) -> str:
     """Wait until all have ended, or one has failed and the others have had a moment to say why.
 
     A signal to the launcher is passed on as SIGTERM. Return how the first worker to fail ended, or

@@ -17,7 +17,7 @@ class Interrupted(Exception):  # noqa: N818
     """An exception that abandons work which will be redone on resuming."""
 
 
-class Stop:
+class StopRequest:
     """A context in which SIGINT, SIGTERM and SIGUSR1 only request a stop.
 
     A second Ctrl-C acts at once. `deadline`, a value of `time.time()`, requests a stop too. The

@@ -30,7 +30,7 @@ from seqmill.training.checkpoints import read_checkpoint
 from seqmill.training.run import session, train
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, prepare, start
 from seqmill.training.setup.request import Request, read_request, users_settings, without_validation
-from seqmill.training.update import find_gradient
+from seqmill.training.update import compute_gradient
 from seqmill.utils.errors import InputError, TrainingError
 from seqmill.utils.messages import counted, log, quiet
 from seqmill.utils.tensors import LazyFullTensor, Tensors, write_tensors
@@ -227,7 +227,7 @@ def _measure_update(context: TrainContext, reference_stem: Path) -> tuple[float,
     errors = []
     for phase_index, phase in enumerate(strategy.phases):
         with closing(context.prefetcher()) as prefetcher:
-            gradient = find_gradient(context.state, prefetcher, strategy, phase_index)
+            gradient = compute_gradient(context.state, prefetcher, strategy, phase_index)
         unscaled = {
             name: tensor._replace(fetch=partial(_fetch_unscaled, tensor, gradient.loss_scale))
             for name, tensor in strategy.gradients(phase_index).items()

@@ -4,7 +4,7 @@ import time
 from contextlib import closing, suppress
 
 from seqmill.core.run_folder import RunFolder
-from seqmill.parallel.stopping import Interrupted, Stop
+from seqmill.parallel.stopping import Interrupted, StopRequest
 from seqmill.training.checkpoints import Checkpoint, Checkpoints
 from seqmill.training.logs.logger import RunLogger
 from seqmill.training.logs.rows import training_row, validation_row
@@ -33,7 +33,7 @@ class Loop:
         self._checkpoints = checkpoints
         self._logger = logger
 
-    def run(self, stop: Stop) -> None:
+    def run(self, stop: StopRequest) -> None:
         """Train until the run is finished or `stop` asks, leaving a checkpoint either way."""
         triggers = self.triggers
         with (
@@ -98,7 +98,7 @@ class Loop:
             self._state.interval = LogWindow()
         self._logger.on_update(row)
 
-    def _validate(self, stop: Stop) -> None:
+    def _validate(self, stop: StopRequest) -> None:
         """Score the model on the present stage's validation sets, and log the result."""
         started_at = time.perf_counter()
         strategy = self._context.strategy

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from seqmill.core.run_folder import RunFolder, claim
-from seqmill.parallel.cluster import RankInfo, find_rank_info, joined, share_cores
+from seqmill.parallel.cluster import RankInfo, find_rank_info, join_process_group, share_cores
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.launch import launch
-from seqmill.parallel.stopping import Stop
+from seqmill.parallel.stopping import StopRequest
 from seqmill.recipe.sources import RecipeSource
 from seqmill.training.checkpoints import Checkpoints, read_checkpoint
 from seqmill.training.logs.fan_out import build_logger
@@ -86,7 +86,7 @@ def work(payload: dict[str, Any], rank_info: RankInfo | None) -> dict[str, Any]:
         context = _set_up(request, group, folder, checkpoints, cleanup)
         logger = cleanup.enter_context(closing(build_logger(context, folder)))
         loop = Loop(context, folder, checkpoints, logger)
-        stop = Stop(group, payload["deadline"])
+        stop = StopRequest(group, payload["deadline"])
         if checkpoints.newest is not None:
             checkpoints.drop_damaged()
             loop.after_save(checkpoints.newest)
@@ -116,7 +116,10 @@ def session(request: Request, rank_info: RankInfo | None) -> Iterator[ProcessGro
     if rank_info is not None:
         share_cores(rank_info)
     timeout = request.recipe.parallel.timeout
-    with joined(rank_info, request.hardware.device, timeout) as group, quiet(not group.is_main):
+    with (
+        join_process_group(rank_info, request.hardware.device, timeout) as group,
+        quiet(not group.is_main),
+    ):
         yield group
 
 

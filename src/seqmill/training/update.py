@@ -66,7 +66,7 @@ def update(
     lr = prefetcher.stages.learning_rate(state.step + 1) * state.plateau.factor
     applied: list[Gradient] = []
     for phase in range(len(strategy.phases)):
-        gradient = find_gradient(state, prefetcher, strategy, phase)
+        gradient = compute_gradient(state, prefetcher, strategy, phase)
         if not gradient.finite:
             _record_skip(state, after_a_step=bool(applied))
             break
@@ -87,7 +87,7 @@ def update(
     return bool(applied)
 
 
-def find_gradient(
+def compute_gradient(
     state: TrainState, prefetcher: Prefetcher, strategy: Strategy, phase: int
 ) -> Gradient:
     """Compute one phase's gradient on the next batch, and leave it in the strategy.

@@ -15,6 +15,7 @@ from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.options import GenerationOptions
 from seqmill.hub.pretrained import Pretrained
+from seqmill.metrics.text import perplexity
 from seqmill.models.protocols import DecoderModel
 from seqmill.nn.batch import PackedBatch
 from seqmill.tasks.causal_lm.predictor import CausalLmPredictor
@@ -22,7 +23,7 @@ from seqmill.tasks.causal_lm.recipe import CausalLmRecipe
 from seqmill.tasks.causal_lm.windows import ValidWindows, Windows
 from seqmill.tasks.common.documents import DocumentDataSection, describe_texts
 from seqmill.tasks.common.shape import TransformerSection
-from seqmill.tasks.common.transformer import HubTransformerTask, TransformerSettings, perplexity
+from seqmill.tasks.common.transformer import HubTransformerTask, TransformerSettings
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import log
 

@@ -207,8 +207,3 @@ def describe_vocabulary(store: TokenStore, tokenizer: Tokenizer) -> str:
         return size
     tokens = sum(len(column.tokens) for column in store.columns[: store.corpus.text_columns])
     return f", {store.unknown / max(1, tokens):.3%} of them unknown{size}"
-
-
-def perplexity(nll: float) -> float:
-    """Return the exponential of a mean negative log-likelihood, capped so as not to overflow."""
-    return math.exp(min(nll, 700))

@@ -14,10 +14,10 @@ from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.tokenizers.words import WordTokenizer, count_words
+from seqmill.metrics.text import perplexity
 from seqmill.models.elmo import BiLm, ElmoConfig
 from seqmill.nn.loss import projected_cross_entropy
 from seqmill.nn.sampled_softmax import sampled_cross_entropy
-from seqmill.tasks.common.transformer import perplexity
 from seqmill.tasks.common.warm_start import load_and_resize
 from seqmill.tasks.elmo.predictor import ElmoPredictor
 from seqmill.tasks.elmo.reading import SPECIAL_TOKENS, Sentences, read_vocabulary

@@ -12,6 +12,7 @@ from seqmill.data.documents import Documents
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.metrics.text import perplexity
 from seqmill.models.config import TransformerConfig
 from seqmill.models.maskgan import MaskGanModel
 from seqmill.tasks.common.blanks import MASKS
@@ -21,7 +22,6 @@ from seqmill.tasks.common.transformer import (
     TransformerSettings,
     TransformerTask,
     describe_vocabulary,
-    perplexity,
 )
 from seqmill.tasks.maskgan.evaluation import FillEvaluator, bracketed_texts
 from seqmill.tasks.maskgan.examples import (

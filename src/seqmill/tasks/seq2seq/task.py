@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from seqmill.core.task import Evaluator, Phase, Sample, Setup, Sums
 from seqmill.hub.pretrained import Pretrained
-from seqmill.metrics.text import ROUGES
+from seqmill.metrics.text import ROUGES, perplexity
 from seqmill.models.protocols import EncoderDecoderModel
 from seqmill.nn.batch import PackedBatch
-from seqmill.tasks.common.transformer import HubTransformerTask, perplexity
+from seqmill.tasks.common.transformer import HubTransformerTask
 from seqmill.tasks.seq2seq.evaluation import PairEvaluator, attention_picture, pair_samples
 from seqmill.tasks.seq2seq.pair_task import LENGTH_RATIO, PairTask
 from seqmill.tasks.seq2seq.pairs import Pairs, ValidPairs

@@ -12,6 +12,7 @@ from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.tokenizers.words import Unit, WordTokenizer, count_words
+from seqmill.metrics.text import perplexity
 from seqmill.models.config import TransformerConfig
 from seqmill.models.songnet import SongNetModel
 from seqmill.nn.batch import PackedBatch
@@ -20,7 +21,6 @@ from seqmill.tasks.common.transformer import (
     TransformerSettings,
     TransformerTask,
     describe_vocabulary,
-    perplexity,
 )
 from seqmill.tasks.songnet.evaluation import PoemEvaluator
 from seqmill.tasks.songnet.examples import TrainingPoems, ValidPoems

@@ -31,7 +31,7 @@ from seqmill.training.prefetch import Prefetcher
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, start
 from seqmill.training.setup.request import without_validation
 from seqmill.training.state import LogWindow
-from seqmill.training.update import find_gradient
+from seqmill.training.update import compute_gradient
 from seqmill.utils.errors import TrainingError
 from seqmill.utils.files import atomic_write, write_json
 from seqmill.utils.messages import log, quiet
@@ -185,5 +185,5 @@ def _count_flop(context: TrainContext, prefetcher: Prefetcher, batch_numbers: ra
         for batch_number in batch_numbers:
             context.state.batches = batch_number
             for phase in range(len(context.strategy.phases)):
-                find_gradient(context.state, prefetcher, context.strategy, phase)
+                compute_gradient(context.state, prefetcher, context.strategy, phase)
     return counter.get_total_flops()

@@ -2,7 +2,7 @@
 
 from seqmill.core.run_folder import RunFolder
 from seqmill.inference.evaluation import NO_SLICE
-from seqmill.parallel.choose import idle_keys
+from seqmill.parallel.choose import unused_keys
 from seqmill.training.logs.progress import format_metrics
 from seqmill.training.setup.prepare import TrainContext
 from seqmill.training.stages import StageRun
@@ -119,6 +119,6 @@ def _describe_hardware(context: TrainContext) -> None:
         if split := context.strategy.split:
             layout += f", parallel.split={','.join(map(str, split))}"
         log.info(f"Processes: {processes} like that, {layout}")
-    if unused := idle_keys(section, processes):
+    if unused := unused_keys(section, processes):
         where = f"under parallel.strategy={section.strategy}" if processes > 1 else "in one process"
         log.warning(f"{', '.join(unused)}: unused {where}")
