@@ -50,12 +50,17 @@ def test_the_command_line_uses_no_private_member_of_another_object():
 
 
 def test_docstrings_can_be_read_alone():
-    """A method may go without one only where a base class or its own class explains it."""
+    """Every class, top-level function and method needs one, except for dunder methods."""
     faults = []
     for where, node in nodes_in(PACKAGE):
-        if isinstance(node, ast.Module):
-            named = [x for x in node.body if isinstance(x, ast.ClassDef | ast.FunctionDef)]
-            faults += [f"{where} {x.name}" for x in named if not ast.get_docstring(x)]
+        if isinstance(node, ast.Module | ast.ClassDef):
+            faults += [
+                f"{where} {x.name}"
+                for x in node.body
+                if isinstance(x, ast.ClassDef | ast.FunctionDef)
+                and not re.fullmatch(r"__\w+__", x.name)
+                and not ast.get_docstring(x)
+            ]
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
             text = ast.get_docstring(node)
             if text and (

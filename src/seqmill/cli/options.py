@@ -20,12 +20,14 @@ def with_generation_options(names: Iterable[str]) -> Callable[[Command], Command
     added = [_as_parameter(name) for name in names]
 
     def decorate(command: Command) -> Command:
+        """Return the command, wrapped so that its signature lists the generation options."""
         parameters = []
         for parameter in inspect.signature(command).parameters.values():
             parameters += added if parameter.name == "option_values" else [parameter]
 
         @wraps(command)
         def collect_values(**arguments: Any) -> None:
+            """Call the command with the generation options gathered into `option_values`."""
             values = {parameter.name: arguments.pop(parameter.name) for parameter in added}
             command(**arguments, option_values=values)
 

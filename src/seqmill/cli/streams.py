@@ -109,6 +109,7 @@ class BlockPrompts(LinePrompts):
     keeps_line_breaks = True
 
     def blocks(self) -> Iterator[list[Prompt]]:
+        """Yield this shard's prompts that end in each block of input lines."""
         if self._paired:
             raise InputError("--document block cannot be combined with --reference or --prefix")
         pending: list[str] = []

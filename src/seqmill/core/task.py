@@ -199,4 +199,5 @@ class _GeneratingPredictor(Predictor):
     def generate_block(
         self, prompts: Sequence[Prompt], options: GenerationOptions
     ) -> list[list[Hypothesis]]:
+        """Return the hypotheses that the task's own `generate` gives for these prompts."""
         return self._task.generate(self.models, prompts, options, self.hardware)

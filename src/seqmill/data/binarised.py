@@ -143,6 +143,7 @@ class BinarisedCorpus(Corpus):
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the checksums of the dictionaries and of every `.bin` and `.idx` file."""
         binaries = [path for part in self.parts for path in part]
         paths = [*self.dictionaries, *binaries, *(path.with_suffix(".idx") for path in binaries)]
         try:
@@ -151,6 +152,7 @@ class BinarisedCorpus(Corpus):
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
+        """Return a part's numbered sentence pairs, or raise if its sides differ in length."""
         source, target = map(BinarisedSide, part, self.dictionaries)
         if len(source) != len(target):
             raise InputError(
@@ -197,6 +199,7 @@ def _find_parts(
     """Return a split's `.bin` files, as a source and a target for each part."""
 
     def paths_of(name: str) -> tuple[Path, ...]:
+        """Return the source's and the target's `.bin` paths for the part with this name."""
         return tuple(folder / f"{name}.{pair}.{language}.bin" for language in languages)
 
     parts = [paths_of(split)]

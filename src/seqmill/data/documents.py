@@ -32,6 +32,7 @@ class Documents(Corpus):
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the files and of how they are divided into documents and sentences."""
         are_tables = [is_table(path, self.reading.encoding) for (path,) in self.parts]
         return fingerprint(super().fingerprint, are_tables, self.one_per_line, self.sentences)
 
@@ -56,6 +57,7 @@ class Documents(Corpus):
         return [unit[-1]._replace(cells=("",))]
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
+        """Yield each document's sentences or chunks as numbered rows, and then a blank row."""
         for lines in self._read_documents(part[0]):
             texts = lines if self.sentences else _join_into_chunks(lines)
             line_number = 0

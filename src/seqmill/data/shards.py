@@ -50,6 +50,7 @@ class NpzShards(Corpus):
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the shards and of how their token ids map to the model's."""
         return fingerprint(super().fingerprint, self.model_ids, self.cls_and_sep)
 
     def encode(
@@ -59,6 +60,7 @@ class NpzShards(Corpus):
         return cells
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
+        """Yield a shard's numbered examples in the model's ids, and raise at a malformed one."""
         model_ids = np.array(self.model_ids)
         for number, example in enumerate(zip(*_read_fields(part[0]), strict=True), 1):
             try:

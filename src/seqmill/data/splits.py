@@ -98,6 +98,7 @@ class _DerivedCorpus(Corpus):
     def encode(
         self, tokenizer: Tokenizer, column: int, cells: list[Any]
     ) -> Sequence[Sequence[int]]:
+        """Tokenise a column's cells as the first underlying corpus does."""
         return self.first.encode(tokenizer, column, cells)
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
@@ -114,6 +115,7 @@ class HeldOut(_DerivedCorpus):
 
     @property
     def first(self) -> Corpus:
+        """The full corpus from which these rows were held out."""
         return self.full_corpus
 
     def __iter__(self) -> Iterator[Row]:
@@ -130,15 +132,18 @@ class ConcatCorpus(_DerivedCorpus):
 
     @property
     def first(self) -> Corpus:
+        """The first of the concatenated corpora."""
         return next(iter(self.members.values()))
 
     @property
     def starts(self) -> dict[str, int]:
+        """The index of each member corpus's first part, by the corpus's name."""
         part_counts = (len(corpus.parts) for corpus in self.members.values())
         return dict(zip(self.members, accumulate(part_counts, initial=0), strict=False))
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the member corpora, the held-out units and whether duplicates are dropped."""
         member_fingerprints = [corpus.fingerprint for corpus in self.members.values()]
         return fingerprint(member_fingerprints, sorted(self.held_out_hashes), self.deduplicate)
 

@@ -139,6 +139,7 @@ def _write_store(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in digests}
 
         def append(name: str, array: NDArray[np.integer]) -> None:
+            """Append an array's bytes to the named file, and add them to that file's checksum."""
             data = array.tobytes()
             files[name].write(data)
             digests[name].update(data)

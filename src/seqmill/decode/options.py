@@ -147,6 +147,7 @@ class GenerationOptions(BaseModel):
     @field_validator("blank")
     @classmethod
     def _check_blank(cls, blank: str | None) -> str | None:
+        """Raise if the text that marks a blank is only white space."""
         if blank is not None and not blank.strip():
             raise ValueError("should hold more than white space")
         return blank
@@ -154,6 +155,7 @@ class GenerationOptions(BaseModel):
     @field_validator("rhyme_scheme")
     @classmethod
     def _check_rhyme_scheme(cls, scheme: str | None) -> str | None:
+        """Raise unless the rhyme scheme consists of letters and hyphens, with optional spaces."""
         if scheme is not None and not re.fullmatch(r" *[A-Za-z-][A-Za-z -]*", scheme):
             raise ValueError("should have a letter for each verse, or - for none, as in ABAB")
         return scheme

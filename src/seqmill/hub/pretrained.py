@@ -148,12 +148,14 @@ def _open_as_transformer(
     tokenizer = load_hub_tokenizer(folder, location, provenance.config["model_type"])
 
     def has(name: str) -> bool:
+        """Return whether the model has this weight, ignoring a head that cannot score pairs."""
         # A classifier of many labels is stored under the same names as a scoring head.
         if name.startswith("heads.score") and not scoring_labels(provenance.config):
             return False
         return weights.has(name)
 
     def tensors(shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
+        """Read the weights that `shapes` names, except those of heads that the model lacks."""
         needed = [name for name in shapes if has(name) or not name.startswith("heads.")]
         return weights.read_all({name: shapes[name] for name in needed})
 
@@ -198,6 +200,7 @@ def _open_as_hf_model(
     config = _describe_hf_model(model, settings, kind, tokenizer)
 
     def tensors(shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
+        """Return the named weights in `shapes` that transformers loaded from the model's files."""
         state = model.state_dict(prefix="inner.")
         loaded = [name for name in shapes if name.removeprefix("inner.") not in unloaded]
         return ((name, state[name]) for name in loaded)

@@ -132,6 +132,7 @@ def _convert_character_cnn(config: ElmoConfig, arrays: _Hdf5Arrays) -> Iterator[
     features = sum(channels for _, channels in cnn.filters)
 
     def linear(module: str, group: str, name: str, outputs: int) -> Iterator[tuple[str, Tensor]]:
+        """Yield a linear layer's weight, transposed for PyTorch, and its bias."""
         yield f"embedding.{module}.weight", arrays.read(f"{group}/W_{name}", features, outputs).T
         yield f"embedding.{module}.bias", arrays.read(f"{group}/b_{name}", outputs)
 

@@ -62,6 +62,7 @@ class Knrm(CedrHead):
         self.last = _zeroed_output_layer(layers * len(self.means) + width)
 
     def _score(self, cosines: Tensor, first_states: Tensor, rows: TokenRows) -> Tensor:
+        """Score each row from the log kernel counts of its query tokens, and its CLS state."""
         distances = (cosines[..., None] - self.means) * self.log_widths.neg().exp()
         # Far tails would be denormal numbers, which a CPU is very slow at.
         kernels = (distances.square().clamp_max(100) * -0.5).exp()
@@ -85,6 +86,7 @@ class Pacrr(CedrHead):
         self.last = _zeroed_output_layer(32)
 
     def _score(self, cosines: Tensor, first_states: Tensor, rows: TokenRows) -> Tensor:
+        """Score each row from its query tokens' strongest n-gram matches, and its CLS state."""
         strongest = []
         for padding, convolution in enumerate(self.grams):
             padded = functional.pad(cosines, (0, padding, 0, padding))
@@ -104,6 +106,7 @@ class Drmm(CedrHead):
         self.last = _zeroed_output_layer(5)
 
     def _score(self, cosines: Tensor, first_states: Tensor, rows: TokenRows) -> Tensor:
+        """Score each query token from its log histogram and the CLS state, and sum by row."""
         last_bin = _DRMM_BINS - 1
         bins = ((cosines.detach() + 1.000001) / 2 * last_bin).long().clamp(0, last_bin)
         real = rows.document_real[:, None, None, :].expand_as(cosines).float()

@@ -71,6 +71,7 @@ class CrossEncoder(Encoder):
 
     @property
     def head_modules(self) -> list[nn.Module]:
+        """The scoring heads, which the last pipeline layer holds."""
         return [self.heads]
 
     def apply_head(

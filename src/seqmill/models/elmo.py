@@ -160,6 +160,7 @@ class Direction(nn.Module):
         flat_keys = None if dropout_keys is None else dropout_keys.flatten()
 
         def dropout(site: int, x: Tensor) -> Tensor:
+            """Apply the dropout of one site to `[time, rows, width]` vectors."""
             return self.dropouts[site](x.flatten(0, 1), flat_keys).view_as(x)
 
         states = list(state.chunk(len(self.blocks), 1))

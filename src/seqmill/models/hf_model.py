@@ -113,6 +113,7 @@ class HfModel(Recomputable):
         self.register_load_state_dict_pre_hook(_repeat_tied)
 
     def enable_recompute(self) -> None:
+        """Turn on transformers' activation checkpointing, or raise if the model has none."""
         if not self.inner.supports_gradient_checkpointing:
             raise InputError(
                 f"train.recompute: transformers has none for {type(self.inner).__name__}"

@@ -28,13 +28,16 @@ class MaskPredictModel(Transformer):
 
     @property
     def input_modules(self) -> list[nn.Module]:
+        """The token embedding and the mask embedding, which embed the decoder's input."""
         return [self.embedding, self.mask]
 
     def embed_inputs(self, batch: PackedBatch, encoded: Activations) -> Activations:
+        """Return the partly masked target's embeddings, followed by the encoder output."""
         return self._embed_masked(batch.tokens), *encoded
 
     @property
     def head_modules(self) -> list[nn.Module]:
+        """The modules that predict tokens, and the one that predicts the target's length."""
         return [*super().head_modules, self.length]
 
     def apply_head(

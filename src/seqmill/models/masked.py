@@ -59,6 +59,7 @@ class MaskedLm(Encoder):
 
     @property
     def head_modules(self) -> list[nn.Module]:
+        """The pre-training heads, and the modules that project to the vocabulary."""
         return [self.heads, *super().head_modules]
 
     def apply_head(

@@ -21,6 +21,7 @@ class Infiller(Transformer):
     """An encoder-decoder whose source and target have one length. By itself it is the generator."""
 
     def embed_inputs(self, batch: PackedBatch, encoded: Activations) -> Activations:
+        """Return the decoder's inputs for these tokens, followed by the encoder output."""
         return self.decoder_inputs(batch.tokens, encoded[0]), *encoded
 
     def decoder_inputs(self, tokens: Tensor, aligned: Tensor) -> Tensor:
@@ -57,6 +58,7 @@ class Critic(_ScalarInfiller):
 
     @property
     def head_modules(self) -> list[nn.Module]:
+        """The layer that turns each state into a value estimate."""
         return [self.verdict]
 
     def apply_head(
@@ -79,6 +81,7 @@ class Discriminator(_ScalarInfiller):
 
     @property
     def head_modules(self) -> list[nn.Module]:
+        """The modules that judge a token, including the embedding against which it is scored."""
         return [self.verdict, self.fit, self.embedding]
 
     def apply_head(

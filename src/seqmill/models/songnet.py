@@ -80,18 +80,22 @@ class SongNetModel(Transformer):
 
     @property
     def input_modules(self) -> list[nn.Module]:
+        """The token embedding and the template embedding."""
         return [self.embedding, self.template]
 
     def embed_inputs(self, batch: PackedBatch, encoded: Activations) -> Activations:
+        """Return token embeddings plus their next template entries, and the template memory."""
         next_entries, memory = self.embed_templates(batch.extra)
         return self.embedding(batch.tokens) + next_entries, memory.states
 
     def memory_layout(self, batch: PackedBatch) -> Layout:
+        """Return the layout of the batch's templates, which take an encoder output's place."""
         templates: Templates = batch.extra
         return templates.layout
 
     @property
     def head_modules(self) -> list[nn.Module]:
+        """The head's transform, followed by the adaptive or the full softmax."""
         return [self.head, self.adaptive] if self.adaptive else [self.head, *super().head_modules]
 
     def embed_templates(self, templates: Templates) -> tuple[Tensor, EncoderOutput]:
@@ -101,11 +105,13 @@ class SongNetModel(Transformer):
         return entries.index_select(0, templates.poem_entries), memory
 
     def log_probs(self, states: Tensor) -> Tensor:
+        """Return log-probabilities from the head, by the adaptive or the full softmax."""
         if self.adaptive:
             return self.adaptive.log_probs(self.head(states))
         return super().log_probs(self.head(states))
 
     def cross_entropy(self, states: Tensor, targets: Tensor, smoothing: float) -> CrossEntropy:
+        """Return the targets' cross-entropy, with label smoothing only under the full softmax."""
         if self.adaptive:
             return self.adaptive.cross_entropy(self.head(states), targets)
         return super().cross_entropy(self.head(states), targets, smoothing)

@@ -263,10 +263,12 @@ class Transformer(LayeredModel):
         """Return the encoder's pipeline layers, in a model that also has a decoder."""
 
         def embed(_: Activations, batch: Any) -> Activations:
+            """Embed the source tokens and their positions for the encoder."""
             vectors = self.encoder_embedding(batch.source.tokens)
             return (self.encoder.embed(vectors, PackedAttention(batch.source.layout)),)
 
         def run_block(block: nn.Module, activations: Activations, batch: Any) -> Activations:
+            """Run one encoder block on the source's activations."""
             return (block(activations[0], PackedAttention(batch.source.layout)),)
 
         modules = [self.encoder_embedding, *self.encoder.input_modules]

@@ -85,6 +85,7 @@ class _DropoutAndAdd(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, residual: Tensor | None, offsets: Tensor, rate: float
     ) -> Tensor:
+        """Return `x` after dropout, plus the residual if there is one, in at least fp32."""
         ctx.save_for_backward(offsets)
         ctx.rate = rate
         ctx.has_residual = residual is not None
@@ -95,6 +96,7 @@ class _DropoutAndAdd(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        """Mask the gradient of `x` with the rebuilt masks, and pass the residual's through."""
         (offsets,) = ctx.saved_tensors
         grad_x = _look_up_masks(offsets, grad.shape[1], ctx.rate).to(grad.dtype).mul_(grad)
         grad_residual = grad if ctx.has_residual else None

@@ -104,11 +104,13 @@ class _Pad(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, packed: Tensor, packed_rows: Tensor, padded_rows: Tensor) -> Tensor:
+        """Gather packed rows into their padded places."""
         ctx.save_for_backward(padded_rows)
         return packed.index_select(0, packed_rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        """Gather the gradients of the real tokens, and drop those of the padding."""
         (padded_rows,) = ctx.saved_tensors
         return grad.index_select(0, padded_rows), None, None
 
@@ -118,11 +120,13 @@ class _Unpad(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, padded: Tensor, padded_rows: Tensor) -> Tensor:
+        """Gather the rows of the real tokens from a padded tensor."""
         ctx.save_for_backward(padded_rows)
         ctx.shape = padded.shape
         return padded.index_select(0, padded_rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        """Copy the gradients to their padded rows, leaving zeros in the padding."""
         (padded_rows,) = ctx.saved_tensors
         return grad.new_zeros(ctx.shape).index_copy_(0, padded_rows, grad), None

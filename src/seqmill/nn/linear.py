@@ -33,6 +33,7 @@ class Linear(nn.Linear):
     """An `nn.Linear` that pads its input to one of a few shapes, under autocast on a CPU."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the linear map, padding a matrix's rows first under autocast on a CPU."""
         if x.is_cpu and x.ndim == 2 and torch.is_autocast_enabled("cpu"):
             return _PaddedLinear.apply(x, self.weight, self.bias, torch.get_autocast_dtype("cpu"))
         return super().forward(x)
@@ -45,6 +46,7 @@ class _PaddedLinear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
+        """Pad the rows of `x`, apply the linear map in `dtype`, and drop the padding."""
         inputs = pad_rows(x, round_up_rows(len(x), dtype, x.device), dtype)
         matrix = weight.to(dtype)
         ctx.save_for_backward(inputs, matrix)
@@ -53,6 +55,7 @@ class _PaddedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of the input, weight and bias, multiplying padded rows."""
         inputs, matrix = ctx.saved_tensors
         x_needs_grad, weight_needs_grad, bias_needs_grad, _ = ctx.needs_input_grad
         padded = pad_rows(grad, len(inputs), inputs.dtype)

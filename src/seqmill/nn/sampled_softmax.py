@@ -84,6 +84,7 @@ class _LogSumExp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor) -> Tensor:
+        """Return each row's `logsumexp` in fp32, and save its softmax for backward."""
         logits = logits.float()
         probabilities = logits.softmax(1)
         ctx.save_for_backward(probabilities)
@@ -91,5 +92,6 @@ class _LogSumExp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
+        """Return the saved softmax, scaled by each row's gradient."""
         (probabilities,) = ctx.saved_tensors
         return probabilities * grad[:, None]

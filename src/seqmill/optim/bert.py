@@ -17,6 +17,7 @@ class BertAdam(AdamW):
     def step(
         self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
     ) -> None:
+        """Update the moments, and move each weight by its uncorrected Adam step and decay."""
         for weight, state in zip(weights, states, strict=True):
             self._update_moments(weight, state)
             update = self._compute_direction(state).add_(weight, alpha=weight_decay)

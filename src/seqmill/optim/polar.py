@@ -33,9 +33,11 @@ def orthogonalise(matrices: Tensor, bf16: bool = False) -> Tensor:
     defer_factors = not bf16 and max(matrices.shape[1:]) > 1.5 * min(matrices.shape[1:])
 
     def gram_of(x: Tensor) -> Tensor:
+        """Return the smaller of each matrix's two Gram matrices."""
         return x.mT @ x if is_tall else x @ x.mT
 
     def apply_factor(factor: Tensor, x: Tensor) -> Tensor:
+        """Multiply each matrix by a square factor on its shorter side."""
         return x @ factor if is_tall else factor @ x
 
     # The first step also scales the largest singular value down to at most 1.

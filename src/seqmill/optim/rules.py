@@ -37,6 +37,7 @@ class AdamW(UpdateRule):
         self._eps = eps
 
     def initial_state(self, weight: Tensor) -> State:
+        """Return a step count and two moments, all zero."""
         return {
             "step": weight.new_zeros((), dtype=torch.float32),
             "exp_avg": torch.zeros_like(weight),
@@ -46,6 +47,7 @@ class AdamW(UpdateRule):
     def step(
         self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
     ) -> None:
+        """Update the weights and their moments in place, with PyTorch's fused AdamW."""
         adamw(
             params=weights,
             grads=_collect_grads(weights),
@@ -72,11 +74,13 @@ class Sgd(UpdateRule):
         self._nesterov = nesterov
 
     def initial_state(self, weight: Tensor) -> State:
+        """Return a momentum buffer of zeros."""
         return {"momentum_buffer": torch.zeros_like(weight)}
 
     def step(
         self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
     ) -> None:
+        """Update the weights and their momentum buffers in place, with PyTorch's SGD."""
         sgd(
             weights,
             _collect_grads(weights),
@@ -97,11 +101,13 @@ class Adagrad(UpdateRule):
         self._accumulator = accumulator
 
     def initial_state(self, weight: Tensor) -> State:
+        """Return a sum of squared gradients that is filled with `accumulator`."""
         return {"sum": torch.full_like(weight, self._accumulator)}
 
     def step(
         self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
     ) -> None:
+        """Update the weights and their sums in place by Adagrad, ignoring `weight_decay`."""
         adagrad(
             params=weights,
             grads=_collect_grads(weights),

@@ -36,14 +36,17 @@ class DataParallel(Strategy):
         ]
 
     def reduce(self, phase: int) -> Tensor:
+        """Sum a phase's gradients over the replicas, and return the norm of this rank's slice."""
         buffer = self._buffers[phase]
         self._replica_group.all_reduce(buffer.flat)
         return l2_norm([buffer.local_slice(self._replica_group)])
 
     def weights(self) -> Tensors:
+        """Return this rank's weights, which are whole and need no gathering."""
         return {name: LazyFullTensor.of(value) for name, value in self._model.state_dict().items()}
 
     def gradients(self, phase: int) -> Tensors:
+        """Return this rank's gradients of a phase's parameters, which need no gathering."""
         return {
             name: LazyFullTensor.of(parameter.grad)
             for name, parameter in self._parameters_by_phase[phase].items()
@@ -51,8 +54,10 @@ class DataParallel(Strategy):
         }
 
     def optimiser_state(self) -> Tensors:
+        """Return this rank's optimiser state, which is whole and needs no gathering."""
         state = self._local_optimiser_state()
         return {name: LazyFullTensor.of(value) for name, value in state.items()}
 
     def _zero_gradients(self, phase: int) -> None:
+        """Zero the flat gradient buffer of one phase."""
         self._buffers[phase].flat.zero_()

@@ -124,6 +124,7 @@ class ProcessGroup:
         done = threading.Event()
 
         def send() -> None:
+            """Broadcast heartbeats until the work is done, and then a final 0."""
             with suppress(RuntimeError):  # The main process's next collective reports a lost peer.
                 while not done.wait(_HEARTBEAT_SECONDS):
                     self.broadcast(torch.ones(1), 0)

@@ -34,6 +34,7 @@ def layers_with_losses(model: nn.Module, losses: Callable[[Any, Any], Sums]) -> 
     *earlier, last = pipeline_layers_of(model)
 
     def run_last(activations: Activations, inputs: Any) -> Sums:
+        """Run the last layer as the model of the task's losses, and return their sums."""
         return losses(_LastLayer(last, activations, inputs, model.training), inputs)
 
     return [*earlier, last._replace(run=run_last)]

@@ -88,6 +88,7 @@ class LocalSgd(DataParallel):
         """Load this rank's saved state, or the mean state if the world size has changed."""
 
         def local_state(kind: str) -> dict[str, Tensor]:
+            """Return this rank's saved tensors of one kind, with their names' prefix removed."""
             prefix = f"{self.group.rank}/{kind}/"
             return {
                 name.removeprefix(prefix): tensor

@@ -55,6 +55,7 @@ class Pipeline(Strategy):
     is_model_parallel = True
 
     def __init__(self, args: StrategyArgs) -> None:
+        """Split the model's layers into stages, and keep only this stage's parameters."""
         super().__init__(args)
         self._stages = args.section.stage_count(args.group.world_size)
         self._replica, self._stage = divmod(args.group.rank, self._stages)
@@ -67,6 +68,7 @@ class Pipeline(Strategy):
         layers = layers_with_losses(args.model, self._losses)
 
         def balanced_split() -> list[int]:
+            """Time the layers on sample batches, and split them into stages of even cost."""
             return partition(measure_costs(layers, args.samples(), args.hardware), self._stages)
 
         self.split = args.section.split or args.group.run_on_main(balanced_split)
@@ -122,20 +124,24 @@ class Pipeline(Strategy):
         self._optimisers = [self._build_optimiser(self._parameters, section, replica_group)]
 
     def reduce(self, phase: int) -> Tensor:
+        """All-reduce this stage's gradient buffers, and return the norm of this rank's slices."""
         for buffer, group in self._buffers:
             group.all_reduce(buffer.flat)
         slices = [buffer.local_slice(group) for buffer, group in self._buffers]
         return l2_norm(slices).to(self.hardware.device)
 
     def weights(self) -> Tensors:
+        """Return every stage's weights, each to be fetched from the rank that holds it."""
         state = self._model.state_dict()
         return self._gather_stages({name: value for name, value in state.items() if value.numel()})
 
     def gradients(self, phase: int) -> Tensors:
+        """Return every stage's gradients, each to be fetched from the rank that holds it."""
         grads = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
         return self._gather_stages(grads)
 
     def optimiser_state(self) -> Tensors:
+        """Return every stage's optimiser state, to be fetched from the ranks that hold it."""
         return self._gather_stages(self._local_optimiser_state())
 
     def _gather_stages(self, local_tensors: dict[str, Tensor]) -> Tensors:
@@ -143,10 +149,12 @@ class Pipeline(Strategy):
         return gather_lazily(local_tensors, self._pipeline_group, self.hardware.device)
 
     def _zero_gradients(self, phase: int) -> None:
+        """Zero all of this stage's gradient buffers."""
         for buffer, _ in self._buffers:
             buffer.flat.zero_()
 
     def _release_gradients(self) -> None:
+        """Free the memory of this stage's gradient buffers."""
         for buffer, _ in self._buffers:
             buffer.release()
 
@@ -164,6 +172,7 @@ class Pipeline(Strategy):
         totals: Sums = {}
 
         def forward(received: Tensor, index: int) -> Tensor:
+            """Run this stage on one micro-batch, and return flat activations or the loss."""
             activations = _unflatten(received, self._layers[0].input_shapes(inputs[index]))
             with profile_section("forward"), self.hardware.autocast():
                 for layer in self._layers:

@@ -106,6 +106,7 @@ class Sharded(Strategy):
         return l2_norm(grads)
 
     def weights(self) -> Tensors:
+        """Return the weights, of which the sharded ones are gathered when they are fetched."""
         weights = {}
         for name, tensor in self._model.state_dict().items():
             if name in self._dtensors:
@@ -115,6 +116,7 @@ class Sharded(Strategy):
         return weights
 
     def gradients(self, phase: int) -> Tensors:
+        """Return the gradients, each gathered from its shards when it is fetched."""
         return {
             name: self._gather_lazily(name, shard.grad)
             for name, shard in self._shards.items()
@@ -122,6 +124,7 @@ class Sharded(Strategy):
         }
 
     def optimiser_state(self) -> Tensors:
+        """Return the optimiser state, of which all but scalars are gathered when fetched."""
         state = {}
         for name, tensor in self._local_optimiser_state().items():
             if tensor.ndim == 0:  # A scalar, such as a step count, is the same on every rank.
@@ -131,9 +134,11 @@ class Sharded(Strategy):
         return state
 
     def _zero_gradients(self, phase: int) -> None:
+        """Free the gradients rather than zero them, since backward allocates new ones."""
         self._release_gradients()
 
     def _release_gradients(self) -> None:
+        """Drop the gradient of every shard and of its distributed tensor."""
         for name, shard in self._shards.items():
             shard.grad = None
             self._dtensors[name].grad = None
@@ -141,6 +146,7 @@ class Sharded(Strategy):
     def _run_passes(
         self, phase: int | None, micro_batches: Sequence[Batch], loss_weights: LossWeights | None
     ) -> Sums:
+        """Run the micro-batches, and then free the root module's gathered weights."""
         sums = super()._run_passes(phase, micro_batches, loss_weights)
         self._root.reshard()  # Without a backward pass, the root would stay gathered.
         return sums

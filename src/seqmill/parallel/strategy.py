@@ -267,6 +267,7 @@ def gather_lazily(
     """
 
     def fetch(name: str, source: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Broadcast the named tensor from the rank `source`, and return it on every rank."""
         if source == group.rank:
             return group.broadcast(local_tensors[name].detach().to(device).contiguous(), source)
         return group.broadcast(torch.empty(shape, dtype=dtype, device=device), source)

@@ -96,6 +96,7 @@ def _find_sublayers(layer: PipelineLayer) -> dict[str, nn.Module]:
     """Return the modules to time in a layer's block: embeddings, and members of module lists."""
 
     def search(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+        """Yield the named embeddings and list members under a module, without entering them."""
         for name, child in module.named_children():
             is_list_member = _is_container(module) and not _is_container(child)
             if is_list_member or isinstance(child, nn.Embedding):

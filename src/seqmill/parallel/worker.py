@@ -57,6 +57,7 @@ def _exit_with_launcher(launcher_pid: int) -> None:
 
     # Polling covers other systems, and a launcher that is gone already.
     def watch() -> None:
+        """Wait until the launcher is no longer this process's parent, and then exit."""
         while os.getppid() == launcher_pid:
             time.sleep(0.2)
         os._exit(1)

@@ -108,7 +108,11 @@ class DataSection(Section):
         "utf-8", "The text encoding of data files that have no byte-order mark.", free=True
     )
     max_length: Length | None = setting(
-        None, "The most tokens in a sequence, special tokens included. Default: the task's."
+        None,
+        "The most tokens in a sequence, special tokens included. Default: 1024 for seq2seq and "
+        "mask_predict, 512 for rerank, 300 for songnet, 256 for causal_lm, 128 for bert and 32 for "
+        "maskgan. With `model.init` it is that model's limit, but at most 1024 for a hub model "
+        "and 512 for rerank.",
     )
     cache: Name | None = setting(
         None,
@@ -153,6 +157,7 @@ class MixtureSection(DataSection):
 
     @model_validator(mode="after")
     def _check_lists_and_weights(self) -> Self:
+        """Raise if a list of corpora is malformed, or has weights where none can apply."""
         for split, files in (("train", self.train), ("valid", self.valid)):
             if files.corpora:
                 _check_corpus_list(f"data.{split}", files, files.corpora, self.instead_of_path)
@@ -183,6 +188,7 @@ class MixtureSection(DataSection):
         return sections
 
     def shares(self, examples: list[int]) -> list[float] | None:
+        """Return each corpus's sampling share, from temperature or weights, or else None."""
         weights = [member.weight for member in self.train.corpora or () if member.weight]
         if self.temperature:
             weights = [(count / max(examples)) ** (1 / self.temperature) for count in examples]
@@ -212,11 +218,13 @@ class CorpusSection(MixtureSection):
     )
 
     def validation_sets(self) -> dict[str, Self]:
+        """Return the validation corpora, or the training corpora if some rows are held out."""
         if self.valid.given:
             return self.members("valid")
         return self.members("train") if self.hold_out and self.train.given else {}
 
     def overrides_without_validation(self) -> dict[str, Any]:
+        """Return the overrides that remove the validation data and hold nothing out."""
         return super().overrides_without_validation() | {"data.hold_out": 0}
 
 

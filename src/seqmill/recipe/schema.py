@@ -65,6 +65,7 @@ class TokenizerSection(Section):
 
     @model_validator(mode="after")
     def _check_one_source(self) -> Self:
+        """Raise if both a vocabulary size and an existing tokenizer are given."""
         if self.vocab_size is not None and self.path is not None:
             raise ValueError("give tokenizer.vocab_size or tokenizer.path, not both")
         return self
@@ -142,12 +143,14 @@ class TrainSection(Section):
     @field_validator("device")
     @classmethod
     def _check_device(cls, name: str) -> str:
+        """Raise unless the device is `auto`, `cpu`, `mps`, `cuda` or `cuda:N`."""
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
             raise ValueError("should be auto, cpu, cuda, cuda:N or mps")
         return name
 
     @model_validator(mode="after")
     def _check_one_kind_of_epoch(self) -> Self:
+        """Raise if a curriculum is combined with epochs of a fixed number of batches."""
         if self.curriculum and self.epoch_batches:
             raise ValueError(
                 "train.curriculum orders whole passes over the data, "
@@ -236,6 +239,7 @@ class OptimSection(Section):
 
     @model_validator(mode="after")
     def _check_schedule_keys(self) -> Self:
+        """Raise if the schedule lacks a key that it needs, or is given another schedule's."""
         if self.schedule == "noam" and self.lr is None:
             raise ValueError("optim.schedule=noam takes optim.lr as its factor; set it, as to 0.5")
         if (self.schedule == "anneal") != (self.anneal_from is not None):
@@ -277,6 +281,7 @@ class Stage(Section):
 
     @model_validator(mode="after")
     def _check_noam_has_factor(self) -> Self:
+        """Raise if the stage has the noam schedule but no `lr` to use as its factor."""
         if self.schedule == "noam" and self.lr is None:
             raise ValueError("a stage with the noam schedule takes its lr as the factor; set it")
         return self
@@ -390,6 +395,7 @@ class ParallelSection(Section):
 
     @model_validator(mode="after")
     def _check_split_fits_stages(self) -> Self:
+        """Raise if `parallel.split` is empty or disagrees with the number of pipeline stages."""
         if self.split is not None and (
             not self.split or self.pipeline_stages not in (None, len(self.split))
         ):

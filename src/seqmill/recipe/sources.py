@@ -28,6 +28,7 @@ class _TextLoader(yaml.SafeLoader):
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Build a mapping, or raise at a key that it has twice."""
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
@@ -127,6 +128,7 @@ def merged(base: Settings, overrides: Settings) -> Settings:
     new_keys = [key if value is None else _short_key(key) for key, value in overrides.items()]
 
     def is_replaced(key: str) -> bool:
+        """Return whether an override sets a parent or a child of this key."""
         short_key = _short_key(key)
         return any(key.startswith(f"{new}.") or new.startswith(f"{short_key}.") for new in new_keys)
 

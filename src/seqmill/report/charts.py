@@ -75,12 +75,15 @@ def chart(
     y_ticks = _choose_ticks(min(0, *ys) if from_zero else min(ys), max(ys))
 
     def svg_x(x: float) -> float:
+        """Return the horizontal SVG coordinate of a value."""
         return round(LEFT + (RIGHT - LEFT) * x / x_ticks[-1], 1)
 
     def svg_y(y: float) -> float:
+        """Return the vertical SVG coordinate of a value."""
         return round(BOTTOM - (BOTTOM - TOP) * (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
 
     def draw(line: Line) -> DrawnLine:
+        """Return a line's SVG path and colour, with labelled dots if it has few points."""
         dots = [
             (svg_x(x), svg_y(y), f"{format_number(y)} at {format_number(x)} {unit}")
             for x, y in line.points

@@ -52,6 +52,7 @@ def preparing_dry_run(
     ):
 
         def prepare_and_inspect() -> T:
+            """Lock the run folder, prepare the run, and return what `inspect` makes of it."""
             nonlocal prepared
             folder = folder_lock.enter_context(claim(request.out))
             prepared = prepare(request, folder.cache, None)

@@ -116,6 +116,7 @@ def _choose_layouts(request: Request, prepared: PreparedRun) -> dict[str, Settin
     """Return each layout's settings by name, fewest processes first. The first is the reference."""
 
     def layout(processes: int, strategy: str = "data", stages: int | None = None) -> Settings:
+        """Return the `parallel.*` settings of one layout, with an automatic pipeline split."""
         return {
             "parallel.processes": processes,
             "parallel.strategy": strategy,

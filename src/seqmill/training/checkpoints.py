@@ -190,9 +190,11 @@ def _write_tensor_files(folder: Path | None, strategy: Strategy, step: int) -> N
     """
 
     def path_of(name: str) -> Path | None:
+        """Return a file's path in the checkpoint, or None on a rank that writes nothing."""
         return None if folder is None else folder / name
 
     def fetch_finite(tensor: LazyFullTensor) -> Tensor:
+        """Fetch a weight, and raise if any of its values is not finite."""
         value = tensor.fetch()
         if not value.isfinite().all():
             raise TrainingError(f"update {step} left weights that are not finite")

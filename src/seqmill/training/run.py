@@ -60,6 +60,7 @@ def train(recipe: RecipeSource = None, overrides: Mapping[str, Any] | None = Non
         folder = RunFolder(request.out)
 
         def progress() -> object:
+            """Return the newest checkpoint and micro-batch limits, as signs of progress."""
             return Checkpoints(folder.checkpoints).all()[-1:], folder.micro_token_limits()
 
         restarts = request.recipe.parallel.restarts
@@ -175,6 +176,7 @@ def _set_up(
     prepared: PreparedRun
 
     def prepare_on_main() -> tuple[str | None, dict[str, int]]:
+        """Lock and prepare the run, and return its checkpoint's name and micro-batch limits."""
         nonlocal prepared
         cleanup.enter_context(claim(folder.path))
         checkpoints.find_newest()

@@ -99,10 +99,12 @@ class _ConcatExamples(Examples):
         self.digest = fingerprint([examples.digest for examples in stage_examples])
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Return the batch that the stage which owns these ids makes of them."""
         stage = bisect_right(self._first_ids, ids[0]) - 1
         return self._stage_examples[stage].batch(ids - self._first_ids[stage], key)
 
     def where(self, index: int) -> str:
+        """Return where an example came from, according to the stage that owns it."""
         stage = bisect_right(self._first_ids, index) - 1
         return self._stage_examples[stage].where(index - self._first_ids[stage])
 

@@ -47,6 +47,7 @@ class _RunWorkers(Workers):
         self._before_batch = before_batch
 
     def sum_losses(self, examples: Examples, ids: Ids) -> tuple[dict[str, float], dict[str, int]]:
+        """Evaluate this rank's share of the examples, and return all ranks' sums and counts."""
         local_batch = make_local_batch(self._strategy, examples, ids, None, self.micro_tokens)
         device_sums = self._strategy.evaluate(local_batch.micro_batches)
         sums = {name: float(value) for name, value in device_sums.items()}
@@ -54,10 +55,13 @@ class _RunWorkers(Workers):
         return totals.sums, totals.counts
 
     def gather(self, content: Any) -> list[Any]:
+        """Return every rank's content, exchanged as JSON."""
         return self._strategy.group.all_gather_json(content)
 
     def run_on_main(self, work: Callable[[], Value]) -> Value:
+        """Run `work` on the main process, and return its result on every rank."""
         return self._strategy.group.run_on_main(work)
 
     def before_batch(self) -> None:
+        """Call the hook that the training loop runs before each validation batch."""
         self._before_batch()

@@ -95,6 +95,7 @@ class Hardware:
         """
 
         def infer(batch: T) -> U:
+            """Apply the function to one batch, under inference mode and autocast."""
             with torch.inference_mode(), self.autocast():
                 return function(batch)
 

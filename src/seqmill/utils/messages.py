@@ -13,6 +13,7 @@ class _StderrHandler(logging.Handler):
     """A handler that looks `sys.stderr` up for each message, since the live display replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Print the message to the current stderr, marking warnings and ignoring write errors."""
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         with suppress(OSError):  # A closed terminal or pipe is no reason to lose a run.
             print(prefix + record.getMessage(), file=sys.stderr, flush=True)
@@ -46,6 +47,7 @@ def label_messages(kind: str, name: object) -> Iterator[None]:
         return
 
     def add_label(record: logging.LogRecord) -> bool:
+        """Prefix a log record's message with the subject, and let the record through."""
         record.msg = f"{kind} {name}: {record.getMessage()}"
         record.args = ()
         return True

@@ -172,6 +172,7 @@ def _read_legacy_format(file: IO[bytes]) -> TorchFile:
         file.seek(size, os.SEEK_CUR)
 
     def read(key: str) -> bytes:
+        """Return the bytes of the storage with this key."""
         start, size = extents[key]
         file.seek(start)
         return file.read(size)

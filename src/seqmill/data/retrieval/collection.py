@@ -31,6 +31,7 @@ class DocumentTexts(Corpus):
     """The text of every document of a collection, to learn a vocabulary from."""
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
+        """Yield the line number and the text of each document in one file."""
         for number, _, text in read_records(part[0], "doc", self.reading.encoding):
             yield number, (text,)
 
@@ -59,6 +60,7 @@ class WantedDocuments(Corpus):
         return encode_cells(tokenizer, cells) if column == 0 else cells
 
     def _read(self, part: tuple[Path, ...]) -> Any:
+        """Yield each wanted document's text, its id, and its hash in 16-bit pieces."""
         records = read_records(part[0], "doc", self.reading.encoding)
         while block := list(islice(records, _RECORDS_AT_ONCE)):
             hashes = hashes_of(name for _, name, _ in block)

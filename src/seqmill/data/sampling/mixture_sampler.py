@@ -47,6 +47,7 @@ class MixtureSampler(BatchSampler):
         super().__init__(sizes[longest], costs[longest], section, seed)
 
     def batch(self, number: int) -> Ids:
+        """Return the ids of the examples that fill this batch's slots in its pass."""
         slots = super().batch(number)
         corpora = self._first_slots.searchsorted(slots, "right") - 1
         example_counts = self._example_counts[corpora]

@@ -59,6 +59,7 @@ class StreamSampler(BatchSampler):
         self._loaded_epoch: int | None = None
 
     def batch(self, number: int) -> Ids:
+        """Return the id of the next example of each stream that has not yet ended."""
         epoch, step = divmod(number, self._pass_batches)
         if self._loaded_epoch != epoch:
             self._example_order = self._order_epoch(epoch)

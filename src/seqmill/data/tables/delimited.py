@@ -174,6 +174,7 @@ def _detect_from_header(path: Path, columns: Columns, samples: Samples) -> _Tabl
         return None
 
     def likeliest_first(candidate: tuple[int, list[str], Dialect]) -> tuple[bool, int, int, int]:
+        """Return a sort key that prefers wide, well-filled and early header rows."""
         # A title may be a column's name too, and is told by its other cells being empty.
         line_number, cells, dialect = candidate
         is_narrow = len(cells) < _median_width(samples[dialect])

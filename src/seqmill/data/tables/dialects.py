@@ -83,6 +83,7 @@ def _parse_quoted(path: Path, lines: Iterable[str], dialect: Dialect) -> Iterato
     row_characters = 0
 
     def feed_lines() -> Iterator[str]:
+        """Yield the lines to the CSV reader, and raise once a row has grown too long."""
         nonlocal row_characters
         for line in lines:
             row_characters += len(line)

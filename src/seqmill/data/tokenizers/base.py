@@ -159,9 +159,11 @@ class JsonTokenizer(Tokenizer):
 
     @property
     def files(self) -> dict[str, bytes]:
+        """The `tokenizer.json` and any transformers files that came with it, by file name."""
         return {self.filename: self.content, **self.hf_tokenizer_files}
 
     def with_added_tokens(self, tokens: Sequence[str], tags: Sequence[str]) -> "JsonTokenizer":
+        """Return a copy with these ordinary tokens added, and with the tags as special tokens."""
         prefix = " " if self._added_tokens_need_space() else ""
         extended = tokenizers.Tokenizer.from_str(self._inner.to_str())
         extended.add_tokens([prefix + token for token in tokens])
@@ -179,6 +181,7 @@ class JsonTokenizer(Tokenizer):
         return len(ids) > len(self._dummy_prefix_ids) + 1 or trial.decode(ids) != "a zq"
 
     def special_token_template(self, pair: bool = False) -> list[int | None]:
+        """Return the special ids that surround a text or a pair, with None for each text."""
         encoding = self._inner.encode("a", "a" if pair else None)
         template: list[int | None] = []
         for index, is_special in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
@@ -189,16 +192,20 @@ class JsonTokenizer(Tokenizer):
         return template
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return each text's ids, spelling out any special token in it as ordinary text."""
         encodings = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
         return [self._spell_out_special_tokens(encoding.ids) for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of these ids, special tokens included."""
         return self._inner.decode(list(ids), skip_special_tokens=False)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Return each id's token, or `<unusedN>` for an id that has none."""
         return [self._inner.id_to_token(index) or f"<unused{index}>" for index in ids]
 
     def split(self, text: str) -> list[str]:
+        """Split a text into tokens, keeping the original characters of unknown ones."""
         encoding = self._inner.encode(text, add_special_tokens=False)
         pieces: list[str] = []
         for index, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
@@ -209,6 +216,7 @@ class JsonTokenizer(Tokenizer):
         return pieces
 
     def join(self, pieces: Sequence[str]) -> str:
+        """Join tokens with the tokenizer's decoder, or with spaces if it has none."""
         decoder = self._inner.decoder
         return decoder.decode(list(pieces)) if decoder else " ".join(pieces)
 
@@ -246,11 +254,13 @@ class SentencePieceTokenizer(Tokenizer):
 
     @property
     def files(self) -> dict[str, bytes]:
+        """The serialised SentencePiece model, under its file name."""
         return {self.filename: self.content}
 
     def with_added_tokens(
         self, tokens: Sequence[str], tags: Sequence[str]
     ) -> "SentencePieceTokenizer":
+        """Return a copy with the tokens as user-defined pieces and the tags as control pieces."""
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
         model = ModelProto.FromString(self.content)
@@ -265,19 +275,24 @@ class SentencePieceTokenizer(Tokenizer):
         return SentencePieceTokenizer(model.SerializeToString())
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the SentencePiece ids of each text."""
         return self._inner.encode(list(texts))
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text that SentencePiece decodes from these ids."""
         return self._inner.decode(list(ids))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Return each id's piece, or `</s>` for an id beyond the model's pieces."""
         piece_count = self._inner.get_piece_size()
         return [self._inner.id_to_piece(index) if index < piece_count else "</s>" for index in ids]
 
     def split(self, text: str) -> list[str]:
+        """Split a text into SentencePiece pieces."""
         return self._inner.encode(text, out_type=str)
 
     def join(self, pieces: Sequence[str]) -> str:
+        """Join pieces into text, turning any remaining `▁` into a space."""
         # SentencePiece leaves the ▁ in any piece that it does not know.
         return self._inner.decode_pieces(list(pieces)).replace("▁", " ") if pieces else ""
 

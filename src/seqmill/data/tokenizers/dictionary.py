@@ -88,18 +88,21 @@ class Dictionary(Tokenizer):
 
     @property
     def files(self) -> dict[str, bytes]:
+        """The source and target dictionaries and any segmenter's model, by file name."""
         files = {SOURCE_FILE: self._source._serialise(), TARGET_FILE: self._serialise()}
         if self.segmenter:
             files |= self.segmenter.files
         return files
 
     def with_added_tokens(self, tokens: Sequence[str], tags: Sequence[str]) -> Tokenizer:
+        """Raise, since a fairseq dictionary cannot be extended."""
         raise InputError(
             "tokenizer.add_tokens and tokenizer.add_tags cannot extend a fairseq dictionary; "
             "export the model to transformers, and start from that"
         )
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the dictionary ids of each text, which may be raw or already in `Pieces`."""
         encoded = []
         for text in texts:
             # Binarised data may hold special tokens, but typed text never does.
@@ -108,18 +111,22 @@ class Dictionary(Tokenizer):
         return encoded
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of these ids, without BOS, padding and EOS tokens."""
         # The ids below `unk` are <s>, <pad> and </s>.
         return self.join(self.pieces([index for index in ids if index >= self.unk]))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Return the dictionary's symbol for each id."""
         return [self.symbols[index] for index in ids]
 
     def split(self, text: str) -> list[str]:
+        """Split raw text with the segmenter if there is one, and any other text at spaces."""
         if isinstance(text, Pieces):
             return text.split(" ") if text else []
         return self.segmenter.split(text) if self.segmenter else text.split()
 
     def join(self, pieces: Sequence[str]) -> str:
+        """Join pieces with the segmenter, or with spaces if there is none."""
         return self.segmenter.join(pieces) if self.segmenter else " ".join(pieces)
 
     def _serialise(self) -> bytes:

@@ -65,9 +65,11 @@ class PieceTable(Tokenizer):
 
     @property
     def files(self) -> dict[str, bytes]:
+        """A copy of transformers' tokenizer files, by file name."""
         return dict(self.hf_tokenizer_files)
 
     def with_added_tokens(self, tokens: Sequence[str], tags: Sequence[str]) -> "PieceTable":
+        """Return a copy whose files list these tokens and tags, or raise if they cannot."""
         files = self.files
         if self._is_marian and not hf_tokenizer_settings(files).get("separate_vocabs"):
             for tag in tags:
@@ -89,21 +91,26 @@ class PieceTable(Tokenizer):
         return PieceTable(files | {vocab_file: json.dumps(vocab).encode()})
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Segment each text, and look its pieces up in the model's vocabulary."""
         assert self.unk is not None
         return [
             [self._text_ids.get(piece, self.unk) for piece in self.split(text)] for text in texts
         ]
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of these ids, without special tokens."""
         return self.join(self.pieces([index for index in ids if index not in self.special_ids]))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Return each id's piece, or `<unusedN>` for an id that has none."""
         return [self._symbols.get(index, f"<unused{index}>") for index in ids]
 
     def split(self, text: str) -> list[str]:
+        """Split a text into pieces with the SentencePiece segmenter."""
         return self._segmenter.split(text)
 
     def join(self, pieces: Sequence[str]) -> str:
+        """Join pieces into text with the segmenter, and drop a leading space."""
         # The table holds both languages' pieces, of which a segmenter knows only its own.
         return self._segmenter.join(pieces).removeprefix(" ")
 

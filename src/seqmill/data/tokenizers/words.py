@@ -87,6 +87,7 @@ class WordTokenizer(Tokenizer):
 
     @cached_property
     def files(self) -> dict[str, bytes]:
+        """The JSON file of the unit, the special tokens and the words, under its file name."""
         content = {
             "format": _FORMAT.version,
             "unit": self.unit,
@@ -96,6 +97,7 @@ class WordTokenizer(Tokenizer):
         return {WORDS_FILE: json.dumps(content, ensure_ascii=False).encode()}
 
     def with_added_tokens(self, tokens: Iterable[str], tags: Sequence[str] = ()) -> "WordTokenizer":
+        """Return a copy with the new words appended, or raise if there are any tags."""
         if tags:
             raise InputError("tokenizer.add_tags: this task has no use for tags")
         new_words = [token for token in dict.fromkeys(tokens) if token not in self._word_ids]
@@ -106,18 +108,23 @@ class WordTokenizer(Tokenizer):
         return [self._word_ids.get(piece, self.unk) for piece in pieces]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the ids of each text's words or characters."""
         return [self.ids(self.split(text)) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of these ids, special tokens included."""
         return self.join(self.pieces(ids))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Return the word, character or special token of each id."""
         return [self._symbols[index] for index in ids]
 
     def split(self, text: str) -> list[str]:
+        """Split a text into words or characters, according to the vocabulary's unit."""
         return split_text(text, self.unit)
 
     def join(self, pieces: Sequence[str]) -> str:
+        """Join words or characters into text, according to the vocabulary's unit."""
         return join_text(pieces, self.unit)
 
 

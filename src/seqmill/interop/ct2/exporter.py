@@ -80,6 +80,7 @@ class Ctranslate2Exporter(GeneratorExporter):
         self._banned_sequences = [[self._pieces[index]] for index in banned_ids]
 
     def write(self, folder: Path) -> None:
+        """Save the model as a CTranslate2 spec in `folder`, beside its tokenizer's files."""
         model = copy.deepcopy(self.model).requires_grad_(False)  # CTranslate2 quantises in place.
         spec = _build_spec(self._ct2.specs, model)
         self._set_vocabularies(spec)
@@ -111,6 +112,7 @@ class Ctranslate2Exporter(GeneratorExporter):
             self._translator = self._ct2.Translator(str(folder), "cpu", compute_type=compute_type)
 
     def _exported_log_probs(self, text: str, target: list[int]) -> list[float]:
+        """Return CTranslate2's log-probability of each target token, given the source text."""
         source_pieces = self.tokenizer.source.split(text)
         target_pieces = [self._pieces[token] for token in target]
         (result,) = self._translator.score_batch(
@@ -119,6 +121,7 @@ class Ctranslate2Exporter(GeneratorExporter):
         return result.log_probs
 
     def _exported_greedy(self, text: str, limit: int) -> list[int]:
+        """Return the ids of CTranslate2's greedy translation, of at most `limit` tokens."""
         (result,) = self._translator.translate_batch(
             [self.tokenizer.source.split(text)],
             beam_size=1,

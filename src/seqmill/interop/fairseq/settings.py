@@ -40,6 +40,7 @@ class FairseqSettings(BaseModel):
         """Return the most tokens in a source and in a target, which learnt positions also limit."""
 
         def limit(side: str, declared: int) -> int:
+            """Return a side's declared length limit, lowered to fit any learnt positions."""
             table = weights.get(f"{side}.embed_positions.weight")
             if table is None:
                 return declared

@@ -95,6 +95,7 @@ def _shared_stack_shape(settings: FairseqSettings, weights: Mapping[str, Tensor]
     """Return the shape of both stacks, by fairseq's names. Raise if the two differ."""
 
     def stack_shape(side: str) -> dict[str, Any]:
+        """Return the sizes, norm placement and kind of positions of the encoder or decoder."""
         return {
             "embed_dim": weights[f"{side}.embed_tokens.weight"].shape[-1],
             "ffn_embed_dim": len(weights.get(f"{side}.layers.0.fc1.weight", ())),

@@ -39,11 +39,13 @@ class TransformersExporter(Exporter):
             )
 
     def write(self, folder: Path) -> None:
+        """Write the model's config, weights and tokenizer in transformers' formats."""
         self._hf.logging.disable_progress_bar()
         write_hf_model(folder, self.task, self.model, self._special_token_ids(), self._hf_class)
         self._write_tokenizer(folder)
 
     def reload(self, folder: Path) -> None:
+        """Load the exported folder with transformers, silencing its warnings."""
         with quiet_transformers(), warnings.catch_warnings(action="ignore"):
             self._load(folder)
 

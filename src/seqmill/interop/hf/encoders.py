@@ -30,9 +30,11 @@ class _EncoderExporter(TransformersExporter):
     _special_tokens: SpecialTokens
 
     def _special_token_ids(self) -> dict[str, int]:
+        """Return the padding id, the only special token that an encoder's config names."""
         return {"pad_token_id": self._pad}
 
     def _write_tokenizer(self, folder: Path) -> None:
+        """Write the hub model's tokenizer, or a new one that adds CLS and SEP tokens."""
         if self._provenance:
             write_hub_tokenizer(folder, self.tokenizer)
             return
@@ -91,6 +93,7 @@ class MaskedLmExporter(_EncoderExporter):
         return self._judge("log-probabilities", differences, tolerance)
 
     def _load(self, folder: Path) -> None:
+        """Load the exported masked language model, and its next-sentence head if it has one."""
         super()._load(folder)
         if self._has_next_sentence:
             self._hf_next_sentence = self._hf.BertForNextSentencePrediction.from_pretrained(folder)
@@ -109,6 +112,7 @@ class CrossEncoderExporter(_EncoderExporter):
             self._hf_class = family.hf_class.replace("MaskedLM", "SequenceClassification")
 
     def write(self, folder: Path) -> None:
+        """Write the model, with a config that makes sentence-transformers return raw scores."""
         super().write(folder)
         settings = read_json(folder / "config.json") | _RAW_SCORES
         if self.task.stored.labels == 1:

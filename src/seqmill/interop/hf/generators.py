@@ -27,6 +27,7 @@ class _TransformersGeneratorExporter(TransformersExporter, GeneratorExporter):
     _typed_prefix = ""  # What a user of the export must type before each text.
 
     def write(self, folder: Path) -> None:
+        """Write the model, and a `generation_config.json` if it has generation settings."""
         super().write(folder)
         if generation := self._generation_config():
             write_json(folder / "generation_config.json", generation)
@@ -36,6 +37,7 @@ class _TransformersGeneratorExporter(TransformersExporter, GeneratorExporter):
         """Return the content of `generation_config.json`, or nothing to write no such file."""
 
     def _check_tokenizer(self, text: str, source: list[int], target: list[int]) -> None:
+        """Raise unless the exported tokenizer encodes and decodes as the model's own does."""
         known = [token for token in target if token != self.tokenizer.unk]
         expected = self.tokenizer.decode(known)
         decoded = self._hf_tokenizer.decode(
@@ -104,6 +106,7 @@ class Seq2SeqExporter(_TransformersGeneratorExporter):
             self._pad = _FAIRSEQ_PAD
 
     def write(self, folder: Path) -> None:
+        """Write the model, and record its source prefix in `config.json`."""
         super().write(folder)
         settings = read_json(folder / "config.json")
         if self._template.prefix or PREFIX_KEY in settings:
@@ -119,16 +122,19 @@ class Seq2SeqExporter(_TransformersGeneratorExporter):
         )
 
     def _exported_log_probs(self, text: str, target: list[int]) -> list[float]:
+        """Return transformers' log-probabilities of the target and EOS, given the source text."""
         ids = torch.tensor([[*self._template.prompt, *target, self.tokenizer.eos]])
         inputs = self._hf_inputs(text)
         logits = self._hf_model(**inputs, decoder_input_ids=ids[:, :-1], use_cache=False).logits
         return _last_log_probs(logits[0], ids[0], len(target) + 1)
 
     def _exported_greedy(self, text: str, limit: int) -> list[int]:
+        """Return the ids that transformers decodes greedily for a source text."""
         prompt = torch.tensor([self._template.prompt])
         return self._generate_greedily(limit, **self._hf_inputs(text), decoder_input_ids=prompt)
 
     def _special_token_ids(self) -> dict[str, int]:
+        """Return the padding, BOS, EOS and decoder-start ids, by transformers' names."""
         return {
             "pad_token_id": self._pad,
             "bos_token_id": self._template.start,
@@ -189,14 +195,17 @@ class CausalLmExporter(_TransformersGeneratorExporter):
         )
 
     def _exported_log_probs(self, text: str, target: list[int]) -> list[float]:
+        """Return transformers' log-probabilities of the target and EOS after the prompt text."""
         ids = torch.tensor([[*self._hf_tokenizer(text)["input_ids"], *target, self.tokenizer.eos]])
         logits = self._hf_model(input_ids=ids[:, :-1], use_cache=False).logits
         return _last_log_probs(logits[0], ids[0], len(target) + 1)
 
     def _exported_greedy(self, text: str, limit: int) -> list[int]:
+        """Return the ids with which transformers greedily continues a prompt."""
         return self._generate_greedily(limit, **self._hf_inputs(text))
 
     def _special_token_ids(self) -> dict[str, int]:
+        """Return the padding, BOS and EOS ids, by transformers' names."""
         return {
             "pad_token_id": self._pad,
             "bos_token_id": self.task.stored.start,
@@ -204,11 +213,13 @@ class CausalLmExporter(_TransformersGeneratorExporter):
         }
 
     def _generation_config(self) -> dict[str, Any]:
+        """Return the special ids, with a hub model's settings or else the banned tokens."""
         if self._provenance:
             return self._special_token_ids() | self._provenance.generation
         return {**self._special_token_ids(), "suppress_tokens": self._banned_ids()}
 
     def _write_tokenizer(self, folder: Path) -> None:
+        """Write the hub model's tokenizer, or a new one that prepends the start token."""
         if self._provenance:
             write_hub_tokenizer(folder, self.tokenizer)
             return

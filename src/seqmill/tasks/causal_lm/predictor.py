@@ -68,6 +68,7 @@ class CausalLmPredictor(Predictor):
     def generate_block(
         self, prompts: Sequence[Prompt], options: GenerationOptions
     ) -> list[list[Hypothesis]]:
+        """Return the n best continuations of each prompt, by beam search or sampling."""
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("a language model's input is its prefix; give no other")
         if options.min_length >= self._max_length:

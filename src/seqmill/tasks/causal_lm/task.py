@@ -50,6 +50,7 @@ class CausalLm(HubTransformerTask):
 
     @classmethod
     def setup(cls, recipe: CausalLmRecipe, cache: Path, origin: Self | None) -> Setup:
+        """Tokenise the training documents, cut them into windows, and configure the model."""
         corpus = training_corpus(recipe.data, DocumentDataSection.documents, cache)
         max_length = cls._resolve_max_length(recipe, origin)
         tokenizer = cls._choose_tokenizer(recipe, corpus, cache, origin)
@@ -62,6 +63,7 @@ class CausalLm(HubTransformerTask):
         return Setup(task, recipe, train)
 
     def validation(self, recipe: CausalLmRecipe) -> ValidWindows:
+        """Return the validation documents as windows that also count their bytes."""
         corpus = validation_corpus(recipe, DocumentDataSection.documents)
         texts = TokenizedDocuments(tokenize_in_memory(corpus, self.tokenizer))
         max_length = self._resolve_max_length(recipe, self)
@@ -74,6 +76,7 @@ class CausalLm(HubTransformerTask):
         return {"loss": loss, "bits_per_byte": nll / math.log(2)}
 
     def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """Return the mean loss and its perplexity, followed by the other means."""
         return {"loss": means["loss"], "perplexity": perplexity(means["loss"])} | means
 
     def samples(
@@ -94,6 +97,7 @@ class CausalLm(HubTransformerTask):
         ]
 
     def predictor(self, models: Sequence[DecoderModel], hardware: Hardware) -> CausalLmPredictor:
+        """Return a predictor that continues and scores text with these models."""
         return CausalLmPredictor(
             models, self.tokenizer, hardware, self.stored.start, self.stored.starts_prompts
         )

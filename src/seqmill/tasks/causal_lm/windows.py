@@ -40,6 +40,7 @@ class Windows(Examples):
         self.sizes = self.costs = np.minimum(targets_left, max_length).astype(np.int32)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Pack these windows for teacher forcing, with start and EOS tokens around documents."""
         lengths = self.sizes[ids].astype(np.int64)
         ends = np.cumsum(lengths)
         indices = spans(self._first_targets[ids], lengths)
@@ -81,10 +82,12 @@ class ValidWindows(Windows):
         row_bounds = np.cumsum([0, *(len(row.cells[0].encode()) for row in texts.store.corpus)])
 
         def byte_offsets(token_indices: Ids) -> Ids:
+            """Estimate these tokens' byte offsets, by interpolating between the rows' bounds."""
             return np.interp(token_indices, texts.rows, row_bounds).round().astype(np.int64)
 
         self._bytes = byte_offsets(self._text_ends()) - byte_offsets(self._first_targets)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Pack these windows, and count their bytes for `bits_per_byte`."""
         batch = super().batch(ids, key)
         return Batch(batch.inputs, batch.counts | {"bits_per_byte": int(self._bytes[ids].sum())})

@@ -83,6 +83,7 @@ def search_in_batches(
     options = constraints.options
 
     def search_batch(ids: list[int]) -> list[list[TokenHypothesis]]:
+        """Decode one batch of sources by beam search, or by sampling keyed by each source."""
         state = Ensemble(start_decoding([sources[n] for n in ids]), options.temperature)
         if not options.sample:
             return beam_search(state, constraints.of(ids), hardware.device)

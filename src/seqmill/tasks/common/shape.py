@@ -51,15 +51,23 @@ class TransformerSection(ModelSection):
         None, "Number of attention heads, which must divide `width`."
     )
     ffn: Width | None = setting(None, "Inner size of the feed-forward layers.")
-    norm: Norm | None = setting(None, "Use LayerNorm or RMSNorm. Default: the task's choice.")
+    norm: Norm | None = setting(
+        None, "Use LayerNorm or RMSNorm. Default: `rms` for causal_lm, otherwise `layer`."
+    )
     norm_place: NormPlace | None = setting(
-        None, "Normalise before or after each sub-layer. Default: the task's choice."
+        None,
+        "Normalise before or after each sub-layer. "
+        "Default: `post` for bert and rerank, otherwise `pre`.",
     )
     positions: Positions | None = setting(
-        None, "Kind of position embedding. Default: the task's choice."
+        None,
+        "Kind of position embedding. Default: `sinusoidal` for seq2seq and mask_predict, "
+        "`learned` for bert and rerank, otherwise `rotary`.",
     )
     activation: Activation | None = setting(
-        None, "Activation function of the feed-forward layers. Default: the task's choice."
+        None,
+        "Activation function of the feed-forward layers. Default: `swiglu` for causal_lm, "
+        "`gelu` for bert, rerank and songnet, otherwise `relu`.",
     )
     tie_output: bool | None = setting(
         None, "Tie the output projection to the token embeddings. Default: true."

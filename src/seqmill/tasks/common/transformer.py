@@ -75,6 +75,7 @@ class TransformerTask(Task):
         return self.config.max_length
 
     def build_model(self) -> Any:
+        """Build the transformers model, ConvS2S or Transformer that the config describes."""
         match self.config:
             case HfConfig():
                 return HfModel(self.config)
@@ -84,9 +85,11 @@ class TransformerTask(Task):
                 return self._build_transformer(self.config)
 
     def initialise(self, model: Any, recipe: Recipe) -> None:
+        """Draw the weights from the seed, starting the residual branches at zero for Muon."""
         model.initialise(recipe.seed, zero_branches=recipe.optim.name == "muon")
 
     def inherit(self, model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Load existing weights, and start each new token at the mean of the old ones."""
         load_and_resize(model, weights)
 
     def _build_transformer(self, config: TransformerConfig) -> nn.Module:
@@ -173,6 +176,7 @@ class HubTransformerTask(TransformerTask, HubTask):
 
     @classmethod
     def from_hub(cls, pretrained: Pretrained) -> Self:
+        """Return the task for a hub model, or raise if its head belongs to another task."""
         if pretrained.kind != cls.hub_head:
             name = FOR_HUB_MODELS[pretrained.kind]
             raise InputError(f"{pretrained.location} is a model for task={name}, and not this task")

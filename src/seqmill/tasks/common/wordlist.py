@@ -34,7 +34,8 @@ class WordSection(TokenizerSection):
     unit: Unit | None = setting(
         None,
         "What one token is. `words` cuts punctuation off, and `spaces` does not. "
-        "Default: the task's choice.",
+        "Default: `spaces` for elmo; for songnet, `characters` if the text is mostly Chinese or "
+        "Japanese, otherwise `words`.",
     )
     min_count: PositiveInt | None = setting(
         None,

@@ -32,12 +32,15 @@ class Sentences(Documents):
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the files, marked so that their store differs from one without EOS tokens."""
         return fingerprint(super().fingerprint, "sentences")
 
     def encode(self, tokenizer: Tokenizer, column: int, cells: list[str]) -> list[list[int]]:
+        """Return each sentence's word ids, followed by the EOS token."""
         return [[*ids, WordTokenizer.eos] for ids in tokenizer.encode(cells)]
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
+        """Return a part's numbered rows, skipping the empty ones."""
         return ((number, cells) for number, cells in super()._read(part) if cells[0])
 
 

@@ -58,6 +58,7 @@ class Elmo(Task):
 
     @classmethod
     def setup(cls, recipe: ElmoRecipe, cache: Path, origin: Self | None) -> Setup:
+        """Count the words, build the vocabulary, and cut the sentences into BPTT windows."""
         corpus = training_corpus(recipe.data, Sentences.of, cache)
         origin_config = origin.config if origin else None
         recipe.model.resolved(0, origin_config)  # Refuse an impossible shape before reading data.
@@ -90,6 +91,7 @@ class Elmo(Task):
         return Setup(task, recipe, Windows(store, lexicon, task.config, window, samples))
 
     def validation(self, recipe: ElmoRecipe) -> Passages:
+        """Return the validation sentences as passages, or raise if the model has no softmax."""
         if not self.config.vocab_size:
             raise InputError("imported weights have no softmax; train one, with model.init")
         corpus = validation_corpus(recipe, Sentences.of)
@@ -100,12 +102,15 @@ class Elmo(Task):
         return Passages(store, lexicon, self.config, window, recipe.valid.max_examples)
 
     def build_model(self) -> BiLm:
+        """Build the bidirectional LSTM language model."""
         return BiLm(self.config)
 
     def initialise(self, model: BiLm, recipe: ElmoRecipe) -> None:
+        """Draw the biLM's weights from the recipe's seed."""
         model.initialise(recipe.seed)
 
     def inherit(self, model: BiLm, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Load existing weights over fresh ones, which remain wherever those have none."""
         model.initialise(0)  # Imported weights bring no softmax, so it needs a first value.
         load_and_resize(model, weights)
 
@@ -144,6 +149,7 @@ class Elmo(Task):
         }
 
     def predictor(self, models: Sequence[BiLm], hardware: Hardware) -> ElmoPredictor:
+        """Return the predictor that runs these biLMs on lines of text."""
         return ElmoPredictor(models, self.tokenizer, hardware)
 
 

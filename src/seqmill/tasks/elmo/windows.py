@@ -89,6 +89,7 @@ class Passages(Examples):
         self.costs = np.minimum(self.sizes, window)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Gather these passages, and count their tokens for the loss in each direction."""
         inputs = self._gather(ids, key)
         return Batch(inputs, dict.fromkeys(("loss", "forward", "backward"), len(inputs.cells)))
 
@@ -154,6 +155,7 @@ class Windows(Passages):
         self.sizes = self.costs = np.minimum(targets_left, window).astype(np.int32)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Gather these windows, with the sampled softmax's candidates when training with one."""
         if not self._samples or key is None:
             return super().batch(ids, key)
         inputs = self._gather(ids, key)

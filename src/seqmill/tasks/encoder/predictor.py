@@ -43,6 +43,7 @@ class EncoderPredictor(Predictor):
     def embed_block(
         self, prompts: Sequence[Prompt], options: EmbeddingOptions, state: Any
     ) -> list[Embedded]:
+        """Return each line's tokens and its vectors, pooled from the first model's layers."""
         if options.carry:
             raise InputError("carry is for an elmo model; this one has no state between lines")
         lines = self._encode_lines(prompts)

@@ -16,6 +16,7 @@ class EncoderTask(HubTransformerTask):
 
     @classmethod
     def _architecture(cls, section: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
+        """Return the config fields of an encoder with two segments and an embedding norm."""
         return {
             "encoder_layers": section.layers,
             "decoder_layers": 0,

@@ -27,9 +27,11 @@ class FillEvaluator(Evaluator):
         self._discount = discount
 
     def predict(self, predictor: MaskGanPredictor, ids: Ids) -> list[SampledFill]:
+        """Blank these lines in their fixed way, and sample a fill for each."""
         return predictor.sample_fills(self._lines.batch(ids, None).inputs)
 
     def compute_metrics(self, outputs: list[Sequence[Any]]) -> dict[str, float]:
+        """Return the measures of the sampled fills, with rewards discounted as in training."""
         return measure_fills([SampledFill(*output) for output in outputs], self._discount)
 
     def files(self, outputs: list[Sequence[Any]]) -> dict[str, str]:

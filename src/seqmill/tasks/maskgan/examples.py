@@ -75,6 +75,7 @@ class BlankedLines(Examples):
         self.costs = self.sizes * rollouts
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Draw these lines' blanks, and pack a copy of each line for every rollout."""
         rollouts = np.repeat(np.arange(self._rollouts), len(ids))
         ids = np.tile(ids, self._rollouts)
         lengths = self.sizes[ids].astype(np.int64)

@@ -45,6 +45,7 @@ class MaskGanPredictor(Predictor):
     def generate_block(
         self, prompts: Sequence[Prompt], options: GenerationOptions
     ) -> list[list[Hypothesis]]:
+        """Fill the blanks in each prompt with the generator."""
         return self._blanks.fill(prompts, options)
 
     def sample_fills(self, inputs: BlankInputs) -> list[SampledFill]:

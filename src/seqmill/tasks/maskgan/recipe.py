@@ -119,4 +119,5 @@ class MaskGanRecipe(TransformerRecipe):
     def synthetic_data(
         cls, lengths: Sequence[int], write_lines: Callable[[int], str]
     ) -> dict[str, Any]:
+        """Return settings that train on random lines of the one given length."""
         return synthetic_text(lengths, write_lines)

@@ -76,6 +76,7 @@ class MaskGan(TransformerTask):
 
     @classmethod
     def setup(cls, recipe: MaskGanRecipe, cache: Path, origin: Self | None) -> Setup:
+        """Tokenise the lines, and configure training by likelihood or against a discriminator."""
         blanks = recipe.mask.resolved(origin.stored.mask if origin else BlankSettings())
         recipe = recipe.filled({f"mask.{key}": value for key, value in blanks})
         corpus = training_corpus(recipe.data, _open_lines, cache)
@@ -108,6 +109,7 @@ class MaskGan(TransformerTask):
         return Setup(task, recipe, train)
 
     def validation(self, recipe: MaskGanRecipe) -> BlankedLines:
+        """Return the validation lines with blanks, and with one rollout each."""
         blanks = recipe.mask.resolved(self.stored.mask)
         store = tokenize_in_memory(validation_corpus(recipe, _open_lines), self.tokenizer)
         max_length = self._resolve_max_length(recipe, self)
@@ -156,6 +158,7 @@ class MaskGan(TransformerTask):
         return {"loss": means["nll"], "perplexity": perplexity(means["nll"])} | adversarial
 
     def evaluator(self, examples: BlankedLines, recipe: MaskGanRecipe) -> FillEvaluator:
+        """Return an evaluator that samples and measures fills for these lines."""
         return FillEvaluator(examples, self.tokenizer, self.stored.game.discount)
 
     def samples(
@@ -165,14 +168,17 @@ class MaskGan(TransformerTask):
         return [Sample(bracketed_texts(self.tokenizer, output)) for output in outputs[:SAMPLES]]
 
     def predictor(self, models: Sequence[MaskGanModel], hardware: Hardware) -> MaskGanPredictor:
+        """Return a predictor that fills blanks with these models' generators."""
         return MaskGanPredictor(models, self.tokenizer, hardware, self._game, self._mask)
 
     @classmethod
     def _architecture(cls, section: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
+        """Return the config fields of two stacks of equal depth, with an output bias."""
         layers = section.layers
         return {"encoder_layers": layers, "decoder_layers": layers, "output_bias": True}
 
     def _build_transformer(self, config: TransformerConfig) -> MaskGanModel:
+        """Build the generator, and the discriminator and critic if training is adversarial."""
         return MaskGanModel(config, bool(self.stored.game.adversarial))
 
 

@@ -41,10 +41,12 @@ class PairTask(TransformerTask):
 
     @property
     def max_length(self) -> int:
+        """The smaller of the source's and the target's length limits."""
         return min(self.stored.side_lengths or [self.config.max_length])
 
     @classmethod
     def _architecture(cls, section: PairModelSection, tokenizer: Tokenizer) -> dict[str, Any]:
+        """Return the depths of both stacks, and the size of any separate source vocabulary."""
         return {
             "encoder_layers": section.layers,
             "decoder_layers": section.decoder_layers or section.layers,

@@ -94,6 +94,7 @@ class Pairs(Examples):
         return self.source.lengths()[self._rows] + self.template.source_offset + 1
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Pack these pairs for teacher forcing, and count their target tokens and sentences."""
         inputs = self.pack(ids, key)
         tokens = len(inputs.tokens)
         return Batch(inputs, {"loss": tokens, "nll": tokens, "sentence_loss": len(ids)})

@@ -55,6 +55,7 @@ class Seq2SeqPredictor(PairPredictor):
     def generate_block(
         self, prompts: Sequence[Prompt], options: GenerationOptions
     ) -> list[list[Hypothesis]]:
+        """Return each source's n best outputs after any prefix, with alignments if asked for."""
         sources = self.encode_sources(prompts, options)
         longest = self.longest_target(options)
         if options.min_length > longest:
@@ -76,6 +77,7 @@ class Seq2SeqPredictor(PairPredictor):
         return results
 
     def score_block(self, prompts: Sequence[Prompt], options: GenerationOptions) -> list[Scored]:
+        """Score each prompt's reference by teacher forcing, cutting one that is too long."""
         sources = self.encode_sources(prompts, options)
         references = [prompt.reference or "" for prompt in prompts]
         whole = encode_cells(self.tokenizer, references)

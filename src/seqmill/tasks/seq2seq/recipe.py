@@ -65,6 +65,7 @@ class PairModelSection(TransformerSection):
     )
 
     def resolved(self, tokens: int, origin: ModelConfig | None) -> Self:
+        """Fill in the unset keys, or raise if `decoder_layers` contradicts the origin's."""
         if origin and self.decoder_layers not in (None, getattr(origin, "decoder_layers", None)):
             raise InputError("model.decoder_layers is not that of the weights in model.init")
         return super().resolved(tokens, origin)
@@ -85,6 +86,7 @@ class Seq2SeqModelSection(PairModelSection):
     )
 
     def resolved(self, tokens: int, origin: ModelConfig | None) -> Self:
+        """Fill in the keys of a Transformer or a ConvS2S, and refuse those of the other."""
         conv_origin = origin if isinstance(origin, ConvConfig) else None
         inherited = "convs2s" if conv_origin else "transformer"
         if origin and self.architecture not in (None, inherited):
@@ -100,6 +102,7 @@ class Seq2SeqModelSection(PairModelSection):
         return super().resolved(tokens, origin)
 
     def new_config(self, **task_fields: Any) -> ModelConfig:
+        """Return a new ConvS2S's or Transformer's config, according to `architecture`."""
         if self.architecture != "convs2s":
             return super().new_config(**task_fields)
         sizes = [task_fields[name] for name in ("vocab_size", "source_vocab_size", "max_length")]
@@ -129,6 +132,7 @@ class Seq2SeqLossSection(PairLossSection):
 
     @model_validator(mode="after")
     def _check_policy_has_reward(self) -> Self:
+        """Raise if `loss.policy` is set without a reward."""
         if self.policy and not self.reward:
             raise ValueError("loss.policy needs loss.reward, such as rougeL")
         return self
@@ -161,6 +165,7 @@ class PairRecipe(TransformerRecipe):
     def synthetic_data(
         cls, lengths: Sequence[int], write_lines: Callable[[int], str]
     ) -> dict[str, Any]:
+        """Return settings that train on random sources and targets of the given lengths."""
         return {
             "data.train.source": write_lines(lengths[0] - 1),
             "data.train.target": write_lines(lengths[-1] - 1),

@@ -66,6 +66,7 @@ def reward_named(name: str) -> Reward:
         pass  # A compiled function may have no signature.
 
     def checked_reward(output: str, reference: str) -> float:
+        """Call the user's reward, and raise unless it returns one finite number."""
         value = function(output, reference)
         if getattr(value, "shape", None) in ((), (1,)):
             value = value.item()

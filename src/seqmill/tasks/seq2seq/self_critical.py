@@ -42,6 +42,7 @@ class SelfCriticalPairs(Pairs):
     """Training pairs whose batches also count the sums of the policy loss."""
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Pack these pairs, adding the token and pair counts that the policy's sums need."""
         batch = super().batch(ids, key)
         counts = batch.counts | dict.fromkeys(_SUMS_OVER_TOKENS, batch.counts["loss"])
         return Batch(batch.inputs, counts | dict.fromkeys(_SUMS_OVER_PAIRS, len(ids)))
@@ -115,6 +116,7 @@ class RewardEvaluator(PairEvaluator):
         return predictions
 
     def compute_metrics(self, outputs: list[list[str]]) -> dict[str, float]:
+        """Return the text metrics, and the mean rewards of the greedy and sampled outputs."""
         metrics = super().compute_metrics(outputs)
         for column, name in enumerate(REWARD_METRICS, 1):
             texts = [prediction[column] for prediction in outputs]

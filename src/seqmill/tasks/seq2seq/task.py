@@ -47,6 +47,7 @@ class Seq2Seq(PairTask, HubTransformerTask):
 
     @classmethod
     def setup(cls, recipe: Seq2SeqRecipe, cache: Path, origin: Self | None) -> Setup:
+        """Read the training pairs, for maximum likelihood or for self-critical training."""
         recipe = _with_reward_defaults(recipe)
         pairs_type = SelfCriticalPairs if recipe.loss.policy else Pairs
         recipe, settings, tokenizer, pairs = cls._read_training_pairs(
@@ -61,6 +62,7 @@ class Seq2Seq(PairTask, HubTransformerTask):
         return Setup(task, recipe, pairs)
 
     def validation(self, recipe: Seq2SeqRecipe) -> ValidPairs:
+        """Return the validation pairs, tokenised with the model's tokenizer."""
         return self._read_validation_pairs(recipe)
 
     def losses(self, model: EncoderDecoderModel, inputs: PackedBatch) -> Sums:
@@ -79,11 +81,13 @@ class Seq2Seq(PairTask, HubTransformerTask):
         return [Phase(self.losses, {"sentence_loss" if per_sentence else "loss": 1.0})]
 
     def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """Return the loss, the NLL, its perplexity, and any metrics of self-critical training."""
         nll = means["nll"]
         metrics = {"loss": means["loss"], "nll": nll, "perplexity": perplexity(nll)}
         return metrics | policy_metrics(means)
 
     def evaluator(self, examples: ValidPairs, recipe: Seq2SeqRecipe) -> Evaluator:
+        """Return an evaluator of decoded outputs, which also measures any reward."""
         reward = recipe.loss.reward or self.stored.reward
         if reward:
             return RewardEvaluator(
@@ -100,10 +104,12 @@ class Seq2Seq(PairTask, HubTransformerTask):
         return [first._replace(attention=attention), *others]
 
     def predictor(self, models: Sequence[Any], hardware: Hardware) -> Seq2SeqPredictor:
+        """Return a predictor that decodes and scores targets with these encoder-decoders."""
         return Seq2SeqPredictor(models, self.tokenizer, hardware, self.stored)
 
     @classmethod
     def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
+        """Return a hub model's template and output length limits, with no label smoothing."""
         return {
             "smoothing": 0.0,
             "framing": hub_template_settings(pretrained),

@@ -34,6 +34,7 @@ class PoemEvaluator(Evaluator):
         self._measures_rhyme = _can_measure_rhyme(self._references, needs_rhyme)
 
     def predict(self, predictor: SongNetPredictor, ids: Ids) -> list[Verses]:
+        """Write a poem for each of these templates, and return its verses."""
         templates = [self._templates[n] for n in ids]
         searched = predictor.search(templates, self._options)
         return [
@@ -42,6 +43,7 @@ class PoemEvaluator(Evaluator):
         ]
 
     def compute_metrics(self, outputs: list[Verses]) -> dict[str, float]:
+        """Return the poems' format F1, their rhyme F1 if it is measured, and their distinct-n."""
         metrics = measures.f1("format", measures.format_overlap, outputs, self._references)
         if self._measures_rhyme:
             metrics |= measures.f1("rhyme", measures.rhyme_overlap, outputs, self._references)

@@ -42,6 +42,7 @@ class TrainingPoems(Examples):
         self.costs = self.sizes + titles.lengths()[self._rows]
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Draw the tokens that each poem's template reveals, and pack the poems."""
         poem_keys = rng.mix(key or 0, ids)
         forms = list(map(self._draw_form, self._rows[ids], poem_keys[:, None]))
         return _with_counts(pack_forms(forms, None if key is None else poem_keys))
@@ -89,6 +90,7 @@ class ValidPoems(Examples):
         self.costs = self.sizes + store.columns[1].lengths()[self._rows]
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Pack these poems with their fixed templates, and without dropout keys."""
         return _with_counts(pack_forms([self.templates[n].form for n in ids]))
 
     def row(self, index: int) -> int:

@@ -30,6 +30,7 @@ def format_overlap(output: Verses, reference: Verses) -> Overlap:
     """Count the verses whose length and punctuation are those of the same reference verse."""
 
     def shape(verse: list[str]) -> tuple[int, list[str]]:
+        """Return a verse's length and its punctuation marks."""
         return len(verse), list(filter(is_punctuation, verse))
 
     pairs = zip(output, reference, strict=False)
@@ -42,6 +43,7 @@ def rhyme_overlap(output: Verses, reference: Verses) -> Overlap:
     size = 1 if any(map(is_chinese, end_words(reference))) else 2
 
     def rhyming_verses(verses: Verses) -> set[tuple[int, ...]]:
+        """Return each combination of `size` verse numbers that share a rhyme."""
         groups = group_by_rhyme(end_words(verses))
         return {numbers for group in groups for numbers in combinations(group, size)}
 

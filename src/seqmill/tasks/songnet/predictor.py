@@ -63,6 +63,7 @@ class SongNetPredictor(Predictor):
     def generate_block(
         self, prompts: Sequence[Prompt], options: GenerationOptions
     ) -> list[list[Hypothesis] | LineError]:
+        """Return the n best poems for each template, or an error for an unreadable line."""
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("task=songnet takes no prefix; put fixed text in the template")
         requests, errors = self._read_prompts(prompts)

@@ -35,6 +35,7 @@ class Poems(Corpus):
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the files, of which of them are tables, and of the text column."""
         tables = [is_table(path, self.reading.encoding) for (path,) in self.parts]
         return fingerprint(super().fingerprint, tables, self.text_column)
 
@@ -60,6 +61,7 @@ class Poems(Corpus):
         return ((number, text) for number, (text,) in rows)
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
+        """Return the numbered poems of one table or text file."""
         (path,) = part
         if is_table(path, self.reading.encoding):
             return self._read_table(path)
@@ -125,9 +127,11 @@ class Prose(Poems):
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the files, and of the unit and the length by which they are cut."""
         return fingerprint(super().fingerprint, self.unit, self.max_length)
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
+        """Yield the untitled poems that each line is cut into, with that line's number."""
         for number, line in self._numbered_lines(*part):
             if number == 1 and regex.search("<s2>|</s>|<eos>", line):
                 log.warning(f"{part[0]}:1 has a poem's markup, which data.kind=text takes as text")

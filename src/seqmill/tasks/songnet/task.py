@@ -61,6 +61,7 @@ class SongNet(TransformerTask):
 
     @classmethod
     def setup(cls, recipe: SongNetRecipe, cache: Path, origin: Self | None) -> Setup:
+        """Build the vocabulary, tokenise the poems, and configure the model and its softmax."""
         max_length = cls._resolve_max_length(recipe, origin)
         section = recipe.tokenizer
         inherited = section.inherited(origin.tokenizer if origin else None, recipe.model.init)
@@ -85,6 +86,7 @@ class SongNet(TransformerTask):
         return Setup(task, recipe.filled({"tokenizer.unit": unit}), train)
 
     def validation(self, recipe: SongNetRecipe) -> ValidPoems:
+        """Return the validation poems, each with a fixed template."""
         max_length = self._resolve_max_length(recipe, self)
         corpus = validation_corpus(recipe, partial(open_corpus, self.tokenizer.unit, max_length))
         store = tokenize_in_memory(corpus, self.tokenizer)
@@ -98,10 +100,12 @@ class SongNet(TransformerTask):
         return {"loss": loss, "nll": nll, "accuracy": correct}
 
     def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """Return the means that this task reports, with the perplexity of the NLL."""
         means = means | {"perplexity": perplexity(means["nll"])}
         return {name: means[name] for name in self.metrics if name in means}
 
     def evaluator(self, examples: ValidPoems, recipe: SongNetRecipe) -> PoemEvaluator:
+        """Return an evaluator that writes and measures a poem for each validation template."""
         return PoemEvaluator(examples, self.tokenizer, recipe.valid, recipe.seed)
 
     def samples(
@@ -110,6 +114,7 @@ class SongNet(TransformerTask):
         """Return the first few poems that were written, each beside the one whose form it has."""
 
         def as_text(verses: Verses) -> str:
+            """Join a poem's tokens into text, with one verse on each line."""
             return "\n".join(map(self.tokenizer.join, verses))
 
         return [
@@ -118,10 +123,12 @@ class SongNet(TransformerTask):
         ]
 
     def predictor(self, models: Sequence[SongNetModel], hardware: Hardware) -> SongNetPredictor:
+        """Return a predictor that writes poems to templates with these models."""
         return SongNetPredictor(models, self.tokenizer, hardware)
 
     @classmethod
     def _architecture(cls, section: TransformerSection, tokenizer: Tokenizer) -> dict[str, Any]:
+        """Return the config fields of a decoder with normalised embeddings and an output bias."""
         return {
             "encoder_layers": 0,
             "decoder_layers": section.layers,
@@ -131,6 +138,7 @@ class SongNet(TransformerTask):
         }
 
     def _build_transformer(self, config: TransformerConfig) -> SongNetModel:
+        """Build a SongNet decoder, with an adaptive softmax if there are cutoffs."""
         return SongNetModel(config, list(self.stored.cutoffs))
 
 

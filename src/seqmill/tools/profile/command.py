@@ -61,6 +61,7 @@ def profile_on_rank(payload: Payload, rank_info: RankInfo | None) -> dict[str, A
     """Do one process's share of `profile`. Only the main process returns the profile, as JSON."""
 
     def inspect(prepared: PreparedRun) -> dict[str, Any]:
+        """Time the prepared model's layers, and return the profile as a dictionary."""
         log.info("Timing the layers")
         return _profile_layers(prepared, payload["updates"]).model_dump()
 
@@ -130,6 +131,7 @@ def _whole_model_as_layers(prepared: PreparedRun, phases: list[Phase]) -> list[P
     model = prepared.model
 
     def run(phase: Phase, _activations: Activations, inputs: Any) -> Sums:
+        """Return a phase's sums for the whole model, starting any recurrent state at zero."""
         if phase.recurrence is None:
             return phase.losses(model, inputs)
         streams = len(prepared.sample_ids()[0])

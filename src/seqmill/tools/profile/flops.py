@@ -23,6 +23,7 @@ def matmul_rate(hardware: Hardware, seconds: float = 1.0) -> float:
     left, right, out = torch.randn(3, side, side, device=hardware.device).to(hardware.dtype)
 
     def time_product() -> float:
+        """Return the seconds that one matrix product takes."""
         stopwatch = Stopwatch(hardware.device)
         with stopwatch.charging("product"):
             torch.mm(left, right, out=out)
@@ -40,14 +41,17 @@ def flop_counter() -> FlopCounterMode:
 
     # The counter passes these formulas the shapes of an operator's tensors.
     def product(_bias: Any, left: torch.Size, right: torch.Size, *_: Any, **__: Any) -> int:
+        """Return the FLOPs of a matrix product, from its operands' shapes."""
         return 2 * left.numel() * right[1]
 
     def attention(queries: torch.Size, keys: torch.Size, *_: Any, **__: Any) -> int:
+        """Return the FLOPs of attention's forward pass, from the queries' and keys' shapes."""
         return 4 * queries.numel() * keys[-2]
 
     def attention_backward(
         _grad: Any, queries: torch.Size, keys: torch.Size, *_: Any, **__: Any
     ) -> int:
+        """Return the FLOPs of attention's backward pass, which are twice the forward's."""
         return 2 * attention(queries, keys)
 
     aten = torch.ops.aten

@@ -47,6 +47,7 @@ def with_synthetic_data(settings: Settings, shape: str, batches: int, folder: Pa
         settings = merged(settings, {"tokenizer.path": tokenizer, "tokenizer.vocab_size": None})
 
     def write_lines(length: int) -> str:
+        """Write a file of random lines of `length` words each, and return its path."""
         path = folder / f"lines-{length}.txt"
         draws = rng.mix("synthetic", np.arange(sequences * batches * length))
         word_ids = (draws % np.uint64(len(words))).reshape(-1, length)

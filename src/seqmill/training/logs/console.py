@@ -18,13 +18,16 @@ class ConsoleLogger(RunLogger):
         self._progress = ProgressDisplay(context.state.step, context.stages.total_steps)
 
     def on_start(self) -> None:
+        """Describe the run, and start the progress display."""
         announce_start(self._context, self._folder)
         self._progress.start()
 
     def on_update(self, row: Row) -> None:
+        """Refresh the progress display with this update's figures."""
         self._progress.refresh(row)
 
     def on_row(self, row: Row) -> None:
+        """Print a training row, or a validation's results and whether they are the best yet."""
         if row["split"] == "train":
             self._progress.print_row(row)
         else:
@@ -32,8 +35,10 @@ class ConsoleLogger(RunLogger):
             log.info(validation_lines(row, is_best))
 
     def on_end(self) -> None:
+        """Stop the progress display, and say how the run ended and where its results are."""
         self._progress.stop()
         announce_end(self._context, self._folder)
 
     def close(self) -> None:
+        """Stop the progress display."""
         self._progress.stop()

@@ -32,30 +32,37 @@ class FanOutLogger(RunLogger):
         self._loggers = loggers
 
     def on_start(self) -> None:
+        """Tell every logger that training starts."""
         for logger in self._loggers:
             logger.on_start()
 
     def on_update(self, row: Row) -> None:
+        """Pass an update's figures to every logger."""
         for logger in self._loggers:
             logger.on_update(row)
 
     def on_row(self, row: Row) -> None:
+        """Pass a row of metrics to every logger."""
         for logger in self._loggers:
             logger.on_row(row)
 
     def on_validation(self, validation: Evaluation) -> None:
+        """Pass a validation's results to every logger."""
         for logger in self._loggers:
             logger.on_validation(validation)
 
     def on_event(self, kind: str, text: str) -> None:
+        """Pass an event to every logger."""
         for logger in self._loggers:
             logger.on_event(kind, text)
 
     def before_save(self) -> None:
+        """Tell every logger that a checkpoint is about to be saved."""
         for logger in self._loggers:
             logger.before_save()
 
     def on_end(self) -> None:
+        """Tell every logger that training has ended."""
         for logger in self._loggers:
             logger.on_end()
 

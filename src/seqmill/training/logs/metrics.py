@@ -24,6 +24,7 @@ class MetricsLogger(RunLogger):
         self._file.truncate(min(self._state.metrics_bytes, self._path.stat().st_size))
 
     def on_row(self, row: Row) -> None:
+        """Append the row as a line of JSON, and flush the file."""
         self._file.write(json.dumps(with_finite_values(row)).encode() + b"\n")
         self._file.flush()
 
@@ -33,4 +34,5 @@ class MetricsLogger(RunLogger):
         self._state.metrics_bytes = os.fstat(self._file.fileno()).st_size
 
     def close(self) -> None:
+        """Close the metrics file."""
         self._open_files.close()

@@ -30,6 +30,7 @@ class ReportLogger(RunLogger):
         self._rendered_at = time.monotonic()
 
     def on_start(self) -> None:
+        """Store the data statistics, and record that the run started or resumed."""
         context = self._context
         self._has_started = True
         _write_json_model(self._folder.statistics, statistics_of(context.stages.stage_runs[0]))
@@ -40,6 +41,7 @@ class ReportLogger(RunLogger):
         self._append_event(kind, f"{kind.capitalize()}: {hardware}")
 
     def on_update(self, row: Row) -> None:
+        """Render the report again if enough time has passed since the last rendering."""
         if time.monotonic() - self._rendered_at > _SECONDS_BETWEEN_REPORTS:
             self._render()
 
@@ -57,6 +59,7 @@ class ReportLogger(RunLogger):
             _write_json_model(self._folder.samples, Samples(step=state.step, samples=samples))
 
     def on_event(self, kind: str, text: str) -> None:
+        """Store the event, and render the report at once if the run has failed."""
         self._append_event(kind, text)
         if kind == "failed":
             self._render()

@@ -36,6 +36,7 @@ class TensorBoardLogger(RunLogger):
         self._write_event(step=self._state.step + 1, session_log=session_start)
 
     def on_row(self, row: Row) -> None:
+        """Write the row's finite figures as scalars at its step."""
         scalars = [
             Summary.Value(tag=f"{row['split']}/{name}", simple_value=value)
             for name, value in with_finite_values(row).items()
@@ -44,6 +45,7 @@ class TensorBoardLogger(RunLogger):
         self._write_event(step=row["step"], summary=Summary(value=scalars))
 
     def close(self) -> None:
+        """Close the event file."""
         self._open_files.close()
 
     def _write_event(self, **fields: Any) -> None:

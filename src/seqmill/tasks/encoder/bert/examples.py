@@ -42,6 +42,7 @@ class MaskedExamples(Examples):
         self.sizes = self.costs = sizes[:limit].astype(np.int32)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Pair, mask and pack these sequences, with next-sentence labels if the task has them."""
         # In evaluation, the draws are the same whatever the run's seed.
         example_keys = rng.mix(key or 0, ids)
         placement = self._segments.place(ids, example_keys)

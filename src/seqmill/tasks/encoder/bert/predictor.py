@@ -23,6 +23,7 @@ class BertPredictor(EncoderPredictor):
     def generate_block(
         self, prompts: Sequence[Prompt], options: GenerationOptions
     ) -> list[list[Hypothesis]]:
+        """Fill the blanks in each prompt with the masked language model's likeliest tokens."""
         blanks = Blanks(
             [partial(self._blank_log_probs, model) for model in self.models],
             self.tokenizer,

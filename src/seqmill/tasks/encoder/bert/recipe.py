@@ -82,5 +82,6 @@ class BertRecipe(TransformerRecipe):
     def synthetic_data(
         cls, lengths: Sequence[int], write_lines: Callable[[int], str]
     ) -> dict[str, Any]:
+        """Return settings that train on random lines of one length, with none shortened."""
         settings = synthetic_text(lengths, write_lines, _SPECIAL_TOKENS_AROUND_A_TEXT)
         return settings | {"data.short_share": 0}

@@ -64,6 +64,7 @@ class Bert(EncoderTask):
 
     @classmethod
     def setup(cls, recipe: BertRecipe, cache: Path, origin: Self | None) -> Setup:
+        """Read the documents or shards as masked examples, and configure the encoder."""
         recipe = _with_next_sentence(recipe, origin)
         if recipe.data.vocabulary and not (origin or recipe.tokenizer.path):
             shard_vocabulary = recipe.data.vocabulary
@@ -106,6 +107,7 @@ class Bert(EncoderTask):
         return not isinstance(self.config, TransformerConfig) or self.config.output_bias
 
     def validation(self, recipe: BertRecipe) -> MaskedExamples:
+        """Return validation sequences with fixed masks, or raise if the model has no MLM head."""
         if not self.predicts_tokens:
             raise InputError(
                 "this model has no head for masked tokens; it can embed, or be a model.init"
@@ -146,14 +148,17 @@ class Bert(EncoderTask):
         ]
 
     def predictor(self, models: Sequence[Any], hardware: Hardware) -> EncoderPredictor:
+        """Return a predictor that embeds lines, and fills blanks if the model has an MLM head."""
         predictor_type = BertPredictor if self.predicts_tokens else HeadlessBertPredictor
         return predictor_type(models, self.tokenizer, hardware, self.stored.markers)
 
     def _build_transformer(self, config: TransformerConfig) -> MaskedLm:
+        """Build a masked language model, with a next-sentence head if the task trains one."""
         return MaskedLm(config, self.stored.next_sentence)
 
     @classmethod
     def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
+        """Return a hub model's special tokens, and whether it has both pre-training heads."""
         layers = ("dense", "pooler", "next_sentence")
         has_both_heads = all(pretrained.has_weight(f"heads.{layer}.weight") for layer in layers)
         return {"markers": SpecialTokens.of(pretrained.tokenizer), "next_sentence": has_both_heads}

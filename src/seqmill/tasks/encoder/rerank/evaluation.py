@@ -42,10 +42,12 @@ class RankingEvaluator(Evaluator):
         self._measures = measures
 
     def predict(self, predictor: RerankPredictor, ids: Ids) -> list[float]:
+        """Return the model's score for each of these pairs of a query and a candidate."""
         predictor.require("rerank")
         return predictor.score_batch(self._candidates, ids)
 
     def compute_metrics(self, outputs: list[float]) -> dict[str, float]:
+        """Return each measure's mean over queries, for the model and for the first stage."""
         candidates = self._candidates
         rankings = {"": candidates.ranking(outputs), "first_stage_": candidates.ranking()}
         return {

@@ -116,6 +116,7 @@ class Groups(Examples):
         self.digest = fingerprint(digests) if len(digests) > 1 else digests[0]
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Draw a positive and some negatives for each of these queries, and pack the pairs."""
         pairs: list[Pair] = []
         pair_keys = []
         group_sizes = []
@@ -139,6 +140,7 @@ class Groups(Examples):
         return f"{place} of the corpus {self._names[corpus]}" if self._names[corpus] else place
 
     def by_corpus(self) -> dict[str, range]:
+        """Return the range of example ids of each training corpus, by its name."""
         ranges = [range(start, end) for start, end in pairwise(self._bounds)]
         return dict(zip(self._names, ranges, strict=True))
 

@@ -101,6 +101,7 @@ class Rerank(EncoderTask):
         return self.stored.pairing.max_length
 
     def validation(self, recipe: RerankRecipe) -> ValidCandidates:
+        """Return the validation queries' candidates, or raise if no query has judgements."""
         # Only a run in training has a cache folder. `seqmill evaluate` holds documents in memory.
         cache = Path(recipe.data.cache) if recipe.data.cache else None
         dataset, selection = Splitter(cache).validation_split(recipe.data)
@@ -117,6 +118,7 @@ class Rerank(EncoderTask):
         return examples
 
     def build_model(self) -> nn.Module:
+        """Build a cross-encoder with the stored head, on our encoder or on a transformers one."""
         pairing = self.stored.pairing
         if isinstance(self.config, HfConfig):
             return HfCrossEncoder(self.config, pairing.head, pairing.query_length)
@@ -138,14 +140,17 @@ class Rerank(EncoderTask):
         return [Phase(self.losses, self.objective, needs_whole_model=obstacle)]
 
     def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """Return only the mean loss and the pairwise accuracy."""
         return {name: means[name] for name in ("loss", "accuracy")}
 
     def evaluator(self, examples: ValidCandidates, recipe: RerankRecipe) -> Evaluator:
+        """Return an evaluator of the recipe's ranking measures over these candidates."""
         return RankingEvaluator(examples.candidates, _validation_measures(recipe))
 
     def samples(
         self, model: Any, examples: ValidCandidates, outputs: list[float], hardware: Hardware
     ) -> list[Sample]:
+        """Return a few queries with their ranked documents, for the report."""
         return ranking_samples(examples.candidates, outputs, self.tokenizer)
 
     def predictor(self, models: Sequence[Any], hardware: Hardware) -> EncoderPredictor:
@@ -156,6 +161,7 @@ class Rerank(EncoderTask):
 
     @classmethod
     def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
+        """Return a default pairing for a hub model, and whether its head can already score."""
         max_length = min(pretrained.config.max_length, DEFAULT_MAX_LENGTH)
         pairing = Pairing(
             markers=SpecialTokens.of(pretrained.tokenizer),

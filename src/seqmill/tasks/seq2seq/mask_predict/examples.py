@@ -46,6 +46,7 @@ class MaskedPairs(Examples):
         log.warning(problem)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
+        """Mask a random number of each target's tokens, and pack them with length labels."""
         unmasked = self.pairs.pack(ids, key)
         assert unmasked.source is not None and unmasked.targets is not None
         template = self.pairs.template

@@ -46,6 +46,7 @@ class MaskPredictPredictor(PairPredictor):
     def generate_block(
         self, prompts: Sequence[Prompt], options: GenerationOptions
     ) -> list[list[Hypothesis]]:
+        """Return each source's n best outputs, from iteratively refining several lengths."""
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("prefixes are not for task=mask_predict")
         sources = self.encode_sources(prompts, options)
@@ -83,6 +84,7 @@ class MaskPredictPredictor(PairPredictor):
         source_starts = np.cumsum(source_sizes) - source_sizes
 
         def predict_masked(candidates: Tensor, numbers: Tensor) -> Tensor:
+            """Return the log-probabilities at the masked positions of the active candidates."""
             active = numbers.cpu().numpy()
             sizes = source_sizes[owners[active]]
             source_rows = torch.from_numpy(spans(source_starts[owners[active]], sizes))
@@ -152,6 +154,7 @@ class MaskPredictPredictor(PairPredictor):
         """Turn one candidate into text. `limit` is the most tokens that it was allowed."""
 
         def pieces(ids: list[int]) -> list[str]:
+            """Return each id's token, or `<mask>` for a position that is still masked."""
             return ["<mask>" if n == MASK else self.tokenizer.pieces([n])[0] for n in ids]
 
         return Refined(

@@ -48,6 +48,7 @@ class MaskPredict(PairTask):
 
     @classmethod
     def setup(cls, recipe: MaskPredictRecipe, cache: Path, origin: PairTask | None) -> Setup:
+        """Read the training pairs for masking, and refuse a hub model or ConvS2S as origin."""
         if origin and (origin.stored.hub or not isinstance(origin.config, TransformerConfig)):
             raise InputError("model.init must be a Transformer that did not come from the hub")
         recipe, settings, tokenizer, pairs = cls._read_training_pairs(recipe, cache, origin)
@@ -57,13 +58,16 @@ class MaskPredict(PairTask):
         return Setup(task, recipe, train)
 
     def validation(self, recipe: MaskPredictRecipe) -> MaskedPairs:
+        """Return the validation pairs, whose targets are masked in each batch."""
         return MaskedPairs(self._read_validation_pairs(recipe))
 
     def inherit(self, model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Load existing weights over fresh ones, which remain in any module that is new."""
         model.initialise(0, zero_branches=False)  # A `seq2seq` model lacks the mask and the length.
         super().inherit(model, weights)
 
     def losses(self, model: MaskPredictModel, inputs: PackedBatch) -> Sums:
+        """Return the summed losses of the masked tokens and lengths, and the correct lengths."""
         output = model(inputs._replace(label_smoothing=self.stored.smoothing))
         tokens = output.losses["targets"]
         lengths = output.losses["labels"]
@@ -75,21 +79,26 @@ class MaskPredict(PairTask):
         }
 
     def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """Return the token loss plus the weighted length loss as `loss`, and the other means."""
         loss = means["token_loss"] + self.stored.length_weight * means["length_loss"]
         others = ("nll", "length_loss", "length_accuracy")
         return {"loss": loss} | {name: means[name] for name in others}
 
     def evaluator(self, examples: Any, recipe: MaskPredictRecipe) -> Evaluator:
+        """Return an evaluator that decodes with `valid.beam` lengths and `valid.passes` passes."""
         valid = recipe.valid
         return PairEvaluator(examples.pairs, valid.metric, beam=valid.beam, passes=valid.passes)
 
     def samples(
         self, model: Any, examples: Any, outputs: list[list[str]], hardware: Hardware
     ) -> list[Sample]:
+        """Return a few sources with their references and outputs, for the report."""
         return pair_samples(examples.pairs, outputs, self.tokenizer)
 
     def predictor(self, models: Sequence[Any], hardware: Hardware) -> MaskPredictPredictor:
+        """Return a predictor that translates by mask-predict decoding with these models."""
         return MaskPredictPredictor(models, self.tokenizer, hardware, self.stored)
 
     def _build_transformer(self, config: TransformerConfig) -> MaskPredictModel:
+        """Build an encoder-decoder with a mask embedding and a length head."""
         return MaskPredictModel(config)
