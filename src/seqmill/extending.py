@@ -22,7 +22,7 @@ from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.options import GenerationOptions
 from seqmill.models.masked import MaskedLm
 from seqmill.nn.batch import PackedBatch
-from seqmill.nn.dropout import Dropout, seed_dropout
+from seqmill.nn.dropout import Dropout
 from seqmill.nn.layout import Layout
 from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.schema import Recipe
@@ -60,7 +60,6 @@ __all__ = [
     "choose_tokenizer",
     "dropout_keys",
     "mix",
-    "seed_dropout",
     "setting",
 ]
 
@@ -90,11 +89,16 @@ class TableExamples(Examples):
         self.store = tokenize_in_memory(corpus, tokenizer, rows)
         self.cells = [row.cells for row in rows]
         self.digest = fingerprint(self.cells)
-        self.sizes = self.costs = np.maximum(1, self.store.columns[0].lengths())
+        self._max_length = recipe.data.max_length
+        lengths = self.store.columns[0].lengths()
+        self.sizes = self.costs = lengths.clip(1, self._max_length)
+        if self._max_length:
+            too_long = int((lengths > self._max_length).sum())
+            self.problems = {f"cut to {self._max_length} tokens": too_long}
 
     def tokens(self, index: int, column: int = 0) -> list[int]:
-        """Return the token ids of one cell, without special tokens. A blank cell has none."""
-        return self.store.columns[column][index].tolist()
+        """Return one cell's token ids, cut to any `data.max_length`. A blank cell has none."""
+        return self.store.columns[column][index][: self._max_length].tolist()
 
 
 def dropout_keys(key: int | None, ids: Ids, lengths: Sequence[int] | None = None) -> Tensor | None:
@@ -102,8 +106,7 @@ def dropout_keys(key: int | None, ids: Ids, lengths: Sequence[int] | None = None
 
     There is one for each example or, given their `lengths`, one for each of their tokens, back to
     back. In evaluation the result is None, which turns dropout off. Put the keys in the batch's
-    inputs, call `seed_dropout(model)` at the end of `build_model`, and apply each `Dropout` as
-    `dropout(x, keys)` to an `x` of `[keys, width]`.
+    inputs, and apply each `Dropout` as `dropout(x, keys)` to an `x` of `[keys, width]`.
     """
     if key is None:
         return None

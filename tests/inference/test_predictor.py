@@ -10,9 +10,12 @@ import pytest
 from support import write_lines
 
 import seqmill
-from seqmill.core.results import Prompt
+from seqmill.core.pooling import EmbeddingOptions
+from seqmill.core.predictor import Predictor
+from seqmill.core.results import Embedded, Prompt
 from seqmill.decode.options import GenerationOptions
 from seqmill.inference.loading import load_model
+from seqmill.utils.hardware import Hardware
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 USES = {
@@ -135,3 +138,20 @@ def test_using_a_model_imports_neither_the_trainer_nor_another_task():
     assert not [
         name for name in imported if name.startswith(tuple(f"seqmill.{x}" for x in unwanted))
     ]
+
+
+def test_vectors_that_were_not_pooled_are_refused():
+    class Unpooled(Predictor):
+        def embed_block(self, prompts, options, state):
+            return [Embedded(["a", "b"], np.zeros((2, 4), np.float32)) for _ in prompts]
+
+    predictor, prompts = Unpooled([None], None, Hardware.choose("cpu")), [Prompt(1, "a b")]
+    assert predictor.embed(prompts, EmbeddingOptions("none"))[0].finish_reason == "stop"
+    with pytest.raises(TypeError, match=r"Unpooled\.embed_block gave vectors of shape \(2, 4\)"):
+        predictor.embed(prompts, EmbeddingOptions("mean"))
+
+
+def test_a_blank_line_with_nothing_to_score_says_so():
+    predictor = load_model([stored_model("songnet")]).predictor
+    results = predictor.score([Prompt(1, ""), Prompt(2, "one.")], GenerationOptions())
+    assert [result.finish_reason for result in results] == ["blank", "stop"]

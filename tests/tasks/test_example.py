@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from support import (
 
 import seqmill
 from seqmill import extending
+from seqmill.core.building import build_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -72,8 +74,8 @@ def test_it_is_the_same_run_on_several_processes_and_through_a_kill(classify):
 
 @pytest.mark.parametrize("lengths", [None, [3, 1, 2]])
 def test_the_kits_dropout_depends_on_the_key_and_the_example_but_not_on_the_batch(lengths):
-    model = torch.nn.ModuleList([extending.Dropout(0.5), extending.Dropout(0.5)])
-    extending.seed_dropout(model)
+    sites = torch.nn.ModuleList([extending.Dropout(0.5), extending.Dropout(0.5)])
+    model = build_model(SimpleNamespace(build_model=lambda: sites), seed=0)
 
     def dropped(site, key, ids):
         keys = extending.dropout_keys(key, np.array(ids), lengths and [lengths[n] for n in ids])

@@ -24,10 +24,11 @@ class Failures:
             if len(self._messages) < _LINES_NAMED:
                 self._messages.append(f"{self._input_name}:{result.line}: {result.error}")
 
-    def raise_if_any(self) -> None:
-        """Raise one `InputError` that names the lines which failed, if any did."""
+    def raise_if_any(self, consequence: str | None = None) -> None:
+        """Raise one `InputError` that names the lines which failed, and then any consequence."""
+        ending = f"; {consequence}" if consequence else ""
         if self._count == 1:
-            raise InputError(self._messages[0])
+            raise InputError(self._messages[0] + ending)
         if self._count:
             heading = f"{counted(self._count, 'line')} could not be answered, beginning with these:"
-            raise InputError("\n  ".join([heading, *self._messages]))
+            raise InputError("\n  ".join([heading, *self._messages]) + ending)

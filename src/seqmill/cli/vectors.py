@@ -37,7 +37,7 @@ def write_vectors(
     with open_output(output, prompts.files) as file:
         if as_array:
             lines = _write_array(results, file)
-            failures.raise_if_any()  # An array cannot mark a missing row, so none is kept.
+            failures.raise_if_any(f"{output} is not written, since an array cannot lack a row")
         else:
             lines = _write_json_lines(results, file, per_token=options.pooling == "none")
     log.info(f"{counted(lines, 'line')} in {time.perf_counter() - started:.1f} s")

@@ -8,6 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from seqmill.core.task import Task
+from seqmill.nn.dropout import seed_dropout
 
 
 def build_model(task: Task, seed: int) -> nn.Module:
@@ -15,6 +16,7 @@ def build_model(task: Task, seed: int) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model: nn.Module = task.build_model()
+    seed_dropout(model, keep_existing=True)
     return model
 
 

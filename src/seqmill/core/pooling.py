@@ -32,6 +32,11 @@ class EmbeddingOptions:
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise InputError(f"{name} is True or False, not {getattr(self, name)!r}")
 
+    @property
+    def dimensions(self) -> int:
+        """The number of dimensions of one line's vectors: the width, and any layers and tokens."""
+        return 1 + int(self.layer == "all") + int(self.pooling == "none")
+
     def pool(self, layers: Sequence[Tensor], lengths: list[int]) -> list[NDArray[np.float32]]:
         """Turn each layer's packed `[tokens, width]` states into each sequence's vectors."""
         sequences = list(self._select_layer(layers).cpu().split(lengths, -2))

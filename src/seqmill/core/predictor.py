@@ -52,7 +52,7 @@ class Predictor:
     return a `LineError`, which fails that input alone.
     """
 
-    name = "this model"  # How messages refer to the model.
+    name = "this model's task"  # How messages refer to the model.
     generate_options: Collection[str] = COMMON_OPTIONS  # Setting any other option is an error.
     score_options: Collection[str] = ("batch_size",)
     needs_references = False  # Whether `score` needs a reference for each input.
@@ -93,7 +93,14 @@ class Predictor:
         """
         self.require("embed")
         with self._inference():
-            return _results(prompts, _each_in_a_list(self.embed_block(prompts, options, state)))
+            answers = self.embed_block(prompts, options, state)
+        for answer in answers:
+            if isinstance(answer, Embedded) and answer.vectors.ndim != options.dimensions:
+                raise TypeError(
+                    f"{type(self).__name__}.embed_block gave vectors of shape "
+                    f"{answer.vectors.shape}; EmbeddingOptions.pool gives those that were asked for"
+                )
+        return _results(prompts, _each_in_a_list(answers))
 
     @final
     def rerank(self, candidates: CandidateLists) -> list[Result[Ranked]]:

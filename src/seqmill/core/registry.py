@@ -37,6 +37,8 @@ def task_named_by_user(name: object) -> type[Task]:
     installed = _installed_tasks()
     if name is None:
         raise InputError(f"task is missing; set it to one of: {', '.join(installed)}")
+    if isinstance(name, type):
+        raise InputError(f'name a task by a string, as in task="{name.__module__}:{name.__name__}"')
     if not isinstance(name, str) or (name not in installed and ":" not in name):
         hint = suggestion(str(name), installed) or f"; the tasks are: {', '.join(installed)}"
         raise InputError(f"task={name}: there is no such task{hint}")
@@ -52,7 +54,7 @@ def task_named_by_file(name: str, source: object) -> type[Task]:
     if name not in installed and name not in installed.values():
         raise UnknownTaskError(
             f"{source} needs the task {name}, which is not installed; install it, or if you "
-            f"trust its code, name it yourself, as in --task {name}"
+            f"trust its code, name it yourself, as in --task {name}, or task= in Python"
         )
     return _import_task(installed.get(name, name))
 

@@ -75,12 +75,14 @@ class Result(Generic[Output]):
 
     @property
     def finish_reason(self) -> FinishReason:
-        """Why the best output ended, or else `error`, or `blank` for an input with no outputs."""
+        """Why the best output ended, or else `error`, or `blank` if there was nothing to answer."""
         if self.error is not None:
             return "error"
         if not self.outputs:
             return "blank"
         best = self.outputs[0]
+        if isinstance(best, Scored) and not best.log_probs:
+            return "blank"
         return best.finish_reason if isinstance(best, Hypothesis) else "stop"
 
 

@@ -57,10 +57,13 @@ class Dropout(nn.Module):
         return ((dropout_keys * self.multiplier) >> (64 - _OFFSET_BITS)) & (2**_OFFSET_BITS - 1)
 
 
-def seed_dropout(model: nn.Module) -> None:
-    """Seed each `Dropout` by its name in the whole model, which splitting it does not change."""
+def seed_dropout(model: nn.Module, keep_existing: bool = False) -> None:
+    """Seed each `Dropout` by its name in the whole model, which splitting it does not change.
+
+    With `keep_existing`, one that a submodule has already seeded stays as it is.
+    """
     for name, module in model.named_modules():
-        if isinstance(module, Dropout):
+        if isinstance(module, Dropout) and not (keep_existing and hasattr(module, "multiplier")):
             module.multiplier = rng.key("dropout", name) | 1
 
 

@@ -23,6 +23,8 @@ def enable_recompute(model: nn.Module) -> None:
     """Turn on activation checkpointing in every block of a model."""
     blocks = [module for module in model.modules() if isinstance(module, Recomputable)]
     if not blocks:
-        raise InputError(f"train.recompute: a {type(model).__name__} model has no blocks")
+        raise InputError(
+            f"train.recompute: the model, {type(model).__name__}, has no blocks to recompute"
+        )
     for block in blocks:
         block.enable_recompute()

@@ -16,6 +16,7 @@ _OPTIMISERS_THAT_USE = {
     "optim.bias_correction": ("lamb",),
     "optim.momentum": ("muon", "sgd", "nag"),
     "optim.accumulator": ("adagrad",),
+    "optim.weight_decay": (*_ADAM_FAMILY, "sgd", "nag"),
 }
 _SCHEDULES_THAT_USE = {
     "optim.decay_share": ("wsd",),

@@ -1,5 +1,6 @@
 """The training loop: update, log, validate, save, stop."""
 
+import math
 import time
 from contextlib import closing, suppress
 
@@ -16,6 +17,7 @@ from seqmill.training.triggers import Triggers
 from seqmill.training.update import update
 from seqmill.training.validation import validate
 from seqmill.utils.errors import TrainingError
+from seqmill.utils.messages import log
 
 
 class Loop:
@@ -120,6 +122,8 @@ class Loop:
             raise TrainingError(
                 f"valid.metric={metric}, but the task's validation gives only {', '.join(metrics)}"
             )
+        if not math.isfinite(metrics[metric]):
+            log.warning(f"valid.metric={metric} is {metrics[metric]}, so it cannot choose a model")
         higher_is_better = self._context.task.metrics.get(metric, False)
         is_scheduled = self.triggers.is_scheduled_validation()
         # Each stage is validated at its own length, so the metrics of two cannot be compared.
