@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 from support import toy_recipe
 
@@ -49,7 +51,19 @@ def unbroken(recipe, tmp_path):
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """The settings of a finished run that has learnt the toy task."""
-    recipe = toy_recipe(tmp_path_factory.mktemp("trained"), train=3000, valid=50)
+    folder = tmp_path_factory.getbasetemp()
+    if os.environ.get("PYTEST_XDIST_WORKER"):
+        folder = folder.parent  # The workers share one run, which the first to need it trains.
+    folder /= "trained"
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            folder.mkdir()
+            (folder / "settings.json").write_text(json.dumps(train_toy_model(folder)))
+    return json.loads((folder / "settings.json").read_text())
+
+
+def train_toy_model(folder):
+    recipe = toy_recipe(folder, train=3000, valid=50)
     recipe |= {"model.width": 64, "model.ffn": 128, "model.heads": 4, "data.max_length": 40}
     recipe |= {"train.steps": 400, "train.batch_tokens": 400, "valid.every": 100, "log.every": 50}
     seqmill.train(recipe)

@@ -211,7 +211,7 @@ def test_without_validation_data_a_slice_is_held_out(task, tmp_path):
     stage_run = job_for(recipe).stages.stage_runs[0]
     train, held = (
         {row.cells[0] for row in x.store.corpus} - {""}
-        for x in (stage_run.train, stage_run.valid[""])
+        for x in (stage_run.train, stage_run.valid[""].examples)
     )
     assert train.isdisjoint(held) and train | held == set(lines) and 20 < len(held) <= 50
     run = seqmill.train(recipe)
@@ -225,7 +225,7 @@ def test_no_other_corpus_trains_on_a_slice_even_backwards(recipe, tmp_path):
     stage_run = job_for(
         with_data(recipe, train=[table(tmp_path, *x) for x in each.items()])
     ).stages.stage_runs[0]
-    held = {frozenset(row.cells) for own in stage_run.valid.values() for row in own.store.corpus}
+    held = {frozenset(row.cells) for own, _ in stage_run.valid.values() for row in own.store.corpus}
     trained = {frozenset(row.cells) for row in stage_run.train.store.corpus}
     assert (
         [*stage_run.valid] == ["1", "3"]
@@ -237,7 +237,7 @@ def test_no_other_corpus_trains_on_a_slice_even_backwards(recipe, tmp_path):
 def test_one_long_document_spares_passages(tmp_path):
     path = write_lines(tmp_path / "book.txt", long_lines(6000))
     stage_run = job_for(with_data(TOY_RECIPES["bert"](tmp_path), train=path)).stages.stage_runs[0]
-    assert len([row for row in stage_run.valid[""].store.corpus if row.cells[0]]) == 64
+    assert len([row for row in stage_run.valid[""].examples.store.corpus if row.cells[0]]) == 64
 
 
 def test_filters_leave_out_and_name_what_they_should(recipe, tmp_path, capsys):

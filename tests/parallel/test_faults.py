@@ -21,7 +21,7 @@ from support import (
 )
 
 from seqmill import InputError, TrainingError
-from seqmill.tasks.seq2seq import task as seq2seq
+from seqmill.tasks.seq2seq import pair_task
 from seqmill.utils.errors import GroupError
 
 # In each, the last process computes a loss. A given split spares the passes that measure one.
@@ -36,7 +36,7 @@ def troubled(rank_info, recipe, trouble):
     """Train, with something going wrong in the last process's passes."""
 
     def short_of_memory(call, inputs, sums):
-        if call > 2 and len(inputs.target) > 15:
+        if call > 2 and len(inputs.targets) > 15:
             exhaust() if trouble == "forward" else sums["loss"].register_hook(exhaust)
 
     changes = {
@@ -135,8 +135,8 @@ def slow_to_tokenise(rank_info, recipe):
         calls.append(built)
         return open_store(*arguments)
 
-    open_store, calls = seq2seq.open_store, []
-    seq2seq.open_store = slowly
+    open_store, calls = pair_task.open_store, []
+    pair_task.open_store = slowly
     return train_as(rank_info, recipe)["finished"], calls
 
 
@@ -178,8 +178,8 @@ def test_processes_that_were_given_different_runs_are_refused(recipe, tmp_path):
 
 def measuring_with_little_memory(rank_info, recipe):
     def change(_, inputs, __):
-        sizes.append(len(inputs.target))
-        if len(inputs.target) > 15 and rank_info.rank == 0:
+        sizes.append(len(inputs.targets))
+        if len(inputs.targets) > 15 and rank_info.rank == 0:
             exhaust()
 
     sizes = []

@@ -90,7 +90,7 @@ def test_a_divided_model_can_be_frozen_recomputed_and_stepped_by_lamb(
 ):
     if not divides:
         with pytest.raises(seqmill.InputError, match=r"consecutive layers, and .*; use data"):
-            job_for(recipe | layout(2, strategy), ProcessGroup(size=2))
+            job_for(recipe | layout(2, strategy), ProcessGroup(world_size=2))
         return
     frozen = ("embedding", "*coder.positions", "*.segments", "*.embedding_norm", "*.0.attention")
     start = job_for(recipe | {"optim.name": "lamb"}).model.state_dict()

@@ -1,6 +1,5 @@
 """examples/classify.py, used as docs/extending.md says."""
 
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,14 +7,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from groups import launch_quickly
 from saving import saved
 from support import (
-    COMMAND,
     ONE_UPDATE,
     TOY_RECIPES,
     assert_same_run,
     hub_folder,
     number_pairs,
+    words,
 )
 
 import seqmill
@@ -62,13 +62,11 @@ def test_it_resumes_exactly(classify, tmp_path):
     assert_same_run(seqmill.train(classify).path, whole.path)
 
 
-def test_it_is_the_same_run_on_several_processes_and_through_a_kill(classify):
-    words = [f"{key}={value}" for key, value in classify.items()]
-    result = subprocess.run(
-        [*COMMAND, "verify", *words, "--updates=1"], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    passed = [line.split("  ")[0] for line in result.stdout.splitlines() if line.endswith(" ok")]
+def test_it_is_the_same_run_on_several_processes_and_through_a_kill(classify, cli, monkeypatch):
+    monkeypatch.setattr("seqmill.tools.verify.launch", launch_quickly)
+    result = cli("verify", *words(classify), "--updates=1")
+    assert result.status == 0, result
+    passed = [line.split("  ")[0] for line in result.out.splitlines() if line.endswith(" ok")]
     assert {"2 processes, data", "3 processes, data", "killed and resumed"} <= {*passed}
 
 

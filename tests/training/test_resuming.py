@@ -22,7 +22,7 @@ from support import (
 import seqmill
 from seqmill import InputError
 from seqmill.core.run_folder import claim
-from seqmill.tasks.seq2seq.task import Seq2Seq
+from seqmill.tasks.seq2seq.evaluation import PairEvaluator
 from seqmill.training import checkpoints
 from seqmill.training.setup import defaults
 from seqmill.utils import files
@@ -284,14 +284,14 @@ def test_a_second_command_on_the_same_folder_is_refused(recipe):
 
 def test_ctrl_c_during_validation_saves_and_the_validation_is_redone(recipe, unbroken, monkeypatch):
     recipe |= {"valid.every": 2, "train.micro_tokens": 20}
-    predict, calls = Seq2Seq.predict, []
+    predict, calls = PairEvaluator.predict, []
 
     def interrupted(*arguments):
         calls.append(signal.raise_signal(signal.SIGINT))
         return predict(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Seq2Seq, "predict", interrupted)
+        patch.setattr(PairEvaluator, "predict", interrupted)
         seqmill.train(recipe)
     assert len(calls) == 1 and not rows(recipe["out"], "valid")
     assert newest_checkpoint(recipe["out"]).name == "step-2"

@@ -51,7 +51,7 @@ def test_logged_scores_equal_sacrebleus_on_the_raw_files(trained, tmp_path, caps
 def test_perplexity_is_that_of_the_unsmoothed_loss(recipe):
     run = seqmill.train(recipe, {"loss.smoothing": 0.3})
     job = job_for(recipe | {"model.init": run.path, "loss.smoothing": 0})
-    batch = job.stages.stage_runs[0].valid[""].batch(torch.arange(7).numpy(), None)
+    batch = job.stages.stage_runs[0].valid[""].examples.batch(torch.arange(7).numpy(), None)
     plain = job.task.losses(job.model, batch.inputs)["loss"].item()
     assert run.metrics["perplexity"] == pytest.approx(math.exp(plain / batch.counts["loss"]), 1e-5)
     assert run.metrics["loss"] != pytest.approx(run.metrics["nll"])
@@ -145,7 +145,11 @@ def test_defaults_are_chosen_from_real_corpora_and_recorded(real_data, tmp_path,
 
     summaries = job_for(recipe | {"data.train": real_data / "scitldr/train.jsonl"})
     (stage_run,) = summaries.stages.stage_runs
-    assert (len(stage_run.train), len(stage_run.valid[""]), summaries.recipe.model.preset) == (
+    assert (
+        len(stage_run.train),
+        len(stage_run.valid[""].examples),
+        summaries.recipe.model.preset,
+    ) == (
         1952,
         40,
         "tiny",

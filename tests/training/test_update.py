@@ -58,7 +58,7 @@ def test_dropout_differs_between_updates_on_the_same_examples(recipe):
     job = job_for(recipe | {"train.batch_tokens": 10**6, "train.shuffle": False})
     prefetcher = job.prefetcher()
     first, second = (prefetcher.get(number, 10**6).micro_batches[0].inputs for number in (0, 1))
-    assert torch.equal(first.target, second.target)
+    assert torch.equal(first.targets, second.targets)
     assert (first.target_layout.dropout_keys != second.target_layout.dropout_keys).all()
 
 
@@ -84,7 +84,7 @@ def test_running_out_of_memory_redoes_the_same_update(recipe, tmp_path, monkeypa
     seqmill.train(recipe | {"out": tmp_path / "roomy"})
 
     def limit(call, inputs, sums):
-        if call > 2 and len(inputs.target) > 30:
+        if call > 2 and len(inputs.targets) > 30:
             exhaust() if where == "forward" else sums["loss"].register_hook(exhaust)
 
     tamper(monkeypatch, limit)

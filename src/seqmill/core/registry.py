@@ -34,6 +34,8 @@ class UnknownTaskError(InputError):
 
 def task_named_by_user(name: object) -> type[Task]:
     """Return the task class that a user's `task=` names, importing it if it is `module:Class`."""
+    if isinstance(name, str) and name in _BUILT_IN:
+        return _import_task(_BUILT_IN[name])  # Listing entry points reads every installed package.
     installed = _installed_tasks()
     if name is None:
         raise InputError(f"task is missing; set it to one of: {', '.join(installed)}")
@@ -50,7 +52,7 @@ def task_named_by_file(name: str, source: object) -> type[Task]:
 
     A file can therefore never choose what is imported. `source` names the file, for the error.
     """
-    installed = _installed_tasks()
+    installed = _BUILT_IN if name in _BUILT_IN else _installed_tasks()
     if name not in installed and name not in installed.values():
         raise UnknownTaskError(
             f"{source} needs the task {name}, which is not installed; install it, or if you "

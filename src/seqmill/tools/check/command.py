@@ -43,7 +43,8 @@ def check_on_rank(payload: Payload, rank_info: RankInfo | None) -> str | None:
             hardware = f"{group.world_size} processes, each {hardware}"
         return (
             f"{description}\n\nThe run would train {context.parameters:,} parameters for "
-            f"{counted(steps, 'update')}, in about {duration} on {hardware}, not counting validation."
+            f"{counted(steps, 'update')}, in about {duration} on {hardware}, "
+            "not counting validation."
         )
 
 
