@@ -59,7 +59,7 @@ def test_dropout_differs_between_updates_on_the_same_examples(recipe):
     prefetcher = job.prefetcher()
     first, second = (prefetcher.get(number, 10**6).micro_batches[0].inputs for number in (0, 1))
     assert torch.equal(first.targets, second.targets)
-    assert (first.target_layout.dropout_keys != second.target_layout.dropout_keys).all()
+    assert (first.layout.dropout_keys != second.layout.dropout_keys).all()
 
 
 @pytest.mark.parametrize("clip", [0, 0.01, 1000])
