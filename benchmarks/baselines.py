@@ -37,7 +37,7 @@ def main():
     last_stage = prepared.stages.stage_runs[-1]
     counts = np.bincount(target_tokens(last_stage.train), minlength=prepared.task.tokenizer.size)
     counts += 1  # No token may have a probability of zero.
-    targets = target_tokens(last_stage.valid[""])
+    targets = target_tokens(last_stage.valid[""].examples)
     metrics = seqmill.load(run).evaluate()
     print(format_metrics(metrics))
     if "mlm_accuracy" in metrics:

@@ -1,4 +1,4 @@
-"""benchmarks/gpu.py, with the CPU standing in for the GPU."""
+"""The benchmarks' scripts on toy data, with the CPU standing in for the GPU in gpu.py."""
 
 import importlib
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import typer
 
+import seqmill
 from seqmill.cli.main import app
 from seqmill.core.registry import BUILT_IN
 
@@ -96,3 +97,19 @@ def test_faulty_rows_fail_and_later_rows_still_run(tmp_path):
         assert phrase in detail
     assert "2 passed, 7 failed and 1 skipped" in result.stdout
     assert "about to hang" in log.read_text() and "no such task" in log.read_text()
+
+
+def test_the_unigram_baseline_is_scored_beside_a_run(recipe, tmp_path):
+    settings = {
+        "task": "causal_lm",
+        "out": tmp_path / "language-model",
+        "data.train": recipe["data.train.source"],
+        "data.valid": recipe["data.valid.source"],
+        "model.preset": "tiny",
+        "train.steps": 1,
+    }
+    run = seqmill.train(settings).path
+    command = [sys.executable, BENCHMARKS / "baselines.py", run]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    perplexity = float(re.search(r"A unigram model: ([\d.]+);", printed)[1])
+    assert 1 < perplexity < seqmill.load(run).evaluate()["perplexity"]
