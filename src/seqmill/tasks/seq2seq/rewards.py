@@ -9,6 +9,7 @@ import regex
 from sacrebleu import BLEU, CHRF
 
 from seqmill.core.registry import import_named
+from seqmill.metrics.subwords import as_words
 from seqmill.recipe.parse import suggestion
 from seqmill.utils.errors import InputError, TrainingError
 
@@ -47,9 +48,13 @@ BUILT_IN_REWARDS: dict[str, Reward] = {
 
 
 def reward_named(name: str) -> Reward:
-    """Return the reward that `loss.reward` names: a built-in one, or a user's `module:function`."""
-    if name in BUILT_IN_REWARDS:
-        return BUILT_IN_REWARDS[name]
+    """Return the reward that `loss.reward` names, which is given words and never subwords."""
+    reward = BUILT_IN_REWARDS.get(name) or _imported_reward(name)
+    return lambda output, reference: reward(as_words(output), as_words(reference))
+
+
+def _imported_reward(name: str) -> Reward:
+    """Return a user's `module:function` as a reward, whose results are checked."""
     if ":" not in name:
         hint = suggestion(name, BUILT_IN_REWARDS)
         raise InputError(
