@@ -16,7 +16,7 @@ from torch import Tensor
 from seqmill.data.tokenizers.base import Tokenizer, hf_tokenizer_settings
 from seqmill.hub.families import FAMILIES, Family
 from seqmill.hub.settings import HfSettings, UnsupportedError, read_settings
-from seqmill.hub.tokenizer import load_hub_tokenizer
+from seqmill.hub.tokenizer import fit_to_rows, load_hub_tokenizer
 from seqmill.hub.weights import StoredWeights, weight_files
 from seqmill.models.config import TransformerConfig
 from seqmill.models.hf_model import (
@@ -146,6 +146,7 @@ def _open_as_transformer(
     weights = StoredWeights(folder, family, location)
     config = _fit_to_weights(config, weights, family, kind)
     tokenizer = load_hub_tokenizer(folder, location, provenance.config["model_type"])
+    tokenizer = fit_to_rows(tokenizer, config.vocab_size)
 
     def has(name: str) -> bool:
         """Return whether the model has this weight, ignoring a head that cannot score pairs."""
@@ -198,6 +199,7 @@ def _open_as_hf_model(
             f"{location} lacks {first_few(sorted(unloaded)[:2], len(unloaded))}; these are random"
         )
     config = _describe_hf_model(model, settings, kind, tokenizer)
+    tokenizer = fit_to_rows(tokenizer, config.vocab_size)
 
     def tensors(shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
         """Return the named weights in `shapes` that transformers loaded from the model's files."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer
+from seqmill.data.tokenizers.editing import without_ids_from
 from seqmill.data.tokenizers.vocabulary import HF_TOKENIZER_FILES, load_tokenizer
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
@@ -23,6 +24,17 @@ def load_hub_tokenizer(folder: Path, location: str, model_type: str) -> Tokenize
     if not is_readable and any((folder / name).is_file() for name in _NEED_CONVERTING):
         return _convert_with_transformers(folder, location)
     return load_tokenizer(folder)
+
+
+def fit_to_rows(tokenizer: Tokenizer, rows: int) -> Tokenizer:
+    """Return a tokenizer without the added tokens that a model of so many rows has no row for.
+
+    Such a token in a text is then spelt in ordinary pieces, where transformers would crash.
+    """
+    if tokenizer.size <= rows or not isinstance(tokenizer, JsonTokenizer) or tokenizer.eos >= rows:
+        return tokenizer
+    files = without_ids_from(tokenizer.files, rows)
+    return JsonTokenizer(files.pop(JsonTokenizer.filename), files)
 
 
 def _convert_with_transformers(folder: Path, location: str) -> JsonTokenizer:
