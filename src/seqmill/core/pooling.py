@@ -1,8 +1,8 @@
 """The options of `embed`, which choose the vectors that stand for a line."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, get_args
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self, get_args
 
 import numpy as np
 import torch
@@ -11,47 +11,61 @@ from torch import Tensor
 
 from seqmill.utils.errors import InputError
 
-Pooling = Literal["mean", "first", "none"]
+# `auto` is the mean, except in a sentence-transformers model, which declares a pooling of its own.
+Pooling = Literal["auto", "mean", "first", "none"]
 
 
 @dataclass(frozen=True)
 class EmbeddingOptions:
-    """Which layer's states to take, and how to pool them over a line's tokens."""
+    """What to put before a line, which layer's states to take, and how to pool them."""
 
-    pooling: Pooling = "mean"
+    pooling: Pooling = "auto"
     layer: int | str = "top"  # This may be `average`, `all`, or a number; 0 is the embeddings.
     normalise: bool = False
     carry: bool = False  # Whether a line starts from the state that the previous line left.
+    prompt: str | None = None  # The text that goes before every line.
+    prompt_name: str | None = None  # This chooses among the prompts that the model declares.
 
     def __post_init__(self) -> None:
         if self.pooling not in get_args(Pooling):
-            raise InputError(f"pooling is mean, first or none, not {self.pooling!r}")
+            raise InputError(f"pooling is auto, mean, first or none, not {self.pooling!r}")
         if self.layer not in ("top", "average", "all") and not str(self.layer).isdecimal():
             raise InputError(f"layer is top, average, all or a number, not {self.layer!r}")
         for name in ("normalise", "carry"):
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise InputError(f"{name} is True or False, not {getattr(self, name)!r}")
+        for name in ("prompt", "prompt_name"):
+            if not isinstance(getattr(self, name), str | None):
+                raise InputError(f"{name} is a string, not {getattr(self, name)!r}")
+        if self.prompt is not None and self.prompt_name is not None:
+            raise InputError("give a prompt or a prompt's name, and not both")
 
     @property
     def dimensions(self) -> int:
         """The number of dimensions of one line's vectors: the width, and any layers and tokens."""
         return 1 + int(self.layer == "all") + int(self.pooling == "none")
 
+    def with_prompt_text(self, declared: Mapping[str | None, str]) -> Self:
+        """Return these options with the text of the chosen prompt, which may be empty.
+
+        `declared` has a model's prompts by name, and under None the one that it uses by default.
+        """
+        if self.prompt is not None:
+            return self
+        if self.prompt_name is not None and self.prompt_name not in declared:
+            names = ", ".join(name for name in declared if name) or "none"
+            raise InputError(
+                f"this model has no prompt named {self.prompt_name!r} (it declares {names}); "
+                "give the prompt's text instead, as --prompt, or prompt= in Python"
+            )
+        return replace(self, prompt=declared.get(self.prompt_name, ""), prompt_name=None)
+
     def pool(self, layers: Sequence[Tensor], lengths: list[int]) -> list[NDArray[np.float32]]:
         """Turn each layer's packed `[tokens, width]` states into each sequence's vectors."""
-        sequences = list(self._select_layer(layers).cpu().split(lengths, -2))
-        if self.pooling == "first":
-            sequences = [states[..., :1, :] for states in sequences]
-        if self.pooling != "none":
-            # A sequence without tokens gets zeros, which its sum is and its mean is not.
-            sequences = [
-                states.mean(-2) if states.shape[-2] else states.sum(-2) for states in sequences
-            ]
-        if self.normalise:
-            sequences = [torch.nn.functional.normalize(vectors, dim=-1) for vectors in sequences]
-        return [vectors.numpy().copy() for vectors in sequences]
+        sequences = self.select_layer(layers).cpu().split(lengths, -2)
+        return [self.finish(self.pool_tokens(states)) for states in sequences]
 
-    def _select_layer(self, layers: Sequence[Tensor]) -> Tensor:
+    def select_layer(self, layers: Sequence[Tensor]) -> Tensor:
         """Return `[tokens, width]` in fp32, or `[layers, tokens, width]` for `layer="all"`."""
         if self.layer in ("average", "all"):
             stacked = torch.stack([layer.float() for layer in layers])
@@ -60,3 +74,18 @@ class EmbeddingOptions:
         if number >= len(layers):
             raise InputError(f"there is no layer {number}; this model has 0 to {len(layers) - 1}")
         return layers[number].float()
+
+    def pool_tokens(self, states: Tensor) -> Tensor:
+        """Pool one sequence's `[..., tokens, width]` states, unless every token's are wanted."""
+        if self.pooling == "none":
+            return states
+        if self.pooling == "first":
+            states = states[..., :1, :]
+        # A sequence without tokens gets zeros, which its sum is and its mean is not.
+        return states.mean(-2) if states.shape[-2] else states.sum(-2)
+
+    def finish(self, vectors: Tensor) -> NDArray[np.float32]:
+        """Return one line's vectors as an array of their own, normalised if that is asked for."""
+        if self.normalise:
+            vectors = torch.nn.functional.normalize(vectors, dim=-1)
+        return vectors.cpu().numpy().copy()
