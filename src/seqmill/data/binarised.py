@@ -16,7 +16,7 @@ from seqmill.data.tables.columns import ReadOptions, Rows
 from seqmill.data.tokenizers.base import Pieces, Tokenizer
 from seqmill.data.tokenizers.dictionary import Dictionary, read_symbols
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import checksum, fingerprint
+from seqmill.utils.files import fingerprint
 from seqmill.utils.messages import counted
 
 _MMAP_MAGIC = b"MMIDIDX\0\0"
@@ -144,12 +144,12 @@ class BinarisedCorpus(Corpus):
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the checksums of the dictionaries and of every `.bin` and `.idx` file."""
-        binaries = [path for part in self.parts for path in part]
-        paths = [*self.dictionaries, *binaries, *(path.with_suffix(".idx") for path in binaries)]
-        try:
-            return fingerprint([checksum(path) for path in paths])
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
+        paths = [path for part in self.parts for path in self._files_of(part)]
+        return fingerprint([self._watch.checksum(path) for path in paths])
+
+    def _files_of(self, part: tuple[Path, ...]) -> list[Path]:
+        """Return the dictionaries, and one part's `.bin` and `.idx` files."""
+        return [*self.dictionaries, *part, *(path.with_suffix(".idx") for path in part)]
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
         """Return a part's numbered sentence pairs, or raise if its sides differ in length."""

@@ -11,9 +11,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 from seqmill.data.tables.any_kind import detect_format, read_table
 from seqmill.data.tables.columns import Columns, ReadOptions, Rows
 from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.watching import FileWatch
 from seqmill.recipe.data import CorpusSection, SplitFiles
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import checksum, fingerprint
+from seqmill.utils.files import fingerprint
 from seqmill.utils.messages import counted
 from seqmill.utils.text import read_lines
 
@@ -66,13 +67,15 @@ class Corpus:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the files' bytes and of how they are read, which ignores their names."""
-        try:
-            checksums = [[checksum(path) for path in part] for part in self.parts]
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
+        checksums = [[self._watch.checksum(path) for path in part] for part in self.parts]
         tables = [part[0] for part in self.parts if len(part) == 1 and self.is_text]
         kinds = [detect_format(path, self.reading.encoding) for path in tables]
         return fingerprint(checksums, kinds, list(self.columns.values()), self.reading, self.prefix)
+
+    @cached_property
+    def _watch(self) -> FileWatch:
+        """The guard that every pass reads the very bytes that `fingerprint` is a hash of."""
+        return FileWatch()
 
     @property
     def holds_pairs(self) -> bool:
@@ -107,10 +110,11 @@ class Corpus:
         """Yield the rows of every part in order, reading the files afresh."""
         for index, part in enumerate(self.parts):
             line_number = 0
-            for line_number, cells in self._read(part):
-                if self.prefix and cells[0].strip():
-                    cells = (self.prefix + cells[0], *cells[1:])
-                yield Row(index, line_number, cells)
+            with self._watch.reading(self._files_of(part)):
+                for line_number, cells in self._read(part):
+                    if self.prefix and cells[0].strip():
+                        cells = (self.prefix + cells[0], *cells[1:])
+                    yield Row(index, line_number, cells)
             if line_number == 0 and not self.may_be_empty:
                 raise InputError(f"{self.key}: {part[0]} holds no examples")
 
@@ -127,6 +131,10 @@ class Corpus:
         """Return the location of one cell as `file:line`, for messages."""
         paths = self.parts[part]
         return f"{paths[min(column, len(paths) - 1)]}:{line}"
+
+    def _files_of(self, part: tuple[Path, ...]) -> Sequence[Path]:
+        """Return every file that is opened to read one part."""
+        return part
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
         """Yield the line number and the cells of each row of a table or a pair of line files."""

@@ -1,10 +1,7 @@
 """The token store: a corpus tokenised once, on disk, and mapped into memory.
 
-A store is named after everything that decides its content, and appears under that name only
-when it is complete. A blank cell has no tokens.
-
-A store's folder holds `N.tokens` and `N.ends` for column N (the two arrays of `Sequences`),
-`places`, and `index.json`.
+A store is a cache entry that holds `N.tokens` and `N.ends` for column N (the two arrays of
+`Sequences`), `places`, and `index.json`. A blank cell has no tokens.
 """
 
 import hashlib
@@ -17,14 +14,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from seqmill.data.cache import cache_entry, map_array
 from seqmill.data.corpus import Corpus, Row
 from seqmill.data.sequences import Sequences
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.utils.errors import InputError
-from seqmill.utils.files import atomic_write, discard, fingerprint, read_json, write_json
+from seqmill.utils.files import fingerprint, read_json, write_json
 from seqmill.utils.messages import log
 
-_FORMAT = 1  # The version of the folder's layout, which is hashed into its name.
+_FORMAT = 2  # The version of the folder's layout, which is hashed into its name.
 # A corpus is tokenised in blocks within these limits, so that any size fits in memory.
 _ROWS_AT_ONCE = 4096
 _CHARACTERS_AT_ONCE = 2**21
@@ -54,27 +51,16 @@ class TokenStore:
 def open_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> TokenStore:
     """Map a corpus's tokens from the `cache` folder, tokenising it first if they are not there."""
     folder = cache / f"tokens-{fingerprint(_FORMAT, corpus.fingerprint, tokenizer.fingerprint)}"
-    if folder.exists() and not _is_complete(folder):
-        log.warning("%s is damaged, and will be rebuilt", folder)
-        discard(folder)
-    if not folder.exists():
-        log.info("Tokenising %s", corpus.key)
-        try:
-            with atomic_write(folder) as tmp_path:
-                _write_store(tmp_path, corpus, tokenizer)
-        except OSError:
-            # Another run that shares the cache may have finished the same store first.
-            if not _is_complete(folder):
-                raise
+    cache_entry(folder, lambda empty: _write_store(empty, corpus, tokenizer))
     index = read_json(folder / "index.json")
     columns = [
         Sequences(
-            _map_array(folder / f"{column}.tokens", index["dtype"]),
-            _map_array(folder / f"{column}.ends", "<i8"),
+            map_array(folder / f"{column}.tokens", index["dtype"]),
+            map_array(folder / f"{column}.ends", "<i8"),
         )
         for column in range(len(corpus.columns))
     ]
-    places = _map_array(folder / "places", "<u4").reshape(-1, 2)
+    places = map_array(folder / "places", "<u4").reshape(-1, 2)
     return TokenStore(corpus, columns, places, index["digest"], index["unknown"])
 
 
@@ -127,8 +113,8 @@ def _read_in_blocks(corpus: Corpus) -> Iterator[list[Row]]:
 
 
 def _write_store(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
-    """Create `folder`, and tokenise a corpus into it one block at a time."""
-    folder.mkdir()
+    """Tokenise a corpus into an empty folder, one block at a time."""
+    log.info("Tokenising %s", corpus.key)
     dtype = "<u2" if max(tokenizer.size, tokenizer.source.size) <= 2**16 else "<u4"
     columns = range(len(corpus.columns))
     column_files = [f"{column}.{kind}" for column in columns for kind in ("tokens", "ends")]
@@ -159,22 +145,5 @@ def _write_store(folder: Path, corpus: Corpus, tokenizer: Tokenizer) -> None:
         "dtype": dtype,
         "digest": fingerprint([digests[name].hexdigest() for name in column_files]),
         "unknown": unknown,
-        "bytes": {name: (folder / name).stat().st_size for name in digests},
     }
     write_json(folder / "index.json", index)
-
-
-def _is_complete(folder: Path) -> bool:
-    """Return whether a store has its index, and every file at the size that the index gives."""
-    try:
-        sizes = read_json(folder / "index.json")["bytes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (InputError, OSError, KeyError):
-        return False
-
-
-def _map_array(path: Path, dtype: str) -> np.ndarray:
-    """Map a file into memory as a read-only flat array."""
-    if path.stat().st_size == 0:
-        return np.zeros(0, dtype)  # An empty file cannot be mapped.
-    return np.asarray(np.memmap(path, dtype, "r"))
