@@ -64,17 +64,20 @@ class Model:
         self,
         lines: Iterable[str],
         *,
-        pooling: Pooling = "mean",
+        pooling: Pooling = "auto",
         layer: int | str = "top",
         normalise: bool = False,
         carry: bool = False,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
     ) -> Any:
         """Return a float32 array of `[lines, width]` vectors.
 
         With `pooling="none"` the result is a list of `[tokens, width]` arrays instead. With
-        `layer="all"`, a dimension of layers follows that of lines.
+        `layer="all"`, a dimension of layers follows that of lines. `prompt` goes before every
+        line, and `prompt_name` chooses one that the model declares.
         """
-        options = EmbeddingOptions(pooling, layer, normalise, carry)
+        options = EmbeddingOptions(pooling, layer, normalise, carry, prompt, prompt_name)
         results = self._predictor.embed(_as_prompts(lines), options)
         vectors = [embedded.vectors for (embedded,) in _outputs_of(results)]
         return vectors if pooling == "none" else np.array(vectors, np.float32)

@@ -47,7 +47,7 @@ class Formatter:
         if prompt.reference is not None:
             record["reference"] = self.tokenizer.plain(prompt.reference)
         outputs = [
-            {name: value for name, value in vars(output).items() if value is not None}
+            {name: value for name, value in vars(output).items() if value not in (None, ())}
             for output in result.outputs
         ]
         if result.outputs and isinstance(result.outputs[0], Scored):

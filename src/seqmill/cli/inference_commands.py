@@ -147,9 +147,12 @@ def embed(
         Option(help="Write to this file: a NumPy array if it ends in .npy, else JSON Lines."),
     ] = None,
     pooling: Annotated[
-        Literal["mean", "first", "none"],
-        Option(help="Take the mean of a line's tokens, its first token ([CLS]), or all of them."),
-    ] = "mean",
+        Literal["auto", "mean", "first", "none"],
+        Option(
+            help="Take the mean of a line's tokens, its first token ([CLS]), or all of them. "
+            "auto is the mean, or a sentence-transformers model's own pooling."
+        ),
+    ] = "auto",
     layer: Annotated[
         str, Option(help="Layer to take: top, average, all, or a number, 0 being the embeddings.")
     ] = "top",
@@ -159,6 +162,13 @@ def embed(
     carry: Annotated[
         bool, Option("--carry", help="Keep ELMo's LSTM state from line to line, as bilm-tf does.")
     ] = False,
+    prompt: Annotated[
+        str | None, Option(metavar="TEXT", help="Put this before every line, as in 'query: '.")
+    ] = None,
+    prompt_name: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Use this prompt of a sentence-transformers model's own."),
+    ] = None,
     shard: Shard = None,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
@@ -174,7 +184,7 @@ def embed(
     if carry and shard:
         raise InputError("--carry needs every line in turn, so it cannot be combined with --shard")
     prompts = open_prompts("line", input, None, None, encoding, shard)
-    options = EmbeddingOptions(pooling, layer, normalise, carry)
+    options = EmbeddingOptions(pooling, layer, normalise, carry, prompt, prompt_name)
     write_vectors(load_model([model], device, precision, task).predictor, prompts, options, output)
 
 

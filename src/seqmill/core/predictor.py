@@ -1,10 +1,12 @@
 """The one way to run a loaded model: the command line, the Python API and validation all use it."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, Literal, Protocol, TypeVar, final
 
+import numpy as np
 import torch
 
 from seqmill.core.pooling import EmbeddingOptions
@@ -21,9 +23,17 @@ _REFUSALS: dict[Use, str] = {
     "generate": "does not generate text",
     "score": "does not score lines",
     "embed": "does not embed text, as a bert or elmo model does",
-    "rerank": "has no scoring head, which task=rerank trains on any encoder",
+    "rerank": "has no scoring head for relevance, which task=rerank trains on any encoder",
 }
 _LINES_PER_BLOCK = 2048  # This bounds the memory that a long list of inputs takes.
+_NOT_FINITE = (
+    "the model's output is not finite; if the precision is fp16, use bf16 or fp32, and otherwise "
+    "the model has diverged"
+)
+_NO_OUTPUT = (
+    "the model gave no output: the line has no tokens, the options allow none, or the model's "
+    "numbers are not finite"
+)
 
 
 class CandidateLists(Protocol):
@@ -56,6 +66,8 @@ class Predictor:
     generate_options: Collection[str] = COMMON_OPTIONS  # Setting any other option is an error.
     score_options: Collection[str] = ("batch_size",)
     needs_references = False  # Whether `score` needs a reference for each input.
+    # The texts that `embed` can put before each line, by name. None names the default one.
+    declared_prompts: Mapping[str | None, str] = {}
 
     def __init__(self, models: Sequence[Any], tokenizer: Tokenizer, hardware: Hardware) -> None:
         """Take the members of the ensemble, which are on the device and in evaluation mode."""
@@ -92,6 +104,8 @@ class Predictor:
         With `options.carry`, `state` is the `Embedded.state` of the line before these.
         """
         self.require("embed")
+        options = options.with_prompt_text(self.declared_prompts)
+        prompts = [line._replace(source=f"{options.prompt}{line.source}") for line in prompts]
         with self._inference():
             answers = self.embed_block(prompts, options, state)
         for answer in answers:
@@ -108,6 +122,8 @@ class Predictor:
         self.require("rerank")
         with self._inference():
             scores = self.rerank_block(candidates)
+        if not np.isfinite(scores).all():
+            raise InputError(_NOT_FINITE)
         results = []
         for number, (start, end) in enumerate(pairwise(candidates.bounds), 1):
             ranking = [Ranked(index, score) for index, score in enumerate(scores[start:end])]
@@ -174,6 +190,14 @@ class Predictor:
             yield
 
 
+def length_error(
+    line: int, subject: str, tokens: int, limit: int, advice: str = "shorten it"
+) -> LineError:
+    """Return the error of a line whose `subject`, such as "the prompt", does not fit the model."""
+    reason = f"{subject} has {tokens:,} tokens, and the model's limit is {limit:,}; {advice}"
+    return LineError(line, reason)
+
+
 def _each_in_a_list(answers: Sequence[Output | LineError]) -> list[list[Output] | LineError]:
     """Wrap each single output in a list, and leave each error as it is."""
     return [answer if isinstance(answer, LineError) else [answer] for answer in answers]
@@ -183,9 +207,21 @@ def _results(
     prompts: Sequence[Prompt], answers: Sequence[list[Output] | LineError]
 ) -> list[Result[Output]]:
     """Pair each prompt's line number with its outputs or its error."""
-    return [
-        Result(prompt.line, [], answer.reason)
-        if isinstance(answer, LineError)
-        else Result(prompt.line, answer)
-        for prompt, answer in zip(prompts, answers, strict=True)
-    ]
+    results: list[Result[Output]] = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        if isinstance(answer, LineError):
+            results.append(Result(prompt.line, [], answer.reason))
+        elif not answer and prompt.source.strip():
+            results.append(Result(prompt.line, [], _NO_OUTPUT))
+        elif answer and not _is_finite(answer[0]):
+            results.append(Result(prompt.line, [], _NOT_FINITE))
+        else:
+            results.append(Result(prompt.line, list(filter(_is_finite, answer))))
+    return results
+
+
+def _is_finite(output: object) -> bool:
+    """Return whether an output's score, or every number of its vectors, is finite."""
+    if isinstance(output, Embedded):
+        return bool(np.isfinite(output.vectors).all())
+    return not isinstance(output, Hypothesis) or math.isfinite(output.score)

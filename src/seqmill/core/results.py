@@ -16,6 +16,7 @@ class Prompt(NamedTuple):
     source: str
     reference: str | None = None
     prefix: str | None = None  # The text with which the output must begin.
+    other_references: tuple[str, ...] = ()  # Metrics take these as well as `reference`.
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,10 @@ class Hypothesis:
     tokens: list[str]
     log_probs: list[float]  # In nats: one for each token, and then one for the EOS token.
     alignment: list[int] | None  # For each token, the source token that it attends to most.
-    # This is `length` if the output was stopped, or a scored text was cut, at a length limit.
+    # This is `length` if the output was stopped at a length limit.
     finish_reason: Literal["stop", "length"] = field(default="stop", kw_only=True)
+    # What else a user should know, as phrases that follow "3 lines". Commands count each phrase.
+    notes: tuple[str, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)

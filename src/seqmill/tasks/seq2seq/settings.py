@@ -2,10 +2,23 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 
+from seqmill.hub.pretrained import Provenance
 from seqmill.tasks.common.transformer import TransformerSettings
 from seqmill.tasks.seq2seq.template import TemplateSettings
+
+
+class SourceSurvey(BaseModel):
+    """What a model's training sources were like. The defaults stand for knowing nothing."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    single_sentences: bool = False  # If so, an input is translated a sentence at a time.
+    cut: bool = False  # Whether some were cut to fit, in which case a long input may be too.
+    language: str | None = None  # The language whose rules found their sentences, if just one.
+    usual_length: PositiveInt | None = None  # Only one in a hundred had more tokens.
+    has_leads: bool = False  # Whether their text began with a tag or an instruction.
 
 
 class Seq2SeqSettings(TransformerSettings):
@@ -20,3 +33,17 @@ class Seq2SeqSettings(TransformerSettings):
     framing: TemplateSettings = TemplateSettings()
     # Only a built-in reward is kept, since a stored file may name no code.
     reward: Literal["rougeL", "chrf", "bleu"] | None = None
+    sources: SourceSurvey | None = None  # Only a run of seqmill's own records this.
+
+    @property
+    def source_survey(self) -> SourceSurvey:
+        """What is known of the training sources, from the run's record or the hub's settings."""
+        return self.sources or SourceSurvey(cut=self.hub is not None and _is_summariser(self.hub))
+
+
+def _is_summariser(hub: Provenance) -> bool:
+    """Return whether a hub model was made to summarise, for which articles are always cut."""
+    tasks = list(hub.config.get("task_specific_params") or ())
+    has_minimum_length = bool(hub.generation.get("min_length") or hub.config.get("min_length"))
+    is_pegasus = "pegasus" in hub.config["model_type"]
+    return tasks == ["summarization"] or has_minimum_length or is_pegasus

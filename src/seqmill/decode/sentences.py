@@ -1,0 +1,155 @@
+"""Cutting a text into sentences, and putting their translations together again.
+
+Everything here works on spans of the text, so that a caller can keep what lies between them. It
+knows nothing of models.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import regex
+import sentencex
+
+from seqmill.decode.text import LINE_BREAKS
+
+_ENCLOSERS = regex.compile(r"[\"'\p{Ps}\p{Pe}\p{Pi}\p{Pf}]")
+_LETTER = regex.compile(r"\p{L}")
+# A stop is not final before a comma, before Japanese's particle of quotation, or between an initial
+# and a small letter (`e.g. this`).
+_FALSE_STOP = regex.compile(
+    r"(?=[,;:，、])|(?<=[」』])(?=と|って)|(?<=(?<![\p{L}\p{M}'’])\p{L}\.\s*)(?=\p{Ll})"
+)
+_CLOSING_TAGS = regex.compile(r"(</\w+>)*")
+# In a text whose sentences end with dandas, a full stop marks an abbreviation (`डॉ.`).
+_INDIC_ABBREVIATION = regex.compile(r"(?<=[\p{Devanagari}\p{Bengali}\p{Gurmukhi}\p{Oriya}]\.\s*)")
+_THAI_SPACE = regex.compile(r"(?<=\p{Thai}[\"”’)]?)\s+(?=[\"“‘(]?[ก-ฮเ-ไ])")
+# Where a sentence that is too long is divided: between its clauses, or else between its words.
+_WEAKER_BOUNDARIES = (regex.compile(r"[,;:،؛፣፤—]\s+|[，、；：]"), regex.compile(r"\s+"))
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}。！？，、；：」』）]"
+_UNSPACED_END = regex.compile(rf"{_UNSPACED}\p{{P}}*\Z")
+_SPACED_TOKENS = regex.compile(rf"{_UNSPACED} {_UNSPACED}")
+
+
+class Span(NamedTuple):
+    """A stretch of a text, in code points."""
+
+    start: int
+    end: int
+
+    def of(self, text: str) -> str:
+        """Return this stretch of a text."""
+        return text[self.start : self.end]
+
+
+def sentence_spans(text: str, language: str) -> list[Span]:
+    """Return the sentences of a text. Only white space lies between them and around them.
+
+    `language` is a two-letter code, which chooses the abbreviations. A line break always ends a
+    sentence. Thai marks no sentence's end, so `thai_phrases` cuts that.
+    """
+    line_ends = [match.end() for match in LINE_BREAKS.finditer(text)]
+    cuts = []
+    for start, end in pairwise([0, *line_ends, len(text)]):
+        cuts += [start, *(start + cut for cut in _sentence_starts(text[start:end], language))]
+    return _trimmed_spans(text, [*cuts, len(text)])
+
+
+def thai_phrases(text: str, span: Span) -> list[Span]:
+    """Cut a span at the spaces within Thai text, which end its sentences and some clauses."""
+    return _cut_after(_THAI_SPACE, text, span)
+
+
+def shorter_spans(
+    text: str, span: Span, lengths_of: Callable[[list[str]], Sequence[int]], longest: int
+) -> list[Span]:
+    """Divide a span into runs of clauses, or else of words, that are each at most `longest`.
+
+    `lengths_of` measures texts, for example in tokens. A single word may still be too long.
+    """
+    units = [(span, longest + 1)]
+    for boundary in _WEAKER_BOUNDARIES:
+        spans = [
+            part
+            for unit, length in units
+            for part in (_cut_after(boundary, text, unit) if length > longest else [unit])
+        ]
+        units = list(zip(spans, lengths_of([part.of(text) for part in spans]), strict=True))
+    runs: list[Span] = []
+    run_length = 0
+    for unit, length in units:
+        if runs and run_length + length <= longest:
+            runs[-1] = Span(runs[-1].start, unit.end)
+            run_length += length
+        else:
+            runs.append(unit)
+            run_length = length
+    return runs
+
+
+def rejoin(text: str, spans: Sequence[Span], outputs: Sequence[str]) -> str:
+    """Put each output in the place of its span, keeping the indentation, tabs and line breaks.
+
+    Other outputs are joined by one space, or by none in a script that is written without.
+    """
+    joined = [text[: spans[0].start], outputs[0]]
+    for (before, after), (left, right) in zip(pairwise(spans), pairwise(outputs), strict=True):
+        gap = text[before.end : after.start]
+        is_layout = "\t" in gap or LINE_BREAKS.search(gap)
+        joined += [gap if is_layout else _separator(left, right), right]
+    ending = text[spans[-1].end :]
+    return "".join(joined) + (ending if LINE_BREAKS.search(ending) else "")
+
+
+def _separator(left: str, right: str) -> str:
+    """Return what stands between two sentences on one line, which is a space or nothing."""
+    if not left or not right or left[-1].isspace() or right[0].isspace():
+        return ""
+    is_unspaced = _UNSPACED_END.search(left) and not _SPACED_TOKENS.search(left)
+    return "" if is_unspaced else " "
+
+
+def _sentence_starts(line: str, language: str) -> Iterator[int]:
+    """Yield the offset at which each sentence of one line begins, except for the first."""
+    starts = set(_proposed_starts(line, language))
+    # sentencex keeps a quotation or a bracket whole, however many sentences it holds.
+    bare = _ENCLOSERS.sub("_", line)
+    if bare != line:
+        starts |= {start for start in _proposed_starts(bare, language) if _is_bare(line, start)}
+    has_dandas = "।" in line
+    previous = 0
+    for start in sorted(starts):
+        is_abbreviation = has_dandas and _INDIC_ABBREVIATION.match(line, start)
+        # A piece without a letter, such as `1.`, belongs to the sentence after it.
+        has_words = _LETTER.search(line, previous, start) and _LETTER.search(line, start)
+        if has_words and not is_abbreviation and not _FALSE_STOP.match(line, start):
+            yield start
+            previous = start
+
+
+def _is_bare(line: str, start: int) -> bool:
+    """Return whether a boundary leaves every closing quotation mark or bracket with its text."""
+    return line[start - 1].isspace() or not _ENCLOSERS.match(line, start)
+
+
+def _proposed_starts(line: str, language: str) -> list[int]:
+    """Return the offsets at which sentencex begins each sentence after the first."""
+    starts = [found["start_index"] for found in sentencex.get_sentence_boundaries(language, line)]
+    # A closing tag, as in `<b>Go.</b>`, stays with its sentence.
+    return [tags.end() for start in starts[1:] if (tags := _CLOSING_TAGS.match(line, start))]
+
+
+def _cut_after(boundary: "regex.Pattern[str]", text: str, span: Span) -> list[Span]:
+    """Cut a span after each match of a pattern."""
+    cuts = [match.end() for match in boundary.finditer(text, *span)]
+    return _trimmed_spans(text, [span.start, *cuts, span.end])
+
+
+def _trimmed_spans(text: str, cuts: Iterable[int]) -> list[Span]:
+    """Return the spans between consecutive offsets, less their white space and the empty ones."""
+    spans = []
+    for start, end in pairwise(cuts):
+        piece = text[start:end]
+        if piece.strip():
+            spans.append(Span(end - len(piece.lstrip()), start + len(piece.rstrip())))
+    return spans
