@@ -273,7 +273,7 @@ def test_tensors_are_read_as_torch_reads_them(tmp_path, zipped):
         ({"arch": "transformer_lm_gpt"}, {}, [], "has the architecture transformer_lm_gpt"),
         ({}, {"decoder.project_out_dim.weight": torch.ones(1)}, [], "not supported: decoder.proj"),
         ({"activation_fn": "tanh"}, {}, [], "activation_fn=tanh"),
-        ({}, {}, ["encoder_attention_heads=4"], "is 4 and decoder_attention_heads is 2"),
+        ({}, {}, ["encoder_attention_heads=3"], "encoder_attention_heads=3 does not divide"),
         ({}, {}, ["encoder-normalize-before=true", "decoder_normalize_before=1"], "it lacks"),
         ({}, {}, ["dropuot=0"], "did you mean dropout"),
         ({}, {}, ["dropout=2"], "dropout=2"),

@@ -1,6 +1,6 @@
 """The choices that a Transformer is composed of."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -16,6 +16,8 @@ from seqmill.nn.blocks import Activation, Norm, NormPlace
 from seqmill.nn.positions import RopeScaling, SinusoidStyle
 
 Positions = Literal["sinusoidal", "learned", "rotary"]
+# In these fields an encoder may differ from its decoder, by another field with `encoder_` in front.
+PER_STACK_FIELDS = ("width", "heads", "ffn", "norm_place", "positions")
 
 
 class TransformerConfig(BaseModel):
@@ -56,6 +58,18 @@ class TransformerConfig(BaseModel):
     dropout: float = 0.0
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
+    # Each of these is set only where the encoder of an encoder-decoder differs from its decoder.
+    encoder_width: PositiveInt | None = None
+    encoder_heads: PositiveInt | None = None
+    encoder_ffn: PositiveInt | None = None
+    encoder_norm_place: NormPlace | None = None
+    encoder_positions: Positions | None = None
+
+    @property
+    def of_encoder(self) -> Self:
+        """This config, with the encoder's own width, heads and so on in place of the decoder's."""
+        own = {name: getattr(self, f"encoder_{name}") for name in PER_STACK_FIELDS}
+        return self.model_copy(update={name: value for name, value in own.items() if value})
 
     @property
     def self_attention(self) -> Heads:
@@ -66,16 +80,28 @@ class TransformerConfig(BaseModel):
     @property
     def bounded(self) -> bool:
         """Whether further training cannot raise `max_length`."""
-        return self.positions == "learned" or self.windowed
+        return "learned" in (self.positions, self.encoder_positions) or self.windowed
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unset_equal_encoder_fields(cls, fields: Any) -> Any:
+        """Leave out what an encoder shares with its decoder, so equal models have equal configs."""
+        if not isinstance(fields, dict):
+            return fields
+        shared = [
+            name for name in PER_STACK_FIELDS if fields.get(f"encoder_{name}") == fields.get(name)
+        ]
+        return fields | {f"encoder_{name}": None for name in shared}
 
     @model_validator(mode="after")
     def _check_attention_shape(self) -> Self:
         """Raise if the heads do not fit the width, or the key heads do not divide the queries."""
-        heads = self.self_attention
-        total_width = heads.queries * heads.width if self.head_width else self.width
-        check_heads(total_width, self.heads, self.positions)
-        if heads.queries % heads.keys:
-            raise ValueError(f"{heads.keys} heads of keys cannot serve {heads.queries} of queries")
+        for stack in (self, self.of_encoder):
+            queries, keys, head_width = stack.self_attention
+            total_width = queries * head_width if stack.head_width else stack.width
+            check_heads(total_width, stack.heads, stack.positions)
+            if queries % keys:
+                raise ValueError(f"{keys} heads of keys cannot serve {queries} of queries")
         return self
 
 

@@ -100,7 +100,9 @@ def _build_block(config: TransformerConfig, causal: bool, cross: bool) -> Block:
         )
     }
     if cross:
-        sublayers["cross"] = CrossAttention(config.width, config.heads, config.attention_dropout)
+        sublayers["cross"] = CrossAttention(
+            config.width, config.heads, config.attention_dropout, config.of_encoder.width
+        )
     sublayers["ffn"] = FeedForward(
         config.width, config.ffn, config.activation, config.activation_dropout, config.ffn_bias
     )
@@ -136,9 +138,11 @@ class Transformer(LayeredModel):
         self.config = config
         self.embedding = nn.Embedding(config.vocab_size, config.width)
         if config.source_vocab_size:
-            self.source_embedding = nn.Embedding(config.source_vocab_size, config.width)
+            self.source_embedding = nn.Embedding(config.source_vocab_size, config.of_encoder.width)
         if config.encoder_layers:
-            self.encoder = Stack(config, config.encoder_layers, causal=False, cross=False)
+            self.encoder = Stack(
+                config.of_encoder, config.encoder_layers, causal=False, cross=False
+            )
         if config.decoder_layers:
             cross = config.encoder_layers > 0 or self.reads_memory
             self.decoder = Stack(config, config.decoder_layers, self.causal, cross)
@@ -306,7 +310,8 @@ class Transformer(LayeredModel):
     def _source_shapes(self, batch: PackedBatch) -> Shapes:
         """Return the shape of the states that cross-attention reads, in a list, if any."""
         layout = self.memory_layout(batch)
-        return [] if layout is None else [(len(layout.positions), self.config.width)]
+        width = self.config.encoder_width or self.config.width
+        return [] if layout is None else [(len(layout.positions), width)]
 
     def _shapes(self, batch: PackedBatch) -> Shapes:
         """Return the shapes of the activations that a block of the last stack takes."""

@@ -110,11 +110,11 @@ class SelfAttention(nn.Module):
 class CrossAttention(nn.Module):
     """Multi-head attention from the decoder's tokens to the encoder output (the memory)."""
 
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
+    def __init__(self, width: int, heads: int, dropout: float, memory_width: int) -> None:
         super().__init__()
         self.heads = heads
         self.q = Linear(width, width)
-        self.kv = Linear(width, 2 * width)
+        self.kv = Linear(memory_width, 2 * width)
         self.out = Linear(width, width)
         self.dropout = Dropout(dropout)
 

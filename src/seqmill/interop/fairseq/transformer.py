@@ -39,7 +39,7 @@ def transformer_config(
             raise ValueError(f"{flag} is not supported")
     if settings.activation_fn not in _ACTIVATIONS:
         raise ValueError(f"activation_fn={settings.activation_fn} is not supported")
-    shape = _shared_stack_shape(settings, weights)
+    encoder = _stack_shape("encoder", settings, weights)
     target_embedding = weights[TARGET_EMBEDDING]
     is_shared = torch.equal(weights[SOURCE_EMBEDDING], target_embedding)
     return TransformerConfig(
@@ -48,11 +48,8 @@ def transformer_config(
         max_length=max(settings.side_lengths(weights)),
         encoder_layers=_count_layers("encoder", weights),
         decoder_layers=_count_layers("decoder", weights),
-        width=shape["embed_dim"],
-        heads=shape["attention_heads"],
-        ffn=shape["ffn_embed_dim"],
-        norm_place="pre" if shape["normalize_before"] else "post",
-        positions="learned" if shape["learned_pos"] else "sinusoidal",
+        **_stack_shape("decoder", settings, weights),
+        **{f"encoder_{name}": value for name, value in encoder.items()},
         activation=_ACTIVATIONS[settings.activation_fn],
         tie_output=torch.equal(weights.get(_OUTPUT_PROJECTION, target_embedding), target_embedding),
         scale_embedding=not settings.no_scale_embedding,
@@ -91,30 +88,21 @@ def transformer_weights(
     return state
 
 
-def _shared_stack_shape(settings: FairseqSettings, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Return the shape of both stacks, by fairseq's names. Raise if the two differ."""
-
-    def stack_shape(side: str) -> dict[str, Any]:
-        """Return the sizes, norm placement and kind of positions of the encoder or decoder."""
-        return {
-            "embed_dim": weights[f"{side}.embed_tokens.weight"].shape[-1],
-            "ffn_embed_dim": len(weights.get(f"{side}.layers.0.fc1.weight", ())),
-            "attention_heads": getattr(settings, f"{side}_attention_heads"),
-            "normalize_before": getattr(settings, f"{side}_normalize_before"),
-            "learned_pos": f"{side}.embed_positions.weight" in weights,
-        }
-
-    encoder = stack_shape("encoder")
-    decoder = stack_shape("decoder")
-    for name in encoder:
-        if encoder[name] != decoder[name]:
-            raise ValueError(
-                f"encoder_{name} is {encoder[name]} and decoder_{name} is {decoder[name]}; "
-                "the two stacks must be alike"
-            )
-    if encoder["embed_dim"] % encoder["attention_heads"]:
-        raise ValueError(f"{encoder['attention_heads']} attention heads do not divide its width")
-    return encoder
+def _stack_shape(
+    side: str, settings: FairseqSettings, weights: Mapping[str, Tensor]
+) -> dict[str, Any]:
+    """Return the config's fields that the `encoder` or the `decoder` chooses for itself."""
+    width = weights[f"{side}.embed_tokens.weight"].shape[-1]
+    heads = getattr(settings, f"{side}_attention_heads")
+    if width % heads:
+        raise ValueError(f"{side}_attention_heads={heads} does not divide its width of {width}")
+    return {
+        "width": width,
+        "heads": heads,
+        "ffn": len(weights.get(f"{side}.layers.0.fc1.weight", ())),
+        "norm_place": "pre" if getattr(settings, f"{side}_normalize_before") else "post",
+        "positions": "learned" if f"{side}.embed_positions.weight" in weights else "sinusoidal",
+    }
 
 
 def _count_layers(side: str, weights: Mapping[str, Tensor]) -> int:
