@@ -1,9 +1,9 @@
-"""Batched beam search, by fairseq's rules. With a beam of one it is greedy search.
+"""Batched beam search. With a beam of one it is greedy search.
 
-Each step ranks the best 2 x beam candidates of a sentence, where a candidate is a hypothesis with
-one more token. A candidate that ends in EOS is finished if it ranks among the first `beam`, and the
-best `beam` of the others go on. A sentence leaves the batch once it has `beam` finished hypotheses.
-Nothing depends on the other sentences.
+Each step ranks the best candidates of a sentence, where a candidate is a hypothesis with one more
+token. A candidate that ends is finished if it ranks among the first `beam`, and the best `beam` of
+the others go on. The `Constraints` say what ends a candidate, which finished ones are kept, and
+when a sentence leaves the batch. Nothing depends on the other sentences.
 """
 
 from typing import NamedTuple, Self
@@ -41,7 +41,7 @@ def beam_search(
 ) -> list[list[TokenHypothesis]]:
     """Return up to `constraints.options.beam` hypotheses for each sentence, best first."""
     beam = constraints.options.beam
-    length_penalty = constraints.options.length_penalty
+    count = (1 + len(constraints.end_tokens)) * beam  # So many hold `beam` that do not end.
     finished: list[list[TokenHypothesis]] = [[] for _ in constraints.limits]
     alive = list(range(len(finished)))  # The sentence that each row of the batch belongs to.
     tokens = constraints.start(device)  # [hypotheses, 1 + length]
@@ -52,19 +52,21 @@ def beam_search(
         # [sentences, hypotheses of each, vocabulary]
         log_probs = decoder.step(tokens[:, -1]).unflatten(0, scores.shape)
         constraints.apply(log_probs, tokens[:, 1:], alive)
-        candidates = _extend(log_probs, scores, 2 * beam)
-        is_eos = candidates.tokens == constraints.eos
+        candidates = _extend(log_probs, scores, count)
+        length = token_log_probs.shape[1]
+        is_eos = constraints.ends(candidates.tokens, length, alive)
 
         for row, ids, path in _list_finished(candidates, is_eos, beam, tokens, token_log_probs):
-            if len(finished[alive[row]]) < beam:
-                finished[alive[row]].append(TokenHypothesis.of(ids, path, length_penalty))
+            hypothesis = constraints.hypothesis(alive[row], ids, path)
+            finished[alive[row]] = constraints.keep([*finished[alive[row]], hypothesis])
 
         candidates = candidates.keep_unfinished(is_eos, beam)
-        can_continue = (candidates.scores[:, 0] > -torch.inf).tolist()
+        best_scores = candidates.scores[:, 0].tolist()
         staying = [
             row
-            for row, sentence in enumerate(alive)
-            if can_continue[row] and len(finished[sentence]) < beam
+            for row, (sentence, best) in enumerate(zip(alive, best_scores, strict=True))
+            if best > -torch.inf
+            and not constraints.is_done(sentence, finished[sentence], best, length + 1)
         ]
         if not staying:
             return [sorted(nbest, key=lambda hypothesis: -hypothesis.score) for nbest in finished]
@@ -106,7 +108,8 @@ def _list_finished(
     rows, ranks = (is_eos & (candidates.scores > -torch.inf))[:, :beam].nonzero(as_tuple=True)
     parents = candidates.parents[rows, ranks]
     paths = torch.cat((token_log_probs[parents], candidates.log_probs[rows, ranks, None]), 1)
-    return list(zip(rows.tolist(), tokens[parents, 1:].tolist(), paths.tolist(), strict=True))
+    outputs = torch.cat((tokens[parents, 1:], candidates.tokens[rows, ranks, None]), 1)
+    return list(zip(rows.tolist(), outputs.tolist(), paths.tolist(), strict=True))
 
 
 def _top_k(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from seqmill.decode.options import GenerationOptions
+from seqmill.decode.penalties import block_ngrams
 
 # A logits processor takes one sentence's `[hypotheses, vocabulary]` log-probabilities and
 # `[hypotheses, length]` tokens, and sets to -inf whatever cannot come next. It must leave each
@@ -31,7 +32,10 @@ class TokenHypothesis(NamedTuple):
 
 @dataclass(frozen=True)
 class Constraints:
-    """The options of a search over a batch of sentences, and the limits on each one's output."""
+    """The options of a search over a batch of sentences, and the limits on each one's output.
+
+    Its methods are fairseq's rules. A subclass may follow those of another library.
+    """
 
     options: GenerationOptions
     limits: Sequence[int]  # The most tokens that each sentence's output may have.
@@ -43,6 +47,7 @@ class Constraints:
     open_ended: bool = False  # If true, the EOS that is forced at the limit costs nothing.
     # There is one processor for each sentence. Where it conflicts with `no_repeat`, it wins.
     processors: Sequence[LogitsProcessor] | None = None
+    min_p: float = 0  # No token is sampled that has less than this of the likeliest's probability.
 
     def of(self, sentences: Sequence[int]) -> Self:
         """Return the constraints of the sentences at these indices."""
@@ -58,6 +63,39 @@ class Constraints:
         """Return the decoder's start tokens, as `[sentences, 1]`."""
         return torch.tensor(self.first or [self.eos] * len(self.limits), device=device)[:, None]
 
+    @property
+    def end_tokens(self) -> Sequence[int]:
+        """The tokens that end an output."""
+        return [self.eos]
+
+    @property
+    def reads_logits(self) -> bool:
+        """Whether `apply` must be given one model's logits, which it then normalises."""
+        return False
+
+    def ends(self, tokens: Tensor, length: int, alive: list[int]) -> Tensor:
+        """Return which `[sentences, candidates]` tokens end an output that has `length` so far."""
+        return tokens == self.eos
+
+    def hypothesis(
+        self, sentence: int, tokens: list[int], log_probs: list[float]
+    ) -> TokenHypothesis:
+        """Return a sentence's finished output, from its tokens up to the one that ended it."""
+        return TokenHypothesis.of(tokens[:-1], log_probs, self.options.length_penalty)
+
+    def keep(self, finished: list[TokenHypothesis]) -> list[TokenHypothesis]:
+        """Return the finished hypotheses that a sentence's beam keeps: the first to be found."""
+        return finished[: self.options.beam]
+
+    def is_done(
+        self, sentence: int, finished: list[TokenHypothesis], best_unfinished: float, length: int
+    ) -> bool:
+        """Return whether a sentence's beam search stops, which it does once its beam is full.
+
+        `best_unfinished` is the best summed log-probability that could go on, of `length` tokens.
+        """
+        return len(finished) >= self.options.beam
+
     def apply(self, log_probs: Tensor, tokens: Tensor, alive: list[int]) -> Tensor:
         """Set to -inf, in place, the log-probability of each token that may not come next.
 
@@ -65,58 +103,55 @@ class Constraints:
         is the output so far, as `[sentences * hypotheses, length]`. `alive` has the index of the
         sentence in each row of `log_probs`.
         """
-        options = self.options
-        length = tokens.shape[1]
-        # A forced token keeps the model's log-probability, whatever the rules below make of it.
-        forced = self._find_forced_tokens(length, alive)
-        forced_rows, forced_tokens = list(forced), list(forced.values())
-        forced_log_probs = log_probs[forced_rows, :, forced_tokens] if forced else None
-        if forced_log_probs is not None and self.open_ended:
-            forced_log_probs[[length >= self.limits[alive[row]] for row in forced_rows]] = 0
+        choices = (self._find_forced_token(tokens.shape[1], sentence) for sentence in alive)
+        forced = {row: choice for row, choice in enumerate(choices) if choice is not None}
+        if not forced:
+            self._restrict(log_probs, tokens, alive)
+            return log_probs
+        # A forced token keeps the model's log-probability, whatever the other rules make of it.
+        forced_rows, forced_tokens = list(forced), [token for token, _ in forced.values()]
+        forced_log_probs = log_probs[forced_rows, :, forced_tokens]
+        forced_log_probs[[is_free for _, is_free in forced.values()]] = 0
+        self._restrict(log_probs, tokens, alive)
+        is_forced = torch.tensor([row in forced for row in range(len(alive))])
+        penalties = torch.where(is_forced, -torch.inf, 0.0).to(log_probs.device)
+        log_probs.add_(penalties[:, None, None])
+        log_probs[forced_rows, :, forced_tokens] = forced_log_probs
+        return log_probs
 
+    def _find_forced_token(self, length: int, sentence: int) -> tuple[int, bool] | None:
+        """Return the token that must come next, if any, and whether it costs nothing."""
+        if length >= self.limits[sentence]:
+            return self.eos, self.open_ended
+        prefix = self.prefixes[sentence]
+        return (prefix[length], False) if length < len(prefix) else None
+
+    def _restrict(self, log_probs: Tensor, tokens: Tensor, alive: list[int]) -> None:
+        """Ban, in place, the tokens that the options and the logits processors forbid."""
+        length = tokens.shape[1]
         log_probs[:, :, [token for token in self.banned if token != self.eos]] = -torch.inf
-        if options.unknown_penalty and self.unk is not None:
-            log_probs[:, :, self.unk] -= options.unknown_penalty
-        if length < options.min_length:
+        self._penalise_unknown(log_probs)
+        if length < self.options.min_length:
             log_probs[:, :, self.eos] = -torch.inf
         if self.processors:
             by_sentence = zip(alive, log_probs, tokens.chunk(len(alive)), strict=True)
             for sentence, sentence_log_probs, sentence_tokens in by_sentence:
                 self.processors[sentence](sentence_log_probs, sentence_tokens)
-        if 0 < options.no_repeat <= length:
+        if 0 < self.options.no_repeat <= length:
             self._block_repeated_ngrams(log_probs, tokens)
 
-        if forced_log_probs is not None:
-            is_forced = [row in forced for row in range(len(alive))]
-            penalties = torch.where(
-                torch.tensor(is_forced, device=log_probs.device), -torch.inf, 0.0
-            )
-            log_probs.add_(penalties[:, None, None])
-            log_probs[forced_rows, :, forced_tokens] = forced_log_probs
-        return log_probs
-
-    def _find_forced_tokens(self, length: int, alive: list[int]) -> dict[int, int]:
-        """Map each row that has no choice to its next token: EOS at its limit, or its prefix's."""
-        forced = {}
-        for row, sentence in enumerate(alive):
-            if length >= self.limits[sentence]:
-                forced[row] = self.eos
-            elif length < len(self.prefixes[sentence]):
-                forced[row] = self.prefixes[sentence][length]
-        return forced
+    def _penalise_unknown(self, log_probs: Tensor) -> None:
+        """Subtract, in place, the options' penalty from the unknown token's log-probability."""
+        if self.options.unknown_penalty and self.unk is not None:
+            log_probs[:, :, self.unk] -= self.options.unknown_penalty
 
     def _block_repeated_ngrams(self, log_probs: Tensor, tokens: Tensor) -> None:
         """Ban, in place, each token that would repeat an n-gram of `options.no_repeat` tokens.
 
         With logits processors, a hypothesis that this would leave with no token is spared.
         """
-        size = self.options.no_repeat
         unblocked = log_probs.clone() if self.processors else None
-        ngrams = tokens.unfold(1, size, 1)  # [hypotheses, n-grams, size]
-        last_tokens = tokens[:, None, tokens.shape[1] - size + 1 :]  # [hypotheses, 1, size - 1]
-        would_repeat = (ngrams[:, :, :-1] == last_tokens).all(2)
-        penalties = torch.where(would_repeat, -torch.inf, 0.0).to(log_probs.dtype)
-        log_probs.flatten(0, 1).scatter_add_(1, ngrams[:, :, -1], penalties)
+        block_ngrams(log_probs.flatten(0, 1), tokens, tokens, self.options.no_repeat)
         if unblocked is not None:
             stuck = log_probs.amax(2) == -torch.inf
             log_probs[stuck] = unblocked[stuck]

@@ -1,4 +1,4 @@
-"""Ensembles: several models that decode as one, by averaging their probabilities."""
+"""What a search reads: the mean probabilities of an ensemble, or the logits of one model."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from seqmill.models.protocols import DecoderState
+from seqmill.models.protocols import DecoderState, LogitsDecoderState
 
 
 def mean_probability(log_probs: Sequence[Tensor]) -> Tensor:
@@ -34,3 +34,19 @@ class Ensemble:
         """Keep these hypotheses of these sentences (None: of all) in every member."""
         for member in self._members:
             member.select(hypotheses, sentences)
+
+
+class Logits:
+    """One model's state, for the `Constraints` that read logits and not log-probabilities."""
+
+    def __init__(self, state: LogitsDecoderState, temperature: float) -> None:
+        self._state = state
+        self._temperature = temperature
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` logits."""
+        return self._state.step_logits(tokens) / self._temperature
+
+    def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
+        """Keep these hypotheses, which belong to these sentences, or to all if that is None."""
+        self._state.select(hypotheses, sentences)

@@ -13,6 +13,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    PrivateAttr,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -30,6 +31,8 @@ LENGTH_OPTIONS = ("min_length", "max_length", "max_length_ratio")
 SAMPLING_OPTIONS = ("sample", "temperature", "top_k", "top_p", "seed")
 LEFT_TO_RIGHT_OPTIONS = (*COMMON_OPTIONS, *SAMPLING_OPTIONS, "length_penalty", "no_repeat", "mbr")
 TEMPLATE_OPTIONS = ("source_prefix", "source_tag", "target_tag")
+# A model may have defaults of its own for these options, so None stands for one that is not given.
+MODEL_OPTIONS = ("beam", "length_penalty", "min_length", "no_repeat", "sample", "temperature")
 
 
 def _option(default: Any, description: str, **limits: Any) -> Any:
@@ -38,23 +41,36 @@ def _option(default: Any, description: str, **limits: Any) -> Any:
 
 
 class GenerationOptions(BaseModel):
-    """How a model searches for its outputs. Use `checked` for values that come from a user."""
+    """How a model searches for its outputs. Use `checked` for values that come from a user.
+
+    An option that was not given has the default below, until `with_defaults` gives it a model's.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
 
+    _spell: Callable[[str], str] = PrivateAttr(default_factory=lambda: str)
+
     beam: int = _option(
-        5, "Beam size; 1 is greedy search. Mask-Predict tries this many lengths.", ge=1
+        5,
+        "Beam size; 1 is greedy search. Mask-Predict tries this many lengths. By default it is a "
+        "hub model's own, 1 for a language model, and otherwise 5.",
+        ge=1,
     )
     nbest: int = _option(1, "Number of outputs to write for each input line.", ge=1)
     length_penalty: float = _option(
-        1.0, "A hypothesis's score is divided by its length to this power.", ge=-10, le=10
+        1.0,
+        "A hypothesis's score is divided by its length to this power: 1, or a hub model's own.",
+        ge=-10,
+        le=10,
     )
     unknown_penalty: float = _option(
         0.0,
         "Subtract this from the unknown token's log-probability; inf forbids the token.",
         gt=-math.inf,
     )
-    min_length: int = _option(1, "Minimum number of tokens in an output.", ge=0)
+    min_length: int = _option(
+        1, "Minimum number of tokens in an output: 1, or a hub model's own.", ge=0
+    )
     max_length: int | None = _option(
         None, "Maximum number of tokens in an output. By default the model decides.", ge=0
     )
@@ -64,9 +80,15 @@ class GenerationOptions(BaseModel):
         ge=0,
         lt=math.inf,
     )
-    no_repeat: int = _option(0, "Forbid any n-gram of this many tokens to occur twice.", ge=0)
-    sample: bool = _option(False, "Sample outputs at random instead of searching.")
-    temperature: float = _option(1.0, "Divide the logits by this temperature.", ge=1e-3, le=1e3)
+    no_repeat: int = _option(
+        0, "Forbid any n-gram of this many tokens to occur twice; 0 forbids none.", ge=0
+    )
+    sample: bool = _option(
+        False, "Sample outputs instead of searching, as SongNet and some hub models do by default."
+    )
+    temperature: float = _option(
+        1.0, "Divide the logits by this temperature: 1, or a hub model's own.", ge=1e-3, le=1e3
+    )
     top_k: int | None = _option(None, "Sample only among this many likeliest tokens.", ge=1)
     top_p: float | None = _option(
         None,
@@ -118,14 +140,49 @@ class GenerationOptions(BaseModel):
             if name not in cls.model_fields:
                 known = ", ".join(cls.model_fields)
                 raise InputError(f"there is no search option {name}; they are: {known}")
+        given = {
+            name: value
+            for name, value in values.items()
+            if value is not None or name not in MODEL_OPTIONS
+        }
         try:
-            return cls.model_validate(values, context=spell)
+            return cls.model_validate(given, context=spell)
         except ValidationError as error:
             problem = error.errors()[0]
             reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
             if problem["loc"]:
                 reason = f"{spell(str(problem['loc'][0]))} {reason}, not {problem['input']!r}"
             raise InputError(reason) from None
+
+    def is_given(self, name: str) -> bool:
+        """Return whether an option has been set, even if only to its default."""
+        return name in self.model_fields_set and getattr(self, name) is not None
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Fill in the options that were not given from a model's defaults, and check the result.
+
+        A default gives way to what the given options imply. Doing this again changes nothing.
+        """
+        values = {name: value for name, value in defaults.items() if not self.is_given(name)}
+        if self.is_given("beam"):
+            values.pop("sample", None)
+        if values.get("beam") == 1 and (self.nbest > 1 or self.mbr):
+            del values["beam"]
+        if not values.get("sample", self.sample):
+            values = {name: value for name, value in values.items() if name not in SAMPLING_OPTIONS}
+        options = self.model_copy(update=values)
+        spell = self._spell
+        if options.nbest > options.candidates:
+            raise InputError(
+                f"{spell('nbest')} ({options.nbest}) cannot be larger than "
+                f"{spell('beam')} ({options.beam})"
+            )
+        if not options.sample and (options.top_k or options.top_p):
+            raise InputError(
+                f"{spell('top_k')} and {spell('top_p')} apply to sampling; "
+                f"turn {spell('sample')} on too"
+            )
+        return options
 
     def refuse_unsupported(self, supported: Collection[str], user: str) -> None:
         """Raise if an option outside `supported` is set. `user` names what would ignore it."""
@@ -162,22 +219,12 @@ class GenerationOptions(BaseModel):
 
     @model_validator(mode="after")
     def _check_combinations(self, info: ValidationInfo) -> Self:
-        """Refuse options that contradict one another."""
-        spell = info.context or str
+        """Refuse options that contradict one another, whatever a model's defaults may be."""
+        self._spell = spell = info.context or str
         if (self.rhyme or self.rhyme_scheme) and not self.constrain:
             raise ValueError(
                 f"{spell('rhyme')} and {spell('rhyme_scheme')} cannot be enforced with "
                 f"{spell('constrain')} off"
-            )
-        if self.nbest > self.candidates:
-            raise ValueError(
-                f"{spell('nbest')} ({self.nbest}) cannot be larger than "
-                f"{spell('beam')} ({self.beam})"
-            )
-        if not self.sample and (self.top_k or self.top_p):
-            raise ValueError(
-                f"{spell('top_k')} and {spell('top_p')} apply to sampling; "
-                f"turn {spell('sample')} on too"
             )
         if self.dictionary is not None and not self.replace_unknown:
             raise ValueError(

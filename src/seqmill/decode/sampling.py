@@ -43,17 +43,16 @@ def sample(
         constraints.apply(log_probs[:, None], tokens[:, 1:], alive)
         draws = uniform(rng.mix(sentence_keys[sentences], numbers, length)).to(device)
         draws = draws.view(len(alive), -1, _LEVELS)  # [rows, samples of each, levels]
-        next_tokens = draw(log_probs.contiguous(), draws, options).flatten()  # [samples]
+        next_tokens = draw(log_probs.contiguous(), draws, options, constraints.min_p).flatten()
         tokens = torch.cat((tokens[rows], next_tokens[:, None]), 1)
         token_log_probs = torch.cat((token_log_probs[rows], log_probs[rows, next_tokens, None]), 1)
 
+        ends = constraints.ends(next_tokens[:, None], length, sentences.tolist())
         # A model that gives NaN might never choose EOS, even where that is forced.
-        ended = (next_tokens == constraints.eos).cpu().numpy() | (length >= max(constraints.limits))
+        ended = ends[:, 0].cpu().numpy() | (length >= max(constraints.limits))
         for index in np.flatnonzero(ended).tolist():
-            finished[sentences[index]][numbers[index]] = TokenHypothesis.of(
-                tokens[index, 1:-1].tolist(),
-                token_log_probs[index].tolist(),
-                options.length_penalty,
+            finished[sentences[index]][numbers[index]] = constraints.hypothesis(
+                sentences[index], tokens[index, 1:].tolist(), token_log_probs[index].tolist()
             )
         if ended.all():
             return [[samples[number] for number in range(count)] for samples in finished]
@@ -74,7 +73,7 @@ def uniform(keys: rng.Keys) -> Tensor:
     return torch.from_numpy((shifted % np.uint64(2**_BITS)).astype(np.float32) / 2**_BITS)
 
 
-def draw(log_probs: Tensor, draws: Tensor, options: GenerationOptions) -> Tensor:
+def draw(log_probs: Tensor, draws: Tensor, options: GenerationOptions, min_p: float = 0) -> Tensor:
     """Sample `[rows, samples]` tokens from `[rows, vocabulary]` log-probabilities.
 
     `draws` is `[rows, samples, levels]`, from `uniform`. The cumulative distribution is inverted in
@@ -85,6 +84,8 @@ def draw(log_probs: Tensor, draws: Tensor, options: GenerationOptions) -> Tensor
     weights = log_probs.softmax(1)
     if options.top_k or options.top_p:
         weights = _truncate(weights, options.top_k, options.top_p)
+    if min_p:
+        weights = weights.masked_fill(weights < min_p * weights.amax(1, keepdim=True), 0)
     row_count, vocabulary = weights.shape
     branching = math.ceil(vocabulary ** (1 / _LEVELS))
     weights = torch.nn.functional.pad(weights, (0, branching**_LEVELS - vocabulary))

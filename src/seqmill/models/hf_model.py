@@ -112,6 +112,16 @@ class HfModel(Recomputable):
         self.register_state_dict_post_hook(_drop_tied)
         self.register_load_state_dict_pre_hook(_repeat_tied)
 
+    @property
+    def can_pad_prompts(self) -> bool:
+        """Whether padding before a prompt is sure to change nothing.
+
+        A recurrent layer may read it whatever the mask says, and it shifts any position that the
+        model works out for itself.
+        """
+        is_recurrent = getattr(self.inner, "_is_stateful", False)
+        return not is_recurrent and {"attention_mask", "position_ids"} <= self.forward_arguments
+
     def enable_recompute(self) -> None:
         """Turn on transformers' activation checkpointing, or raise if the model has none."""
         if not self.inner.supports_gradient_checkpointing:
@@ -202,6 +212,10 @@ class HfDecoderState:
 
     def step(self, tokens: Tensor) -> Tensor:
         """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` log-probabilities."""
+        return self._model.log_probs(self.step_logits(tokens))
+
+    def step_logits(self, tokens: Tensor) -> Tensor:
+        """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` logits in fp32."""
         self._tokens = torch.cat((self._tokens, tokens[:, None]), 1)
         self._is_real = nn.functional.pad(self._is_real, (0, 1), value=True)
         unread = slice(None) if self._cache is None else slice(-1, None)
@@ -218,7 +232,7 @@ class HfDecoderState:
                 inputs[name] = value
         output = self._model.inner(**inputs, use_cache="cache" in inputs)
         self._cache = output.get("cache")
-        return self._model.log_probs(output.logits[:, -1])
+        return output.logits[:, -1].float()
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         """Keep these hypotheses, which belong to these sentences, or to all if that is None."""

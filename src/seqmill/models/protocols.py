@@ -25,6 +25,13 @@ class DecoderState(Protocol):
         """Keep these hypotheses, which belong to these sentences, or to all if that is None."""
 
 
+class LogitsDecoderState(DecoderState, Protocol):
+    """The state of a model from the hub, whose penalties may depend on the sign of a logit."""
+
+    def step_logits(self, tokens: Tensor) -> Tensor:
+        """Do as `step` does, but return the logits, which are not normalised."""
+
+
 class TokenModel(Protocol):
     """A model that predicts tokens."""
 

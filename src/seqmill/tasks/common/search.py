@@ -1,8 +1,8 @@
 """Searching and scoring in batches, with one model or an ensemble, whatever the task."""
 
 from collections.abc import Callable, Sequence, Sized
-from itertools import pairwise
-from typing import Literal, Protocol, TypeVar
+from itertools import groupby, pairwise
+from typing import Literal, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -13,11 +13,11 @@ from seqmill.data.sampling.batch_sampler import batch_bounds
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.beam import beam_search
 from seqmill.decode.constraints import Constraints, TokenHypothesis
-from seqmill.decode.ensemble import Ensemble, mean_probability
+from seqmill.decode.ensemble import Ensemble, Logits, mean_probability
 from seqmill.decode.mbr import rank_by_consensus
 from seqmill.decode.options import GenerationOptions
 from seqmill.decode.sampling import sample
-from seqmill.models.protocols import DecoderState, TokenModel
+from seqmill.models.protocols import DecoderState, LogitsDecoderState, TokenModel
 from seqmill.nn.batch import PackedSequences
 from seqmill.nn.layout import Layout
 from seqmill.utils import rng
@@ -75,16 +75,21 @@ def search_in_batches(
     constraints: Constraints,
     start_decoding: Callable[[Sequence[Source]], Sequence[DecoderState]],
     hardware: Hardware,
+    equal_lengths: bool = False,
 ) -> list[list[TokenHypothesis]]:
     """Return each source's hypotheses, by beam search or sampling. An empty source has none.
 
     `start_decoding` returns one state for each member of the ensemble, given a batch of sources.
+    With `equal_lengths`, the sources of a batch all have one length.
     """
     options = constraints.options
 
     def search_batch(ids: list[int]) -> list[list[TokenHypothesis]]:
         """Decode one batch of sources by beam search, or by sampling keyed by each source."""
-        state = Ensemble(start_decoding([sources[n] for n in ids]), options.temperature)
+        members = start_decoding([sources[n] for n in ids])
+        state: DecoderState = Ensemble(members, options.temperature)
+        if constraints.reads_logits and len(members) == 1:
+            state = Logits(cast(LogitsDecoderState, members[0]), options.temperature)
         if not options.sample:
             return beam_search(state, constraints.of(ids), hardware.device)
         # Samples are keyed by content, so that neither order nor sharding changes a line's.
@@ -92,6 +97,10 @@ def search_in_batches(
         return sample(state, constraints.of(ids), np.array(keys, np.uint64), hardware.device)
 
     batches = length_sorted_batches(sources, options)
+    if equal_lengths:
+        batches = [
+            list(run) for ids in batches for _, run in groupby(ids, lambda n: len(sources[n]))
+        ]
     results: list[list[TokenHypothesis]] = [[] for _ in sources]
     for ids, batch_results in zip(batches, hardware.infer_each(search_batch, batches), strict=True):
         for index, hypotheses in zip(ids, batch_results, strict=True):
@@ -99,7 +108,9 @@ def search_in_batches(
             if constraints.open_ended:
                 hypotheses = _without_forced_eos(hypotheses, limit, options)
             results[index] = [
-                hypothesis._replace(reached_limit=len(hypothesis.tokens) >= limit)
+                hypothesis._replace(reached_limit=True)
+                if len(hypothesis.tokens) >= limit
+                else hypothesis
                 for hypothesis in hypotheses
             ]
     return results
