@@ -1,10 +1,10 @@
 """The recipe keys of `task=causal_lm`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from seqmill.recipe.schema import Recipe, ValidSection
-from seqmill.recipe.section import Name, setting
+from seqmill.recipe.section import Fraction, Name, setting
 from seqmill.tasks.common.documents import DocumentDataSection, synthetic_text
 from seqmill.tasks.common.shape import Preset, PresetName, TransformerSection
 from seqmill.tasks.common.transformer import TransformerRecipe
@@ -27,18 +27,33 @@ class CausalModelSection(TransformerSection):
     }
 
 
+class CausalDataSection(DocumentDataSection):
+    """The `data.*` keys of a language model."""
+
+    document: Literal["block", "line"] | None = setting(  # type: ignore[assignment]
+        None,
+        "In running text, a document is the lines between blank ones, or each line. Default: "
+        "`block`, but `evaluate` gives a hub model each file as one text.",
+    )
+
+
 class CausalValidSection(ValidSection):
     """The `valid.*` keys of a language model."""
 
     metric: Name = setting(
         "loss", "The metric that chooses the best model: `loss`, `perplexity` or `bits_per_byte`."
     )
+    overlap: Fraction = setting(
+        0.5,
+        "The share of each window of a long text that repeats the window before, as context that "
+        "is not scored again. The stride is the rest.",
+    )
 
 
 class CausalLmRecipe(TransformerRecipe):
     """The recipe of `task=causal_lm`."""
 
-    data: DocumentDataSection = DocumentDataSection()
+    data: CausalDataSection = CausalDataSection()
     model: CausalModelSection = CausalModelSection()
     valid: CausalValidSection = CausalValidSection()
 
@@ -46,6 +61,7 @@ class CausalLmRecipe(TransformerRecipe):
         *Recipe.evaluation_keys,
         "data.document",
         "data.max_length",
+        "valid.overlap",
     )
 
     @classmethod

@@ -20,7 +20,8 @@ from seqmill.models.protocols import DecoderModel
 from seqmill.nn.batch import PackedBatch
 from seqmill.tasks.causal_lm.predictor import CausalLmPredictor
 from seqmill.tasks.causal_lm.recipe import CausalLmRecipe
-from seqmill.tasks.causal_lm.windows import ValidWindows, Windows
+from seqmill.tasks.causal_lm.validation import StridedWindows, Windowing, running_text
+from seqmill.tasks.causal_lm.windows import Windows
 from seqmill.tasks.common.documents import DocumentDataSection, describe_texts
 from seqmill.tasks.common.shape import TransformerSection
 from seqmill.tasks.common.transformer import HubTransformerTask, TransformerSettings
@@ -51,6 +52,7 @@ class CausalLm(HubTransformerTask):
     @classmethod
     def setup(cls, recipe: CausalLmRecipe, cache: Path, origin: Self | None) -> Setup:
         """Tokenise the training documents, cut them into windows, and configure the model."""
+        recipe = recipe.filled({"data.document": "block"})
         corpus = training_corpus(recipe.data, DocumentDataSection.documents, cache)
         max_length = cls._resolve_max_length(recipe, origin)
         tokenizer = cls._choose_tokenizer(recipe, corpus, cache, origin)
@@ -62,13 +64,25 @@ class CausalLm(HubTransformerTask):
         log.info(describe_texts(texts, len(train), max_length, tokenizer))
         return Setup(task, recipe, train)
 
-    def validation(self, recipe: CausalLmRecipe) -> ValidWindows:
-        """Return the validation documents as windows that also count their bytes."""
-        corpus = validation_corpus(recipe, DocumentDataSection.documents)
-        texts = TokenizedDocuments(tokenize_in_memory(corpus, self.tokenizer))
+    def validation(self, recipe: CausalLmRecipe) -> StridedWindows:
+        """Return the validation text in strided windows, and say by which protocol it is scored.
+
+        A hub model knows nothing of our documents, so by default it is scored as its library does.
+        """
         max_length = self._resolve_max_length(recipe, self)
-        limit = recipe.valid.max_examples
-        return ValidWindows(texts, self.stored.start, self.tokenizer.eos, max_length, limit)
+        if self.stored.hub and recipe.data.valid.given and recipe.data.document is None:
+            corpus = validation_corpus(recipe, running_text)
+            start = self.stored.start if self.stored.starts_prompts else None
+            windowing = Windowing.of_running_text(start, max_length, recipe.valid.overlap)
+        else:
+            corpus = validation_corpus(recipe, DocumentDataSection.documents)
+            windowing = Windowing.of_documents(
+                self.stored.start, self.tokenizer.eos, max_length, recipe.valid.overlap
+            )
+        texts = TokenizedDocuments(tokenize_in_memory(corpus, self.tokenizer))
+        windows = StridedWindows(texts, windowing, recipe.valid.max_examples)
+        log.info(windows.describe())
+        return windows
 
     def losses(self, model: DecoderModel, inputs: PackedBatch) -> Sums:
         """Return the cross-entropy in nats, and in bits for validation to divide by its bytes."""
@@ -80,7 +94,7 @@ class CausalLm(HubTransformerTask):
         return {"loss": means["loss"], "perplexity": perplexity(means["loss"])} | means
 
     def samples(
-        self, model: DecoderModel, examples: ValidWindows, outputs: list[Any], hardware: Hardware
+        self, model: DecoderModel, examples: StridedWindows, outputs: list[Any], hardware: Hardware
     ) -> list[Sample]:
         """Return sampled continuations of the beginnings of the first few windows."""
         new_tokens = min(_SAMPLE_TOKENS, self.max_length // 2)
