@@ -343,10 +343,19 @@ class TransformerDecoderState:
 
     def step(self, tokens: Tensor) -> Tensor:
         """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` log-probabilities."""
-        self._cache.advance(len(tokens), tokens.device)
-        states = self._model.decoder(self._model.embedding(tokens), self._cache)
-        return self._model.log_probs(states)
+        return self._model.log_probs(self._advance(tokens))
+
+    def step_logits(self, tokens: Tensor) -> Tensor:
+        """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` logits in fp32."""
+        model = self._model
+        states = self._advance(tokens)
+        return nn.functional.linear(states, model.projection.weight, model.logits.bias).float()
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         """Keep these hypotheses, which belong to these sentences, or to all if that is None."""
         self._cache.select(hypotheses, sentences)
+
+    def _advance(self, tokens: Tensor) -> Tensor:
+        """Append `[hypotheses]` tokens, and return their `[hypotheses, width]` final states."""
+        self._cache.advance(len(tokens), tokens.device)
+        return self._model.decoder(self._model.embedding(tokens), self._cache)
