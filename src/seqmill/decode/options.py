@@ -105,7 +105,8 @@ class GenerationOptions(BaseModel):
     )
     alignment: bool = _option(False, "Add the source token that each token attends to most.")
     replace_unknown: bool = _option(
-        False, "Replace each unknown token with the source word that it attends to most."
+        False,
+        "Replace unknown tokens in the tokens and in fairseq's format too, as in the text.",
     )
     dictionary: Mapping[str, str] | None = _option(
         None, "Translate the source words that replace unknown tokens by this dictionary."
@@ -118,6 +119,11 @@ class GenerationOptions(BaseModel):
     )
     source_tag: str | None = _option(None, "Language tag of the source, if not the model's own.")
     target_tag: str | None = _option(None, "Language tag of the target, if not the model's own.")
+    split: bool | None = _option(
+        None,
+        "Translate a line one sentence at a time. By default, a model does so if it was trained on "
+        "single sentences.",
+    )
     blank: str | None = _option(
         None, "Text that marks a blank for BERT or MaskGAN to fill, instead of [MASK] or <mask>."
     )
@@ -225,11 +231,6 @@ class GenerationOptions(BaseModel):
             raise ValueError(
                 f"{spell('rhyme')} and {spell('rhyme_scheme')} cannot be enforced with "
                 f"{spell('constrain')} off"
-            )
-        if self.dictionary is not None and not self.replace_unknown:
-            raise ValueError(
-                f"{spell('dictionary')} is for replacing unknown tokens; "
-                f"turn {spell('replace_unknown')} on too"
             )
         fixed_limit = None if self.max_length_ratio else self.max_length
         if fixed_limit is not None and self.min_length > fixed_limit:

@@ -16,6 +16,7 @@ from seqmill.models.transformer import Transformer
 from seqmill.tasks.common.search import TokenLists, length_sorted_batches
 from seqmill.tasks.seq2seq.predictor import Seq2SeqPredictor
 from seqmill.tasks.seq2seq.task import Seq2Seq
+from seqmill.tasks.seq2seq.template import TemplateSettings
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 from seqmill.utils.hardware import Hardware, keeping_threads
@@ -30,7 +31,7 @@ class Ctranslate2Predictor(Seq2SeqPredictor):
     generate_options = (
         *COMMON_OPTIONS,
         *LENGTH_OPTIONS,
-        *("length_penalty", "no_repeat", "mbr", "prefix_tokens", "source_prefix"),
+        *("length_penalty", "no_repeat", "mbr", "prefix_tokens", "source_prefix", "split"),
         *("alignment", "replace_unknown", "dictionary", "remove_marks"),
     )
 
@@ -38,6 +39,16 @@ class Ctranslate2Predictor(Seq2SeqPredictor):
         """Take an fp32 model on the CPU. With `int8`, CTranslate2 quantises its own copy."""
         if not isinstance(task, Seq2Seq) or not isinstance(task.config, TransformerConfig):
             raise InputError("the CTranslate2 engine is for Transformers of task=seq2seq")
+        if task.stored.hub:
+            raise InputError(
+                "the CTranslate2 engine cannot follow a hub model's generation settings; "
+                "use the engine seqmill, or `seqmill export --to ctranslate2`"
+            )
+        if task.stored.framing != TemplateSettings():
+            raise InputError(
+                "the CTranslate2 engine is not for a model with tags or a prefix; "
+                "use the engine seqmill, or `seqmill export --to ctranslate2`"
+            )
         # The export comes first, since `for_inference` moves and rounds the model in place.
         self._translator = _load_translator(task, model, hardware, int8)
         models = [hardware.for_inference(model)]
