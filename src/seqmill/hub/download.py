@@ -2,13 +2,18 @@
 
 import re
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 
 from seqmill.data.tokenizers.piece_table import FILES as TABLE_FILES
 from seqmill.data.tokenizers.vocabulary import HF_TOKENIZER_FILES
 from seqmill.utils.errors import InputError
+from seqmill.utils.files import checksum
 
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
+# The manual keeps runs and models in folders of these names, and on the hub anyone may own them.
+_LOCAL_FOLDERS = ("runs", "models", "exports")
+_SHA256 = re.compile("[0-9a-f]{64}")
 _CONFIG_AND_TOKENIZER_FILES = [
     "config.json",
     "generation_config.json",
@@ -17,8 +22,19 @@ _CONFIG_AND_TOKENIZER_FILES = [
     "merges.txt",
     "tokenizer.model",
     "spiece.model",
+    "spm.model",
+    "sentencepiece.model",
+    "bpe.codes",
     *HF_TOKENIZER_FILES,
     *TABLE_FILES,
+    # A sentence-transformers model lists its modules, which have numbered folders of their own.
+    "modules.json",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]*_*/*.json",
+    "[0-9]*_*/vocab.txt",
+    "[0-9]*_*/model.safetensors",
+    "[0-9]*_*/pytorch_model.bin",
 ]
 # The files of each format of weights, whole or sharded. Only the first format found is fetched.
 _WEIGHT_PATTERNS = {
@@ -30,11 +46,12 @@ _WEIGHT_PATTERNS = {
 def could_be_on_hub(location: str) -> bool:
     """Return whether a location has the form `[owner/]name[@revision]` and is no mistyped path.
 
-    One whose first component exists here is taken for a path, and is not sent anywhere.
+    One whose first component exists here, or is a usual folder, is a path and is sent nowhere.
     """
     if not _HUB_NAME.fullmatch(location) or location.endswith((".pt", ".bin", ".safetensors")):
         return False
-    return not Path(location.split("/")[0]).exists()
+    first = location.split("/")[0]
+    return first.lower() not in _LOCAL_FOLDERS and not Path(first).exists()
 
 
 def download(location: str) -> Path:
@@ -48,6 +65,30 @@ def download(location: str) -> Path:
     if not (folder / "config.json").is_file():
         raise InputError(f"{location} has no config.json, so it is not a transformers model")
     return folder
+
+
+def check_download(path: Path) -> None:
+    """Raise if a large file in huggingface_hub's cache is not the one that was downloaded.
+
+    Such a file is a link to a blob that is named after its SHA-256. Any other file passes.
+    """
+    if not path.is_symlink() or not path.is_file():
+        return
+    blob = path.parent / path.readlink()
+    if blob.parent.name != "blobs" or not _SHA256.fullmatch(blob.name):
+        return
+    status = blob.stat()
+    if _cached_checksum(blob, status.st_size, status.st_mtime_ns) != blob.name:
+        raise InputError(
+            f"{path} is damaged: its checksum is not the hub's; "
+            f"delete {blob.resolve()} to download it again"
+        )
+
+
+@cache
+def _cached_checksum(path: Path, size: int, modified: int) -> str:
+    """Return a file's SHA-256, reading it again only if its size or its time has changed."""
+    return checksum(path)
 
 
 def _fetch_snapshot(name: str, revision: str | None) -> Path:

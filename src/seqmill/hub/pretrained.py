@@ -15,6 +15,8 @@ from torch import Tensor
 
 from seqmill.data.tokenizers.base import Tokenizer, hf_tokenizer_settings
 from seqmill.hub.families import FAMILIES, Family
+from seqmill.hub.loading_report import absent_head_weights
+from seqmill.hub.relevance import classifies_relevance
 from seqmill.hub.settings import HfSettings, UnsupportedError, read_settings
 from seqmill.hub.tokenizer import fit_to_rows, load_hub_tokenizer
 from seqmill.hub.weights import StoredWeights, weight_files
@@ -31,7 +33,7 @@ from seqmill.models.hf_model import (
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 from seqmill.utils.files import read_json
-from seqmill.utils.messages import first_few, log
+from seqmill.utils.messages import log
 
 _NO_LIMIT = 10**7  # transformers writes a huge length to mean that there is no limit.
 _DEFAULT_MAX_LENGTH = 1024  # This is for a model that declares no limit.
@@ -44,6 +46,13 @@ _MODEL_TYPE_LISTS: dict[HeadKind, str] = {
 }
 # The keys of a `config.json` whose classification head gives one score.
 ONE_LABEL = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "num_labels": 1}
+# The parameters of our Transformer that make up a scoring head.
+_SCORING_HEAD = (
+    "heads.pooler.weight",
+    "heads.pooler.bias",
+    "heads.score.weight",
+    "heads.score.bias",
+)
 
 
 class Provenance(BaseModel):
@@ -72,6 +81,8 @@ class Pretrained:
     provenance: Provenance
     tokenizer: Tokenizer
     config: TransformerConfig | HfConfig
+    # Whether that head is stored whole. Only an encoder may lack it, and can then only embed.
+    has_head: bool
     has_weight: Callable[[str], bool]  # Tells whether a parameter of our Transformer is stored.
     # Yields the parameters of these names and shapes, except those of a head that is not stored.
     read_weights: Callable[[Mapping[str, torch.Size]], Iterator[tuple[str, Tensor]]]
@@ -111,7 +122,7 @@ def scoring_labels(settings: HfSettings) -> int:
     """
     labels = len(settings.get("id2label") or range(settings.get("num_labels", 2)))
     is_classifier = _declared_class(settings).endswith("ForSequenceClassification")
-    return labels if is_classifier and labels <= 2 else 0
+    return labels if is_classifier and labels <= 2 and classifies_relevance(settings) else 0
 
 
 def _declared_class(settings: HfSettings) -> str:
@@ -143,7 +154,7 @@ def _open_as_transformer(
 ) -> Pretrained:
     """Open a model of a known family as seqmill's Transformer, or raise an `UnsupportedError`."""
     config = read_settings(family, provenance.config)
-    weights = StoredWeights(folder, family, location)
+    weights = StoredWeights(folder, family, location, is_tied=config.tie_output)
     config = _fit_to_weights(config, weights, family, kind)
     tokenizer = load_hub_tokenizer(folder, location, provenance.config["model_type"])
     tokenizer = fit_to_rows(tokenizer, config.vocab_size)
@@ -156,28 +167,34 @@ def _open_as_transformer(
         return weights.has(name)
 
     def tensors(shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
-        """Read the weights that `shapes` names, except those of heads that the model lacks."""
-        needed = [name for name in shapes if has(name) or not name.startswith("heads.")]
-        return weights.read_all({name: shapes[name] for name in needed})
+        """Read the weights that `shapes` names, except those of a scoring head that is absent."""
+        return weights.read_all({name: shapes[name] for name in shapes if name not in absent})
 
-    return Pretrained(location, kind, provenance, tokenizer, config, has, tensors)
+    absent = [name for name in _SCORING_HEAD if kind == "scoring" and not has(name)]
+    has_head = config.output_bias if kind == "masked" else not absent
+    return Pretrained(location, kind, provenance, tokenizer, config, has_head, has, tensors)
 
 
 def _fit_to_weights(
     config: TransformerConfig, weights: StoredWeights, family: Family, kind: HeadKind
 ) -> TransformerConfig:
-    """Return a config with what only the weights show: an output bias, or a source vocabulary."""
+    """Return a config with what only the weights show: an output bias, and what is really tied.
+
+    As in transformers, embeddings that the config ties stay apart if they are stored and differ.
+    """
     changes: dict[str, Any] = {"attention_dropout": 0.0}  # It would rule out the fused kernels.
+    predicts_tokens = True
     if family.kind == "masked":
         predicts_tokens = kind == "masked" and weights.has("heads.dense.weight")
         changes["output_bias"] = predicts_tokens
-        changes["tie_output"] = config.tie_output or not predicts_tokens
     elif weights.has("logits.bias"):
         changes["output_bias"] = bool(weights.read("logits.bias").any())
-    if not config.tie_output and weights.has("source_embedding.weight"):
-        source_embedding = weights.read("source_embedding.weight")
-        if not torch.equal(source_embedding, weights.read("embedding.weight")):
-            changes["source_vocab_size"] = len(source_embedding)
+    changes["tie_output"] = not predicts_tokens or (
+        config.tie_output and weights.are_equal("output.weight", "embedding.weight")
+    )
+    source = "source_embedding.weight"
+    if weights.has(source) and not weights.are_equal(source, "embedding.weight"):
+        changes["source_vocab_size"] = len(weights.read(source))
     return config.model_copy(update=changes)
 
 
@@ -193,11 +210,7 @@ def _open_as_hf_model(
     weight_files(folder, location)  # This refuses a folder without weights in a readable format.
     tokenizer = load_hub_tokenizer(folder, location, settings["model_type"])
     model, report = _load_with_transformers(folder, location, settings, kind)
-    unloaded = _unloaded_weights(report, location, has_new_head)
-    if unloaded and kind != "scoring":
-        log.warning(
-            f"{location} lacks {first_few(sorted(unloaded)[:2], len(unloaded))}; these are random"
-        )
+    unloaded = absent_head_weights(model, report, location, kind, has_new_head)
     config = _describe_hf_model(model, settings, kind, tokenizer)
     tokenizer = fit_to_rows(tokenizer, config.vocab_size)
 
@@ -207,7 +220,9 @@ def _open_as_hf_model(
         loaded = [name for name in shapes if name.removeprefix("inner.") not in unloaded]
         return ((name, state[name]) for name in loaded)
 
-    return Pretrained(location, kind, provenance, tokenizer, config, lambda _: False, tensors)
+    return Pretrained(
+        location, kind, provenance, tokenizer, config, not unloaded, lambda _: False, tensors
+    )
 
 
 def _choose_head(settings: HfSettings, location: str, requested: HeadKind | None) -> HeadKind:
@@ -233,9 +248,8 @@ def _available_heads(model_type: str, location: str) -> list[HeadKind]:
     auto = require("transformers.models.auto.modeling_auto", feature, "transformers")
     heads = [kind for kind, name in _MODEL_TYPE_LISTS.items() if model_type in getattr(auto, name)]
     if "scoring" in heads and "masked" not in heads:
-        heads.remove(
-            "scoring"
-        )  # A query and a document are always paired as an encoder takes them.
+        # A query and a document are always paired as an encoder takes them.
+        heads.remove("scoring")
     if not heads:
         raise InputError(
             f"{location} is a {model_type} model, which has no language-modelling head"
@@ -261,22 +275,6 @@ def _load_with_transformers(
             )
     except Exception as error:  # transformers has no class of its own for a bad folder.
         raise InputError(f"transformers cannot load {location}: {error}") from error
-
-
-def _unloaded_weights(report: dict[str, Any], location: str, has_new_head: bool) -> set[str]:
-    """Return the names of the weights that transformers left random.
-
-    Raises if a stored weight has the wrong shape, unless a new scoring head replaces it.
-    """
-    unloaded = set(report["missing_keys"])
-    for name, stored_shape, needed_shape in sorted(report["mismatched_keys"]):
-        if not (has_new_head and "classifier" in name):
-            raise InputError(
-                f"{location} does not fit its config.json: {name} gives the shape "
-                f"{list(stored_shape)} where {list(needed_shape)} is needed"
-            )
-        unloaded.add(name)
-    return unloaded
 
 
 def _describe_hf_model(

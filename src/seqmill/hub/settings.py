@@ -75,9 +75,10 @@ def write_settings(family: Family, config: TransformerConfig) -> HfSettings:
 
 
 def resized_settings(family: Family, stored: HfSettings, config: TransformerConfig) -> HfSettings:
-    """Return a hub model's `config.json`, with the vocabulary size and length that `config` has."""
+    """Return a hub model's `config.json`, with the vocabulary, length and tying of `config`."""
     original = read_settings(family, stored)
-    sizes = {"vocab_size": config.vocab_size, "max_length": config.max_length}
+    sizes = config.model_dump(include={"vocab_size", "max_length", "tie_output"})
+    sizes["source_vocab_size"] = config.source_vocab_size
     before = write_settings(family, original)
     after = write_settings(family, original.model_copy(update=sizes))
     changes = {key: value for key, value in after.items() if value != before[key]}

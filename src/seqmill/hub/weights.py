@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from seqmill.hub.download import check_download
 from seqmill.hub.families import Family
 from seqmill.models.config import TransformerConfig
 from seqmill.utils.errors import InputError
@@ -19,6 +20,8 @@ from seqmill.utils.pickles import is_tensor, open_saved, unwrapped
 _BLOCK_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 # Some files store causal masks and rotary frequencies, which seqmill computes.
 _BUFFERS = re.compile(r"\.(attn\.bias|masked_bias|inv_freq)$")
+# Tied embeddings are one tensor, which a file may keep under any of these names.
+_TIED_WEIGHTS = ("embedding.weight", "source_embedding.weight", "output.weight")
 
 
 def mapped_names(table: Mapping[str, str], name: str) -> list[list[str]]:
@@ -50,13 +53,17 @@ def mapped_names(table: Mapping[str, str], name: str) -> list[list[str]]:
 class StoredWeights:
     """The weights in a transformers folder, read on demand by their seqmill names."""
 
-    def __init__(self, folder: Path, family: Family, location: str) -> None:
-        """Index the folder's files of weights. Messages call the model `location`."""
+    def __init__(self, folder: Path, family: Family, location: str, is_tied: bool) -> None:
+        """Index the folder's files of weights. Messages call the model `location`.
+
+        `is_tied` is whether its `config.json` ties the embeddings.
+        """
+        self._is_tied = is_tied
         self._family = family
         self._location = location
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for file in weight_files(folder, location):
-            for hf_name, read in _open_tensors(file).items():
+            for hf_name, read in open_tensors(file).items():
                 # BERT's first checkpoints have TensorFlow's names for a norm's parameters.
                 hf_name = re.sub(r"\.gamma$", ".weight", hf_name)
                 hf_name = re.sub(r"\.beta$", ".bias", hf_name)
@@ -66,6 +73,12 @@ class StoredWeights:
         """Return whether every tensor that makes up this parameter is stored."""
         hf_names = self._stored_names(name)
         return bool(hf_names) and all(hf_name in self._readers for hf_name in hf_names)
+
+    def are_equal(self, name: str, other: str) -> bool:
+        """Return whether two parameters are one stored tensor, or have the same values."""
+        if self._stored_names(name) == self._stored_names(other):
+            return True
+        return torch.equal(self.read(name), self.read(other))
 
     def read(self, name: str) -> Tensor:
         """Return one parameter in fp32, laid out as seqmill's Transformer holds it."""
@@ -110,17 +123,27 @@ class StoredWeights:
 
     def _stored_names(self, name: str) -> list[str]:
         """Return the names of a parameter's tensors, each by its stored alias if it has one."""
-        tensors = [
-            [alias.removeprefix("/") for alias in aliases]
-            for aliases in mapped_names(self._family.weights, name)
-        ]
-        if name == "embedding.weight" and self._family.kind == "seq2seq":
-            # A file may keep any one of several tied tensors.
-            tensors[0].append("encoder.embed_tokens.weight")
+        tensors = self._aliases(name)
+        if tensors and name in _TIED_WEIGHTS:
+            tensors[0] += self._stand_ins(name)
         return [
             next((alias for alias in aliases if alias in self._readers), aliases[0])
             for aliases in tensors
         ]
+
+    def _aliases(self, name: str) -> list[list[str]]:
+        """Return the names by which each of a parameter's tensors may be stored."""
+        return [
+            [alias.removeprefix("/") for alias in aliases]
+            for aliases in mapped_names(self._family.weights, name)
+        ]
+
+    def _stand_ins(self, name: str) -> list[str]:
+        """Return the tensors that serve, best first, for an embedding that is not itself stored."""
+        if not self._is_tied:
+            return ["encoder.embed_tokens.weight"] if name == "embedding.weight" else []
+        tied = [alias for other in _TIED_WEIGHTS for row in self._aliases(other) for alias in row]
+        return ["shared.weight", *tied]
 
 
 def to_hf_weights(
@@ -153,7 +176,15 @@ def to_hf_weights(
 
 
 def weight_files(folder: Path, location: str) -> list[Path]:
-    """Return a folder's file of weights, or all its shards. Raise if it has none."""
+    """Return a folder's file of weights, or all its shards. Raise if absent or known damaged."""
+    files = _find_weight_files(folder, location)
+    for file in files:
+        check_download(file)
+    return files
+
+
+def _find_weight_files(folder: Path, location: str) -> list[Path]:
+    """Return the paths of a folder's weights in the first format that it has, or raise."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]
@@ -170,7 +201,7 @@ def _is_transposed(family: Family, name: str, value: Tensor) -> bool:
     return family.transposed and ".blocks." in name and value.ndim == 2
 
 
-def _open_tensors(path: Path) -> dict[str, Callable[[], Tensor]]:
+def open_tensors(path: Path) -> dict[str, Callable[[], Tensor]]:
     """Return a function that reads each tensor of a safetensors or PyTorch file, by its name."""
     if path.suffix != ".safetensors":
         with open_saved(path) as saved:
