@@ -68,7 +68,7 @@ NATIVE = {
     "bart-untied": (
         "BartForConditionalGeneration",
         "roberta",
-        BOTH | {"tie_word_embeddings": False},
+        BOTH | {"tie_word_embeddings": False, "decoder_ffn_dim": 8, "encoder_attention_heads": 4},
     ),
     "mbart": ("MBartForConditionalGeneration", "roberta", BOTH | {"decoder_start_token_id": 2}),
     "marian": (
@@ -86,7 +86,11 @@ FOREIGN = {
         {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2},
     ),
     "neox": ("GPTNeoXForCausalLM", "gpt2", ENCODER),
-    "uneven-bart": ("BartForConditionalGeneration", "roberta", BOTH | {"decoder_ffn_dim": 8}),
+    "foreign-bart": (
+        "BartForConditionalGeneration",
+        "roberta",
+        BOTH | {"activation_function": "quick_gelu"},
+    ),
     "electra": ("ElectraForMaskedLM", "wordpiece", ENCODER | {"embedding_size": 8}),
 }
 

@@ -121,7 +121,7 @@ def test_logits_and_ids_are_transformers_before_and_after_a_run_and_its_export(n
     torch.testing.assert_close(there, back, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["bart", "marian", "m2m100", "nllb", "t5", "uneven-bart"])
+@pytest.mark.parametrize("name", ["bart", "marian", "m2m100", "nllb", "t5", "foreign-bart"])
 def test_a_pair_is_framed_and_scored_as_transformers_trains_on_it(name, tmp_path):
     stock, tokenizer = write_stock(name, folder := tmp_path / "stock")
     if name in LANGUAGES:

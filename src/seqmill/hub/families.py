@@ -284,8 +284,10 @@ _M2M100 = Family(
     | {
         "max_length": "max_position_embeddings",
         "width": "d_model",
-        "heads": "encoder_attention_heads,decoder_attention_heads",
-        "ffn": "encoder_ffn_dim,decoder_ffn_dim",
+        "heads": "decoder_attention_heads",
+        "ffn": "decoder_ffn_dim",
+        "encoder_heads": "encoder_attention_heads",
+        "encoder_ffn": "encoder_ffn_dim",
         "activation": "activation_function",
     }
     | _same_names("encoder_layers", "decoder_layers", "scale_embedding")

@@ -62,6 +62,8 @@ def write_settings(family: Family, config: TransformerConfig) -> HfSettings:
         "activation": _ACTIVATION_TO_HF.get(config.activation, config.activation),
         "tie_output": config.tie_output and not config.source_vocab_size,
         "source_vocab_size": config.source_vocab_size or config.vocab_size,
+        "encoder_heads": config.of_encoder.heads,
+        "encoder_ffn": config.of_encoder.ffn,
         "key_heads": config.self_attention.keys,
         "head_width": config.self_attention.width,
     }
