@@ -1,7 +1,7 @@
 """`seqmill.load` and `seqmill.Model`: a trained model, used from Python."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,17 +12,47 @@ from seqmill.decode.options import Engine, GenerationOptions
 from seqmill.inference.candidates import TextCandidates
 from seqmill.inference.evaluate_command import evaluate_model
 from seqmill.inference.loading import LoadedModel, load_model
-from seqmill.utils.errors import InputError, LineError
+from seqmill.inference.outcomes import Outcomes
+from seqmill.inference.texts import as_text, as_texts
+from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Precision
+from seqmill.utils.messages import counted
 
 Output = TypeVar("Output")
+Answer = TypeVar("Answer")
+_ERRORS_SHOWN = 3
+
+
+class LinesError(InputError):
+    """Some lines could not be answered, though the others were.
+
+    `answers` has one answer for every line, in order, with None for each that failed. `errors`
+    gives the reason for each of those, by its index.
+    """
+
+    def __init__(self, answers: list[Any], errors: dict[int, str]) -> None:
+        super().__init__(answers, errors)
+        self.answers = answers
+        self.errors = errors
+
+    def __repr__(self) -> str:
+        return f"LinesError({str(self)!r})"
+
+    def __str__(self) -> str:
+        first = list(self.errors.items())[:_ERRORS_SHOWN]
+        reasons = [f"line {index + 1}: {reason}" for index, reason in first]
+        if len(self.errors) == 1:
+            return reasons[0]
+        heading = f"{counted(len(self.errors), 'line')} could not be answered, such as these:"
+        return "\n  ".join([heading, *reasons])
 
 
 class Model:
     """A trained model or an ensemble, as `load` returns it.
 
     The keyword `options` of its methods are those of `seqmill generate`, with underscores. A method
-    raises `InputError` for a bad option, and for a line that the model cannot take.
+    raises `InputError` for a bad option. If the model cannot take some lines, it answers the
+    others, and raises a `LinesError` that holds those answers.
     """
 
     def __init__(self, loaded: LoadedModel) -> None:
@@ -31,7 +61,12 @@ class Model:
 
     def generate(self, lines: Iterable[str], **options: Any) -> list[str]:
         """Return the best output for each line, in order. A blank line gives an empty string."""
-        return [best_text(hypotheses) for hypotheses in self.search(lines, **options)]
+        for name, unused in (("nbest", 1), ("alignment", False), ("history", False)):
+            if options.get(name, unused) != unused:
+                raise InputError(f"generate gives one text for each line; for {name}, call search")
+        prefixes = options.pop("prefixes", None)
+        references = options.pop("references", None)
+        return _answers(self._search(lines, prefixes, references, options), best_text)
 
     def search(
         self,
@@ -46,8 +81,7 @@ class Model:
         Each output begins with its line's text in `prefixes`, or with the first `prefix_tokens`
         tokens of its text in `references`.
         """
-        prompts = _as_prompts(lines, references, prefixes)
-        return _outputs_of(self._predictor.generate(prompts, GenerationOptions.checked(options)))
+        return _answers(self._search(lines, prefixes, references, options), list)
 
     def score(
         self, lines: Iterable[str], references: Iterable[str] | None = None, **options: Any
@@ -58,7 +92,7 @@ class Model:
         """
         prompts = _as_prompts(lines, references)
         results = self._predictor.score(prompts, GenerationOptions.checked(options))
-        return [scored for (scored,) in _outputs_of(results)]
+        return _answers(results, lambda outputs: outputs[0])
 
     def embed(
         self,
@@ -79,16 +113,14 @@ class Model:
         """
         options = EmbeddingOptions(pooling, layer, normalise, carry, prompt, prompt_name)
         results = self._predictor.embed(_as_prompts(lines), options)
-        vectors = [embedded.vectors for (embedded,) in _outputs_of(results)]
+        vectors = _answers(results, lambda outputs: outputs[0].vectors)
         return vectors if pooling == "none" else np.array(vectors, np.float32)
 
     def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
         """Return the `index` and the `score` of each document, best first."""
-        texts = list(documents)
-        if isinstance(documents, str) or not all(isinstance(t, str) for t in (query, *texts)):
-            raise InputError("rerank takes a query, and a list of documents; each is one string")
-        candidates = TextCandidates(query, texts, self._predictor.tokenizer)
-        (ranking,) = _outputs_of(self._predictor.rerank(candidates))
+        texts = as_texts("documents", documents)
+        candidates = TextCandidates(as_text("the query", query), texts, self._predictor.tokenizer)
+        (ranking,) = _answers(self._predictor.rerank(candidates), list)
         return ranking
 
     def evaluate(self, settings: Mapping[str, Any] | None = None) -> dict[str, float]:
@@ -97,6 +129,19 @@ class Model:
         A model that was loaded from a run folder falls back on that run's settings.
         """
         return evaluate_model(self._loaded, settings or {})
+
+    def _search(
+        self,
+        lines: Iterable[str],
+        prefixes: Iterable[str] | None,
+        references: Iterable[str] | None,
+        options: Mapping[str, Any],
+    ) -> list[Result[Hypothesis]]:
+        """Check the arguments of `generate` or `search`, and return each line's result."""
+        checked = GenerationOptions.checked(options)
+        if references is not None and not checked.prefix_tokens:
+            raise InputError("references are unused without prefix_tokens; to score, call score")
+        return self._predictor.generate(_as_prompts(lines, references, prefixes), checked)
 
 
 def load(
@@ -123,19 +168,24 @@ def _as_prompts(
     prefixes: Iterable[str] | None = None,
 ) -> list[Prompt]:
     """Number the lines from 1, each with its reference and prefix if there are any."""
-    columns: list[Sequence[Any]] = []
-    for name, texts in (("lines", lines), ("references", references), ("prefixes", prefixes)):
-        if isinstance(texts, str):
-            raise InputError(f"expected a list of {name}, not one string")
-        columns.append([None] * len(columns[0]) if texts is None else list(texts))
-        if len(columns[-1]) != len(columns[0]):
-            raise InputError(f"there are {len(columns[0])} lines but {len(columns[-1])} {name}")
+    sources = as_texts("lines", lines)
+    columns: list[Sequence[Any]] = [sources]
+    for name, texts in (("references", references), ("prefixes", prefixes)):
+        columns.append([None] * len(sources) if texts is None else as_texts(name, texts))
+        if len(columns[-1]) != len(sources):
+            raise InputError(f"there are {len(sources)} lines but {len(columns[-1])} {name}")
     return [Prompt(number, *row) for number, row in enumerate(zip(*columns, strict=True), 1)]
 
 
-def _outputs_of(results: list[Result[Output]]) -> list[list[Output]]:
-    """Return each result's outputs, or raise the error of the first that has one."""
-    for result in results:
-        if result.error is not None:
-            raise LineError(result.line, result.error)
-    return [result.outputs for result in results]
+def _answers(
+    results: list[Result[Output]], answer_of: Callable[[list[Output]], Answer]
+) -> list[Answer]:
+    """Return what `answer_of` makes of each result's outputs, or raise if any line failed."""
+    outcomes = Outcomes()
+    outcomes.add(results)
+    outcomes.log()
+    errors = {n: result.error for n, result in enumerate(results) if result.error is not None}
+    if errors:
+        answers = [None if n in errors else answer_of(r.outputs) for n, r in enumerate(results)]
+        raise LinesError(answers, errors)
+    return [answer_of(result.outputs) for result in results]

@@ -14,6 +14,8 @@ from seqmill.cli.streams import LinePrompts, open_output
 from seqmill.core.predictor import Predictor
 from seqmill.core.results import Hypothesis, Prompt, Result, best_text
 from seqmill.decode.options import GenerationOptions
+from seqmill.decode.text import one_line
+from seqmill.inference.outcomes import Outcomes
 from seqmill.metrics.text import METRICS, perplexity
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted, log
@@ -52,7 +54,9 @@ class BatchRunner:
         metrics = {name: METRICS[name]() for name in metric_names}
         had_input = False
         for prompts, results in self._answer_blocks(self._predictor.generate):
-            had_input = had_input or bool(prompts)
+            if not prompts:
+                continue
+            had_input = True
             for name, metric in metrics.items():
                 metric.add(*self._texts_to_compare(prompts, results, name == "token-bleu"))
         if had_input:
@@ -88,11 +92,13 @@ class BatchRunner:
             log.info(f"Reading {self._prompts.binarised.parts[0][0]}")
         render = self._formatter.renderer(self._format)
         summary = _Summary(self._predictor)
+        outcomes = Outcomes()
         with open_output(self._output, self._prompts.files) as file:
             for prompts in self._prompts.blocks():
                 started = time.perf_counter()
                 results = predict(prompts, self._options)
                 summary.add(prompts, results, time.perf_counter() - started)
+                outcomes.add(results)
                 for result in results:
                     self._failures.add(result)
                 if self._writes:
@@ -100,18 +106,21 @@ class BatchRunner:
                     file.flush()
                 yield prompts, results
         summary.log()
+        outcomes.log()
 
     def _texts_to_compare(
         self, prompts: list[Prompt], results: list[Result[Hypothesis]], as_tokens: bool
-    ) -> tuple[list[str], list[str]]:
-        """Return the best outputs and their references, as text or as the model's own tokens."""
+    ) -> list[Sequence[str]]:
+        """Return the best outputs and then each set of references, as text or as tokens."""
         formatter = self._formatter
-        references = [prompt.reference or "" for prompt in prompts]
         if as_tokens:
             outputs = [formatter.tokens(r.outputs[0]) if r.outputs else "" for r in results]
-            return outputs, [formatter.reference_tokens(text) for text in references]
-        outputs = [best_text(result.outputs) for result in results]
-        return outputs, [formatter.reference_text(text) for text in references]
+        else:
+            # A reference is one line of a file, so its output is compared as one line too.
+            outputs = [one_line(best_text(result.outputs)) for result in results]
+        prepare = formatter.reference_tokens if as_tokens else formatter.reference_text
+        by_line = [(prompt.reference or "", *prompt.other_references) for prompt in prompts]
+        return [outputs, *(list(map(prepare, texts)) for texts in zip(*by_line, strict=True))]
 
 
 @dataclass
@@ -123,14 +132,12 @@ class _Summary:
     output_tokens: int = 0
     input_tokens: int = 0
     unknown_tokens: int = 0
-    at_length_limit: int = 0
     seconds: float = 1e-9
 
     def add(self, prompts: list[Prompt], results: list[Result[Any]], seconds: float) -> None:
         """Count one block, which the predictor took this long to answer."""
         self.seconds += seconds
         self.lines += len(prompts)
-        self.at_length_limit += sum(result.finish_reason == "length" for result in results)
         best = [result.outputs[0] for result in results if result.outputs]
         self.output_tokens += sum(max(len(output.log_probs), len(output.tokens)) for output in best)
         tokenizer = self.predictor.tokenizer.source
@@ -141,14 +148,12 @@ class _Summary:
                 self.unknown_tokens += ids.count(tokenizer.unk)
 
     def log(self) -> None:
-        """Log the speed, the outputs that reached their limit, and too many unknown tokens."""
+        """Log the speed, and warn if too many of the input's tokens are unknown."""
         log.info(
             f"{counted(self.lines, 'line')} and {counted(self.output_tokens, 'token')} in "
             f"{self.seconds:.1f} s ({self.lines / self.seconds:,.1f} sentences/s, "
             f"{self.output_tokens / self.seconds:,.0f} tokens/s)"
         )
-        if self.at_length_limit:
-            log.info(f"{counted(self.at_length_limit, 'line')} reached the length limit")
         if self.unknown_tokens > _USUAL_UNKNOWN_SHARE * self.input_tokens:
             share = self.unknown_tokens / self.input_tokens
             message = f"{share:.0%} of the input's tokens are unknown to the model"

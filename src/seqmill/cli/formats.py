@@ -46,6 +46,8 @@ class Formatter:
         record["source"] = self.tokenizer.source.plain(prompt.source)
         if prompt.reference is not None:
             record["reference"] = self.tokenizer.plain(prompt.reference)
+        if prompt.other_references:
+            record["references"] = [record["reference"], *prompt.other_references]
         outputs = [
             {name: value for name, value in vars(output).items() if value not in (None, ())}
             for output in result.outputs

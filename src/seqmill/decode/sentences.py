@@ -15,6 +15,7 @@ from seqmill.decode.text import LINE_BREAKS
 
 _ENCLOSERS = regex.compile(r"[\"'\p{Ps}\p{Pe}\p{Pi}\p{Pf}]")
 _LETTER = regex.compile(r"\p{L}")
+_LAST_LETTER = regex.compile(r"\p{L}", regex.REVERSE)
 # A stop is not final before a comma, before Japanese's particle of quotation, or between an initial
 # and a small letter (`e.g. this`).
 _FALSE_STOP = regex.compile(
@@ -117,14 +118,15 @@ def _sentence_starts(line: str, language: str) -> Iterator[int]:
     if bare != line:
         starts |= {start for start in _proposed_starts(bare, language) if _is_bare(line, start)}
     has_dandas = "।" in line
-    previous = 0
+    last_letter = _LAST_LETTER.search(line)
+    first_letter = _LETTER.search(line)  # This is the first of the sentence that is being read.
     for start in sorted(starts):
         is_abbreviation = has_dandas and _INDIC_ABBREVIATION.match(line, start)
         # A piece without a letter, such as `1.`, belongs to the sentence after it.
-        has_words = _LETTER.search(line, previous, start) and _LETTER.search(line, start)
+        has_words = first_letter and last_letter and first_letter.end() <= start < last_letter.end()
         if has_words and not is_abbreviation and not _FALSE_STOP.match(line, start):
             yield start
-            previous = start
+            first_letter = _LETTER.search(line, start)
 
 
 def _is_bare(line: str, start: int) -> bool:

@@ -21,6 +21,7 @@ class LoadedModel(NamedTuple):
     task: Task
     predictor: Predictor
     recipe: Path | None  # The run's `recipe.yaml`, if the model was named by its run folder.
+    path: Path  # The folder of the first model's files.
 
 
 def load_model(
@@ -55,7 +56,7 @@ def load_model(
         int8 = engine == "ctranslate2-int8"
         predictor = Ctranslate2Predictor(first.task, first.load(), hardware, int8)
     recipe = Path(locations[0]).expanduser() / RECIPE
-    return LoadedModel(first.task, predictor, recipe if recipe.is_file() else None)
+    return LoadedModel(first.task, predictor, recipe if recipe.is_file() else None, first.path)
 
 
 def _check_ensemble(folders: Sequence[ModelFolder]) -> None:

@@ -17,7 +17,6 @@ from seqmill.decode.text import one_line
 from seqmill.tasks.common.search import TokenLists, search_in_batches, select_nbest
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
-from seqmill.utils.messages import first_few, log
 
 MASKS = ("[MASK]", "<mask>")  # The usual spellings of the mask token, and so of a blank.
 
@@ -53,7 +52,6 @@ class Blanks:
         any_blank = "|".join(map(re.escape, spellings))
         lines = [re.split(any_blank, prompt.source) for prompt in prompts]
         sources = [self._encode(texts) if len(texts) > 1 else [] for texts in lines]
-        self._warn_of_odd_lines(prompts, sources, spellings[0])
         constraints = self._constraints(sources, options)
         searched = search_in_batches(sources, constraints, self._start_filling, self.hardware)
         return [
@@ -69,22 +67,6 @@ class Blanks:
         for text in others:
             ids += [self.mask, *self.tokenizer.encode_continuation(text)]
         return ids
-
-    def _warn_of_odd_lines(
-        self, prompts: Sequence[Prompt], sources: TokenLists, blank: str
-    ) -> None:
-        """Warn of the lines that have no `blank`, and of those that are longer than a window."""
-        pairs = list(zip(prompts, sources, strict=True))
-        complete = [str(prompt.line) for prompt, ids in pairs if prompt.source.strip() and not ids]
-        if complete:
-            numbers = first_few(complete[:3], len(complete))
-            log.warning(f"there is no {blank} to fill in line {numbers}")
-        for prompt, ids in pairs:
-            if len(ids) > self.room:
-                log.warning(
-                    f"line {prompt.line} has {len(ids):,} tokens; "
-                    f"each blank sees the nearest {self.room:,}"
-                )
 
     def _constraints(self, sources: TokenLists, options: GenerationOptions) -> Constraints:
         """Return constraints that allow exactly one token of real text for each blank."""
@@ -106,8 +88,9 @@ class Blanks:
         """Return one line's `nbest` hypotheses as text. A line without blanks is unchanged."""
         text_of = partial(self._filled_line, texts)
         nbest = select_nbest(hypotheses, options, text_of)
-        if not nbest and texts[0].strip():
-            nbest = [TokenHypothesis([], 0.0, [])]
+        if len(texts) == 1 and texts[0].strip():
+            note = f"had no {options.blank or MASKS[0]} to fill"
+            return [Hypothesis(texts[0], 0.0, [], [], None, notes=(note,))]
         # The search's limit is the number of blanks, so a line that reaches it is not cut short.
         return [
             Hypothesis(

@@ -1,22 +1,34 @@
 """What the predictors of encoder-decoders share: reading sources, and limiting outputs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from seqmill.core.predictor import Predictor
-from seqmill.core.results import Prompt
+from seqmill.core.predictor import Predictor, length_error
+from seqmill.core.results import Hypothesis, Prompt, best_text
 from seqmill.data.corpus import encode_cells
 from seqmill.data.sequences import Ids
 from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.decode.languages import guess_language, language_of_tag
 from seqmill.decode.options import GenerationOptions
-from seqmill.decode.text import join_subwords, one_line
+from seqmill.decode.sentences import sentence_spans
+from seqmill.decode.text import join_subwords
+from seqmill.models.hf_model import HfConfig
 from seqmill.tasks.common.search import TokenLists
+from seqmill.tasks.seq2seq.joining import join_hypotheses
+from seqmill.tasks.seq2seq.passages import Passage, PassageReader, Source
 from seqmill.tasks.seq2seq.settings import Seq2SeqSettings
 from seqmill.tasks.seq2seq.template import PairTemplate
+from seqmill.utils.errors import InputError, LineError
 from seqmill.utils.hardware import Hardware
-from seqmill.utils.messages import log
+
+# A hub model with relative positions, such as T5, reads past the length that it declares, as it
+# does in transformers. This bounds the memory of its attention.
+_LONGEST_RELATIVE_SOURCE = 4096
+_SPLITTING_ADVICE = "shorten it, or give --split (split=True) to translate its sentences one by one"
 
 
 class PairPredictor(Predictor):
@@ -37,6 +49,37 @@ class PairPredictor(Predictor):
         source_length, target_length = settings.side_lengths or (positions, positions)
         self._source_length = min(source_length, positions)
         self._target_length = min(target_length, positions) - self.spare_positions
+        is_relative = all(isinstance(m.config, HfConfig) and not m.config.bounded for m in models)
+        if is_relative and not settings.source_survey.cut:
+            self._source_length = max(self._source_length, _LONGEST_RELATIVE_SOURCE)
+
+    def generate_block(
+        self, prompts: Sequence[Prompt], options: GenerationOptions
+    ) -> list[list[Hypothesis] | LineError]:
+        """Return each line's n best outputs, translating its sentences apart if the model must."""
+        splits = options.split
+        if splits is None:
+            splits = self.settings.source_survey.single_sentences
+        reader = replace(self._reader(options), splits=splits, advice=_SPLITTING_ADVICE)
+        prefixes = self._encode_prefixes(prompts, options)
+        passages = [
+            self._with_prefix(passage, prompt, prefix, options)
+            for passage, prompt, prefix in zip(reader.read(prompts), prompts, prefixes, strict=True)
+        ]
+        usable = [passage for passage in passages if isinstance(passage, Passage)]
+        sources = [source for passage in usable for source in passage.sources]
+        translated = iter(self._translate(sources, options))
+        return [
+            join_hypotheses(passage, list(islice(translated, len(passage.sources))), options)
+            if isinstance(passage, Passage)
+            else passage
+            for passage in passages
+        ]
+
+    def best_outputs(self, texts: Sequence[str], options: GenerationOptions) -> list[str]:
+        """Return the line that `seqmill generate` writes for each text, blank if that fails."""
+        answers = self.generate_block([Prompt(1, text) for text in texts], options)
+        return ["" if isinstance(answer, LineError) else best_text(answer) for answer in answers]
 
     def template(self, options: GenerationOptions) -> PairTemplate:
         """Return the model's own template, with any prefix and tags that the options set."""
@@ -60,16 +103,16 @@ class PairPredictor(Predictor):
         """Tokenise each prompt's source, cut to the model's limit, without special tokens."""
         template = self.template(options)
         texts = [template.with_prefix(prompt.source) for prompt in prompts]
-        longest = self._source_length - 1 - template.source_offset
-        return cut_with_warning(prompts, encode_cells(self.tokenizer.source, texts), longest)
+        limit = self._reader(options).limit
+        return [ids[:limit] for ids in encode_cells(self.tokenizer.source, texts)]
 
     def model_input(self, source: list[int], options: GenerationOptions) -> list[int]:
         """Return a source's ids with the special tokens that the encoder is given around them."""
         return self.template(options).encoder_input(source)
 
     def detokenize(self, tokens: list[int], options: GenerationOptions) -> str:
-        """Turn an output's ids into one line of text."""
-        return tidied(self.tokenizer.decode(tokens), options)
+        """Turn an output's ids into text, with its subwords joined if the options ask for that."""
+        return join_subwords(self.tokenizer.decode(tokens), options.remove_marks)
 
     def best_texts(self, sources: TokenLists, options: GenerationOptions) -> list[str]:
         """Return the text of each source's best output, or an empty string if it has none."""
@@ -82,19 +125,50 @@ class PairPredictor(Predictor):
         """Return each source's hypotheses, best first, each of which has `tokens`."""
         raise NotImplementedError
 
+    def _translate(
+        self, sources: Sequence[Source], options: GenerationOptions
+    ) -> list[list[Hypothesis]]:
+        """Return each source's n best hypotheses. An empty source has none."""
+        raise NotImplementedError
 
-def tidied(text: str, options: GenerationOptions) -> str:
-    """Put a text on one line, with its subwords joined if the options ask for that."""
-    return one_line(join_subwords(text, options.remove_marks))
+    def _encode_prefixes(self, prompts: Sequence[Prompt], options: GenerationOptions) -> TokenLists:
+        """Return the ids that each output must begin with, which by default can only be none."""
+        if any(prompt.prefix is not None for prompt in prompts):
+            raise InputError(f"prefixes are not for {self.name}")
+        return [[] for _ in prompts]
 
+    def _reader(self, options: GenerationOptions) -> PassageReader:
+        """Return a reader that takes each line as one source of this model."""
+        template = self.template(options)
+        survey = self.settings.source_survey
+        tag = self.settings.framing.overridden_by(options).source_tag
+        # Without a target tag, the one on the source side may name the language to translate into.
+        language = language_of_tag(tag) if tag and template.target_tag is not None else None
+        limit = self._source_length - 1 - template.source_offset
+        return PassageReader(
+            self.tokenizer.source, template.prefix, limit, survey, language or survey.language
+        )
 
-def cut_with_warning(
-    prompts: Sequence[Prompt], encoded: TokenLists, longest: int, label: str = "line"
-) -> TokenLists:
-    """Cut each prompt's ids to `longest`, and warn of each cut as `label` and its line number."""
-    for prompt, ids in zip(prompts, encoded, strict=True):
-        if len(ids) > longest:
-            log.warning(
-                f"{label} {prompt.line} has {len(ids):,} tokens; using the first {longest:,}"
+    def _with_prefix(
+        self,
+        passage: Passage | LineError,
+        prompt: Prompt,
+        prefix: list[int],
+        options: GenerationOptions,
+    ) -> Passage | LineError:
+        """Give a passage's first source the ids that its output begins with, if they can fit."""
+        if isinstance(passage, LineError) or not prefix:
+            return passage
+        tokens = [token for token in prefix if token != self.tokenizer.eos]
+        if len(tokens) > (longest := self.longest_target(options)):
+            return length_error(prompt.line, "the prefix", len(tokens), longest)
+        first, *others = passage.sources
+        text = self.tokenizer.decode(tokens)
+        if others and len(sentence_spans(text, guess_language(text))) > 1:
+            reason = (
+                "the line is translated a sentence at a time, so its prefix must lie within the "
+                "first; give each sentence a line, or give --no-split (split=False)"
             )
-    return [ids[:longest] for ids in encoded]
+            return LineError(prompt.line, reason)
+        first = first._replace(prefix_text=prompt.prefix or "", prefix=prefix)
+        return passage._replace(sources=[first, *others])

@@ -1,12 +1,15 @@
 """Translating and scoring with an autoregressive encoder-decoder, or an ensemble of them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import compress, repeat
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from seqmill.core.predictor import length_error
 from seqmill.core.results import Hypothesis, Prompt, Scored
 from seqmill.data.corpus import encode_cells
 from seqmill.data.sampling.batch_sampler import make_micro_batches
@@ -18,6 +21,7 @@ from seqmill.decode.options import (
     TEMPLATE_OPTIONS,
     GenerationOptions,
 )
+from seqmill.decode.text import join_subwords
 from seqmill.models.protocols import DecoderState, EncoderDecoderModel
 from seqmill.nn.batch import PackedBatch
 from seqmill.tasks.common.search import (
@@ -31,10 +35,12 @@ from seqmill.tasks.common.search import (
     select_nbest,
     token_stats,
 )
-from seqmill.tasks.seq2seq.pair_predictor import PairPredictor, cut_with_warning, tidied
+from seqmill.tasks.seq2seq.pair_predictor import PairPredictor
 from seqmill.tasks.seq2seq.pairs import Pairs
+from seqmill.tasks.seq2seq.passages import Passage, Source
 from seqmill.tasks.seq2seq.template import PairTemplate
-from seqmill.utils.errors import InputError
+from seqmill.tasks.seq2seq.unknowns import UNKNOWN_NOTE, copied_pieces
+from seqmill.utils.errors import InputError, LineError
 
 
 class Seq2SeqPredictor(PairPredictor):
@@ -46,55 +52,40 @@ class Seq2SeqPredictor(PairPredictor):
         *LENGTH_OPTIONS,
         *TEMPLATE_OPTIONS,
         *("unknown_penalty", "prefix_tokens", "alignment"),
-        *("replace_unknown", "dictionary", "remove_marks"),
+        *("replace_unknown", "dictionary", "remove_marks", "split"),
     )
     score_options = (*TEMPLATE_OPTIONS, "batch_size", "alignment", "remove_marks")
     needs_references = True
     models: Sequence[EncoderDecoderModel]
 
-    def generate_block(
+    def score_block(
         self, prompts: Sequence[Prompt], options: GenerationOptions
-    ) -> list[list[Hypothesis]]:
-        """Return each source's n best outputs after any prefix, with alignments if asked for."""
-        sources = self.encode_sources(prompts, options)
-        longest = self.longest_target(options)
-        if options.min_length > longest:
-            raise InputError(f"the minimum length is over this model's limit of {longest:,} tokens")
-        searched = self.search(sources, options, self._encode_prefixes(prompts, options))
-
-        owners: list[int] = []  # For each selected hypothesis, the number of its prompt.
-        selected: list[TokenHypothesis] = []
-        for index, hypotheses in enumerate(searched):
-            nbest = select_nbest(hypotheses, options, lambda h: self.detokenize(h.tokens, options))
-            owners += [index] * len(nbest)
-            selected += nbest
-        targets = [hypothesis.tokens for hypothesis in selected]
-        alignments = self._align([sources[index] for index in owners], targets, options)
-
-        results: list[list[Hypothesis]] = [[] for _ in prompts]
-        for index, hypothesis, alignment in zip(owners, selected, alignments, strict=True):
-            results[index].append(self._finish(prompts[index], hypothesis, alignment, options))
-        return results
-
-    def score_block(self, prompts: Sequence[Prompt], options: GenerationOptions) -> list[Scored]:
-        """Score each prompt's reference by teacher forcing, cutting one that is too long."""
-        sources = self.encode_sources(prompts, options)
+    ) -> list[Scored | LineError]:
+        """Score all of each prompt's reference by teacher forcing, given its line as one source."""
         references = [prompt.reference or "" for prompt in prompts]
-        whole = encode_cells(self.tokenizer, references)
+        encoded = encode_cells(self.tokenizer, references)
         longest = self.longest_target(options)
-        targets = cut_with_warning(prompts, whole, longest, "the reference of line")
-        stats = self.teacher_force(sources, targets, options)
-        alignments = self._align(sources, targets, options)
-        return [
-            as_scored(
-                tidied(self.tokenizer.plain(references[n]), options),
-                self.tokenizer.pieces(targets[n]),
-                stats[n],
-                alignments[n],
-                was_cut=len(whole[n]) > longest,
-            )
-            for n in range(len(prompts))
-        ]
+        answers: dict[int, Scored | LineError] = {}
+        passages: dict[int, Passage] = {}
+        for n, passage in enumerate(self._reader(options).read(prompts)):
+            if isinstance(passage, LineError):
+                answers[n] = passage
+            elif len(encoded[n]) > longest:
+                answers[n] = length_error(
+                    prompts[n].line, "the reference", len(encoded[n]), longest
+                )
+            else:
+                passages[n] = passage
+        sources = [passage.sources[0].ids for passage in passages.values()]
+        targets = [encoded[n] for n in passages]
+        all_stats = self.teacher_force(sources, targets, options)
+        attention = self._attention(sources, targets, options)
+        for n, stats, weights in zip(passages, all_stats, attention, strict=True):
+            text = join_subwords(self.tokenizer.plain(references[n]), options.remove_marks)
+            pieces = self.tokenizer.pieces(encoded[n])
+            scored = as_scored(text, pieces, stats, _alignment(weights, options))
+            answers[n] = replace(scored, notes=passages[n].notes)
+        return [answers[n] for n in range(len(prompts))]
 
     def search(
         self, sources: TokenLists, options: GenerationOptions, prefixes: TokenLists | None = None
@@ -177,72 +168,113 @@ class Seq2SeqPredictor(PairPredictor):
 
     def _encode_prefixes(self, prompts: Sequence[Prompt], options: GenerationOptions) -> TokenLists:
         """Return the ids that each output must begin with, from its prefix or its reference."""
-        longest = self.longest_target(options)
         if not options.prefix_tokens:
-            prefixes = encode_cells(self.tokenizer, [prompt.prefix or "" for prompt in prompts])
-            return cut_with_warning(prompts, prefixes, longest, "the prefix of line")
+            return encode_cells(self.tokenizer, [prompt.prefix or "" for prompt in prompts])
         if any(prompt.reference is None for prompt in prompts):
             raise InputError("prefix tokens are taken from references; give those too")
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("give prefixes or a number of prefix tokens, not both")
         references = encode_cells(self.tokenizer, [prompt.reference or "" for prompt in prompts])
-        return [
-            [*ids, self.tokenizer.eos][: options.prefix_tokens]
-            for ids in cut_with_warning(prompts, references, longest, "the reference of line")
-        ]
+        return [[*ids, self.tokenizer.eos][: options.prefix_tokens] for ids in references]
 
-    def _align(
-        self, sources: TokenLists, targets: TokenLists, options: GenerationOptions
-    ) -> Sequence[list[int] | None]:
-        """Return the source token that each target token attends to most, if an option needs it."""
-        if not options.alignment and not options.replace_unknown:
-            return [None] * len(sources)
-        weights = dict(self.cross_attention(sources, targets, options))
-        if len(weights) < len(sources):
+    def _translate(
+        self, sources: Sequence[Source], options: GenerationOptions
+    ) -> list[list[Hypothesis]]:
+        """Return each source's n best outputs after any prefix, with alignments if asked for."""
+        longest = self.longest_target(options)
+        if options.min_length > longest:
+            raise InputError(f"the minimum length is over this model's limit of {longest:,} tokens")
+        prefixes = [list(source.prefix) for source in sources]
+        searched = self.search([source.ids for source in sources], options, prefixes)
+
+        owners: list[int] = []  # For each selected hypothesis, the number of its source.
+        selected: list[TokenHypothesis] = []
+        for index, hypotheses in enumerate(searched):
+            nbest = select_nbest(hypotheses, options, lambda h: self.detokenize(h.tokens, options))
+            owners += [index] * len(nbest)
+            selected += nbest
+        targets = [hypothesis.tokens for hypothesis in selected]
+        has_unknown = [self.tokenizer.unk in tokens for tokens in targets]
+        attention = self._attention([sources[n].ids for n in owners], targets, options, has_unknown)
+
+        results: list[list[Hypothesis]] = [[] for _ in sources]
+        for index, hypothesis, weights in zip(owners, selected, attention, strict=True):
+            results[index].append(self._finish(sources[index], hypothesis, weights, options))
+        return results
+
+    def _attention(
+        self,
+        sources: TokenLists,
+        targets: TokenLists,
+        options: GenerationOptions,
+        wanted: Sequence[bool] = (),
+    ) -> list[Tensor | None]:
+        """Return the attention weights of the `wanted` pairs, or of all for `options.alignment`."""
+        numbers = list(compress(range(len(sources)), repeat(True) if options.alignment else wanted))
+        found = self.cross_attention(
+            [sources[n] for n in numbers], [targets[n] for n in numbers], options
+        )
+        by_pair = {numbers[index]: weights for index, weights in found}
+        if options.alignment and len(by_pair) < len(sources):
             raise InputError("this model runs through transformers, and so gives no alignments")
-        return [
-            weights[n].argmax(1).tolist() if weights[n].numel() else [] for n in range(len(sources))
-        ]
+        return [by_pair.get(n) for n in range(len(sources))]
 
     def _finish(
         self,
-        prompt: Prompt,
+        source: Source,
         hypothesis: TokenHypothesis,
-        alignment: list[int] | None,
+        attention: Tensor | None,
         options: GenerationOptions,
     ) -> Hypothesis:
         """Turn one hypothesis into text, with its unknown tokens restored where they can be."""
         pieces = self.tokenizer.pieces(hypothesis.tokens)
-        restored = self._restore_unknowns(prompt, hypothesis.tokens, alignment, options)
+        restored = self._restore_unknowns(source, hypothesis.tokens, attention, options)
+        text = self.detokenize(hypothesis.tokens, options)
         if restored:
-            pieces = [restored.get(position, piece) for position, piece in enumerate(pieces)]
-            text = tidied(self.tokenizer.join(pieces), options)
-        else:
-            text = self.detokenize(hypothesis.tokens, options)
-        return as_hypothesis(hypothesis, text, pieces, alignment if options.alignment else None)
+            whole = [copy for n, piece in enumerate(pieces) for copy in restored.get(n, [piece])]
+            text = join_subwords(self.tokenizer.join(whole), options.remove_marks)
+        for position, copied in restored.items():
+            if options.replace_unknown or position < len(source.prefix):
+                pieces[position] = " ".join(copied)
+        finished = as_hypothesis(hypothesis, text, pieces, _alignment(attention, options))
+        unknown = sum(token == self.tokenizer.unk for token in hypothesis.tokens)
+        return finished if unknown == len(restored) else replace(finished, notes=(UNKNOWN_NOTE,))
 
     def _restore_unknowns(
         self,
-        prompt: Prompt,
+        source: Source,
         tokens: list[int],
-        alignment: list[int] | None,
+        attention: Tensor | None,
         options: GenerationOptions,
-    ) -> dict[int, str]:
-        """Return replacements for an output's unknown tokens, by position.
+    ) -> dict[int, list[str]]:
+        """Return the pieces that replace an output's unknown tokens, by position.
 
-        Within the prefix, each is what the user wrote there. After it, if the options ask for
-        that, each is the source word that it attends to most.
+        Within the prefix, each is what the user wrote there. After it, each is the source word
+        that it attends to most.
         """
         unknown = [position for position, token in enumerate(tokens) if token == self.tokenizer.unk]
         if not unknown:
             return {}
-        prefix = self.tokenizer.split(prompt.prefix or "")
-        source = self.tokenizer.source.split(self.template(options).with_prefix(prompt.source))
+        prefix = self.tokenizer.split(source.prefix_text)
+        source_pieces = self.tokenizer.source.split(source.text)
+        previous_pieces = ["", *self.tokenizer.pieces(tokens)]
         replacements = {}
         for position in unknown:
             if position < len(prefix):
-                replacements[position] = prefix[position]
-            elif options.replace_unknown and alignment:
-                word = source[alignment[position]]
-                replacements[position] = (options.dictionary or {}).get(word, word)
-        return replacements
+                replacements[position] = [prefix[position]]
+            elif attention is not None:
+                replacements[position] = copied_pieces(
+                    self.tokenizer,
+                    source_pieces,
+                    attention[position, : len(source_pieces)],
+                    previous_pieces[position],
+                    options.dictionary or {},
+                )
+        return {position: pieces for position, pieces in replacements.items() if pieces}
+
+
+def _alignment(attention: Tensor | None, options: GenerationOptions) -> list[int] | None:
+    """Return the source token that each target token attends to most, if the options ask."""
+    if attention is None or not options.alignment:
+        return None
+    return attention.argmax(1).tolist() if attention.numel() else []

@@ -3,12 +3,12 @@
 from collections import Counter
 
 import numpy as np
-import regex
 
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.languages import guess_language
 from seqmill.decode.sentences import sentence_spans
 from seqmill.tasks.seq2seq.pairs import Pairs
+from seqmill.tasks.seq2seq.passages import LEAD
 from seqmill.tasks.seq2seq.settings import Seq2SeqSettings, SourceSurvey
 
 _SAMPLE_SIZE = 1000
@@ -21,8 +21,6 @@ _PARAGRAPH_SHARE = 0.05
 _LANGUAGE_SHARE = 0.7
 _LEAD_SHARE = 0.95
 _SOURCES_FOR_EACH_LEAD = 5
-# A tag or an instruction that is written at the start of a source, as `<2de> ` or `to German: `.
-LEAD = regex.compile(r"(<\S+>|>>\S+<<|__\S+__|\[\S+\]|\p{L}[\p{L} _-]{0,60}:) +")
 
 
 def survey_sources(

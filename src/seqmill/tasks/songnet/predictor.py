@@ -1,6 +1,7 @@
 """Writing poems to templates, and scoring poems, with one model or an ensemble."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -32,7 +33,6 @@ from seqmill.tasks.songnet.rhymes import end_words, rhyme_of
 from seqmill.tasks.songnet.templates import FREE_PLACES, Template, Verses
 from seqmill.utils.errors import InputError, LineError
 from seqmill.utils.hardware import Hardware
-from seqmill.utils.messages import log
 
 _OVERRUN_TOKENS = 16  # An unconstrained poem may be this much longer than its template.
 
@@ -73,12 +73,17 @@ class SongNetPredictor(Predictor):
         searched = self.search([request.template for request in requests.values()], options)
         for (index, request), hypotheses in zip(requests.items(), searched, strict=True):
             text_of = partial(self._text_of, request, options)
-            answers[index] = [
+            faults = [self._missing_rhyme(request.template, h, options) for h in hypotheses]
+            rhyming = [h for h, fault in zip(hypotheses, faults, strict=True) if not fault]
+            if hypotheses and not rhyming:
+                answers[index] = LineError(request.line, f"no rhyme could be made of {faults[0]}")
+                continue
+            notes = self._notes(request.template, options)
+            poems = [
                 as_hypothesis(best, text_of(best), self._pieces_of(request.template, best))
-                for best in select_nbest(hypotheses, options, text_of)
+                for best in select_nbest(rhyming, options, text_of)
             ]
-            if options.rhyme or options.rhyme_scheme:
-                self._warn_of_missing_rhymes(request, hypotheses[0], options)
+            answers[index] = [replace(poem, notes=notes) for poem in poems]
         return answers
 
     def score_block(
@@ -229,20 +234,23 @@ class SongNetPredictor(Predictor):
             return request.poem.in_same_notation(request.template.with_same_spacing(verses))
         return request.poem.in_same_notation([self.tokenizer.join(verse) for verse in verses])
 
-    def _warn_of_missing_rhymes(
-        self, request: _Request, hypothesis: TokenHypothesis, options: GenerationOptions
-    ) -> None:
-        """Warn if a template has no verses that are to rhyme, and of each group that does not."""
-        line, _, template = request
-        groups = self._rhyme_groups(template, options)
-        if not groups:
-            message = f"line {line} has no verses that are to rhyme"
-            if len(template.verses) == 1:
-                message += "; part verses with </s>, or add --document block"
-            log.warning(message)
-        last_words = end_words(self.verses_of(template, hypothesis))
-        for group in groups:
+    def _notes(self, template: Template, options: GenerationOptions) -> tuple[str, ...]:
+        """Return a note if rhymes were asked for, and this template has no verses to rhyme."""
+        if not (options.rhyme or options.rhyme_scheme) or self._rhyme_groups(template, options):
+            return ()
+        note = "had no verses that are to rhyme"
+        if len(template.verses) == 1:
+            note += "; part verses with </s>, or add --document block"
+        return (note,)
+
+    def _missing_rhyme(
+        self, template: Template, hypothesis: TokenHypothesis, options: GenerationOptions
+    ) -> str | None:
+        """Return the last words of the first group of verses that should rhyme and does not."""
+        for group in self._rhyme_groups(template, options):
+            last_words = end_words(self.verses_of(template, hypothesis))
             words = [last_words[verse] for verse in group if last_words[verse]]
             rhymes = {rhyme_of(word) for word in words}
             if len(words) > 1 and (len(rhymes) > 1 or None in rhymes):
-                log.warning(f"line {line}: no rhyme could be made of {', '.join(words)}")
+                return ", ".join(words)
+        return None

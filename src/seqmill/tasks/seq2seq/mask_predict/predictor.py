@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill.core.results import Hypothesis, Prompt, Refined
+from seqmill.core.results import Hypothesis, Refined
 from seqmill.data.sampling.batch_sampler import batch_bounds
 from seqmill.data.sequences import Ids, spans
 from seqmill.decode.ensemble import mean_probability
@@ -24,8 +24,9 @@ from seqmill.nn.layout import Layout
 from seqmill.nn.packed import EncoderOutput
 from seqmill.tasks.common.search import TokenLists, banned_ids, finish_reason, pack
 from seqmill.tasks.seq2seq.pair_predictor import PairPredictor
+from seqmill.tasks.seq2seq.passages import Source
 from seqmill.tasks.seq2seq.template import PairTemplate
-from seqmill.utils.errors import InputError
+from seqmill.tasks.seq2seq.unknowns import UNKNOWN_NOTE
 
 _BATCH_TOKENS = 4096  # A batch's source tokens, times the number of lengths that are tried.
 
@@ -38,23 +39,10 @@ class MaskPredictPredictor(PairPredictor):
         *COMMON_OPTIONS,
         *LENGTH_OPTIONS,
         *TEMPLATE_OPTIONS,
-        *("passes", "history", "unknown_penalty", "remove_marks"),
+        *("passes", "history", "unknown_penalty", "remove_marks", "split"),
     )
     spare_positions = 1  # The decoder reads the start token as well as the EOS token.
     models: Sequence[MaskPredictModel]
-
-    def generate_block(
-        self, prompts: Sequence[Prompt], options: GenerationOptions
-    ) -> list[list[Hypothesis]]:
-        """Return each source's n best outputs, from iteratively refining several lengths."""
-        if any(prompt.prefix is not None for prompt in prompts):
-            raise InputError("prefixes are not for task=mask_predict")
-        sources = self.encode_sources(prompts, options)
-        limits = self.output_limits(np.array([len(source) for source in sources]), options)
-        return [
-            [self._finish(candidate, limit, options) for candidate in candidates[: options.nbest]]
-            for candidates, limit in zip(self.search(sources, options), limits, strict=True)
-        ]
 
     def search(self, sources: TokenLists, options: GenerationOptions) -> list[list[Refinement]]:
         """Return one output of each source for each length tried, best first."""
@@ -70,6 +58,17 @@ class MaskPredictPredictor(PairPredictor):
             for index, candidates in zip(ids, batch_results, strict=True):
                 results[index] = candidates
         return results
+
+    def _translate(
+        self, sources: Sequence[Source], options: GenerationOptions
+    ) -> list[list[Hypothesis]]:
+        """Return each source's n best outputs, from iteratively refining several lengths."""
+        source_ids = [source.ids for source in sources]
+        limits = self.output_limits(np.array([len(ids) for ids in source_ids]), options)
+        return [
+            [self._finish(candidate, limit, options) for candidate in candidates[: options.nbest]]
+            for candidates, limit in zip(self.search(source_ids, options), limits, strict=True)
+        ]
 
     def _search_batch(
         self, sources: TokenLists, options: GenerationOptions
@@ -164,6 +163,7 @@ class MaskPredictPredictor(PairPredictor):
             log_probs=candidate.log_probs,
             alignment=None,
             finish_reason=finish_reason(len(candidate.tokens) >= limit),
+            notes=(UNKNOWN_NOTE,) if self.tokenizer.unk in candidate.tokens else (),
             steps=candidate.steps,
             history=[pieces(ids) for ids in candidate.history] or None,
         )

@@ -1,0 +1,51 @@
+"""Taking a list of texts from Python, where many other things can be iterated over too."""
+
+import io
+from collections.abc import Iterable, KeysView, Mapping, Set
+from typing import Any
+
+import regex
+
+from seqmill.utils.errors import InputError
+
+_SURROGATE = regex.compile(r"\p{Cs}")
+
+
+def as_texts(name: str, values: Any) -> list[str]:
+    """Return the strings in a list, a column, a generator or a text file, in order.
+
+    Raises an error that calls the argument `name` if iterating would give anything else, as it
+    would a mapping's keys or a table's column names.
+    """
+    mistake = _mistake_in(values)
+    if mistake:
+        raise InputError(f"expected a list of {name}, not {mistake}")
+    if isinstance(values, io.TextIOBase):
+        values = (line.rstrip("\r\n") for line in values)
+    elif hasattr(values, "to_pylist"):  # Arrow's arrays would give their own scalars.
+        values = values.to_pylist()
+    return [as_text(f"{name}[{index}]", value) for index, value in enumerate(values)]
+
+
+def as_text(name: str, value: Any) -> str:
+    """Return a value as a plain string, or raise an error that calls it `name`."""
+    if not isinstance(value, str):
+        raise InputError(f"{name} should be a string, not {type(value).__name__}")
+    if _SURROGATE.search(value):
+        raise InputError(f"{name} holds a lone surrogate; decode it with its true encoding")
+    return str(value)
+
+
+def _mistake_in(values: Any) -> str | None:
+    """Say what a value is and what to pass instead, unless it can be a list of texts."""
+    if isinstance(values, str):
+        return "one string; put it in a list"
+    if isinstance(values, bytes | bytearray | memoryview):
+        return "bytes; decode them, and split them into lines"
+    if isinstance(values, Mapping):
+        return "a mapping; pass the list that it holds, or list(mapping.values())"
+    if isinstance(values, Set) and not isinstance(values, KeysView):
+        return "a set, which has no order for the results to follow; pass a list"
+    if getattr(values, "ndim", 1) != 1 or len(getattr(values, "shape", [0])) != 1:
+        return "a table, or an array that is not flat; pass one column, as in table['source']"
+    return None if isinstance(values, Iterable) else type(values).__name__
