@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from seqmill.decode.options import GenerationOptions
+from seqmill.decode.options import MODEL_OPTIONS, GenerationOptions
 
 Command = Callable[..., None]
 
@@ -52,9 +52,13 @@ def _flag(name: str) -> str:
 def _as_parameter(name: str) -> inspect.Parameter:
     """Return the parameter by which typer offers one field of `GenerationOptions`."""
     field = GenerationOptions.model_fields[name]
+    kind: Any = field.annotation
+    default = field.default
+    if name in MODEL_OPTIONS:  # The model decides unless the user does.
+        kind, default = kind | None, None
     # A switch that is off by default needs no `--no-` form.
-    flags = [_flag(name)] if field.default is False else []
-    annotation = Annotated[field.annotation, Option(*flags, help=field.description)]  # type: ignore[name-defined]
+    flags = [_flag(name)] if default is False else []
+    annotation = Annotated[kind, Option(*flags, help=field.description)]
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )

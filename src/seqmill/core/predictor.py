@@ -64,6 +64,7 @@ class Predictor:
 
     name = "this model's task"  # How messages refer to the model.
     generate_options: Collection[str] = COMMON_OPTIONS  # Setting any other option is an error.
+    default_options: Mapping[str, Any] = {}  # These stand in for options that are not given.
     score_options: Collection[str] = ("batch_size",)
     needs_references = False  # Whether `score` needs a reference for each input.
     # The texts that `embed` can put before each line, by name. None names the default one.
@@ -82,6 +83,7 @@ class Predictor:
         """Return the best outputs for each prompt. A blank prompt has none."""
         self.require("generate")
         options.refuse_unsupported(self.generate_options, self.name)
+        options = self.with_defaults(options)
         return self._answer(prompts, lambda block: self.generate_block(block, options))
 
     @final
@@ -165,6 +167,10 @@ class Predictor:
     def rerank_block(self, candidates: CandidateLists) -> Sequence[float]:
         """Return the score of each candidate, in their order."""
         raise NotImplementedError
+
+    def with_defaults(self, options: GenerationOptions) -> GenerationOptions:
+        """Fill in the options that were not given, from this model's own defaults."""
+        return options.with_defaults(self.default_options)
 
     def tokenized_text(self, prompt: Prompt) -> str:
         """Return the part of a prompt that the tokenizer reads, for counting unknown tokens."""

@@ -82,7 +82,7 @@ def _joined_log_probs(parts: list[Hypothesis]) -> list[float]:
     tokens = 0
     for part in parts:
         own = list(part.log_probs)
-        if len(log_probs) > tokens:
+        if own and len(log_probs) > tokens:
             own[0] += log_probs.pop()
         log_probs += own
         tokens += len(part.tokens)

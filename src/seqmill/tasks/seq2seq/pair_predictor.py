@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from seqmill.core.predictor import Predictor, length_error
+from seqmill.core.predictor import length_error
 from seqmill.core.results import Hypothesis, Prompt, best_text
 from seqmill.data.corpus import encode_cells
 from seqmill.data.sequences import Ids
@@ -17,6 +17,7 @@ from seqmill.decode.options import GenerationOptions
 from seqmill.decode.sentences import sentence_spans
 from seqmill.decode.text import join_subwords
 from seqmill.models.hf_model import HfConfig
+from seqmill.tasks.common.hub_predictor import HubAwarePredictor
 from seqmill.tasks.common.search import TokenLists
 from seqmill.tasks.seq2seq.joining import join_hypotheses
 from seqmill.tasks.seq2seq.passages import Passage, PassageReader, Source
@@ -31,7 +32,7 @@ _LONGEST_RELATIVE_SOURCE = 4096
 _SPLITTING_ADVICE = "shorten it, or give --split (split=True) to translate its sentences one by one"
 
 
-class PairPredictor(Predictor):
+class PairPredictor(HubAwarePredictor):
     """A predictor that maps a source text to a target text."""
 
     spare_positions = 0  # The positions that the decoder needs beyond a target's tokens.
@@ -45,6 +46,7 @@ class PairPredictor(Predictor):
     ) -> None:
         super().__init__(models, tokenizer, hardware)
         self.settings = settings
+        self.hub = settings.hub
         positions = min(model.config.max_length for model in models)
         source_length, target_length = settings.side_lengths or (positions, positions)
         self._source_length = min(source_length, positions)
@@ -78,7 +80,8 @@ class PairPredictor(Predictor):
 
     def best_outputs(self, texts: Sequence[str], options: GenerationOptions) -> list[str]:
         """Return the line that `seqmill generate` writes for each text, blank if that fails."""
-        answers = self.generate_block([Prompt(1, text) for text in texts], options)
+        prompts = [Prompt(number, text) for number, text in enumerate(texts, 1)]
+        answers = self.generate_block(prompts, self.with_defaults(options))
         return ["" if isinstance(answer, LineError) else best_text(answer) for answer in answers]
 
     def template(self, options: GenerationOptions) -> PairTemplate:
@@ -112,7 +115,7 @@ class PairPredictor(Predictor):
 
     def detokenize(self, tokens: list[int], options: GenerationOptions) -> str:
         """Turn an output's ids into text, with its subwords joined if the options ask for that."""
-        return join_subwords(self.tokenizer.decode(tokens), options.remove_marks)
+        return join_subwords(self.tokenizer.decode(self.written(tokens)), options.remove_marks)
 
     def best_texts(self, sources: TokenLists, options: GenerationOptions) -> list[str]:
         """Return the text of each source's best output, or an empty string if it has none."""

@@ -35,6 +35,7 @@ from seqmill.tasks.common.search import (
     select_nbest,
     token_stats,
 )
+from seqmill.tasks.seq2seq.hub_search import as_in_transformers
 from seqmill.tasks.seq2seq.pair_predictor import PairPredictor
 from seqmill.tasks.seq2seq.pairs import Pairs
 from seqmill.tasks.seq2seq.passages import Passage, Source
@@ -91,8 +92,11 @@ class Seq2SeqPredictor(PairPredictor):
         self, sources: TokenLists, options: GenerationOptions, prefixes: TokenLists | None = None
     ) -> list[list[TokenHypothesis]]:
         """Return each source's hypotheses, which begin with its prefix. An empty one has none."""
+        options = self.with_defaults(options)
         lengths = np.array([len(source) for source in sources])
         constraints = self.constraints(lengths, options, prefixes)
+        if self.generation is not None:
+            constraints = as_in_transformers(constraints, self.generation, self, sources)
         return self._run_search(sources, constraints)
 
     def constraints(
@@ -148,7 +152,10 @@ class Seq2SeqPredictor(PairPredictor):
         self, sources: TokenLists, constraints: Constraints
     ) -> list[list[TokenHypothesis]]:
         """Run beam search or sampling. Another engine overrides this alone."""
-        start = partial(self._start_decoding, self.template(constraints.options))
+        template = self.template(constraints.options)
+        if self.generation is not None:
+            template = template._replace(target_tag=None)  # The search itself writes the tag.
+        start = partial(self._start_decoding, template)
         return search_in_batches(sources, constraints, start, self.hardware)
 
     def _start_decoding(self, template: PairTemplate, sources: TokenLists) -> list[DecoderState]:
@@ -231,7 +238,11 @@ class Seq2SeqPredictor(PairPredictor):
         restored = self._restore_unknowns(source, hypothesis.tokens, attention, options)
         text = self.detokenize(hypothesis.tokens, options)
         if restored:
-            whole = [copy for n, piece in enumerate(pieces) for copy in restored.get(n, [piece])]
+            whole = [
+                piece
+                for n, token in enumerate(hypothesis.tokens)
+                for piece in restored.get(n, [pieces[n]] if self.is_written(token) else [])
+            ]
             text = join_subwords(self.tokenizer.join(whole), options.remove_marks)
         for position, copied in restored.items():
             if options.replace_unknown or position < len(source.prefix):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +51,7 @@ class SongNetPredictor(Predictor):
 
     name = "task=songnet"
     generate_options = (*LEFT_TO_RIGHT_OPTIONS, "constrain", "rhyme", "rhyme_scheme")
+    default_options = MappingProxyType({"sample": True, "top_k": 32})  # As SongNet's authors do.
     models: Sequence[SongNetModel]
     tokenizer: WordTokenizer
 

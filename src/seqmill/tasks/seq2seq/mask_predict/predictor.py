@@ -41,6 +41,7 @@ class MaskPredictPredictor(PairPredictor):
         *TEMPLATE_OPTIONS,
         *("passes", "history", "unknown_penalty", "remove_marks", "split"),
     )
+    generation = None  # The search is never transformers'.
     spare_positions = 1  # The decoder reads the start token as well as the EOS token.
     models: Sequence[MaskPredictModel]
 
