@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill.core.predictor import Predictor
+from seqmill.core.predictor import length_error
 from seqmill.core.results import Hypothesis, Prompt, Scored
 from seqmill.data.corpus import encode_cells
 from seqmill.data.sampling.batch_sampler import make_micro_batches
@@ -16,8 +17,12 @@ from seqmill.data.sequences import spans
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.constraints import Constraints, TokenHypothesis
 from seqmill.decode.options import LEFT_TO_RIGHT_OPTIONS, LENGTH_OPTIONS, GenerationOptions
+from seqmill.hub.pretrained import Provenance
+from seqmill.models.hf_model import HfModel
 from seqmill.models.protocols import DecoderModel, DecoderState
 from seqmill.nn.batch import PackedBatch
+from seqmill.tasks.common.hub_predictor import HubAwarePredictor
+from seqmill.tasks.common.hub_search import hub_constraints, most_new_tokens
 from seqmill.tasks.common.search import (
     SCORING_BATCH_TOKENS,
     TokenLists,
@@ -29,9 +34,8 @@ from seqmill.tasks.common.search import (
     select_nbest,
     token_stats,
 )
-from seqmill.utils.errors import InputError
+from seqmill.utils.errors import InputError, LineError
 from seqmill.utils.hardware import Hardware
-from seqmill.utils.messages import log
 
 _DEFAULT_NEW_TOKENS = 64
 
@@ -44,11 +48,12 @@ class _ScoringWindow(NamedTuple):
     scored: int  # This many of the last tokens are scored, and the others are their context.
 
 
-class CausalLmPredictor(Predictor):
+class CausalLmPredictor(HubAwarePredictor):
     """The predictor of `task=causal_lm`, which is also a `TokenGenerator`."""
 
     name = "task=causal_lm"
     generate_options = (*LEFT_TO_RIGHT_OPTIONS, *LENGTH_OPTIONS, "unknown_penalty")
+    default_options = MappingProxyType({"beam": 1})  # Beam search makes a language model loop.
     models: Sequence[DecoderModel]
 
     def __init__(
@@ -58,29 +63,38 @@ class CausalLmPredictor(Predictor):
         hardware: Hardware,
         start: int,
         starts_prompts: bool,
+        hub: Provenance | None = None,
     ) -> None:
         """Take the token that begins a document, and whether it also goes before a prompt."""
         super().__init__(models, tokenizer, hardware)
+        self.hub = hub
         self._start = start
         self._starts_prompts = starts_prompts
         self._max_length: int = min(model.config.max_length for model in models)
 
     def generate_block(
         self, prompts: Sequence[Prompt], options: GenerationOptions
-    ) -> list[list[Hypothesis]]:
-        """Return the n best continuations of each prompt, by beam search or sampling."""
+    ) -> list[list[Hypothesis] | LineError]:
+        """Return the n best continuations of each prompt, or an error if it leaves no room."""
         if any(prompt.prefix is not None for prompt in prompts):
             raise InputError("a language model's input is its prefix; give no other")
         if options.min_length >= self._max_length:
             raise InputError(
                 f"the minimum length is over this model's limit of {self._max_length - 1:,}"
             )
+        sources = self.encode_sources(prompts, options)
+        errors = [
+            self._lack_of_room(prompt.line, source, options) if source else None
+            for prompt, source in zip(prompts, sources, strict=True)
+        ]
+        usable = [[] if error else source for source, error in zip(sources, errors, strict=True)]
         return [
-            [
+            error
+            or [
                 as_hypothesis(best, self._text_of(best), self.tokenizer.pieces(best.tokens))
                 for best in select_nbest(hypotheses, options, self._text_of)
             ]
-            for hypotheses in self.search(self.encode_sources(prompts, options), options)
+            for error, hypotheses in zip(errors, self.search(usable, options), strict=True)
         ]
 
     def score_block(self, prompts: Sequence[Prompt], options: GenerationOptions) -> list[Scored]:
@@ -103,17 +117,8 @@ class CausalLmPredictor(Predictor):
         ]
 
     def encode_sources(self, prompts: Sequence[Prompt], options: GenerationOptions) -> TokenLists:
-        """Tokenise the prompts. A long one loses its beginning, to leave room for the output."""
-        most_reserved = max(self._max_length // 2, options.min_length)
-        reserved = min(_requested_tokens(0, options), most_reserved)
-        longest = max(1, self._max_length - reserved - int(self._starts_prompts))
-        encoded = encode_cells(self.tokenizer, [prompt.source for prompt in prompts])
-        for prompt, ids in zip(prompts, encoded, strict=True):
-            if len(ids) > longest:
-                log.warning(
-                    f"line {prompt.line} has {len(ids):,} tokens; using the last {longest:,}"
-                )
-        return [ids[-longest:] for ids in encoded]
+        """Tokenise the whole of each prompt."""
+        return encode_cells(self.tokenizer, [prompt.source for prompt in prompts])
 
     def model_input(self, source: list[int], options: GenerationOptions) -> list[int]:
         """Return a prompt's ids, after the start token if the model expects it or has no other."""
@@ -123,14 +128,14 @@ class CausalLmPredictor(Predictor):
         self, sources: TokenLists, options: GenerationOptions
     ) -> list[list[TokenHypothesis]]:
         """Return each prompt's continuations. An empty prompt has none."""
+        options = self.with_defaults(options)
         inputs = [self.model_input(source, options) for source in sources]
-        limits = [
-            max(1, min(_requested_tokens(len(source), options), self._max_length - len(ids)))
-            for source, ids in zip(sources, inputs, strict=True)
-        ]
         constraints = Constraints(
             options,
-            limits,
+            [
+                max(1, min(self._wanted_tokens(source, options), self._max_length - len(ids)))
+                for source, ids in zip(sources, inputs, strict=True)
+            ],
             [[] for _ in sources],
             self.tokenizer.eos,
             self.tokenizer.unk,
@@ -138,8 +143,11 @@ class CausalLmPredictor(Predictor):
             first=[ids[-1] for ids in inputs],
             open_ended=True,
         )
-        start_decoding = partial(self._start_decoding, options)
-        return search_in_batches(sources, constraints, start_decoding, self.hardware)
+        if self.generation is not None:
+            constraints = hub_constraints(constraints, self.generation, inputs, inputs, self)
+        start = partial(self._start_decoding, options)
+        unpadded = any(isinstance(x, HfModel) and not x.can_pad_prompts for x in self.models)
+        return search_in_batches(sources, constraints, start, self.hardware, equal_lengths=unpadded)
 
     def teacher_force(
         self, sources: TokenLists, targets: TokenLists, options: GenerationOptions
@@ -148,9 +156,34 @@ class CausalLmPredictor(Predictor):
         contexts = [self.model_input(source, options) for source in sources]
         return self._token_stats(contexts, [[*ids, self.tokenizer.eos] for ids in targets])
 
+    def _wanted_tokens(self, source: list[int], options: GenerationOptions) -> int:
+        """Return the most tokens to write after a prompt, by the options or a hub model's limit."""
+        fixed = _DEFAULT_NEW_TOKENS if options.max_length is None else options.max_length
+        wanted = max(int((options.max_length_ratio or 0) * len(source) + fixed), options.min_length)
+        if self.generation is None:
+            return wanted
+        context = len(self.model_input(source, options))
+        return most_new_tokens(self.generation, options, context, max(1, wanted))
+
+    def _lack_of_room(
+        self, line: int, source: list[int], options: GenerationOptions
+    ) -> LineError | None:
+        """Return the error of a prompt after which the shortest continuation does not fit."""
+        special_tokens = len(self.model_input(source, options)) - len(source)
+        longest = self._max_length - special_tokens - max(1, options.min_length)
+        if len(source) > longest:
+            return length_error(line, "the prompt", len(source), longest)
+        if self.generation is not None and self._wanted_tokens(source, options) < 1:
+            return LineError(
+                line,
+                f"the prompt fills the max_length of {self.generation.max_length:,} tokens in the "
+                "model's generation settings; set the option max-length",
+            )
+        return None
+
     def _text_of(self, hypothesis: TokenHypothesis) -> str:
         """Decode a continuation, with the space that joins it to its prompt."""
-        return self.tokenizer.decode_continuation(hypothesis.tokens)
+        return self.tokenizer.decode_continuation(self.written(hypothesis.tokens))
 
     def _start_decoding(
         self, options: GenerationOptions, sources: TokenLists
@@ -208,10 +241,3 @@ class CausalLmPredictor(Predictor):
         states = [model(PackedBatch(tokens, layout, rows=rows)).states for model in self.models]
         targets = [token for window in windows for token in window.tokens[-window.scored :]]
         return token_stats(self.models, states, tokens.new_tensor(targets)).split(counts)
-
-
-def _requested_tokens(prompt_length: int, options: GenerationOptions) -> int:
-    """Return the most new tokens that the options allow after a prompt, whatever the model."""
-    fixed = _DEFAULT_NEW_TOKENS if options.max_length is None else options.max_length
-    limit = (options.max_length_ratio or 0) * prompt_length + fixed
-    return max(int(limit), options.min_length)

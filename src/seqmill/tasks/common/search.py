@@ -178,10 +178,8 @@ def as_scored(
     pieces: list[str],
     stats: Tensor,
     alignment: list[int] | None = None,
-    was_cut: bool = False,
 ) -> Scored:
     """Summarise one text's `token_stats`. The means of a text without tokens are zero."""
     score, rank, entropy = (stats.sum(0) / max(1, len(stats))).tolist()
     log_probs = stats[:, 0].tolist()
-    reason = finish_reason(was_cut)
-    return Scored(text, score, pieces, log_probs, alignment, rank, entropy, finish_reason=reason)
+    return Scored(text, score, pieces, log_probs, alignment, rank, entropy)
