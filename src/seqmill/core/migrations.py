@@ -26,7 +26,9 @@ class AddedKey(NamedTuple):
     beside: str | None = None
 
 
-ADDED_KEYS: list[AddedKey] = []
+ADDED_KEYS: list[AddedKey] = [
+    AddedKey("valid.overlap", 0.0, tasks=("causal_lm",)),
+]
 
 # Format 1 could name a built-in task by its class path, which changes whenever its module moves.
 _TASK_BY_FORMAT_1_PATH = {

@@ -11,7 +11,8 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from seqmill.data.corpus import Corpus
+from seqmill.data.corpus import Corpus, Row
+from seqmill.data.matching import KeyedExample, text_key
 from seqmill.data.tables.columns import ReadOptions, Rows
 from seqmill.data.tokenizers.base import Pieces, Tokenizer
 from seqmill.data.tokenizers.dictionary import Dictionary, read_symbols
@@ -146,6 +147,12 @@ class BinarisedCorpus(Corpus):
         """A hash of the checksums of the dictionaries and of every `.bin` and `.idx` file."""
         paths = [path for part in self.parts for path in self._files_of(part)]
         return fingerprint([self._watch.checksum(path) for path in paths])
+
+    def keyed_units(self) -> Iterator[tuple[list[Row], list[KeyedExample]]]:
+        """Yield each pair with the keys of its sides, as text without the marks of subwords."""
+        for row in self:
+            texts = (cell.replace("@@ ", "").replace("▁", "") for cell in row.cells)
+            yield [row], [KeyedExample(row.line, *map(text_key, texts))]
 
     def _files_of(self, part: tuple[Path, ...]) -> list[Path]:
         """Return the dictionaries, and one part's `.bin` and `.idx` files."""

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
+from seqmill.data.matching import COMMON_SOURCE, COMMON_TARGET, Commonness, KeyedExample, text_key
 from seqmill.data.tables.any_kind import detect_format, read_table
 from seqmill.data.tables.columns import Columns, ReadOptions, Rows
 from seqmill.data.tokenizers.base import Tokenizer
@@ -40,6 +41,7 @@ class Corpus:
     columns: Columns
     reading: ReadOptions
     prefix: str = field(default="", kw_only=True)  # This precedes every first cell that has text.
+    notes: tuple[str, ...] = field(default=(), kw_only=True)  # On examples that were left out.
 
     text_columns: ClassVar[int | None] = None  # How many leading columns are text, if not all.
     is_text: ClassVar[bool] = True  # This is False if another program tokenised the corpus.
@@ -83,6 +85,21 @@ class Corpus:
         return list(self.columns) == ["source", "target"]
 
     @property
+    def is_readable(self) -> bool:
+        """Whether the rows can be read yet, which those of token ids need a vocabulary for."""
+        return True
+
+    @property
+    def example_noun(self) -> str:
+        """The word for one example in messages."""
+        return "pair" if self.holds_pairs else "example"
+
+    @property
+    def commonness(self) -> tuple[Commonness | None, Commonness | None]:
+        """When each of an example's two texts is too common to identify it, if it ever is."""
+        return COMMON_SOURCE, COMMON_TARGET if self.holds_pairs else None
+
+    @property
     def first(self) -> "Corpus":
         """The first corpus that this one was made from, or itself if it is read from files."""
         return self
@@ -100,11 +117,28 @@ class Corpus:
         """Return the separator rows that replace a removed unit, or follow a held-out one."""
         return []
 
-    def check(self) -> None:
-        """Read a text corpus to its end, so that any error in its files is raised at once."""
-        if self.is_text:
-            for _ in self:
-                pass
+    def keyed_units(self) -> Iterator[tuple[list[Row], list[KeyedExample]]]:
+        """Yield each unit with the keys by which its examples are matched with others.
+
+        A pair's two texts are its sides. Any other row has its first cell and all its cells, and
+        matches only rows of tables, since a model that has read a text has not seen its label.
+        """
+        holds_pairs = self.holds_pairs
+        for row in self:
+            first, *others = row.cells
+            if holds_pairs:
+                first, second = first.removeprefix(self.prefix), others[0]
+            else:
+                first, second = first.strip() and f"\0{first}", "\0".join(("", *row.cells, ""))
+            yield [row], [KeyedExample(row.line, text_key(first), text_key(second))]
+
+    def select(self, unit: list[Row], flags: Iterator[int]) -> list[Row]:
+        """Take a flag for each example of a unit, and return the rows of those that are set."""
+        return unit if next(flags) else self.gap(unit)
+
+    def is_left_out(self, name: str) -> bool:
+        """Return whether all of the member corpus `name` is validation data."""
+        return False
 
     def __iter__(self) -> Iterator[Row]:
         """Yield the rows of every part in order, reading the files afresh."""

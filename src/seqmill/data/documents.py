@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
 
 from seqmill.data.corpus import Corpus, Row
+from seqmill.data.matching import COMMON_LINE, Commonness, KeyedExample, text_key
 from seqmill.data.sequences import Ids
 from seqmill.data.store import TokenStore
 from seqmill.data.tables.any_kind import is_table, read_table
@@ -21,6 +23,7 @@ from seqmill.utils.text import read_lines
 _NumberedLines = Iterable[tuple[int, str]]
 _SENTENCES_PER_UNIT = 64  # A longer document is held out or deduplicated in passages.
 _ROW_CHARACTERS = 2**16  # A longer document is tokenised in chunks, so any size fits in memory.
+_LINE_STARTS = re.compile(r"(?<=\n)(?=[^\S\n]*\S)")  # Blank lines stay with the one before.
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,22 @@ class Documents(Corpus):
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the files and of how they are divided into documents and sentences."""
-        are_tables = [is_table(path, self.reading.encoding) for (path,) in self.parts]
-        return fingerprint(super().fingerprint, are_tables, self.one_per_line, self.sentences)
+        return fingerprint(super().fingerprint, self._are_tables, self.one_per_line, self.sentences)
+
+    @property
+    def example_noun(self) -> str:
+        """The word for one example in messages."""
+        return "line"
+
+    @property
+    def commonness(self) -> tuple[Commonness | None, Commonness | None]:
+        """When a line is too common to identify a document. A passage never is."""
+        return COMMON_LINE, None
+
+    @cached_property
+    def _are_tables(self) -> list[bool]:
+        """Whether each part is a table, rather than running text."""
+        return [is_table(path, self.reading.encoding) for (path,) in self.parts]
 
     def units(self) -> Iterator[list[Row]]:
         """Yield the rows of each document, or of each passage of a long one."""
@@ -55,6 +72,43 @@ class Documents(Corpus):
     def gap(self, unit: list[Row]) -> list[Row]:
         """Return a blank row, so that the text on either side is not read as one document."""
         return [unit[-1]._replace(cells=("",))]
+
+    def keyed_units(self) -> Iterator[tuple[list[Row], list[KeyedExample]]]:
+        """Yield each passage with its lines, whose two texts are the line and the whole passage."""
+        for unit in self.units():
+            lines = self._lines_of(unit)
+            keys = [text_key(line.cells[0]) for line in lines]
+            whole = keys[0] if len(keys) == 1 else text_key("".join(row.cells[0] for row in unit))
+            yield (
+                unit,
+                [KeyedExample(x.line, key, whole) for x, key in zip(lines, keys, strict=True)],
+            )
+
+    def select(self, unit: list[Row], flags: Iterator[int]) -> list[Row]:
+        """Take a flag for each line of a passage, and put a gap in place of those not set."""
+        flagged_lines = [(next(flags), line) for line in self._lines_of(unit)]
+        if all(flag for flag, _ in flagged_lines):
+            return unit
+        rows: list[Row] = []
+        for is_kept, run in groupby(flagged_lines, itemgetter(0)):
+            lines = [line for _, line in run]
+            if not is_kept:
+                rows += self.gap(unit)
+            elif self.sentences:
+                rows += lines
+            else:
+                rows.append(lines[0]._replace(cells=("".join(line.cells[0] for line in lines),)))
+        ends_document = not unit[-1].cells[0]
+        return [*rows, unit[-1]] if ends_document and is_kept else rows
+
+    def _lines_of(self, unit: list[Row]) -> list[Row]:
+        """Return a row for each line of a passage, with any line breaks that it has after it."""
+        if self.sentences:
+            return [row for row in unit if row.cells[0]]
+        part, line_number, (text,) = unit[0]
+        step = 0 if self._are_tables[part] else 1  # All of a cell is at its row's line.
+        lines = _LINE_STARTS.split(text) if text else []
+        return [Row(part, line_number + n * step, (line,)) for n, line in enumerate(lines)]
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
         """Yield each document's sentences or chunks as numbered rows, and then a blank row."""

@@ -5,11 +5,34 @@ Model folders store these keys, so the key of a text must never change.
 
 import hashlib
 import unicodedata
+from typing import NamedTuple
 
 import regex
 
-SHORT_BYTES = 40  # A text of at most this many bytes, once folded, may well be a label.
+_SHORT_BYTES = 40  # A text of at most this many bytes, once folded, may well be a label.
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}+")
+
+
+class Commonness(NamedTuple):
+    """The number of different examples of a corpus from which a text identifies none of them."""
+
+    if_short: int
+    if_long: int
+
+
+# A label or a stock reply is a target of many sources. A source with several references, on the
+# other hand, is still one question, so it takes many more to make that common.
+COMMON_TARGET = Commonness(if_short=3, if_long=10)
+COMMON_SOURCE = Commonness(if_short=10, if_long=100)
+COMMON_LINE = Commonness(if_short=10, if_long=10)  # Such as a heading, or a licence's wording.
+
+
+class KeyedExample(NamedTuple):
+    """An example's line in its file, and the `text_key` of each of the two texts that it has."""
+
+    line: int
+    first: int
+    second: int
 
 
 def fold(text: str) -> str:
@@ -27,4 +50,4 @@ def text_key(text: str) -> int:
     if not folded:
         return 0
     digest = int.from_bytes(hashlib.blake2b(folded, digest_size=8).digest())
-    return digest & ~1 | (len(folded) <= SHORT_BYTES)
+    return digest & ~1 | (len(folded) <= _SHORT_BYTES)

@@ -5,7 +5,7 @@ here from their bytes.
 """
 
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,8 @@ from typing import IO, Any, ClassVar
 import numpy as np
 from numpy.lib import format as npy
 
-from seqmill.data.corpus import Corpus
+from seqmill.data.corpus import Corpus, Row
+from seqmill.data.matching import KeyedExample, text_key
 from seqmill.data.tables.columns import Rows
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.utils.errors import InputError
@@ -52,6 +53,18 @@ class NpzShards(Corpus):
     def fingerprint(self) -> str:
         """A hash of the shards and of how their token ids map to the model's."""
         return fingerprint(super().fingerprint, self.model_ids, self.cls_and_sep)
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether the model's vocabulary is known."""
+        return bool(self.model_ids)
+
+    def keyed_units(self) -> Iterator[tuple[list[Row], list[KeyedExample]]]:
+        """Yield each row with the keys of its two texts' token ids."""
+        for row in self:
+            tokens, (first_length, _) = row.cells
+            texts = tokens[:first_length], tokens[first_length:]
+            yield [row], [KeyedExample(row.line, *(text_key(str(ids or "")) for ids in texts))]
 
     def encode(
         self, tokenizer: Tokenizer, column: int, cells: list[Any]

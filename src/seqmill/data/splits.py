@@ -45,7 +45,7 @@ def training_corpus(
         raise InputError("data.train lists both raw text and data that is already tokenised")
     if data.valid.given:
         for member in data.members("valid").values():
-            find_corpus(member, "valid").check()
+            list(find_corpus(member, "valid"))
     held_out_hashes: set[int] = set()
     for corpus in corpora.values():
         held_out_hashes.update(_hold_out_if_needed(data, corpus, cache).hashes)

@@ -19,7 +19,7 @@ from seqmill.data.corpus import Corpus, Row
 from seqmill.data.sequences import Sequences
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.utils.files import fingerprint, read_json, write_json
-from seqmill.utils.messages import log
+from seqmill.utils.messages import counted, first_few, log
 
 _FORMAT = 2  # The version of the folder's layout, which is hashed into its name.
 # A corpus is tokenised in blocks within these limits, so that any size fits in memory.
@@ -46,6 +46,17 @@ class TokenStore:
         """Return the location of one cell as `file:line`, for messages."""
         part, line = self.places[row].tolist()
         return self.corpus.where(part, line, column)
+
+    def describe(self, flagged: NDArray[np.bool_], fate: str) -> str:
+        """Return a phrase like `9 pairs FATE: a.tsv:1, a.tsv:2, a.tsv:5 and 6 more`.
+
+        `flagged` is a mask of the rows, or of `[columns, rows]` to name the cell's own file.
+        """
+        cells = np.atleast_2d(flagged)
+        rows = np.flatnonzero(cells.any(0))
+        places = [self.where(row, int(cells[:, row].argmax())) for row in rows[:3].tolist()]
+        count = counted(len(rows), self.corpus.first.example_noun)
+        return f"{count} {fate}: {first_few(places, len(rows))}"
 
 
 def open_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> TokenStore:

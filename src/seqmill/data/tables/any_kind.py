@@ -21,14 +21,18 @@ _KINDS_BY_SUFFIX: dict[str, Kind] = {
 
 def read_table(path: Path, columns: Columns, reading: ReadOptions) -> Rows:
     """Return a table's numbered rows, skipping those in which all the chosen cells are blank."""
+    rows = read_every_row(path, columns, reading)
+    return ((line_number, cells) for line_number, cells in rows if any(map(str.strip, cells)))
+
+
+def read_every_row(path: Path, columns: Columns, reading: ReadOptions) -> Rows:
+    """Return a table's numbered rows, blank ones included."""
     kind = detect_format(path, reading.encoding)
     if kind == "parquet":
-        rows = parquet.read(path, columns)
-    elif kind == "json":
-        rows = json_lines.read(path, columns, reading.encoding)
-    else:
-        rows = delimited.read(path, columns, reading, is_csv=kind == "csv")
-    return ((line_number, cells) for line_number, cells in rows if any(map(str.strip, cells)))
+        return parquet.read(path, columns)
+    if kind == "json":
+        return json_lines.read(path, columns, reading.encoding)
+    return delimited.read(path, columns, reading, is_csv=kind == "csv")
 
 
 def detect_format(path: Path, encoding: str) -> Kind | None:

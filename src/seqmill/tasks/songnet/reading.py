@@ -8,7 +8,9 @@ from pathlib import Path
 
 import regex
 
-from seqmill.data.corpus import Corpus, read_options
+from seqmill.data.corpus import Corpus, Row, read_options
+from seqmill.data.matching import Commonness, KeyedExample, text_key
+from seqmill.data.seen.history import current_history
 from seqmill.data.tables.any_kind import is_table, read_table
 from seqmill.data.tables.columns import Rows
 from seqmill.data.tokenizers.base import Tokenizer
@@ -23,6 +25,7 @@ from seqmill.utils.text import read_lines
 SPECIAL_TOKENS = ["<bos>", "<eos>", "<unk>", "</s>"]
 VERSE_END = SPECIAL_TOKENS.index("</s>")  # The id of the token that follows every verse.
 _UNSPACED_SCRIPTS = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
+_POEM_MARKUP = regex.compile("<s[12]>|</s>|<eos>")
 _CLAUSE_ENDS = frozenset("，。！？；…,.!?;")
 _LINES_TO_GUESS_UNIT = 200
 
@@ -38,6 +41,22 @@ class Poems(Corpus):
         """A hash of the files, of which of them are tables, and of the text column."""
         tables = [is_table(path, self.reading.encoding) for (path,) in self.parts]
         return fingerprint(super().fingerprint, tables, self.text_column)
+
+    @property
+    def example_noun(self) -> str:
+        """The word for one example in messages."""
+        return "poem"
+
+    @property
+    def commonness(self) -> tuple[Commonness | None, Commonness | None]:
+        """Neither of a poem's texts is ever too common to identify it."""
+        return None, None
+
+    def keyed_units(self) -> Iterator[tuple[list[Row], list[KeyedExample]]]:
+        """Yield each poem with the key of its verses, since many poems share a title or a tune."""
+        for row in self:
+            key = text_key(row.cells[0])
+            yield [row], [KeyedExample(row.line, key, key)]
 
     def default_unit(self) -> Unit:
         """Return `characters` if the first lines are mostly Chinese or Japanese, else `words`."""
@@ -130,11 +149,23 @@ class Prose(Poems):
         """A hash of the files, and of the unit and the length by which they are cut."""
         return fingerprint(super().fingerprint, self.unit, self.max_length)
 
+    def keyed_units(self) -> Iterator[tuple[list[Row], list[KeyedExample]]]:
+        """Yield each poem with the keys of its verses and of its line, however that was cut."""
+        for (_, line), group in groupby(self, lambda row: (row.part, row.line)):
+            rows = list(group)
+            line_key = text_key("".join(row.cells[0] for row in rows))
+            for row in rows:
+                yield [row], [KeyedExample(line, text_key(row.cells[0]), line_key)]
+
     def _read(self, part: tuple[Path, ...]) -> Rows:
         """Yield the untitled poems that each line is cut into, with that line's number."""
         for number, line in self._numbered_lines(*part):
-            if number == 1 and regex.search("<s2>|</s>|<eos>", line):
-                log.warning(f"{part[0]}:1 has a poem's markup, which data.kind=text takes as text")
+            markup = _POEM_MARKUP.search(line)
+            if markup and not current_history().is_resuming:
+                raise InputError(
+                    f"{part[0]}:{number}: {markup[0]} is a poem's markup, which data.kind=text "
+                    "would learn as text; remove it, or use data.kind=poems"
+                )
             for verses in self._group_into_poems(line):
                 yield number, ("\n".join(verses), "")
 

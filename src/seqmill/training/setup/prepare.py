@@ -10,6 +10,7 @@ from seqmill.core.building import build_model
 from seqmill.core.examples import Batch
 from seqmill.core.task import Task
 from seqmill.data.sampling.batch_sampler import make_micro_batches
+from seqmill.data.seen.record import SeenRecord
 from seqmill.data.sequences import Ids
 from seqmill.inference.evaluation import NO_SLICE
 from seqmill.nn.recompute import enable_recompute
@@ -44,6 +45,7 @@ class PreparedRun:
     stages: Stages
     state: TrainState
     checkpoint: Checkpoint | None  # The one that the run resumes from.
+    seen: SeenRecord  # What the run and its ancestors train on and hold out.
 
     @property
     def keeps_last(self) -> bool:
@@ -104,6 +106,7 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
         stages=stages,
         state=state,
         checkpoint=checkpoint,
+        seen=SeenRecord(),
     )
 
 

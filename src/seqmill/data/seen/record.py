@@ -1,0 +1,95 @@
+"""`seen.bin`: what a model and its ancestors were trained on and held out, as hashes alone.
+
+The file is an array of little-endian 64-bit numbers: a format version, a flag, the lengths of the
+three arrays of `SeenRecord`, those arrays, and a SHA-256 of all that comes before it.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from seqmill.data.cache import cached_array, map_array
+from seqmill.data.seen.index import KEY, NO_KEYS, ExampleIndex, Mask, distinct, key_ranges
+from seqmill.utils import rng
+from seqmill.utils.errors import InputError
+from seqmill.utils.files import fingerprint
+
+SEEN = "seen.bin"
+_FORMAT = 1
+_HEADER_NUMBERS = 5
+_CHECKSUM_NUMBERS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class SeenRecord:
+    """Sorted hashes of the examples that a model has been trained on, and of its slice."""
+
+    trained: rng.Keys = field(default_factory=NO_KEYS.copy)  # From `ExampleIndex.fewest_keys`.
+    held_out: rng.Keys = field(default_factory=NO_KEYS.copy)  # The slice's `ExampleIndex.keys`.
+    slice_ids: rng.Keys = field(default_factory=NO_KEYS.copy)  # The slice's `ExampleIndex.ids`.
+    # Whether the run began before records were kept. It then keeps the training data that it had,
+    # and whatever that shares with the validation data is left out of the score instead.
+    began_unrecorded: bool = False
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """Map a model folder's record into memory, or return None if it has none."""
+        path = folder / SEEN
+        if not path.exists():
+            return None
+        try:
+            numbers = map_array(path, KEY)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from error
+        except ValueError:  # Its size is not that of whole numbers.
+            numbers = NO_KEYS
+        content = numbers[:-_CHECKSUM_NUMBERS]
+        if hashlib.sha256(content.data).digest() != numbers[-_CHECKSUM_NUMBERS:].tobytes():
+            raise InputError(f"{path} is damaged; restore it from a checkpoint of the same run")
+        if len(content) < _HEADER_NUMBERS or content[0] != _FORMAT:
+            raise InputError(f"{path} has a format that this seqmill cannot read; upgrade seqmill")
+        _, began_unrecorded, *lengths = content[:_HEADER_NUMBERS].tolist()
+        trained, held_out, slice_ids = np.split(content[_HEADER_NUMBERS:], np.cumsum(lengths[:2]))
+        return cls(trained, held_out, slice_ids, bool(began_unrecorded))
+
+    def save(self, folder: Path) -> None:
+        """Write the record into a new model folder, unless there is nothing in it."""
+        if not len(self.trained):
+            return
+        arrays = [self.trained, self.held_out, self.slice_ids]
+        header = np.array([_FORMAT, self.began_unrecorded, *map(len, arrays)], KEY)
+        digest = hashlib.sha256()
+        with (folder / SEEN).open("wb") as file:
+            for array in (header, *arrays):
+                file.write(array.data)
+                digest.update(array.data)
+            file.write(digest.digest())
+
+    def with_slice(self, index: ExampleIndex, chosen: Mask) -> Self:
+        """Return the record with these examples of a corpus added to the slice."""
+        held_out = distinct([self.held_out, *index.keys(chosen)])
+        slice_ids = distinct([self.slice_ids, index.ids(chosen)])
+        return replace(self, held_out=held_out, slice_ids=slice_ids)
+
+    def without_slice(self) -> Self:
+        """Return the record of a run that trains on what its ancestors held out."""
+        return replace(self, held_out=NO_KEYS, slice_ids=NO_KEYS)
+
+    def with_trained(self, index: ExampleIndex, chosen: Mask, cache: Path | None) -> Self:
+        """Return the record with these examples of a corpus added to those trained on."""
+
+        def merged() -> Iterator[rng.Keys]:
+            """Yield the old and the new keys in order, one range of values at a time."""
+            for lowest, highest in key_ranges(len(self.trained) + 2 * len(index)):
+                start = self.trained.searchsorted(lowest)
+                old = self.trained[start : self.trained.searchsorted(highest, "right")]
+                blocks = index.fewest_keys(chosen)
+                yield distinct([old, *(x[(lowest <= x) & (x <= highest)] for x in blocks)])
+
+        digests = [hashlib.sha256(array.data).hexdigest() for array in (self.trained, chosen)]
+        name = f"trained-{fingerprint(index.name, digests)}"
+        return replace(self, trained=cached_array(cache, name, KEY, merged()))
