@@ -205,10 +205,13 @@ def test_a_prefix_keeps_its_unknown_words_whatever_the_penalty(imported):
     assert strict.score == pytest.approx(free.score)
 
 
-def test_source_and_target_keep_their_own_limits(imported, capsys):
+def test_source_and_target_keep_their_own_limits(imported):
     model = seqmill.load(imported(FIXTURES / "learned.pt", FIXTURES / "joint"))
-    (scored,) = model.score(["one " * 50], ["eins " * 50])
-    assert len(scored.tokens) == 29 and "using the first 39" in capsys.readouterr().err
+    for source, reference, limit in (("one " * 50, "eins", 39), ("one", "eins " * 50, 29)):
+        with pytest.raises(
+            seqmill.InputError, match=f"50 tokens, and the model's limit is {limit}"
+        ):
+            model.score([source], [reference])
 
 
 def test_mistaken_input_is_pointed_out(imported, cli, tmp_path):

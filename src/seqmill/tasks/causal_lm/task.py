@@ -104,7 +104,9 @@ class CausalLm(HubTransformerTask):
             for number, ids in enumerate(examples.first_texts(SAMPLES), 1)
         ]
         options = GenerationOptions(sample=True, top_k=_SAMPLE_TOP_K, max_length=new_tokens)
-        results = self.predictor([model], hardware).generate(prompts, options)
+        predictor = self.predictor([model], hardware)
+        predictor.generation = None  # No setting of a hub model may stop its training.
+        results = predictor.generate(prompts, options)
         return [
             Sample({"Prompt": prompt.source, "Sampled continuation": best_text(result.outputs)})
             for prompt, result in zip(prompts, results, strict=True)
@@ -112,8 +114,9 @@ class CausalLm(HubTransformerTask):
 
     def predictor(self, models: Sequence[DecoderModel], hardware: Hardware) -> CausalLmPredictor:
         """Return a predictor that continues and scores text with these models."""
+        stored = self.stored
         return CausalLmPredictor(
-            models, self.tokenizer, hardware, self.stored.start, self.stored.starts_prompts
+            models, self.tokenizer, hardware, stored.start, stored.starts_prompts, stored.hub
         )
 
     @classmethod

@@ -16,7 +16,7 @@ import torch
 from seqmill.core.examples import Batch, Examples
 from seqmill.data.documents import Documents, TokenizedDocuments
 from seqmill.data.sequences import Ids, spans
-from seqmill.data.tables.any_kind import is_table, read_table
+from seqmill.data.tables.any_kind import is_table, read_every_row
 from seqmill.nn.batch import PackedBatch
 from seqmill.nn.layout import Layout
 from seqmill.tasks.common.documents import DocumentDataSection
@@ -148,7 +148,7 @@ class _RunningText(Documents):
     def _read_documents(self, path: Path) -> Iterator[Iterable[tuple[int, str]]]:
         """Yield a file's numbered lines. A table's rows have a blank line between them."""
         if is_table(path, self.reading.encoding):
-            rows = list(read_table(path, self.columns, self.reading))
+            rows = list(read_every_row(path, self.columns, self.reading))
             parted = [(number, f"{text}\n") for number, (text,) in rows[:-1]]
             yield [*parted, *((number, text) for number, (text,) in rows[-1:])]
         else:
