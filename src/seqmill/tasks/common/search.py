@@ -34,7 +34,7 @@ class TokenGenerator(Protocol):
     """A predictor that generates from left to right, and can be driven by token ids."""
 
     def encode_sources(self, prompts: Sequence[Prompt], options: GenerationOptions) -> TokenLists:
-        """Tokenise each prompt's source, cut to the model's limit, without special tokens."""
+        """Tokenise each prompt's source, without special tokens. It should fit the model."""
 
     def model_input(self, source: list[int], options: GenerationOptions) -> list[int]:
         """Return a source's ids with the special tokens that the model is given around them."""
