@@ -37,7 +37,7 @@ from seqmill.tasks.common.search import (
 from seqmill.utils.errors import InputError, LineError
 from seqmill.utils.hardware import Hardware
 
-_DEFAULT_NEW_TOKENS = 64
+DEFAULT_NEW_TOKENS = 64
 
 
 class _ScoringWindow(NamedTuple):
@@ -158,7 +158,7 @@ class CausalLmPredictor(HubAwarePredictor):
 
     def _wanted_tokens(self, source: list[int], options: GenerationOptions) -> int:
         """Return the most tokens to write after a prompt, by the options or a hub model's limit."""
-        fixed = _DEFAULT_NEW_TOKENS if options.max_length is None else options.max_length
+        fixed = DEFAULT_NEW_TOKENS if options.max_length is None else options.max_length
         wanted = max(int((options.max_length_ratio or 0) * len(source) + fixed), options.min_length)
         if self.generation is None:
             return wanted
