@@ -1,8 +1,10 @@
 """The building blocks of recipes: groups of keys, and the kinds of value that keys share."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
+import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -18,16 +20,31 @@ from pydantic.fields import FieldInfo
 Fraction = Annotated[float, Field(ge=0, lt=1)]  # A probability or a decay factor, as for dropout.
 Name = Annotated[str, Field(min_length=1)]
 Length = Annotated[int, Field(ge=2, le=2**16)]  # The length of a sequence, in tokens.
+# One pair of brackets around the whole text, which `[A],[B]` does not have.
+_IN_BRACKETS = re.compile(r"\[(?:[^\[\]]|\[[^\[\]]*\])+\]")
 
 
-def _split_at_commas(value: object) -> object:
-    """Turn `a,b` or a lone number into a list, which is how a command line gives one."""
-    return str(value).split(",") if isinstance(value, str | int | float) else value
+def _parse_list(value: object) -> object:
+    """Turn `a,b`, `[a, b]`, `["a", "b"]` or a lone number, as on a command line, into a list.
+
+    A word of capitals in brackets, such as `[NEW]`, is the name of a token and not a list.
+    """
+    if not isinstance(value, str | int | float):
+        return value
+    text = str(value)
+    if re.fullmatch(r"""\[\s*["'].*\]""", text):
+        try:
+            return yaml.load(text, yaml.BaseLoader)  # This loader makes only texts and lists.
+        except yaml.YAMLError:
+            raise ValueError('should be a list, as in a,b or ["a", "b"]') from None
+    if _IN_BRACKETS.fullmatch(text) and not re.fullmatch(r"\[[A-Z][A-Z\d_]*\]", text):
+        return [item.strip() for item in text[1:-1].split(",")]
+    return text.split(",")
 
 
-Names = Annotated[list[Name], BeforeValidator(_split_at_commas)]
-LearningRates = Annotated[list[PositiveFloat], BeforeValidator(_split_at_commas)]  # Learning rates.
-Numbers = Annotated[list[PositiveInt], BeforeValidator(_split_at_commas)]
+Names = Annotated[list[Name], BeforeValidator(_parse_list)]
+LearningRates = Annotated[list[PositiveFloat], BeforeValidator(_parse_list)]
+Numbers = Annotated[list[PositiveInt], BeforeValidator(_parse_list)]
 
 
 def _check_updates_or_share(value: float) -> float:

@@ -140,4 +140,6 @@ class Loop:
         """Write a checkpoint of the present update, once the logs that it counts on are safe."""
         self._logger.before_save()
         context = self._context
-        self.after_save(self._checkpoints.save(context.identity, self._state, context.strategy))
+        self.after_save(
+            self._checkpoints.save(context.identity, self._state, context.strategy, context.seen)
+        )

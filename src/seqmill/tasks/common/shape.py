@@ -125,6 +125,9 @@ class TransformerSection(ModelSection):
         """Return an existing config with this run's dropout, and room for its tokens and length."""
         changes = self.model_dump(include=set(_DEFAULT_DROPOUT), exclude_none=True)
         changes["vocab_size"] = max(origin.vocab_size, vocab_size)
+        source_rows = getattr(origin, "source_vocab_size", None)
+        if source_rows and vocab_size > origin.vocab_size:
+            changes["source_vocab_size"] = max(source_rows, vocab_size)
         changes["max_length"] = max(origin.max_length, max_length)
         return origin.model_copy(update=changes)
 

@@ -15,6 +15,7 @@ from seqmill.data.corpus import Corpus
 from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer
 from seqmill.data.tokenizers.vocabulary import check_inherited_tokenizer, choose_tokenizer
+from seqmill.hub.generation import ending_at
 from seqmill.hub.pretrained import Pretrained, Provenance
 from seqmill.models.config import TransformerConfig
 from seqmill.models.convs2s import ConvConfig, ConvS2S
@@ -168,7 +169,9 @@ class TransformerTask(Task):
         if is_learnt and isinstance(tokenizer, JsonTokenizer):
             defaults["tokenizer.vocab_size"] = tokenizer.size
         recipe = recipe.model_copy(update={"model": section}).filled(defaults)
-        return recipe, {"transformer": config, "hub": origin.stored.hub if origin else None}
+        hub = origin.stored.hub if origin else None
+        # A chat model's own end tokens may lack the one that this run teaches it.
+        return recipe, {"transformer": config, "hub": hub and ending_at(hub, tokenizer.eos)}
 
 
 class HubTransformerTask(TransformerTask, HubTask):

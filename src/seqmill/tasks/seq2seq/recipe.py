@@ -47,6 +47,11 @@ class PairDataSection(CorpusSection):
         None,
         "Leave out training pairs in which one side has over this many times the other's tokens.",
     )
+    overlong: Literal["auto", "drop", "cut"] = setting(
+        "auto",
+        "What becomes of a training pair over `data.max_length`. `auto` cuts the source if sources "
+        "are far longer than targets, and else leaves the pair out, unless such pairs are many.",
+    )
 
 
 class PairModelSection(TransformerSection):
@@ -146,7 +151,9 @@ class Seq2SeqValidSection(ValidSection):
         "The metric that chooses the best model: `chrf`, `bleu`, `rouge1`, `rouge2`, `rougeL`, "
         "`loss`, `nll`, `perplexity`, or with `loss.reward` `greedy_reward` or `sampled_reward`.",
     )
-    beam: PositiveInt = setting(1, "Beam size in validation; 1 is greedy search.")
+    beam: PositiveInt | None = setting(
+        None, "Beam size in validation; 1 is greedy search. Default: 1, or a hub model's own."
+    )
 
 
 class PairRecipe(TransformerRecipe):

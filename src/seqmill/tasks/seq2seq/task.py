@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from seqmill.core.task import Evaluator, Phase, Sample, Setup, Sums
+from seqmill.hub.generation import generation_settings
 from seqmill.hub.pretrained import Pretrained
 from seqmill.metrics.text import ROUGES, perplexity
 from seqmill.models.protocols import EncoderDecoderModel
@@ -89,11 +90,11 @@ class Seq2Seq(PairTask, HubTransformerTask):
     def evaluator(self, examples: ValidPairs, recipe: Seq2SeqRecipe) -> Evaluator:
         """Return an evaluator of decoded outputs, which also measures any reward."""
         reward = recipe.loss.reward or self.stored.reward
+        hub = self.stored.hub
+        beam = recipe.valid.beam or (generation_settings(hub).get("num_beams", 1) if hub else 1)
         if reward:
-            return RewardEvaluator(
-                examples, recipe.valid.metric, reward_named(reward), recipe.valid.beam
-            )
-        return PairEvaluator(examples, recipe.valid.metric, beam=recipe.valid.beam)
+            return RewardEvaluator(examples, recipe.valid.metric, reward_named(reward), beam)
+        return PairEvaluator(examples, recipe.valid.metric, beam=beam)
 
     def samples(
         self, model: Any, examples: ValidPairs, outputs: list[list[str]], hardware: Hardware

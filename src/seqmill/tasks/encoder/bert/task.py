@@ -39,6 +39,7 @@ class BertSettings(TransformerSettings):
 
     markers: SpecialTokens
     next_sentence: bool  # Whether the model has the head for next-sentence prediction.
+    has_head: bool = True  # A hub encoder without its MLM head can only embed, or be fine-tuned.
 
 
 class Bert(EncoderTask):
@@ -104,7 +105,9 @@ class Bert(EncoderTask):
     @property
     def predicts_tokens(self) -> bool:
         """Whether the model has an MLM head, which hub models for other work have lost."""
-        return not isinstance(self.config, TransformerConfig) or self.config.output_bias
+        if isinstance(self.config, TransformerConfig):
+            return self.config.output_bias
+        return self.stored.has_head
 
     def validation(self, recipe: BertRecipe) -> MaskedExamples:
         """Return validation sequences with fixed masks, or raise if the model has no MLM head."""
@@ -158,10 +161,14 @@ class Bert(EncoderTask):
 
     @classmethod
     def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
-        """Return a hub model's special tokens, and whether it has both pre-training heads."""
+        """Return a hub model's special tokens, and which of the pre-training heads it has."""
         layers = ("dense", "pooler", "next_sentence")
         has_both_heads = all(pretrained.has_weight(f"heads.{layer}.weight") for layer in layers)
-        return {"markers": SpecialTokens.of(pretrained.tokenizer), "next_sentence": has_both_heads}
+        return {
+            "markers": SpecialTokens.of(pretrained.tokenizer),
+            "next_sentence": has_both_heads,
+            "has_head": pretrained.has_head,
+        }
 
     def _make_sample(self, model: EncoderModel, batch: PackedBatch) -> Sample:
         """Return the one example of a batch as text, filled by the model and by the true tokens."""
