@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from seqmill.core.migrations import CHECKPOINT, pin_added_keys
-from seqmill.core.model_folder import CHECKPOINT_INDEX, WEIGHTS, write_description
+from seqmill.core.model_folder import WEIGHTS, write_description
 from seqmill.data.seen.record import SeenRecord
 from seqmill.parallel.strategy import Strategy
 from seqmill.recipe.resolver import DefaultSource
@@ -25,6 +25,7 @@ from seqmill.utils.files import atomic_write, checksum, discard, fingerprint, re
 from seqmill.utils.messages import log
 from seqmill.utils.tensors import LazyFullTensor, write_tensors
 
+_INDEX = "checkpoint.json"
 _OPTIMISER_STATE = "optimiser.safetensors"
 _PROCESS_STATES = "processes.safetensors"  # Each process's own weights, under local SGD.
 _STREAM_STATES = "lanes.safetensors"  # Each stream's recurrent state, under truncated BPTT.
@@ -69,7 +70,7 @@ class Checkpoint:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Return the checkpoint in a folder that is known to be intact, in the present format."""
-    index = CHECKPOINT.upgrade(read_json(path / CHECKPOINT_INDEX), path / CHECKPOINT_INDEX)
+    index = CHECKPOINT.upgrade(read_json(path / _INDEX), path / _INDEX)
     identity = index["identity"] | {"recipe": pin_added_keys(index["identity"]["recipe"])}
     state = TrainState(**index["state"])
     return Checkpoint(path, index["files"], RunFingerprint(**identity), state)
@@ -88,16 +89,16 @@ def is_intact(path: Path) -> bool:
 def _find_damaged_file(path: Path) -> str | None:
     """Return the name of a checkpoint's first missing or altered file, if it has one."""
     try:
-        index = read_json(path / CHECKPOINT_INDEX)
+        index = read_json(path / _INDEX)
     except InputError as error:
         if isinstance(error.__cause__, PermissionError):
             raise
-        return CHECKPOINT_INDEX
+        return _INDEX
     # The checksum is of the content as it was stored, so it is verified before any migration.
     stated_checksum = index.pop("checksum", None)
     if stated_checksum != fingerprint(index):
-        return CHECKPOINT_INDEX
-    for name, expected in CHECKPOINT.upgrade(index, path / CHECKPOINT_INDEX)["files"].items():
+        return _INDEX
+    for name, expected in CHECKPOINT.upgrade(index, path / _INDEX)["files"].items():
         if not (path / name).is_file() or checksum(path / name) != expected:
             return name
     return None
@@ -151,7 +152,7 @@ class Checkpoints:
             # an older format, since each states its own.
             files = self.newest.files
             if strategy.group.is_main:
-                with atomic_write(path / CHECKPOINT_INDEX) as tmp_path:
+                with atomic_write(path / _INDEX) as tmp_path:
                     _write_index(tmp_path, files, identity, state)
         elif strategy.group.is_main:
             self._folder.mkdir(exist_ok=True)
@@ -161,7 +162,7 @@ class Checkpoints:
                 seen.save(tmp_path)
                 _write_tensor_files(tmp_path, strategy, state.step)
                 files = {file.name: checksum(file) for file in sorted(tmp_path.iterdir())}
-                _write_index(tmp_path / CHECKPOINT_INDEX, files, identity, state)
+                _write_index(tmp_path / _INDEX, files, identity, state)
         else:
             _write_tensor_files(None, strategy, state.step)
         self.newest = Checkpoint(path, files, identity, state)
