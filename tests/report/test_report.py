@@ -76,7 +76,7 @@ def test_markup_in_texts_and_names_stays_text(recipe, tmp_path, browser, shown):
     )
     texts = shown(run.path / "report.html")
     assert MARKUP in texts(".sample dd") and browser.title == "<i>run · seqmill"
-    assert texts("script, img, b") == [] and "<b onclick" in texts("pre")[0]
+    assert texts("script, img, b") == [] and "out: <i>run" in texts("pre")[0]
 
 
 def test_events_tell_what_befell_a_run(recipe, shown, monkeypatch):
@@ -129,3 +129,16 @@ def test_any_figures_are_drawn_inside_the_frame(values):
         x, y = map(float, point.split(","))
         assert charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM
     assert len({text for _, text in chart.y_ticks}) == len(chart.y_ticks) > 1
+
+
+def test_a_page_holds_no_absolute_path(tmp_path, cli, shown):
+    runs = []
+    for name in ("Иван Петров/a", "Иван Петров/b"):
+        (tmp_path / name).mkdir(parents=True)
+        runs.append(seqmill.train(TOY_RECIPES["seq2seq"](tmp_path / name), ONE_UPDATE).path)
+    assert cli("report", *runs, "--output", tmp_path / "both.html").status == 0
+    for page in (runs[0] / "report.html", tmp_path / "both.html"):
+        assert "Петров" not in page.read_text() and tmp_path.name not in page.read_text()
+    texts = shown(tmp_path / "both.html")
+    assert texts("#summary tbody th") == ["a/run", "b/run"]
+    assert texts("#differences td")[:3] == ["data.train.source", "a/train.source", "b/train.source"]

@@ -70,7 +70,11 @@ class Listener(RunLogger):
 def calls(monkeypatch):
     """What one more logger in the list hears."""
     listener = Listener()
-    monkeypatch.setattr(run, "build_logger", lambda *x: FanOutLogger([build_logger(*x), listener]))
+
+    def with_listener(context, folder):
+        return FanOutLogger({"all": build_logger(context, folder), "listener": listener}, folder)
+
+    monkeypatch.setattr(run, "build_logger", with_listener)
     return listener.calls
 
 

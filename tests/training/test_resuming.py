@@ -25,7 +25,7 @@ from seqmill.core.run_folder import claim
 from seqmill.tasks.seq2seq.evaluation import PairEvaluator
 from seqmill.training import checkpoints
 from seqmill.training.setup import defaults
-from seqmill.utils import files
+from seqmill.utils import files, temporaries
 
 
 def advance(recipe, updates):
@@ -91,7 +91,7 @@ def test_a_crash_at_any_rename_loses_nothing(recipe, unbroken, tmp_path, monkeyp
 
         with monkeypatch.context() as patch:
             patch.setattr(files.os, "replace", replace_or_die)
-            patch.setattr(files, "_remove", lambda path: None)
+            patch.setattr(temporaries, "remove", lambda path: None)
             try:
                 seqmill.train(recipe, {"out": out})
                 break
@@ -183,7 +183,7 @@ def test_the_stored_recipe_follows_a_moved_run_and_leaves_the_first_command_good
 
 def test_a_lost_best_model_is_not_replaced_by_a_worse_one(recipe, tmp_path, capsys):
     recipe |= write_pairs(tmp_path, "valid", [("one two", "QXZ KJY")])
-    recipe |= {"valid.every": 10, "valid.metric": "loss", "train.steps": 60}
+    recipe |= {"valid.every": 10, "valid.metric": "loss", "train.steps": 60, "checkpoint.keep": 1}
     run = seqmill.train(recipe)
     assert run.metrics["loss"] < rows(run.path, "valid")[-1]["loss"]
     shutil.rmtree(run.path / "model")

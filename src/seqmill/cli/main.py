@@ -11,6 +11,7 @@ import typer
 
 import seqmill
 from seqmill.cli import convert_commands, inference_commands
+from seqmill.cli.process import StrictCommand, unwinding_on_signals
 from seqmill.utils.errors import InputError, TrainingError
 
 app = typer.Typer(
@@ -50,7 +51,7 @@ def _global_options(
     """Declare the options that come before a command's name."""
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def demo(
     out: Annotated[Path, typer.Option(help="Run folder for the demo's model.")] = Path("runs/demo"),
 ) -> None:
@@ -60,7 +61,7 @@ def demo(
     print(run_demo(out))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def train(arguments: RecipeArguments = None) -> None:
     """Train a model. Running the same command again resumes the run.
 
@@ -73,7 +74,7 @@ def train(arguments: RecipeArguments = None) -> None:
     seqmill.train(recipe, overrides)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def check(arguments: RecipeArguments = None) -> None:
     """Describe a recipe's data and its problems, and estimate the run's time.
 
@@ -88,7 +89,7 @@ def check(arguments: RecipeArguments = None) -> None:
         print(findings)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def report(
     runs: Annotated[
         list[Path], typer.Argument(metavar="RUN...", help="One run folder, or several to compare.")
@@ -112,7 +113,7 @@ def report(
     print(output)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def verify(
     arguments: RecipeArguments = None,
     updates: Annotated[int, typer.Option(min=1, help="Number of updates to compare.")] = 3,
@@ -129,7 +130,7 @@ def verify(
     raise typer.Exit(0 if all(finding.passed for finding in findings) else 1)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def profile(
     arguments: RecipeArguments = None,
     updates: Annotated[int, typer.Option(min=1, help="Number of updates to time.")] = 5,
@@ -174,10 +175,10 @@ for command in (
     convert_commands.average,
     convert_commands.export,
 ):
-    app.command()(command)
+    app.command(cls=StrictCommand)(command)
 importing = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-importing.command()(convert_commands.fairseq)
-importing.command()(convert_commands.elmo)
+importing.command(cls=StrictCommand)(convert_commands.fairseq)
+importing.command(cls=StrictCommand)(convert_commands.elmo)
 app.add_typer(importing, name="import", help="Make a model from another library's files.")
 
 
@@ -185,7 +186,8 @@ def main() -> None:
     """Run the command line, and turn a known error into one message and an exit status."""
     atexit.register(gc.freeze)  # Otherwise Python spends its last second collecting all of torch.
     try:
-        app(prog_name="seqmill")
+        with unwinding_on_signals():
+            app(prog_name="seqmill")
     except BrokenPipeError:
         # The reader has seen enough. Keep Python from complaining again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

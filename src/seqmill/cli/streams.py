@@ -10,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
+from seqmill.cli.protected_files import check_output
 from seqmill.core.results import Prompt
 from seqmill.data.binarised import BinarisedCorpus, BinarisedSide
 from seqmill.utils.errors import InputError
@@ -45,51 +46,64 @@ class LinePrompts:
         prefix: Path | None,
         encoding: str,
         shard: str | None,
+        other_references: Sequence[Path] = (),
     ) -> None:
         """Open the files. Without a `source`, the input is stdin."""
         known_encoding(encoding)
-        self.files = [path for path in (source, reference, prefix) if path is not None]
+        self.files = [path for path in (source, reference, *other_references, prefix) if path]
         self._shard, self._shard_count = _parse_shard(shard)
         self.binarised = BinarisedCorpus.at("--input", source, "test") if source else None
         if self.binarised:
             self._source = _open_binarised(self.binarised.side(0))
+            sides = self.binarised.parts[0]
+            indexes = [path.with_suffix(".idx") for path in sides]
+            self.files += [*sides, *indexes, *self.binarised.dictionaries]
         else:
             self._source = _open_lines(source, encoding)
         self.name = self._source.name
 
-        self._paired: dict[str, _LineFile] = {}  # By the field of `Prompt` that each fills.
-        if reference:
-            self._paired["reference"] = _open_lines(reference, encoding)
-        elif self.binarised and self.binarised.parts[0][1].exists():
-            self._paired["reference"] = _open_binarised(self.binarised.side(1))
+        # The files that pair with the source: each reference, and then the prefix.
+        self._paired = [
+            _open_lines(path, encoding) for path in (reference, *other_references) if path
+        ]
+        if not self._paired and self.binarised and self.binarised.parts[0][1].exists():
+            self._paired.append(_open_binarised(self.binarised.side(1)))
+        self.has_references = bool(self._paired)
+        self._has_prefix = prefix is not None
         if prefix:
-            self._paired["prefix"] = _open_lines(prefix, encoding)
-        self.has_references = "reference" in self._paired
+            self._paired.append(_open_lines(prefix, encoding))
         lines = self._source.lines
-        for file in self._paired.values():
+        for file in self._paired:
             if lines is not None and file.lines is not None and lines != file.lines:
                 raise self._mismatch_error(lines, file, file.lines)
 
     def blocks(self) -> Iterator[list[Prompt]]:
         """Yield this shard's prompts, as soon as each block of lines has arrived."""
-        readers = {field: chain.from_iterable(file.blocks) for field, file in self._paired.items()}
+        readers = [chain.from_iterable(file.blocks) for file in self._paired]
         lines_read = 0
         for sources in self._source.blocks:
-            columns = {field: list(islice(lines, len(sources))) for field, lines in readers.items()}
-            for field, column in columns.items():
+            columns = [list(islice(lines, len(sources))) for lines in readers]
+            for file, column in zip(self._paired, columns, strict=True):
                 if len(column) < len(sources):
                     total = lines_read + len(sources) + sum(map(len, self._source.blocks))
-                    raise self._mismatch_error(total, self._paired[field], lines_read + len(column))
+                    raise self._mismatch_error(total, file, lines_read + len(column))
             yield [
-                Prompt(lines_read + n + 1, source, **{f: lines[n] for f, lines in columns.items()})
-                for n, source in enumerate(sources)
-                if self._in_shard(lines_read + n)
+                self._make_prompt(index + 1, *row)
+                for index, row in enumerate(zip(sources, *columns, strict=True), lines_read)
+                if self._in_shard(index)
             ]
             lines_read += len(sources)
-        for field, lines in readers.items():
+        for file, lines in zip(self._paired, readers, strict=True):
             left_over = sum(1 for _ in lines)
             if left_over:
-                raise self._mismatch_error(lines_read, self._paired[field], lines_read + left_over)
+                raise self._mismatch_error(lines_read, file, lines_read + left_over)
+
+    def _make_prompt(self, line: int, source: str, *paired_lines: str) -> Prompt:
+        """Return the prompt of a source line and of each paired file's line."""
+        references = list(paired_lines)
+        prefix = references.pop() if self._has_prefix else None
+        reference = references.pop(0) if references else None
+        return Prompt(line, source, reference, prefix, other_references=tuple(references))
 
     def _in_shard(self, index: int) -> bool:
         """Return whether the input with this number, counted from 0, is in this shard."""
@@ -136,10 +150,11 @@ def open_prompts(
     prefix: Path | None,
     encoding: str,
     shard: str | None,
+    other_references: Sequence[Path] = (),
 ) -> LinePrompts:
     """Open a command's input, in which a prompt is what `--document` says: a line or a block."""
     prompts_type = LinePrompts if document == "line" else BlockPrompts
-    return prompts_type(source, reference, prefix, encoding, shard)
+    return prompts_type(source, reference, prefix, encoding, shard, other_references)
 
 
 def known_encoding(encoding: str) -> str:
@@ -165,11 +180,10 @@ def read_dictionary(path: Path, encoding: str) -> dict[str, str]:
 @contextmanager
 def open_output(output: Path | None, inputs: list[Path]) -> Iterator[BinaryIO]:
     """Open `--output`, or stdout. A regular file is replaced only when the new one is whole."""
+    check_output(output, inputs)
     if output is None:
         yield sys.stdout.buffer
         return
-    if output.is_file() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise InputError(f"--output {output} is also an input; name another file")
     # /dev/stdout may lead to a regular file, which the shell has open and must not be replaced.
     in_place = output.parent in _DESCRIPTOR_FOLDERS or (output.exists() and not output.is_file())
     with ExitStack() as stack:

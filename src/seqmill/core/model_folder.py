@@ -1,7 +1,8 @@
 """The model folder: `config.json`, `model.safetensors` and a tokenizer file."""
 
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,8 +10,6 @@ from typing import Any, Self
 
 import torch
 from pydantic import ValidationError
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from seqmill.core.building import build_meta_model, build_model
@@ -22,11 +21,12 @@ from seqmill.hub.download import could_be_on_hub, download
 from seqmill.hub.pretrained import open_pretrained
 from seqmill.recipe.parse import explain
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import new_folder, read_json, write_json
-from seqmill.utils.tensors import LazyFullTensor, write_tensors
+from seqmill.utils.files import checksum, new_folder, read_json, write_json
+from seqmill.utils.tensors import LazyFullTensor, read_tensors, write_tensors
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+CHECKPOINT_INDEX = "checkpoint.json"  # A model folder that is also a checkpoint has this file.
 Shapes = Mapping[str, torch.Size]
 NamedWeights = Iterable[tuple[str, Tensor]]
 
@@ -86,7 +86,7 @@ class ModelFolder:
     def weights(self) -> NamedWeights:
         """Return the weights by name, once their shapes are known to fit the task's model."""
         state = build_meta_model(self.task).state_dict()
-        return self._read_weights({name: value.shape for name, value in state.items()})
+        return self._read_numbers(state)
 
     def load(self) -> Any:
         """Return the model with its weights, on the CPU and in evaluation mode."""
@@ -97,8 +97,18 @@ class ModelFolder:
     def load_weights(self, model: nn.Module) -> None:
         """Copy the stored weights into a model of exactly their shape."""
         state = model.state_dict()
-        for name, value in self._read_weights({name: value.shape for name, value in state.items()}):
+        for name, value in self._read_numbers(state):
             state[name].copy_(value)
+
+    def _read_numbers(self, state: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Yield the stored weights for a model's `state`, and raise at one with NaN or infinity."""
+        for name, value in self._read_weights({name: value.shape for name, value in state.items()}):
+            # Minus infinity is let through, since a bias may forbid a token with it.
+            if value.is_floating_point() and value.numel() and not value.max() < math.inf:
+                raise InputError(
+                    f"{self.path} is damaged, or its training diverged: {name} holds {value.max()}"
+                )
+            yield name, value
 
     @classmethod
     def _open_hub_model(cls, path: Path, location: str, task_type: type[Task] | None) -> Self:
@@ -129,10 +139,8 @@ def _locate(location: str) -> Path:
 
 def _read_safetensors(path: Path, shapes: Shapes) -> NamedWeights:
     """Read a file of weights, and raise unless it has exactly these names and shapes."""
-    try:
-        weights = load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+    weights = read_tensors(path)
+    _check_against_checkpoint_index(path)
     expected = {name: list(shape) for name, shape in shapes.items()}
     stored = {name: list(value.shape) for name, value in weights.items()}
     for name in sorted(expected | stored):
@@ -142,3 +150,16 @@ def _read_safetensors(path: Path, shapes: Shapes) -> NamedWeights:
                 f"and should be {expected.get(name, 'absent')}"
             )
     return weights.items()
+
+
+def _check_against_checkpoint_index(path: Path) -> None:
+    """Raise if a checkpoint's file differs from the checksum that its `checkpoint.json` states.
+
+    Weights in format 1 have no checksum of their own, so this is all that guards them.
+    """
+    try:
+        stated_checksum = read_json(path.with_name(CHECKPOINT_INDEX))["files"][path.name]
+    except (InputError, KeyError, TypeError):
+        return
+    if checksum(path) != stated_checksum:
+        raise InputError(f"{path} is damaged: it does not match its checksum in {CHECKPOINT_INDEX}")

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,21 +13,15 @@ from seqmill.recipe.resolver import SOURCE_COMMENTS, DefaultSource
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import Settings, from_file, to_yaml
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import (
-    atomic_write,
-    checksum,
-    is_temporary,
-    read_json,
-    remove_temporaries,
-    write_json,
-)
+from seqmill.utils.files import atomic_write, checksum, names_in, read_json, write_json
+from seqmill.utils.ownership import OWNER_FILE, check_owned, owning
+from seqmill.utils.temporaries import remove_temporaries
 
 RECIPE = "recipe.yaml"
 _MARKER = "seqmill-run.json"  # This file marks a folder as a run's, and states its format.
 _MICRO_TOKEN_LIMITS = "micro-tokens.json"
 _LOCK = ".seqmill-lock"
-# An empty folder may hold these: the lock, and what file systems and file managers leave.
-_LITTER = {_LOCK, "lost+found", ".DS_Store", "Thumbs.db", ".gitkeep"}
+_LOCK_WAIT_SECONDS = 0.2  # Another command's `is_in_use` holds the lock for a moment.
 
 
 class RunFolder:
@@ -53,6 +47,27 @@ class RunFolder:
     def is_marked(self) -> bool:
         """Return whether the folder is marked as a seqmill run."""
         return (self.path / _MARKER).exists()
+
+    def is_in_use(self) -> bool:
+        """Return whether a living process has claimed the folder."""
+        if not (self.path / OWNER_FILE).exists():
+            return False
+        try:
+            with FileLock(self.path / _LOCK, timeout=0):
+                return False
+        except OSError:  # The lock is held, or else this user may not try it.
+            return True
+
+    def was_abandoned(self) -> bool:
+        """Return whether the last process to claim the folder was killed."""
+        return (self.path / OWNER_FILE).exists() and not self.is_in_use()
+
+    def holds(self, path: Path) -> bool:
+        """Return whether this is a run's folder, in which `path` is one that the run keeps."""
+        folders = (self.cache, self.checkpoints, self.snapshots, self.validation, self.tensorboard)
+        files = (self.metrics, self.recipe, self.events, self.statistics, self.samples, self.report)
+        hidden = [self.path / name for name in (_MARKER, _MICRO_TOKEN_LIMITS, _LOCK, OWNER_FILE)]
+        return any(map(path.is_relative_to, (*folders, *files, *hidden))) and self.is_marked()
 
     def mark(self) -> None:
         """Mark the folder as a run in the present format."""
@@ -85,8 +100,10 @@ class RunFolder:
 
     def micro_token_limits(self) -> dict[str, int]:
         """Return the stored micro-batch size by parallel layout, if any ran out of memory."""
-        path = self.path / _MICRO_TOKEN_LIMITS
-        return read_json(path) if path.exists() else {}
+        try:
+            return read_json(self.path / _MICRO_TOKEN_LIMITS)
+        except InputError:  # The limits can be found again.
+            return {}
 
     def snapshot(self, step: int) -> Path:
         """Return the model folder in which `valid.snapshots` keeps the model of an update."""
@@ -104,6 +121,7 @@ class RunFolder:
         Replacing one file at a time is safe because, within a run, only the weights and the
         format of `config.json` ever differ, and either format describes the same model.
         """
+        check_owned(model)
         if not model.exists():
             model.parent.mkdir(exist_ok=True)
             with atomic_write(model) as tmp_path:
@@ -120,42 +138,47 @@ class RunFolder:
 
 @contextmanager
 def claim(path: Path) -> Iterator[RunFolder]:
-    """Lock a new, empty or earlier run folder. A new run that is refused leaves nothing behind."""
+    """Lock a new, empty or earlier run folder. A new run that is refused leaves nothing behind.
+
+    If the folder is moved or deleted meanwhile, the next write to it raises a `FolderLostError`.
+    """
     new_folders = [folder for folder in (path, *path.parents) if not folder.exists()]
-    lock = FileLock(path / _LOCK, timeout=0)
-    try:
-        _check_is_empty_or_a_run(path)
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"out={path} is in use by another seqmill command") from None
-    except OSError as error:
-        raise InputError(f"out={path} cannot be written: {error.strerror}") from error
-    run = RunFolder(path)
-    is_new = not run.is_marked()
-    try:
-        if is_new:
-            run.mark()
-        run.format_version()  # This refuses a later release's folder before anything is touched.
-        for folder in (path, run.cache, run.checkpoints, run.model, run.snapshots, run.validation):
-            remove_temporaries(folder)
-        yield run
-    except InputError:
-        if is_new and not run.recipe.exists():
-            _remove_refused_run(run, new_folders)
-        raise
-    finally:
-        lock.release()
+    with ExitStack() as stack:
+        try:
+            _check_is_empty_or_a_run(path)
+            path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path / _LOCK, timeout=_LOCK_WAIT_SECONDS))
+            stack.enter_context(owning(path))
+        except Timeout:
+            raise InputError(f"out={path} is in use by another seqmill command") from None
+        except OSError as error:
+            raise InputError(f"out={path} cannot be written: {error.strerror}") from error
+        run = RunFolder(path)
+        is_new = not run.is_marked()
+        try:
+            if is_new:
+                run.mark()
+            run.format_version()  # This refuses a later release's folder before it is changed.
+            subfolders = (run.cache, run.checkpoints, run.model, run.snapshots, run.validation)
+            for folder in (path, *subfolders):
+                remove_temporaries(folder)
+            yield run
+        except InputError:
+            check_owned(path)
+            if is_new and not run.recipe.exists():
+                _remove_refused_run(run, new_folders)
+            raise
 
 
 def _remove_refused_run(run: RunFolder, new_folders: list[Path]) -> None:
     """Delete what a run that never began has made, including `new_folders`, innermost first."""
     shutil.rmtree(run.cache, ignore_errors=True)
+    own_names = (_MARKER, OWNER_FILE, _LOCK)
     # Anything else, such as a `data.cache` in here, must not look like a stranger's.
-    if {item.name for item in run.path.iterdir()} <= {_MARKER, *_LITTER}:
+    if set(names_in(run.path)) <= set(own_names):
         with suppress(OSError):
-            (run.path / _MARKER).unlink()
-            (run.path / _LOCK).unlink()
+            for name in own_names:
+                (run.path / name).unlink()
             for folder in new_folders:
                 folder.rmdir()
 
@@ -166,9 +189,7 @@ def _check_is_empty_or_a_run(path: Path) -> None:
         return
     if not path.is_dir():
         raise InputError(f"out={path} is a file; name a new or empty folder")
-    names = [
-        item.name for item in path.iterdir() if item.name not in _LITTER and not is_temporary(item)
-    ]
+    names = [name for name in names_in(path) if name not in (_LOCK, OWNER_FILE)]
     if names:
         raise InputError(
             f"out={path} holds files that are not a seqmill run, such as {min(names)}; "

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -9,7 +10,6 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from seqmill.core.run_folder import RunFolder
-from seqmill.recipe.parse import explain
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import read_json
 
@@ -55,7 +55,7 @@ class Shown(BaseModel):
 class Samples(BaseModel):
     """A few outputs of the best model, and the update that the model is from."""
 
-    step: int = 0
+    step: int | None = None
     samples: list[Shown] = []
 
 
@@ -92,11 +92,25 @@ def read_run(path: Path) -> RunContents:
         folder=folder,
         train=rows["train"],
         valid=rows["valid"],
-        events=[_validate(Event, row, folder.events) for row in _read_json_lines(folder.events)],
+        events=read_events(folder),
         statistics=_read_or_default(Statistics, folder.statistics),
-        samples=_read_or_default(Samples, folder.samples),
+        samples=read_samples(folder),
         recipe=folder.recipe.read_text("utf-8", "replace"),
     )
+
+
+def read_events(folder: RunFolder) -> list[Event]:
+    """Return a run's events in order, without any that are damaged."""
+    events = []
+    for row in _read_json_lines(folder.events):
+        with suppress(ValidationError):
+            events.append(Event.model_validate(row))
+    return events
+
+
+def read_samples(folder: RunFolder) -> Samples:
+    """Return the samples of a run's best model, or none if their file is missing or damaged."""
+    return _read_or_default(Samples, folder.samples)
 
 
 def _read_metrics(path: Path) -> dict[str, list[MetricsRow]]:
@@ -136,13 +150,8 @@ def _read_json_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def _read_or_default(schema: type[M], path: Path) -> M:
-    """Return a JSON file's content as `schema`, or that class's defaults if there is no file."""
-    return _validate(schema, read_json(path), path) if path.is_file() else schema()
-
-
-def _validate(schema: type[M], content: dict[str, Any], path: Path) -> M:
-    """Return `content` as `schema`, or raise an `InputError` that says `path` is damaged."""
+    """Return a JSON file's content as `schema`, or its defaults if that is missing or damaged."""
     try:
-        return schema.model_validate(content)
-    except ValidationError as error:
-        raise InputError(f"{path} is damaged: {explain(error)}") from None
+        return schema.model_validate(read_json(path))
+    except (InputError, ValidationError):
+        return schema()

@@ -15,7 +15,7 @@ from seqmill.data.tokenizers.base import learn_tokenizer
 from seqmill.training.run import train
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import atomic_write, is_temporary
+from seqmill.utils.files import atomic_write, names_in
 from seqmill.utils.messages import log
 
 _RECIPE = {
@@ -82,7 +82,7 @@ def _write_data(folder: Path, splits: dict[str, list[str]], lexicon: Lexicon) ->
     out = folder.parent
     if (folder / "tokenizer.json").is_file() and (folder / "test.tsv").is_file():
         return
-    if out.exists() and (not out.is_dir() or not all(map(is_temporary, out.iterdir()))):
+    if out.exists() and (not out.is_dir() or names_in(out)):
         raise InputError(f"--out {out} holds files that are not the demo's; name a new folder")
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -18,6 +18,8 @@ from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.launch import launch
 from seqmill.parallel.stopping import StopRequest
 from seqmill.recipe.sources import RecipeSource
+from seqmill.report.page import write_report
+from seqmill.training.best_model import repair_best_model
 from seqmill.training.checkpoints import Checkpoints, read_checkpoint
 from seqmill.training.logs.fan_out import build_logger
 from seqmill.training.logs.logger import RunLogger
@@ -26,7 +28,7 @@ from seqmill.training.setup.agreement import check_processes_agree
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, prepare, start
 from seqmill.training.setup.request import Request, merge_settings, read_request, users_settings
 from seqmill.training.update import MemoryRestart
-from seqmill.utils.errors import InputError, TrainingError
+from seqmill.utils.errors import FolderLostError, InputError, TrainingError
 from seqmill.utils.hardware import is_out_of_memory, keep_freed_memory, release_freed_memory
 from seqmill.utils.messages import quiet
 
@@ -64,7 +66,14 @@ def train(recipe: RecipeSource = None, overrides: Mapping[str, Any] | None = Non
             return Checkpoints(folder.checkpoints).all()[-1:], folder.micro_token_limits()
 
         restarts = request.recipe.parallel.restarts
-        outcome = launch(work, payload, request.processes, restarts, progress)
+        try:
+            outcome = launch(work, payload, request.processes, restarts, progress)
+        except TrainingError:
+            # A main process that was killed has left a page that says "under way".
+            with suppress(InputError, OSError):
+                if folder.was_abandoned():
+                    write_report([folder.path], folder.report)
+            raise
     if signal_number := outcome.pop("signal"):
         # Everything is saved, so the signal may do what it would have done.
         signal.raise_signal(signal_number)
@@ -90,11 +99,12 @@ def work(payload: dict[str, Any], rank_info: RankInfo | None) -> dict[str, Any]:
         stop = StopRequest(group, payload["deadline"])
         if checkpoints.newest is not None:
             checkpoints.drop_damaged()
+            group.run_on_main(lambda: _repair_best_model(context, folder))
             loop.after_save(checkpoints.newest)
         if not loop.triggers.is_finished():
             release_freed_memory()  # Learning a vocabulary alone leaves half a gigabyte.
             cleanup.enter_context(stop)
-            with _recording_failures(context, folder, logger):
+            with _recording_failures(context, folder, logger), explaining_shortages(request.out):
                 if group.is_main:
                     folder.write_recipe(context.recipe, context.identity.chosen_by)
                 logger.on_start()
@@ -155,10 +165,18 @@ def _recording_failures(
         folder.limit_micro_tokens(_memory_layout(context), restart.micro_tokens)
         logger.on_event("memory", str(restart))
         raise
-    except TrainingError as error:
-        with suppress(OSError):
-            logger.on_event("failed", f"Failed: {error}")
+    except BaseException as error:
+        if not isinstance(error, FolderLostError):
+            logger.on_event("failed", f"Failed: {str(error) or type(error).__name__}")
         raise
+
+
+def _repair_best_model(context: TrainContext, folder: RunFolder) -> None:
+    """See that the folder of a resumed run holds no damaged model."""
+    best_step = context.state.best.step
+    repair_best_model(
+        folder, type(context.task), context.state.step if best_step is None else best_step
+    )
 
 
 def _set_up(

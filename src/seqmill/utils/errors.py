@@ -24,5 +24,9 @@ class TrainingError(RuntimeError):
     """A run cannot go on, though its inputs were accepted. Its checkpoints are intact."""
 
 
+class FolderLostError(TrainingError):
+    """The folder that a command was writing to has been moved, deleted or taken over."""
+
+
 class GroupError(TrainingError):
     """A run's processes cannot go on together, though new ones can resume the run."""

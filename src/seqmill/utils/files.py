@@ -1,18 +1,21 @@
 """Writing files so that a crash leaves the old state or the new one, never a mixture."""
 
+import errno
 import hashlib
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from seqmill.utils.errors import InputError
+from seqmill.utils.ownership import check_owned
+from seqmill.utils.temporaries import is_temporary, remove, temporary_path
 
-_TEMPORARY_PREFIX = ".partial-"
+# File systems and file managers leave these in folders that their users think of as empty.
+_LITTER = {"lost+found", ".DS_Store", "Thumbs.db", ".gitkeep"}
 
 
 @contextmanager
@@ -21,55 +24,82 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
     A file replaces an older one. A folder must be new.
     """
-    tmp_path = _make_temporary_path(path)
-    try:
+    check_owned(path)
+    with temporary_path(path.parent) as tmp_path:
         yield tmp_path
-        if tmp_path.is_dir():
-            for child in tmp_path.iterdir():
-                _flush_to_disk(child)
-        _flush_to_disk(tmp_path)
-        os.replace(tmp_path, path)
+        _flush_all_to_disk(tmp_path)
+        check_owned(path)
+        try:
+            os.replace(tmp_path, path)
+        except OSError as error:
+            if error.errno != errno.EBUSY or not path.is_file():
+                raise
+            shutil.copyfile(tmp_path, path)  # A file mounted into a container cannot be replaced.
         _flush_to_disk(path.parent)
-    finally:
-        _remove(tmp_path)
+
+
+def names_in(folder: Path) -> list[str]:
+    """Return the sorted names of a folder's entries, without litter and temporary files."""
+    entries = (item for item in folder.iterdir() if not is_temporary(item))
+    return sorted(item.name for item in entries if item.name not in _LITTER)
 
 
 def check_new_folder(path: Path) -> None:
-    """Raise if `path`, which the user gave as `--out`, exists and is not an empty folder."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    """Raise unless `path`, which the user gave as `--out`, is new or empty, and can be written."""
+    if path.exists() and (not path.is_dir() or names_in(path)):
         raise InputError(f"--out {path} exists already; name a new or empty folder")
+    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        reason = "is read-only" if nearest.is_dir() else "is a file"
+        raise InputError(f"--out {path} cannot be written: {nearest} {reason}")
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder, which becomes `path` once it is filled without an error."""
+    """Yield an empty folder, whose content becomes that of `path` once it is whole.
+
+    A folder that exists is filled and not replaced, since it may be a mount point or a shell's
+    working folder. After an error, nothing is left of `path` that was not there before.
+    """
     check_new_folder(path)
-    with ExitStack() as stack:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            tmp_path = stack.enter_context(atomic_write(path.resolve()))
-            tmp_path.mkdir()
-        except OSError as error:
-            raise InputError(f"--out {path} cannot be written: {error.strerror}") from error
+    new_parents = [parent for parent in path.parents if not parent.exists()]
+    try:
+        with ExitStack() as stack:
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                writing = _filling(path) if path.exists() else atomic_write(path.resolve())
+                tmp_path = stack.enter_context(writing)
+                tmp_path.mkdir()
+            except OSError as error:
+                raise InputError(f"--out {path} cannot be written: {error.strerror}") from error
+            yield tmp_path
+            check_new_folder(path)  # Another command may have written there meanwhile.
+    except BaseException:
+        with suppress(OSError):
+            for parent in new_parents:
+                parent.rmdir()
+        raise
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """Yield a temporary path, and move the entries of the folder made there into `folder`."""
+    with temporary_path(folder) as tmp_path, ExitStack() as undo:
         yield tmp_path
+        _flush_all_to_disk(tmp_path)
+        # Readers know a model by its config.json, so that appears last.
+        for entry in sorted(tmp_path.iterdir(), key=lambda entry: entry.name == "config.json"):
+            undo.callback(remove, folder / entry.name)
+            os.replace(entry, folder / entry.name)
+        _flush_to_disk(folder)
+        undo.pop_all()
 
 
 def discard(path: Path) -> None:
     """Delete a folder without ever leaving a part of it under its own name."""
-    tmp_path = _make_temporary_path(path)
-    os.replace(path, tmp_path)
-    _remove(tmp_path)
-
-
-def remove_temporaries(folder: Path) -> None:
-    """Delete the temporary files that a killed process left in a folder that no other is using."""
-    for tmp_path in folder.glob(f"{_TEMPORARY_PREFIX}*"):
-        _remove(tmp_path)
-
-
-def is_temporary(path: Path) -> bool:
-    """Return whether `path` is a temporary file or folder of `atomic_write` or `discard`."""
-    return path.name.startswith(_TEMPORARY_PREFIX)
+    check_owned(path)
+    with temporary_path(path.parent) as tmp_path:
+        os.replace(path, tmp_path)
 
 
 def write_json(path: Path, content: Any, indent: int = 2) -> None:
@@ -101,17 +131,12 @@ def fingerprint(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def _make_temporary_path(path: Path) -> Path:
-    """Return an unused path beside `path`, so that a rename stays within one file system."""
-    return path.with_name(f"{_TEMPORARY_PREFIX}{uuid.uuid4().hex[:12]}")
-
-
-def _remove(path: Path) -> None:
-    """Delete a file or a folder, if it exists."""
+def _flush_all_to_disk(path: Path) -> None:
+    """Wait until a file, or a folder with all that it holds, is on the disk."""
     if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
+        for child in path.iterdir():
+            _flush_all_to_disk(child)
+    _flush_to_disk(path)
 
 
 def _flush_to_disk(path: Path) -> None:

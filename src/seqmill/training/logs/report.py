@@ -8,9 +8,10 @@ from pydantic import BaseModel
 
 from seqmill.core.run_folder import RunFolder
 from seqmill.inference.evaluation import Evaluation
-from seqmill.report.contents import Event, Samples, Shown
-from seqmill.report.page import write_report
+from seqmill.report.contents import Event, Samples, Shown, read_events, read_samples
+from seqmill.report.page import UNDER_WAY, write_report
 from seqmill.training.logs.logger import RunLogger
+from seqmill.training.logs.metrics import drop_unfinished_line
 from seqmill.training.logs.rows import Row
 from seqmill.training.logs.statistics import statistics_of
 from seqmill.training.setup.prepare import TrainContext
@@ -26,19 +27,21 @@ class ReportLogger(RunLogger):
     def __init__(self, context: TrainContext, folder: RunFolder) -> None:
         self._context = context
         self._folder = folder
-        self._has_started = False
         self._rendered_at = time.monotonic()
 
     def on_start(self) -> None:
-        """Store the data statistics, and record that the run started or resumed."""
+        """Record that the run started or resumed, and store the data's statistics."""
         context = self._context
-        self._has_started = True
-        _write_json_model(self._folder.statistics, statistics_of(context.stages.stage_runs[0]))
         kind = "resumed" if self._folder.events.exists() else "started"
         hardware = str(context.hardware)
         if context.identity.processes > 1:
             hardware = f"{context.identity.processes} processes, each {hardware}"
         self._append_event(kind, f"{kind.capitalize()}: {hardware}")
+        _write_json_model(self._folder.statistics, statistics_of(context.stages.stage_runs[0]))
+        self._drop_outdated_samples()
+        # The last page may say that the run has stopped or failed.
+        if self._folder.report.exists():
+            self._render()
 
     def on_update(self, row: Row) -> None:
         """Render the report again if enough time has passed since the last rendering."""
@@ -60,29 +63,46 @@ class ReportLogger(RunLogger):
 
     def on_event(self, kind: str, text: str) -> None:
         """Store the event, and render the report at once if the run has failed."""
+        if kind == "failed":
+            # On a full disk this makes room, or at least leaves no page that says "under way".
+            self._folder.report.unlink(missing_ok=True)
         self._append_event(kind, text)
         if kind == "failed":
             self._render()
 
     def on_end(self) -> None:
-        """Render the last page. A run that had finished already gets one only if it has none."""
-        if self._has_started:
-            kind = "finished" if Triggers(self._context).is_finished() else "stopped"
+        """Record how the run ended, and render the last page.
+
+        For a run that had finished already, this completes only what a crash has left undone.
+        """
+        kind = "finished" if Triggers(self._context).is_finished() else "stopped"
+        events = read_events(self._folder)
+        is_recorded = bool(events) and events[-1].kind == kind
+        if not is_recorded:
             self._append_event(kind, kind.capitalize())
-        if self._has_started or not self._folder.report.exists():
+        page = self._folder.report
+        if not is_recorded or not page.exists() or UNDER_WAY.encode() in page.read_bytes():
+            self._drop_outdated_samples()
             self._render()
+
+    def _drop_outdated_samples(self) -> None:
+        """Empty `samples.json` if it is damaged, or is not of the best model."""
+        best_step = self._context.state.best.step
+        if read_samples(self._folder).step != best_step:
+            _write_json_model(self._folder.samples, Samples(step=best_step))
 
     def _append_event(self, kind: str, text: str) -> None:
         """Add a line to `events.jsonl`, which unlike a row outlasts a return to a checkpoint."""
         now = datetime.now().astimezone().isoformat(" ", "seconds")
         event = Event(time=now, step=self._context.state.step, kind=kind, text=text)
-        with self._folder.events.open("a", encoding="utf-8") as file:
-            file.write(event.model_dump_json() + "\n")
+        with self._folder.events.open("a+b") as file:
+            drop_unfinished_line(file)
+            file.write(event.model_dump_json().encode() + b"\n")
 
     def _render(self) -> None:
         """Write `report.html` from the files in the run folder."""
+        self._rendered_at = time.monotonic()  # A failure must not be repeated at every update.
         write_report([self._folder.path], self._folder.report)
-        self._rendered_at = time.monotonic()
 
 
 def _write_json_model(path: Path, content: BaseModel) -> None:

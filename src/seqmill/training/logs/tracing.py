@@ -19,9 +19,13 @@ def traced(path: Path, group: ProcessGroup) -> Iterator[None]:
     with torch.profiler.profile(record_shapes=True) as profiler:
         yield
     rank_path = path if group.is_main else path.with_stem(f"{path.stem}-{group.rank}")
-    with atomic_write(rank_path) as tmp_path:
-        profiler.export_chrome_trace(str(tmp_path))
-    log.info(f"The trace is in {path}; ui.perfetto.dev and chrome://tracing show it")
+    try:
+        with atomic_write(rank_path) as tmp_path:
+            profiler.export_chrome_trace(str(tmp_path))
+    except OSError as error:
+        log.warning(f"{rank_path} could not be written: {error.strerror}")
+    else:
+        log.info(f"The trace is in {path}; ui.perfetto.dev and chrome://tracing show it")
 
 
 class Tracer(ExitStack):
