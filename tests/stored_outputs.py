@@ -25,14 +25,14 @@ def outputs_of(model, task):
         case "seq2seq":
             return _searched(model, SOURCES, max_length=5) | _scored(model, SOURCES, TARGETS)
         case "causal_lm":
-            return _searched(model, SOURCES, max_length=5) | _scored(model, SOURCES)
+            return _searched(model, SOURCES, max_length=5, beam=5) | _scored(model, SOURCES)
         case "bert":
             return _searched(model, BLANKED) | _embedded(model)
         case "rerank":
             ranking = sorted(model.rerank(SOURCES[0], TARGETS))
             return {"ranking scores": [x.score for x in ranking]} | _embedded(model)
         case "songnet":
-            return _searched(model, ["_ _ one,</s>_ _ _."]) | _scored(model, POEMS)
+            return _searched(model, ["_ _ one,</s>_ _ _."], beam=5) | _scored(model, POEMS)
         case "elmo":
             return _embedded(model)
         case "maskgan":

@@ -8,13 +8,14 @@ from seqmill.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from seqmill import extending
-    from seqmill.api import Model, load
+    from seqmill.api import LinesError, Model, load
     from seqmill.core.task import Task
     from seqmill.nn.scalar_mix import ScalarMix
     from seqmill.training.run import Run, train
 
 __all__ = [
     "InputError",
+    "LinesError",
     "Model",
     "Run",
     "ScalarMix",
@@ -27,6 +28,7 @@ __all__ = [
 
 # These are imported on first use, since torch takes seconds and `--help` needs none of it.
 _MODULE_OF = {
+    "LinesError": "api",
     "Model": "api",
     "load": "api",
     "ScalarMix": "nn.scalar_mix",
