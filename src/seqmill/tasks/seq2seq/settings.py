@@ -2,11 +2,14 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
 from seqmill.hub.pretrained import Provenance
 from seqmill.tasks.common.transformer import TransformerSettings
 from seqmill.tasks.seq2seq.template import TemplateSettings
+from seqmill.utils.errors import InputError
+
+SOURCES_KEY = "training_sources"  # A key of an export's `config.json`, which transformers ignores.
 
 
 class SourceSurvey(BaseModel):
@@ -38,7 +41,19 @@ class Seq2SeqSettings(TransformerSettings):
     @property
     def source_survey(self) -> SourceSurvey:
         """What is known of the training sources, from the run's record or the hub's settings."""
-        return self.sources or SourceSurvey(cut=self.hub is not None and _is_summariser(self.hub))
+        return self.sources or (_hub_survey(self.hub) if self.hub else SourceSurvey())
+
+
+def _hub_survey(hub: Provenance) -> SourceSurvey:
+    """Return the record in an export of seqmill's own, or what another hub model's kind implies."""
+    if SOURCES_KEY not in hub.config:
+        return SourceSurvey(cut=_is_summariser(hub))
+    try:
+        return SourceSurvey.model_validate(hub.config[SOURCES_KEY])
+    except ValidationError:
+        raise InputError(
+            f"{SOURCES_KEY} in the model's config.json is damaged; delete it"
+        ) from None
 
 
 def _is_summariser(hub: Provenance) -> bool:
