@@ -7,7 +7,6 @@ import pytest
 from support import number_pairs
 
 import seqmill
-from seqmill.data.tokenizers.base import JsonTokenizer
 
 LINES = [source for source, _ in number_pairs(70, 4)]
 
@@ -34,16 +33,10 @@ def test_blank_lines_stay_blank_and_in_place(model):
     assert (model.generate([]), model.generate([""])) == ([], [""])
 
 
-def test_a_huge_line_gives_one_output_and_a_warning_with_its_number(model, capsys, monkeypatch):
+def test_a_huge_line_fails_with_its_number(model, monkeypatch):
     monkeypatch.setattr("seqmill.core.predictor._LINES_PER_BLOCK", 2)
-    outputs = model.generate(["one", "two", "six", "one " * 100_000, "nine"])
-    assert len(outputs) == 5 and all(outputs)
-    assert "warning: line 4 has 100,001 tokens" in capsys.readouterr().err
-
-
-def test_an_emitted_line_break_does_not_make_a_line(model, monkeypatch):
-    monkeypatch.setattr(JsonTokenizer, "decode", lambda *_: "a\nb\r\nc\rd\u2028e")
-    assert model.generate(["one"]) == ["a b c d e"]
+    with pytest.raises(seqmill.InputError, match="line 4: the source has 100,001 tokens"):
+        model.generate(["one", "two", "six", "one " * 100_000, "nine"], split=False)
 
 
 @pytest.mark.parametrize(

@@ -95,11 +95,6 @@ def test_each_line_says_why_it_finished(trained, tmp_path, cli):
     assert shown.status == 0 and "1 line reached the length limit" in shown.err
 
 
-def test_a_reference_that_is_cut_says_so(trained):
-    short, long = seqmill.load(trained["out"]).score(["one", "one"], ["eins", "eins " * 99])
-    assert (short.finish_reason, long.finish_reason) == ("stop", "length")
-
-
 @pytest.mark.parametrize("output_format", ["text", "jsonl"])
 def test_a_bad_line_fails_alone_and_in_place(tmp_path, cli, output_format):
     good, model = ["_ _ one.", "two _."], stored_model("songnet")

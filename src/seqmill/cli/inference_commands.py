@@ -54,7 +54,8 @@ def generate(
     input: Input = None,
     output: Output = None,
     reference: Annotated[
-        Path | None, Option(help="Score the outputs against the references in this file.")
+        list[Path] | None,
+        Option(help="Score the outputs against the references in this file. It may be repeated."),
     ] = None,
     metric: Annotated[
         list[MetricName] | None,
@@ -71,7 +72,8 @@ def generate(
     dictionary: Annotated[
         Path | None,
         Option(
-            help="Translate what --replace-unknown copies by this file's `source target` lines."
+            help="Translate the source words that replace unknown tokens by this file's "
+            "`source target` lines."
         ),
     ] = None,
     document: Document = "line",
@@ -89,7 +91,9 @@ def generate(
 
     if option_values["history"] and format == "text":
         raise InputError("--history needs --format jsonl or --format fairseq")
-    prompts = open_prompts(document, input, reference, prefix, encoding, shard)
+    references = reference or []
+    first = references[0] if references else None
+    prompts = open_prompts(document, input, first, prefix, encoding, shard, references[1:])
     if dictionary is not None:
         option_values["dictionary"] = read_dictionary(dictionary, encoding)
         prompts.files.append(dictionary)

@@ -14,14 +14,17 @@ import sentencex
 from seqmill.decode.text import LINE_BREAKS
 
 _ENCLOSERS = regex.compile(r"[\"'\p{Ps}\p{Pe}\p{Pi}\p{Pf}]")
+_APOSTROPHE = regex.compile(r"(?<=\p{L})['’](?=\p{L})")
 _LETTER = regex.compile(r"\p{L}")
 _LAST_LETTER = regex.compile(r"\p{L}", regex.REVERSE)
-# A stop is not final before a comma, before Japanese's particle of quotation, or between an initial
-# and a small letter (`e.g. this`).
+# A stop is not final before a comma, before Japanese's particle of quotation, or before a small
+# letter if it ends an initial or a quotation, as in `e.g. this` and `"Go!" he said`.
 _FALSE_STOP = regex.compile(
-    r"(?=[,;:，、])|(?<=[」』])(?=と|って)|(?<=(?<![\p{L}\p{M}'’])\p{L}\.\s*)(?=\p{Ll})"
+    r"(?=[,;:，、])|(?<=[」』])(?=と|って)"
+    r"|(?<=((?<![\p{L}\p{M}'’])\p{L}\.|\S[\"'\p{Pe}\p{Pi}\p{Pf}])\s*)(?=\p{Ll})"
 )
-_CLOSING_TAGS = regex.compile(r"(</\w+>)*")
+# What follows a stop and still belongs to its sentence: closing marks and tags, and then spaces.
+_CLOSERS = regex.compile(r"((?<!\s)([\p{Pe}\p{Pf}]|[\"'\p{Pi}]+(?![\p{L}\p{N}])|</\w+>))*\s*")
 # In a text whose sentences end with dandas, a full stop marks an abbreviation (`डॉ.`).
 _INDIC_ABBREVIATION = regex.compile(r"(?<=[\p{Devanagari}\p{Bengali}\p{Gurmukhi}\p{Oriya}]\.\s*)")
 _THAI_SPACE = regex.compile(r"(?<=\p{Thai}[\"”’)]?)\s+(?=[\"“‘(]?[ก-ฮเ-ไ])")
@@ -112,33 +115,20 @@ def _separator(left: str, right: str) -> str:
 
 def _sentence_starts(line: str, language: str) -> Iterator[int]:
     """Yield the offset at which each sentence of one line begins, except for the first."""
-    starts = set(_proposed_starts(line, language))
-    # sentencex keeps a quotation or a bracket whole, however many sentences it holds.
-    bare = _ENCLOSERS.sub("_", line)
-    if bare != line:
-        starts |= {start for start in _proposed_starts(bare, language) if _is_bare(line, start)}
+    # sentencex would keep a quotation or a bracket whole, however many sentences it held.
+    bare = _ENCLOSERS.sub(" ", _APOSTROPHE.sub("-", line))
+    sentences = sentencex.get_sentence_boundaries(language, bare)[:-1]
+    stops = [sentence["start_index"] + len(sentence["text"].rstrip()) for sentence in sentences]
     has_dandas = "।" in line
     last_letter = _LAST_LETTER.search(line)
     first_letter = _LETTER.search(line)  # This is the first of the sentence that is being read.
-    for start in sorted(starts):
+    for start in (closers.end() for stop in stops if (closers := _CLOSERS.match(line, stop))):
         is_abbreviation = has_dandas and _INDIC_ABBREVIATION.match(line, start)
         # A piece without a letter, such as `1.`, belongs to the sentence after it.
         has_words = first_letter and last_letter and first_letter.end() <= start < last_letter.end()
         if has_words and not is_abbreviation and not _FALSE_STOP.match(line, start):
             yield start
             first_letter = _LETTER.search(line, start)
-
-
-def _is_bare(line: str, start: int) -> bool:
-    """Return whether a boundary leaves every closing quotation mark or bracket with its text."""
-    return line[start - 1].isspace() or not _ENCLOSERS.match(line, start)
-
-
-def _proposed_starts(line: str, language: str) -> list[int]:
-    """Return the offsets at which sentencex begins each sentence after the first."""
-    starts = [found["start_index"] for found in sentencex.get_sentence_boundaries(language, line)]
-    # A closing tag, as in `<b>Go.</b>`, stays with its sentence.
-    return [tags.end() for start in starts[1:] if (tags := _CLOSING_TAGS.match(line, start))]
 
 
 def _cut_after(boundary: "regex.Pattern[str]", text: str, span: Span) -> list[Span]:

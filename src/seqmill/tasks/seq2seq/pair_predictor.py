@@ -20,7 +20,7 @@ from seqmill.models.hf_model import HfConfig
 from seqmill.tasks.common.hub_predictor import HubAwarePredictor
 from seqmill.tasks.common.search import TokenLists
 from seqmill.tasks.seq2seq.joining import join_hypotheses
-from seqmill.tasks.seq2seq.passages import Passage, PassageReader, Source
+from seqmill.tasks.seq2seq.passages import Passage, PassageReader, Source, with_paragraph_noted
 from seqmill.tasks.seq2seq.settings import Seq2SeqSettings
 from seqmill.tasks.seq2seq.template import PairTemplate
 from seqmill.utils.errors import InputError, LineError
@@ -68,6 +68,8 @@ class PairPredictor(HubAwarePredictor):
             self._with_prefix(passage, prompt, prefix, options)
             for passage, prompt, prefix in zip(reader.read(prompts), prompts, prefixes, strict=True)
         ]
+        if options.split is None and self.settings.may_want_single_sentences:
+            passages = [with_paragraph_noted(p) if isinstance(p, Passage) else p for p in passages]
         usable = [passage for passage in passages if isinstance(passage, Passage)]
         sources = [source for passage in usable for source in passage.sources]
         translated = iter(self._translate(sources, options))

@@ -25,6 +25,10 @@ _RUN_ON_FACTOR = 3
 _LONG_SENTENCE_TOKENS = 100
 _CUT = "had a source that was cut to the model's limit, as sources were in its training"
 _DIVIDED = "had a sentence so long that it was translated in parts"
+_UNSPLIT = (
+    "had several sentences, and this model has no record of its sources; if those were single "
+    "sentences, give --split (split=True)"
+)
 
 
 class Source(NamedTuple):
@@ -151,3 +155,10 @@ class PassageReader:
         if self.splits:
             return length_error(line_number, "a stretch without spaces", longest, self.limit)
         return length_error(line_number, "the source", longest, self.limit, self.advice)
+
+
+def with_paragraph_noted(passage: Passage) -> Passage:
+    """Add a note to a passage of several sentences, for a model that may drop all but one."""
+    if len(sentence_spans(passage.text, guess_language(passage.text))) < 2:
+        return passage
+    return passage._replace(notes=(*passage.notes, _UNSPLIT))

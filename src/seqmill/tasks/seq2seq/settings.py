@@ -10,6 +10,7 @@ from seqmill.tasks.seq2seq.template import TemplateSettings
 from seqmill.utils.errors import InputError
 
 SOURCES_KEY = "training_sources"  # A key of an export's `config.json`, which transformers ignores.
+_TRANSLATORS = ("marian", "m2m_100", "mbart", "fsmt")
 
 
 class SourceSurvey(BaseModel):
@@ -42,6 +43,14 @@ class Seq2SeqSettings(TransformerSettings):
     def source_survey(self) -> SourceSurvey:
         """What is known of the training sources, from the run's record or the hub's settings."""
         return self.sources or (_hub_survey(self.hub) if self.hub else SourceSurvey())
+
+    @property
+    def may_want_single_sentences(self) -> bool:
+        """Whether the model lacks a record of its sources, and may be a translator of sentences."""
+        if self.sources or self.hub is None:
+            return self.sources is None
+        config = self.hub.config
+        return config["model_type"] in _TRANSLATORS and SOURCES_KEY not in config
 
 
 def _hub_survey(hub: Provenance) -> SourceSurvey:
