@@ -1,0 +1,209 @@
+"""Opening a folder in sentence-transformers' format, as a `SentenceModel`'s config and weights."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer, hf_tokenizer_settings
+from seqmill.hub.families import FAMILIES
+from seqmill.hub.pretrained import open_pretrained
+from seqmill.hub.sentence_files import (
+    Module,
+    read_layers,
+    read_model_file,
+    read_modules,
+    read_pooling,
+    read_transformer_file,
+)
+from seqmill.hub.settings import HfSettings, UnsupportedError, read_settings
+from seqmill.hub.tokenizer import load_hub_tokenizer
+from seqmill.hub.weights import open_tensors, weight_files
+from seqmill.models.config import TransformerConfig
+from seqmill.models.hf_model import quiet_transformers, transformers_config, without_code
+from seqmill.models.sentence import SentenceConfig, TextConfig, headless_class
+from seqmill.utils.errors import InputError
+from seqmill.utils.extras import require
+from seqmill.utils.files import read_json
+from seqmill.utils.messages import first_few
+
+Shapes = Mapping[str, torch.Size]
+WeightReader = Callable[[Shapes], Iterator[tuple[str, Tensor]]]  # It yields the named weights.
+_NO_LIMIT = 10**7  # transformers writes a huge length to mean that there is no limit.
+
+
+class OpenedSentenceModel(NamedTuple):
+    """A sentence-transformers model whose settings have been read, and whose weights have not."""
+
+    settings: dict[str, Any]  # A `SentenceConfig`, as JSON.
+    tokenizer: Tokenizer
+    read_weights: WeightReader
+
+
+class _Encoder(NamedTuple):
+    """The first module of such a model."""
+
+    config: TransformerConfig | HfSettings
+    width: int
+    positions: int | None  # This is None for an architecture without a limit.
+    tokenizer: Tokenizer
+    read_weights: WeightReader
+
+
+def open_sentence_model(folder: Path, location: str) -> OpenedSentenceModel:
+    """Open a folder that has a `modules.json`. Messages call the model `location`."""
+    transformer, pooler, *later = read_modules(folder)
+    encoder = _open_encoder(transformer.folder, location)
+    pooling = read_pooling(pooler.folder)
+    config = SentenceConfig(
+        text=_text_config(folder, transformer.folder, encoder),
+        encoder=encoder.config,
+        pooling=pooling,
+        layers=read_layers(later, encoder.width * len(pooling.modes)),
+        dimensions=read_model_file(folder).truncate_dim,
+    )
+    readers = {"encoder.": encoder.read_weights}
+    for number, module in enumerate(later):
+        readers[f"layers.{number}."] = partial(_read_layer_weights, module)
+    settings = config.model_dump(mode="json")
+    return OpenedSentenceModel(settings, encoder.tokenizer, partial(_read_by_prefix, readers))
+
+
+def _open_encoder(folder: Path, location: str) -> _Encoder:
+    """Open an encoder as our own Transformer if that can run it, and else for transformers."""
+    settings = without_code(read_json(folder / "config.json"))
+    if not isinstance(settings.get("model_type"), str):
+        raise InputError(f"{folder / 'config.json'} describes no model of transformers'")
+    if not _is_our_encoder(settings):
+        return _open_hf_encoder(folder, location, settings)
+    pretrained = open_pretrained(folder, location, "masked")
+    config = pretrained.config
+    assert isinstance(config, TransformerConfig)
+    config = config.model_copy(update={"output_bias": False, "tie_output": True})  # No MLM head.
+    return _Encoder(
+        config, config.width, config.max_length, pretrained.tokenizer, pretrained.read_weights
+    )
+
+
+def _is_our_encoder(settings: HfSettings) -> bool:
+    """Return whether a `config.json` describes an encoder that seqmill's Transformer can be."""
+    family = FAMILIES.get(settings["model_type"])
+    if family is None or family.kind != "masked":
+        return False
+    try:
+        read_settings(family, settings)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def _open_hf_encoder(folder: Path, location: str, settings: HfSettings) -> _Encoder:
+    """Open a model for transformers to run without its head."""
+    model_type = settings["model_type"]
+    hf = require("transformers", f"{location}, a {model_type} model,", "transformers")
+    if model_type not in hf.CONFIG_MAPPING:
+        raise InputError(
+            f"{location} is a {model_type} model, which transformers {hf.__version__} does not "
+            "have; code that comes with a model is never run"
+        )
+    if settings.get("quantization_config"):
+        raise InputError(f"{location} is quantised; use the model that it was made from")
+    config = transformers_config(settings)
+    if config.is_encoder_decoder and headless_class(config) is hf.AutoModel:
+        raise InputError(f"{location} is a {model_type} model, whose encoder cannot be run alone")
+    weight_files(folder, location)  # This refuses a folder without weights in a readable format.
+    text_config = config.get_text_config()
+    positions = getattr(text_config, "max_position_embeddings", 0)
+    return _Encoder(
+        settings,
+        text_config.hidden_size,
+        positions if positions > 0 else None,
+        load_hub_tokenizer(folder, location, model_type),
+        partial(_read_hf_weights, folder, location, config),
+    )
+
+
+def _text_config(folder: Path, encoder_folder: Path, encoder: _Encoder) -> TextConfig:
+    """Gather the prompts, the limit and the special tokens from the files that each is kept in."""
+    model = read_model_file(folder)
+    transformer = read_transformer_file(encoder_folder)
+    tokenizer = encoder.tokenizer
+    tokenizer_settings = hf_tokenizer_settings(tokenizer.hf_tokenizer_files)
+    declared = transformer.max_seq_length or tokenizer_settings.get("model_max_length", _NO_LIMIT)
+    limit = min(declared, encoder.positions or _NO_LIMIT)
+
+    template = tokenizer.special_token_template()
+    if template == [None] and not (encoder_folder / JsonTokenizer.filename).is_file():
+        # A bare vocabulary leaves it to transformers' class to add these.
+        template = [tokenizer.id_of("[CLS]", "<s>"), None, tokenizer.id_of("[SEP]", "</s>")]
+    text_place = template.index(None)
+    before, after = (
+        [token for token in side if token is not None]
+        for side in (template[:text_place], template[text_place:])
+    )
+    if limit <= len(before) + len(after):
+        raise InputError(f"{encoder_folder}: a limit of {limit} tokens leaves no room for a text")
+    prompts = model.prompt_texts()
+    return TextConfig(
+        before=before,
+        after=after,
+        max_length=limit if limit < _NO_LIMIT else None,
+        keeps_end=tokenizer_settings.get("truncation_side") == "left",
+        lower_case=transformer.do_lower_case,
+        prompts=prompts,
+        default_prompt=prompts.get(model.default_prompt_name or "", ""),
+    )
+
+
+def _read_by_prefix(
+    readers: dict[str, WeightReader], shapes: Shapes
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield a model's weights, each from the reader of the prefix that its name has."""
+    for prefix, read in readers.items():
+        own = {
+            name.removeprefix(prefix): shape
+            for name, shape in shapes.items()
+            if name.startswith(prefix)
+        }
+        if own:
+            yield from ((prefix + name, value) for name, value in read(own))
+
+
+def _read_layer_weights(module: Module, shapes: Shapes) -> Iterator[tuple[str, Tensor]]:
+    """Yield a later module's weights, and raise unless it has exactly these names and shapes."""
+    stored = {
+        name: read()
+        for file in weight_files(module.folder, str(module.folder))
+        for name, read in open_tensors(file).items()
+    }
+    if {name: value.shape for name, value in stored.items()} != shapes:
+        raise InputError(f"the weights in {module.folder} do not fit its config.json")
+    yield from stored.items()
+
+
+def _read_hf_weights(
+    folder: Path, location: str, config: Any, shapes: Shapes
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield an `HfEncoder`'s weights as transformers loads them, and raise if it lacks some."""
+    try:
+        with quiet_transformers():
+            model, report = headless_class(config).from_pretrained(
+                folder,
+                config=config,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                local_files_only=True,
+                output_loading_info=True,
+            )
+    except Exception as error:  # transformers has no class of its own for a bad folder.
+        raise InputError(f"transformers cannot load {location}: {error}") from error
+    # BERT's pooler reads the states that are wanted, and has no part in making them.
+    missing = sorted(name for name in report["missing_keys"] if not name.startswith("pooler."))
+    if missing:
+        names = first_few(missing[:2], len(missing))
+        raise InputError(f"{location} does not fit its config.json: it lacks {names}")
+    state = model.state_dict(prefix="inner.")
+    yield from ((name, state[name]) for name in shapes)

@@ -1,0 +1,1 @@
+"""Models in sentence-transformers' format, which embed lines as that library does."""
