@@ -1,13 +1,14 @@
 """`seqmill rerank`, against transformers and pytrec_eval."""
 
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import pytrec_eval
 import transformers as hf
 from stock import write_stock
-from support import assert_close, hub_folder, retrieval_recipe, write_lines
+from support import assert_close, hub_folder, job_for, retrieval_recipe, write_lines
 
 import seqmill
 from seqmill.data.retrieval import bm25
@@ -199,7 +200,7 @@ def test_any_encoder_trains_and_exports_with_or_without_its_head(name, labels, t
     if labels in (1, 2):
         assert_scores_are_transformers(folder, *texts)
     else:
-        with pytest.raises(seqmill.InputError, match="no scoring head, which task=rerank trains"):
+        with pytest.raises(seqmill.InputError, match="no scoring head for relevance"):
             seqmill.load(folder).rerank(*texts)
     recipe = {k: x for k, x in retrieval_recipe(tmp_path).items() if not k.startswith("model.")}
     recipe |= {"model.init": folder, "train.steps": 2, "data.max_length": 40}
@@ -214,3 +215,87 @@ def test_any_encoder_trains_and_exports_with_or_without_its_head(name, labels, t
         *texts
     )
     assert same == bool(labels)
+
+
+def test_the_rest_of_the_first_stage_follows_the_candidates(rerank, model, tmp_path):
+    docs = [f"d{n}\t{'eins ' * n}" for n in range(30)]
+    run = [f"q Q0 d{n} {n + 1} {1e9 - 100 * n} x" for n in range(30)]
+    qrels = ["q 0 d1 1", "q 0 d14 2"]
+    metrics, written, _ = rerank(["q\tfünf eins"], docs, run, qrels, "--depth", 10)
+    assert [line.split()[2] for line in written[10:]] == [f"d{n}" for n in range(10, 30)]
+    assert trec_eval(written, qrels) == own(metrics) and metrics["recall@20"] == 1
+    assert trec_eval(run, qrels) == own(metrics, "first_stage_")
+    files = {f"data.{name}": tmp_path / name for name in ("queries", "docs", "qrels")}
+    files |= {"data.valid": tmp_path / "run", "valid.depth": 10}
+    assert seqmill.load(model).evaluate(files) == pytest.approx(metrics)
+    by_bm25, written, _ = rerank(["q\tfünf eins"], docs, ["q"], qrels, "--depth", 2)
+    assert len(written) == 29 and by_bm25["recall@20"] == 0.5
+
+
+def test_ranks_break_ties_in_a_first_stage(rerank):
+    ranks = {"c": 3, "z": 4, "b": 1, "a": 2}
+    run = [f"q Q0 {name} {rank} 1.0 x" for name, rank in ranks.items()]
+    docs = [f"{name}\t{'eins ' * rank}" for name, rank in ranks.items()]
+    metrics, written, said = rerank(["q\tfünf"], docs, run, ["q 0 b 1"], "--depth", 1)
+    assert [line.split()[2] for line in written] == ["b", "a", "c", "z"]
+    assert metrics["first_stage_mrr"] == 1 and "warning" not in said
+
+
+def test_bm25_drops_only_the_document_that_is_the_query(tmp_path):
+    docs = [
+        {"_id": "a", "title": "Zölle", "text": "Zölle schaden"},
+        {"_id": "b", "title": "", "text": "hohe Zölle nützen"},
+        {"_id": "c", "title": "", "text": "Zölle schaden"},
+    ]
+    path = write_lines(tmp_path / "docs.jsonl", map(json.dumps, docs))
+    queries = {"a": "zölle  schaden", "b": "Zölle nützen", "c": "Zölle schaden"}
+    ranking = bm25.retrieve([path], "utf-8", queries, 2)
+    assert {query: set(found) for query, found in ranking.items()} == {
+        "a": {"b", "c"},
+        "b": {"a", "b"},
+        "c": {"a", "b"},
+    }
+
+
+def test_a_damaged_run_of_bm25s_is_retrieved_again(tmp_path):
+    recipe = retrieval_recipe(tmp_path) | {"data.train": None, "data.valid": None}
+    write_lines(tmp_path / "queries", [f"q{n}\teins zwei {n}" for n in range(20)])
+    expected = job_for(recipe).identity.data
+    runs = list(tmp_path.glob("cache/bm25-*/run"))
+    assert runs
+    for path in runs:
+        path.write_text(path.read_text().replace("-0 ", "-4 "))
+    assert job_for(recipe).identity.data == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "scores"),
+    [
+        ({"id2label": {0: "NEGATIVE", 1: "POSITIVE"}}, False),
+        ({"id2label": {0: "toxicity"}}, False),
+        ({"num_labels": 2, "finetuning_task": "sst2"}, False),
+        ({"id2label": {0: "relevant", 1: "irrelevant"}}, False),
+        ({"id2label": {0: "Not relevant", 1: "Relevant"}}, True),
+    ],
+)
+def test_a_classifier_of_anything_but_relevance_is_refused(settings, scores, tmp_path):
+    config = write_stock("bert", folder := tmp_path / "stock")[0].config
+    config.update(settings)
+    hf.BertForSequenceClassification(config).save_pretrained(folder)
+    for task in (None, "rerank"):
+        with (
+            nullcontext() if scores else pytest.raises(seqmill.InputError, match="no scoring head")
+        ):
+            seqmill.load(folder, task=task).rerank("one", ["eins"])
+
+
+@pytest.mark.parametrize("lost", ["classifier.bias", "bert.pooler.dense.weight"])
+def test_a_cross_encoder_without_all_of_its_head_is_refused(lost, tmp_path, cli):
+    config = write_stock("bert", folder := tmp_path / "stock")[0].config
+    stock = hf.BertForSequenceClassification(config)
+    stock.save_pretrained(
+        folder, state_dict={name: x for name, x in stock.state_dict().items() if name != lost}
+    )
+    with pytest.raises(seqmill.InputError, match="no scoring head"):
+        seqmill.load(folder).rerank("one", ["eins"])
+    assert cli("export", folder, "--to", "transformers", "--out", tmp_path / "out").status == 2

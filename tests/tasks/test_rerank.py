@@ -111,7 +111,8 @@ def test_no_score_or_gradient_depends_on_the_batch(recipe, head, chunks):
 
     assert relative_error(gradient(range(6)), gradient(*([n] for n in range(6)))) < 1e-4
     texts = [np.array(x, int) for x in ([], [9], [9, 10, 11] * 20)]
-    pairs, pack = [(a, b) for a in texts for b in texts], job.task.stored.pairing.pack
+    pairing = job.task.stored.pairing
+    pairs, pack = [pairing.cut(a, b) for a in texts for b in texts], pairing.pack
     alone = torch.cat([job.model(pack([pair])).scores for pair in pairs])
     assert_close(job.model(pack(pairs)).scores, alone, CEDR_TOLERANCE)
 
@@ -179,13 +180,11 @@ def test_each_head_learns_to_match_and_finds_an_answer_beyond_the_length_limit(t
 
 def test_every_chunk_has_the_whole_query_and_the_chunks_have_the_whole_document(recipe):
     pairing = job_for(recipe | {"data.query_length": 12, "data.doc_length": 95}).task.stored.pairing
-    inputs = pairing.pack([(np.arange(100, 112), np.arange(200, 300))])
+    inputs = pairing.pack([pairing.cut(np.arange(100, 112), np.arange(200, 300))])
     chunks = [x.tolist() for x in inputs.tokens.split(inputs.layout.bounds.diff().tolist())]
     assert all(x[1:13] == list(range(100, 112)) and 23 <= len(x) <= 24 for x in chunks)
     assert [n for x in chunks for n in x[14:-1]] == list(range(200, 295))
-    lengths = np.array([12]), np.array([100])
-    assert pairing.chunk_counts(*lengths) == len(chunks)
-    assert pairing.token_counts(*lengths) == len(inputs.tokens)
+    assert pairing.cut_sizes(np.array([12]), np.array([100])) == len(inputs.tokens)
 
 
 def test_encoder_and_head_have_their_own_rates_and_their_norms_are_logged(recipe):
@@ -305,9 +304,13 @@ def test_it_starts_from_our_own_bert_and_leaves_for_sentence_transformers(recipe
         (
             "qrels",
             ["5 0 d5-0 1"],
-            "judges no query of .*train, such as q5; ids are compared as text",
+            "judges no query of .*valid, such as q0; ids are compared as text",
         ),
-        ("qrels", ["q5 0 5 1"], "judges no candidate of .*train; ids are compared as text"),
+        (
+            "qrels",
+            ["q0 0 0 1", "q5 0 5 1"],
+            "judges no candidate of .*train; ids are compared as text",
+        ),
         ("train", ["q5 d5-0 7", "q5 d5-1 3"], "neither its ranks from 1 nor the grades"),
         ("qrels", ["q5 0 d5-0 1", "q5 0 d5-0 2"], "qrels:2: .* another grade already"),
         ("qrels", ["q5 0 d5-0 yes"], "qrels:1: expected"),
@@ -369,7 +372,7 @@ def test_every_form_of_the_files_gives_the_same_gradient(recipe, tmp_path):
 def test_three_files_are_enough_and_every_fifth_query_validates(recipe, capsys):
     queries = Path(recipe["data.queries"])
     write_lines(
-        queries, [f"q{n}\teins zwei drei vier fünf sechs sieben acht neun" for n in range(20)]
+        queries, [f"q{n}\teins zwei drei vier fünf sechs sieben acht {n}" for n in range(20)]
     )
     run = seqmill.train(recipe, {"data.train": None, "data.valid": None, "valid.every": 9})
     said = capsys.readouterr().err

@@ -104,7 +104,7 @@ def test_named_sets_score_as_they_do_alone_on_any_layout_and_through_a_stop(reci
         seqmill.train(recipe, {"data.train.2.docs": changed})
 
 
-def test_what_validates_is_kept_from_training_in_its_own_collection_only(recipes, capsys):
+def test_what_validates_is_kept_from_training_in_its_own_collection_only(recipes):
     recipe = listing(recipes, train=[corpus(recipes, name) for name in "ab"])
     recipe |= {"data.positives": "judged"}
     for own in recipes.values():  # So that BM25 finds candidates.
@@ -121,7 +121,6 @@ def test_what_validates_is_kept_from_training_in_its_own_collection_only(recipes
         recipe | {"data.valid": [corpus(recipes, "b", "valid")]}
     ).stages.stage_runs
     assert every - queries_of(stage_run.train) == {f"q{n} b" for n in range(5)}
-    assert "both train and validate" not in capsys.readouterr().err
     unseen = {"data.train": [corpus(recipes, "a")], "data.valid": [corpus(recipes, "b")]}
     (stage_run,) = job_for(recipe | unseen).stages.stage_runs
     assert (len(stage_run.train), len(judged(stage_run, "b"))) == (20, 10)
@@ -140,9 +139,10 @@ def test_a_query_is_known_in_a_copy_and_under_other_judgements(recipes, tmp_path
     held = {query for name in stage_run.valid for query in judged(stage_run, name)}
     trained = {query.split()[0] for query in queries_of(stage_run.train)}
     assert (len(held), len(trained)) == (7, 13) and held.isdisjoint(trained)
-    job_for(listing(recipes, train=[corpus(recipes, "a", "train"), other]))
+    listed = job_for(listing(recipes, train=[corpus(recipes, "a", "train"), other]))
     said = capsys.readouterr().err
-    assert "warning: corpus a: these queries both train and validate: q5, q10, q15" in said
+    assert "corpus a: data.train: 3 of the 15 queries are left out" in said
+    assert queries_of(listed.stages.examples).isdisjoint({"q5 a", "q10 a", "q15 a"})
 
 
 @pytest.mark.parametrize(

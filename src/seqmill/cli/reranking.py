@@ -9,10 +9,12 @@ from pathlib import Path
 from seqmill.cli.streams import open_output
 from seqmill.core.predictor import Predictor
 from seqmill.data.retrieval.candidate_lists import CandidateSet
-from seqmill.data.retrieval.pools import RetrievalDataset
+from seqmill.data.retrieval.pools import QuerySelection, RetrievalDataset
 from seqmill.data.retrieval.qrels import Qrels
+from seqmill.data.retrieval.query_record import KnowsItsQueries, QueryRecord
 from seqmill.data.retrieval.runs import Ranking, run_lines
-from seqmill.metrics.ranking import paired_interval, per_query
+from seqmill.metrics.ranking import deepest_cutoff, paired_interval, per_query
+from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted, log
 
 
@@ -32,24 +34,63 @@ def rerank_files(
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
     ):
         dataset = replace(dataset, cache=Path(cache))
-        selection = run_files or dataset.judged()
-        pools = dataset.pools(selection, depth, predictor.tokenizer, complete=True)
-        candidates = CandidateSet(pools)
+        selection = dataset.select(run_files) if run_files else dataset.judged()
+        measured = _queries_to_measure(predictor, dataset, selection)
+        selection = selection._replace(texts=selection.texts | measured)
+        candidates = CandidateSet(
+            dataset.ranking_pools(selection, depth, predictor.tokenizer, deepest_cutoff(measures))
+        )
         candidates.report_gaps()
-        log.info(f"Scoring {counted(len(candidates), 'candidate')}")
-        started = time.perf_counter()
-        results = predictor.rerank(candidates)
-        seconds = time.perf_counter() - started
-        # In the order of the candidates, which sorting by index restores.
-        scores = [ranked.score for result in results for ranked in sorted(result.outputs)]
-        ranking = candidates.ranking(scores)
-        first_stage = candidates.ranking()
+        ranking = _rerank(predictor, candidates)
         file.writelines(line.encode() for line in run_lines(ranking, "seqmill"))
-    log.info(f"That took {seconds:.1f} s ({len(candidates) / seconds:,.1f} pairs/s)")
-    if candidates.qrels:
-        metrics = _compare(ranking, first_stage, candidates.qrels, measures)
+    if measured:
+        qrels = {query: dataset.qrels[query] for query in measured}
+        metrics = _compare(ranking, candidates.ranking(), qrels, measures)
         if output is not None:
             print(json.dumps(metrics))
+
+
+def _queries_to_measure(
+    predictor: Predictor, dataset: RetrievalDataset, selection: QuerySelection
+) -> dict[str, str]:
+    """Return the texts by id of the judged queries that the model was not trained on.
+
+    A run answers for every judged query, and a list of queries only for those that it has.
+    """
+    if not dataset.qrels:
+        return {}
+    texts = dataset.judged().texts if selection.is_run else selection.texts
+    judged = {query: text for query, text in texts.items() if query in dataset.qrels}
+    record = predictor.query_record if isinstance(predictor, KnowsItsQueries) else QueryRecord()
+    if record is None:
+        log.warning("this model has no record of its training queries, so none is left out")
+        return judged
+    unseen = record.unseen(judged)
+    if unseen.keys().isdisjoint(selection.texts):
+        raise InputError(
+            "the model was trained on every judged query that is to be ranked, so a figure would "
+            "flatter it; name other queries, or leave out --qrels"
+        )
+    if len(unseen) < len(judged):
+        log.info(
+            f"The figures leave out the {len(judged) - len(unseen):,} of the {len(judged):,} "
+            f"judged queries that were for training, and are of the {len(unseen):,} unseen"
+        )
+    if held_out := record.held_out(unseen):
+        log.info(f"Validation chose this model on {len(held_out):,} of the unseen queries")
+    return unseen
+
+
+def _rerank(predictor: Predictor, candidates: CandidateSet) -> Ranking:
+    """Score the candidates, log how long that took, and return the ranking that they give."""
+    log.info(f"Scoring {counted(len(candidates), 'candidate')}")
+    started = time.perf_counter()
+    results = predictor.rerank(candidates)
+    seconds = time.perf_counter() - started
+    log.info(f"That took {seconds:.1f} s ({len(candidates) / seconds:,.1f} pairs/s)")
+    # In the order of the candidates, which sorting by index restores.
+    scores = [ranked.score for result in results for ranked in sorted(result.outputs)]
+    return candidates.ranking(scores)
 
 
 def _compare(

@@ -47,6 +47,11 @@ def check_measures(names: Sequence[str], key: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def deepest_cutoff(names: Sequence[str]) -> int:
+    """Return the largest `K` among measures such as `ndcg@K`, or 0 if none has one."""
+    return max((int(name.partition("@")[2] or 0) for name in names), default=0)
+
+
 def per_query(name: str, ranking: Ranking, qrels: Qrels) -> NDArray[np.float64]:
     """Return the measure `name` for each query in `qrels`, with 0 where `ranking` lacks it."""
     ir_measures = require("ir_measures", "measuring a ranking", "rerank")

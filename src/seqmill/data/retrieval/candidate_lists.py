@@ -11,7 +11,7 @@ from seqmill.data.retrieval.pools import CandidatePools
 from seqmill.data.retrieval.qrels import Qrels
 from seqmill.data.retrieval.runs import Ranking
 from seqmill.data.sequences import Ids
-from seqmill.utils.messages import counted, first_few, log
+from seqmill.utils.messages import first_few, log
 
 
 class CandidateSet:
@@ -52,13 +52,19 @@ class CandidateSet:
         return grades.get(self._pools.collection.name(self._rows[candidate]))
 
     def ranking(self, scores: Sequence[float] | None = None) -> Ranking:
-        """Return the candidates' `scores`, or else the first stage's, by query and document id."""
+        """Return the first stage's ranking, or else the one that the candidates' `scores` give.
+
+        In that one, the first stage's other documents follow the candidates, in their own order.
+        """
+        first_stage = {query: self._pools.first_stage[query] for query in self._query_ids}
         if scores is None:
-            scores = self._pools.candidates.scores.tolist()
+            return first_stage
         ranking: Ranking = {}
         for query, (start, end) in zip(self._query_ids, pairwise(self.bounds), strict=True):
-            documents = map(self._pools.collection.name, self._rows[start:end])
-            ranking[query] = dict(zip(documents, scores[start:end], strict=True))
+            documents = first_stage[query]
+            own = scores[start:end]
+            following = _scores_below(min(own), len(documents) - len(own))
+            ranking[query] = dict(zip(documents, [*own, *following], strict=True))
         return ranking
 
     def top_candidates(self, scores: Sequence[float]) -> Iterator[int]:
@@ -68,17 +74,18 @@ class CandidateSet:
                 yield int(start + np.argmax(scores[start:end]))
 
     def report_cuts(self, query_length: int, document_length: int) -> None:
-        """Warn of the queries and the candidate documents that have more tokens than these."""
+        """Count the queries and the documents of which training reads only this many tokens."""
         pools = self._pools
         too_long = np.flatnonzero(pools.queries.lengths() > query_length)
         if len(too_long):
             names = first_few([pools.candidates.queries[n] for n in too_long[:3]], len(too_long))
-            log.warning(f"queries over data.query_length={query_length} are cut to it: {names}")
+            log.info(f"Training reads data.query_length={query_length} tokens of queries {names}")
         too_long = pools.collection.rows_longer_than(document_length)
         if len(too_long):
             names = first_few([pools.collection.name(row) for row in too_long[:3]], len(too_long))
-            documents = counted(len(too_long), "document")
-            log.warning(f"{documents} over data.doc_length={document_length}, cut to it: {names}")
+            log.info(
+                f"Training reads data.doc_length={document_length} tokens of documents {names}"
+            )
 
     def report_gaps(self) -> None:
         """Warn of the queries that have no candidate and, if any is judged, of the unjudged."""
@@ -106,3 +113,9 @@ class CandidateSet:
     def _owners(self) -> Ids:
         """The number of each candidate's query."""
         return np.repeat(np.arange(len(self._query_ids)), np.diff(self.bounds))
+
+
+def _scores_below(lowest: float, count: int) -> list[float]:
+    """Return `count` falling scores below `lowest`, which stay apart in trec_eval's float32."""
+    step = max(1.0, abs(lowest) / 1024)
+    return [lowest - step * number for number in range(1, count + 1)]

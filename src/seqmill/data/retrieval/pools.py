@@ -2,14 +2,17 @@
 
 import hashlib
 import tempfile
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from seqmill.data.cache import cache_entry
 from seqmill.data.corpus import Corpus, encode_cells
 from seqmill.data.retrieval import bm25
 from seqmill.data.retrieval.collection import Collection, DocumentTexts, WantedDocuments
@@ -17,10 +20,13 @@ from seqmill.data.retrieval.qrels import Qrels, read_qrels
 from seqmill.data.retrieval.records import read_queries
 from seqmill.data.retrieval.runs import (
     Candidates,
+    Ranking,
     first_mention,
     hash_of,
     hashes_of,
     listed_queries,
+    named_ranking,
+    queries_of_run,
     read_candidates,
     run_lines,
 )
@@ -28,14 +34,26 @@ from seqmill.data.sequences import Sequences
 from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tables.columns import ReadOptions
 from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.watching import FileWatch
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import atomic_write, fingerprint
-from seqmill.utils.messages import first_few, log, quiet
+from seqmill.utils.files import fingerprint
+from seqmill.utils.messages import first_few, log
 from seqmill.utils.rng import Keys
 
 DEFAULT_DEPTH = 100  # The number of candidates for each query.
-# Either some files, which hold candidates or list queries, or else the queries' ids themselves.
-QuerySelection = list[Path] | list[str]
+
+
+class QuerySelection(NamedTuple):
+    """Some of a dataset's queries, with the files that named them."""
+
+    texts: dict[str, str]  # By id.
+    files: list[Path]  # Runs, or lists of queries. There are none if the judgements chose them.
+    is_run: bool  # Whether the files hold the candidates. If not, BM25 retrieves those.
+
+    def only(self, wanted: Container[str]) -> Self:
+        """Return the selection of those of these queries whose ids are wanted."""
+        texts = {query: text for query, text in self.texts.items() if query in wanted}
+        return self._replace(texts=texts)
 
 
 class CandidatePools(NamedTuple):
@@ -47,6 +65,8 @@ class CandidatePools(NamedTuple):
     collection: Collection
     rows: NDArray[np.int32]  # Each candidate's row in the collection.
     qrels: Qrels  # The judgements of the queries that a measure averages over.
+    # Each query's candidates by id, and then the first stage's other documents. Training has none.
+    first_stage: Ranking
 
     def digest(self) -> str:
         """Return a hash that changes whenever the queries, documents or judgements do."""
@@ -76,83 +96,110 @@ class RetrievalDataset:
         parts: list[tuple[Path, ...]] = [(path,) for path in self.docs]
         return DocumentTexts("the documents", parts, {"text": ""}, ReadOptions(self.encoding))
 
-    def query_texts(self, query_ids: list[str]) -> dict[str, str]:
-        """Return the text of each of these queries, skipping ids that the query files lack."""
-        return read_queries(self.queries, self.encoding, set(query_ids))
-
-    def judged(self) -> list[str]:
-        """Return the ids of the judged queries that have a text, or of all if none is judged."""
-        query_ids = list(read_queries(self.queries, self.encoding, self.qrels or None))
-        if query_ids:
-            return query_ids
+    def judged(self) -> QuerySelection:
+        """Select the judged queries that have a text, or all of them if none is judged."""
+        texts = read_queries(self.queries, self.encoding, self.qrels or None)
+        if texts:
+            return QuerySelection(texts, [], is_run=False)
         problem = f"{self.queries[0]} has no query"
         if self.qrels:
             examples = first_few(list(self.qrels)[:3], len(self.qrels))
             problem += f" that {self.judgements[0]} judges, whose ids are {examples}"
         raise InputError(problem)
 
-    def query_ids(self, selection: QuerySelection) -> list[str]:
-        """Return the ids of the queries in a selection."""
-        if listed := self._listed_ids(selection):
-            return listed
-        with quiet():  # `pools` says what is odd about a run.
-            return read_candidates(_files_in(selection), self.encoding, 1).queries
+    def select(self, files: list[Path]) -> QuerySelection:
+        """Select the queries that some runs or lists name, and raise if one of them has no text."""
+        listed = listed_queries(files, self.encoding, self.qrels)
+        asked = listed or queries_of_run(files, self.encoding)
+        texts = read_queries(self.queries, self.encoding, set(asked))
+        self._check_queries(asked, texts, files)
+        return QuerySelection({query: texts[query] for query in asked}, files, not listed)
 
-    def pools(
-        self,
-        selection: QuerySelection,
-        depth: int | None,
-        tokenizer: Tokenizer,
-        with_relevant: bool = False,
-        complete: bool = False,
+    def training_pools(
+        self, selection: QuerySelection, depth: int, tokenizer: Tokenizer, with_relevant: bool
     ) -> CandidatePools:
         """Tokenise the selected queries and their `depth` best candidates, of a run or by BM25.
 
-        `with_relevant` puts every relevant document in the collection, a candidate or not. With
-        `complete`, a run answers for every judged query, and not only for those that it has.
+        `with_relevant` puts every relevant document in the collection, a candidate or not.
         """
-        files = _files_in(selection)
-        listed = self._listed_ids(selection)
-        run = None if listed else read_candidates(files, self.encoding, depth)
-        asked = run.queries if run else listed
-        texts = self.query_texts(asked)
-        self._check_queries(asked, texts, files)
-        if files and listed:
-            log.info(f"{files[0]} is read as a list of {len(listed):,} queries")
-        candidates = run or self._retrieve({query: texts[query] for query in asked}, depth)
-        measured = self.judged() if run and complete and self.qrels else asked
-        qrels = {query: self.qrels[query] for query in measured if query in self.qrels}
-        self._check_some_are_judged(candidates, qrels, str(files[0]) if run else "BM25's run")
+        with self._first_stage(selection, depth) as (candidates, *_):
+            return self._pools(selection, candidates.top(depth), tokenizer, with_relevant, {})
 
+    def ranking_pools(
+        self, selection: QuerySelection, depth: int | None, tokenizer: Tokenizer, cutoff: int
+    ) -> CandidatePools:
+        """Tokenise the selected queries and `depth` candidates each, and keep their first stage.
+
+        Without a `depth`, all of a run's documents are candidates. BM25 retrieves at least the
+        `cutoff` documents that a measure looks at.
+        """
+        if not selection.is_run:
+            depth = depth or DEFAULT_DEPTH
+        retrieved = max(depth or 0, cutoff, DEFAULT_DEPTH)
+        with self._first_stage(selection, retrieved) as (candidates, files, encoding):
+            first_stage = named_ranking(candidates, files, encoding)
+        return self._pools(selection, candidates.top(depth), tokenizer, False, first_stage)
+
+    @contextmanager
+    def _first_stage(
+        self, selection: QuerySelection, retrieved: int
+    ) -> Iterator[tuple[Candidates, list[Path], str]]:
+        """Give a selection's candidates, with the files and the encoding that they were read from.
+
+        Unless the selection is a run, BM25 writes one of `retrieved` documents for each query.
+        """
+        with tempfile.TemporaryDirectory() as temporary_folder:
+            files, encoding, source = selection.files, self.encoding, "BM25's run"
+            if selection.is_run:
+                source = str(files[0])
+            else:
+                if files:
+                    log.info(f"{files[0]} is read as a list of queries")
+                cache = self.cache or Path(temporary_folder)
+                files, encoding = [self._retrieve(selection.texts, retrieved, cache)], "utf-8"
+            candidates = read_candidates(files, encoding).of_queries(selection.texts)
+            self._check_some_are_judged(candidates, source)
+            yield candidates, files, encoding
+
+    def _retrieve(self, queries: dict[str, str], depth: int, cache: Path) -> Path:
+        """Return the file in `cache` of BM25's run for these texts by id, writing it if need be."""
+        watch = FileWatch()
+        contents = [(path.suffixes, watch.checksum(path)) for path in self.docs]
+
+        def write(folder: Path) -> None:
+            """Retrieve from the very bytes that name the entry, and write the run."""
+            with watch.reading(self.docs):
+                ranking = bm25.retrieve(self.docs, self.encoding, queries, depth)
+            if not ranking:
+                raise InputError(f"no query shares a word with a document of {self.docs[0]}")
+            with (folder / "run").open("w", encoding="utf-8") as file:
+                file.writelines(run_lines(ranking, "bm25"))
+
+        run_id = fingerprint(contents, self.encoding, list(queries.items()), depth)
+        return cache_entry(cache / f"bm25-{run_id}", write) / "run"
+
+    def _pools(
+        self,
+        selection: QuerySelection,
+        candidates: Candidates,
+        tokenizer: Tokenizer,
+        with_relevant: bool,
+        first_stage: Ranking,
+    ) -> CandidatePools:
+        """Tokenise some candidates and their queries, and the relevant documents if asked to."""
+        texts = selection.texts
+        qrels = {query: self.qrels[query] for query in texts if query in self.qrels}
         relevant = _relevant_documents(qrels) if with_relevant else []
         hashes = np.concatenate((candidates.documents, hashes_of(relevant)))
         collection = self._tokenize_documents(hashes, tokenizer)
         rows = collection.rows(candidates.documents)
-        self._check_candidates_exist(candidates, rows, files)
+        self._check_candidates_exist(candidates, rows, selection.files)
         self._check_relevant_exist(relevant, collection)
         query_tokens = encode_cells(tokenizer, [texts[query] for query in candidates.queries])
         queries = Sequences.of(query_tokens)
-        return CandidatePools(asked, candidates, queries, collection, rows, qrels)
-
-    def _listed_ids(self, selection: QuerySelection) -> list[str]:
-        """Return the ids of a selection that only lists queries, or none if it is a run."""
-        if files := _files_in(selection):
-            return listed_queries(files, self.encoding, self.qrels) or []
-        return [str(query) for query in selection]
-
-    def _retrieve(self, queries: dict[str, str], depth: int | None) -> Candidates:
-        """Return BM25's candidates for these texts by id, from the cache if they are there."""
-        depth = depth or DEFAULT_DEPTH
-        run_id = fingerprint(self.document_texts.fingerprint, list(queries.items()), depth)
-        with tempfile.TemporaryDirectory() as temporary_folder:
-            path = (self.cache or Path(temporary_folder)) / f"bm25-{run_id}.run"
-            if not path.exists():
-                ranking = bm25.retrieve(self.docs, self.encoding, queries, depth)
-                if not ranking:
-                    raise InputError(f"no query shares a word with a document of {self.docs[0]}")
-                with atomic_write(path) as tmp_path, tmp_path.open("w", encoding="utf-8") as file:
-                    file.writelines(run_lines(ranking, "bm25"))
-            return read_candidates([path], "utf-8", depth)
+        return CandidatePools(
+            list(texts), candidates, queries, collection, rows, qrels, first_stage
+        )
 
     def _tokenize_documents(self, hashes: Keys, tokenizer: Tokenizer) -> Collection:
         """Return the collection of the documents whose ids have these hashes."""
@@ -174,17 +221,17 @@ class RetrievalDataset:
                 f"compared as text, and it has {next(iter(self.qrels))}"
             )
 
-    def _check_some_are_judged(self, candidates: Candidates, qrels: Qrels, source: str) -> None:
+    def _check_some_are_judged(self, candidates: Candidates, source: str) -> None:
         """Raise if there are judgements but none of a candidate, as when the ids differ."""
         for number, query in enumerate(candidates.queries):
-            judged = set(map(hash_of, qrels.get(query, ())))
+            judged = set(map(hash_of, self.qrels.get(query, ())))
             if not judged.isdisjoint(candidates.documents[candidates.span(number)].tolist()):
                 return
         if self.qrels:
-            query, grades = next(iter((qrels or self.qrels).items()))
+            query = next(filter(self.qrels.get, [*candidates.queries, *self.qrels]))
             raise InputError(
                 f"{self.judgements[0]} judges no candidate of {source}; ids are compared as text, "
-                f"and it has the query {query} with the document {next(iter(grades))}"
+                f"and it has the query {query} with the document {next(iter(self.qrels[query]))}"
             )
 
     def _check_candidates_exist(
@@ -208,11 +255,6 @@ class RetrievalDataset:
             raise InputError(
                 f"{self.judgements[0]}: the document {document} is not in {self.docs[0]}"
             )
-
-
-def _files_in(selection: QuerySelection) -> list[Path]:
-    """Return a selection's files, or none if it is a list of ids."""
-    return [item for item in selection if isinstance(item, Path)]
 
 
 def _relevant_documents(qrels: Qrels) -> list[str]:

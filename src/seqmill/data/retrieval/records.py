@@ -1,7 +1,7 @@
 """Queries or documents with their ids, from a table, BEIR's JSON Lines or CEDR's data files."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -12,20 +12,26 @@ from seqmill.data.tables.json_lines import numbered_lines, parse_record, read_ce
 from seqmill.utils.errors import InputError
 
 RecordKind = Literal["query", "doc"]
-Records = Iterator[tuple[int, str, str]]  # Each is a line number, an id and a text.
+Records = Iterator[tuple[int, str, list[str]]]  # Each is a line number, an id and its texts.
 # The usual names of the two columns or fields, in order of preference.
 _ID_COLUMNS = ("_id", "id", "doc_id", "docid", "docno", "pid", "query_id", "qid")
 _TEXT_COLUMNS = ("text", "contents", "query", "passage", "body")
 
 
-def read_records(path: Path, kind: RecordKind, encoding: str) -> Records:
+def read_records(path: Path, kind: RecordKind, encoding: str) -> Iterator[tuple[int, str, str]]:
+    """Yield the line number, the id and the whole text of each query or document of a file."""
+    for number, name, texts in read_record_texts(path, kind, encoding):
+        yield number, name, " ".join(filter(None, texts))
+
+
+def read_record_texts(path: Path, kind: RecordKind, encoding: str) -> Records:
     """Yield the queries or the documents of a file in any format, with a title before its text."""
     rows = read_named_columns(path, encoding, (_ID_COLUMNS, _TEXT_COLUMNS), optional=["title"])
     records = _read_table_records(rows) if rows else _read_text_records(path, kind, encoding)
-    for number, name, text in records:
+    for number, name, texts in records:
         if len(name.split()) != 1:
             raise InputError(f"{path}:{number}: the id {name[:40]!r} is not one word, as runs need")
-        yield number, name.strip(), text
+        yield number, name.strip(), texts
 
 
 def read_queries(
@@ -65,7 +71,7 @@ def read_named_columns(
 def _read_table_records(rows: Rows) -> Records:
     """Yield the records of rows that hold an id, a text and perhaps a title."""
     for number, (name, text, *title) in rows:
-        yield number, name, _join_texts([*title, text])
+        yield number, name, [*title, text]
 
 
 def _read_text_records(path: Path, kind: RecordKind, encoding: str) -> Records:
@@ -104,7 +110,7 @@ def _read_json_records(path: Path, lines: Lines) -> Records:
             values.append(read_cell(record, field, field, where))
         name, text = values
         title = read_cell(record, "title", "title", where) if "title" in record else ""
-        yield number, name, _join_texts((title, text))
+        yield number, name, [title, text]
 
 
 def _read_cedr_records(path: Path, lines: Lines, kind: RecordKind) -> Records:
@@ -116,7 +122,7 @@ def _read_cedr_records(path: Path, lines: Lines, kind: RecordKind) -> Records:
                 f"{path}:{number}: expected `query` or `doc`, an id and a text, with TABs"
             )
         if line_kind == kind:
-            yield number, cells[0], "".join(cells[1:])
+            yield number, cells[0], cells[1:]
 
 
 def _read_tsv_records(path: Path, lines: Lines, header: list[str] | None) -> Records:
@@ -142,9 +148,4 @@ def _read_tsv_records(path: Path, lines: Lines, header: list[str] | None) -> Rec
             texts = [cells[column] for column in text_columns]
         else:
             texts = cells[:id_column] + cells[id_column + 1 :]
-        yield number, cells[id_column], _join_texts(texts)
-
-
-def _join_texts(texts: Iterable[str]) -> str:
-    """Join the texts that are not empty, with spaces."""
-    return " ".join(filter(None, texts))
+        yield number, cells[id_column], texts

@@ -5,11 +5,12 @@ Documents are known here by 64-bit hashes of their ids, so that a run of any siz
 
 import hashlib
 import math
+import re
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,7 @@ _PAIR_FIELDS = 2
 _RANK_FIELDS = 3
 _RUN_FIELDS = 6
 _MOST_JUDGEMENT_FIELDS = 4
+_RANK = re.compile(r"[0-9]{1,9}(\.0*)?")
 _FORMATS = {
     _PAIR_FIELDS: "query document",
     _RANK_FIELDS: "query document rank",
@@ -42,10 +44,36 @@ class Candidates:
     bounds: Ids  # [queries + 1]: the candidates of query n are bounds[n]:bounds[n + 1]
     documents: Keys  # [candidates]: the hashes of the documents' ids
     scores: NDArray[np.float32]  # [candidates]: the first stage's scores
+    are_ranked: bool  # This is false for pairs, whose order says nothing of which are best.
 
     def span(self, query: int) -> slice:
         """Return the slice of the candidates that belong to the query with this number."""
         return slice(self.bounds[query], self.bounds[query + 1])
+
+    def top(self, depth: int | None) -> Self:
+        """Return each query's `depth` best candidates, or all of them if they are not ranked."""
+        if depth is None or not self.are_ranked:
+            return self
+        return self._first(np.arange(len(self.queries)), depth)
+
+    def of_queries(self, wanted: Container[str]) -> Self:
+        """Return the candidates of only these queries."""
+        numbers = [number for number, query in enumerate(self.queries) if query in wanted]
+        return self._first(np.array(numbers, np.int64), len(self.documents))
+
+    def _first(self, queries: Ids, depth: int) -> Self:
+        """Return up to `depth` candidates of each of the queries that have these numbers."""
+        counts = np.diff(self.bounds)[queries].clip(max=depth)
+        if counts.sum() == len(self.documents):
+            return self
+        kept = spans(self.bounds[queries], counts)
+        return replace(
+            self,
+            queries=[self.queries[number] for number in queries],
+            bounds=np.cumsum([0, *counts]),
+            documents=self.documents[kept],
+            scores=self.scores[kept],
+        )
 
 
 class _RunLines(NamedTuple):
@@ -56,6 +84,7 @@ class _RunLines(NamedTuple):
     owners: NDArray[np.int32]  # [lines]: the number of each line's query
     documents: Keys  # [lines]
     scores: NDArray[np.float32]  # [lines]: a rank is negated, and a pair has zero
+    ranks: NDArray[np.float32]  # [lines]: those of a TREC run, and otherwise zero
 
 
 def hash_of(name: str) -> int:
@@ -95,44 +124,60 @@ def listed_queries(paths: list[Path], encoding: str, qrels: Qrels) -> list[str] 
     return list(query_ids)
 
 
-def read_candidates(paths: list[Path], encoding: str, depth: int | None) -> Candidates:
-    """Return each query's `depth` best candidates in a run, without repeats.
+def queries_of_run(paths: list[Path], encoding: str) -> list[str]:
+    """Return the ids of a run's queries, in the order of their first lines."""
+    query_ids = dict.fromkeys(fields[0] for *_, fields in _read_fields(paths, encoding))
+    if not query_ids:
+        raise InputError(f"{paths[0]} holds no queries")
+    return list(query_ids)
 
-    Pairs have no scores, so all of them are kept, in their order.
+
+def read_candidates(paths: list[Path], encoding: str) -> Candidates:
+    """Return each query's candidates in a run, best first and without repeats.
+
+    Ranks break ties between scores, and stand in for a query's scores if those all tie. Pairs have
+    neither, and keep their order.
     """
-    width, queries, owners, documents, scores = _parse_run(paths, encoding)
+    width, queries, owners, documents, scores, ranks = _parse_run(paths, encoding)
     counts = np.bincount(owners, minlength=len(queries))
     starts = np.cumsum(counts) - counts
     order = np.argsort(owners, kind="stable")  # The loop sorts each query's part of this in place.
     kept = np.zeros_like(counts)
-    repeats = 0
-    tied_queries = 0
     for query, (start, count) in enumerate(zip(starts.tolist(), counts.tolist(), strict=True)):
         lines = order[start : start + count]
-        ranked = lines[np.argsort(-scores[lines], kind="stable")]
+        ranked = lines[np.lexsort((ranks[lines], -scores[lines]))]
         if width == _RANK_FIELDS and (scores[ranked[0]] < -1 or not np.diff(scores[ranked]).all()):
             raise InputError(
                 f"{paths[0]}: the third field of the query {queries[query]} is neither its "
                 "ranks from 1 nor the grades that the judgements have"
             )
-        if width == _RUN_FIELDS and count > 1 and scores[ranked[0]] == scores[ranked[-1]]:
-            tied_queries += 1
         _, first_mentions = np.unique(documents[ranked], return_index=True)
         ranked = ranked[np.sort(first_mentions)]
-        repeats += count - len(ranked)
         if width == _PAIR_FIELDS:
             scores[ranked] = -np.arange(len(ranked))
-        else:
-            ranked = ranked[:depth]
+        elif width == _RUN_FIELDS and scores[ranked[0]] == scores[ranked[-1]]:
+            scores[ranked] = -ranks[ranked]
         kept[query] = len(ranked)
         lines[: len(ranked)] = ranked
-    if repeats:
+    if repeats := len(order) - int(kept.sum()):
         log.warning(f"{paths[0]}: {counted(repeats, 'repeated candidate')}, passed over")
-    if tied_queries > len(queries) / 2:
-        log.warning(f"{paths[0]}: the scores all tie, and the measures ignore its ranks")
-    if kept.sum() < len(order):
         order = order[spans(starts, kept)]
-    return Candidates(queries, np.cumsum([0, *kept]), documents[order], scores[order])
+    bounds = np.cumsum([0, *kept])
+    return Candidates(queries, bounds, documents[order], scores[order], width != _PAIR_FIELDS)
+
+
+def named_ranking(candidates: Candidates, paths: list[Path], encoding: str) -> Ranking:
+    """Return the candidates that were read from these files by their ids, in the same order."""
+    mentioned = {
+        fields[_document_field(len(fields))] for *_, fields in _read_fields(paths, encoding)
+    }
+    names = {hash_of(name): name for name in mentioned}
+    ranking: Ranking = {}
+    for number, query in enumerate(candidates.queries):
+        span = candidates.span(number)
+        documents = [names[document] for document in candidates.documents[span].tolist()]
+        ranking[query] = dict(zip(documents, candidates.scores[span].tolist(), strict=True))
+    return ranking
 
 
 def first_mention(paths: list[Path], encoding: str, document_hash: int) -> str:
@@ -163,6 +208,7 @@ def _parse_run(paths: list[Path], encoding: str) -> _RunLines:
     owners = array("i")
     documents = array("Q")
     scores = array("f")
+    ranks = array("f")
     width = 0
     for path, number, fields in _read_fields(paths, encoding):
         width = width or len(fields)
@@ -172,12 +218,14 @@ def _parse_run(paths: list[Path], encoding: str) -> _RunLines:
         owners.append(query_numbers.setdefault(fields[0], len(query_numbers)))
         documents.append(hash_of(fields[_document_field(width)]))
         scores.append(score)
+        ranks.append(_parse_rank(fields))
     return _RunLines(
         width,
         list(query_numbers),
         np.frombuffer(owners, np.int32),
         np.frombuffer(documents, np.uint64),
         np.frombuffer(scores, np.float32),
+        np.frombuffer(ranks, np.float32),
     )
 
 
@@ -191,6 +239,12 @@ def _parse_score(fields: list[str]) -> float:
     except ValueError:
         return math.nan
     return 0.0
+
+
+def _parse_rank(fields: list[str]) -> float:
+    """Return the rank on a line of a TREC run, or 0 if it has none, which trec_eval allows."""
+    is_number = len(fields) == _RUN_FIELDS and _RANK.fullmatch(fields[3])
+    return float(fields[3]) if is_number else 0.0
 
 
 def _document_field(width: int) -> int:

@@ -10,12 +10,20 @@ from seqmill.utils.errors import InputError
 
 DEFAULT_MAX_LENGTH = 512  # This is the default even for a model that has more positions.
 DEFAULT_DOC_LENGTH = 4096
-_DEFAULT_QUERY_LENGTH = 64
+_PACRR_QUERY_LENGTH = 64  # That head has weights for each position in a query.
 _LISTWISE_NEGATIVES = 7
 _GROUPS_PER_BATCH = 8
 _EPOCHS = 5
 _FINE_TUNING_LR_AT_WIDTH_768 = 2e-5
 _NEW_HEAD_LR = 1e-3
+
+
+def with_validation(recipe: RerankRecipe) -> RerankRecipe:
+    """See that a run from `model.init` has queries to be measured on, against its start."""
+    has_stage_data = any(stage.data for stage in recipe.stages or ())
+    if recipe.model.init and not (recipe.data.valid.given or has_stage_data):
+        return recipe.filled({"data.divide_train": True})
+    return recipe
 
 
 def with_defaults(
@@ -32,10 +40,11 @@ def with_defaults(
     """
     max_length = recipe.data.max_length or min(longest, DEFAULT_MAX_LENGTH)
     half_length = min(stage.max_length or max_length for stage in recipe.stages or [Stage()]) // 2
+    is_pacrr = recipe.model.head == "pacrr"
     defaults: dict[str, Any] = {
         "data.max_length": max_length,
         "data.doc_length": DEFAULT_DOC_LENGTH,
-        "data.query_length": min(_DEFAULT_QUERY_LENGTH, half_length),
+        "data.query_length": min(_PACRR_QUERY_LENGTH, half_length) if is_pacrr else half_length,
         "model.head": "plain",
         "model.chunks": "best",
         "loss.negatives": _LISTWISE_NEGATIVES if recipe.loss.name == "listwise" else 1,
@@ -44,7 +53,7 @@ def with_defaults(
     if origin_pairing is not None:
         has_new_head = not origin_has_head or recipe.model.head not in (None, origin_pairing.head)
         _check_keeps_cedr_head(recipe, origin_pairing, has_new_head)
-        defaults |= _inherited_defaults(recipe, origin_pairing, half_length)
+        defaults |= _inherited_defaults(origin_pairing)
     if origin_width is not None:
         defaults |= _fine_tuning_defaults(recipe, origin_width, has_new_head)
     if not recipe.train.steps:
@@ -69,6 +78,15 @@ def make_pairing(recipe: RerankRecipe, special_tokens: SpecialTokens) -> Pairing
     return pairing
 
 
+def with_limits_of(origin: Pairing, trained: Pairing) -> Pairing:
+    """Return the pairing that a re-ranker keeps, when it is trained further on shorter texts."""
+    limits = {
+        name: max(getattr(origin, name), getattr(trained, name))
+        for name in ("max_length", "doc_length")
+    }
+    return trained.model_copy(update=limits)
+
+
 def _check_keeps_cedr_head(recipe: RerankRecipe, origin: Pairing, has_new_head: bool) -> None:
     """Raise if the recipe would replace or resize the CEDR head that the run starts from."""
     if origin.head != "plain" and has_new_head:
@@ -77,8 +95,8 @@ def _check_keeps_cedr_head(recipe: RerankRecipe, origin: Pairing, has_new_head: 
         raise InputError(f"this pacrr head needs data.query_length={origin.query_length}")
 
 
-def _inherited_defaults(recipe: RerankRecipe, origin: Pairing, half_length: int) -> dict[str, Any]:
-    """Return the head and the lengths of an earlier re-ranker, with queries up to `half_length`."""
+def _inherited_defaults(origin: Pairing) -> dict[str, Any]:
+    """Return the head of an earlier re-ranker, and the lengths that go with it."""
     defaults: dict[str, Any] = {
         "model.head": origin.head,
         "model.chunks": origin.chunks,
@@ -86,8 +104,6 @@ def _inherited_defaults(recipe: RerankRecipe, origin: Pairing, half_length: int)
     }
     if origin.head == "pacrr":
         defaults["data.query_length"] = origin.query_length
-    elif recipe.model.head != "pacrr":  # A new PACRR head would grow with the inherited length.
-        defaults["data.query_length"] = min(origin.query_length, half_length)
     return defaults
 
 

@@ -25,11 +25,12 @@ class ValidCandidates(Examples):
         self.candidates = CandidateSet(pools, limit)
         self._pairing = pairing
         self.digest = pools.digest()
-        self.sizes = self.costs = pairing.token_counts(*self.candidates.lengths()).astype(np.int32)
+        self.sizes = self.costs = pairing.window_sizes(*self.candidates.lengths()).astype(np.int32)
 
     def batch(self, ids: Ids, key: int | None) -> Batch:
-        """Pack these candidates. A lone candidate has no loss, and so there is nothing to count."""
-        return Batch(self._pairing.pack([self.candidates.tokens(index) for index in ids]), {})
+        """Pack each candidate's first window. Alone it has no loss, so nothing is counted."""
+        pairs = [self._pairing.windows(*self.candidates.tokens(index))[0][0] for index in ids]
+        return Batch(self._pairing.pack(pairs), {})
 
 
 class RankingEvaluator(Evaluator):

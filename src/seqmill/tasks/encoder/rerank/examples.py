@@ -77,7 +77,7 @@ class GroupSampler:
         """Return the mean number of tokens in the pairs of one query with these documents."""
         query_length = np.array(len(self.pools.queries[query]))
         document_lengths = self.pools.collection.lengths(documents)
-        return float(pairing.token_counts(query_length, document_lengths).mean())
+        return float(pairing.cut_sizes(query_length, document_lengths).mean())
 
     def _report_unusable_queries(self) -> None:
         """Warn of the queries that lack a positive or a negative, or raise if all do."""
@@ -123,7 +123,7 @@ class Groups(Examples):
         for index in ids.tolist():
             corpus, query = self._locate(index)
             group = self._samplers[corpus].draw(query, key or 0, index)
-            pairs += group
+            pairs += [self._pairing.cut(*pair) for pair in group]
             pair_keys.append(rng.mix(key or 0, index, np.arange(len(group))))
             group_sizes.append(len(group))
         real = torch.arange(1 + self._samplers[0].negatives) < torch.tensor(group_sizes)[:, None]

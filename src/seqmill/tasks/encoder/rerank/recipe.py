@@ -1,6 +1,6 @@
 """The recipe keys of `task=rerank`."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -26,6 +26,11 @@ class RerankDataSection(MixtureSection):
     queries: Name | None = setting(None, "The file of the queries' ids and texts.", free=True)
     docs: Name | None = setting(None, "The file of the documents' ids and texts.", free=True)
     qrels: Name | None = setting(None, "The file of the relevance judgements.", free=True)
+    divide_train: bool | None = setting(
+        None,
+        "Whether some of the queries that `data.train` names are held out for validation, when "
+        "there is no `data.valid`. Default: true with `model.init`, unless a stage has `data`.",
+    )
     depth: PositiveInt = setting(
         DEFAULT_DEPTH, "Number of candidates to take for each query, from a run or from BM25."
     )
@@ -37,10 +42,13 @@ class RerankDataSection(MixtureSection):
         0, "Number of a group's negatives to seek first among the documents judged not relevant."
     )
     query_length: PositiveInt | None = setting(
-        None, "Maximum number of tokens in a query. Default: 64, or as in `model.init`."
+        None,
+        "Number of a query's tokens that training reads. "
+        "Default: half of `max_length`, or 64 under a `pacrr` head.",
     )
     doc_length: PositiveInt | None = setting(
-        None, "Maximum number of tokens in a document, over all its chunks. Default: 4,096."
+        None,
+        "Number of a document's tokens that training reads, over all its chunks. Default: 4,096.",
     )
 
     instead_of_path: ClassVar[tuple[str, ...]] = ("qrels",)
@@ -48,16 +56,23 @@ class RerankDataSection(MixtureSection):
     def validation_sets(self) -> dict[str, Self]:
         """Return each validation set's `data.*` keys, by its name.
 
-        Without `data.valid`, each corpus that names no queries to train on holds some out. A set
-        that names no queries has all those that its judgements list.
+        Without `data.valid`, each corpus that names no queries to train on holds some out, as do
+        the others under `divide_train`. A set that names no queries has all that it judges.
         """
         if not self.valid.given:
-            corpora = self.members("train")
-            return {name: data for name, data in corpora.items() if not data.train.given}
+            return {
+                name: data
+                for name, data in self.members("train").items()
+                if self.divide_train or not data.train.given
+            }
         return {
             name: data if data.valid.given else data.changed({"valid.path": data.qrels})
             for name, data in self.members("valid").items()
         }
+
+    def overrides_without_validation(self) -> dict[str, Any]:
+        """Return the overrides that remove the validation data, and keep `data.train` whole."""
+        return super().overrides_without_validation() | {"data.divide_train": False}
 
     def check_given(self) -> None:
         """Raise unless every corpus and validation set has queries, documents and judgements."""
@@ -136,7 +151,7 @@ class RerankValidSection(ValidSection):
         None, "Further ranking metrics to report. Default: `map,mrr,p@10,recall@20`.", free=True
     )
     depth: PositiveInt | None = setting(
-        None, "Number of candidates to rank for each validation query. Default: `data.depth`."
+        None, "Number of candidates to re-rank for each validation query. Default: `data.depth`."
     )
     max_examples: PositiveInt | None = setting(
         None, "Validate on only this many queries, from the start of each set."
@@ -154,6 +169,6 @@ class RerankRecipe(TransformerRecipe):
 
     evaluation_keys: ClassVar[tuple[str, ...]] = (
         *Recipe.evaluation_keys,
-        *("data.queries", "data.docs", "data.qrels", "data.depth"),
+        *("data.queries", "data.docs", "data.qrels", "data.depth", "data.divide_train"),
         *("valid.metric", "valid.extra_metrics", "valid.depth"),
     )

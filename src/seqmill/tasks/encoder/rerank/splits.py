@@ -1,18 +1,24 @@
 """Which queries train and which validate.
 
-A query is known by its id and its text together, since collections share ids and files are copied.
+A model's `QueryRecord` decides both, together with the recipe. A run's own record gives the split
+that the run was set up with, so its stages, its resumptions and later runs all keep to it.
 """
 
+import math
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from seqmill.data.corpus import expand_glob
 from seqmill.data.retrieval.pools import QuerySelection, RetrievalDataset
-from seqmill.tasks.encoder.rerank.recipe import RerankDataSection
+from seqmill.data.retrieval.query_record import QueryRecord
+from seqmill.data.splits import NothingHeldOutError
+from seqmill.tasks.encoder.rerank.recipe import RerankDataSection, RerankRecipe
 from seqmill.utils.errors import InputError
-from seqmill.utils.messages import first_few, label_messages, log
+from seqmill.utils.messages import first_few, label_messages, log, quiet
 
 _HELD_OUT_ONE_IN = 5  # Where no file names the queries, one judged query in this many validates.
+_MOST_FROM_TRAIN = 1000  # No more new queries are held out of those that `data.train` names.
 
 
 class Split(NamedTuple):
@@ -25,51 +31,82 @@ class Split(NamedTuple):
 class Splitter:
     """The chooser of a recipe's splits, which reads shared judgements only once."""
 
-    def __init__(self, cache: Path | None) -> None:
-        """Take the folder for tokenised documents, or None to hold them in memory."""
+    def __init__(self, cache: Path | None, record: QueryRecord | None) -> None:
+        """Take the folder for tokenised documents, and the record of the weights, if they exist."""
         self._cache = cache
+        self._record = record or QueryRecord()
         self._datasets: list[RetrievalDataset] = []
 
     def validation_split(self, data: RerankDataSection) -> Split:
-        """Return the queries that one validation set names, or else every fifth judged query."""
+        """Return one validation set's queries, less any that the weights were trained on."""
         dataset = self._open_dataset(data)
-        if files := _selection_files(data, "valid"):
-            return Split(dataset, files)
-        judged = _queries_to_divide(dataset)
-        return Split(dataset, judged[_HELD_OUT_ONE_IN - 1 :: _HELD_OUT_ONE_IN] or judged[-1:])
+        files = _selection_files(data, "valid")
+        if not files and data.train.given:
+            return Split(dataset, self._slice_of(dataset.select(_selection_files(data, "train"))))
+        selection = dataset.select(files) if files else _queries_to_divide(dataset)
+        unseen = self._record.unseen(selection.texts)
+        if not unseen:
+            raise InputError(
+                f"the model was trained on every query of {(files or dataset.judgements)[0]}; "
+                "name others as data.valid"
+            )
+        if not files:
+            return Split(dataset, selection.only(self._hold_out(unseen, len(unseen))))
+        _report_left_out(selection, unseen, "data.valid", "the model was trained on them")
+        return Split(dataset, selection.only(unseen))
 
-    def training_splits(self, data: RerankDataSection) -> dict[str, Split]:
-        """Return each corpus's training split, by the corpus's name.
+    def training_splits(self, recipe: RerankRecipe) -> tuple[dict[str, Split], QueryRecord]:
+        """Return each corpus's training split by its name, and the record of the whole run.
 
-        A corpus that names no queries uses all that are judged and are in no validation set.
+        No split has the text of a validation query. A corpus that names no queries has the rest of
+        those that are judged.
         """
-        held_out: set[tuple[str, str]] = set()
-        for name, set_data in data.validation_sets().items():
-            with label_messages("validation set", name):
-                dataset, selection = self.validation_split(set_data)
-                held_out.update(dataset.query_texts(dataset.query_ids(selection)).items())
+        validating: list[str] = []
+        for name, set_data in recipe.data.validation_sets().items():
+            with label_messages("validation set", name), quiet(), suppress(NothingHeldOutError):
+                validating += self.validation_split(set_data).selection.texts.values()
+        own_slice = QueryRecord().extended(validated=validating)
         splits = {}
-        for name, corpus_data in data.members("train").items():
+        for name, corpus_data in recipe.data.members("train").items():
             with label_messages("corpus", name):
-                splits[name] = self._training_split(corpus_data, held_out)
-        return splits
+                splits[name] = self._training_split(corpus_data, own_slice)
+        training = [text for split in splits.values() for text in split.selection.texts.values()]
+        for number, stage in enumerate(recipe.stages or (), 1):
+            if stage.data:
+                files = expand_glob(f"stages.{number}.data", stage.data)
+                selection = self._open_dataset(recipe.data).select(files)
+                training += _outside(own_slice, selection).values()
+        return splits, self._record.extended(training, validating)
 
-    def _training_split(self, data: RerankDataSection, held_out: set[tuple[str, str]]) -> Split:
-        """Return one corpus's training split, given the id and text of every validation query."""
+    def _slice_of(self, listed: QuerySelection) -> QuerySelection:
+        """Return the queries of `data.train` that validate, or raise if it can spare none."""
+        unseen = self._record.unseen(listed.texts)
+        held_out = listed.only(self._hold_out(unseen, _MOST_FROM_TRAIN))
+        if len(held_out.texts) in (0, len(listed.texts)):
+            raise NothingHeldOutError("data.train can spare no unseen query to validate on")
+        return held_out
+
+    def _hold_out(self, unseen: dict[str, str], most: int) -> set[str]:
+        """Return the queries that were held out before, and every fifth new one, up to `most`."""
+        inherited = self._record.held_out(unseen)
+        fresh = [name for name in unseen if name not in inherited]
+        stride = max(_HELD_OUT_ONE_IN, math.ceil(len(fresh) / most))
+        return {*inherited, *fresh[stride - 1 :: stride]} or set(fresh[-1:])
+
+    def _training_split(self, data: RerankDataSection, own_slice: QueryRecord) -> Split:
+        """Return one corpus's training split, given the record of this run's validation queries."""
         dataset = self._open_dataset(data)
-        texts = dataset.query_texts([name for name, _ in held_out]) if held_out else {}
-        validating = {name for name, _ in texts.items() & held_out}
-        if files := _selection_files(data, "train"):
-            listed = dataset.query_ids(files) if validating else []
-            overlap = [name for name in listed if name in validating]
-            if overlap:
-                names = first_few(overlap[:3], len(overlap))
-                log.warning(f"these queries both train and validate: {names}")
-            return Split(dataset, files)
-        remaining = [name for name in _queries_to_divide(dataset) if name not in validating]
+        files = _selection_files(data, "train")
+        selection = dataset.select(files) if files else _queries_to_divide(dataset)
+        remaining = _outside(own_slice, selection)
         if not remaining:
-            raise InputError("every judged query is for validation; name others as data.train")
-        return Split(dataset, remaining)
+            raise InputError(
+                f"every query of {(files or dataset.judgements)[0]} is for validation, or has the "
+                "text of one that is; name others as data.train"
+            )
+        if data.valid.given or (files and not data.divide_train):
+            _report_left_out(selection, remaining, "data.train", "validation has their texts")
+        return Split(dataset, selection.only(remaining))
 
     def _open_dataset(self, data: RerankDataSection) -> RetrievalDataset:
         """Return the dataset that these keys name, reusing an earlier one of the same files."""
@@ -90,8 +127,24 @@ def _selection_files(data: RerankDataSection, split: str) -> list[Path]:
     return expand_glob(f"data.{split}", files.path) if files.path else []
 
 
-def _queries_to_divide(dataset: RetrievalDataset) -> list[str]:
+def _queries_to_divide(dataset: RetrievalDataset) -> QuerySelection:
     """Return the judged queries, unless several files judge them, as one may be a test set's."""
     if len(dataset.judgements) > 1:
         raise InputError("data.train is missing, and data.qrels may hold test queries; name it")
     return dataset.judged()
+
+
+def _outside(own_slice: QueryRecord, selection: QuerySelection) -> dict[str, str]:
+    """Return the texts by id of the selected queries that do not validate."""
+    held_out = own_slice.held_out(selection.texts)
+    return {name: text for name, text in selection.texts.items() if name not in held_out}
+
+
+def _report_left_out(selection: QuerySelection, kept: dict[str, str], key: str, why: str) -> None:
+    """Count the selected queries that are not kept, if there are any, and name the first few."""
+    left_out = [name for name in selection.texts if name not in kept]
+    if left_out:
+        log.info(
+            f"{key}: {len(left_out):,} of the {len(selection.texts):,} queries are left out, since "
+            f"{why}: {first_few(left_out[:3], len(left_out))}"
+        )

@@ -10,10 +10,11 @@ from seqmill.core.task import Evaluator, Phase, Sample, Setup, Sums
 from seqmill.data.corpus import Corpus
 from seqmill.data.retrieval.candidate_lists import CandidateSet
 from seqmill.data.retrieval.pools import RetrievalDataset
+from seqmill.data.retrieval.query_record import QueryRecord
 from seqmill.data.splits import concat_corpora
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.hub.pretrained import ONE_LABEL, Pretrained, scoring_labels
-from seqmill.metrics.ranking import DEFAULT_MEASURES, Measures, check_measures
+from seqmill.metrics.ranking import DEFAULT_MEASURES, Measures, check_measures, deepest_cutoff
 from seqmill.models.config import TransformerConfig
 from seqmill.models.cross_encoder import CrossEncoder, HfCrossEncoder
 from seqmill.models.hf_model import HfConfig
@@ -25,6 +26,8 @@ from seqmill.tasks.encoder.rerank.defaults import (
     DEFAULT_MAX_LENGTH,
     make_pairing,
     with_defaults,
+    with_limits_of,
+    with_validation,
 )
 from seqmill.tasks.encoder.rerank.evaluation import (
     RankingEvaluator,
@@ -51,6 +54,7 @@ class RerankSettings(TransformerSettings):
     labels: Literal[1, 2] = 1  # The plain head's logits. With two, the score is their difference.
     scores: bool = True  # This is false for a hub encoder that has no scoring head yet.
     loss: RerankLossSection = RerankLossSection()
+    queries: QueryRecord | None = None  # A model folder of format 1 has no such record.
 
 
 class Rerank(EncoderTask):
@@ -67,12 +71,14 @@ class Rerank(EncoderTask):
     @classmethod
     def setup(cls, recipe: RerankRecipe, cache: Path, origin: EncoderTask | None) -> Setup:
         """Read the training queries. `origin` may be a BERT, whose heads are then dropped."""
+        recipe = with_validation(recipe)
         _check_stages(recipe)
-        splits = Splitter(cache).training_splits(recipe.data)
+        earlier = origin.stored if isinstance(origin, Rerank) else None
+        splitter = Splitter(cache, earlier.queries if earlier else None)
+        splits, record = splitter.training_splits(recipe)
         _validation_measures(recipe)  # Refuse a bad name before the documents are read.
         documents = _distinct_documents([split.dataset for split in splits.values()])
         tokenizer = cls._choose_tokenizer(recipe, documents, cache, origin)
-        earlier = origin.stored if isinstance(origin, Rerank) else None
         recipe = with_defaults(
             recipe,
             longest=cls._resolve_max_length(recipe, origin),
@@ -91,7 +97,8 @@ class Rerank(EncoderTask):
         if origin is not None and earlier is None:
             settings["transformer"] = _without_mlm_head(settings["transformer"])
         labels = earlier.labels if earlier else 1
-        settings |= {"pairing": pairing, "labels": labels, "loss": recipe.loss}
+        kept = with_limits_of(earlier.pairing, pairing) if earlier and earlier.scores else pairing
+        settings |= {"pairing": kept, "labels": labels, "loss": recipe.loss, "queries": record}
         groups = Groups(samplers, pairing, listwise=recipe.loss.name == "listwise")
         return Setup(cls(settings, tokenizer), recipe, groups)
 
@@ -104,12 +111,12 @@ class Rerank(EncoderTask):
         """Return the validation queries' candidates, or raise if no query has judgements."""
         # Only a run in training has a cache folder. `seqmill evaluate` holds documents in memory.
         cache = Path(recipe.data.cache) if recipe.data.cache else None
-        dataset, selection = Splitter(cache).validation_split(recipe.data)
-        pools = dataset.pools(selection, recipe.valid.depth or recipe.data.depth, self.tokenizer)
-        pairing = self.stored.pairing
-        examples = ValidCandidates(pools, pairing, recipe.valid.max_examples)
+        dataset, selection = Splitter(cache, self.stored.queries).validation_split(recipe.data)
+        depth = recipe.valid.depth or recipe.data.depth
+        measured_depth = deepest_cutoff(_validation_measures(recipe))
+        pools = dataset.ranking_pools(selection, depth, self.tokenizer, measured_depth)
+        examples = ValidCandidates(pools, self.stored.pairing, recipe.valid.max_examples)
         candidates = examples.candidates
-        candidates.report_cuts(pairing.query_length, pairing.doc_length)
         if not candidates.qrels:
             raise InputError("valid.max_examples leaves no judged query")
         candidates.report_gaps()
@@ -155,9 +162,10 @@ class Rerank(EncoderTask):
 
     def predictor(self, models: Sequence[Any], hardware: Hardware) -> EncoderPredictor:
         """Return a predictor that re-ranks, or one that only embeds if the head is untrained."""
+        pairing = self.stored.pairing
         if not self.stored.scores:
-            return EncoderPredictor(models, self.tokenizer, hardware, self.stored.pairing.markers)
-        return RerankPredictor(models, self.tokenizer, hardware, self.stored.pairing)
+            return EncoderPredictor(models, self.tokenizer, hardware, pairing.markers)
+        return RerankPredictor(models, self.tokenizer, hardware, pairing, self.stored.queries)
 
     @classmethod
     def _hub_settings(cls, pretrained: Pretrained) -> dict[str, Any]:
@@ -171,8 +179,9 @@ class Rerank(EncoderTask):
             chunks="best",
             head="plain",
         )
-        labels = scoring_labels(pretrained.provenance.config)
-        return {"pairing": pairing, "labels": labels or 1, "scores": labels > 0}
+        labels = scoring_labels(pretrained.provenance.config) or 1
+        head = {"labels": labels, "scores": pretrained.has_head}
+        return head | {"pairing": pairing, "queries": QueryRecord()}
 
 
 def _check_stages(recipe: RerankRecipe) -> None:
@@ -206,7 +215,9 @@ def _read_training_split(
 ) -> GroupSampler:
     """Tokenise one corpus's queries and candidates, log their numbers, and return their sampler."""
     with_relevant = recipe.data.positives == "judged"
-    pools = split.dataset.pools(split.selection, recipe.data.depth, tokenizer, with_relevant)
+    pools = split.dataset.training_pools(
+        split.selection, recipe.data.depth, tokenizer, with_relevant
+    )
     CandidateSet(pools).report_cuts(pairing.query_length, pairing.doc_length)
     sampler = GroupSampler(pools, pairing, recipe)
     collection = pools.collection
