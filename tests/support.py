@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from seqmill import InputError
+from seqmill.core.model_folder import write_model
 from seqmill.hub.download import download
 from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer
@@ -25,6 +27,7 @@ from seqmill.training.setup.prepare import prepare, start
 from seqmill.training.setup.request import read_request
 from seqmill.training.update import compute_gradient
 from seqmill.utils import rng
+from seqmill.utils.messages import quiet
 
 ENGLISH = "zero one two three four five six seven eight nine".split()  # noqa: SIM905
 GERMAN = "null eins zwei drei vier fünf sechs sieben acht neun".split()  # noqa: SIM905
@@ -152,8 +155,25 @@ def elmo_recipe(folder):
     return recipe | {"model.cell": 24, "model.filters": "4,4,6", "loss.samples": 8}
 
 
+def with_start(recipe):
+    """Give a recipe a `model.init`: the untrained weights of its own shape, quickly written."""
+    plain = {key: x for key, x in recipe.items() if not key.startswith(("loss.", "model.init"))}
+    request = read_request(from_mapping(plain | {"optim.name": "adamw"}))
+    folder = Path(tempfile.mkdtemp(dir=request.out.parent))
+    with quiet():
+        run = prepare(request, folder / "cache", None)
+    write_model(folder / "model", recipe["task"], run.task, run.model.state_dict())
+    return recipe | {"model.init": str(folder / "model")}
+
+
+def reshaped(recipe, shape):
+    """Change the model's shape, and that of any model that it starts from."""
+    return with_start(recipe | shape) if "model.init" in recipe else recipe | shape
+
+
 def gan_recipe(folder):
-    return document_recipe(folder, "maskgan") | {"loss.adversarial": True, "data.max_length": 6}
+    recipe = with_start(document_recipe(folder, "maskgan") | {"data.max_length": 6})
+    return recipe | {"loss.adversarial": True}
 
 
 def conv_recipe(folder):
@@ -172,7 +192,7 @@ TOY_RECIPES = {
     "elmo": elmo_recipe,
     "maskgan": gan_recipe,
     "mask_predict": lambda folder: toy_recipe(folder) | {"task": "mask_predict"},
-    "self-critical": lambda folder: (
+    "self-critical": lambda folder: with_start(
         toy_recipe(folder) | {"loss.reward": "chrf", "data.max_length": 10}
     ),
     "convs2s": conv_recipe,

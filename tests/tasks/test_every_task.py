@@ -13,6 +13,7 @@ from support import (
     first_gradient,
     job_for,
     relative_error,
+    reshaped,
     weights,
     words,
 )
@@ -67,18 +68,21 @@ def test_half_precision_on_any_device_gives_nearly_the_same_gradient(recipe, dev
     if "loss.reward" in recipe:
         recipe["loss.policy"] = 0.1  # Rounding changes some samples.
     if "model.ffn" in recipe:
-        recipe["model.activation"] = "gelu"  # Rounding would carry ReLU's inputs across zero.
+        # Rounding would carry ReLU's inputs across zero.
+        recipe = reshaped(recipe, {"model.activation": "gelu"})
     assert 0 < relative_error(first_gradient(recipe | half)[1], first_gradient(recipe)[1]) < 0.1
     assert seqmill.train(recipe | half).finished
 
 
 def test_recomputing_keeps_less_and_gives_the_same_gradient(recipe):
+    recipe = reshaped(recipe, {"model.layers": 3})
+
     def kept(settings):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x: sizes.append(x.numel()) or x, lambda x: x
         ):
-            return first_gradient(recipe | settings | {"model.layers": 3})[1], sum(sizes)
+            return first_gradient(recipe | settings)[1], sum(sizes)
 
     (plain, usual), (recomputed, less) = kept({}), kept({"train.recompute": True})
     assert torch.equal(plain, recomputed) and less < usual / 2

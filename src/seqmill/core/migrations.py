@@ -28,6 +28,7 @@ class AddedKey(NamedTuple):
 
 ADDED_KEYS: list[AddedKey] = [
     AddedKey("valid.overlap", 0.0, tasks=("causal_lm",)),
+    AddedKey("optim.generator_delay", 0, tasks=("maskgan",)),
 ]
 
 # Format 1 could name a built-in task by its class path, which changes whenever its module moves.

@@ -57,6 +57,7 @@ class Phase(NamedTuple):
     # inputs that a layer before the model's head reads.
     needs_whole_model: str | None = None
     recurrence: Recurrence | None = None  # Replaces `losses` for examples that have `runs`.
+    delay: int = 0  # For this many updates at the start of a run, its learning rate is zero.
 
 
 class Setup(NamedTuple):
@@ -65,6 +66,9 @@ class Setup(NamedTuple):
     task: "Task"
     recipe: Recipe  # With the task's own defaults filled in. The engine fills in the rest.
     train: Examples
+    # The keys that have no effect on this data or origin, each with the end of the sentence "it has
+    # no effect ...". A new run refuses any of them that the user gave.
+    unused: Mapping[str, str] = {}
 
 
 class Evaluator(ABC):
@@ -181,10 +185,6 @@ class HubTask(Task):
     @abstractmethod
     def from_hub(cls, pretrained: Pretrained) -> Self:
         """Return the task that runs a pretrained model as it stands."""
-
-    @abstractmethod
-    def hub_defaults(self, recipe: Any) -> dict[str, Any]:
-        """Return defaults for fine-tuning by dotted key, if the weights came from the hub."""
 
 
 class _GeneratingPredictor(Predictor):

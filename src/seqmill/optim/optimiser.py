@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from seqmill.nn.learnt_positions import is_position_table, repeat_positions
 from seqmill.optim.bert import BertAdam, Lamb
 from seqmill.optim.moving_average import MovingAverage
 from seqmill.optim.muon import Muon, ParameterSharding, ReplicaGroup
@@ -76,6 +77,15 @@ class Optimiser:
     def average(self, step: int) -> None:
         """Fold the weights after update `step` into their EMA, if one is kept."""
         self._ema.update(step)
+
+    @torch.no_grad()
+    def repeat_positions(self, trained: int) -> None:
+        """Fill each table of learnt positions, and its EMA, with its first `trained` rows."""
+        for tensors in (self._weights, self._ema.shadow):
+            for name in filter(is_position_table, tensors):
+                table = self._sharding.whole(name, tensors[name])
+                repeated = repeat_positions(table, trained, len(table))
+                tensors[name].copy_(self._sharding.part(repeated))
 
     def swap(self) -> None:
         """Exchange the weights with their EMA, if one is kept. A second call undoes the first."""

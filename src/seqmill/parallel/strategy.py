@@ -149,6 +149,11 @@ class Strategy(ABC):
         optimiser.average(update_number)
         self.streams.commit_update()
 
+    def repeat_positions(self, trained: int) -> None:
+        """Fill each table of learnt positions that is not frozen with its first `trained` rows."""
+        for optimiser in self._optimisers:
+            optimiser.repeat_positions(trained)
+
     @contextmanager
     def with_ema_weights(self) -> Iterator[None]:
         """Swap the model's weights for their EMA, if `optim.average` is set.

@@ -6,14 +6,13 @@ from typing import Any, Literal
 from seqmill.recipe.schema import Recipe
 
 # These names are stored in checkpoints.
-DefaultSource = Literal["checkpoint", "stages", "task", "hub", "engine"]
+DefaultSource = Literal["checkpoint", "stages", "task", "engine"]
 
 # The comment that follows a value from each source in a run's `recipe.yaml`.
 SOURCE_COMMENTS: Mapping[DefaultSource, str] = {
     "checkpoint": "kept from the checkpoint",
     "stages": "follows from the stages",
     "task": "chosen by the task",
-    "hub": "chosen for the pretrained model",
     "engine": "chosen by the engine",
 }
 

@@ -91,7 +91,7 @@ class TrainSection(Section):
     epochs: PositiveInt | None = setting(
         None,
         "The length of the run, in epochs. With `train.steps` too, the shorter holds. "
-        "Default: from the data.",
+        "Default: from the data, or 3 with `model.init`.",
     )
     minutes: PositiveFloat | None = setting(
         None, "Save and stop after this many minutes; the same command resumes the run.", free=True
@@ -164,11 +164,12 @@ class OptimSection(Section):
 
     name: Literal["muon", "adamw", "bertadam", "lamb", "sgd", "nag", "adagrad"] | None = setting(
         None,
-        "The optimiser. Default: `adamw` for a model from the hub, a re-ranker with `model.init`, "
-        "self-critical training and adversarial MaskGAN; otherwise `muon`.",
+        "The optimiser. Default: `muon`, or `adamw` for fine-tuning.",
     )
     lr: PositiveFloat | None = setting(
-        None, "The peak learning rate. Default: from the optimiser, the task and the model's width."
+        None,
+        "The peak learning rate. Default: from the optimiser, the task and the model's width, and "
+        "lower with `model.init`.",
     )
     schedule: Literal[ScheduleName, ShrinkingSchedule] = setting(
         "wsd", "The learning-rate schedule after the warm-up; `wsd` holds the peak, then decays."
@@ -254,6 +255,10 @@ class OptimSection(Section):
         """Return each named parameter's learning rate over `lr`. A task's section may vary it."""
         return dict.fromkeys(parameters, 1.0)
 
+    def defaults_for_length(self, steps: int) -> dict[str, Any]:
+        """Return, by dotted key, any defaults of a task's own keys that go by the run's updates."""
+        return {}
+
     def completed(self) -> Self:
         """Return a copy in which `name`, `beta2` and `eps` have their defaults if they are open."""
         if self.name in ("bertadam", "lamb"):
@@ -293,7 +298,7 @@ class ValidSection(Section):
     every: PositiveInt | None = setting(
         None,
         "The number of updates between validations. Default: the fewest whole epochs that make "
-        "100 updates, and at most 5,000.",
+        "100 updates, and at most 5,000. A short run with `model.init` validates each epoch.",
     )
     every_epochs: PositiveInt | None = setting(
         None, "The number of epochs between validations, instead of `valid.every`."
@@ -352,7 +357,7 @@ class ParallelSection(Section):
 
     processes: PositiveInt = setting(
         1,
-        "The number of processes to start on this machine. It is ignored under torchrun, mpirun "
+        "The number of processes to start on this machine. Leave it out under torchrun, mpirun "
         "and srun.",
         free=True,
     )

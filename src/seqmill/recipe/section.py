@@ -91,6 +91,18 @@ class Section(BaseModel):
                 values[name] = self.model_dump(include={name})[name]
         return values
 
+    def unused_keys(self) -> dict[str, str]:
+        """Return the keys of this group that its other keys deprive of effect, each with a reason.
+
+        A reason completes "has no effect", as in "beside mask.tokens". Any value may still be open.
+        """
+        return {
+            f"{name}.{key}": reason
+            for name, value in self
+            if isinstance(value, Section)
+            for key, reason in value.unused_keys().items()
+        }
+
     def changed(self, values: Mapping[str, Any]) -> Self:
         """Return a validated copy in which these dotted keys have these values."""
         return self.model_validate(nest({**self.flat(), **values}))

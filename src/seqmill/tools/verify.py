@@ -37,6 +37,11 @@ from seqmill.utils.tensors import LazyFullTensor, Tensors, write_tensors
 
 # Rounding alone gives about 1e-7 in fp32. But if it carries one of n ReLU inputs across zero, the
 # gradient moves by about 1 / sqrt(n), which is several 1e-4 for a small model's update.
+# A run of a few updates would refuse these.
+_KEYS_OF_A_LONG_RUN = (
+    *("log.trace", "optim.warmup", "optim.generator_delay", "optim.epoch_decay"),
+    *("optim.anneal_from", "optim.epoch_rates", "optim.shrink", "optim.min_lr"),
+)
 _LIMITS = {"fp32": 2e-3, "bf16": 5e-2, "fp16": 2e-2}
 
 
@@ -101,13 +106,16 @@ def _shorten_run(settings: Settings, steps: int, folder: Path) -> Settings:
         "log.every": 1,
         "log.tensorboard": False,
     }
+    overrides |= {key: None for key in _KEYS_OF_A_LONG_RUN if key in settings}
+    if settings.get("optim.schedule") == "anneal":
+        overrides["optim.schedule"] = "constant"
     settings = without_validation(merged(settings, overrides))
     settings["data.cache"] = settings.get("data.cache") or str(folder / "cache")
     if stages := read_request(settings).given.get("stages"):
         # Each later training stage gets one update while there are any, and the first the others.
         first, *later = stages[:steps]
-        short_stages = [first | {"steps": steps - len(later)}]
-        short_stages += [stage | {"steps": 1} for stage in later]
+        short_stages = [first | {"steps": steps - len(later), "warmup": None}]
+        short_stages += [stage | {"steps": 1, "warmup": None} for stage in later]
         settings = merged(settings, {"stages": short_stages})
     return settings
 

@@ -3,8 +3,11 @@
 import math
 import time
 from contextlib import closing, suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from seqmill.core.run_folder import RunFolder
+from seqmill.inference.evaluation import Evaluation, ValidationSets
 from seqmill.parallel.stopping import Interrupted, StopRequest
 from seqmill.training.checkpoints import Checkpoint, Checkpoints
 from seqmill.training.logs.logger import RunLogger
@@ -18,6 +21,13 @@ from seqmill.training.update import update
 from seqmill.training.validation import validate
 from seqmill.utils.errors import TrainingError
 from seqmill.utils.messages import log
+
+
+class _TimedValidation(NamedTuple):
+    """A validation's results, with the time that they took."""
+
+    evaluation: Evaluation
+    seconds: float
 
 
 class Loop:
@@ -34,6 +44,7 @@ class Loop:
         self._folder = folder
         self._checkpoints = checkpoints
         self._logger = logger
+        self._higher_is_better = context.task.metrics.get(context.recipe.valid.metric, False)
 
     def run(self, stop: StopRequest) -> None:
         """Train until the run is finished or `stop` asks, leaving a checkpoint either way."""
@@ -43,16 +54,11 @@ class Loop:
             Tracer(self._recipe.log.trace, self._folder.trace, self._group) as tracer,
         ):
             while True:
-                # A resumed run may owe a validation that a signal cut short.
-                if not triggers.should_validate():
-                    with tracer.update(self._state.step + 1):
-                        applied = self._update(prefetcher)
-                    row_is_due = applied and triggers.should_log()
-                    self._log(end_row=row_is_due or triggers.made_last_update())
-                if triggers.should_validate():
+                if triggers.should_validate_start():
                     with suppress(Interrupted):
-                        self._validate(stop)
-                    self._log(end_row=triggers.is_finished())
+                        self._validate_start(stop)
+                else:
+                    self._advance(prefetcher, tracer, stop)
                 is_leaving = stop.requested() or triggers.is_finished()
                 if is_leaving or triggers.should_save():
                     self._save()
@@ -66,12 +72,36 @@ class Loop:
         """
         if not self._group.is_main:
             return
-        step = self._state.step
-        if self._state.best.step in (None, step):
-            self._folder.publish(checkpoint.model_files(), self._folder.model)
+        state = self._state
+        stages = self._context.stages
         if self.triggers.should_snapshot():
-            self._folder.publish(checkpoint.model_files(), self._folder.snapshot(step))
+            self._folder.publish(checkpoint.model_files(), self._folder.snapshot(state.step))
+        validated_stage = stages.stage_of(state.validated_step)
+        if state.best.step in (None, state.step):
+            self._publish_best(checkpoint.model_files(), stages.stage_of(state.step))
+        elif state.best.step == 0 and validated_stage > 0:
+            self._publish_best(sorted(self._folder.snapshot(0).iterdir()), validated_stage)
         self._checkpoints.prune(self._recipe.checkpoint.keep)
+
+    def _publish_best(self, files: list[Path], stage: int) -> None:
+        """Make these files the run's model, and keep a copy if a later stage will replace it."""
+        self._folder.publish(files, self._folder.model)
+        if stage + 1 < len(self._context.stages.stage_runs):
+            self._folder.publish(files, self._folder.snapshots / f"stage-{stage + 1}")
+
+    def _advance(self, prefetcher: Prefetcher, tracer: Tracer, stop: StopRequest) -> None:
+        """Make the next update, and then log and validate if those are due."""
+        triggers = self.triggers
+        # A resumed run may owe a validation that a signal cut short.
+        if not triggers.should_validate():
+            with tracer.update(self._state.step + 1):
+                applied = self._update(prefetcher)
+            row_is_due = applied and triggers.should_log()
+            self._log(end_row=row_is_due or triggers.made_last_update())
+        if triggers.should_validate():
+            with suppress(Interrupted):
+                self._validate(stop)
+            self._log(end_row=triggers.is_finished())
 
     def _update(self, prefetcher: Prefetcher) -> bool:
         """Learn from the next batch, and return False if its gradient had to be skipped."""
@@ -88,7 +118,20 @@ class Loop:
         if not self._context.stages.stage_run_of(state.step).valid:
             # An earlier stage's best model must not outlast this stage's training.
             state.best = BestValidation()
+        if applied:
+            self._fill_unreached_positions()
         return applied
+
+    def _fill_unreached_positions(self) -> None:
+        """Copy the learnt positions that are trained so far to those that await a longer stage."""
+        start = self._state.start
+        if start is None or not self._recipe.stages:
+            return
+        stages = self._context.stages
+        begun = stages.stage_runs[: stages.stage_of(self._state.step) + 1]
+        trained = max(start.positions, *(stage.recipe.data.max_length or 0 for stage in begun))
+        if trained < (self._recipe.data.max_length or 0):
+            self._context.strategy.repeat_positions(trained)
 
     def _log(self, end_row: bool) -> None:
         """Pass on the figures since the last training row, and with `end_row` begin a new row."""
@@ -100,39 +143,79 @@ class Loop:
             self._state.interval = LogWindow()
         self._logger.on_update(row)
 
+    def _validate_start(self, stop: StopRequest) -> None:
+        """Score the weights of `model.init` on every stage's validation sets, and log that."""
+        start = self._state.start
+        assert start is not None
+        validations: dict[object, _TimedValidation] = {}
+        metrics_by_stage = []
+        for stage in self._context.stages.stage_runs:
+            digests = [examples.digest for examples, _ in stage.valid.values()]
+            conditions = (stage.recipe.data.max_length, *digests)
+            if stage.valid:
+                # Stages that validate alike share a row, and the last row is the last stage's.
+                earlier = validations.pop(conditions, None)
+                validations[conditions] = earlier or self._evaluate(stage.valid, stop)
+            metrics = validations[conditions].evaluation.metrics if stage.valid else {}
+            metrics_by_stage.append(metrics)
+        start.metrics = metrics_by_stage
+        self._begin_choosing(stage=0)
+        for validation in validations.values():
+            self._log_validation(validation)
+
     def _validate(self, stop: StopRequest) -> None:
         """Score the model on the present stage's validation sets, and log the result."""
+        sets = self._context.stages.stage_run_of(self._state.step).valid
+        validation = self._evaluate(sets, stop)
+        self._record_validation(validation.evaluation.metrics)
+        self._log_validation(validation)
+
+    def _evaluate(self, sets: ValidationSets, stop: StopRequest) -> _TimedValidation:
+        """Score the model on these sets, and check that `valid.metric` is among the results."""
         started_at = time.perf_counter()
         strategy = self._context.strategy
-        sets = self._context.stages.stage_run_of(self._state.step).valid
         with strategy.with_ema_weights():
-            validation = validate(strategy, sets, self._state.micro_tokens, stop.raise_if_signalled)
-        self._record_validation(validation.metrics)
-        # The outputs may take longer to write than the other processes would wait in silence.
-        self._group.run_on_main(lambda: self._logger.on_validation(validation))
-        seconds = time.perf_counter() - started_at
-        self._logger.on_row(validation_row(self._context, validation.metrics, seconds))
-
-    def _record_validation(self, metrics: dict[str, float]) -> None:
-        """Move the best model, early stopping and the `plateau` schedule on by one validation."""
-        state = self._state
-        stages = self._context.stages
+            evaluation = validate(strategy, sets, self._state.micro_tokens, stop.raise_if_signalled)
         metric = self._recipe.valid.metric
+        metrics = evaluation.metrics
         if metric not in metrics:
             raise TrainingError(
                 f"valid.metric={metric}, but the task's validation gives only {', '.join(metrics)}"
             )
         if not math.isfinite(metrics[metric]):
             log.warning(f"valid.metric={metric} is {metrics[metric]}, so it cannot choose a model")
-        higher_is_better = self._context.task.metrics.get(metric, False)
+        return _TimedValidation(evaluation, time.perf_counter() - started_at)
+
+    def _log_validation(self, validation: _TimedValidation) -> None:
+        """Pass a validation's outputs, and then its row, to the logger."""
+        evaluation, seconds = validation
+        # The outputs may take longer to write than the other processes would wait in silence.
+        self._group.run_on_main(lambda: self._logger.on_validation(evaluation))
+        self._logger.on_row(validation_row(self._context, evaluation.metrics, seconds))
+
+    def _begin_choosing(self, stage: int) -> None:
+        """Begin a stage's search for its best model, from the run's start if that may be kept."""
+        state = self._state
+        state.best = BestValidation()
+        start = state.start
+        if start and start.is_candidate and start.metrics and start.metrics[stage]:
+            metric = self._recipe.valid.metric
+            state.best.consider(0, start.metrics[stage], metric, self._higher_is_better)
+
+    def _record_validation(self, metrics: dict[str, float]) -> None:
+        """Move the best model, early stopping and the `plateau` schedule on by one validation."""
+        state = self._state
+        metric = self._recipe.valid.metric
         is_scheduled = self.triggers.is_scheduled_validation()
-        # Each stage is validated at its own length, so the metrics of two cannot be compared.
-        is_new_stage = stages.stage_of(state.best.step or state.step) < stages.stage_of(state.step)
-        if self._context.keeps_last or is_new_stage:
+        stage = self._context.stages.stage_of(state.step)
+        if self._context.keeps_last:
             state.best = BestValidation()
-        state.best.consider(state.step, metrics, metric, higher_is_better, is_scheduled)
+        elif self._context.stages.stage_of(state.validated_step) < stage:
+            # Each stage is validated at its own length, so the metrics of two cannot be compared.
+            self._begin_choosing(stage)
+        state.best.consider(state.step, metrics, metric, self._higher_is_better, is_scheduled)
         if is_scheduled and self._recipe.optim.schedule == "plateau":
-            metric_as_loss = -metrics[metric] if higher_is_better else metrics[metric]
+            metric_as_loss = -metrics[metric] if self._higher_is_better else metrics[metric]
             state.plateau.consider(metrics.get("loss", metric_as_loss), self._recipe.optim.shrink)
         state.validated_step = state.step
 

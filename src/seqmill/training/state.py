@@ -46,6 +46,16 @@ class LogWindow(BaseModel):
     norms: dict[str, float] = {}  # Each parameter's gradient norm, when it was last measured.
 
 
+class Start(BaseModel):
+    """The weights that a run began with: how far they had been trained, and how they scored."""
+
+    # Whether they may be kept as the best model, which random weights and a new head may not.
+    is_candidate: bool = False
+    positions: int = 0  # The number of learnt positions that they had been trained on.
+    # Their metrics on each stage's validation sets, once a run with `model.init` has them.
+    metrics: list[dict[str, float]] = []
+
+
 class BestValidation(BaseModel):
     """The best validation so far, and the count that early stopping goes by."""
 
@@ -65,9 +75,9 @@ class BestValidation(BaseModel):
     ) -> None:
         """Take in the validation after update `step`, which is judged by `metrics[metric]`.
 
-        On a tie the later model wins, having trained for longer, but patience still drains. The
-        extra validation at a run's end is not scheduled. It leaves patience alone, so that the run
-        stops where it would have done if it is lengthened.
+        On a tie the later model wins, having trained for longer, but patience still drains. A tie
+        with the start goes by the loss. The extra validation at a run's end is not scheduled. It
+        leaves patience alone, so that the run stops where it would have done if it is lengthened.
         """
         sign = 1 if higher_is_better else -1
         score = sign * metrics[metric]
@@ -77,7 +87,9 @@ class BestValidation(BaseModel):
                 self.stale = 0
             else:
                 self.stale += 1
-        if math.isfinite(score) and (self.step is None or score >= sign * self.metrics[metric]):
+        best_score = -math.inf if self.step is None else sign * self.metrics[metric]
+        wins_a_tie = self.step != 0 or metrics.get("loss", 0) < self.metrics.get("loss", 0)
+        if math.isfinite(score) and (score > best_score or (score == best_score and wins_a_tie)):
             self.step = step
             self.metrics = metrics
 
@@ -110,5 +122,6 @@ class TrainState(BaseModel):
     steps_at_scale: int = 0  # The updates since the loss scale last changed.
     metrics_bytes: int = 0  # The size of metrics.jsonl when this state was saved.
     interval: LogWindow = LogWindow()
-    best: BestValidation = BestValidation()
+    start: Start | None = None  # Runs of format 1 kept no record of it.
+    best: BestValidation = BestValidation()  # The best of the stage that was validated last.
     plateau: Plateau = Plateau()

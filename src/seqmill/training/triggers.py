@@ -64,14 +64,25 @@ class Triggers:
         has_sets = bool(self._stages.stage_run_of(step).valid)
         return has_sets and is_due and self._state.validated_step < step
 
+    def should_validate_start(self) -> bool:
+        """Return whether the weights of `model.init` are still to be validated, as update 0."""
+        start = self._state.start
+        is_owed = start is not None and not start.metrics and self._state.step == 0
+        has_sets = any(stage_run.valid for stage_run in self._stages.stage_runs)
+        return is_owed and has_sets and self._recipe.model.init is not None
+
     def should_snapshot(self) -> bool:
-        """Return whether `valid.snapshots` keeps the model of this update."""
+        """Return whether to keep this update's model, for `valid.snapshots` or for later stages."""
+        start = self._state.start
+        if self._state.step == 0 and self._recipe.stages and start and start.is_candidate:
+            return True  # Every stage has to beat the start, and falls back on it.
         return self._recipe.valid.snapshots and self._state.validated_step == self._state.step
 
     def should_save(self) -> bool:
         """Return whether a checkpoint is due, on schedule or because this model is to be kept."""
         is_kept = self._state.best.step == self._state.step or self.should_snapshot()
-        return is_kept or self._is_multiple_of(self._recipe.checkpoint.every)
+        ends_a_stage = self._state.step in self._stages.bounds[1:-1]
+        return is_kept or ends_a_stage or self._is_multiple_of(self._recipe.checkpoint.every)
 
     def _is_multiple_of(self, interval: int | None) -> bool:
         """Return whether the updates made are a positive multiple of `interval`, if it is set."""

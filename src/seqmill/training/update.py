@@ -73,8 +73,9 @@ def update(
         if norms:
             state.interval.norms |= _parameter_norms(strategy, phase, gradient.loss_scale)
         clip_factor = clip / gradient.norm if 0 < clip < gradient.norm else 1.0
+        phase_lr = lr if state.step >= strategy.phases[phase].delay else 0.0
         with profile_section("optimiser"):
-            strategy.step(phase, state.step + 1, lr, clip_factor / gradient.loss_scale)
+            strategy.step(phase, state.step + 1, phase_lr, clip_factor / gradient.loss_scale)
         applied.append(gradient)
 
     if len(applied) == len(strategy.phases):

@@ -30,8 +30,6 @@ from seqmill.utils.messages import log
 TaskRecipe = TypeVar("TaskRecipe", bound="TransformerRecipe")
 _LONGEST_DEFAULT_FOR_HUB_MODELS = 1024  # Some declare far more positions than fit in memory.
 _EPOCHS_WITHOUT_DROPOUT = 2  # So few cannot be learnt by heart, and dropout only slows them.
-_FINE_TUNING_LR_AT_WIDTH_512 = 1e-4
-_FINE_TUNING_EPOCHS = 3
 
 
 class TransformerRecipe(Recipe):
@@ -104,7 +102,7 @@ class TransformerTask(Task):
 
     @classmethod
     def _resolve_max_length(cls, recipe: Recipe, origin: "TransformerTask | None") -> int:
-        """Return `data.max_length` or its default, and refuse more than `origin` can take."""
+        """Return `data.max_length` or its default, and refuse more than `origin` can learn."""
         requested = recipe.data.max_length
         if origin is None:
             return requested or cls.default_length
@@ -113,12 +111,24 @@ class TransformerTask(Task):
             return (
                 min(positions, _LONGEST_DEFAULT_FOR_HUB_MODELS) if origin.stored.hub else positions
             )
-        if origin.config.bounded and requested > positions:
+        # Our own tables of learnt positions can grow.
+        is_fixed = isinstance(origin.config, HfConfig) or getattr(origin.config, "windowed", False)
+        if is_fixed and requested > positions:
             raise InputError(
                 f"data.max_length={requested}, but the weights that the run starts from have only "
                 f"{positions} positions"
             )
         return requested
+
+    def _validation_length(self, recipe: Recipe) -> int:
+        """Return the length at which to validate, and refuse more than this model can take."""
+        length = self._resolve_max_length(recipe, self)
+        if self.config.bounded and length > self.config.max_length:
+            raise InputError(
+                f"data.max_length={length}, but the model has only {self.config.max_length} "
+                "positions"
+            )
+        return length
 
     @classmethod
     def _choose_tokenizer(
@@ -185,21 +195,6 @@ class HubTransformerTask(TransformerTask, HubTask):
             raise InputError(f"{pretrained.location} is a model for task={name}, and not this task")
         shared = {"transformer": pretrained.config, "hub": pretrained.provenance}
         return cls(shared | cls._hub_settings(pretrained), pretrained.tokenizer)
-
-    def hub_defaults(self, recipe: Recipe) -> dict[str, Any]:
-        """Return the defaults for fine-tuning a hub model, or none if the weights are not one's.
-
-        They are AdamW, a learning rate that falls with the width, and three epochs.
-        """
-        if not self.stored.hub:
-            return {}
-        defaults: dict[str, Any] = {"optim.name": "adamw"}
-        if recipe.optim.name in (None, "adamw"):
-            learning_rate = _FINE_TUNING_LR_AT_WIDTH_512 * 512 / self.config.width
-            defaults["optim.lr"] = float(f"{learning_rate:.2g}")
-        if recipe.train.steps is None:
-            defaults["train.epochs"] = _FINE_TUNING_EPOCHS
-        return defaults
 
     @classmethod
     @abstractmethod

@@ -11,7 +11,6 @@ from seqmill.data.tokenizers.words import Unit, WordTokenizer, split_text
 from seqmill.recipe.schema import TokenizerSection
 from seqmill.recipe.section import Name, Names, setting
 from seqmill.utils.errors import InputError
-from seqmill.utils.messages import log
 
 # Maps a vocabulary file and a minimum count to the tokens that the file lists, commonest first.
 VocabularyReader = Callable[[Path, int], list[str]]
@@ -43,17 +42,25 @@ class WordSection(TokenizerSection):
         "Default: 2, and 1 for a vocabulary file.",
     )
 
-    def inherited(self, origin: WordTokenizer | None, init: str | None) -> WordTokenizer | None:
+    def unused_beside(self, origin: WordTokenizer | None) -> dict[str, str]:
+        """Return the recipe's keys that an inherited vocabulary deprives of effect, with reasons.
+
+        `origin` is as for `inherited`.
+        """
+        if self.path and Path(self.path).expanduser().is_file():
+            return {}  # The file is checked against any inherited vocabulary.
+        if origin:
+            keys = ("tokenizer.path", "tokenizer.min_count")
+            return dict.fromkeys(keys, "when model.init brings its own vocabulary")
+        return {"tokenizer.min_count": "on another model's vocabulary"} if self.path else {}
+
+    def inherited(self, origin: WordTokenizer | None) -> WordTokenizer | None:
         """Return the vocabulary that the run must keep, if there is one.
 
         That is `origin`, which is the vocabulary of the weights that the run starts from, or else
-        that of a model folder in `tokenizer.path`. `init` is the value of `model.init`.
+        that of a model folder in `tokenizer.path`.
         """
         path = Path(self.path).expanduser() if self.path else None
-        names_file = path is not None and path.is_file()
-        if origin and init and not names_file and (path or self.min_count):
-            key = "path" if path else "min_count"
-            log.warning(f"tokenizer.{key} is unused, since the weights bring their own vocabulary")
         inherited = origin
         if origin is None and path and path.is_dir():
             tokenizer = load_tokenizer(path)

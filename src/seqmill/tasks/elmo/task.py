@@ -65,7 +65,7 @@ class Elmo(Task):
         section = recipe.tokenizer
         # Imported weights have no vocabulary, and get one as a new model does.
         origin_vocabulary = origin.tokenizer if origin and origin.config.vocab_size else None
-        inherited = section.inherited(origin_vocabulary, recipe.model.init)
+        inherited = section.inherited(origin_vocabulary)
         unit = inherited.unit if inherited else section.unit or "spaces"
         counts = count_words(corpus, unit, cache)
         vocabulary = section.vocabulary(
@@ -88,7 +88,8 @@ class Elmo(Task):
             f"Data: {counted(len(store.places), 'sentence')} of {counted(words, 'word')}, "
             f"{unknown / words:.3%} of them unknown; a vocabulary of {vocabulary.size:,}, {softmax}"
         )
-        return Setup(task, recipe, Windows(store, lexicon, task.config, window, samples))
+        train = Windows(store, lexicon, task.config, window, samples)
+        return Setup(task, recipe, train, section.unused_beside(origin_vocabulary))
 
     def validation(self, recipe: ElmoRecipe) -> Passages:
         """Return the validation sentences as passages, or raise if the model has no softmax."""

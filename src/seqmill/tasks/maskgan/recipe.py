@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from seqmill.recipe.schema import OptimSection, Recipe, ValidSection
 from seqmill.recipe.section import Name, Section, setting
@@ -13,6 +13,8 @@ from seqmill.tasks.common.transformer import TransformerRecipe
 
 BlankKind = Literal["random", "span", "end"]
 Share = Annotated[float, Field(gt=0, le=1)]
+# A new discriminator needs an epoch or two, of the three that a run has by default.
+_GENERATOR_DELAY_SHARE = 2 / 3
 
 
 class InfillerSection(TransformerSection):
@@ -87,6 +89,15 @@ class GanOptimSection(OptimSection):
     critic_lr: PositiveFloat | None = setting(
         None, "The critic's peak learning rate. Default: 0.001."
     )
+    generator_delay: NonNegativeInt | None = setting(
+        None,
+        "The number of updates, at the start, that train only the discriminator and the critic. "
+        "Default: two thirds of the run if the discriminator is new, and otherwise 0.",
+    )
+
+    def defaults_for_length(self, steps: int) -> dict[str, Any]:
+        """Return how long the generator waits for a new discriminator."""
+        return {"optim.generator_delay": int(_GENERATOR_DELAY_SHARE * steps)}
 
 
 class GanValidSection(ValidSection):
@@ -114,6 +125,18 @@ class MaskGanRecipe(TransformerRecipe):
         "data.max_length",
         "mask.",
     )
+
+    def unused_keys(self) -> dict[str, str]:
+        """Return the keys that have no effect, such as a GAN's in training by likelihood."""
+        reasons = super().unused_keys()
+        if self.loss.adversarial:
+            reasons["valid.metric"] = "in adversarial training, which keeps its last model"
+        elif self.loss.adversarial is False:
+            keys = ("loss.rollouts", "loss.discount", "loss.advantage_clip")
+            reasons |= dict.fromkeys(keys, "without loss.adversarial")
+        if self.mask.tokens and self.mask.rate not in (None, BlankSettings().rate):
+            reasons["mask.rate"] = "beside mask.tokens"
+        return reasons
 
     @classmethod
     def synthetic_data(

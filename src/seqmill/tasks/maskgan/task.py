@@ -77,6 +77,7 @@ class MaskGan(TransformerTask):
     @classmethod
     def setup(cls, recipe: MaskGanRecipe, cache: Path, origin: Self | None) -> Setup:
         """Tokenise the lines, and configure training by likelihood or against a discriminator."""
+        recipe = _with_adversarial_defaults(recipe, origin)
         blanks = recipe.mask.resolved(origin.stored.mask if origin else BlankSettings())
         recipe = recipe.filled({f"mask.{key}": value for key, value in blanks})
         corpus = training_corpus(recipe.data, _open_lines, cache)
@@ -86,18 +87,9 @@ class MaskGan(TransformerTask):
         store = open_store(corpus, tokenizer, cache)
         tokens = len(store.columns[0].tokens)
 
-        recipe = _with_adversarial_defaults(recipe)
         recipe, settings = cls._resolve_config(recipe, origin, tokenizer, tokens)
         task = cls(settings | {"game": recipe.loss, "mask": blanks}, tokenizer)
         is_adversarial = recipe.loss.adversarial
-        inherits_discriminator = origin is not None and origin.stored.game.adversarial
-        is_frozen = "generator" in (recipe.model.freeze or ())
-        if is_adversarial and not inherits_discriminator and not is_frozen:
-            log.warning(
-                "the discriminator is untrained, so the generator's first rewards are noise; "
-                "start from a run with model.init and model.freeze=generator"
-            )
-
         max_length = cls._resolve_max_length(recipe, task)
         rollouts = recipe.loss.rollouts if is_adversarial else 1
         train = BlankedLines(store, task._mask, blanks, max_length, rollouts)
@@ -112,7 +104,7 @@ class MaskGan(TransformerTask):
         """Return the validation lines with blanks, and with one rollout each."""
         blanks = recipe.mask.resolved(self.stored.mask)
         store = tokenize_in_memory(validation_corpus(recipe, _open_lines), self.tokenizer)
-        max_length = self._resolve_max_length(recipe, self)
+        max_length = self._validation_length(recipe)
         limit = recipe.valid.max_examples
         return BlankedLines(store, self._mask, blanks, max_length, rollouts=1, limit=limit)
 
@@ -136,6 +128,7 @@ class MaskGan(TransformerTask):
         optim = recipe.optim
         assert optim.lr and optim.discriminator_lr and optim.critic_lr  # `setup` fills them in.
         game = self._game
+        delay = optim.generator_delay or 0
         phases = [
             Phase(
                 game.discriminator_losses,
@@ -143,7 +136,7 @@ class MaskGan(TransformerTask):
                 "discriminator",
                 optim.discriminator_lr / optim.lr,
             ),
-            Phase(game.generator_losses, {"policy_loss": 1.0}, "generator"),
+            Phase(game.generator_losses, {"policy_loss": 1.0}, "generator", delay=delay),
             Phase(game.critic_losses, {"critic_loss": 1.0}, "critic", optim.critic_lr / optim.lr),
         ]
         reason = "MaskGAN's networks are trained in turn, on samples"
@@ -187,15 +180,29 @@ def _open_lines(data: TextDataSection, split: str) -> Documents:
     return Documents(*data.corpus_fields(split), one_per_line=False, sentences=True)
 
 
-def _with_adversarial_defaults(recipe: MaskGanRecipe) -> MaskGanRecipe:
+def _with_adversarial_defaults(recipe: MaskGanRecipe, origin: MaskGan | None) -> MaskGanRecipe:
     """Decide `loss.adversarial`, refuse keys that contradict it, and fill in a GAN's optimiser."""
     recipe = recipe.filled({"loss.adversarial": recipe.model.init is not None})
     optim = recipe.optim
     if not recipe.loss.adversarial:
-        if optim.discriminator_lr or optim.critic_lr:
-            raise InputError("optim.discriminator_lr and optim.critic_lr need loss.adversarial")
-        return recipe
+        if optim.discriminator_lr or optim.critic_lr or optim.generator_delay:
+            raise InputError(
+                "optim.discriminator_lr, optim.critic_lr and optim.generator_delay need "
+                "loss.adversarial"
+            )
+        return recipe.filled({"optim.generator_delay": 0})
+    if origin is None:
+        raise InputError(
+            "loss.adversarial: a generator learns nothing from the fills of random weights; "
+            "train it by likelihood first, and name that run as model.init"
+        )
     if recipe.valid.patience or optim.schedule == "plateau":
         key = "valid.patience" if recipe.valid.patience else "optim.schedule=plateau"
         raise InputError(f"{key} needs a metric that improves, and a GAN has none")
+    frozen = recipe.model.freeze or ()
+    has_discriminator = origin.stored.game.adversarial
+    if "discriminator" in frozen and not has_discriminator:
+        raise InputError("model.freeze holds the discriminator, which model.init lacks")
+    if has_discriminator or "generator" in frozen:
+        recipe = recipe.filled({"optim.generator_delay": 0})
     return recipe.filled(_ADVERSARIAL_DEFAULTS)

@@ -86,7 +86,7 @@ class PairTask(TransformerTask):
             "smoothing": recipe.loss.smoothing,
             "length_ratio": LENGTH_RATIO,
             "length_slack": max(slack, origin.stored.length_slack if origin else 0),
-            "side_lengths": (max_length, max_length),
+            "side_lengths": _side_lengths(max_length, origin),
             "framing": combined,
         }
         log.info(
@@ -107,6 +107,15 @@ class PairTask(TransformerTask):
         return ValidPairs(
             corpus, self.tokenizer, template, options, limits, recipe.valid.max_examples
         )
+
+
+def _side_lengths(max_length: int, origin: PairTask | None) -> tuple[int, int]:
+    """Return a model's limits on a source and on a target, which fine-tuning never lowers."""
+    if origin is None:
+        return max_length, max_length
+    positions = origin.config.max_length
+    source_length, target_length = origin.stored.side_lengths or (positions, positions)
+    return max(source_length, max_length), max(target_length, max_length)
 
 
 def _listed_tags(data: PairDataSection) -> list[str]:

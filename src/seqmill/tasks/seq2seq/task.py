@@ -28,7 +28,6 @@ from seqmill.tasks.seq2seq.settings import Seq2SeqSettings
 from seqmill.tasks.seq2seq.template import hub_template_settings
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
-from seqmill.utils.messages import log
 
 _HUB_LENGTH_SLACK = 50  # A hub model's training pairs are unknown, so its limit is generous.
 _POLICY_SHARE = 0.99
@@ -49,7 +48,7 @@ class Seq2Seq(PairTask, HubTransformerTask):
     @classmethod
     def setup(cls, recipe: Seq2SeqRecipe, cache: Path, origin: Self | None) -> Setup:
         """Read the training pairs, for maximum likelihood or for self-critical training."""
-        recipe = _with_reward_defaults(recipe)
+        recipe = _with_reward_defaults(recipe, is_trained=origin is not None)
         pairs_type = SelfCriticalPairs if recipe.loss.policy else Pairs
         recipe, settings, tokenizer, pairs = cls._read_training_pairs(
             recipe, cache, origin, pairs_type
@@ -119,7 +118,7 @@ class Seq2Seq(PairTask, HubTransformerTask):
         }
 
 
-def _with_reward_defaults(recipe: Seq2SeqRecipe) -> Seq2SeqRecipe:
+def _with_reward_defaults(recipe: Seq2SeqRecipe, is_trained: bool) -> Seq2SeqRecipe:
     """Check `loss.reward`, and fill in the gentle optimiser that self-critical training needs."""
     if not recipe.loss.reward:
         if recipe.valid.metric in REWARD_METRICS:
@@ -129,7 +128,10 @@ def _with_reward_defaults(recipe: Seq2SeqRecipe) -> Seq2SeqRecipe:
     recipe = recipe.filled({"loss.policy": _POLICY_SHARE})
     if not recipe.loss.policy:
         return recipe
-    if not recipe.model.init:
-        log.warning("self-critical training learns little from random weights; set model.init")
+    if not is_trained:
+        raise InputError(
+            "loss.reward: self-critical training learns nothing from the samples of random "
+            "weights; train without it first, and name that run as model.init"
+        )
     recipe = recipe.filled({"optim.name": "adamw"})
     return recipe.filled({"optim.lr": _POLICY_LR}) if recipe.optim.name == "adamw" else recipe

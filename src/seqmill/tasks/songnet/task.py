@@ -64,7 +64,8 @@ class SongNet(TransformerTask):
         """Build the vocabulary, tokenise the poems, and configure the model and its softmax."""
         max_length = cls._resolve_max_length(recipe, origin)
         section = recipe.tokenizer
-        inherited = section.inherited(origin.tokenizer if origin else None, recipe.model.init)
+        origin_vocabulary = origin.tokenizer if origin else None
+        inherited = section.inherited(origin_vocabulary)
         unit = inherited.unit if inherited else _choose_unit(recipe)
         corpus = training_corpus(recipe.data, partial(open_corpus, unit, max_length), cache)
         count = partial(count_words, corpus, unit, cache)
@@ -83,11 +84,12 @@ class SongNet(TransformerTask):
             f"Data: {counted(len(train), 'poem')} of {counted(tokens, 'token')}"
             f"{describe_vocabulary(store, vocabulary)} {unit.replace('spaces', 'words')}"
         )
-        return Setup(task, recipe.filled({"tokenizer.unit": unit}), train)
+        recipe = recipe.filled({"tokenizer.unit": unit})
+        return Setup(task, recipe, train, section.unused_beside(origin_vocabulary))
 
     def validation(self, recipe: SongNetRecipe) -> ValidPoems:
         """Return the validation poems, each with a fixed template."""
-        max_length = self._resolve_max_length(recipe, self)
+        max_length = self._validation_length(recipe)
         corpus = validation_corpus(recipe, partial(open_corpus, self.tokenizer.unit, max_length))
         store = tokenize_in_memory(corpus, self.tokenizer)
         section = recipe.valid

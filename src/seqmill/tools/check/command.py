@@ -12,6 +12,7 @@ from seqmill.tools.check.alignment import find_misalignments
 from seqmill.tools.check.repeats import find_repeats
 from seqmill.tools.dry_run import Payload, dry_run, make_update, preparing_dry_run
 from seqmill.training.logs.statistics import statistics_of
+from seqmill.training.setup.idle import refuse_idle_settings
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, start
 from seqmill.utils.messages import counted, log
 
@@ -31,7 +32,7 @@ def check(settings: Settings) -> str | None:
 
 def check_on_rank(payload: Payload, rank_info: RankInfo | None) -> str | None:
     """Do one process's share of `check`. Only the main process returns the report."""
-    with preparing_dry_run(payload, rank_info, _describe_data) as (prepared, group, description):
+    with preparing_dry_run(payload, rank_info, _inspect) as (prepared, group, description):
         log.info("Timing a few updates")
         context = start(prepared, group)
         steps = context.stages.total_steps
@@ -46,6 +47,12 @@ def check_on_rank(payload: Payload, rank_info: RankInfo | None) -> str | None:
             f"{counted(steps, 'update')}, in about {duration} on {hardware}, "
             "not counting validation."
         )
+
+
+def _inspect(prepared: PreparedRun) -> str:
+    """Refuse the settings that `train` would refuse, and otherwise describe the data."""
+    refuse_idle_settings(prepared)
+    return _describe_data(prepared)
 
 
 def _describe_data(prepared: PreparedRun) -> str:

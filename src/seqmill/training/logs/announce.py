@@ -2,7 +2,6 @@
 
 from seqmill.core.run_folder import RunFolder
 from seqmill.inference.evaluation import NO_SLICE
-from seqmill.parallel.choose import unused_keys
 from seqmill.training.logs.progress import format_metrics
 from seqmill.training.setup.prepare import TrainContext
 from seqmill.training.stages import StageRun
@@ -13,15 +12,13 @@ _MODEL_KEYS_SHOWN = ("init", "preset", "layers", "width", "heads", "ffn", "dropo
 
 
 def announce_start(context: TrainContext, folder: RunFolder) -> None:
-    """Describe the model, the stages and the hardware, and warn of settings that will not act."""
+    """Describe the model, the stages and the hardware, and say where the settings are."""
     recipe = context.recipe
     _describe_model(context)
     for number, stage_run in enumerate(context.stages.stage_runs, 1):
         stage_name = f"Stage {number}, to length {stage_run.recipe.data.max_length}"
         _describe_stage(stage_name if recipe.stages else "Run", stage_run)
     _describe_validation(context)
-    if recipe.log.trace and min(recipe.log.trace) > context.stages.total_steps:
-        log.warning("log.trace begins after the end of the run")
     _describe_hardware(context)
     log.info(f"Every setting is in {folder.recipe}")
     if context.state.batches:
@@ -42,19 +39,42 @@ def announce_end(context: TrainContext, folder: RunFolder) -> None:
         reason = f" early, as {context.recipe.valid.metric} stopped improving,"
     log.info(f"The run finished{reason} after update {step:,}")
     log.info(f"Its report is {folder.report}")
+    if len(context.stages.stage_runs) > 1 and context.state.start:
+        log.info(f"The best model of each earlier stage is in {folder.snapshots / 'stage-N'}")
+    _describe_kept_model(context, folder)
 
+
+def _describe_kept_model(context: TrainContext, folder: RunFolder) -> None:
+    """Say which model a finished run has kept, and how it scores beside the run's start."""
     best = context.state.best
     if best.step is None:
         log.info(f"The model is in {folder.model}")
-    elif not folder.model.exists():
+        return
+    if not folder.model.exists():
         log.warning(
             f"{folder.model}, which held the best model, is gone; the last weights are in "
-            f"{folder.checkpoints / f'step-{step}'}"
+            f"{folder.checkpoints / f'step-{context.state.step}'}"
+        )
+        return
+    if best.step == 0:
+        log.warning(
+            f"No update beat the start by {context.recipe.valid.metric}, so {folder.model} keeps "
+            "the weights of model.init, as they were at update 0"
         )
     else:
         which = "last" if context.keeps_last else "best"
         log.info(f"The {which} model, of update {best.step:,}, is in {folder.model}")
+    start = context.state.start
+    start_metrics = start.metrics[-1] if start and start.metrics else {}
+    if best.step == 0 or not start_metrics:
         log.info(format_metrics(best.metrics, "Its validation: "))
+        return
+    log.info("Its validation, against the start:")
+    for name, value in best.metrics.items():
+        line = format_metrics({name: value}, "  ")
+        if name in start_metrics:
+            line += f", from {start_metrics[name]:.4g} ({value - start_metrics[name]:+.4g})"
+        log.info(line)
 
 
 def _describe_model(context: TrainContext) -> None:
@@ -69,7 +89,7 @@ def _describe_model(context: TrainContext) -> None:
 
 
 def _describe_stage(name: str, stage_run: StageRun) -> None:
-    """Print a stage's length, batch size and optimiser, and warn if its warm-up never ends."""
+    """Print a stage's length, batch size and optimiser."""
     recipe = stage_run.recipe
     schedule = stage_run.schedule
     limits = {"token": recipe.train.batch_tokens, "example": recipe.train.batch_examples}
@@ -83,14 +103,10 @@ def _describe_stage(name: str, stage_run: StageRun) -> None:
         f"Optimiser: {recipe.optim.name}, learning rate {schedule.peak:g}, {schedule.name} "
         f"schedule, {counted(schedule.warmup_steps, 'warm-up update')}"
     )
-    cycle_steps = schedule.epoch_steps if schedule.restarts else schedule.total_steps
-    if schedule.warmup_steps > cycle_steps:
-        cycle = recipe.optim.cycle
-        log.warning(f"optim.warmup is longer than the {cycle}, so optim.lr will never be reached")
 
 
 def _describe_validation(context: TrainContext) -> None:
-    """Say what stands in for a missing `data.valid`, and warn of validations that never come."""
+    """Say what stands in for a missing `data.valid`."""
     recipe = context.recipe
     validates = any(stage_run.valid for stage_run in context.stages.stage_runs)
     if recipe.data.validation_sets() and not recipe.data.valid.given:
@@ -100,16 +116,10 @@ def _describe_validation(context: TrainContext) -> None:
             )
         else:
             log.info(f"Not validating: {NO_SLICE}")
-    if recipe.optim.schedule == "plateau" and not validates:
-        log.warning(
-            "optim.schedule=plateau goes by data.valid; without it the learning rate stays as it is"
-        )
-    if recipe.valid.at and max(recipe.valid.at) > context.stages.total_steps:
-        log.warning("valid.at lists updates after the end of the run")
 
 
 def _describe_hardware(context: TrainContext) -> None:
-    """Print the device and the parallel layout, and warn of `parallel.*` keys that it ignores."""
+    """Print the device and the parallel layout."""
     section = context.recipe.parallel
     processes = context.identity.processes
     micro_tokens = context.state.micro_tokens
@@ -119,6 +129,3 @@ def _describe_hardware(context: TrainContext) -> None:
         if split := context.strategy.split:
             layout += f", parallel.split={','.join(map(str, split))}"
         log.info(f"Processes: {processes} like that, {layout}")
-    if unused := unused_keys(section, processes):
-        where = f"under parallel.strategy={section.strategy}" if processes > 1 else "in one process"
-        log.warning(f"{', '.join(unused)}: unused {where}")

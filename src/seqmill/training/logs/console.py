@@ -31,7 +31,8 @@ class ConsoleLogger(RunLogger):
         if row["split"] == "train":
             self._progress.print_row(row)
         else:
-            is_best = self._context.state.best.step == row["step"] and not self._context.keeps_last
+            best_step = self._context.state.best.step
+            is_best = 0 < row["step"] == best_step and not self._context.keeps_last
             log.info(validation_lines(row, is_best))
 
     def on_end(self) -> None:

@@ -15,12 +15,19 @@ from torch import nn
 from seqmill.core.examples import Examples
 from seqmill.data.sampling.batch_sampler import BatchSampler
 from seqmill.nn.linear import Linear
-from seqmill.recipe.schema import Recipe, TrainSection, ValidSection
+from seqmill.recipe.schema import Recipe, TrainSection
 from seqmill.utils.hardware import Hardware
 
 _LR_AT_WIDTH_256 = {"muon": 6e-3, "adamw": 1e-3, "bertadam": 5e-4, "lamb": 1e-2, "sgd": 1e-2}
 _LR_AT_ANY_WIDTH = {"adagrad": 0.2, "nag": 0.25}
-_FINE_TUNING_LR_FACTOR = 0.25
+_FINE_TUNING_LR_AT_WIDTH_512 = 1e-4  # This is AdamW's.
+_FINE_TUNING_LR_FACTOR = 0.25  # Another optimiser fine-tunes at this share of its usual rate.
+_FINE_TUNING_EPOCHS = 3
+# A model forgets more with each update, so a fine-tuning run that is longer than this lowers its
+# learning rate by the root of its length, down to a floor.
+_STEPS_AT_FULL_FINE_TUNING_LR = 40
+_MIN_SHARE_OF_FINE_TUNING_LR = 0.25
+_MIN_FINE_TUNING_VALIDATIONS = 3
 _MUON_WARMUP_SHARE = 0.04
 _USUAL_WARMUP_SHARE = 0.1
 _MAX_WARMUP_STEPS = 4000
@@ -29,14 +36,17 @@ _MAX_STEPS_BETWEEN_VALIDATIONS = 5000
 _MIN_WIDTH_FOR_BF16 = 128  # In narrower layers, converting costs a CPU what the products save.
 
 
-def default_batch_and_epochs(section: TrainSection, examples: Examples) -> dict[str, int]:
+def default_batch_and_epochs(recipe: Recipe, examples: Examples) -> dict[str, int]:
     """Return a batch size and a number of epochs that suit the amount of training data."""
+    section = recipe.train
     tokens = int(examples.sizes.sum())
     defaults = {}
     if section.batch_examples is None:
         exponent = round(math.log2(3 * math.sqrt(tokens)))
         defaults["train.batch_tokens"] = 2 ** _clamp(exponent, 8, 15)
-    if section.steps is None:
+    if section.steps is None and recipe.model.init:
+        defaults["train.epochs"] = _FINE_TUNING_EPOCHS
+    elif section.steps is None:
         # Small corpora need more passes to make enough updates.
         defaults["train.epochs"] = _clamp(round(5000 / math.sqrt(tokens)), 8, 40)
     return defaults
@@ -44,15 +54,13 @@ def default_batch_and_epochs(section: TrainSection, examples: Examples) -> dict[
 
 def default_optimiser(recipe: Recipe, steps: int, model: nn.Module) -> dict[str, Any]:
     """Return the optimiser, its constants, learning rate and warm-up, for a run of `steps`."""
-    section = recipe.optim.completed()
+    section = recipe.optim.filled({"name": "adamw"} if recipe.model.init else {}).completed()
     optimiser = str(section.name)
     width = statistics.mode([layer.in_features for layer in _linear_layers(model)] or [256])
-    if optimiser in _LR_AT_ANY_WIDTH:
-        lr = _LR_AT_ANY_WIDTH[optimiser]
+    if recipe.model.init:
+        lr = _fine_tuning_lr(optimiser, width, steps)
     else:
-        lr = _LR_AT_WIDTH_256[optimiser] * math.sqrt(256 / max(width, 64))
-    if recipe.model.init is not None:
-        lr *= _FINE_TUNING_LR_FACTOR
+        lr = _usual_lr(optimiser, width)
     # The warm-up stays a share if each stage or epoch has its own, since their lengths differ.
     warmup = _MUON_WARMUP_SHARE if optimiser == "muon" else _USUAL_WARMUP_SHARE
     if not recipe.stages and section.cycle == "run":
@@ -65,17 +73,39 @@ def default_optimiser(recipe: Recipe, steps: int, model: nn.Module) -> dict[str,
         "optim.lr": float(f"{lr:.2g}"),
         "optim.warmup": warmup,
         "optim.width": width if "noam" in schedules else None,
+        **section.defaults_for_length(steps),
     }
 
 
-def default_intervals(section: ValidSection, steps: int, epoch_steps: int) -> dict[str, int]:
+def _usual_lr(optimiser: str, width: int) -> float:
+    """Return an optimiser's peak learning rate for a new model of this width."""
+    if optimiser in _LR_AT_ANY_WIDTH:
+        return _LR_AT_ANY_WIDTH[optimiser]
+    return _LR_AT_WIDTH_256[optimiser] * math.sqrt(256 / max(width, 64))
+
+
+def _fine_tuning_lr(optimiser: str, width: int, steps: int) -> float:
+    """Return an optimiser's peak learning rate for fine-tuning, in a run of `steps` updates."""
+    if optimiser == "adamw":
+        lr = _FINE_TUNING_LR_AT_WIDTH_512 * 512 / max(width, 64)
+    else:
+        lr = _FINE_TUNING_LR_FACTOR * _usual_lr(optimiser, width)
+    share = math.sqrt(_STEPS_AT_FULL_FINE_TUNING_LR / steps)
+    return lr * min(max(share, _MIN_SHARE_OF_FINE_TUNING_LR), 1)
+
+
+def default_intervals(recipe: Recipe, steps: int, epoch_steps: int) -> dict[str, int]:
     """Return how often to save and to validate, given the updates in the run and in an epoch."""
+    section = recipe.valid
     # A twentieth of the run, rounded down to hundreds.
     defaults = {"checkpoint.every": _clamp(100 * (steps // 2000), 100, 1000)}
     if section.every_epochs:
         defaults["valid.every"] = section.every_epochs * epoch_steps
     elif not section.at:
-        epochs = math.ceil(_MIN_STEPS_BETWEEN_VALIDATIONS / epoch_steps)
+        interval = _MIN_STEPS_BETWEEN_VALIDATIONS
+        if recipe.model.init:
+            interval = _clamp(steps // _MIN_FINE_TUNING_VALIDATIONS, 1, interval)
+        epochs = math.ceil(interval / epoch_steps)
         defaults["valid.every"] = min(epochs * epoch_steps, _MAX_STEPS_BETWEEN_VALIDATIONS)
     return defaults
 

@@ -21,6 +21,7 @@ from seqmill.recipe.schema import Recipe
 from seqmill.training.checkpoints import Checkpoint, RunFingerprint
 from seqmill.training.prefetch import Prefetcher
 from seqmill.training.setup import resume
+from seqmill.training.setup.first_weights import set_first_weights
 from seqmill.training.setup.freezing import freeze
 from seqmill.training.setup.request import Request
 from seqmill.training.setup.resolve import ResolvedRecipe, resolve_recipe
@@ -94,7 +95,7 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
     else:
         resume.check_run(resolved.recipe, identity, checkpoint, resolved.sampler.batches_per_epoch)
         state = resume.resumed_state(identity, checkpoint)
-    model = build_trainable_model(resolved, is_resuming=checkpoint is not None)
+    model = build_trainable_model(resolved, state, is_resuming=checkpoint is not None)
     return PreparedRun(
         recipe=resolved.recipe,
         identity=identity,
@@ -118,8 +119,10 @@ def build_data(resolved: ResolvedRecipe) -> Stages:
     return stages
 
 
-def build_trainable_model(resolved: ResolvedRecipe, is_resuming: bool) -> nn.Module:
-    """Return the task's model on the CPU, with its first weights and ready to be trained."""
+def build_trainable_model(
+    resolved: ResolvedRecipe, state: TrainState, is_resuming: bool
+) -> nn.Module:
+    """Return the task's model on the CPU, ready to train, and note a new run's start in `state`."""
     recipe = resolved.recipe
     task = resolved.setup.task
     model = build_model(task, rng.key(recipe.seed, "model"))
@@ -128,12 +131,11 @@ def build_trainable_model(resolved: ResolvedRecipe, is_resuming: bool) -> nn.Mod
 
     # Freezing comes before loading, which refuses to add new tokens to a frozen embedding.
     freeze(model, recipe.model.freeze or ())
-    if resolved.origin is None:
-        task.initialise(model, recipe)
-    elif is_resuming:
+    if is_resuming:
+        assert resolved.origin is not None
         resolved.origin.load_weights(model)
     else:
-        task.inherit(model, resolved.origin.weights())
+        state.start = set_first_weights(task, model, recipe, resolved.origin)
     if recipe.train.recompute:
         enable_recompute(model)
     return model

@@ -90,7 +90,11 @@ def without_validation(settings: Settings) -> Settings:
     if "task" in settings:
         _, task_type = _find_task(settings)
         schema = task_type.recipe_type
-    return merged(settings, schema.model_fields["data"].default.overrides_without_validation())
+    overrides = schema.model_fields["data"].default.overrides_without_validation()
+    overrides |= {key: None for key in settings if key.startswith("valid.")}
+    if settings.get("optim.schedule") == "plateau":  # It holds its rate until it is validated.
+        overrides |= {"optim.schedule": "constant", "optim.shrink": None, "optim.min_lr": None}
+    return merged(settings, overrides)
 
 
 def _find_task(settings: Settings) -> tuple[str, type[Task]]:

@@ -6,8 +6,7 @@ A key takes its value from the first of these sources that has one:
 2. the checkpoint, if the run is being resumed;
 3. the recipe's stages, which imply `train.steps` and `data.max_length`;
 4. the task;
-5. the pretrained hub model, if the run starts from one;
-6. the engine.
+5. the engine.
 """
 
 from dataclasses import dataclass
@@ -15,13 +14,13 @@ from pathlib import Path
 
 from seqmill.core.building import build_meta_model
 from seqmill.core.model_folder import ModelFolder
-from seqmill.core.task import HubTask, Setup
+from seqmill.core.task import Setup
 from seqmill.data.sampling.batch_sampler import BatchSampler
 from seqmill.parallel.choose import check_layout
 from seqmill.recipe.parse import parse
 from seqmill.recipe.resolver import DefaultSource, Resolver
 from seqmill.recipe.schema import Recipe
-from seqmill.recipe.unused import refuse_unused_keys
+from seqmill.recipe.unused import refuse_keys, refuse_unused_keys
 from seqmill.training.checkpoints import Checkpoint
 from seqmill.training.setup import defaults, resume
 from seqmill.training.setup.freezing import freeze
@@ -69,8 +68,7 @@ def resolve_recipe(
     cache = _make_cache_folder(resolver.recipe, default_cache)
     setup = request.task_type.setup(resolver.recipe, cache, origin.task if origin else None)
     resolver.adopt("task", setup.recipe)
-    if isinstance(setup.task, HubTask):
-        resolver.fill("hub", setup.task.hub_defaults(resolver.recipe))
+    refuse_keys(resolver.recipe, keys_to_check, setup.unused)
 
     hardware, sampler, micro_tokens = _fill_engine_defaults(resolver, request, setup)
 
@@ -95,7 +93,7 @@ def _fill_engine_defaults(
     model_share = check_layout(
         resolver.recipe.parallel, request.processes, phases, meta_model, hardware
     )
-    resolver.fill("engine", defaults.default_batch_and_epochs(resolver.recipe.train, setup.train))
+    resolver.fill("engine", defaults.default_batch_and_epochs(resolver.recipe, setup.train))
 
     recipe = resolver.recipe
     sampler = build_sampler(setup.train, recipe, recipe.seed)
@@ -104,9 +102,7 @@ def _fill_engine_defaults(
     if micro_tokens is None:
         micro_tokens = defaults.default_micro_tokens(meta_model, hardware, model_share)
     resolver.fill("engine", defaults.default_optimiser(recipe, steps, meta_model))
-    resolver.fill(
-        "engine", defaults.default_intervals(recipe.valid, steps, sampler.batches_per_epoch)
-    )
+    resolver.fill("engine", defaults.default_intervals(recipe, steps, sampler.batches_per_epoch))
     resolver.fill("engine", {"train.micro_tokens": micro_tokens})
     return hardware, sampler, micro_tokens
 

@@ -100,7 +100,8 @@ class Bert(EncoderTask):
             log.info(f"Data: {counted(len(train), 'example')} of {train.sizes.sum():,} tokens")
         else:
             log.info(describe_texts(TokenizedDocuments(store), len(train), max_length, tokenizer))
-        return Setup(task, recipe, train)
+        unused = {"data.short_share": "on shards, which are cut already"} if has_shards else {}
+        return Setup(task, recipe, train, unused)
 
     @property
     def predicts_tokens(self) -> bool:
@@ -119,7 +120,7 @@ class Bert(EncoderTask):
         pairs = self.stored.next_sentence
         find = partial(find_corpus, vocabulary=(self.tokenizer, special_tokens))
         store = tokenize_in_memory(validation_corpus(recipe, find), self.tokenizer)
-        max_length = self._resolve_max_length(recipe, self)
+        max_length = self._validation_length(recipe)
         segments = make_segments(store, special_tokens, max_length, pairs, short_share=0, seed=0)
         masker = Masker(recipe.mask, self.tokenizer, special_tokens.mask)
         limit = recipe.valid.max_examples

@@ -22,6 +22,8 @@ from seqmill.tasks.seq2seq.settings import Seq2SeqSettings
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
 
+_CONVERSION_LR_AT_WIDTH_256 = 4e-3
+
 
 class MaskPredictSettings(Seq2SeqSettings):
     """The stored settings of a Mask-Predict model."""
@@ -52,6 +54,8 @@ class MaskPredict(PairTask):
         if origin and (origin.stored.hub or not isinstance(origin.config, TransformerConfig)):
             raise InputError("model.init must be a Transformer that did not come from the hub")
         recipe, settings, tokenizer, pairs = cls._read_training_pairs(recipe, cache, origin)
+        if origin and not isinstance(origin, MaskPredict):
+            recipe = _with_conversion_defaults(recipe, origin.config.width)
         train = MaskedPairs(pairs)
         train.check_lengths()
         task = cls(settings | {"length_weight": recipe.loss.length}, tokenizer)
@@ -102,3 +106,11 @@ class MaskPredict(PairTask):
     def _build_transformer(self, config: TransformerConfig) -> MaskPredictModel:
         """Build an encoder-decoder with a mask embedding and a length head."""
         return MaskPredictModel(config)
+
+
+def _with_conversion_defaults(recipe: MaskPredictRecipe, width: int) -> MaskPredictRecipe:
+    """Fill in the optimiser for a `seq2seq` model, whose decoder has a new job to learn."""
+    if recipe.optim.name not in (None, "muon"):
+        return recipe
+    lr = _CONVERSION_LR_AT_WIDTH_256 * (256 / max(width, 64)) ** 0.5
+    return recipe.filled({"optim.name": "muon", "optim.lr": float(f"{lr:.2g}")})
