@@ -37,11 +37,10 @@ def write_vectors(
     with open_output(output, prompts.files) as file:
         if as_array:
             lines = _write_array(results, file)
-            failures.raise_if_any(f"{output} is not written, since an array cannot lack a row")
         else:
             lines = _write_json_lines(results, file, per_token=options.pooling == "none")
     log.info(f"{counted(lines, 'line')} in {time.perf_counter() - started:.1f} s")
-    failures.raise_if_any()
+    failures.raise_if_any(f"in {output}, the row of such a line is NaN" if as_array else None)
 
 
 def _embed_all(
@@ -59,22 +58,32 @@ def _embed_all(
 
 
 def _write_array(results: Iterator[Result[Embedded]], file: BinaryIO) -> int:
-    """Write the vectors in NumPy's format, and return their number.
+    """Write the vectors in NumPy's format, with NaN for a line that failed, and count the rows.
 
     They pass through a temporary file, since the header comes first and holds that number.
     """
     lines = 0
-    shape: tuple[int, ...] = ()
+    written = 0  # Failed lines wait for a later vector, which shows how large a row is.
+    shape: tuple[int, ...] = (0,)
     with tempfile.TemporaryFile(dir=Path(file.name).parent) as body:
-        for embedded in (output for result in results for output in result.outputs):
-            body.write(embedded.vectors.astype("<f4").tobytes())
-            shape = embedded.vectors.shape
+        for result in results:
             lines += 1
+            for embedded in result.outputs:
+                shape = embedded.vectors.shape
+                body.write(_failed_rows(lines - 1 - written, shape))
+                body.write(embedded.vectors.astype("<f4").tobytes())
+                written = lines
+        body.write(_failed_rows(lines - written, shape))
         header = {"descr": "<f4", "fortran_order": False, "shape": (lines, *shape)}
         np.lib.format.write_array_header_1_0(file, header)
         body.seek(0)
         shutil.copyfileobj(body, file)
     return lines
+
+
+def _failed_rows(count: int, shape: tuple[int, ...]) -> bytes:
+    """Return this many rows of NaN, each of this shape."""
+    return np.full((count, *shape), np.nan, "<f4").tobytes()
 
 
 def _write_json_lines(results: Iterator[Result[Embedded]], file: BinaryIO, per_token: bool) -> int:
