@@ -29,7 +29,7 @@ def outputs_of(model, task):
         case "bert":
             return _searched(model, BLANKED) | _embedded(model)
         case "rerank":
-            ranking = sorted(model.rerank(SOURCES[0], TARGETS))
+            ranking = sorted(model.rerank(SOURCES[1], TARGETS))  # No release cuts this query.
             return {"ranking scores": [x.score for x in ranking]} | _embedded(model)
         case "songnet":
             return _searched(model, ["_ _ one,</s>_ _ _."], beam=5) | _scored(model, POEMS)

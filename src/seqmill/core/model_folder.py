@@ -14,11 +14,19 @@ from torch import Tensor, nn
 
 from seqmill.core.building import build_meta_model, build_model
 from seqmill.core.migrations import MODEL_FOLDER
-from seqmill.core.registry import BUILT_IN, FOR_HUB_MODELS, task_named_by_file, task_named_by_user
+from seqmill.core.registry import (
+    BUILT_IN,
+    FOR_HUB_MODELS,
+    FOR_SENTENCE_MODELS,
+    task_named_by_file,
+    task_named_by_user,
+)
 from seqmill.core.task import HubTask, Task
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
 from seqmill.hub.download import could_be_on_hub, download
 from seqmill.hub.pretrained import open_pretrained
+from seqmill.hub.sentence_files import is_sentence_model
+from seqmill.hub.sentence_model import open_sentence_model
 from seqmill.recipe.parse import explain
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import checksum, new_folder, read_json, write_json
@@ -63,6 +71,10 @@ class ModelFolder:
         """
         location = os.fspath(location)
         path = _locate(location)
+        if task_type is None and is_sentence_model(path):
+            model = open_sentence_model(path, location)
+            task = task_named_by_user(FOR_SENTENCE_MODELS)(model.settings, model.tokenizer)
+            return cls(path, task, model.read_weights)
         config = read_json(path / CONFIG)
         try:
             if isinstance(config.get("model_type"), str):

@@ -26,6 +26,8 @@ FOR_HUB_MODELS = {
     "masked": "bert",
     "scoring": "rerank",
 }
+# The task that runs a folder in sentence-transformers' format. No recipe can train it.
+FOR_SENTENCE_MODELS = "seqmill.tasks.encoder.sentence.task:SentenceEncoder"
 
 
 class UnknownTaskError(InputError):

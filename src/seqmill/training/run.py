@@ -25,6 +25,7 @@ from seqmill.training.logs.fan_out import build_logger
 from seqmill.training.logs.logger import RunLogger
 from seqmill.training.loop import Loop
 from seqmill.training.setup.agreement import check_processes_agree
+from seqmill.training.setup.idle import refuse_idle_settings
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, prepare, start
 from seqmill.training.setup.request import Request, merge_settings, read_request, users_settings
 from seqmill.training.update import MemoryRestart
@@ -205,6 +206,7 @@ def _set_up(
                 f"choose a new out, and to start from that model add model.init={folder.path}"
             )
         prepared = prepare(request, folder.cache, newest)
+        refuse_idle_settings(prepared)
         return newest.path.name if newest else None, folder.micro_token_limits()
 
     checkpoint_name, limits = group.run_on_main(prepare_on_main)
