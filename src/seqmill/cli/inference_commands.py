@@ -210,13 +210,19 @@ def rerank(
     ] = None,
     qrels: Annotated[
         str | None,
-        Option(metavar="FILE", help="Measure the ranking against these relevance judgements."),
+        Option(
+            metavar="FILE",
+            help="Measure the ranking against these judgements, on queries that the model was not "
+            "trained on.",
+        ),
     ] = None,
     output: Output = None,
     depth: Annotated[
         int | None,
         Option(
-            min=1, help="Candidates for each query. By default, all of a run's or 100 of BM25's."
+            min=1,
+            help="Documents to re-rank for each query; the first stage's others follow them. "
+            "By default, all of a run's or 100 of BM25's.",
         ),
     ] = None,
     metric: Annotated[

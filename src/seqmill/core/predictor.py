@@ -49,9 +49,6 @@ class CandidateLists(Protocol):
     def tokens(self, candidate: int) -> tuple[Any, Any]:
         """Return the token ids of one candidate's query, and those of its document."""
 
-    def report_cuts(self, query_length: int, document_length: int) -> None:
-        """Warn of the queries and documents that are longer than these limits."""
-
 
 class Predictor:
     """Runs one loaded model, or an ensemble, on blocks of inputs.

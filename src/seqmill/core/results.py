@@ -56,6 +56,7 @@ class Embedded(NamedTuple):
     tokens: list[str]
     vectors: NDArray[np.float32]  # [layers, tokens, width], less the dimensions that are pooled
     state: Any = None  # What a recurrent model needs to go on from the end of this input.
+    is_cut: bool = False  # Whether some of the text was not read, as in the model's own training.
 
 
 class Ranked(NamedTuple):

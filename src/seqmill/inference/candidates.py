@@ -8,7 +8,6 @@ import numpy as np
 from seqmill.data.corpus import encode_cells
 from seqmill.data.sequences import Ids, Sequences
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.utils.messages import log
 
 
 class TextCandidates:
@@ -27,11 +26,3 @@ class TextCandidates:
     def tokens(self, candidate: int) -> tuple[Any, Any]:
         """Return the token ids of the query, and those of one document."""
         return self._query, self._texts[candidate]
-
-    def report_cuts(self, query_length: int, document_length: int) -> None:
-        """Warn if the query or a document is longer than these limits."""
-        if len(self._query) > query_length or self.lengths()[1].max(initial=0) > document_length:
-            log.warning(
-                f"a text is too long: the query is cut to {query_length:,} tokens, "
-                f"and a document to {document_length:,}"
-            )

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from seqmill.core.results import Hypothesis, Result
+from seqmill.core.results import Embedded, Hypothesis, Result
 from seqmill.utils.messages import counted, first_few, log
 
 _LINES_NAMED = 3
@@ -24,6 +24,8 @@ class Outcomes:
             notes = list(best.notes) if isinstance(best, Hypothesis) else []
             if result.finish_reason == "length":
                 notes.append("reached the length limit")
+            if isinstance(best, Embedded) and best.is_cut:
+                notes.append("had a text that was cut to the model's limit, as in its training")
             for note in notes:
                 self._counts[note] += 1
                 if self._counts[note] <= _LINES_NAMED:
