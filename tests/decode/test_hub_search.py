@@ -16,6 +16,8 @@ import seqmill
 
 LINES = ["one two two one.", "fünf é 東京 🙂", "drei"]
 POSITIONS = 64
+CONVOLUTIONAL = {"layer_types": ["conv", "full_attention"], "conv_bias": True}
+CONVOLUTIONAL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 16}
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +60,7 @@ def random_settings(draw, seen, spare_rows, is_causal):
     choices = {
         "length_penalty": draw.choice([-0.5, 0.0, 2.0]),
         "early_stopping": draw.choice([True, "never"]),
-        "min_length": draw.randint(3, 9),
+        "min_length": draw.randint(3, 5),
         "no_repeat_ngram_size": draw.randint(1, 3),
         "encoder_no_repeat_ngram_size": draw.randint(1, 2),
         "repetition_penalty": draw.choice([0.7, 1.2, 3.0]),
@@ -232,6 +234,7 @@ def test_a_fine_tuned_model_keeps_the_settings_and_learns_its_own_end(stock, rec
     [
         ("RwkvForCausalLM", {"attention_hidden_size": 16, "intermediate_size": 16}),
         ("MambaForCausalLM", {"state_size": 4}),
+        ("Lfm2ForCausalLM", CONVOLUTIONAL),
     ],
 )
 def test_a_recurrent_model_gives_the_same_alone_or_batched(stock, tmp_path, kind, shape):

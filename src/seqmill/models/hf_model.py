@@ -32,6 +32,7 @@ AUTO_CLASSES: dict[HeadKind, str] = {
 }
 # By these keys a `config.json` can name code to run, or a kernel to fetch.
 _CODE_KEYS = re.compile(r"auto_map|custom_pipelines|.*_implementation.*|.*kernel_config.*")
+_ATTENTION_LAYERS = frozenset(("full_attention", "sliding_attention", "chunked_attention"))
 _DROPOUT_KEYS = re.compile(r".*(dropout(_rate|_prob)?|pdrop|layerdrop)")
 
 
@@ -116,11 +117,13 @@ class HfModel(Recomputable):
     def can_pad_prompts(self) -> bool:
         """Whether padding before a prompt is sure to change nothing.
 
-        A recurrent layer may read it whatever the mask says, and it shifts any position that the
-        model works out for itself.
+        A recurrent or convolutional layer may read it whatever the mask says, and it shifts any
+        position that the model works out for itself.
         """
-        is_recurrent = getattr(self.inner, "_is_stateful", False)
-        return not is_recurrent and {"attention_mask", "position_ids"} <= self.forward_arguments
+        layer_types = getattr(self.inner.config.get_text_config(), "layer_types", None) or ()
+        has_convolution = any(isinstance(module, nn.Conv1d) for module in self.inner.modules())
+        only_attends = _ATTENTION_LAYERS.issuperset(layer_types) and not has_convolution
+        return only_attends and {"attention_mask", "position_ids"} <= self.forward_arguments
 
     def enable_recompute(self) -> None:
         """Turn on transformers' activation checkpointing, or raise if the model has none."""
@@ -209,6 +212,7 @@ class HfDecoderState:
         order = layout.real.to(torch.uint8).argsort(dim=1, stable=True)
         self._tokens = layout.grid(tokens).gather(1, order)[:, :-1]
         self._is_real = layout.real.gather(1, order)[:, :-1]
+        self._has_padding = not layout.real.all()
 
     def step(self, tokens: Tensor) -> Tensor:
         """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` log-probabilities."""
@@ -219,10 +223,9 @@ class HfDecoderState:
         self._tokens = torch.cat((self._tokens, tokens[:, None]), 1)
         self._is_real = nn.functional.pad(self._is_real, (0, 1), value=True)
         unread = slice(None) if self._cache is None else slice(-1, None)
-        inputs: dict[str, Any] = {
-            "input_ids": self._tokens[:, unread],
-            "attention_mask": self._is_real.long(),
-        }
+        inputs: dict[str, Any] = {"input_ids": self._tokens[:, unread]}
+        if self._has_padding:  # Mamba would take a mask of all the tokens for one of the unread.
+            inputs["attention_mask"] = self._is_real.long()
         if self._encoded is not None:
             inputs = _with_encoder_output(inputs, *self._encoded)
         positions = (self._is_real.cumsum(1) - 1).clamp_min(0)[:, unread]
