@@ -131,6 +131,21 @@ def test_options_override_settings_even_at_seqmills_defaults(stock, cli, tmp_pat
     assert by_default != generated(*flags) == [theirs(line, **options)[0][0] for line in LINES]
 
 
+def test_a_language_tag_and_a_prefix_are_forced_and_counted(stock):
+    folder, model, tokenizer = stock("nllb")
+    spare_rows = list(range(len(tokenizer), model.config.vocab_size))
+    settings = {"num_beams": 2, "max_length": 7, "suppress_tokens": spare_rows}
+    ours, theirs = configured(stock, "nllb", settings)
+    tags = {"source_tag": "eng_Latn", "target_tag": "deu_Latn"}
+    tag = tokenizer.convert_tokens_to_ids("deu_Latn")
+    for line, (found,) in zip(LINES, ours.search(LINES, **tags), strict=True):
+        (text,), _, (score,) = theirs(line, forced_bos_token_id=tag)
+        assert (found.text, found.score) == (text, pytest.approx(float(score), rel=1e-4))
+    assert ours.generate(["one"], prefixes=["zweidreivier"], **tags) == ["zweidreivier"]
+    with pytest.raises(seqmill.InputError, match="cannot follow a hub model's generation settings"):
+        seqmill.load(folder, engine="ctranslate2")
+
+
 def test_the_keys_of_config_json_count_only_without_a_generation_config(stock, tmp_path):
     folder = shutil.copytree(stock("bart")[0], tmp_path / "legacy")
     legacy = {"num_beams": 3, "max_length": 9, "no_repeat_ngram_size": 1}
