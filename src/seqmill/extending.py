@@ -14,11 +14,12 @@ from seqmill.core.predictor import Predictor
 from seqmill.core.results import Embedded, Hypothesis, Prompt, Scored
 from seqmill.core.task import Evaluator, Phase, Sample, Setup, Task
 from seqmill.data.corpus import Corpus, read_options
-from seqmill.data.sequences import Ids, Sequences
+from seqmill.data.sequences import Ids, Sequences, spans
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import TokenStore, tokenize_in_memory
 from seqmill.data.tokenizers import vocabulary
 from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.unusable import refuse_overlong_validation, report_rows
 from seqmill.decode.options import GenerationOptions
 from seqmill.models.masked import MaskedLm
 from seqmill.nn.batch import PackedBatch
@@ -90,11 +91,19 @@ class TableExamples(Examples):
         self.cells = [row.cells for row in rows]
         self.digest = fingerprint(self.cells)
         self._max_length = recipe.data.max_length
-        lengths = self.store.columns[0].lengths()
-        self.sizes = self.costs = lengths.clip(1, self._max_length)
-        if self._max_length:
-            too_long = int((lengths > self._max_length).sum())
-            self.problems = {f"cut to {self._max_length} tokens": too_long}
+        self._fit_lengths(is_training=split == "train")
+
+    def _fit_lengths(self, is_training: bool) -> None:
+        """Set the examples' sizes. A long row is cut in training, and otherwise refused."""
+        lengths = np.stack([column.lengths() for column in self.store.columns])
+        self.sizes = self.costs = lengths[0].clip(1, self._max_length)
+        if not self._max_length:
+            return
+        limit = f"data.max_length={self._max_length}"
+        too_long = lengths > self._max_length
+        if not is_training:
+            refuse_overlong_validation(self.store, too_long, limit, "raise that, or remove them")
+        self.problems = report_rows(self.store, {f"over {limit}, cut to fit": too_long})
 
     def tokens(self, index: int, column: int = 0) -> list[int]:
         """Return one cell's token ids, cut to any `data.max_length`. A blank cell has none."""
@@ -119,6 +128,7 @@ class BertInput(NamedTuple):
 
     tokens: Tensor  # [tokens]
     layout: Layout
+    first_windows: Tensor  # [texts + 1]: a long text takes several of the layout's sequences.
 
 
 class BertEncoder(nn.Module):
@@ -145,19 +155,23 @@ class BertEncoder(nn.Module):
 
     def forward(self, texts: BertInput) -> Tensor:
         """Return the `[texts, width]` mean final states of what `BertSentences.pack` gave."""
-        tokens, layout = texts
+        tokens, layout, first_windows = texts
         states = self.network(PackedBatch(tokens, layout)).states
         real = layout.real[:, :, None]
-        return (layout.grid(states) * real).sum(1) / real.sum(1)
+        windows = torch.arange(len(real), device=real.device)
+        in_text = (first_windows[:-1, None] <= windows) & (windows < first_windows[1:, None])
+        sums = (layout.grid(states) * real).sum(1)
+        with torch.autocast(real.device.type, enabled=False):
+            return in_text.to(sums.dtype) @ sums / (in_text * real.sum(1).T).sum(1, keepdim=True)
 
     def read(self, lines: Sequence[str]) -> Tensor:
-        """Return the `[lines, width]` mean final states of plain lines, each cut to fit."""
+        """Return the `[lines, width]` mean final states of plain lines, each of them read whole."""
         bert = self._bert
-        sentences = _cut_to_fit(Sequences.of(bert.tokenizer.encode(lines)), bert.max_length)
-        tokens, layout = _pack(sentences, np.arange(len(lines)), bert.stored.markers, None)
+        windows = _Windows.of(Sequences.of(bert.tokenizer.encode(lines)), bert.max_length)
+        tokens, layout, firsts = windows.pack(np.arange(len(lines)), bert.stored.markers, None)
         device = next(self.parameters()).device
         fields = (field.to(device) if isinstance(field, Tensor) else field for field in layout)
-        return self(BertInput(tokens.to(device), Layout._make(fields)))
+        return self(BertInput(tokens.to(device), Layout._make(fields), firsts.to(device)))
 
 
 class BertSentences(TableExamples):
@@ -167,19 +181,26 @@ class BertSentences(TableExamples):
         self, recipe: Recipe, split: str, settings: dict[str, Any], tokenizer: Tokenizer
     ) -> None:
         """Read the `train` or `valid` split, for a `BertEncoder` of these settings."""
+        self._bert = Bert(settings, tokenizer)
         super().__init__(recipe, split, tokenizer)
-        bert = Bert(settings, tokenizer)
-        max_length = min(bert.max_length, recipe.data.max_length or bert.max_length)
-        uncut = self.store.columns[0]
-        self._sentences = _cut_to_fit(uncut, max_length)
-        self._special_tokens = bert.stored.markers
-        self.sizes = self.costs = self._sentences.lengths() + 2
-        too_long = int((uncut.lengths() + 2 > max_length).sum())
-        self.problems = {f"cut to {max_length} tokens": too_long}
+
+    def _fit_lengths(self, is_training: bool) -> None:
+        """Set the examples' sizes. A long text is cut in training, and else read in windows."""
+        max_length = min(self._bert.max_length, self._max_length or self._bert.max_length)
+        texts = self.store.columns[0]
+        if is_training:
+            too_long = texts.lengths() + 2 > max_length
+            self.problems = report_rows(self.store, {f"cut to {max_length} tokens": too_long})
+            room = max(0, max_length - 2)
+            texts = Sequences.of([texts[index][:room].tolist() for index in range(len(texts))])
+        self._windows = _Windows.of(texts, max_length)
+        self.sizes = self.costs = texts.lengths() + 2 * np.diff(self._windows.firsts).astype(
+            np.int32
+        )
 
     def pack(self, ids: Ids, key: int | None) -> BertInput:
         """Return the `BertEncoder`'s input, with dropout that is keyed as `Examples.batch` asks."""
-        return _pack(self._sentences, ids, self._special_tokens, key)
+        return self._windows.pack(ids, self._bert.stored.markers, key)
 
 
 def _find_split(recipe: Recipe, split: str) -> Corpus:
@@ -199,16 +220,29 @@ def _find_table(data: Any, split: str) -> Corpus:
     return Corpus.find(f"data.{split}", files, data.columns.model_dump(), read_options(data))
 
 
-def _cut_to_fit(sentences: Sequences, max_length: int) -> Sequences:
-    """Cut each sentence so that it has at most `max_length` tokens with its CLS and SEP tokens."""
-    room = max(0, max_length - 2)
-    return Sequences.of([sentences[index][:room].tolist() for index in range(len(sentences))])
+class _Windows(NamedTuple):
+    """Texts that are each divided evenly into as few windows as fit a BERT."""
 
+    sequences: Sequences  # One for each window.
+    firsts: Ids  # [texts + 1]: the number of each text's first window.
 
-def _pack(
-    sentences: Sequences, ids: Ids, special_tokens: SpecialTokens, key: int | None
-) -> BertInput:
-    """Pack the sentences with these numbers, with dropout keys unless `key` is None."""
-    tokens, lengths = sentences.pack(ids, special_tokens.sep, special_tokens.cls)
-    layout = Layout.of(lengths, None if key is None else mix(key, ids))
-    return BertInput(torch.from_numpy(tokens), layout)
+    @classmethod
+    def of(cls, texts: Sequences, max_length: int) -> "_Windows":
+        """Divide texts into windows of at most `max_length` tokens, with CLS and SEP."""
+        lengths = texts.lengths().astype(np.int64)
+        counts = np.maximum(1, -(-lengths // max(1, max_length - 2)))
+        owners = np.repeat(np.arange(len(texts)), counts)
+        numbers = spans(np.zeros_like(counts), counts)
+        starts = texts.ends[owners] + numbers * lengths[owners] // counts[owners]
+        sequences = Sequences(texts.tokens, np.append(starts, texts.ends[-1]))
+        return cls(sequences, np.cumsum([0, *counts]))
+
+    def pack(self, ids: Ids, special_tokens: SpecialTokens, key: int | None) -> BertInput:
+        """Pack the texts with these numbers, with dropout keys unless `key` is None."""
+        counts = self.firsts[ids + 1] - self.firsts[ids]
+        windows = spans(self.firsts[ids], counts)
+        tokens, lengths = self.sequences.pack(windows, special_tokens.sep, special_tokens.cls)
+        layout = Layout.of(lengths, None if key is None else mix(key, windows))
+        return BertInput(
+            torch.from_numpy(tokens), layout, torch.from_numpy(np.cumsum([0, *counts]))
+        )

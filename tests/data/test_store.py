@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support import number_pairs, write_pairs
 
+from seqmill import InputError
 from seqmill.data import store
 from seqmill.data.corpus import Corpus
 from seqmill.data.tables.columns import ReadOptions
@@ -44,7 +45,30 @@ def test_it_is_rebuilt_only_when_a_file_changes_or_it_is_damaged(opened, tmp_pat
     assert rebuilt() == (digest, False)
     next(tmp_path.glob("tokens-*/1.tokens")).write_bytes(b"half")
     assert rebuilt() == (digest, True)
+    tokens = next(tmp_path.glob("tokens-*/0.tokens"))
+    tokens.write_bytes(bytes(tokens.stat().st_size))
+    assert rebuilt() == (digest, True)
     source.write_bytes(source.read_bytes().replace(b"\n", b"\r\n"))
     assert rebuilt() == (digest, True)
     source.write_bytes(source.read_bytes().replace(b"one", b"two", 1))
     assert rebuilt()[0] != digest
+
+
+def test_nothing_is_cached_from_other_bytes_than_those_that_name_it(opened, tmp_path, monkeypatch):
+    source = tmp_path / "train.source"
+    original = source.read_bytes()
+    write_store = store._write_store
+
+    def write_from_a_replacement(*arguments):
+        source.write_bytes(original.replace(b"one", b"seven"))
+        try:
+            write_store(*arguments)
+        finally:
+            source.write_bytes(original)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="changed while"):
+        patch.setattr(store, "_write_store", write_from_a_replacement)
+        opened()
+    assert opened().columns[0].tokens.tolist() == [
+        token for ids in TOKENIZER.encode([source for source, _ in PAIRS]) for token in ids
+    ]

@@ -112,6 +112,7 @@ def test_an_old_run_that_does_not_go_on_is_left_as_it_was(stored):
     index["state"]["best"]["stale"] = 1
     write_index(index)
     before = snapshot(RUN)
+    del before[RUN / "events.jsonl"]  # It gains the news that the run has finished.
     with pytest.raises(InputError, match="seed was 1"):
         seqmill.train(command, {"seed": 2})
     assert seqmill.train(command).step == 3

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 from stored_outputs import outputs_of
-from support import assert_close, rows
+from support import assert_close, rows, write_lines
 
 import seqmill
 from seqmill.core.migrations import CHECKPOINT, MODEL_FOLDER, RUN_FOLDER
 from seqmill.core.registry import BUILT_IN
+from seqmill.data.seen.index import ExampleIndex
 
 HERE = Path(__file__).parent
 STORED = sorted(HERE.glob("format-*/*/"))
@@ -48,7 +49,9 @@ def test_a_stored_model_gives_the_releases_outputs(expected):
             assert_close(outputs[name], values, ROUNDING)
 
 
-def test_a_stored_run_resumes_to_the_releases_losses(expected, cli):
+def test_a_stored_run_resumes_to_the_releases_losses(expected, cli, monkeypatch):
+    # The release also scored the validation examples that it had trained on.
+    monkeypatch.setattr(ExampleIndex, "recorded_in", lambda index, _: index.flag([]))
     assert cli("report", "run").status == 0
     assert len(rows("run", "train")) == 3
     assert seqmill.train("run/recipe.yaml", {"train.minutes": None}).finished
@@ -56,3 +59,23 @@ def test_a_stored_run_resumes_to_the_releases_losses(expected, cli):
         assert found.pop("split") == logged.pop("split")
         # A policy loss is a difference of near-equal terms, and so needs a floor as well.
         assert found == pytest.approx(logged, rel=ROUNDING, abs=1e-6)
+
+
+def test_a_stored_run_goes_on_without_the_validation_pair_that_it_trained_on(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(shutil.copytree(HERE / "format-1/seq2seq", tmp_path / "copy"))
+    released = json.loads(Path("expected.json").read_text("utf-8"))["rows"]
+    seqmill.train("run/recipe.yaml")
+    said = capsys.readouterr().err
+    assert "1 pair that the model was trained on" in said and "on corrected validation" in said
+    run = seqmill.train("run/recipe.yaml", {"train.minutes": None})
+    assert "corrected" not in capsys.readouterr().err
+    losses = [row["loss"] for row in released if row["split"] == "train"]
+    assert_close([row["loss"] for row in rows("run", "train")], losses, ROUNDING)
+    trained = set(Path("train.source").read_text("utf-8").splitlines())
+    sides = [Path(f"valid.{side}").read_text("utf-8").splitlines() for side in ("source", "target")]
+    unseen = ["\t".join(pair) for pair in zip(*sides, strict=True) if pair[0] not in trained]
+    write_lines(Path("unseen.tsv"), ["source\ttarget", *unseen])
+    metrics = seqmill.load("run").evaluate({"data.valid": "unseen.tsv"})
+    assert run.metrics == pytest.approx(metrics, rel=ROUNDING)

@@ -29,6 +29,9 @@ class AddedKey(NamedTuple):
 ADDED_KEYS: list[AddedKey] = [
     AddedKey("valid.overlap", 0.0, tasks=("causal_lm",)),
     AddedKey("optim.generator_delay", 0, tasks=("maskgan",)),
+    AddedKey("data.overlong", "drop", beside="data.max_ratio"),
+    AddedKey("data.overlong", "drop", tasks=("songnet",)),
+    AddedKey("data.divide_train", False, tasks=("rerank",)),
 ]
 
 # Format 1 could name a built-in task by its class path, which changes whenever its module moves.

@@ -54,14 +54,19 @@ class Sequences:
             hashes[start:stop] = np.diff(totals[ends - ends[0]])
         return hashes
 
-    def pack(self, ids: Ids, eos: int, tag: int | Ids | None = None) -> tuple[Ids, Ids]:
+    def pack(
+        self, ids: Ids, eos: int, tag: int | Ids | None = None, longest: int | None = None
+    ) -> tuple[Ids, Ids]:
         """Concatenate the sequences at `ids`, ending each with `eos` and starting it with `tag`.
 
         `tag` is one token id for all, one for each sequence, or None for no leading token.
+        A sequence is first cut to `longest` tokens, if that is given.
         Returns the packed tokens [tokens], and the lengths [len(ids)] with those additions.
         """
         starts = self.ends[ids]
         lengths = self.ends[ids + 1] - starts
+        if longest is not None:
+            lengths = np.minimum(lengths, longest)
         tag_length = 0 if tag is None else 1
         packed_lengths = tag_length + lengths + 1
         packed_starts = np.cumsum(packed_lengths) - packed_lengths

@@ -1,27 +1,24 @@
 """The training and validation corpora that the `data.*` keys describe.
 
-A training corpus is its members joined, without any duplicates or held-out slices.
+Training loses whatever matches a validation example. Validation loses whatever matches an example
+that the model has been trained on already. `data/seen/index.py` says what matches.
 """
 
-import hashlib
-from array import array
-from collections.abc import Callable, Iterator, Sequence, Set
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from seqmill.data.corpus import Corpus, Row
-from seqmill.data.holding_out import EMPTY_SLICE, HeldOutSlice, hash_text, held_out_slice
-from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.corpus import Corpus
+from seqmill.data.derived import ConcatCorpus, HeldOut
+from seqmill.data.seen.history import History, current_history
+from seqmill.data.seen.index import NO_KEYS, ExampleIndex, Mask, contains, distinct, rank_of
+from seqmill.data.seen.slices import choose_slice, flag_units, usual_slice
 from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.schema import Recipe
+from seqmill.utils import rng
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import fingerprint
-from seqmill.utils.messages import counted, first_few, log
 
 SectionT = TypeVar("SectionT", bound=CorpusSection)
 # A task's function from the keys of one corpus, and "train" or "valid", to that corpus. It finds
@@ -29,173 +26,193 @@ SectionT = TypeVar("SectionT", bound=CorpusSection)
 FindCorpus = Callable[[SectionT, str], Corpus]
 
 
+_Indexes = dict[str, ExampleIndex]  # By the name of the corpus.
+
+
 class NothingHeldOutError(InputError):
-    """The error for a run with no `data.valid` whose corpus is too small to spare a slice."""
+    """The error for a validation set that has no example, which a run then does without."""
 
 
 def training_corpus(
     data: SectionT, find_corpus: FindCorpus[SectionT], cache: Path | None
 ) -> Corpus:
-    """Join the corpora of `data.train`, leaving out held-out slices and, if asked, duplicates.
+    """Join the corpora of `data.train`, less all validation examples and, if asked, duplicates.
 
-    The validation files are checked first, since tokenising a large corpus takes minutes.
+    What remains joins the current `History`, as does any slice that is held out.
     """
     corpora = {name: find_corpus(member, "train") for name, member in data.members("train").items()}
     if len({type(corpus) for corpus in corpora.values()}) > 1:
         raise InputError("data.train lists both raw text and data that is already tokenised")
-    if data.valid.given:
-        for member in data.members("valid").values():
-            list(find_corpus(member, "valid"))
-    held_out_hashes: set[int] = set()
-    for corpus in corpora.values():
-        held_out_hashes.update(_hold_out_if_needed(data, corpus, cache).hashes)
-    return concat_corpora(corpora, held_out_hashes, data.deduplicate)
-
-
-def concat_corpora(
-    corpora: dict[str, Corpus], held_out_hashes: Set[int] = frozenset(), deduplicate: bool = False
-) -> Corpus:
-    """Join named corpora end to end, without held-out units and, if asked, duplicates.
-
-    A lone corpus may have the name "". It is returned as it is if nothing is to be left out.
-    """
-    first = next(iter(corpora.values()))
-    if "" in corpora and not held_out_hashes and not deduplicate:
-        return first
-    parts = [part for corpus in corpora.values() for part in corpus.parts]
-    return ConcatCorpus(
-        first.key, parts, first.columns, first.reading, corpora, held_out_hashes, deduplicate
-    )
+    if not all(corpus.is_readable for corpus in corpora.values()):
+        return concat_corpora(corpora)
+    history = current_history()
+    cache = cache or history.cache
+    # The validation files are read first, since a large training corpus takes minutes.
+    valid_keys = _validation_keys(data, find_corpus, cache)
+    indexes = {name: ExampleIndex(corpus, cache) for name, corpus in corpora.items()}
+    notes: list[str] = []
+    if history.record.began_unrecorded:
+        kept = _kept_by_unrecorded_run(data, indexes, history)
+    else:
+        _hold_out(data, indexes, history)
+        kept = {
+            name: _kept_for_training(index, valid_keys, history, notes, not data.valid.given)
+            for name, index in indexes.items()
+        }
+        _check_something_is_kept(data, indexes, kept)
+    for note in notes:
+        history.warn(f"data.train: {note}")
+    if not history.is_complete:
+        for name, index in indexes.items():
+            history.record = history.record.with_trained(index, kept[name], cache)
+    return concat_corpora(corpora, kept, data.deduplicate, tuple(notes))
 
 
 def validation_corpus(recipe: Recipe, find_corpus: FindCorpus[Any]) -> Corpus:
-    """Return the corpus of `data.valid`, or else the slice that `data.train` holds out.
+    """Return `data.valid`, or else the slice of `data.train`, less what the model has seen.
 
     `recipe.data` must describe a single corpus, as each of `data.validation_sets()` does.
     """
     data = recipe.data
-    if data.valid.given:
-        return find_corpus(data, "valid")
     assert isinstance(data, CorpusSection)
-    train = find_corpus(data, "train")
+    history = current_history()
     cache = Path(data.cache).expanduser() if data.cache else None
-    rows = _hold_out_if_needed(data, train, cache).rows
-    if not rows:
+    corpus = find_corpus(data, "valid" if data.valid.given else "train")
+    if not data.valid.given and not (data.hold_out and corpus.is_text):
         raise NothingHeldOutError("data.valid is missing")
-    return HeldOut("the held-out slice", train.parts, train.columns, train.reading, train, rows)
+    if data.valid.given and not len(history.record.trained):
+        return corpus
+    index = ExampleIndex(corpus, cache)
+    chosen = np.ones(len(index), bool) if data.valid.given else _slice_of(index, data, history)
+    if not chosen.any():
+        raise NothingHeldOutError("data.valid is missing")
+    seen = chosen & index.recorded_in(history.record.trained)
+    notes = _report_seen(index, chosen, seen, history, data.valid.given) if seen.any() else ()
+    if data.valid.given:
+        return concat_corpora({"": corpus}, {"": ~seen}, notes=notes)
+    return HeldOut.of(corpus, chosen & ~seen, cache, notes)
 
 
-def _hold_out_if_needed(data: CorpusSection, corpus: Corpus, cache: Path | None) -> HeldOutSlice:
-    """Return a training corpus's held-out slice, which is empty if the run has no use for one."""
-    if data.hold_out and corpus.is_text and not data.valid.given:
-        return held_out_slice(corpus, data.hold_out, cache)
-    return EMPTY_SLICE
+def concat_corpora(
+    corpora: dict[str, Corpus],
+    kept: Mapping[str, Mask] | None = None,
+    deduplicate: bool = False,
+    notes: tuple[str, ...] = (),
+) -> Corpus:
+    """Join named corpora end to end, with only the `kept` examples and, if asked, no duplicates.
+
+    A lone corpus may have the name "". It is returned as it is if nothing is to be left out.
+    """
+    kept = {name: mask for name, mask in (kept or {}).items() if not mask.all()}
+    first = next(iter(corpora.values()))
+    if "" in corpora and not kept and not deduplicate:
+        return first
+    parts = [part for corpus in corpora.values() for part in corpus.parts]
+    return ConcatCorpus(
+        first.key, parts, first.columns, first.reading, corpora, kept, deduplicate, notes=notes
+    )
 
 
-class _DerivedCorpus(Corpus):
-    """A corpus that is made from others, and tokenises its cells as the first of them does."""
-
-    def encode(
-        self, tokenizer: Tokenizer, column: int, cells: list[Any]
-    ) -> Sequence[Sequence[int]]:
-        """Tokenise a column's cells as the first underlying corpus does."""
-        return self.first.encode(tokenizer, column, cells)
-
-    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
-        """Raise if the tokenizer cannot encode the cells of the underlying corpus."""
-        self.first.check_tokenizer(tokenizer)
+def _validation_keys(
+    data: SectionT, find_corpus: FindCorpus[SectionT], cache: Path | None
+) -> rng.Keys:
+    """Return the keys of all the examples of every set in `data.valid`, in order."""
+    if not data.valid.given:
+        return NO_KEYS
+    corpora = [find_corpus(member, "valid") for member in data.members("valid").values()]
+    indexes = [ExampleIndex(corpus, cache) for corpus in corpora if corpus.is_readable]
+    return distinct(keys for index in indexes for keys in index.keys(index.has_text()))
 
 
-@dataclass(frozen=True)
-class HeldOut(_DerivedCorpus):
-    """The rows that a training corpus holds out for validation, kept in memory."""
-
-    full_corpus: Corpus
-    rows: list[Row]
-
-    @property
-    def first(self) -> Corpus:
-        """The full corpus from which these rows were held out."""
-        return self.full_corpus
-
-    def __iter__(self) -> Iterator[Row]:
-        return iter(self.rows)
-
-
-@dataclass(frozen=True)
-class ConcatCorpus(_DerivedCorpus):
-    """Several corpora end to end, without their held-out units and optionally their duplicates."""
-
-    members: dict[str, Corpus]
-    held_out_hashes: Set[int]  # Every member leaves out what any of them holds out.
-    deduplicate: bool  # Duplicates are sought within each member, and not between them.
-
-    @property
-    def first(self) -> Corpus:
-        """The first of the concatenated corpora."""
-        return next(iter(self.members.values()))
-
-    @property
-    def starts(self) -> dict[str, int]:
-        """The index of each member corpus's first part, by the corpus's name."""
-        part_counts = (len(corpus.parts) for corpus in self.members.values())
-        return dict(zip(self.members, accumulate(part_counts, initial=0), strict=False))
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the member corpora, the held-out units and whether duplicates are dropped."""
-        member_fingerprints = [corpus.fingerprint for corpus in self.members.values()]
-        return fingerprint(member_fingerprints, sorted(self.held_out_hashes), self.deduplicate)
-
-    def __iter__(self) -> Iterator[Row]:
-        is_filtered = bool(self.held_out_hashes) or self.deduplicate
-        for name, first_part in self.starts.items():
-            rows = self._filter_rows(name) if is_filtered else self.members[name]
-            if first_part == 0:
-                yield from rows
-            else:
-                yield from (Row(first_part + row.part, row.line, row.cells) for row in rows)
-
-    @cached_property
-    def _duplicate_flags(self) -> dict[str, bytes]:
-        """The result of `_flag_duplicates` for each member, by name."""
-        return {name: _flag_duplicates(corpus) for name, corpus in self.members.items()}
-
-    def _filter_rows(self, name: str) -> Iterator[Row]:
-        """Yield a member's rows, with a gap in place of each duplicate or held-out unit."""
-        corpus = self.members[name]
-        # One corpus may be another's pairs the other way round, so both sides are compared.
-        sides = 2 if len(self.members) > 1 and self.holds_pairs else 1
-        for index, unit in enumerate(corpus.units()):
-            is_duplicate = self.deduplicate and self._duplicate_flags[name][index] == 1
-            if is_duplicate or self._is_held_out(unit[0].cells[:sides]):
-                yield from corpus.gap(unit)
-            else:
-                yield from unit
-
-    def _is_held_out(self, texts: tuple[str, ...]) -> bool:
-        """Return whether any of these texts begins a unit that some member holds out."""
-        if not self.held_out_hashes:  # The cells may then be token ids, which cannot be hashed.
-            return False
-        return not self.held_out_hashes.isdisjoint(map(hash_text, texts))
+def _hold_out(data: CorpusSection, indexes: _Indexes, history: History) -> None:
+    """Add to the history's slice from each corpus's examples that are new to it, if need be."""
+    if history.is_complete:
+        return
+    earlier = history.record
+    if not data.hold_out:
+        history.record = earlier.without_slice()
+        return
+    for index in indexes.values():
+        if index.corpus.is_text and not data.valid.given:
+            is_known = index.recorded_in(earlier.trained)
+            is_known |= index.matching(earlier.held_out, even_if_common=True)
+            chosen = choose_slice(index, ~is_known, data.hold_out, history.needs_slice)
+            history.record = history.record.with_slice(index, chosen)
 
 
-def _flag_duplicates(corpus: Corpus) -> bytes:
-    """Return one byte for each unit, which is 1 if it repeats an earlier unit; and warn of any."""
-    # Flat buffers take only 16 bytes for each unit.
-    hashes = bytearray()
-    locations = array("I")  # Each unit's part, and then its line.
-    for unit in corpus.units():
-        content = repr([row.cells for row in unit]).encode()
-        hashes += hashlib.blake2b(content, digest_size=8).digest()
-        locations.extend((unit[0].part, unit[0].line))
-    is_duplicate = np.ones(len(hashes) // 8, bool)
-    is_duplicate[np.unique(np.frombuffer(hashes, np.uint64), return_index=True)[1]] = False
-    duplicates = np.flatnonzero(is_duplicate)
-    if len(duplicates) > 0:
-        examples = [corpus.where(locations[2 * i], locations[2 * i + 1]) for i in duplicates[:3]]
-        log.warning(
-            f"{corpus.key}: {counted(len(duplicates), 'duplicate')}, left out: "
-            f"{first_few(examples, len(duplicates))}"
+def _kept_for_training(
+    index: ExampleIndex, valid_keys: rng.Keys, history: History, notes: list[str], uses_slice: bool
+) -> Mask:
+    """Flag the examples that match no validation example, and add `notes` on the others."""
+    in_valid = index.matching(valid_keys)
+    in_slice = index.matching(history.record.held_out)
+    validating = index.find(history.record.slice_ids if uses_slice else NO_KEYS)
+    reasons = {"data.valid": in_valid, "the held-out slice": in_slice & ~in_valid & ~validating}
+    for reason, left_out in reasons.items():
+        if left_out.any():
+            notes.append(index.describe(left_out, f"matching {reason}, left out"))
+    return ~(in_valid | in_slice)
+
+
+def _check_something_is_kept(data: CorpusSection, indexes: _Indexes, kept: dict[str, Mask]) -> None:
+    """Raise if all the training data is validation data, or all of a corpus that has a weight."""
+    emptied = [
+        name
+        for name, index in indexes.items()
+        if not kept[name].all() and not (kept[name] & index.has_text()).any()
+    ]
+    is_weighted = data.shares([1] * len(indexes)) is not None
+    if not emptied or (len(emptied) < len(indexes) and not is_weighted):
+        return
+    corpus = indexes[emptied[0]].corpus
+    problem = f"data.train: every {corpus.example_noun} of {corpus.parts[0][0]}"
+    if data.valid.given:
+        raise InputError(
+            f"{problem} is validation data too, which leaves nothing to train on; name other "
+            "data as data.valid, or leave that key out to have a slice held out"
         )
-    return is_duplicate.tobytes()
+    raise InputError(f"{problem} is held out for validation; data.hold_out=0 trains on it")
+
+
+def _kept_by_unrecorded_run(
+    data: CorpusSection, indexes: _Indexes, history: History
+) -> dict[str, Mask]:
+    """Flag what a run that began without a record trains on: all but its slices' exact copies."""
+    ranks = NO_KEYS
+    for index in indexes.values():
+        if data.hold_out and index.corpus.is_text and not data.valid.given:
+            chosen = _slice_of(index, data, history)
+            ranks = distinct([ranks, index.examples["rank"][chosen]])
+            history.record = history.record.with_slice(index, chosen)
+    kept = {name: ~contains(ranks, index.examples["rank"]) for name, index in indexes.items()}
+    for name, index in indexes.items():
+        if len(ranks) and len(indexes) > 1 and index.corpus.holds_pairs:
+            targets = np.fromiter((rank_of(row.cells[1]) for row in index.corpus), ranks.dtype)
+            kept[name] &= ~contains(ranks, targets)
+    return kept
+
+
+def _slice_of(index: ExampleIndex, data: CorpusSection, history: History) -> Mask:
+    """Flag a corpus's part of the recorded slice, or without a record the slice that it gives."""
+    record = history.record
+    if len(record.trained) and not record.began_unrecorded:
+        return index.find(record.slice_ids)
+    return flag_units(index, usual_slice(index, np.ones(len(index), bool), data.hold_out))
+
+
+def _report_seen(
+    index: ExampleIndex, chosen: Mask, seen: Mask, history: History, is_given: bool
+) -> tuple[str, ...]:
+    """Return a note on the validation examples that were trained on, or raise if all were."""
+    corpus = index.corpus
+    key = corpus.key if is_given else "the held-out slice"
+    note = index.describe(seen, "that the model was trained on, left out of the score")
+    history.has_narrowed_validation = True
+    if (chosen & ~seen & index.has_text()).any():
+        history.warn(f"{key}: {note}")
+        return (note,)
+    problem = f"{key}: the model was trained on every {corpus.example_noun} of {corpus.parts[0][0]}"
+    if is_given and not history.is_resuming:
+        raise InputError(f"{problem}, and a score is of unseen data; name other data")
+    history.warn(f"{problem}, so that set gives no score")
+    raise NothingHeldOutError(problem)

@@ -127,7 +127,7 @@ def corpus_shares(examples: Examples, recipe: Recipe) -> list[float] | None:
     """Return each training corpus's share of an epoch, or None if each is simply read once."""
     ids_by_corpus = examples.by_corpus()
     for name, ids in ids_by_corpus.items():
-        if name and not ids:
+        if name and not ids and not (examples.store and examples.store.corpus.is_left_out(name)):
             raise InputError(f"data.train: the corpus {name} gives no example that can be used")
     return recipe.data.shares([len(ids) for ids in ids_by_corpus.values()])
 
@@ -160,16 +160,23 @@ def build_stages(recipe: Recipe, setup: Setup, sampler: BatchSampler, cache: Pat
         )
         valid = validation_sets(setup.task, recipe, cache)
         return Stages([StageRun(recipe, setup.train, valid, sampler, schedule)])
-    stage_runs = []
     steps_by_stage = _steps_by_stage(recipe.stages, recipe.train.steps)
-    for index, (stage, steps) in enumerate(zip(recipe.stages, steps_by_stage, strict=True)):
-        stage_recipe = _recipe_of_stage(recipe, stage, index + 1, steps)
+    stage_recipes = [
+        _recipe_of_stage(recipe, stage, index + 1, steps_by_stage[index])
+        for index, stage in enumerate(recipe.stages)
+    ]
+    # All that the run trains on must be known before any validation set is read.
+    setups = []
+    for number, stage_recipe in enumerate(stage_recipes, 1):
+        with label_messages("stage", number):
+            is_same = stage_recipe.data == recipe.data
+            setups.append(setup if is_same else setup.task.setup(stage_recipe, cache, setup.task))
+    stage_runs = []
+    for index, (stage_recipe, stage_setup) in enumerate(zip(stage_recipes, setups, strict=True)):
         with label_messages("stage", index + 1):
-            stage_setup = setup
-            if stage_recipe.data != recipe.data:
-                stage_setup = setup.task.setup(stage_recipe, cache, setup.task)
             valid = validation_sets(stage_setup.task, stage_recipe, cache)
         stage_sampler = build_sampler(stage_setup.train, stage_recipe, recipe.seed + index)
+        steps = steps_by_stage[index]
         schedule = Schedule.of(stage_recipe.optim, steps, stage_sampler.batches_per_epoch)
         stage_runs.append(StageRun(stage_recipe, stage_setup.train, valid, stage_sampler, schedule))
     return Stages(stage_runs)

@@ -47,6 +47,11 @@ class History:
         """Return the history of a stored model that is to be evaluated."""
         return cls(SeenRecord.read(folder) or SeenRecord(), is_complete=True)
 
+    @property
+    def corrects_validation(self) -> bool:
+        """Whether a run's earlier scores counted examples that it is now known to have seen."""
+        return self.is_resuming and not self.is_complete and self.has_narrowed_validation
+
     @contextmanager
     def made_current(self) -> Iterator[None]:
         """Let the corpora that tasks ask for inside this context go by this history."""

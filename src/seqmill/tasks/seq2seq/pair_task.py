@@ -10,11 +10,14 @@ from seqmill.data.corpus import Corpus, read_options
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store
 from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.unusable import LONGEST_SCORED
 from seqmill.decode.options import TEMPLATE_OPTIONS, GenerationOptions
+from seqmill.models.hf_model import HfConfig
 from seqmill.tasks.common.transformer import TransformerTask, describe_vocabulary
-from seqmill.tasks.seq2seq.pairs import PairLimits, Pairs, ValidPairs
+from seqmill.tasks.seq2seq.pairs import PairLimits, Pairs, ValidLimits, ValidPairs
 from seqmill.tasks.seq2seq.recipe import PairDataSection, PairModelSection, PairRecipe
 from seqmill.tasks.seq2seq.settings import Seq2SeqSettings
+from seqmill.tasks.seq2seq.source_survey import survey_sources
 from seqmill.tasks.seq2seq.template import TemplateSettings, tag_token
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted, log
@@ -75,7 +78,9 @@ class PairTask(TransformerTask):
         templates = [settings.template(tokenizer, from_hub) for settings in by_corpus]
         corpus.check_tokenizer(tokenizer)
         store = open_store(corpus, tokenizer, cache)
-        limits = PairLimits(max_length, cls.spare_positions, recipe.data.max_ratio)
+        limits = PairLimits(
+            max_length, cls.spare_positions, recipe.data.max_ratio, recipe.data.overlong
+        )
         pairs = pairs_type.usable_in(store, templates, limits)
         recipe, settings = cls._resolve_config(recipe, origin, tokenizer, int(pairs.sizes.sum()))
 
@@ -88,6 +93,9 @@ class PairTask(TransformerTask):
             "length_slack": max(slack, origin.stored.length_slack if origin else 0),
             "side_lengths": _side_lengths(max_length, origin),
             "framing": combined,
+            "sources": survey_sources(
+                pairs, tokenizer, pairs.cuts_sources, origin.stored if origin else None
+            ),
         }
         log.info(
             f"Data: {counted(len(pairs), 'pair')} of {source_sizes.sum():,} source and "
@@ -102,10 +110,24 @@ class PairTask(TransformerTask):
         template = settings.template(self.tokenizer, from_hub=self.stored.hub is not None)
         corpus = validation_corpus(recipe, partial(_find_corpus, template.prefix))
         corpus.check_tokenizer(self.tokenizer)
-        max_length = max(self.stored.side_lengths or [self.config.max_length])
-        limits = PairLimits(max_length, self.spare_positions)
+        limits = self._validation_limits()
         return ValidPairs(
             corpus, self.tokenizer, template, options, limits, recipe.valid.max_examples
+        )
+
+    def _validation_limits(self) -> ValidLimits:
+        """Return the longest source that `generate` can take, and the longest target to score."""
+        positions = self.config.max_length
+        if not self.config.bounded:
+            positions = max(positions, LONGEST_SCORED)
+        survey = self.stored.source_survey
+        source_length = (self.stored.side_lengths or [self.config.max_length])[0]
+        if not survey.cut and (survey.single_sentences or isinstance(self.config, HfConfig)):
+            source_length = positions
+        return ValidLimits(
+            PairLimits(source_length, self.spare_positions),
+            PairLimits(positions, self.spare_positions),
+            survey.cut,
         )
 
 

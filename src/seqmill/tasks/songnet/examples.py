@@ -6,12 +6,13 @@ from seqmill.core.examples import Batch, Examples
 from seqmill.data.sequences import Ids
 from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.words import WordTokenizer
+from seqmill.data.unusable import refuse_large_loss, refuse_overlong_validation, report_rows
 from seqmill.nn.batch import PackedBatch
 from seqmill.tasks.songnet.forms import Form, pack_forms, punctuation_flags
+from seqmill.tasks.songnet.recipe import PoemDataSection
 from seqmill.tasks.songnet.templates import Template
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
-from seqmill.utils.messages import counted, first_few, log
 
 
 class TrainingPoems(Examples):
@@ -24,19 +25,14 @@ class TrainingPoems(Examples):
     store: TokenStore
 
     def __init__(
-        self,
-        store: TokenStore,
-        vocabulary: WordTokenizer,
-        min_length: int,
-        max_length: int,
-        reveal: float,
+        self, store: TokenStore, vocabulary: WordTokenizer, max_length: int, data: PoemDataSection
     ) -> None:
-        """Keep the poems of an allowed length. `reveal` is the mean share of tokens to reveal."""
+        """Keep the poems of an allowed length."""
         self.store = store
         self.digest = store.digest
         self._is_punctuation = punctuation_flags(vocabulary)
-        self._reveal = reveal
-        self._rows, self.problems = _filter_by_length(store, min_length, max_length)
+        self._reveal = data.reveal
+        self._rows, self.problems = _filter_by_length(store, max_length, data)
         verses, titles = store.columns
         self.sizes = verses.lengths()[self._rows] + 1
         self.costs = self.sizes + titles.lengths()[self._rows]
@@ -76,11 +72,15 @@ class ValidPoems(Examples):
         reveal_punctuation: bool,
         limit: int | None,
     ) -> None:
-        """Keep the first `limit` poems that have at most `max_length` tokens."""
+        """Keep the first `limit` poems, for a model that can read `max_length` tokens."""
         self.store = store
         self.digest = store.digest
-        rows, self.problems = _filter_by_length(store, 1, max_length)
-        self._rows = rows[:limit]
+        too_long = store.columns[0].lengths()[:limit] + 1 > max_length
+        length_limit = f"the model's limit of {max_length:,} tokens"
+        advice = "remove them, or train with a larger data.max_length"
+        refuse_overlong_validation(store, too_long, length_limit, advice)
+        self.problems = report_rows(store, {f"over {length_limit}, left out": too_long})
+        self._rows = np.flatnonzero(~too_long)
         cells = [row.cells for row in store.corpus]
         self.templates = [
             Template.from_poem(title, verses.split("\n"), vocabulary, reveal_punctuation)
@@ -104,25 +104,27 @@ def _with_counts(inputs: PackedBatch) -> Batch:
 
 
 def _filter_by_length(
-    store: TokenStore, min_length: int, max_length: int
+    store: TokenStore, max_length: int, data: PoemDataSection
 ) -> tuple[Ids, dict[str, int]]:
-    """Return the rows of an allowed length, and the number of the others by the reason.
+    """Return the training rows of an allowed length, and the number of the others by the reason.
 
     A long poem is left out and never cut, since a part of it would have another form.
     """
-    key = store.corpus.key
     lengths = store.columns[0].lengths() + 1  # The EOS token counts.
-    kept = np.flatnonzero((min_length <= lengths) & (lengths <= max_length))
+    over_limit = f"over data.max_length={max_length}"
     left_out = {
-        f"under data.min_length={min_length}": np.flatnonzero(lengths < min_length),
-        f"over data.max_length={max_length}": np.flatnonzero(lengths > max_length),
+        f"under data.min_length={data.min_length}": lengths < data.min_length,
+        over_limit: lengths > max_length,
     }
-    for reason, rows in left_out.items():
-        if not len(rows):
-            continue
-        examples = first_few([store.where(row, 0) for row in rows[:3]], len(rows))
-        if not len(kept):
-            advice = "a blank line parts plain poems, and other text needs data.kind=text"
-            raise InputError(f"{key}: no poem is left, with those {reason} ({examples}); {advice}")
-        log.warning(f"{key}: {counted(len(rows), 'poem')} {reason}, left out: {examples}")
-    return kept, {f"{reason}, left out": len(rows) for reason, rows in left_out.items()}
+    kept = np.flatnonzero((data.min_length <= lengths) & (lengths <= max_length))
+    advice = "a blank line parts plain poems, and other text needs data.kind=text"
+    if not len(kept):
+        rows = [store.describe(mask, reason) for reason, mask in left_out.items() if mask.any()]
+        raise InputError(
+            f"{store.corpus.key}: no poem is left, with {' and '.join(rows)}; {advice}"
+        )
+    if data.overlong == "auto":
+        advice = f"Raise data.max_length, or set data.overlong=drop to lose them; {advice}"
+        refuse_large_loss(store, left_out[over_limit], over_limit, advice)
+    problems = {f"{reason}, left out": mask for reason, mask in left_out.items()}
+    return kept, report_rows(store, problems)

@@ -24,6 +24,11 @@ class PoemDataSection(TextDataSection):
     min_length: PositiveInt = setting(
         1, "Leave out training poems that have fewer tokens than this, special tokens included."
     )
+    overlong: Literal["auto", "drop"] = setting(
+        "auto",
+        "A training poem over `data.max_length` is left out. `auto` refuses a corpus that has "
+        "many, and `drop` does not.",
+    )
     reveal: Annotated[float, Field(ge=0, le=1)] = setting(
         0.2, "The mean share of a poem's tokens that its template reveals in training."
     )

@@ -12,6 +12,7 @@ from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.tokenizers.words import Unit, WordTokenizer, count_words
+from seqmill.data.unusable import LONGEST_SCORED
 from seqmill.metrics.text import perplexity
 from seqmill.models.config import TransformerConfig
 from seqmill.models.songnet import SongNetModel
@@ -71,8 +72,7 @@ class SongNet(TransformerTask):
         count = partial(count_words, corpus, unit, cache)
         vocabulary = section.vocabulary(SPECIAL_TOKENS, unit, inherited, count, read_vocabulary)
         store = open_store(corpus, vocabulary, cache)
-        data = recipe.data
-        train = TrainingPoems(store, vocabulary, data.min_length, max_length, data.reveal)
+        train = TrainingPoems(store, vocabulary, max_length, recipe.data)
 
         tokens = int(train.sizes.sum())
         recipe, settings = cls._resolve_config(recipe, origin, vocabulary, tokens)
@@ -93,7 +93,8 @@ class SongNet(TransformerTask):
         corpus = validation_corpus(recipe, partial(open_corpus, self.tokenizer.unit, max_length))
         store = tokenize_in_memory(corpus, self.tokenizer)
         section = recipe.valid
-        return ValidPoems(store, self.tokenizer, max_length, section.marks, section.max_examples)
+        longest = self.max_length if self.config.bounded else max(self.max_length, LONGEST_SCORED)
+        return ValidPoems(store, self.tokenizer, longest, section.marks, section.max_examples)
 
     def losses(self, model: SongNetModel, inputs: PackedBatch) -> Sums:
         """Return the label-smoothed loss, the plain NLL, and the number of right predictions."""

@@ -14,6 +14,7 @@ from seqmill.tools.dry_run import Payload, dry_run, make_update, preparing_dry_r
 from seqmill.training.logs.statistics import statistics_of
 from seqmill.training.setup.idle import refuse_idle_settings
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, start
+from seqmill.training.stages import StageRun
 from seqmill.utils.messages import counted, log
 
 # Timing stops at the first of these limits, once two updates have been made.
@@ -56,8 +57,18 @@ def _inspect(prepared: PreparedRun) -> str:
 
 
 def _describe_data(prepared: PreparedRun) -> str:
-    """Return a table of the first training stage's corpora, and a list of their problems."""
-    stage_run = prepared.stages.stage_runs[0]
+    """Describe the data of the first stage, and of each later one that trains on other examples."""
+    stage_runs = prepared.stages.stage_runs
+    if len(stage_runs) == 1:
+        return _describe_stage(stage_runs[0])
+    first_stages: dict[str, int] = {}  # By the description of their data.
+    for number, stage_run in enumerate(stage_runs, 1):
+        first_stages.setdefault(_describe_stage(stage_run), number)
+    return "\n\n".join(f"Stage {number}\n{text}" for text, number in first_stages.items())
+
+
+def _describe_stage(stage_run: StageRun) -> str:
+    """Return a table of a stage's corpora, and a list of their problems."""
     statistics = statistics_of(stage_run)
     problems = list(statistics.notes)
     train = stage_run.train.store
@@ -68,7 +79,7 @@ def _describe_data(prepared: PreparedRun) -> str:
             if examples.store
         }
         deduplicated = getattr(stage_run.recipe.data, "deduplicate", True)
-        problems += find_repeats(train, valid_sets, deduplicated)
+        problems += find_repeats(train, deduplicated)
         for split, store in ({"train": train} | valid_sets).items():
             problems += find_misalignments(split, store)
 

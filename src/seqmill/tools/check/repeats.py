@@ -1,4 +1,4 @@
-"""Finding rows that a training corpus repeats, or shares with a validation set."""
+"""Finding rows that a training corpus repeats."""
 
 from collections.abc import Iterator
 
@@ -12,10 +12,8 @@ from seqmill.utils.messages import first_few
 _MAX_ROWS_NAMED = 3
 
 
-def find_repeats(
-    train: TokenStore, valid_sets: dict[str, TokenStore], deduplicated: bool
-) -> Iterator[str]:
-    """Yield warnings of targets that copy their source, repeated rows, and leaked validation rows.
+def find_repeats(train: TokenStore, deduplicated: bool) -> Iterator[str]:
+    """Yield warnings of targets that copy their source, and of repeated rows.
 
     Rows are compared by their tokens. Blank ones, which separate documents and hash to 0, do not
     count. Unless the recipe has `deduplicated` its data already, that is advised.
@@ -36,15 +34,6 @@ def find_repeats(
         if not deduplicated:
             warning += "; data.deduplicate=true leaves out the examples that one corpus repeats"
         yield warning
-
-    for name, valid in valid_sets.items():
-        valid_hashes = valid.columns[0].hashes()
-        common_hashes = source_hashes[np.isin(source_hashes, valid_hashes)]
-        leaked = (valid_hashes != 0) & np.isin(valid_hashes, common_hashes)
-        if leaked.any():
-            rows = _describe_rows(valid, leaked, valid_hashes)
-            verb = "have a source that is" if valid.corpus.holds_pairs else "are"
-            yield f"{name}: {rows} {verb} in the training data too"
 
 
 def _describe_rows(store: TokenStore, flagged: NDArray[np.bool_], hashes: rng.Keys) -> str:

@@ -22,6 +22,7 @@ def statistics_of(stage_run: StageRun) -> Statistics:
     corpora = [
         _describe_corpus("train", name, train.sizes[ids.start : ids.stop], share)
         for (name, ids), share in zip(ids_by_corpus.items(), shares, strict=True)
+        if ids
     ]
     notes = _describe_problems("train", train)
     for name, (examples, _) in stage_run.valid.items():
@@ -55,7 +56,7 @@ def _describe_problems(label: str, examples: Examples) -> list[str]:
     store = examples.store
     if store is None:
         return []
-    notes = []
+    notes = [f"{label}: {note}" for note in store.corpus.notes]
     if store.unknown:
         tokens = sum(len(column.tokens) for column in store.columns[: store.corpus.text_columns])
         notes.append(f"{label}: {store.unknown / max(1, tokens):.3%} of the tokens are unknown")

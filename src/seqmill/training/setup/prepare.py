@@ -93,6 +93,8 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
     if checkpoint is None:
         state = TrainState(micro_tokens=resolved.micro_tokens)
     else:
+        if resolved.history.corrects_validation:
+            checkpoint = resume.with_corrected_validation(resolved.recipe, identity, checkpoint)
         resume.check_run(resolved.recipe, identity, checkpoint, resolved.sampler.batches_per_epoch)
         state = resume.resumed_state(identity, checkpoint)
     model = build_trainable_model(resolved, state, is_resuming=checkpoint is not None)
@@ -107,14 +109,16 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
         stages=stages,
         state=state,
         checkpoint=checkpoint,
-        seen=SeenRecord(),
+        seen=resolved.history.record,
     )
 
 
 def build_data(resolved: ResolvedRecipe) -> Stages:
     """Return the training examples, validation sets and batch order of every stage of a run."""
-    stages = build_stages(resolved.recipe, resolved.setup, resolved.sampler, resolved.cache)
-    if resolved.recipe.valid.patience and not stages.stage_runs[0].valid:
+    with resolved.history.made_current():
+        stages = build_stages(resolved.recipe, resolved.setup, resolved.sampler, resolved.cache)
+    lacks_validation = not stages.stage_runs[0].valid and not resolved.history.is_resuming
+    if resolved.recipe.valid.patience and lacks_validation:
         raise InputError(f"valid.patience needs data.valid: {NO_SLICE}")
     return stages
 

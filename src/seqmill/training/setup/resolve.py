@@ -16,11 +16,13 @@ from seqmill.core.building import build_meta_model
 from seqmill.core.model_folder import ModelFolder
 from seqmill.core.task import Setup
 from seqmill.data.sampling.batch_sampler import BatchSampler
+from seqmill.data.seen.history import History
 from seqmill.parallel.choose import check_layout
 from seqmill.recipe.parse import parse
 from seqmill.recipe.resolver import DefaultSource, Resolver
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.unused import refuse_keys, refuse_unused_keys
+from seqmill.recipe.unused_data import unused_data_keys
 from seqmill.training.checkpoints import Checkpoint
 from seqmill.training.setup import defaults, resume
 from seqmill.training.setup.freezing import freeze
@@ -40,6 +42,7 @@ class ResolvedRecipe:
     hardware: Hardware  # The device, with its precision settled.
     origin: ModelFolder | None  # The checkpoint or `model.init` that has the first weights.
     cache: Path  # The folder for tokenised data.
+    history: History  # What the model has seen, to which each stage's data is added.
     setup: Setup  # The task and its training examples.
     sampler: BatchSampler
 
@@ -55,6 +58,7 @@ def resolve_recipe(
     # A resumed run keeps the keys that it began with, whether or not they have an effect.
     keys_to_check = set(request.given) if checkpoint is None else set()
     refuse_unused_keys(resolver.recipe, keys_to_check - {"valid.every_epochs"})
+    refuse_keys(resolver.recipe, keys_to_check, unused_data_keys(resolver.recipe))
 
     if checkpoint is not None:
         schema = type(request.recipe)
@@ -66,7 +70,12 @@ def resolve_recipe(
     origin_path = checkpoint.path if checkpoint else resolver.recipe.model.init
     origin = ModelFolder.open(origin_path, request.task_type) if origin_path else None
     cache = _make_cache_folder(resolver.recipe, default_cache)
-    setup = request.task_type.setup(resolver.recipe, cache, origin.task if origin else None)
+    if checkpoint is None:
+        history = History.of_new_run(origin.path if origin else None, cache)
+    else:
+        history = History.of_resumed_run(checkpoint.path, cache)
+    with history.made_current():
+        setup = request.task_type.setup(resolver.recipe, cache, origin.task if origin else None)
     resolver.adopt("task", setup.recipe)
     refuse_keys(resolver.recipe, keys_to_check, setup.unused)
 
@@ -78,7 +87,7 @@ def resolve_recipe(
         keys_to_check.discard("valid.every_epochs")  # The two keys say the same.
     refuse_unused_keys(recipe, keys_to_check)
     return ResolvedRecipe(
-        recipe, resolver.chosen_by, micro_tokens, hardware, origin, cache, setup, sampler
+        recipe, resolver.chosen_by, micro_tokens, hardware, origin, cache, history, setup, sampler
     )
 
 

@@ -4,6 +4,7 @@ Throughout, `past` is the fingerprint in the checkpoint that the run would resum
 """
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from seqmill.optim.schedules import Schedule
 from seqmill.recipe.parse import parse
@@ -12,7 +13,7 @@ from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import Settings
 from seqmill.recipe.unused import unused_keys
 from seqmill.training.checkpoints import Checkpoint, RunFingerprint
-from seqmill.training.state import TrainState
+from seqmill.training.state import BestValidation, TrainState
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import log
 
@@ -115,6 +116,29 @@ def check_run(
             f"train.steps and train.epochs now ask for {identity.total_steps:,}, which would "
             f"change updates already made. {advice}"
         )
+
+
+def with_corrected_validation(
+    recipe: Recipe, identity: RunFingerprint, checkpoint: Checkpoint
+) -> Checkpoint:
+    """Return a checkpoint as it stands once the examples that it trained on no longer validate.
+
+    Its scores cannot be compared with later ones, so a run that goes on forgets them.
+    """
+    past = checkpoint.identity
+    if past.data.get("data.valid") == identity.data["data.valid"]:
+        return checkpoint
+    state = checkpoint.state.model_copy(deep=True)
+    patience = recipe.valid.patience
+    has_ended = state.step >= identity.total_steps or (patience and state.best.stale >= patience)
+    message = "this run's scores so far counted validation examples that it was trained on"
+    if not has_ended:
+        state.best = BestValidation()
+        state.plateau.best = None
+        message += "; it resumes on corrected validation data, and chooses its best model afresh"
+    log.warning(message)
+    digests = past.data | {"data.valid": identity.data["data.valid"]}
+    return replace(checkpoint, identity=past.model_copy(update={"data": digests}), state=state)
 
 
 def resumed_state(identity: RunFingerprint, checkpoint: Checkpoint) -> TrainState:

@@ -8,11 +8,11 @@ from seqmill.data.shards import NpzShards
 from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
+from seqmill.data.unusable import refuse_overlong_validation, report_rows
 from seqmill.tasks.encoder.bert.recipe import BertDataSection
 from seqmill.tasks.encoder.bert.segments import DocumentSegments, Segments, ShardSegments
 from seqmill.tasks.encoder.special_tokens import SpecialTokens
 from seqmill.utils.errors import InputError
-from seqmill.utils.messages import counted, log
 
 
 def find_corpus(
@@ -58,9 +58,11 @@ def make_segments(
     if not has_shards:
         return DocumentSegments(TokenizedDocuments(store), room, pairs, short_share, seed)
     segments = ShardSegments(store, room)
-    if segments.cut_count:
-        examples = counted(segments.cut_count, "example")
-        log.warning(f"{store.corpus.key}: {examples} over data.max_length={max_length}, cut to fit")
+    limit = f"data.max_length={max_length}"
+    if store.corpus.key == "data.valid":
+        advice = "raise data.max_length to the length that the shards were made with"
+        refuse_overlong_validation(store, segments.is_cut, limit, advice)
+    report_rows(store, {f"over {limit}, cut to fit": segments.is_cut})
     return segments
 
 

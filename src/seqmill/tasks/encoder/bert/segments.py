@@ -133,7 +133,7 @@ class ShardSegments:
         self._text_lengths = np.stack((first_lengths, second_lengths), 1)
         self.lengths = self._text_lengths.sum(1)
         self.paired = second_lengths > 0
-        self.cut_count = int((self.lengths < texts.lengths()).sum())
+        self.is_cut = self.lengths < texts.lengths()
 
     def place(self, ids: Ids, example_keys: rng.Keys) -> Placement:
         """Return the stored pairs, which are the same on every visit."""

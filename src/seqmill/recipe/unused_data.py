@@ -1,0 +1,69 @@
+"""The `data.*` keys that have no effect, because of the kind of files or of another key."""
+
+from pathlib import PurePath
+
+from seqmill.recipe.data import CorpusPaths, CorpusSection
+from seqmill.recipe.schema import Recipe
+from seqmill.utils.text import COMPRESSED_SUFFIXES
+
+_LINES = "line files"
+_SHARDS = ".npz shards"
+# The kinds of file that a name is enough to tell. Any other file may be a table of any kind.
+_KINDS_BY_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines"),
+    **dict.fromkeys((".csv", ".tsv"), "CSV or TSV"),
+    ".parquet": "Parquet",
+    ".npz": _SHARDS,
+}
+_NOT_TABLES = (_LINES, _SHARDS)
+_NOT_DELIMITED = (*_NOT_TABLES, "JSON Lines", "Parquet")
+_KINDS_THAT_IGNORE = {
+    "data.columns.source": _NOT_TABLES,
+    "data.columns.target": _NOT_TABLES,
+    "data.columns.text": _NOT_TABLES,
+    "data.delimiter": _NOT_DELIMITED,
+    "data.quoted": _NOT_DELIMITED,
+    "data.encoding": ("Parquet", _SHARDS),
+    "data.short_share": (_SHARDS,),
+}
+_TASKS_OF_TEXT = ("causal_lm", "bert", "songnet", "elmo", "maskgan")  # Their `.txt` is no table.
+_KEYS_OF_A_CORPUS = ("source_tag", "target_tag", "encoding", "delimiter", "quoted")
+
+
+def unused_data_keys(recipe: Recipe) -> dict[str, str]:
+    """Return the `data.*` keys that a recipe leaves without effect, each with the reason."""
+    data = recipe.data
+    values = recipe.flat()
+    reasons = {}
+    if data.valid.given and values.get("data.hold_out"):
+        reasons["data.hold_out"] = "beside data.valid, with which no slice is held out"
+    if len(data.train.corpora or ()) < 2:
+        reasons["data.temperature"] = "on one training corpus"
+    if values.get("data.kind") == "text":
+        reasons["data.overlong"] = "with data.kind=text, which is divided to fit"
+    if not isinstance(data, CorpusSection):  # Its texts may be in other files than its splits name.
+        return reasons
+    corpora: list[CorpusPaths] = [*(data.train.corpora or [data.train])]
+    corpora += data.valid.corpora or ([data.valid] if data.valid.given else [])
+    corpora += [CorpusPaths(path=stage.data) for stage in recipe.stages or () if stage.data]
+    for name in _KEYS_OF_A_CORPUS:
+        if all(getattr(corpus, name, None) is not None for corpus in corpora):
+            reasons[f"data.{name}"] = "where every corpus has its own"
+    kinds = {_kind_of(corpus, recipe.task) for corpus in corpora}
+    for key, ignoring in _KINDS_THAT_IGNORE.items():
+        if kinds <= set(ignoring):
+            reasons[key] = f"on {' or '.join(sorted(map(str, kinds)))}"
+    if kinds.isdisjoint({None, _SHARDS}):
+        reasons["data.vocabulary"] = f"without {_SHARDS}"
+    if kinds.isdisjoint({None, _LINES}) and values.get("data.document") == "line":
+        reasons["data.document"] = "without running text"
+    return reasons
+
+
+def _kind_of(corpus: CorpusPaths, task: str | None) -> str | None:
+    """Return the kind of a corpus's files, or None if only their content could tell."""
+    if corpus.source:
+        return _LINES
+    path = PurePath(str(corpus.path).lower())
+    suffix = path.with_suffix("").suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix
+    return _LINES if suffix == ".txt" and task in _TASKS_OF_TEXT else _KINDS_BY_SUFFIX.get(suffix)
