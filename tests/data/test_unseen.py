@@ -112,7 +112,7 @@ def test_validating_on_the_training_file_is_refused(tmp_path, task):
 
 def test_no_stage_trains_on_the_slice_of_any(tmp_path, monkeypatch):
     monkeypatch.setattr(index, "_AT_ONCE", 500)
-    first, new = pairs(1000, 1), pairs(1000, 2)
+    first, new = pairs(1150, 1), pairs(1150, 2)
     second = [(disguised(b), a) for a, b in first[:300]] + first[300:] + new
     recipe = recipe_for(tmp_path, train=table(tmp_path / "a.jsonl", first))
     recipe["stages"] = [{"steps": 1}, {"steps": 1, "data": table(tmp_path / "b.jsonl", second)}]
@@ -120,7 +120,7 @@ def test_no_stage_trains_on_the_slice_of_any(tmp_path, monkeypatch):
     trained = {text_key(text) for stage in stages for row in rows_of(stage.train) for text in row}
     early, late = (set(valid_rows(stage)) for stage in stages)
     assert trained.isdisjoint(text_key(text) for row in early | late for text in row)
-    assert len(trained) == 2 * (2000 - len(early | late))
+    assert len(trained) == 2 * (2300 - len(early | late))
     assert late - set(new) == early & set(second) != set() and late & set(new)
 
 
@@ -133,7 +133,7 @@ def ancestor(tmp_path_factory):
     return shutil.copytree(run.path / "model", folder / "model"), valid_rows(*stages_of(recipe))
 
 
-OLD = pairs(1000, 1)
+OLD = pairs(1150, 1)
 
 
 def fine_tuning(folder, init, **data):
@@ -145,7 +145,7 @@ def test_a_later_run_inherits_the_slice_and_a_small_corpus_spares_one(tmp_path, 
     new = pairs(40, 2)
     old_file = table(tmp_path / "old.jsonl", OLD)
     (stage,) = stages_of(fine_tuning(tmp_path, model, train=old_file))
-    assert valid_rows(stage) == held_out != [] and len(stage.train) == 1000 - len(held_out)
+    assert valid_rows(stage) == held_out != [] and len(stage.train) == 1150 - len(held_out)
 
     mixed = table(tmp_path / "mixed.jsonl", OLD + new)
     recipe = fine_tuning(tmp_path, model, train=mixed)

@@ -25,5 +25,7 @@ def test_a_key_without_effect_is_refused(tmp_path, task, key, value, reason):
 def test_a_key_that_any_file_uses_is_taken(tmp_path):
     recipe = recipe_for(tmp_path, valid=table(tmp_path / "v.jsonl", pairs(1, 1)))
     recipe |= write_pairs(tmp_path, "train", pairs(5, 2))
-    (stage,) = stages_of(recipe | {"data.columns.source": "target", "data.columns.target": "source"})
+    (stage,) = stages_of(
+        recipe | {"data.columns.source": "target", "data.columns.target": "source"}
+    )
     assert stage.valid[""].examples.references == [pairs(1, 1)[0][0]]
