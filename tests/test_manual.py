@@ -48,6 +48,8 @@ SMALL |= {"log.tensorboard": "false"}
 HUB_STAND_INS = {
     "google-bert/bert-base-uncased": "bert",
     "cross-encoder/ms-marco-MiniLM-L6-v2": "bert",
+    "sentence-transformers/all-MiniLM-L6-v2": "bert",
+    "intfloat/e5-small-v2": "bert",
     "distilbert/distilgpt2": "gpt2",
     "google-t5/t5-small": "t5",
 }
