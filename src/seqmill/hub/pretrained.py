@@ -14,11 +14,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
 from seqmill.data.tokenizers.base import Tokenizer, hf_tokenizer_settings
+from seqmill.data.tokenizers.hf_folder import load_hf_tokenizer
 from seqmill.hub.families import FAMILIES, Family
 from seqmill.hub.loading_report import absent_head_weights
 from seqmill.hub.relevance import classifies_relevance
 from seqmill.hub.settings import HfSettings, UnsupportedError, read_settings
-from seqmill.hub.tokenizer import fit_to_rows, load_hub_tokenizer
+from seqmill.hub.tokenizer import fit_to_rows
 from seqmill.hub.weights import StoredWeights, weight_files
 from seqmill.models.config import TransformerConfig
 from seqmill.models.hf_model import (
@@ -156,8 +157,7 @@ def _open_as_transformer(
     config = read_settings(family, provenance.config)
     weights = StoredWeights(folder, family, location, is_tied=config.tie_output)
     config = _fit_to_weights(config, weights, family, kind)
-    tokenizer = load_hub_tokenizer(folder, location, provenance.config["model_type"])
-    tokenizer = fit_to_rows(tokenizer, config.vocab_size)
+    tokenizer = fit_to_rows(load_hf_tokenizer(folder, location), config.vocab_size)
 
     def has(name: str) -> bool:
         """Return whether the model has this weight, ignoring a head that cannot score pairs."""
@@ -208,7 +208,7 @@ def _open_as_hf_model(
     if has_new_head:
         settings = settings | ONE_LABEL
     weight_files(folder, location)  # This refuses a folder without weights in a readable format.
-    tokenizer = load_hub_tokenizer(folder, location, settings["model_type"])
+    tokenizer = load_hf_tokenizer(folder, location)
     model, report = _load_with_transformers(folder, location, settings, kind)
     unloaded = absent_head_weights(model, report, location, kind, has_new_head)
     config = _describe_hf_model(model, settings, kind, tokenizer)

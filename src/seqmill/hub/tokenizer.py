@@ -1,29 +1,10 @@
-"""Loading the tokenizer of a model in transformers' format."""
+"""Fitting a hub model's tokenizer to its embeddings."""
 
-from pathlib import Path
+import json
+from collections.abc import Mapping
 
-from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer
+from seqmill.data.tokenizers.base import TOKENIZER_CONFIG, JsonTokenizer, Tokenizer
 from seqmill.data.tokenizers.editing import without_ids_from
-from seqmill.data.tokenizers.vocabulary import HF_TOKENIZER_FILES, load_tokenizer
-from seqmill.utils.errors import InputError
-from seqmill.utils.extras import require
-
-_ANY_TOKENIZER_FILE = ("*[tT]okeniz*", "vocab.*", "*.model")
-# These files do not say how their ids are used; only the model's class in transformers knows.
-_NEED_CONVERTING = ("merges.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model")
-
-
-def load_hub_tokenizer(folder: Path, location: str, model_type: str) -> Tokenizer:
-    """Return a folder's tokenizer. One without a `tokenizer.json` may need transformers."""
-    if not any(any(folder.glob(pattern)) for pattern in _ANY_TOKENIZER_FILE):
-        raise InputError(f"{location} holds no tokenizer; copy its tokenizer.json there")
-    readable = [JsonTokenizer.filename, "vocab.txt"]
-    if model_type in ("m2m_100", "marian"):
-        readable.append("vocab.json")  # For these, it gives the ids of SentencePiece's pieces.
-    is_readable = any((folder / name).is_file() for name in readable)
-    if not is_readable and any((folder / name).is_file() for name in _NEED_CONVERTING):
-        return _convert_with_transformers(folder, location)
-    return load_tokenizer(folder)
 
 
 def fit_to_rows(tokenizer: Tokenizer, rows: int) -> Tokenizer:
@@ -33,19 +14,19 @@ def fit_to_rows(tokenizer: Tokenizer, rows: int) -> Tokenizer:
     """
     if tokenizer.size <= rows or not isinstance(tokenizer, JsonTokenizer) or tokenizer.eos >= rows:
         return tokenizer
-    files = without_ids_from(tokenizer.files, rows)
-    return JsonTokenizer(files.pop(JsonTokenizer.filename), files)
+    content = json.dumps(without_ids_from(tokenizer.describe(), rows)).encode()
+    return JsonTokenizer(content, _unlisted_from(tokenizer.hf_tokenizer_files, rows))
 
 
-def _convert_with_transformers(folder: Path, location: str) -> JsonTokenizer:
-    """Have transformers turn a folder's older tokenizer files into a `tokenizer.json`."""
-    hf = require("transformers", f"{location}, which has no tokenizer.json,", "transformers")
-    try:
-        converted = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        content = converted.backend_tokenizer.to_str().encode()
-    except Exception as error:  # transformers has no class of its own for a bad folder.
-        raise InputError(f"the tokenizer of {location} cannot become a tokenizer.json") from error
-    paths = [folder / name for name in HF_TOKENIZER_FILES]
-    return JsonTokenizer(
-        content, {path.name: path.read_bytes() for path in paths if path.is_file()}
-    )
+def _unlisted_from(hf_files: Mapping[str, bytes], first_id: int) -> dict[str, bytes]:
+    """Return transformers' tokenizer files, without the ids that they list from `first_id` on."""
+    files = dict(hf_files)
+    if "added_tokens.json" in files:
+        listed = json.loads(files["added_tokens.json"])
+        kept = {name: index for name, index in listed.items() if index < first_id}
+        files["added_tokens.json"] = json.dumps(kept).encode()
+    settings = json.loads(files.get(TOKENIZER_CONFIG, b"{}"))
+    if listed := settings.get("added_tokens_decoder"):
+        kept = {index: token for index, token in listed.items() if int(index) < first_id}
+        files[TOKENIZER_CONFIG] = json.dumps(settings | {"added_tokens_decoder": kept}).encode()
+    return files

@@ -5,11 +5,13 @@ Text is only ever text: `</s>` typed in a sentence never becomes the EOS token.
 
 import hashlib
 import json
+import threading
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,19 @@ import sentencepiece
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
+from seqmill.data.tokenizers.editing import Description, added_token, ready_for_tokens
 from seqmill.utils.errors import InputError
 
 # These are in fairseq's order, which M2M100 shares.
 SPECIAL_TOKENS = ["<s>", "<pad>", "</s>", "<unk>"]
+TOKENIZER_CONFIG = "tokenizer_config.json"
+# These are the files that transformers may keep beside a tokenizer's vocabulary.
+HF_TOKENIZER_FILES = (
+    TOKENIZER_CONFIG,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 # The usual names of the EOS token, in order of preference.
 _EOS_NAMES = ["</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>", "[SEP]"]
 # A word keeps its combining marks, so that Indic scripts are not cut at every vowel.
@@ -162,34 +173,22 @@ class JsonTokenizer(Tokenizer):
         """The `tokenizer.json` and any transformers files that came with it, by file name."""
         return {self.filename: self.content, **self.hf_tokenizer_files}
 
+    def describe(self) -> Description:
+        """Return the parsed `tokenizer.json`, in the current format and with every field stated."""
+        return json.loads(self._inner.to_str())
+
     def with_added_tokens(self, tokens: Sequence[str], tags: Sequence[str]) -> "JsonTokenizer":
-        """Return a copy with these ordinary tokens added, and with the tags as special tokens."""
-        prefix = " " if self._added_tokens_need_space() else ""
-        extended = tokenizers.Tokenizer.from_str(self._inner.to_str())
-        extended.add_tokens([prefix + token for token in tokens])
+        """Return a copy with these tokens, which match anywhere, and the tags as special tokens."""
+        description = ready_for_tokens(self.describe(), tokens)
+        extended = tokenizers.Tokenizer.from_str(json.dumps(description))
+        extended.add_tokens([added_token(description, token) for token in tokens])
         extended.add_special_tokens(list(tags))
         return JsonTokenizer(extended.to_str().encode(), self.hf_tokenizer_files)
-
-    def _added_tokens_need_space(self) -> bool:
-        """Return whether an added token must include the space before it, by trying one.
-
-        Most tokenizers would otherwise drop that space, or spend a token on it.
-        """
-        trial = tokenizers.Tokenizer.from_str(self._inner.to_str())
-        trial.add_tokens(["zq"])
-        ids = trial.encode("a zq", add_special_tokens=False).ids
-        return len(ids) > len(self._dummy_prefix_ids) + 1 or trial.decode(ids) != "a zq"
 
     def special_token_template(self, pair: bool = False) -> list[int | None]:
         """Return the special ids that surround a text or a pair, with None for each text."""
         encoding = self._inner.encode("a", "a" if pair else None)
-        template: list[int | None] = []
-        for index, is_special in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
-            if is_special:
-                template.append(index)
-            elif not template or template[-1] is not None:  # A run of text becomes one None.
-                template.append(None)
-        return template
+        return template_of(encoding.ids, encoding.special_tokens_mask)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Return each text's ids, spelling out any special token in it as ordinary text."""
@@ -297,10 +296,26 @@ class SentencePieceTokenizer(Tokenizer):
         return self._inner.decode_pieces(list(pieces)).replace("▁", " ") if pieces else ""
 
 
+def template_of(ids: Sequence[int], special_mask: Sequence[int]) -> list[int | None]:
+    """Return an encoding's special ids, with one None in place of each run of text."""
+    template: list[int | None] = []
+    for index, is_special in zip(ids, special_mask, strict=True):
+        if is_special:
+            template.append(index)
+        elif not template or template[-1] is not None:
+            template.append(None)
+    return template
+
+
+def read_existing_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
+    """Return the content of each named file that the folder has, by name."""
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+
+
 def hf_tokenizer_settings(hf_tokenizer_files: Mapping[str, bytes]) -> dict[str, Any]:
     """Merge the non-null settings in transformers' tokenizer files. `tokenizer_config` wins."""
     settings: dict[str, Any] = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+    for name in ("special_tokens_map.json", TOKENIZER_CONFIG):
         if name in hf_tokenizer_files:
             content = json.loads(hf_tokenizer_files[name])
             settings |= {key: value for key, value in content.items() if value is not None}
@@ -353,8 +368,35 @@ def learn_tokenizer(
         max_token_length=64,
         show_progress=False,
     )
-    # Learning BPE leaves a fragmented heap, which the model's training would then spread over.
-    # In glibc, another thread has another heap.
-    with ThreadPoolExecutor(1, "seqmill-vocabulary") as thread:
-        thread.submit(bpe.train_from_iterator, texts, trainer).result()
+    _train_interruptibly(bpe, trainer, texts)
     return JsonTokenizer(bpe.to_str().encode())
+
+
+def _train_interruptibly(
+    bpe: tokenizers.Tokenizer, trainer: trainers.BpeTrainer, texts: Iterable[str]
+) -> None:
+    """Train on a thread that nothing waits for, so that a signal's exception leaves at once.
+
+    The thread also keeps the fragmented heap that learning leaves from the model's training,
+    since in glibc another thread has another heap.
+    """
+    outcome: Future[None] = Future()
+    abandoned = threading.Event()
+
+    def train() -> None:
+        """Read the texts for as long as the result is wanted, and learn from them."""
+        try:
+            bpe.train_from_iterator(takewhile(lambda _: not abandoned.is_set(), texts), trainer)
+        except BaseException as error:  # A panic in Rust is no `Exception`.
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+
+    threading.Thread(target=train, name="seqmill-vocabulary", daemon=True).start()
+    try:
+        # An endless wait would miss a signal that the system gave to another thread.
+        while not wait([outcome], timeout=0.1).done:
+            pass
+    finally:
+        abandoned.set()
+    outcome.result()

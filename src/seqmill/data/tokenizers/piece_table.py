@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any
 
 from seqmill.data.tokenizers.base import (
@@ -11,6 +12,7 @@ from seqmill.data.tokenizers.base import (
     hf_tokenizer_settings,
     named_special_token,
 )
+from seqmill.data.tokenizers.editing import SPACED_MARKS
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 
@@ -43,10 +45,17 @@ class PieceTable(Tokenizer):
             vocab_file = _TARGET_VOCAB_FILE
         vocab: dict[str, int] = json.loads(files[vocab_file])
         special_tokens = set(filter(_SPECIAL_TOKEN.fullmatch, vocab))
-        if not self._is_marian:
-            added = _m2m100_added_tokens(files, settings, len(vocab))
-            special_tokens |= added.keys()
-            vocab |= added
+        added_texts = _added_texts(files, settings, self._is_marian)
+        added = _added_tokens(files, settings)
+        if self._is_marian:
+            added = {piece: index for piece, index in added.items() if piece not in vocab}
+        else:
+            added = dict(zip(_m2m100_language_tags(settings), count(len(vocab)))) | added
+        special_tokens |= added.keys() - added_texts
+        vocab |= added
+        choices = "|".join(map(re.escape, sorted(added_texts, key=len, reverse=True)))
+        self._added_text = re.compile(f"({choices})") if choices else None
+        self._spaced_marks = SPACED_MARKS if settings.get("clean_up_tokenization_spaces") else ()
         self._symbols = {index: piece for piece, index in vocab.items()}
         self.size = max(self._symbols) + 1
         self.eos = vocab[named_special_token(files, "eos") or "</s>"]
@@ -106,24 +115,41 @@ class PieceTable(Tokenizer):
         return [self._symbols.get(index, f"<unused{index}>") for index in ids]
 
     def split(self, text: str) -> list[str]:
-        """Split a text into pieces with the SentencePiece segmenter."""
-        return self._segmenter.split(text)
+        """Split a text at any added tokens, and what lies between them with the segmenter."""
+        if self._added_text is None:
+            return self._segmenter.split(text)
+        pieces = []
+        for place, part in enumerate(self._added_text.split(text)):
+            pieces += [part] if place % 2 else self._segmenter.split(part)
+        return pieces
 
     def join(self, pieces: Sequence[str]) -> str:
         """Join pieces into text with the segmenter, and drop a leading space."""
         # The table holds both languages' pieces, of which a segmenter knows only its own.
-        return self._segmenter.join(pieces).removeprefix(" ")
+        text = self._segmenter.join(pieces).removeprefix(" ")
+        for mark in self._spaced_marks:
+            text = text.replace(mark, mark.strip())
+        return text
 
 
-def _m2m100_added_tokens(
-    files: Mapping[str, bytes], settings: dict[str, Any], first_id: int
-) -> dict[str, int]:
-    """Return the ids of M2M100's added tokens. Its language tags count up from `first_id`."""
-    added = {tag: index for index, tag in enumerate(_m2m100_language_tags(settings), first_id)}
-    added |= json.loads(files.get(_ADDED_TOKENS_FILE, b"{}"))
+def _added_tokens(files: Mapping[str, bytes], settings: dict[str, Any]) -> dict[str, int]:
+    """Return the id of each token that transformers' files list beside the table."""
+    added = json.loads(files.get(_ADDED_TOKENS_FILE, b"{}"))
     for index, token in settings.get("added_tokens_decoder", {}).items():
         added[token["content"]] = int(index)
     return added
+
+
+def _added_texts(files: Mapping[str, bytes], settings: dict[str, Any], is_marian: bool) -> set[str]:
+    """Return the added tokens that stand for text. M2M100's are tags unless marked otherwise."""
+    is_special = dict.fromkeys(_added_tokens(files, settings), not is_marian)
+    for token in settings.get("added_tokens_decoder", {}).values():
+        is_special[token["content"]] = token.get("special", False)
+    return {
+        name
+        for name, special in is_special.items()
+        if not special and not _SPECIAL_TOKEN.fullmatch(name) and name != "<unk>"
+    }
 
 
 def _m2m100_language_tags(settings: dict[str, Any]) -> list[str]:

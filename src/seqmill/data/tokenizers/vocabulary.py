@@ -7,33 +7,32 @@ from itertools import islice
 from pathlib import Path
 
 from seqmill.data.binarised import BinarisedCorpus
+from seqmill.data.cache import cache_entry
 from seqmill.data.corpus import Corpus
 from seqmill.data.tokenizers.base import (
+    HF_TOKENIZER_FILES,
+    TOKENIZER_CONFIG,
     JsonTokenizer,
     SentencePieceTokenizer,
     Tokenizer,
     learn_tokenizer,
+    read_existing_files,
     read_tokenizer,
 )
 from seqmill.data.tokenizers.dictionary import SOURCE_FILE, TARGET_FILE, Dictionary
+from seqmill.data.tokenizers.hf_folder import load_hf_tokenizer
 from seqmill.data.tokenizers.piece_table import FILES as PIECE_TABLE_FILES
 from seqmill.data.tokenizers.piece_table import VOCAB_FILE, PieceTable
+from seqmill.data.tokenizers.python_class import PythonTokenizer
 from seqmill.data.tokenizers.wordpiece import read_pieces, tokenizer_from_pieces
 from seqmill.data.tokenizers.words import WORDS_FILE, WordTokenizer
 from seqmill.recipe.schema import Recipe, TokenizerSection
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import atomic_write, fingerprint
+from seqmill.utils.files import fingerprint, read_json
 from seqmill.utils.messages import log
 
 _LEARNING_VERSION = 1  # Raise this when the same corpus would give another vocabulary.
 _MAX_SAMPLE_CHARACTERS = 200_000_000  # A larger corpus is subsampled to learn a vocabulary.
-# These are the files that transformers may keep beside a tokenizer's vocabulary.
-HF_TOKENIZER_FILES = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
 
 
 def load_tokenizer(path: Path) -> Tokenizer:
@@ -41,6 +40,8 @@ def load_tokenizer(path: Path) -> Tokenizer:
     if not path.is_dir():
         pieces = read_pieces(path)
         return read_tokenizer(path) if pieces is None else tokenizer_from_pieces(pieces, path)
+    if _is_transformers_folder(path):
+        return load_hf_tokenizer(path, str(path))
     for folder in (path, path / "model"):
         try:
             if tokenizer := _load_from_folder(folder):
@@ -52,6 +53,22 @@ def load_tokenizer(path: Path) -> Tokenizer:
     raise InputError(f"{path} holds neither {JsonTokenizer.filename} nor a SentencePiece model")
 
 
+def load_pieces(path: Path) -> list[str]:
+    """Return a vocabulary's pieces in id order, even from a file that cannot split text."""
+    if not path.is_dir() and (pieces := read_pieces(path)):
+        return pieces
+    tokenizer = load_tokenizer(path)
+    return tokenizer.pieces(range(tokenizer.size))
+
+
+def _is_transformers_folder(folder: Path) -> bool:
+    """Return whether a folder is in transformers' format, and not one of seqmill's models."""
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if "task" in config and "settings" in config:
+        return False
+    return "model_type" in config or (folder / TOKENIZER_CONFIG).is_file()
+
+
 def _load_from_folder(folder: Path) -> Tokenizer | None:
     """Read a folder's tokenizer, whose kind its file names show; or return None if it has none."""
     json_path = folder / JsonTokenizer.filename
@@ -61,21 +78,17 @@ def _load_from_folder(folder: Path) -> Tokenizer | None:
         return Dictionary.open(folder / SOURCE_FILE, folder / TARGET_FILE, segmenter_path)
     if (folder / WORDS_FILE).is_file():
         return WordTokenizer.open(folder / WORDS_FILE)
-    hf_tokenizer_files = _read_existing_files(folder, HF_TOKENIZER_FILES)
+    hf_tokenizer_files = read_existing_files(folder, HF_TOKENIZER_FILES)
     if json_path.is_file():
         return JsonTokenizer(json_path.read_bytes().removeprefix(BOM_UTF8), hf_tokenizer_files)
-    table_files = _read_existing_files(folder, PIECE_TABLE_FILES)
+    table_files = read_existing_files(folder, PIECE_TABLE_FILES)
     if VOCAB_FILE in table_files and len(table_files) > 1:
         return PieceTable(table_files | hf_tokenizer_files)
+    if TOKENIZER_CONFIG in hf_tokenizer_files:
+        return PythonTokenizer.open(folder)
     if (folder / "vocab.txt").is_file():
-        pieces = read_pieces(folder / "vocab.txt") or []
-        return tokenizer_from_pieces(pieces, folder, hf_tokenizer_files)
+        return load_tokenizer(folder / "vocab.txt")
     return read_tokenizer(spm_path) if spm_path.is_file() else None
-
-
-def _read_existing_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
-    """Return the content of each named file that the folder has, by name."""
-    return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
 
 
 def choose_tokenizer(
@@ -94,8 +107,29 @@ def choose_tokenizer(
     return _extend(tokenizer, recipe.tokenizer.add_tokens or [], recipe.tokenizer.add_tags or [])
 
 
+def check_added_tokens(section: TokenizerSection, tokenizer: Tokenizer) -> None:
+    """Raise if a new run's tokenizer could not gain one of `tokenizer.add_tokens` as a text."""
+    for token in section.add_tokens or ():
+        index = tokenizer.id_of(token)
+        if index is None or tokenizer.encode([token])[0] == [index] != [tokenizer.unk]:
+            continue
+        if index in tokenizer.special_ids or index == tokenizer.unk:
+            raise InputError(
+                f"tokenizer.add_tokens: {token} is a special token, which no text is ever "
+                "tokenised into; give your token another spelling, here and in your texts, or "
+                "to begin every text with this one, set data.source_tag or data.target_tag"
+            )
+        if len(tokenizer.encode([token])[0]) > 1 and token not in tokenizer.decode([index]):
+            raise InputError(
+                f"tokenizer.add_tokens: the vocabulary spells another text, or a byte, as {token}; "
+                "leave it out, and it is written in several pieces"
+            )
+
+
 def _extend(tokenizer: Tokenizer, tokens: Sequence[str], tags: Sequence[str]) -> Tokenizer:
     """Return the tokenizer with whichever of these tokens and special tokens it lacks."""
+    if "" in (*tokens, *tags):
+        raise InputError("tokenizer.add_tokens and tokenizer.add_tags cannot hold an empty text")
     for tag in tags:
         if tag in tokens or tokenizer.id_of(tag) not in (None, *tokenizer.special_ids):
             raise InputError(f"tokenizer.add_tags: {tag} is a piece of text; choose another name")
@@ -144,21 +178,20 @@ def _learn_with_cache(
 ) -> Tokenizer:
     """Learn BPE from a corpus, unless the `cache` folder already holds the result."""
     name = fingerprint(_LEARNING_VERSION, corpus.fingerprint, vocab_size, *tags)
-    path = cache / f"tokenizer-{name}.json"
-    if path.is_file():
-        try:
-            return read_tokenizer(path)
-        except InputError:
-            log.warning("%s is damaged, and will be rebuilt", path)
+    folder = cache_entry(
+        cache / f"tokenizer-{name}", lambda empty: _learn(corpus, vocab_size, tags).save(empty)
+    )
+    return read_tokenizer(folder / JsonTokenizer.filename)
+
+
+def _learn(corpus: Corpus, vocab_size: int | None, tags: Sequence[str]) -> Tokenizer:
+    """Learn BPE from a corpus, or from evenly spaced rows of a large one."""
     characters = sum(len(cell) for row in corpus for cell in row.cells)
     size = vocab_size or _default_vocab_size(characters)
     log.info("Learning a vocabulary of up to %s pieces", f"{size:,}")
     stride = characters // _MAX_SAMPLE_CHARACTERS + 1
     sample = islice(corpus, 0, None, stride)
-    tokenizer = learn_tokenizer((cell for row in sample for cell in row.cells), size, tags)
-    with atomic_write(path) as tmp_path:
-        tmp_path.write_bytes(tokenizer.content)
-    return tokenizer
+    return learn_tokenizer((cell for row in sample for cell in row.cells), size, tags)
 
 
 def check_inherited_tokenizer(section: TokenizerSection, inherited: Tokenizer) -> None:

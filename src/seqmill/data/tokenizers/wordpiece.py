@@ -1,16 +1,14 @@
 """Vocabularies that are only a list of pieces: BERT's `vocab.txt`, and GluonNLP's JSON."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from seqmill.data.tokenizers.base import JsonTokenizer, hf_tokenizer_settings
+from seqmill.data.tokenizers.base import JsonTokenizer
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import read_json
-from seqmill.utils.messages import log
 from seqmill.utils.text import read_lines
 
 # These are special tokens in any vocabulary that lists them.
@@ -33,13 +31,10 @@ def read_pieces(path: Path) -> list[str] | None:
     return pieces or None
 
 
-def tokenizer_from_pieces(
-    pieces: list[str], path: Path, hf_tokenizer_files: Mapping[str, bytes] | None = None
-) -> JsonTokenizer:
-    """Build a WordPiece tokenizer, or a unigram one if the pieces look like SentencePiece's.
+def tokenizer_from_pieces(pieces: list[str], path: Path) -> JsonTokenizer:
+    """Build a WordPiece tokenizer, which lower-cases text if no piece begins with a capital.
 
-    WordPiece lower-cases text if no piece begins with a capital, unless transformers' files say
-    otherwise. `path` names the vocabulary in messages.
+    `path` names the vocabulary in messages.
     """
     piece_ids = {piece: index for index, piece in enumerate(pieces)}
     unk_name = next((name for name in ("[UNK]", "<unk>") if name in piece_ids), None)
@@ -48,21 +43,14 @@ def tokenizer_from_pieces(
     word_starts = sum(piece.startswith("▁") for piece in pieces)
     continuations = sum(piece.startswith("##") for piece in pieces)
     if word_starts > continuations:
-        log.warning(
-            f"{path} lists SentencePiece's pieces without their scores, so text is split into the "
-            "fewest pieces, which may differ from how that model split it"
+        raise InputError(
+            f"{path} lists SentencePiece's pieces without their scores, so it cannot split text "
+            "as that model did; set tokenizer.path to the SentencePiece model itself"
         )
-        scored_pieces = [(piece, -1.0) for piece in pieces]
-        inner = tokenizers.Tokenizer(models.Unigram(scored_pieces, piece_ids[unk_name]))
-        inner.pre_tokenizer = pre_tokenizers.Metaspace()
-        inner.decoder = decoders.Metaspace()
-    else:
-        is_cased = any(re.fullmatch(r"(##)?[A-Z]\w*", piece) for piece in pieces)
-        settings = hf_tokenizer_settings(hf_tokenizer_files or {})
-        lowercase = settings.get("do_lower_case", not is_cased)
-        inner = tokenizers.Tokenizer(models.WordPiece(piece_ids, unk_token=unk_name))
-        inner.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
-        inner.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-        inner.decoder = decoders.WordPiece()
+    is_cased = any(re.fullmatch(r"(##)?[A-Z]\w*", piece) for piece in pieces)
+    inner = tokenizers.Tokenizer(models.WordPiece(piece_ids, unk_token=unk_name))
+    inner.normalizer = normalizers.BertNormalizer(lowercase=not is_cased)
+    inner.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    inner.decoder = decoders.WordPiece()
     inner.add_special_tokens([name for name in (*_SPECIAL_TOKENS, unk_name) if name in piece_ids])
-    return JsonTokenizer(inner.to_str().encode(), hf_tokenizer_files)
+    return JsonTokenizer(inner.to_str().encode())

@@ -9,12 +9,12 @@ from typing import Literal, get_args
 
 import regex
 
+from seqmill.data.cache import cached_json
 from seqmill.data.corpus import Corpus
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import atomic_write, fingerprint, read_json, write_json
+from seqmill.utils.files import fingerprint, read_json
 from seqmill.utils.formats import StoredFormat
-from seqmill.utils.messages import log
 
 # A token is a character, a word or punctuation mark, or whatever white space separates.
 Unit = Literal["characters", "words", "spaces"]
@@ -138,20 +138,16 @@ def sort_by_count(counts: dict[str, int]) -> dict[str, int]:
 
 def count_words(corpus: Corpus, unit: Unit, cache: Path | None) -> dict[str, int]:
     """Count every word of a corpus, the commonest first, using the `cache` folder if given."""
-    path = None
-    if cache is not None:
-        path = cache / f"counts-{fingerprint(_FORMAT.version, corpus.fingerprint, unit)}.json"
-    if path is not None and path.is_file():
-        try:
-            return read_json(path)
-        except InputError:
-            log.warning("%s is damaged, and will be rebuilt", path)
-    counter: Counter[str] = Counter()
-    for row in corpus:
-        for cell in row.cells:
-            counter.update(split_text(cell, unit))
-    counts = sort_by_count(counter)
-    if path is not None:
-        with atomic_write(path) as tmp_path:
-            write_json(tmp_path, counts)
-    return counts
+
+    def count() -> dict[str, int]:
+        """Read the corpus, and return its sorted counts."""
+        counter: Counter[str] = Counter()
+        for row in corpus:
+            for cell in row.cells:
+                counter.update(split_text(cell, unit))
+        return sort_by_count(counter)
+
+    if cache is None:
+        return count()
+    name = fingerprint(_FORMAT.version, corpus.fingerprint, unit)
+    return cached_json(cache, f"counts-{name}", count)
