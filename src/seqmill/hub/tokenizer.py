@@ -2,9 +2,16 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 
 from seqmill.data.tokenizers.base import TOKENIZER_CONFIG, JsonTokenizer, Tokenizer
 from seqmill.data.tokenizers.editing import without_ids_from
+from seqmill.data.tokenizers.hf_folder import load_hf_tokenizer
+
+
+def load_hub_tokenizer(folder: Path, location: str, model_type: str) -> Tokenizer:
+    """Return a folder's tokenizer."""
+    return load_hf_tokenizer(folder, location)
 
 
 def fit_to_rows(tokenizer: Tokenizer, rows: int) -> Tokenizer:

@@ -124,9 +124,9 @@ class PieceTable(Tokenizer):
         return pieces
 
     def join(self, pieces: Sequence[str]) -> str:
-        """Join pieces into text with the segmenter, and drop a leading space."""
+        """Join pieces into text with the segmenter, and tidy its spaces as transformers does."""
         # The table holds both languages' pieces, of which a segmenter knows only its own.
-        text = self._segmenter.join(pieces).removeprefix(" ")
+        text = self._segmenter.join(pieces).strip()
         for mark in self._spaced_marks:
             text = text.replace(mark, mark.strip())
         return text
