@@ -195,7 +195,7 @@ def test_added_tokens_are_single_tokens_here_and_in_the_export(name, tmp_path, c
         sum(n >= before.task.tokenizer.size for n in ids) >= 3
         and ours.decode(ids).split() == text.split()
     )
-    assert name == "marian" or len(ids) == len(ours.encode(["two"])[0]) + 3
+    assert all(ids.count(ours.id_of(token, token.replace(" ", "▁"))) == 1 for token in new[:3])
     old, grown = (next(iter(x.load().state_dict().values())) for x in (before, after))
     if name != "t5":
         assert_close(grown, torch.cat((old, old.mean(0).expand(len(grown) - len(old), -1))))
