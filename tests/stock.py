@@ -7,9 +7,17 @@ import sentencepiece
 import tokenizers
 import torch
 import transformers as hf
-from support import ENGLISH, GERMAN, number_pairs
+from support import ENGLISH, GERMAN, final_states, number_pairs, pack
+
+from seqmill.models.hf_model import HfModel
+from seqmill.models.masked import MaskedLm
 
 LINES = [line + "." for pair in number_pairs(200, 1) for line in pair]
+SOURCES = ["one two three four five six seven eight nine.", "two", "nine one one."]
+TARGETS = ["eins zwei.", "zwei drei vier sechs sieben acht", "neun"]
+# Rounding grows with the logits, which are near 100 in GPT-2 and near 3 in the tiny models. This
+# share of the largest is about 170 roundings in fp32.
+ROUNDING = 1e-5
 ENCODER = {
     "hidden_size": 16,
     "num_hidden_layers": 2,
@@ -118,6 +126,51 @@ def write_stock(name, folder):
     hf.logging.disable_progress_bar()
     model.save_pretrained(folder)
     return model, hf.AutoTokenizer.from_pretrained(folder)
+
+
+def logits(model, states):
+    if isinstance(model, HfModel):
+        return states
+    if isinstance(model, MaskedLm):
+        states = model._transform(states)
+    return torch.nn.functional.linear(states, model.projection.weight, model.logits.bias)
+
+
+@torch.no_grad()
+def logit_error(loaded, stock, tokenizer, sources=SOURCES, targets=TARGETS):
+    """The largest error, over the largest logit. Ours take the texts packed, and theirs singly."""
+    task, (model,) = loaded._loaded.task, loaded._predictor.models
+    kind, compared = task.hub_head, []
+    pairs = (sources, targets) if kind == "masked" else (sources,)
+    encoded = tokenizer(*pairs)
+    packed = pack(encoded["input_ids"])
+    each = [
+        {name: torch.tensor([x[n]]) for name, x in encoded.items()} for n in range(len(sources))
+    ]
+    if kind == "masked":
+        tokens, layout = packed
+        if "token_type_ids" in encoded and task.stored.hub.config["model_type"] == "bert":
+            layout = layout._replace(segments=pack(encoded["token_type_ids"]).tokens)
+        else:
+            each = [{"input_ids": inputs["input_ids"]} for inputs in each]
+        states = final_states(model, (tokens, layout))
+    elif kind == "causal":
+        states = final_states(model, packed)
+    else:
+        previous = [
+            [stock.config.decoder_start_token_id, *ids] for ids in tokenizer(targets)["input_ids"]
+        ]
+        each = [
+            x | {"decoder_input_ids": torch.tensor([ids])}
+            for x, ids in zip(each, previous, strict=True)
+        ]
+        states = final_states(model, pack(previous), packed)
+    outputs = [stock(**inputs) for inputs in each]
+    compared.append((logits(model, states), torch.cat([output[0][0] for output in outputs])))
+    if kind == "masked" and task.stored.next_sentence:
+        theirs = torch.cat([output.seq_relationship_logits for output in outputs])
+        compared.append((model.next_sentence(states[layout.bounds[:-1]]), theirs))
+    return max(float((ours - theirs).abs().max() / theirs.abs().max()) for ours, theirs in compared)
 
 
 def _tokenizer(kind, folder):

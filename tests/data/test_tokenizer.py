@@ -1,4 +1,7 @@
 import io
+import os
+import signal
+import threading
 
 import pytest
 import sentencepiece
@@ -87,3 +90,28 @@ def test_other_files_are_refused(tmp_path, content):
     (tmp_path / "given").write_bytes(content)
     with pytest.raises(InputError, match="given is neither"):
         load_tokenizer(tmp_path / "given")
+
+
+def test_a_signal_ends_the_wait_for_a_vocabulary_at_once():
+    released = threading.Event()
+
+    def texts():
+        os.kill(os.getpid(), signal.SIGINT)
+        yield str(released.wait(30))
+        released.clear()
+
+    with pytest.raises(KeyboardInterrupt):
+        learn_tokenizer(texts(), 300)
+    (learner,) = [x for x in threading.enumerate() if x.name == "seqmill-vocabulary"]
+    released.set()
+    learner.join()
+    assert learner.daemon and released.is_set()  # It read no further.
+
+
+def test_an_error_in_the_texts_reaches_the_caller():
+    def texts():
+        yield "one two"
+        raise InputError("the file has changed")
+
+    with pytest.raises(InputError, match="the file has changed"):
+        learn_tokenizer(texts(), 300)

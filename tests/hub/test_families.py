@@ -7,16 +7,14 @@ import warnings
 import pytest
 import torch
 import transformers as hf
-from stock import FOREIGN, NATIVE, write_stock
+from stock import FOREIGN, NATIVE, ROUNDING, SOURCES, TARGETS, logit_error, write_stock
 from support import (
     ONE_UPDATE,
     TOY_RECIPES,
     assert_close,
     assert_close_runs,
     assert_same_run,
-    final_states,
     hub_folder,
-    pack,
 )
 
 import seqmill
@@ -24,16 +22,10 @@ from seqmill.core.model_folder import ModelFolder
 from seqmill.core.registry import FOR_HUB_MODELS
 from seqmill.decode.options import GenerationOptions
 from seqmill.models.hf_model import HfModel
-from seqmill.models.masked import MaskedLm
 from seqmill.training.setup.prepare import prepare
 from seqmill.training.setup.request import read_request
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
-SOURCES = ["one two three four five six seven eight nine.", "two", "nine one one."]
-TARGETS = ["eins zwei.", "zwei drei vier sechs sieben acht", "neun"]
-# Rounding grows with the logits, which are near 100 in GPT-2 and near 3 in the tiny models. This
-# share of the largest is about 170 roundings in fp32.
-ROUNDING = 1e-5
 LANGUAGES = {"m2m100": ("en", "de"), "nllb": ("eng_Latn", "deu_Latn")}
 
 
@@ -41,51 +33,6 @@ def tags(name, prefix=""):
     return dict(
         zip((f"{prefix}source_tag", f"{prefix}target_tag"), LANGUAGES.get(name, ()), strict=False)
     )
-
-
-def logits(model, states):
-    if isinstance(model, HfModel):
-        return states
-    if isinstance(model, MaskedLm):
-        states = model._transform(states)
-    return torch.nn.functional.linear(states, model.projection.weight, model.logits.bias)
-
-
-@torch.no_grad()
-def logit_error(loaded, stock, tokenizer, sources=SOURCES, targets=TARGETS):
-    """The largest error, over the largest logit. Ours take the texts packed, and theirs singly."""
-    task, (model,) = loaded._loaded.task, loaded._predictor.models
-    kind, compared = task.hub_head, []
-    pairs = (sources, targets) if kind == "masked" else (sources,)
-    encoded = tokenizer(*pairs)
-    packed = pack(encoded["input_ids"])
-    each = [
-        {name: torch.tensor([x[n]]) for name, x in encoded.items()} for n in range(len(sources))
-    ]
-    if kind == "masked":
-        tokens, layout = packed
-        if "token_type_ids" in encoded and task.stored.hub.config["model_type"] == "bert":
-            layout = layout._replace(segments=pack(encoded["token_type_ids"]).tokens)
-        else:
-            each = [{"input_ids": inputs["input_ids"]} for inputs in each]
-        states = final_states(model, (tokens, layout))
-    elif kind == "causal":
-        states = final_states(model, packed)
-    else:
-        previous = [
-            [stock.config.decoder_start_token_id, *ids] for ids in tokenizer(targets)["input_ids"]
-        ]
-        each = [
-            x | {"decoder_input_ids": torch.tensor([ids])}
-            for x, ids in zip(each, previous, strict=True)
-        ]
-        states = final_states(model, pack(previous), packed)
-    outputs = [stock(**inputs) for inputs in each]
-    compared.append((logits(model, states), torch.cat([output[0][0] for output in outputs])))
-    if kind == "masked" and task.stored.next_sentence:
-        theirs = torch.cat([output.seq_relationship_logits for output in outputs])
-        compared.append((model.next_sentence(states[layout.bounds[:-1]]), theirs))
-    return max(float((ours - theirs).abs().max() / theirs.abs().max()) for ours, theirs in compared)
 
 
 def recipe_for(name, folder, tmp_path):
