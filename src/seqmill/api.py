@@ -139,8 +139,6 @@ class Model:
     ) -> list[Result[Hypothesis]]:
         """Check the arguments of `generate` or `search`, and return each line's result."""
         checked = GenerationOptions.checked(options)
-        if references is not None and not checked.prefix_tokens:
-            raise InputError("references are unused without prefix_tokens; to score, call score")
         return self._predictor.generate(_as_prompts(lines, references, prefixes), checked)
 
 

@@ -11,6 +11,7 @@ import pytest
 from support import COMMAND, number_pairs, rows, run_command, snapshot, write_lines, write_pairs
 
 import seqmill
+from seqmill.decode.text import one_line
 
 PAIRS = [*number_pairs(20, 6), ("", "leer"), ("five\u2028six", "fünf sechs 汉")]
 
@@ -26,7 +27,7 @@ def test_the_printed_scores_are_those_of_the_sacrebleu_command(trained, files, t
     result = cli("generate", trained["out"], *options)
     assert (result.status, result.out) == (0, "")
     expected = seqmill.load(trained["out"]).generate(source for source, _ in PAIRS)
-    assert output.read_bytes().decode() == "".join(f"{line}\n" for line in expected)
+    assert output.read_bytes().decode() == "".join(f"{one_line(line)}\n" for line in expected)
 
     command = [sys.executable, "-m", "sacrebleu", files[1], "-i", output, "-m", "bleu", "chrf"]
     printed = subprocess.run([*command, "-w", "2"], capture_output=True, check=True).stdout
@@ -41,7 +42,7 @@ def test_nbest_as_text_and_as_json_lines(trained, files, cli):
     assert len(text) == 2 * len(records) == 2 * len(PAIRS)
     for number, record in enumerate(records):
         assert (record["line"], record["source"]) == (number + 1, PAIRS[number][0])
-        texts = [item["text"] for item in record["hypotheses"]] or ["", ""]
+        texts = [one_line(item["text"]) for item in record["hypotheses"]] or ["", ""]
         assert texts == text[2 * number : 2 * number + 2]
 
 

@@ -70,7 +70,7 @@ def edit(change):
         (lambda folder: (folder / "config.json").unlink(), "holds no model"),
         (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "holds neither"),
-        (lambda folder: (folder / "model.safetensors").write_text("cut"), "cannot read"),
+        (lambda folder: (folder / "model.safetensors").write_text("cut"), "is damaged"),
         (edit(lambda config: config.pop("task")), "describes no model of"),
         (edit(lambda config: config.update(format=99)), "has format 99"),
         (edit(lambda config: config["settings"].pop("smoothing")), "config.json: smoothing"),
