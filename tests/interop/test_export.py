@@ -18,10 +18,11 @@ SOURCES = [source for source, _ in number_pairs(4, 5)]
 
 
 def as_the_card_says(folder, text):
-    """But with greedy search, since the libraries' beams differ from ours."""
+    """But greedily and briefly, since these models are hardly trained."""
     code = re.search(r"```python\n.*?\n(.*)```", (folder / "README.md").read_text(), re.DOTALL)[1]
-    code = code.replace("beam_size=5", "beam_size=1, max_decoding_length=10")
-    code = code.replace('"pt"))', '"pt"), num_beams=1, max_length=11)')
+    code = re.sub(r"max_decoding_length=\d+", "max_decoding_length=10", code)
+    code = code.replace("beam_size=5", "beam_size=1")
+    code = code.replace('"pt"))', '"pt"), num_beams=1, max_length=12)')
     names = {"folder": str(folder), "text": text}
     exec(code, names)
     return names["output"]

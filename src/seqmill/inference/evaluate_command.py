@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from seqmill.core.run_folder import RunFolder
+from seqmill.data.seen.history import History
 from seqmill.inference.evaluation import Workers, evaluate, validation_sets
 from seqmill.inference.loading import LoadedModel
 from seqmill.recipe import sources
@@ -22,7 +23,8 @@ def evaluate_model(model: LoadedModel, settings: Mapping[str, Any]) -> dict[str,
     recipe = _evaluation_recipe(
         model.task.recipe_type, model.recipe, sources.from_mapping(settings)
     )
-    sets = validation_sets(model.task, recipe)
+    with History.of_model(model.path).made_current():
+        sets = validation_sets(model.task, recipe)
     if not sets:
         raise InputError(
             "data.valid is missing; name a file, or set data.valid.source and data.valid.target"

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from seqmill.core.results import Prompt
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.constraints import TokenHypothesis
 from seqmill.decode.options import GenerationOptions
+from seqmill.interop.generation import language_model_settings, never_written, translator_settings
 from seqmill.tasks.common.search import TokenGenerator
 from seqmill.tasks.common.transformer import HubTransformerTask
 from seqmill.utils.errors import TrainingError
@@ -65,7 +66,13 @@ class GeneratorExporter(Exporter):
         # An input may take up to half of the model's length, and its output has to fit the rest.
         self._output_limit = max(1, min(_MAX_COMPARED_TOKENS, task.max_length // 2 - 2))
         self._options = GenerationOptions(beam=1, max_length=self._output_limit)
-        self._predictor = cast(TokenGenerator, task.predictor([model], Hardware.choose("cpu")))
+        predictor: Any = task.predictor([model], Hardware.choose("cpu"))
+        is_translator = task.hub_head == "seq2seq"
+        read_settings = translator_settings if is_translator else language_model_settings
+        self._search_settings = read_settings(task, predictor)
+        self._banned_ids = never_written(predictor)
+        predictor.generation = None  # The comparison is by plain greedy search, for any model.
+        self._predictor: TokenGenerator = predictor
 
     def compare(self, texts: list[str], tolerance: float) -> str:
         """Compare both libraries' greedy outputs, and their log-probabilities of seqmill's."""
@@ -113,10 +120,11 @@ class GeneratorExporter(Exporter):
         return abs(expected.log_probs[shared] - float(stats[shared, 0])) <= EXACT_TOLERANCE
 
 
-def distinct_pieces(tokenizer: Tokenizer) -> list[str]:
+def distinct_pieces(tokenizer: Tokenizer, rows: int = 0) -> list[str]:
     """Return the vocabulary's pieces by id, with repeats renamed, as other libraries require.
 
     Of two ids with one spelling the later keeps it, unless the earlier is a special token.
+    If a model's table has more `rows` than its tokenizer has tokens, those get names too.
     """
     pieces = tokenizer.pieces(range(tokenizer.size))
     still_to_come = Counter(pieces)
@@ -126,4 +134,4 @@ def distinct_pieces(tokenizer: Tokenizer) -> list[str]:
             is_special = index in tokenizer.special_ids or index == tokenizer.unk
             renamed = pieces.index(piece, index + 1) if is_special else index
             pieces[renamed] = f"<unused{renamed}>"
-    return pieces
+    return pieces + [f"<unused{index}>" for index in range(len(pieces), rows)]

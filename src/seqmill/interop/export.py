@@ -14,7 +14,11 @@ from seqmill.core.task import Task
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.options import GenerationOptions
 from seqmill.interop.base import EXACT_TOLERANCE, Exporter
-from seqmill.interop.ct2.exporter import Ctranslate2Exporter
+from seqmill.interop.ct2.exporter import (
+    Ctranslate2Exporter,
+    Ctranslate2LmExporter,
+    Ctranslate2ModelExporter,
+)
 from seqmill.interop.hf.base import TransformersExporter
 from seqmill.interop.hf.encoders import CrossEncoderExporter, MaskedLmExporter
 from seqmill.interop.hf.generators import CausalLmExporter, Seq2SeqExporter
@@ -38,17 +42,23 @@ class _ModelKind(NamedTuple):
     """How the models with one kind of head are exported and described."""
 
     to_transformers: type[TransformersExporter]
+    to_ctranslate2: type[Ctranslate2ModelExporter] | None
     description: str  # This begins the model card.
     hub_tag: str  # The Hugging Face hub's name for what such a model does.
 
 
 _MODEL_KINDS: dict[HeadKind, _ModelKind] = {
     "seq2seq": _ModelKind(
-        Seq2SeqExporter, "An encoder-decoder Transformer", "text2text-generation"
+        Seq2SeqExporter,
+        Ctranslate2Exporter,
+        "An encoder-decoder Transformer",
+        "text2text-generation",
     ),
-    "causal": _ModelKind(CausalLmExporter, "A causal language model", "text-generation"),
-    "masked": _ModelKind(MaskedLmExporter, "A masked language model", "fill-mask"),
-    "scoring": _ModelKind(CrossEncoderExporter, "A cross-encoder", "text-ranking"),
+    "causal": _ModelKind(
+        CausalLmExporter, Ctranslate2LmExporter, "A causal language model", "text-generation"
+    ),
+    "masked": _ModelKind(MaskedLmExporter, None, "A masked language model", "fill-mask"),
+    "scoring": _ModelKind(CrossEncoderExporter, None, "A cross-encoder", "text-ranking"),
 }
 
 
@@ -103,9 +113,12 @@ def _with_tags(task: HubTransformerTask, tags: GenerationOptions) -> HubTransfor
 
 def _build_exporter(task: HubTransformerTask, model: Any, library: str, int8: bool) -> Exporter:
     """Return the exporter of this model to a library, or raise a `ValueError` if there is none."""
-    if library == "ctranslate2":
-        return Ctranslate2Exporter(task, model, int8)
-    return _MODEL_KINDS[task.hub_head].to_transformers(task, model)
+    kind = _MODEL_KINDS[task.hub_head]
+    if library == "transformers":
+        return kind.to_transformers(task, model)
+    if kind.to_ctranslate2 is None:
+        raise ValueError("it runs no encoder's head; export this model to transformers")
+    return kind.to_ctranslate2(task, model, int8)
 
 
 def _verify(exporter: Exporter, folder: Path, texts: list[str]) -> str:
@@ -116,7 +129,7 @@ def _verify(exporter: Exporter, folder: Path, texts: list[str]) -> str:
         f"Reloaded in {exporter.library} and compared with seqmill on "
         f"{counted(len(texts), 'line')}: {agreement}."
     )
-    if isinstance(exporter, Ctranslate2Exporter) and not exporter.exact:
+    if isinstance(exporter, Ctranslate2ModelExporter) and not exporter.exact:
         # The error of int8 arithmetic depends on the processor, so it is reported and not judged.
         exporter.reload(folder, "int8")
         verdict += f" With int8 arithmetic too, {exporter.compare(texts, math.inf)}."
@@ -176,6 +189,8 @@ def _model_card(exporter: Exporter, title: str, verdict: str) -> str:
         f"{config.max_length:,} tokens, special tokens included. seqmill {__version__} exported "
         "it, and is not needed to run it."
     )
+    if isinstance(exporter.task, Seq2Seq) and exporter.task.stored.source_survey.single_sentences:
+        summary += " It translates one sentence at a time, so split a longer text first."
     return f"""---
 library_name: {exporter.library.lower()}
 tags: [seqmill, {kind.hub_tag}]

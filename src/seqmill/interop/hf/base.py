@@ -5,11 +5,10 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
-from seqmill.data.tokenizers.piece_table import PieceTable
 from seqmill.hub.pretrained import Provenance
 from seqmill.interop.base import Exporter
 from seqmill.interop.hf.model_files import hf_model_type, write_hf_model
-from seqmill.interop.hf.tokenizer_files import has_sentencepiece
+from seqmill.interop.hf.tokenizer_files import needs_marian_tokenizer
 from seqmill.models.hf_model import AUTO_CLASSES, quiet_transformers
 from seqmill.tasks.common.transformer import HubTransformerTask
 from seqmill.utils.extras import require
@@ -27,15 +26,11 @@ class TransformersExporter(Exporter):
         self._model_type = hf_model_type(task)
         self._auto_class = AUTO_CLASSES[task.hub_head]
         self._hf_class: str | None = None  # A subclass may set this, to replace the family's class.
-        pad = self.tokenizer.id_of("<pad>", "[PAD]")
-        self._pad = self.tokenizer.eos if pad is None else pad
-        is_sentencepiece = has_sentencepiece(self.tokenizer) or isinstance(
-            self.tokenizer, PieceTable
-        )
-        if is_sentencepiece and task.hub_head != "seq2seq":
+        self._pad = self._special_id("<pad>", "[PAD]")
+        if needs_marian_tokenizer(self.tokenizer) and task.hub_head != "seq2seq":
             raise ValueError(
                 "no transformers tokenizer puts this task's special tokens around "
-                "SentencePiece's ids"
+                "SentencePiece's pieces that another table numbers"
             )
 
     def write(self, folder: Path) -> None:
@@ -56,6 +51,12 @@ class TransformersExporter(Exporter):
     @abstractmethod
     def _write_tokenizer(self, folder: Path) -> None:
         """Write a tokenizer that puts the same special tokens around a text as seqmill does."""
+
+    def _special_id(self, *names: str) -> int:
+        """Return the id of the first of these that is a special token, or else that of EOS."""
+        ids = map(self.tokenizer.id_of, names)
+        special_ids = self.tokenizer.special_ids
+        return next((x for x in ids if x is not None and x in special_ids), self.tokenizer.eos)
 
     def _load(self, folder: Path) -> None:
         """Load the exported model and tokenizer, as `_hf_model` and `_hf_tokenizer`."""

@@ -1,24 +1,23 @@
 """Exporting encoder-decoders and causal language models to transformers."""
 
-from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from seqmill.data.tokenizers.base import JsonTokenizer
+from seqmill.data.tokenizers.base import named_special_token
 from seqmill.data.tokenizers.piece_table import PieceTable
 from seqmill.interop.base import GeneratorExporter
 from seqmill.interop.hf.base import TransformersExporter
+from seqmill.interop.hf.model_files import hf_model_type
+from seqmill.interop.hf.padding import FAIRSEQ_PAD, with_fairseq_padding
 from seqmill.interop.hf.tokenizer_files import Template, write_hub_tokenizer, write_new_tokenizer
-from seqmill.tasks.common.search import banned_ids
 from seqmill.tasks.common.transformer import HubTransformerTask
 from seqmill.tasks.seq2seq.predictor import Seq2SeqPredictor
-from seqmill.tasks.seq2seq.template import LANGUAGE_TAG, PREFIX_KEY, tag_token
+from seqmill.tasks.seq2seq.settings import SOURCES_KEY
+from seqmill.tasks.seq2seq.template import LANGUAGE_TAG, PREFIX_KEY
 from seqmill.utils.files import read_json, write_json
-
-_FAIRSEQ_PAD = 1  # M2M100 and FSMT count positions from the padding's id, so it must be this.
 
 
 class _TransformersGeneratorExporter(TransformersExporter, GeneratorExporter):
@@ -27,14 +26,10 @@ class _TransformersGeneratorExporter(TransformersExporter, GeneratorExporter):
     _typed_prefix = ""  # What a user of the export must type before each text.
 
     def write(self, folder: Path) -> None:
-        """Write the model, and a `generation_config.json` if it has generation settings."""
+        """Write the model, with settings under which a plain `generate` searches as seqmill's."""
         super().write(folder)
-        if generation := self._generation_config():
-            write_json(folder / "generation_config.json", generation)
-
-    @abstractmethod
-    def _generation_config(self) -> dict[str, Any]:
-        """Return the content of `generation_config.json`, or nothing to write no such file."""
+        settings = self._special_token_ids() | self._search_settings
+        write_json(folder / "generation_config.json", settings)
 
     def _check_tokenizer(self, text: str, source: list[int], target: list[int]) -> None:
         """Raise unless the exported tokenizer encodes and decodes as the model's own does."""
@@ -53,7 +48,7 @@ class _TransformersGeneratorExporter(TransformersExporter, GeneratorExporter):
         self._hf_model.generation_config = self._hf.GenerationConfig(
             max_new_tokens=limit,
             min_new_tokens=1,
-            suppress_tokens=self._banned_ids(),
+            suppress_tokens=self._banned_ids,
             **self._special_token_ids(),
         )
         prompt_length = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
@@ -65,19 +60,23 @@ class _TransformersGeneratorExporter(TransformersExporter, GeneratorExporter):
         encoded = self._hf_tokenizer([self._typed_prefix + text], return_tensors="pt")
         return {name: encoded[name] for name in ("input_ids", "attention_mask")}
 
-    def _banned_ids(self) -> list[int]:
-        """Return the ids that seqmill never generates."""
-        return sorted(set(banned_ids(self.tokenizer, self.model)) - {self.tokenizer.eos})
+    def _write_new_tokenizer(
+        self, folder: Path, start: int, single: Template, **options: Any
+    ) -> None:
+        """Write a tokenizer that, like seqmill's, reads a typed special token as plain text.
 
-    def _write_new_tokenizer(self, folder: Path, roles: dict[str, int], single: Template) -> None:
-        """Write a tokenizer that, like seqmill's, reads a typed special token as plain text."""
+        It has a token for each role, even an unused one, since CTranslate2's converter needs them.
+        """
+        tokenizer = self.tokenizer
+        unk = self._special_id("<unk>") if tokenizer.unk is None else tokenizer.unk
         write_new_tokenizer(
             folder,
-            self.tokenizer,
-            roles,
+            tokenizer,
+            {"bos": start, "eos": tokenizer.eos, "pad": self._pad, "unk": unk},
             single,
             model_max_length=self.task.config.max_length,
             split_special_tokens=True,
+            **options,
         )
 
 
@@ -87,37 +86,41 @@ class Seq2SeqExporter(_TransformersGeneratorExporter):
     _predictor: Seq2SeqPredictor
 
     def __init__(self, task: HubTransformerTask, model: Any) -> None:
-        super().__init__(task, model)
+        pads_as_fairseq = not task.stored.hub and hf_model_type(task) in ("m2m_100", "fsmt")
+        super().__init__(*(with_fairseq_padding(task, model) if pads_as_fairseq else (task, model)))
+        if pads_as_fairseq:
+            self._pad = FAIRSEQ_PAD
         tokenizer = self.tokenizer
         self._template = self._predictor.template(self._options)
         tag_id = self._template.source_tag
         self._source_tag = "" if tag_id is None else tokenizer.source.pieces([tag_id])[0]
         self._typed_prefix = self._template.prefix
-        if self._source_tag.startswith(">>") and not isinstance(tokenizer, JsonTokenizer):
+        if self._source_tag.startswith(">>") and isinstance(tokenizer, PieceTable):
             # Marian's tokenizer looks for its tag in the text.
             self._typed_prefix = f"{self._source_tag} {self._template.prefix}"
         if tokenizer.source is not tokenizer and tokenizer.is_pretokenized:
             raise ValueError("no transformers tokenizer has two dictionaries without SentencePiece")
-        if not self._provenance and self._model_type in ("m2m_100", "fsmt"):
-            if _FAIRSEQ_PAD not in tokenizer.special_ids - {tokenizer.eos}:
-                raise ValueError(
-                    f"its classes pad with id {_FAIRSEQ_PAD}, which this tokenizer needs itself"
-                )
-            self._pad = _FAIRSEQ_PAD
 
     def write(self, folder: Path) -> None:
-        """Write the model, and record its source prefix in `config.json`."""
+        """Write the model, and record its source prefix and what its sources were like in `config.json`."""
         super().write(folder)
         settings = read_json(folder / "config.json")
         if self._template.prefix or PREFIX_KEY in settings:
-            write_json(folder / "config.json", settings | {PREFIX_KEY: self._template.prefix})
+            settings[PREFIX_KEY] = self._template.prefix
+        if self.task.stored.sources:
+            settings[SOURCES_KEY] = self.task.stored.sources.model_dump()
+        if self._model_type == "mbart" and not self._provenance:
+            # CTranslate2's converter otherwise takes it for mBART-25, which has no start token.
+            tokenizer_settings = read_json(folder / "tokenizer_config.json")
+            settings["tokenizer_class"] = tokenizer_settings["tokenizer_class"]
+        write_json(folder / "config.json", settings)
 
     def usage(self) -> str:
         """Return Python for the model card, which sets `output` from `text` and `folder`."""
         text = f"{self._typed_prefix!r} + text" if self._typed_prefix else "text"
         return (
             f"{self._loading_code()}"
-            f'ids = model.generate(**tokenizer([{text}], return_tensors="pt"))\n'
+            f'ids = model.generate(**tokenizer([{text}], padding=True, return_tensors="pt"))\n'
             "output = tokenizer.decode(ids[0], skip_special_tokens=True)\n"
         )
 
@@ -142,25 +145,6 @@ class Seq2SeqExporter(_TransformersGeneratorExporter):
             "decoder_start_token_id": self._template.start,
         }
 
-    def _generation_config(self) -> dict[str, Any]:
-        """Return a hub model's own settings or else seqmill's search, forcing any target tag."""
-        target_tag = self._template.target_tag
-        forced = {} if target_tag is None else {"forced_bos_token_id": target_tag}
-        if self._provenance and (self._provenance.generation or not forced):
-            return self._provenance.generation | forced
-        # No target tag is suppressed, so that `forced_bos_token_id` can ask for any language.
-        languages = self.task.stored.framing.target_tags
-        allowed = {self.tokenizer.id_of(tag_token(tag), tag) for tag in languages} | {target_tag}
-        return {
-            "num_beams": 5,
-            "early_stopping": True,
-            "max_length": self.task.config.max_length,
-            "min_length": len(self._template.prompt) + 1,
-            **self._special_token_ids(),
-            "suppress_tokens": [token for token in self._banned_ids() if token not in allowed],
-            **forced,
-        }
-
     def _write_tokenizer(self, folder: Path) -> None:
         """Write a hub model's own tokenizer if it can add the source tag, and else a new one."""
         tokenizer = self.tokenizer
@@ -179,18 +163,23 @@ class Seq2SeqExporter(_TransformersGeneratorExporter):
         else:
             eos = self._template.eos
             single: Template = ["$A", eos] if source_tag is None else [source_tag, "$A", eos]
-            self._write_new_tokenizer(folder, {"pad": self._pad, "eos": eos}, single)
+            start = self._special_id("<s>")
+            self._write_new_tokenizer(folder, start, single, extra_special_tokens=special_tokens)
 
 
 class CausalLmExporter(_TransformersGeneratorExporter):
     """The export of a causal language model, for `AutoModelForCausalLM`."""
 
+    def __init__(self, task: HubTransformerTask, model: Any) -> None:
+        super().__init__(task, model)
+        if own_pad := named_special_token(self.tokenizer.hf_tokenizer_files, "pad"):
+            self._pad = self._special_id(own_pad)
+
     def usage(self) -> str:
         """Return Python for the model card, which sets `output` from `text` and `folder`."""
         return (
             f"{self._loading_code()}"
-            'inputs = tokenizer([text], return_tensors="pt")\n'
-            "ids = model.generate(**inputs, max_new_tokens=64)\n"
+            'ids = model.generate(**tokenizer([text], padding=True, return_tensors="pt"))\n'
             "output = tokenizer.decode(ids[0], skip_special_tokens=True)\n"
         )
 
@@ -212,20 +201,14 @@ class CausalLmExporter(_TransformersGeneratorExporter):
             "eos_token_id": self.tokenizer.eos,
         }
 
-    def _generation_config(self) -> dict[str, Any]:
-        """Return the special ids, with a hub model's settings or else the banned tokens."""
-        if self._provenance:
-            return self._special_token_ids() | self._provenance.generation
-        return {**self._special_token_ids(), "suppress_tokens": self._banned_ids()}
-
     def _write_tokenizer(self, folder: Path) -> None:
-        """Write the hub model's tokenizer, or a new one that prepends the start token."""
+        """Write a tokenizer that pads on the left, so that each prompt of a batch ends the row."""
         if self._provenance:
-            write_hub_tokenizer(folder, self.tokenizer)
-            return
-        start = self.task.stored.start
-        roles = {"pad": self._pad, "bos": start, "eos": self.tokenizer.eos}
-        self._write_new_tokenizer(folder, roles, [start, "$A"])
+            (pad,) = self.tokenizer.pieces([self._pad])
+            write_hub_tokenizer(folder, self.tokenizer, pad_token=pad, padding_side="left")
+        else:
+            start = self.task.stored.start
+            self._write_new_tokenizer(folder, start, [start, "$A"], padding_side="left")
 
 
 def _last_log_probs(logits: Tensor, ids: Tensor, count: int) -> list[float]:

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from seqmill.hub.families import FAMILIES
 from seqmill.hub.settings import model_type_for, resized_settings, write_settings
 from seqmill.hub.weights import to_hf_weights
-from seqmill.models.config import TransformerConfig
+from seqmill.models.config import PER_STACK_FIELDS, TransformerConfig
 from seqmill.tasks.common.transformer import HubTransformerTask
 from seqmill.utils.files import write_json
 
@@ -27,6 +27,9 @@ def hf_model_type(task: HubTransformerTask) -> str:
     if model_type is None:
         choices = config.model_dump(include={"norm", "norm_place", "positions", "activation"})
         shown = ", ".join(f"model.{name}={value}" for name, value in choices.items())
+        for name in PER_STACK_FIELDS:
+            if value := getattr(config, f"encoder_{name}"):
+                shown += f", {name}={value} in the encoder alone"
         if config.embedding_norm and task.hub_head == "seq2seq":
             shown += " and normalised embeddings"
         raise ValueError(f"no transformers class has {shown}")
@@ -59,6 +62,8 @@ def write_hf_model(
     else:
         settings = write_settings(family, config) | dict(special_token_ids)
     settings = {key: value for key, value in settings.items() if key not in _STALE_KEYS}
+    if model_type in ("bart", "mbart"):  # CTranslate2's converter needs this key of old releases.
+        settings["normalize_before"] = config.norm_place == "pre"
     settings["model_type"] = model_type
     settings["architectures"] = [hf_class or family.hf_class]
     settings["dtype"] = "float32"

@@ -11,7 +11,9 @@ import tokenizers
 
 from seqmill.data.tokenizers.base import JsonTokenizer, SentencePieceTokenizer, Tokenizer
 from seqmill.data.tokenizers.dictionary import Dictionary
+from seqmill.data.tokenizers.piece_table import PieceTable
 from seqmill.interop.base import distinct_pieces
+from seqmill.interop.hf.sentencepiece_backend import sentencepiece_backend
 from seqmill.utils.extras import require
 from seqmill.utils.files import write_json
 
@@ -19,9 +21,11 @@ Template = Sequence[int | str]  # The ids of special tokens, around `$A` and `$B
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
-def has_sentencepiece(tokenizer: Tokenizer) -> bool:
-    """Return whether a tokenizer's files include a `tokenizer.model`."""
-    return SentencePieceTokenizer.filename in tokenizer.files
+def needs_marian_tokenizer(tokenizer: Tokenizer) -> bool:
+    """Return whether SentencePiece cuts a tokenizer's text and another table numbers the pieces."""
+    if isinstance(tokenizer, Dictionary):
+        return not tokenizer.is_pretokenized
+    return isinstance(tokenizer, PieceTable)
 
 
 def write_hub_tokenizer(folder: Path, tokenizer: Tokenizer, **changes: Any) -> None:
@@ -49,12 +53,12 @@ def write_new_tokenizer(
     """
     hf = require("transformers", "this export", "transformers")
     pieces = distinct_pieces(tokenizer)
-    for role, token in {**roles, "unk": tokenizer.unk}.items():
+    for role, token in {"unk": tokenizer.unk, **roles}.items():
         if token is not None:
             options[f"{role}_token"] = pieces[token]
     options["clean_up_tokenization_spaces"] = False
     with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as scratch:
-        if has_sentencepiece(tokenizer):
+        if _suits_marian_tokenizer(tokenizer, single):
             hf_tokenizer = _build_marian_tokenizer(hf, tokenizer, Path(scratch), options)
         else:
             if isinstance(tokenizer, Dictionary):
@@ -68,6 +72,12 @@ def write_new_tokenizer(
                 tokenizer_object=backend, model_input_names=input_names, **options
             )
         hf_tokenizer.save_pretrained(folder)
+
+
+def _suits_marian_tokenizer(tokenizer: Tokenizer, single: Template) -> bool:
+    """Return whether `MarianTokenizer`, which runs SentencePiece itself, can frame the texts."""
+    has_sentencepiece = SentencePieceTokenizer.filename in tokenizer.files
+    return has_sentencepiece and list(single) == ["$A", tokenizer.eos]
 
 
 def _added_tokens(tokenizer: Tokenizer) -> dict[str, Any]:
@@ -102,7 +112,9 @@ def _build_marian_tokenizer(
 
 
 def _build_backend(tokenizer: Tokenizer, pieces: list[str]) -> Any:
-    """Return a `tokenizers.Tokenizer` for a `tokenizer.json` or a fairseq dictionary."""
+    """Return a `tokenizers.Tokenizer` for a `tokenizer.json`, SentencePiece or a dictionary."""
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        return sentencepiece_backend(tokenizer)
     if isinstance(tokenizer, JsonTokenizer):
         backend = tokenizers.Tokenizer.from_buffer(tokenizer.content)
         backend.no_padding()
