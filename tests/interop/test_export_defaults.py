@@ -11,7 +11,7 @@ import sentencepiece
 import torch
 import transformers as hf
 from stock import write_stock
-from support import assert_close, document_recipe, number_pairs
+from support import assert_close, document_recipe, number_pairs, write_lines
 
 import seqmill
 from seqmill.data.tokenizers.base import SentencePieceTokenizer
@@ -25,6 +25,7 @@ TEXTS = ["one two three four five six", "nine", "fünf 汉字 seven 🙂 two"]
 @pytest.fixture
 def export(cli, tmp_path):
     def run(model, library, *options):
+        options += ("--input", write_lines(tmp_path / "lines", TEXTS[1:]))
         result = cli("export", model, "--to", library, "--out", tmp_path / library, *options)
         assert result.status == 0, result.err
         return tmp_path / library
@@ -61,24 +62,24 @@ def sentencepiece_file(path, **options):
     return path
 
 
-def assert_same_scores(folder, model, **tags):
-    """Returns the token that the export forces first, if any."""
+def assert_same_scores(folder, path):
+    """Returns the tokens that the export's search puts before every output."""
     tokenizer = hf.AutoTokenizer.from_pretrained(folder)
     exported = hf.AutoModelForSeq2SeqLM.from_pretrained(folder)
     settings = exported.generation_config
-    scored = seqmill.load(model).score(TEXTS, ["eins zwei drei"] * len(TEXTS), **tags)
-    prompt = [x for x in (settings.decoder_start_token_id, settings.forced_bos_token_id) if x]
-    prompt = prompt if settings.decoder_start_token_id else [0, *prompt]
+    model = seqmill.load(path)
+    scored = model.score(TEXTS, ["eins zwei drei"] * len(TEXTS))
+    prompt = [settings.decoder_start_token_id, settings.forced_bos_token_id]
+    prompt = [token for token in prompt if token is not None]
     ids = [*prompt, *tokenizer.convert_tokens_to_ids(scored[0].tokens), tokenizer.eos_token_id]
     ids = torch.tensor([ids] * len(TEXTS))
     inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
     logits = exported(**inputs, decoder_input_ids=ids[:, :-1], use_cache=False).logits.detach()
-    logits[:, :, exported.config.pad_token_id] -= 1e9 * (
-        exported.config.vocab_size > seqmill.load(model)._predictor.tokenizer.size
-    )
+    if exported.config.vocab_size > model._predictor.tokenizer.size:
+        logits[:, :, tokenizer.pad_token_id] = -torch.inf
     found = logits.log_softmax(2).gather(2, ids[:, 1:, None])[:, len(prompt) - 1 :, 0]
     assert_close(found, torch.tensor([item.log_probs for item in scored]), 1e-4)
-    return prompt[1:] and tokenizer.convert_ids_to_tokens(prompt[1])
+    return tokenizer.convert_ids_to_tokens(prompt)
 
 
 def test_a_translator_searches_alike_and_goes_through_the_converter(trained, export):
@@ -99,7 +100,7 @@ def test_a_language_model_continues_alike_in_a_padded_batch(origin, export, tmp_
     else:
         recipe = document_recipe(tmp_path, "causal_lm") | {"data.max_length": 100}
         if origin == "sentencepiece":
-            options = {"vocab_size": 300, "model_type": "bpe", "byte_fallback": True}
+            options = {"vocab_size": 40, "model_type": "bpe", "user_defined_symbols": "汉字,🙂"}
             recipe["tokenizer.path"] = sentencepiece_file(tmp_path / "spm", **options)
         path = seqmill.train(recipe, {"data.valid": None, "data.hold_out": 0}).path
     expected = [a + b for a, b in zip(TEXTS, seqmill.load(path).generate(TEXTS), strict=True)]
@@ -118,11 +119,10 @@ def test_a_hub_translator_is_not_cut_short_and_keeps_its_language(name, export, 
     write_stock(name, stock := tmp_path / "stock")
     tags = {"source_tag": "eng_Latn", "target_tag": "deu_Latn"} if name == "nllb" else {}
     options = [word for key, tag in tags.items() for word in (f"--{key.replace('_', '-')}", tag)]
-    (tmp_path / "lines").write_text("\n".join(TEXTS), "utf-8")
     ((ours,),) = seqmill.load(stock).search(TEXTS[:1], **tags)
     assert len(ours.tokens) > 20
     for library in ("transformers", "ctranslate2"):
-        folder = export(stock, library, *options, "--input", tmp_path / "lines")
+        folder = export(stock, library, *options)
         assert by_the_card(folder, TEXTS[0]).strip().startswith(ours.text.strip())
 
 
@@ -149,7 +149,7 @@ def test_a_tagged_model_keeps_its_tags_and_its_added_tokens(recipe, export, tmp_
     recipe |= {"tokenizer.add_tags": ["__en__", "__de__"], "tokenizer.add_tokens": ["汉字"]}
     recipe |= {"data.source_tag": "en", "data.target_tag": "de", "data.source_prefix": ""}
     run = seqmill.train(recipe, {"data.valid": None, "data.hold_out": 0, "data.max_length": 40})
-    assert assert_same_scores(export(run.path, "transformers"), run.path) == "__de__"
+    assert assert_same_scores(export(run.path, "transformers"), run.path) == ["</s>", "__de__"]
     folder = export(run.path, "ctranslate2")  # This compares log-probabilities after both tags.
     assert "target_prefix=[['__de__']]" in (folder / "README.md").read_text("utf-8")
     assert "__de__" not in by_the_card(folder, TEXTS[2])
@@ -201,7 +201,7 @@ def test_a_wider_feed_forward_layer_in_the_encoder_gives_fairseqs_lines(cli, exp
 
 def test_stacks_may_differ_in_width_heads_and_norms(cli, export, tmp_path):
     def narrowed(name, value):
-        if name == "encoder.layer_norm.weight" or name == "encoder.layer_norm.bias":
+        if name.startswith("encoder.layer_norm."):
             return None  # A post-norm encoder has no last norm.
         if re.search(r"encoder_attn\.[kv]_proj.weight|encoder.embed_tokens", name):
             return value[:, :12].clone()

@@ -72,6 +72,7 @@ class Ctranslate2ModelExporter(GeneratorExporter):
             converted = Path(scratch, "converted")
             try:
                 with quiet_transformers(), warnings.catch_warnings(action="ignore"):
+                    self._name_spare_rows(scratch)
                     converter = self._ct2.converters.TransformersConverter(scratch)
                     converter.convert(str(converted), quantization=self._quantisation)
             except (ValueError, KeyError, NotImplementedError) as error:
@@ -82,6 +83,14 @@ class Ctranslate2ModelExporter(GeneratorExporter):
         for file in folder.glob("*vocabulary.json"):
             rows = len(json.loads(file.read_bytes()))
             file.write_text(json.dumps(self._pieces[:rows]), "utf-8")
+
+    def _name_spare_rows(self, exported: str) -> None:
+        """Give a transformers folder a token for every row of its table, as the converter needs."""
+        if names := self._pieces[self.tokenizer.size :]:
+            hf = require("transformers", "this export", "transformers")
+            tokenizer = hf.AutoTokenizer.from_pretrained(exported, trust_remote_code=False)
+            tokenizer.add_tokens(names)
+            tokenizer.save_pretrained(exported)
 
     def _special_tokens(self) -> dict[str, Any]:
         """Return the keys of CTranslate2's config that name the special tokens."""

@@ -38,7 +38,8 @@ class _TransformersGeneratorExporter(TransformersExporter, GeneratorExporter):
         decoded = self._hf_tokenizer.decode(
             known, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-        if "".join(decoded.split()) != "".join(expected.split()):
+        # Libraries differ in how much they replace around bytes that make no character.
+        if "\ufffd" not in expected and "".join(decoded.split()) != "".join(expected.split()):
             raise self._disagreement(f"its tokenizer writes {decoded!r} for {expected!r}", text)
         hf_ids = self._hf_tokenizer(self._typed_prefix + text)["input_ids"]
         self._check_ids(text, hf_ids, self._predictor.model_input(source, self._options))
@@ -102,7 +103,7 @@ class Seq2SeqExporter(_TransformersGeneratorExporter):
             raise ValueError("no transformers tokenizer has two dictionaries without SentencePiece")
 
     def write(self, folder: Path) -> None:
-        """Write the model, and record its source prefix and what its sources were like in `config.json`."""
+        """Write the model, and record its prefix and its kind of sources in `config.json`."""
         super().write(folder)
         settings = read_json(folder / "config.json")
         if self._template.prefix or PREFIX_KEY in settings:

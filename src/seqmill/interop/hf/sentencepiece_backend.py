@@ -17,9 +17,9 @@ def sentencepiece_backend(tokenizer: SentencePieceTokenizer) -> Any:
     special_tokens = tokenizer.pieces(sorted(tokenizer.special_ids))
     backend = tokenizers.Tokenizer(_build_model(proto, tokenizer))
     backend.normalizer = _build_normalizer(proto.normalizer_spec)
-    # A user-defined piece is never merged or cut. A typed special token is cut, so as to be text.
+    # A user-defined piece is never merged or cut.
     whole = sorted((x.piece for x in proto.pieces if x.type == x.USER_DEFINED), key=len)[::-1]
-    typed = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in special_tokens]
+    typed = [_cutting_pattern(token, tokenizer) for token in special_tokens]
     pattern = "|".join([*map(re.escape, whole), *typed])
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -28,6 +28,16 @@ def sentencepiece_backend(tokenizer: SentencePieceTokenizer) -> Any:
     backend.decoder = decoders.Sequence(steps)
     backend.add_special_tokens(special_tokens)
     return backend
+
+
+def _cutting_pattern(token: str, tokenizer: SentencePieceTokenizer) -> str:
+    """Return a pattern for one character of a typed special token, to cut there so that it is text.
+
+    The character is a known one if possible, since a run of unknown ones must stay one token.
+    """
+    cut = next((n for n, letter in enumerate(token) if tokenizer.id_of(letter) is not None), 0)
+    before, letter, after = map(re.escape, (token[:cut], token[cut], token[cut + 1 :]))
+    return f"(?<={before}){letter}(?={after})"
 
 
 def _build_model(proto: Any, tokenizer: SentencePieceTokenizer) -> Any:
