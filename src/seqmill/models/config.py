@@ -79,7 +79,7 @@ class TransformerConfig(BaseModel):
 
     @property
     def bounded(self) -> bool:
-        """Whether further training cannot raise `max_length`."""
+        """Whether the model cannot run on sequences longer than `max_length`."""
         return "learned" in (self.positions, self.encoder_positions) or self.windowed
 
     @model_validator(mode="before")

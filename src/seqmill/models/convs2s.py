@@ -51,7 +51,7 @@ class ConvConfig(BaseModel):
 
     @property
     def bounded(self) -> bool:
-        """Whether further training cannot raise `max_length`, as learnt positions ensure."""
+        """Whether the model cannot run on sequences longer than `max_length`."""
         return True
 
 

@@ -108,6 +108,8 @@ class CrossEncoderExporter(_EncoderExporter):
         self._special_tokens = self._pairing.markers
         if self._pairing.head != "plain":
             raise ValueError(f"no transformers class has model.head={self._pairing.head}")
+        if not task.stored.scores:
+            raise ValueError("it lacks the weights of its scoring head")
         if family := FAMILIES.get(self._model_type):
             self._hf_class = family.hf_class.replace("MaskedLM", "SequenceClassification")
 
@@ -130,12 +132,9 @@ class CrossEncoderExporter(_EncoderExporter):
         """Compare the logits of each line as a document, with the shortest line as the query."""
         ids_of = dict(zip(texts, map(np.array, self.tokenizer.encode(texts)), strict=True))
         query = min(texts, key=lambda text: len(ids_of[text]))
-        # transformers cuts neither text unless it is asked to, so nor may seqmill.
-        uncut = {"query_length": self.task.max_length, "doc_length": self.task.max_length}
-        pairing = self._pairing.model_copy(update=uncut)
         differences = []
         for text in texts:
-            batch = pairing.pack([(ids_of[query], ids_of[text])])
+            batch = self._pairing.pack([(ids_of[query], ids_of[text])])
             if len(batch.extra.owners) > 1:
                 continue  # transformers knows nothing of chunks.
             inputs = self._hf_tokenizer(query, text, return_tensors="pt")

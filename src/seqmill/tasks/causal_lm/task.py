@@ -69,7 +69,7 @@ class CausalLm(HubTransformerTask):
 
         A hub model knows nothing of our documents, so by default it is scored as its library does.
         """
-        max_length = self._resolve_max_length(recipe, self)
+        max_length = self._validation_length(recipe)
         if self.stored.hub and recipe.data.valid.given and recipe.data.document is None:
             corpus = validation_corpus(recipe, running_text)
             start = self.stored.start if self.stored.starts_prompts else None

@@ -28,9 +28,9 @@ class PairEvaluator(Evaluator):
             Rouge()  # Find its library missing before training, and not at the first validation.
 
     def predict(self, predictor: Any, ids: Ids) -> list[list[str]]:
-        """Decode these pairs' sources, and return each best text in a list of its own."""
-        sources = [self.pairs.sources[index] for index in ids]
-        return [[text] for text in predictor.best_texts(sources, self.options)]
+        """Return what `generate` writes for each of these sources, in a list of its own."""
+        texts = [self.pairs.texts[index] for index in ids]
+        return [[text] for text in predictor.best_outputs(texts, self.options)]
 
     def compute_metrics(self, outputs: list[list[str]]) -> dict[str, float]:
         """Return the best outputs' BLEU and chrF, and their ROUGE if it chooses the model."""
