@@ -121,7 +121,8 @@ def test_the_blanks_are_of_their_kind_and_rollouts_share_them(kind, patterns):
 def test_each_phase_steps_its_own_network_at_its_own_rate_and_in_turn(recipe, monkeypatch):
     rates = {"discriminator": 0.01, "generator": 0.002, "critic": 0.03}
     own = {"optim.discriminator_lr": 0.01, "optim.lr": 0.002, "optim.critic_lr": 0.03}
-    job = job_for(recipe | own | {"optim.warmup": 1, "optim.weight_decay": 0})
+    at_once = {"optim.warmup": 1, "optim.generator_delay": 0}
+    job = job_for(recipe | own | at_once | {"optim.weight_decay": 0})
     step, moves = job.strategy.step, []
 
     def watched(*arguments):
@@ -170,7 +171,8 @@ def test_local_sgd_with_averaged_weights_resumes_exactly(recipe, tmp_path):
 
 def test_it_learns_to_fill_and_then_its_judges_learn_to_judge(recipe, tmp_path, cli):
     write_documents(Path(recipe["data.train"]), counting_documents(400, 1))
-    recipe |= {"loss.adversarial": None, "model.width": 32, "model.dropout": 0, "log.every": 40}
+    recipe |= {"model.init": None, "loss.adversarial": None}
+    recipe |= {"model.width": 32, "model.dropout": 0, "log.every": 40}
     first = seqmill.train(recipe, {"train.steps": 120, "train.batch_tokens": 250})
     assert first.metrics["perplexity"] < 2 and "auc" not in first.metrics
     lines = ["two <mask> four [MASK] six.", "", "zwei  drei", "eins " + "zwei " * 9 + "_ drei"]
@@ -194,9 +196,9 @@ def test_it_learns_to_fill_and_then_its_judges_learn_to_judge(recipe, tmp_path, 
 
 def test_the_logs_have_every_figure_and_the_last_model_is_kept(recipe, capsys):
     run = seqmill.train(recipe, {"valid.every": 1, "optim.lr": 0.3, "train.steps": 3})
-    assert {"real_loss", "fake_loss", "advantage", "critic_loss", "perplexity"} < rows(run.path)[
-        0
-    ].keys()
+    assert {"real_loss", "fake_loss", "advantage", "critic_loss", "perplexity"} < rows(
+        run.path, "train"
+    )[0].keys()
     losses = [row["loss"] for row in rows(run.path, "valid")]
     assert run.metrics["loss"] == losses[-1] > min(losses) and "Filled: " in capsys.readouterr().err
 

@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 from support import (
-    ONE_UPDATE,
     final_states,
     first_gradient,
     gradient,
@@ -22,6 +21,8 @@ from support import (
     random_transformer,
     relative_error,
     rows,
+    toy_recipe,
+    with_start,
 )
 
 import seqmill
@@ -37,6 +38,11 @@ from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.tasks.seq2seq.template import PairTemplate
 from seqmill.training.checkpoints import read_checkpoint
 from seqmill.training.setup import resume
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    return with_start(toy_recipe(tmp_path))
 
 
 def test_the_mean_policy_gradient_is_that_of_the_expected_reward():
@@ -122,7 +128,7 @@ def test_it_learns_what_the_users_function_rewards(own_reward):
 
 
 def test_no_file_of_a_run_gets_a_reward_imported(own_reward):
-    run = seqmill.train(own_reward, ONE_UPDATE).path
+    run = seqmill.train(own_reward, {"train.steps": 1}).path
     del sys.modules["mine"]
     assert "greedy_reward" not in seqmill.load(run).evaluate() and "mine" not in sys.modules
     assert "mine" not in json.dumps(json.loads((run / "model/config.json").read_text()))
