@@ -5,6 +5,5 @@ model.init: runs/multi30k
 data:
   train: {source: data/multi30k/train.en, target: data/multi30k/train.de}
   valid: {source: data/multi30k/val.en, target: data/multi30k/val.de}
-optim.lr: 0.004
 train.epochs: 4
 valid.max_examples: 400

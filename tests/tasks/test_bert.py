@@ -183,7 +183,7 @@ def test_it_learns_both_objectives_and_fills_blanks(run, cli, tmp_path):
 def test_embed_writes_what_python_gives(run, cli, tmp_path):
     lines, model = ["one two", "", "drei " * 99, "[MASK]"], seqmill.load(run.path)
     options = [run.path, "--input", write_lines(tmp_path / "in", lines)]
-    assert "line 3 has" in cli("embed", *options, "--output", tmp_path / "out.npy").err
+    assert "warning" not in cli("embed", *options, "--output", tmp_path / "out.npy").err
     vectors = np.load(tmp_path / "out.npy")
     assert_close(vectors, np.array([model.embed([x])[0] for x in lines]))
     records = [

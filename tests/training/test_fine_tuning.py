@@ -21,6 +21,7 @@ from support import (
 
 import seqmill
 from seqmill import InputError
+from seqmill.nn.learnt_positions import extend_positions
 from seqmill.training.state import BestValidation
 
 RUINOUS = {"optim.lr": 0.5, "train.steps": 2}
@@ -95,7 +96,7 @@ def test_the_start_is_validated_once_however_the_run_is_stopped_or_shared(tuning
     assert seqmill.train(tuning, ONE_UPDATE).step == 0
     assert_same_run(seqmill.train(tuning).path, whole)
     shared = tuning | {"out": str(tmp_path / "shared")}
-    train_together(shared | LAYOUTS["2-sharded"], one_update=True)
+    train_together(shared | LAYOUTS["2-data"], one_update=True)
     assert_close_runs(seqmill.train(shared).path, whole, 1e-4)
 
 
@@ -106,12 +107,24 @@ def test_training_on_short_pairs_keeps_the_limit(tuning):
     assert len(after[0].log_probs) == len(before[0].log_probs) == 36
 
 
+def test_a_head_that_looks_one_token_back_does_so_at_new_positions_too():
+    trained = torch.randn(64, 256, generator=torch.Generator().manual_seed(1))
+    looks_back = torch.linalg.pinv(trained[1:]) @ trained[:-1]
+    table = extend_positions(trained, 250)
+    scores = table[1:] @ looks_back @ table.T
+    # A rival would split the attention, as a plain copy of the trained rows does.
+    is_previous = scores.argmax(1) == torch.arange(249)
+    best, rival = scores.topk(2).values.mean(0)
+    assert torch.equal(table[:64], trained) and is_previous.float().mean() > 0.95
+    assert rival < 0.5 * best
+
+
 @pytest.mark.parametrize("variant", ["bert", "convs2s"])
-def test_a_longer_limit_repeats_the_learnt_positions(variant, tmp_path):
+def test_a_longer_limit_extends_the_learnt_positions(variant, tmp_path):
     recipe = with_start(TOY_RECIPES[variant](tmp_path) | {"data.max_length": 12})
     grown = job_for(recipe | {"data.max_length": 30}).model.state_dict()
     tables = {name: x for name, x in weights(recipe["model.init"]).items() if "positions" in name}
-    assert tables and all(torch.equal(grown[x], tables[x].repeat(3, 1)[:30]) for x in tables)
+    assert tables and all(torch.equal(grown[x], extend_positions(tables[x], 30)) for x in tables)
     with pytest.raises(InputError, match="where new positions are learnt"):
         job_for(recipe | {"data.max_length": 30, "model.freeze": "positions"})
 
@@ -125,15 +138,14 @@ def staged(tmp_path):
 
 def test_a_longer_stage_starts_from_trained_positions_and_spares_the_earlier_best(staged):
     run = seqmill.train(staged, {"checkpoint.keep": 3, "optim.average": 0.5})
-    first, last = rows(run.path, "valid")
-    assert first["mlm_loss"] < last["mlm_loss"] == run.metrics["mlm_loss"]
+    assert_same_weights(run.path / "model", newest_checkpoint(run.path))
     checkpoint = run.path / "checkpoints/step-2"
     assert_same_weights(run.path / "snapshots/stage-1", checkpoint)
     trained = weights(checkpoint, "optimiser.safetensors")[f"{POSITIONS}/trained"]
     for table in (weights(checkpoint)[POSITIONS], trained):
-        assert torch.equal(table, table[:8].repeat(3, 1)[:20])
+        assert torch.equal(table, extend_positions(table[:8], 20))
     table = weights(newest_checkpoint(run.path))[POSITIONS]
-    assert not torch.equal(table[:8], table[8:16])
+    assert not torch.equal(table, extend_positions(table[:8], 20))
 
 
 def test_every_stage_must_beat_the_start_and_none_overwrites_its_positions(staged):

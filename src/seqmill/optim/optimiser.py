@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from seqmill.nn.learnt_positions import is_position_table, repeat_positions
+from seqmill.nn.learnt_positions import extend_positions, is_position_table
 from seqmill.optim.bert import BertAdam, Lamb
 from seqmill.optim.moving_average import MovingAverage
 from seqmill.optim.muon import Muon, ParameterSharding, ReplicaGroup
@@ -79,13 +79,13 @@ class Optimiser:
         self._ema.update(step)
 
     @torch.no_grad()
-    def repeat_positions(self, trained: int) -> None:
-        """Fill each table of learnt positions, and its EMA, with its first `trained` rows."""
+    def extend_positions(self, trained: int) -> None:
+        """Fill each table of learnt positions, and its EMA, from its first `trained` rows."""
         for tensors in (self._weights, self._ema.shadow):
             for name in filter(is_position_table, tensors):
                 table = self._sharding.whole(name, tensors[name])
-                repeated = repeat_positions(table, trained, len(table))
-                tensors[name].copy_(self._sharding.part(repeated))
+                extended = extend_positions(table[:trained], len(table))
+                tensors[name].copy_(self._sharding.part(extended))
 
     def swap(self) -> None:
         """Exchange the weights with their EMA, if one is kept. A second call undoes the first."""

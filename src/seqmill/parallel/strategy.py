@@ -149,10 +149,10 @@ class Strategy(ABC):
         optimiser.average(update_number)
         self.streams.commit_update()
 
-    def repeat_positions(self, trained: int) -> None:
-        """Fill each table of learnt positions that is not frozen with its first `trained` rows."""
+    def extend_positions(self, trained: int) -> None:
+        """Fill each table of learnt positions that is not frozen from its first `trained` rows."""
         for optimiser in self._optimisers:
-            optimiser.repeat_positions(trained)
+            optimiser.extend_positions(trained)
 
     @contextmanager
     def with_ema_weights(self) -> Iterator[None]:

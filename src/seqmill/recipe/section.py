@@ -84,11 +84,13 @@ class Section(BaseModel):
     def flat(self) -> dict[str, Any]:
         """Return every value as plain data, by dotted key."""
         values: dict[str, Any] = {}
-        for name, value in self:
-            if isinstance(value, Section):
-                values |= {f"{name}.{key}": item for key, item in value.flat().items()}
+        groups = {name: value for name, value in self if isinstance(value, Section)}
+        plain = self.model_dump(exclude=set(groups))
+        for name in type(self).model_fields:
+            if name in groups:
+                values |= {f"{name}.{key}": item for key, item in groups[name].flat().items()}
             else:
-                values[name] = self.model_dump(include={name})[name]
+                values[name] = plain[name]
         return values
 
     def unused_keys(self) -> dict[str, str]:

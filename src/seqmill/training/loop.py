@@ -123,7 +123,7 @@ class Loop:
         return applied
 
     def _fill_unreached_positions(self) -> None:
-        """Copy the learnt positions that are trained so far to those that await a longer stage."""
+        """Derive the learnt positions that await a longer stage from those trained so far."""
         start = self._state.start
         if start is None or not self._recipe.stages:
             return
@@ -131,7 +131,7 @@ class Loop:
         begun = stages.stage_runs[: stages.stage_of(self._state.step) + 1]
         trained = max(start.positions, *(stage.recipe.data.max_length or 0 for stage in begun))
         if trained < (self._recipe.data.max_length or 0):
-            self._context.strategy.repeat_positions(trained)
+            self._context.strategy.extend_positions(trained)
 
     def _log(self, end_row: bool) -> None:
         """Pass on the figures since the last training row, and with `end_row` begin a new row."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from seqmill.nn.learnt_positions import is_position_table, repeat_positions
+from seqmill.nn.learnt_positions import extend_positions, is_position_table
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import first_few, log
 
@@ -13,7 +13,7 @@ def load_and_resize(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> 
     """Copy named weights into a model whose embeddings may have grown, or whose head is new.
 
     A new token starts as the mean of the old ones, which keeps those in the same proportions. New
-    positions repeat the old ones.
+    positions are derived from the old ones.
     """
     unfilled = model.state_dict()
     frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
@@ -26,7 +26,7 @@ def load_and_resize(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> 
             rows = "positions" if is_position_table(name) else "tokens"
             raise InputError(f"model.freeze holds {name}, where new {rows} are learnt")
         if is_position_table(name):
-            new.copy_(repeat_positions(old, len(old), len(new)))
+            new.copy_(extend_positions(old, len(new)))
             continue
         for axis in grown_axes:
             new.copy_(old.mean(axis, keepdim=True))
