@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer
+from seqmill.data.tokenizers.python_class import PythonTokenizer
 from seqmill.hub.generation import HubGeneration
 from seqmill.tasks.common.hub_search import banned_phrases
 
@@ -38,7 +39,7 @@ def tokenizer_code(tokenizer: Tokenizer) -> TokenizerCode:
             "tokenizer.decode([tokenizer.token_to_id(piece) for piece in best])",
         )
     for source, target in _SENTENCEPIECE_FILES:
-        if source in tokenizer.files:
+        if source in tokenizer.files and not isinstance(tokenizer, PythonTokenizer):
             return TokenizerCode(
                 (source, target),
                 "import sentencepiece\n\n"

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
+from seqmill.data.tokenizers.python_class import PythonTokenizer
 from seqmill.hub.pretrained import Provenance
 from seqmill.interop.base import Exporter
 from seqmill.interop.hf.model_files import hf_model_type, write_hf_model
@@ -27,6 +28,8 @@ class TransformersExporter(Exporter):
         self._auto_class = AUTO_CLASSES[task.hub_head]
         self._hf_class: str | None = None  # A subclass may set this, to replace the family's class.
         self._pad = self._special_id("<pad>", "[PAD]")
+        if isinstance(self.tokenizer, PythonTokenizer) and not self._provenance:
+            raise ValueError("its tokenizer's class adds the special tokens of another model")
         if needs_marian_tokenizer(self.tokenizer) and task.hub_head != "seq2seq":
             raise ValueError(
                 "no transformers tokenizer puts this task's special tokens around "

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from seqmill.data.tokenizers.base import named_special_token
 from seqmill.data.tokenizers.piece_table import PieceTable
+from seqmill.data.tokenizers.python_class import PythonTokenizer
 from seqmill.interop.base import GeneratorExporter
 from seqmill.interop.hf.base import TransformersExporter
 from seqmill.interop.hf.model_files import hf_model_type
@@ -157,7 +158,7 @@ class Seq2SeqExporter(_TransformersGeneratorExporter):
             # M2M100's tokenizer calls the language of the tag `__de__` just `de`.
             language = self._source_tag.strip("_") if is_piece_table else self._source_tag
             write_hub_tokenizer(folder, tokenizer, src_lang=language)
-        elif is_piece_table or (
+        elif isinstance(tokenizer, PieceTable | PythonTokenizer) or (
             self._provenance and tokenizer.special_token_template()[0] == source_tag
         ):
             write_hub_tokenizer(folder, tokenizer)

@@ -9,8 +9,14 @@ from typing import Any
 
 import tokenizers
 
-from seqmill.data.tokenizers.base import JsonTokenizer, SentencePieceTokenizer, Tokenizer
+from seqmill.data.tokenizers.base import (
+    TOKENIZER_CONFIG,
+    JsonTokenizer,
+    SentencePieceTokenizer,
+    Tokenizer,
+)
 from seqmill.data.tokenizers.dictionary import Dictionary
+from seqmill.data.tokenizers.hf_folder import pin_exported_tokenizer
 from seqmill.data.tokenizers.piece_table import PieceTable
 from seqmill.interop.base import distinct_pieces
 from seqmill.interop.hf.sentencepiece_backend import sentencepiece_backend
@@ -18,7 +24,6 @@ from seqmill.utils.extras import require
 from seqmill.utils.files import write_json
 
 Template = Sequence[int | str]  # The ids of special tokens, around `$A` and `$B` for the texts.
-_TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 def needs_marian_tokenizer(tokenizer: Tokenizer) -> bool:
@@ -31,11 +36,12 @@ def needs_marian_tokenizer(tokenizer: Tokenizer) -> bool:
 def write_hub_tokenizer(folder: Path, tokenizer: Tokenizer, **changes: Any) -> None:
     """Write a hub model's own tokenizer files, with these changes to `tokenizer_config.json`."""
     tokenizer.save(folder)
-    settings = json.loads(tokenizer.files.get(_TOKENIZER_CONFIG, b"{}")) | changes
+    settings = json.loads(tokenizer.files.get(TOKENIZER_CONFIG, b"{}")) | changes
     if listed := settings.get("added_tokens_decoder"):
         # Where this list exists, it must include the tokens that fine-tuning added.
         settings["added_tokens_decoder"] = _added_tokens(tokenizer) | listed
-    write_json(folder / _TOKENIZER_CONFIG, settings)
+    write_json(folder / TOKENIZER_CONFIG, settings)
+    pin_exported_tokenizer(folder, tokenizer)
 
 
 def write_new_tokenizer(
