@@ -18,6 +18,7 @@ from seqmill.core.model_folder import ModelFolder, write_description
 from seqmill.data.tokenizers import hf_folder
 from seqmill.data.tokenizers.base import learn_tokenizer
 from seqmill.data.tokenizers.vocabulary import check_added_tokens, load_pieces, load_tokenizer
+from seqmill.hub.tokenizer import fit_to_rows
 from seqmill.interop.hf.tokenizer_files import write_hub_tokenizer
 from seqmill.recipe.schema import TokenizerSection
 
@@ -76,6 +77,7 @@ def test_a_vocab_txt_follows_its_settings_and_added_tokens(tmp_path, settings):
     assert ours.id_of("covid") in ours.encode(["xcovidy"])[0]
     assert ours.special_ids.isdisjoint(ours.encode(["one [SEP] two"])[0])
     assert ours.special_token_template(pair=True) == [2, None, 3, None, 3]
+    assert fit_to_rows(ours, ours.size - 1).id_of("covid") is None
 
 
 def test_a_python_class_is_stored_extended_and_exported(tmp_path):

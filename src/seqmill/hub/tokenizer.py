@@ -7,6 +7,8 @@ from pathlib import Path
 from seqmill.data.tokenizers.base import TOKENIZER_CONFIG, JsonTokenizer, Tokenizer
 from seqmill.data.tokenizers.editing import without_ids_from
 from seqmill.data.tokenizers.hf_folder import load_hf_tokenizer
+from seqmill.data.tokenizers.piece_table import PieceTable
+from seqmill.data.tokenizers.python_class import PythonTokenizer
 
 
 def load_hub_tokenizer(folder: Path, location: str, model_type: str) -> Tokenizer:
@@ -19,10 +21,15 @@ def fit_to_rows(tokenizer: Tokenizer, rows: int) -> Tokenizer:
 
     Such a token in a text is then spelt in ordinary pieces, where transformers would crash.
     """
-    if tokenizer.size <= rows or not isinstance(tokenizer, JsonTokenizer) or tokenizer.eos >= rows:
+    if tokenizer.size <= rows or tokenizer.eos >= rows:
         return tokenizer
-    content = json.dumps(without_ids_from(tokenizer.describe(), rows)).encode()
-    return JsonTokenizer(content, _unlisted_from(tokenizer.hf_tokenizer_files, rows))
+    hf_files = _unlisted_from(tokenizer.hf_tokenizer_files, rows)
+    if isinstance(tokenizer, JsonTokenizer):
+        content = json.dumps(without_ids_from(tokenizer.describe(), rows)).encode()
+        return JsonTokenizer(content, hf_files)
+    if isinstance(tokenizer, PieceTable):
+        return PieceTable(hf_files)
+    return PythonTokenizer.from_files(hf_files)
 
 
 def _unlisted_from(hf_files: Mapping[str, bytes], first_id: int) -> dict[str, bytes]:

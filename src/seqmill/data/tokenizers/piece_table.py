@@ -118,7 +118,7 @@ class PieceTable(Tokenizer):
         """Split a text at any added tokens, and what lies between them with the segmenter."""
         if self._added_text is None:
             return self._segmenter.split(text)
-        pieces = []
+        pieces: list[str] = []
         for place, part in enumerate(self._added_text.split(text)):
             pieces += [part] if place % 2 else self._segmenter.split(part)
         return pieces

@@ -80,6 +80,14 @@ class PythonTokenizer(Tokenizer):
             )
             return cls.of(inner, folder)
 
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> Self:
+        """Build a tokenizer from the contents of its files, by name."""
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, content in files.items():
+                Path(scratch, name).write_bytes(content)
+            return cls.open(Path(scratch))
+
     @property
     def files(self) -> dict[str, bytes]:
         """A copy of transformers' tokenizer files, by file name."""
@@ -94,11 +102,7 @@ class PythonTokenizer(Tokenizer):
             listed[index] = {"content": name, "special": name in tags}
         # Given this list, transformers no longer looks for the special tokens in other files.
         roles = self._inner.special_tokens_map
-        files = _with_settings(self.files, added_tokens_decoder=listed, **roles)
-        with tempfile.TemporaryDirectory() as scratch:
-            for name, content in files.items():
-                Path(scratch, name).write_bytes(content)
-            return self.open(Path(scratch))
+        return self.from_files(_with_settings(self.files, added_tokens_decoder=listed, **roles))
 
     def special_token_template(self, pair: bool = False) -> list[int | None]:
         """Return the special ids that surround a text or a pair, with None for each text."""
