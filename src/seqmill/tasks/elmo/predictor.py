@@ -43,7 +43,15 @@ class ElmoPredictor(Predictor):
         for ids in make_micro_batches(np.arange(len(sentences)), lengths, _BATCH_TOKENS):
             pooled, _ = self._embed_batch([sentences[n] for n in ids], lexicon, options, None)
             vectors.update(zip(ids.tolist(), pooled, strict=True))
-        return [Embedded(words, vectors[n]) for n, words in enumerate(sentences)]
+        return [
+            Embedded(words, vectors[number], is_cut=self._has_long_word(words))
+            for number, words in enumerate(sentences)
+        ]
+
+    def _has_long_word(self, words: list[str]) -> bool:
+        """Return whether a word has more bytes than a character CNN reads, between two markers."""
+        cnn = self.models[0].config.characters
+        return cnn is not None and any(len(word.encode()) + 2 > cnn.word_length for word in words)
 
     def _lexicon_for(self, sentences: Sentences) -> WordTokenizer:
         """Return what numbers these words: all of them for a character CNN, or the vocabulary."""
@@ -65,7 +73,7 @@ class ElmoPredictor(Predictor):
             (vectors,), new_state = self._embed_batch([words], lexicon, options, state)
             if words:
                 state = new_state
-            results.append(Embedded(words, vectors, state))
+            results.append(Embedded(words, vectors, state, self._has_long_word(words)))
         return results
 
     def _embed_batch(

@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seqmill.data.corpus import expand_glob
+from seqmill.data.matching import text_key
 from seqmill.data.retrieval.pools import QuerySelection, RetrievalDataset
 from seqmill.data.retrieval.query_record import QueryRecord
+from seqmill.data.seen.history import current_history
 from seqmill.data.splits import NothingHeldOutError
 from seqmill.tasks.encoder.rerank.recipe import RerankDataSection, RerankRecipe
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import first_few, label_messages, log, quiet
 
+Query = tuple[str, str]  # A query's id and its text.
 _HELD_OUT_ONE_IN = 5  # Where no file names the queries, one judged query in this many validates.
 _MOST_FROM_TRAIN = 1000  # No more new queries are held out of those that `data.train` names.
 
@@ -36,6 +39,9 @@ class Splitter:
         self._cache = cache
         self._record = record or QueryRecord()
         self._datasets: list[RetrievalDataset] = []
+        self._history = current_history()
+        # Such a run has trained on any overlap already, so its validation gives way instead.
+        self._began_unrecorded = self._history.is_resuming and self._history.record.began_unrecorded
 
     def validation_split(self, data: RerankDataSection) -> Split:
         """Return one validation set's queries, less any that the weights were trained on."""
@@ -46,7 +52,8 @@ class Splitter:
         selection = dataset.select(files) if files else _queries_to_divide(dataset)
         unseen = self._record.unseen(selection.texts)
         if not unseen:
-            raise InputError(
+            error = NothingHeldOutError if self._began_unrecorded else InputError
+            raise error(
                 f"the model was trained on every query of {(files or dataset.judgements)[0]}; "
                 "name others as data.valid"
             )
@@ -61,22 +68,26 @@ class Splitter:
         No split has the text of a validation query. A corpus that names no queries has the rest of
         those that are judged.
         """
-        validating: list[str] = []
+        if self._began_unrecorded:
+            self._record = QueryRecord()  # This gives the split that the run began with.
+        validating: set[Query] = set()
         for name, set_data in recipe.data.validation_sets().items():
             with label_messages("validation set", name), quiet(), suppress(NothingHeldOutError):
-                validating += self.validation_split(set_data).selection.texts.values()
-        own_slice = QueryRecord().extended(validated=validating)
+                validating.update(self.validation_split(set_data).selection.texts.items())
         splits = {}
         for name, corpus_data in recipe.data.members("train").items():
             with label_messages("corpus", name):
-                splits[name] = self._training_split(corpus_data, own_slice)
+                splits[name] = self._training_split(corpus_data, validating)
         training = [text for split in splits.values() for text in split.selection.texts.values()]
         for number, stage in enumerate(recipe.stages or (), 1):
             if stage.data:
                 files = expand_glob(f"stages.{number}.data", stage.data)
                 selection = self._open_dataset(recipe.data).select(files)
-                training += _outside(own_slice, selection).values()
-        return splits, self._record.extended(training, validating)
+                training += self._outside(validating, selection).values()
+        record = self._record.extended(training, [text for _, text in validating])
+        if any(text_key(text) in record.trained for _, text in validating):
+            self._history.has_narrowed_validation = True
+        return splits, record
 
     def _slice_of(self, listed: QuerySelection) -> QuerySelection:
         """Return the queries of `data.train` that validate, or raise if it can spare none."""
@@ -93,12 +104,12 @@ class Splitter:
         stride = max(_HELD_OUT_ONE_IN, math.ceil(len(fresh) / most))
         return {*inherited, *fresh[stride - 1 :: stride]} or set(fresh[-1:])
 
-    def _training_split(self, data: RerankDataSection, own_slice: QueryRecord) -> Split:
-        """Return one corpus's training split, given the record of this run's validation queries."""
+    def _training_split(self, data: RerankDataSection, validating: set[Query]) -> Split:
+        """Return one corpus's training split, given this run's validation queries."""
         dataset = self._open_dataset(data)
         files = _selection_files(data, "train")
         selection = dataset.select(files) if files else _queries_to_divide(dataset)
-        remaining = _outside(own_slice, selection)
+        remaining = self._outside(validating, selection)
         if not remaining:
             raise InputError(
                 f"every query of {(files or dataset.judgements)[0]} is for validation, or has the "
@@ -107,6 +118,14 @@ class Splitter:
         if data.valid.given or (files and not data.divide_train):
             _report_left_out(selection, remaining, "data.train", "validation has their texts")
         return Split(dataset, selection.only(remaining))
+
+    def _outside(self, validating: set[Query], selection: QuerySelection) -> dict[str, str]:
+        """Return the texts by id of the selected queries that may train beside those validating."""
+        queries = selection.texts.items()
+        if self._began_unrecorded:
+            return dict(query for query in queries if selection.files or query not in validating)
+        keys = {text_key(text) for _, text in validating}
+        return {name: text for name, text in queries if text_key(text) not in keys}
 
     def _open_dataset(self, data: RerankDataSection) -> RetrievalDataset:
         """Return the dataset that these keys name, reusing an earlier one of the same files."""
@@ -132,12 +151,6 @@ def _queries_to_divide(dataset: RetrievalDataset) -> QuerySelection:
     if len(dataset.judgements) > 1:
         raise InputError("data.train is missing, and data.qrels may hold test queries; name it")
     return dataset.judged()
-
-
-def _outside(own_slice: QueryRecord, selection: QuerySelection) -> dict[str, str]:
-    """Return the texts by id of the selected queries that do not validate."""
-    held_out = own_slice.held_out(selection.texts)
-    return {name: text for name, text in selection.texts.items() if name not in held_out}
 
 
 def _report_left_out(selection: QuerySelection, kept: dict[str, str], key: str, why: str) -> None:

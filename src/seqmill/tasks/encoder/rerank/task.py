@@ -54,7 +54,7 @@ class RerankSettings(TransformerSettings):
     labels: Literal[1, 2] = 1  # The plain head's logits. With two, the score is their difference.
     scores: bool = True  # This is false for a hub encoder that has no scoring head yet.
     loss: RerankLossSection = RerankLossSection()
-    queries: QueryRecord | None = None  # A model folder of format 1 has no such record.
+    queries: QueryRecord | None = None  # A model of format 1 has no such record.
 
 
 class Rerank(EncoderTask):

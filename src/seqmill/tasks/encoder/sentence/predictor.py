@@ -19,7 +19,6 @@ from seqmill.tasks.common.search import SCORING_BATCH_TOKENS, pack
 from seqmill.tasks.encoder.predictor import refuse_carry
 from seqmill.utils.errors import LineError
 from seqmill.utils.hardware import Hardware
-from seqmill.utils.messages import warn_once
 
 Encode = Callable[[list[str]], list[list[int]]]  # It gives texts' ids, without special tokens.
 
@@ -45,10 +44,7 @@ class SentencePredictor(Predictor):
         refuse_carry(options)
         texts = self._encode([prompt.source for prompt in prompts])
         lines = [self._model_input(ids) for ids in texts]
-        if any(len(ids) > len(self._cut(ids)) for ids in texts):
-            warn_once(
-                f"lines are cut to {self._text.max_length:,} tokens, as in sentence-transformers"
-            )
+        are_cut = [len(ids) > len(self._cut(ids)) for ids in texts]
         prompt_length = self._prompt_length(options.prompt or "")
         lengths = np.array([len(ids) for ids in lines], np.int64)
         unpooled = 0 if self.models[0].config.pooling.include_prompt else prompt_length
@@ -58,7 +54,7 @@ class SentencePredictor(Predictor):
             embedded = self._embed_batch([lines[n] for n in batch], options, prompt_length)
             vectors.update(zip(batch.tolist(), embedded, strict=True))
         return [
-            Embedded(self.tokenizer.pieces(lines[number]), vectors[number])
+            Embedded(self.tokenizer.pieces(lines[number]), vectors[number], is_cut=are_cut[number])
             if number in vectors
             else LineError(prompt.line, "it has no token for this model to pool")
             for number, prompt in enumerate(prompts)
