@@ -8,6 +8,10 @@ import pytest
 from support import GERMAN, ONE_UPDATE, job_for, retrieval_recipe, write_lines
 
 import seqmill
+from seqmill.data.seen.history import History
+from seqmill.data.seen.record import SeenRecord
+from seqmill.tasks.encoder.rerank.splits import Splitter
+from seqmill.training.setup.request import read_request
 
 FIFTHS = {"q4", "q9", "q14", "q19"}
 EVERY = {f"q{n}" for n in range(20)}
@@ -98,3 +102,20 @@ def test_fine_tuning_holds_queries_out_of_a_named_list(first, recipe):
     listed = {f"q{n}" for n in range(5, 20)}
     assert split_of(later) == (listed - FIFTHS, listed & FIFTHS)
     assert split_of(later | {"data.divide_train": False}) == (listed, set())
+
+
+def test_a_stored_run_keeps_its_training_queries_and_validates_on_the_others(recipe):
+    queries = Path(recipe["data.queries"])
+    lines = queries.read_text().splitlines()
+    lines[7] = lines[4].replace("q4", "q7")
+    write_lines(queries, lines)
+    recipe = read_request(recipe | {"data.train": None, "data.valid": None}).recipe
+    record = None
+    for _ in range(2):  # The second resumption finds the record that the first one stored.
+        history = History(SeenRecord(began_unrecorded=True), is_resuming=True)
+        with history.made_current():
+            splits, record = Splitter(None, record).training_splits(recipe)
+            validation = Splitter(None, record).validation_split(recipe.data)
+        assert set(splits[""].selection.texts) == EVERY - FIFTHS
+        assert set(validation.selection.texts) == FIFTHS - {"q4"}
+        assert history.has_narrowed_validation

@@ -160,7 +160,8 @@ class Pairing(BaseModel):
 
 def _divide_up(dividends: Ids, divisors: Ids | int) -> Ids:
     """Divide whole numbers, and round the quotients up."""
-    return (dividends + divisors - 1) // divisors
+    quotients: Ids = np.floor_divide(dividends + divisors - 1, divisors)
+    return quotients
 
 
 def _pad_rows(row_lists: list[Ids]) -> tuple[Tensor, Tensor]:

@@ -33,7 +33,7 @@ class SentencePredictor(Predictor):
         self, models: Sequence[Any], tokenizer: Tokenizer, hardware: Hardware, text: TextConfig
     ) -> None:
         super().__init__(models, tokenizer, hardware)
-        self.declared_prompts = {None: text.default_prompt, **text.prompts}
+        self.declared_prompts = dict([(None, text.default_prompt), *text.prompts.items()])
         self._text = text
         self._encode = _encoding_at_home(tokenizer, text.lower_case)
 
