@@ -82,7 +82,7 @@ def test_the_command_takes_a_prompt_and_counts_the_cut_lines(layered, cli, tmp_p
     files = "--input", write_lines(tmp_path / "in", LINES), "--output", tmp_path / "out.npy"
     said = cli("embed", layered, *files, "--prompt-name", "odd").err
     assert_close(np.load(files[-1]), seqmill.load(layered).embed(LINES, prompt="drei 🙂"))
-    assert said.count("warning") == 1 and "cut 1 line: 5" in said
+    assert said.count("warning") == 1 and "(line 5)" in said
 
 
 def test_the_older_files_give_their_length_case_and_pooling(tmp_path):
@@ -145,6 +145,14 @@ def test_what_cannot_be_run_as_at_home_is_refused(layered, tmp_path, file, old, 
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(seqmill.InputError, match=message):
         seqmill.load(tmp_path / "changed")
+
+
+def test_a_bare_vocabulary_gets_its_special_tokens(layered, tmp_path):
+    folder = shutil.copytree(layered, tmp_path / "bare")
+    vocabulary = json.loads((folder / "tokenizer.json").read_text("utf-8"))["model"]["vocab"]
+    write_lines(folder / "vocab.txt", sorted(vocabulary, key=vocabulary.get))
+    (folder / "tokenizer.json").unlink()
+    assert_as_at_home(folder)
 
 
 def test_a_task_of_our_own_takes_the_encoder_alone(layered, bert):

@@ -36,7 +36,7 @@ def rerank_files(
         dataset = replace(dataset, cache=Path(cache))
         selection = dataset.select(run_files) if run_files else dataset.judged()
         measured = _queries_to_measure(predictor, dataset, selection)
-        selection = selection._replace(texts=selection.texts | measured)
+        selection = selection.including(measured)
         candidates = CandidateSet(
             dataset.ranking_pools(selection, depth, predictor.tokenizer, deepest_cutoff(measures))
         )

@@ -15,11 +15,11 @@ from seqmill.cli.streams import LinePrompts, open_output
 from seqmill.core.pooling import EmbeddingOptions
 from seqmill.core.predictor import Predictor
 from seqmill.core.results import Embedded, Result
+from seqmill.inference.outcomes import Outcomes
 from seqmill.utils.errors import InputError
-from seqmill.utils.messages import counted, first_few, log
+from seqmill.utils.messages import counted, log
 
 _LINES_AT_ONCE = 512
-_LINES_NAMED = 3
 
 
 def write_vectors(
@@ -52,23 +52,16 @@ def _embed_all(
     A recurrent model's state passes from block to block.
     """
     state = None
-    cut_count = 0
-    first_cut: list[str] = []
+    outcomes = Outcomes()
     for block in prompts.blocks():
         for start in range(0, len(block), _LINES_AT_ONCE):
             for result in predictor.embed(block[start : start + _LINES_AT_ONCE], options, state):
                 failures.add(result)
-                for embedded in result.outputs:
-                    state = embedded.state
-                    cut_count += embedded.is_cut
-                    if embedded.is_cut and cut_count <= _LINES_NAMED:
-                        first_cut.append(str(result.line))
+                outcomes.add([result])
+                if result.outputs:
+                    state = result.outputs[0].state
                 yield result
-    if cut_count:
-        log.warning(
-            "this model is made to read only a part of a long text or word, and cut "
-            f"{counted(cut_count, 'line')}: {first_few(first_cut, cut_count)}"
-        )
+    outcomes.log()
 
 
 def _write_array(results: Iterator[Result[Embedded]], file: BinaryIO) -> int:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer, hf_tokenizer_settings
+from seqmill.data.tokenizers.base import Tokenizer, hf_tokenizer_settings
+from seqmill.data.tokenizers.hf_folder import load_hf_tokenizer
 from seqmill.hub.families import FAMILIES
 from seqmill.hub.pretrained import open_pretrained
 from seqmill.hub.sentence_files import (
@@ -20,7 +21,7 @@ from seqmill.hub.sentence_files import (
     read_transformer_file,
 )
 from seqmill.hub.settings import HfSettings, UnsupportedError, read_settings
-from seqmill.hub.tokenizer import load_hub_tokenizer
+from seqmill.hub.tokenizer import fit_to_rows
 from seqmill.hub.weights import open_tensors, weight_files
 from seqmill.models.config import TransformerConfig
 from seqmill.models.hf_model import quiet_transformers, transformers_config, without_code
@@ -121,7 +122,7 @@ def _open_hf_encoder(folder: Path, location: str, settings: HfSettings) -> _Enco
         settings,
         text_config.hidden_size,
         positions if positions > 0 else None,
-        load_hub_tokenizer(folder, location, model_type),
+        fit_to_rows(load_hf_tokenizer(folder, location), text_config.vocab_size),
         partial(_read_hf_weights, folder, location, config),
     )
 
@@ -136,20 +137,14 @@ def _text_config(folder: Path, encoder_folder: Path, encoder: _Encoder) -> TextC
     limit = min(declared, encoder.positions or _NO_LIMIT)
 
     template = tokenizer.special_token_template()
-    if template == [None] and not (encoder_folder / JsonTokenizer.filename).is_file():
-        # A bare vocabulary leaves it to transformers' class to add these.
-        template = [tokenizer.id_of("[CLS]", "<s>"), None, tokenizer.id_of("[SEP]", "</s>")]
     text_place = template.index(None)
-    before, after = (
-        [token for token in side if token is not None]
-        for side in (template[:text_place], template[text_place:])
-    )
+    before, after = template[:text_place], template[text_place + 1 :]
     if limit <= len(before) + len(after):
         raise InputError(f"{encoder_folder}: a limit of {limit} tokens leaves no room for a text")
     prompts = model.prompt_texts()
     return TextConfig(
-        before=before,
-        after=after,
+        before=cast(list[int], before),
+        after=cast(list[int], after),
         max_length=limit if limit < _NO_LIMIT else None,
         keeps_end=tokenizer_settings.get("truncation_side") == "left",
         lower_case=transformer.do_lower_case,

@@ -55,6 +55,10 @@ class QuerySelection(NamedTuple):
         texts = {query: text for query, text in self.texts.items() if query in wanted}
         return self._replace(texts=texts)
 
+    def including(self, texts: dict[str, str]) -> Self:
+        """Return the selection of these queries and of some more, given by id."""
+        return self._replace(texts=self.texts | texts)
+
 
 class CandidatePools(NamedTuple):
     """Some tokenised queries, each with its pool of candidate documents and its judgements."""
