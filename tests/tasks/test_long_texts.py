@@ -5,9 +5,11 @@ import pytest
 import torch
 import transformers as hf
 from stock import write_stock
-from support import ENGLISH, GERMAN, assert_close, job_for, retrieval_recipe
+from support import ENGLISH, GERMAN, assert_close, elmo_recipe, job_for, retrieval_recipe
 
 import seqmill
+from seqmill.core.pooling import EmbeddingOptions
+from seqmill.core.results import Prompt
 from seqmill.inference.candidates import TextCandidates
 from seqmill.utils.hardware import Hardware
 
@@ -102,3 +104,14 @@ def test_training_on_shorter_texts_leaves_a_re_ranker_its_limits(model, folder, 
     pairing = job.task.stored.pairing
     assert (pairing.max_length, pairing.doc_length) == (LIMIT, 4096)
     assert job.stages.examples.batch(np.arange(8), 0).inputs.layout.bounds.diff().max() <= 12
+
+
+def test_elmo_reads_a_long_line_and_marks_one_with_a_word_that_it_cannot_spell(tmp_path):
+    job = job_for(elmo_recipe(tmp_path))
+    predictor = job.task.predictor([job.model.eval()], Hardware.choose("cpu", "fp32"))
+    lines = [" ".join(words(300, 0)), "東" * 16, "東" * 16 + "a"]
+    results = predictor.embed([Prompt(1, line) for line in lines], EmbeddingOptions("none"))
+    long, fitting, cut = (result.outputs[0] for result in results)
+    assert len(long.vectors) == 300
+    assert [long.is_cut, fitting.is_cut, cut.is_cut] == [False, False, True]
+    assert_close(cut.vectors, fitting.vectors)
