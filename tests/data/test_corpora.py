@@ -38,6 +38,14 @@ def table(folder, name, pairs):
     return str(saved(folder / name, "plain.csv", PAIR, pairs))
 
 
+def with_other_words(files, letter, replacement):
+    """Copies of a corpus's files, in which most words are spelt otherwise."""
+    copies = {key: Path(path).with_stem(replacement) for key, path in files.items()}
+    for key, copy in copies.items():
+        copy.write_text(Path(files[key]).read_text("utf-8").replace(letter, replacement), "utf-8")
+    return {key: str(copy) for key, copy in copies.items()}
+
+
 def long_lines(count):
     rng = random.Random(1)
     return [" ".join(rng.choices(ENGLISH, k=12)) + "." for _ in range(count)]
@@ -51,6 +59,8 @@ def test_the_same_content_gives_the_same_run(task, tmp_path):
     else:
         text = Path(recipe["data.train"]).read_text("utf-8").strip()
         header, rows = ["text"], [(x,) for x in text.split("\n" if task == "songnet" else "\n\n")]
+    recipe = {key: x for key, x in recipe.items() if not key.startswith("data.valid")}
+    recipe["data.hold_out"] = 0
     digests = {job_for(recipe).identity.data["data.train"]}
     for way in ("excel.csv", "a.jsonl.zst", "a.parquet"):
         other = with_data(recipe, train=saved(tmp_path, way, header, rows))
@@ -146,8 +156,9 @@ def test_every_task_takes_lists_and_resumes(task, tmp_path):
         }
         for split in ("train", "valid")
     )
-    sets = [valid | {"name": "a"}, train | {"name": "b"}]
-    recipe = with_data(recipe, train=[train | {"weight": 1}, valid | {"weight": 5}], valid=sets)
+    sets = [valid | {"name": "a"}, with_other_words(valid, "e", "é") | {"name": "b"}]
+    corpora = [train | {"weight": 1}, with_other_words(valid, "n", "ñ") | {"weight": 5}]
+    recipe = with_data(recipe, train=corpora, valid=sets)
     whole = seqmill.train(recipe, {"out": tmp_path / "whole"})
     assert whole.metrics["loss"] == pytest.approx(
         (whole.metrics["a/loss"] + whole.metrics["b/loss"]) / 2
@@ -167,16 +178,19 @@ def test_every_task_takes_lists_and_resumes(task, tmp_path):
 def test_one_model_writes_the_language_that_its_tag_asks_for(recipe, tmp_path, cli):
     import transformers
 
-    pairs = number_pairs(1500, 1, longest=3)
-    rows = [(source, target, source) for source, target in pairs]
-    path = saved(tmp_path, "a.parquet", ["source", "german", "english"], rows)
-    corpora = [
-        {"name": tag, "path": path, "columns": {"target": column}, "target_tag": tag}
-        for tag, column in (("de", "german"), ("en", "english"))
-    ]
+    def corpora(folder, pairs):
+        rows = [(source, target, source) for source, target in pairs]
+        path = saved(tmp_path / folder, "a.parquet", ["source", "german", "english"], rows)
+        return [
+            {"name": tag, "path": path, "columns": {"target": column}, "target_tag": tag}
+            for tag, column in (("de", "german"), ("en", "english"))
+        ]
+
+    train = corpora("train", number_pairs(1500, 1, longest=3))
+    valid = corpora("valid", [x for x in number_pairs(90, 2, longest=3) if x[0].count(" ") == 2])
     sizes = {"model.width": 48, "model.dropout": 0, "train.steps": 150, "train.batch_tokens": 300}
     sizes |= {"valid.max_examples": 30, "log.every": 50, "valid.every": 150}
-    run = seqmill.train(with_data(recipe, train=corpora, valid=corpora) | sizes)
+    run = seqmill.train(with_data(recipe, train=train, valid=valid) | sizes)
     assert min(run.metrics["de/chrf"], run.metrics["en/chrf"]) > 85
     model = seqmill.load(run.path)
     assert [model.generate(["two one"], target_tag=x) for x in ("de", "en")] == [
@@ -228,7 +242,7 @@ def test_no_other_corpus_trains_on_a_slice_even_backwards(recipe, tmp_path):
     held = {frozenset(row.cells) for own, _ in stage_run.valid.values() for row in own.store.corpus}
     trained = {frozenset(row.cells) for row in stage_run.train.store.corpus}
     assert (
-        [*stage_run.valid] == ["1", "3"]
+        [*stage_run.valid] == ["1", "2", "3"]
         and held.isdisjoint(trained)
         and len(held | trained) == 1200
     )

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from corpora import stages_of
 from stored_outputs import outputs_of
 from support import assert_close, rows, write_lines
 
@@ -79,3 +80,12 @@ def test_a_stored_run_goes_on_without_the_validation_pair_that_it_trained_on(
     write_lines(Path("unseen.tsv"), ["source\ttarget", *unseen])
     metrics = seqmill.load("run").evaluate({"data.valid": "unseen.tsv"})
     assert run.metrics == pytest.approx(metrics, rel=ROUNDING)
+
+
+def test_a_run_from_a_stored_model_knows_what_that_was_trained_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "format-1/seq2seq", tmp_path / "copy"))
+    recipe = {"task": "seq2seq", "model.init": "run", "out": "tuned", "train.steps": 1}
+    recipe |= {f"data.train.{side}": f"train.{side}" for side in ("source", "target")}
+    assert not stages_of(recipe)[0].valid
+    shutil.copytree("run/model", "apart")
+    assert stages_of(recipe | {"model.init": "apart"})[0].valid

@@ -127,6 +127,7 @@ def test_form_and_fixed_text_always_hold(novice, options):
     for poem, found in zip(poems, model.search(poems, **options), strict=True):
         assert [shape(x.text) for x in found] == [shape(poem)] * options.get("nbest", 1)
         assert model.search([poem], **options)[0][0].text == found[0].text
+    options = options | {"nbest": 1}
     assert [*map(shape, model.generate(poems, constrain=False, **options))] != [*map(shape, poems)]
     blank, text = model.generate(["", "某<s1>新调<s2>鑫＿山_！</s>_山山；"], **options)
     assert not blank and shape(text) == "____！/___；" and text[0:3:2] + text[-3:] == "鑫山山山；"
@@ -151,15 +152,15 @@ def test_cached_decoding_gives_the_scores_of_the_whole_poem(novice, options):
     ],
 )
 def test_enforced_rhymes_hold_with_different_words(novice, template, rhyme, groups, options):
-    (text,) = seqmill.load(novice).generate([template], **rhyme, **options)
+    (text,) = seqmill.load(novice).generate([template], **rhyme, **options | {"nbest": 1})
     ends = [verse[-2] for verse in text.split("</s>")]
     for own in ([ends[n] for n in group] for group in groups):
         assert len(set(own)) == len(own) and len({*map(rhymes.rhyme_of, own)}) == 1
 
 
-def test_a_rhyme_that_cannot_be_made_is_reported(novice, capsys):
-    (text,) = seqmill.load(novice).generate(["_。</s>_来。"], rhyme=True)
-    assert shape(text) == "_。/__。" and "line 1: no rhyme could be made" in capsys.readouterr().err
+def test_a_rhyme_that_cannot_be_made_is_reported(novice):
+    with pytest.raises(seqmill.InputError, match="line 1: no rhyme could be made"):
+        seqmill.load(novice).generate(["_。</s>_来。"], rhyme=True)
 
 
 def test_english_is_in_words_and_a_plain_poem_comes_back_as_one(tmp_path, cli):
@@ -185,10 +186,9 @@ def test_fixed_text_keeps_its_spacing_and_mistakes_are_pointed_out(novice, tmp_p
         model.generate(["I love _thee_ well"])
     found = seqmill.load(novice).generate(["_ _ 山，_ _。", "山天 东风。"], rhyme=True)
     assert [*map(shape, found)] == ["___，__。", "__ __。"]
-    assert "line 2 has no verses that are to rhyme" in capsys.readouterr().err
-    job_for(recipe | {"model.init": run, "tokenizer.min_count": 1, "data.kind": "text"})
-    said = capsys.readouterr().err
-    assert "tokenizer.min_count is unused" in said and "has a poem's markup" in said
+    assert "2 lines had no verses that are to rhyme" in capsys.readouterr().err
+    with pytest.raises(seqmill.InputError, match=r"tokenizer.min_count=1 has no effect"):
+        job_for(recipe | {"model.init": run, "tokenizer.min_count": 1})
 
 
 def test_which_words_rhyme():

@@ -11,7 +11,7 @@ PAIRS = number_pairs(1000, 1, longest=20)
 
 @pytest.fixture
 def check(cli, recipe, tmp_path):
-    def run(train, valid=PAIRS[:1], **more):
+    def run(train, valid=(("ten", "zehn"),), **more):
         settings = (
             recipe | write_pairs(tmp_path, "train", train) | write_pairs(tmp_path, "valid", valid)
         )
@@ -29,13 +29,14 @@ def test_it_counts_what_is_there(check):
         ("one two", "eins"),
         ("six " * 99, "a"),
         ("two", "b"),
+        ("THREE", "e"),
     ]
-    found = check(train, [("two", "c"), ("three", "d")], **{"data.max_length": 30})
+    found = check(train, [("four", "c"), ("three", "d")], **{"data.max_length": 30})
     assert re.search(r"^train +3 ", found, re.M) and re.search(r"^valid +2 ", found, re.M)
     assert "1 of 5 (20.00%) with an empty side" in found
     assert "1 of 5 (20.00%) over data.max_length=30" in found
     assert re.search(r"train: 1 of 4 texts .*train.source:3\) repeat", found)
-    assert re.search(r"valid: 1 of 2 texts .*valid.source:1\) have a source that is in", found)
+    assert re.search(r"train: 1 pair matching data.valid, left out: .*train.source:6", found)
     assert "for 6 updates, in about 0:00:" in found
 
 

@@ -213,7 +213,7 @@ def test_a_refused_run_can_be_corrected_though_its_cache_is_in_out(recipe, tmp_p
     with pytest.raises(InputError, match="there is no file"):
         seqmill.train(recipe, {"data.train.source": "misspelt"})
     advance(recipe, 1)
-    for file in recipe["data.cache"].glob("tokenizer-*"):
+    for file in recipe["data.cache"].glob("tokenizer-*/tokenizer.json"):
         file.write_text("{")
     assert seqmill.train(recipe, {"out": tmp_path / "second"}).finished
     assert "is damaged, and will be rebuilt" in capsys.readouterr().err

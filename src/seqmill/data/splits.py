@@ -47,11 +47,12 @@ def training_corpus(
         return concat_corpora(corpora)
     history = current_history()
     cache = cache or history.cache
+    is_unrecorded = history.record.began_unrecorded
     # The validation files are read first, since a large training corpus takes minutes.
-    valid_keys = _validation_keys(data, find_corpus, cache)
+    valid_keys = NO_KEYS if is_unrecorded else _validation_keys(data, find_corpus, cache)
     indexes = {name: ExampleIndex(corpus, cache) for name, corpus in corpora.items()}
     notes: list[str] = []
-    if history.record.began_unrecorded:
+    if is_unrecorded:
         kept = _kept_by_unrecorded_run(data, indexes, history)
     else:
         _hold_out(data, indexes, history)

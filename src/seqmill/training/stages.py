@@ -50,12 +50,11 @@ class Stages:
 
     def digests(self) -> dict[str, str | None]:
         """Return digests of `data.train`, with its corpora's weights, and of `data.valid`."""
-        shares = [corpus_shares(stage.train, stage.recipe) for stage in self.stage_runs]
         valid_digests = [
             [examples.digest for examples, _ in stage.valid.values()] for stage in self.stage_runs
         ]
         return {
-            "data.train": fingerprint(self.examples.digest, shares),
+            "data.train": training_digest([(run.recipe, run.train) for run in self.stage_runs]),
             "data.valid": fingerprint(valid_digests) if any(valid_digests) else None,
         }
 
@@ -160,26 +159,38 @@ def build_stages(recipe: Recipe, setup: Setup, sampler: BatchSampler, cache: Pat
         )
         valid = validation_sets(setup.task, recipe, cache)
         return Stages([StageRun(recipe, setup.train, valid, sampler, schedule)])
-    steps_by_stage = _steps_by_stage(recipe.stages, recipe.train.steps)
-    stage_recipes = [
-        _recipe_of_stage(recipe, stage, index + 1, steps_by_stage[index])
-        for index, stage in enumerate(recipe.stages)
-    ]
-    # All that the run trains on must be known before any validation set is read.
-    setups = []
-    for number, stage_recipe in enumerate(stage_recipes, 1):
-        with label_messages("stage", number):
-            is_same = stage_recipe.data == recipe.data
-            setups.append(setup if is_same else setup.task.setup(stage_recipe, cache, setup.task))
     stage_runs = []
-    for index, (stage_recipe, stage_setup) in enumerate(zip(stage_recipes, setups, strict=True)):
+    # All that the run trains on is known before any validation set is read.
+    for index, (stage_recipe, stage_setup) in enumerate(set_up_stages(recipe, setup, cache)):
         with label_messages("stage", index + 1):
             valid = validation_sets(stage_setup.task, stage_recipe, cache)
         stage_sampler = build_sampler(stage_setup.train, stage_recipe, recipe.seed + index)
-        steps = steps_by_stage[index]
+        steps = total_steps(stage_recipe.train, stage_sampler)
         schedule = Schedule.of(stage_recipe.optim, steps, stage_sampler.batches_per_epoch)
         stage_runs.append(StageRun(stage_recipe, stage_setup.train, valid, stage_sampler, schedule))
     return Stages(stage_runs)
+
+
+def set_up_stages(recipe: Recipe, setup: Setup, cache: Path) -> list[tuple[Recipe, Setup]]:
+    """Return each stage's recipe and training data, given those of the whole resolved recipe."""
+    if not recipe.stages:
+        return [(recipe, setup)]
+    stages = []
+    for index, steps in enumerate(_steps_by_stage(recipe.stages, recipe.train.steps)):
+        stage_recipe = _recipe_of_stage(recipe, recipe.stages[index], index + 1, steps)
+        stage_setup = setup
+        if stage_recipe.data != recipe.data:
+            with label_messages("stage", index + 1):
+                stage_setup = setup.task.setup(stage_recipe, cache, setup.task)
+        stages.append((stage_recipe, stage_setup))
+    return stages
+
+
+def training_digest(stages: list[tuple[Recipe, Examples]]) -> str:
+    """Return a digest of every stage's training examples, with its corpora's weights."""
+    digests = [examples.digest for _, examples in stages]
+    shares = [corpus_shares(examples, recipe) for recipe, examples in stages]
+    return fingerprint(digests[0] if len(digests) == 1 else fingerprint(digests), shares)
 
 
 def _check_keys_suit_stages(recipe: Recipe) -> None:

@@ -30,10 +30,10 @@ class History:
     _warnings: set[str] = field(default_factory=set)
 
     @classmethod
-    def of_new_run(cls, init: Path | None, cache: Path) -> Self:
-        """Return the history of a run that begins, perhaps from the model folder `init`."""
-        inherited = (SeenRecord.read(init) if init else None) or SeenRecord()
-        return cls(replace(inherited, began_unrecorded=False), cache, needs_slice=init is not None)
+    def of_fine_tuning(cls, inherited: SeenRecord | None, cache: Path) -> Self:
+        """Return the history of a run that begins from a model, whose record may be unknown."""
+        record = replace(inherited or SeenRecord(), began_unrecorded=False)
+        return cls(record, cache, needs_slice=True)
 
     @classmethod
     def of_resumed_run(cls, checkpoint: Path, cache: Path) -> Self:

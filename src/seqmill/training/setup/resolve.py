@@ -17,6 +17,7 @@ from seqmill.core.model_folder import ModelFolder
 from seqmill.core.task import Setup
 from seqmill.data.sampling.batch_sampler import BatchSampler
 from seqmill.data.seen.history import History
+from seqmill.data.tokenizers.vocabulary import check_added_tokens
 from seqmill.parallel.choose import check_layout
 from seqmill.recipe.parse import parse
 from seqmill.recipe.resolver import DefaultSource, Resolver
@@ -25,6 +26,7 @@ from seqmill.recipe.unused import refuse_keys, refuse_unused_keys
 from seqmill.recipe.unused_data import unused_data_keys
 from seqmill.training.checkpoints import Checkpoint
 from seqmill.training.setup import defaults, resume
+from seqmill.training.setup.ancestry import inherited_record
 from seqmill.training.setup.freezing import freeze
 from seqmill.training.setup.request import Request
 from seqmill.training.stages import build_sampler, defaults_from_stages
@@ -70,12 +72,11 @@ def resolve_recipe(
     origin_path = checkpoint.path if checkpoint else resolver.recipe.model.init
     origin = ModelFolder.open(origin_path, request.task_type) if origin_path else None
     cache = _make_cache_folder(resolver.recipe, default_cache)
-    if checkpoint is None:
-        history = History.of_new_run(origin.path if origin else None, cache)
-    else:
-        history = History.of_resumed_run(checkpoint.path, cache)
+    history = _history_so_far(origin, checkpoint, cache)
     with history.made_current():
         setup = request.task_type.setup(resolver.recipe, cache, origin.task if origin else None)
+    if checkpoint is None:
+        check_added_tokens(resolver.recipe.tokenizer, setup.task.tokenizer)
     resolver.adopt("task", setup.recipe)
     refuse_keys(resolver.recipe, keys_to_check, setup.unused)
 
@@ -89,6 +90,17 @@ def resolve_recipe(
     return ResolvedRecipe(
         recipe, resolver.chosen_by, micro_tokens, hardware, origin, cache, history, setup, sampler
     )
+
+
+def _history_so_far(
+    origin: ModelFolder | None, checkpoint: Checkpoint | None, cache: Path
+) -> History:
+    """Return what the weights that a run starts from have seen."""
+    if checkpoint is not None:
+        return History.of_resumed_run(checkpoint.path, cache)
+    if origin is not None:
+        return History.of_fine_tuning(inherited_record(origin, cache), cache)
+    return History(cache=cache)
 
 
 def _fill_engine_defaults(

@@ -7,7 +7,7 @@ from seqmill.data.documents import TokenizedDocuments
 from seqmill.data.shards import NpzShards
 from seqmill.data.store import TokenStore
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.data.tokenizers.vocabulary import load_tokenizer
+from seqmill.data.tokenizers.vocabulary import load_pieces
 from seqmill.data.unusable import refuse_overlong_validation, report_rows
 from seqmill.tasks.encoder.bert.recipe import BertDataSection
 from seqmill.tasks.encoder.bert.segments import DocumentSegments, Segments, ShardSegments
@@ -70,9 +70,8 @@ def _model_ids(vocabulary_file: str | None, tokenizer: Tokenizer) -> tuple[int, 
     """Return the model's id for each id of the vocabulary that the shards were made with."""
     if vocabulary_file is None:
         return tuple(range(tokenizer.size))
-    shard_tokenizer = load_tokenizer(Path(vocabulary_file).expanduser())
     ids = []
-    for piece in shard_tokenizer.pieces(range(shard_tokenizer.size)):
+    for piece in load_pieces(Path(vocabulary_file).expanduser()):
         model_id = tokenizer.id_of(piece)
         if model_id is None:
             raise InputError(f"data.vocabulary has {piece}, and the model's vocabulary has not")
