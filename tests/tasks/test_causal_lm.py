@@ -122,8 +122,8 @@ def test_a_text_beyond_the_models_length_is_scored_whole(model):
 def test_n_lines_in_give_n_lines_out(run, cli, tmp_path):
     lines = write_lines(tmp_path / "in", ["one two.", "", "one two " * 500, "</s>"])
     result = cli("generate", run.path, "--input", lines, "--min-length", 12)
-    assert [bool(x) for x in result.out.split("\n")] == [True, False, True, True, False]
-    assert "line 3 has 1,001 tokens; using the last" in result.err
+    assert [bool(x) for x in result.out.split("\n")] == [True, False, False, True, False]
+    assert result.status == 2 and "the prompt has 1,001 tokens" in result.err
     scores = cli("score", run.path, "--input", lines).out.splitlines()
     assert [len(json.loads(x)["tokens"]) for x in scores][:3] == [3, 0, 1001]
     assert (

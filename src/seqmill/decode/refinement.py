@@ -56,7 +56,8 @@ def refine(fill: Fill, lengths: Tensor, passes: int, keep_history: bool) -> list
         if len(alive) == 0:
             break
         # The least certain token of a canvas has rank 0, and padding ranks last.
-        ranks = log_probs.masked_fill(~real, torch.inf).argsort(dim=1, stable=True).argsort(1)
+        certainty = log_probs.nan_to_num(-torch.inf).masked_fill(~real, torch.inf)
+        ranks = certainty.argsort(dim=1, stable=True).argsort(1)
         canvases = canvases.masked_fill(ranks < mask_counts[:, None], MASK)
 
     refinements = []
