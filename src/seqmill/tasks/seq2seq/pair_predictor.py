@@ -119,13 +119,6 @@ class PairPredictor(HubAwarePredictor):
         """Turn an output's ids into text, with its subwords joined if the options ask for that."""
         return join_subwords(self.tokenizer.decode(self.written(tokens)), options.remove_marks)
 
-    def best_texts(self, sources: TokenLists, options: GenerationOptions) -> list[str]:
-        """Return the text of each source's best output, or an empty string if it has none."""
-        return [
-            self.detokenize(hypotheses[0].tokens, options) if hypotheses else ""
-            for hypotheses in self.search(sources, options)
-        ]
-
     def search(self, sources: TokenLists, options: GenerationOptions) -> Sequence[Sequence[Any]]:
         """Return each source's hypotheses, best first, each of which has `tokens`."""
         raise NotImplementedError
