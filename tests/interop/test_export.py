@@ -22,7 +22,7 @@ def as_the_card_says(folder, text):
     code = re.search(r"```python\n.*?\n(.*)```", (folder / "README.md").read_text(), re.DOTALL)[1]
     code = re.sub(r"max_decoding_length=\d+", "max_decoding_length=10", code)
     code = code.replace("beam_size=5", "beam_size=1")
-    code = code.replace('"pt"))', '"pt"), num_beams=1, max_length=12)')
+    code = code.replace('"pt"))', '"pt"), num_beams=1, max_length=11)')
     names = {"folder": str(folder), "text": text}
     exec(code, names)
     return names["output"]

@@ -114,7 +114,7 @@ def test_a_language_model_continues_alike_in_a_padded_batch(origin, export, tmp_
     assert by_the_card(export(path, "ctranslate2"), TEXTS[2]) == expected[2]
 
 
-@pytest.mark.parametrize("name", ["t5", "marian", "nllb"])
+@pytest.mark.parametrize("name", ["t5", "marian", "nllb", "bart"])
 def test_a_hub_translator_is_not_cut_short_and_keeps_its_language(name, export, tmp_path):
     write_stock(name, stock := tmp_path / "stock")
     tags = {"source_tag": "eng_Latn", "target_tag": "deu_Latn"} if name == "nllb" else {}

@@ -21,7 +21,7 @@ def translator_settings(task: HubTransformerTask, predictor: Any) -> dict[str, A
     options = GenerationOptions()
     template = predictor.template(options)
     longest = int(predictor.output_limits(np.array([task.max_length]), options)[0])
-    limit = {"max_length": len(template.prompt) + longest + 1}
+    limit = {"max_length": len(template.prompt) + longest}
     first = template.target_tag
     if task.stored.hub:
         settings = _hub_settings(task, predictor, limit)
@@ -34,7 +34,6 @@ def translator_settings(task: HubTransformerTask, predictor: Any) -> dict[str, A
             "num_beams": options.beam,
             "early_stopping": True,
             "min_new_tokens": template.target_offset + options.min_length,
-            "forced_eos_token_id": template.eos,
             "suppress_tokens": [x for x in never_written(predictor) if x not in allowed],
         }
     return settings if first is None else settings | {"forced_bos_token_id": first}
