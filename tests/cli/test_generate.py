@@ -13,7 +13,9 @@ from support import COMMAND, number_pairs, rows, run_command, snapshot, write_li
 import seqmill
 from seqmill.decode.text import one_line
 
-PAIRS = [*number_pairs(20, 6), ("", "leer"), ("five\u2028six", "fünf sechs 汉")]
+# Short numbers all occur in training, and `evaluate` leaves those out.
+UNSEEN = [pair for pair in number_pairs(99, 6) if pair[0].count(" ") > 5][:20]
+PAIRS = [*UNSEEN, ("", "leer"), ("five\u2028six one one two nine", "fünf sechs 汉")]
 
 
 @pytest.fixture

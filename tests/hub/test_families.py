@@ -15,6 +15,7 @@ from support import (
     assert_close_runs,
     assert_same_run,
     hub_folder,
+    newest_checkpoint,
 )
 
 import seqmill
@@ -56,12 +57,13 @@ def test_logits_and_ids_are_transformers_before_and_after_a_run_and_its_export(n
     ours = before._predictor.tokenizer
     assert ours.source.encode(SOURCES) == tokenizer(SOURCES, add_special_tokens=False)["input_ids"]
 
-    run = seqmill.train(recipe_for(name, folder, tmp_path))
-    result = cli("export", run.path, "--to", "transformers", "--out", out := tmp_path / "out")
+    # A run whose updates do not beat its start keeps the start as its model.
+    trained = newest_checkpoint(seqmill.train(recipe_for(name, folder, tmp_path)).path)
+    result = cli("export", trained, "--to", "transformers", "--out", out := tmp_path / "out")
     assert result.status == 0, result.err
     tuned, report = type(stock).from_pretrained(out, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
-    after = seqmill.load(run.path, device="cpu")
+    after = seqmill.load(trained, device="cpu")
     assert logit_error(after, tuned, tokenizer) < ROUNDING
     assert logit_error(after, stock, tokenizer) > 10 * ROUNDING  # The run did change it.
     there, back = after._predictor.models[0].state_dict(), ModelFolder.open(out).load().state_dict()

@@ -43,8 +43,9 @@ def unused_data_keys(recipe: Recipe) -> dict[str, str]:
         reasons["data.overlong"] = "with data.kind=text, which is divided to fit"
     if not isinstance(data, CorpusSection):  # Its texts may be in other files than its splits name.
         return reasons
-    corpora: list[CorpusPaths] = [*(data.train.corpora or [data.train])]
-    corpora += data.valid.corpora or ([data.valid] if data.valid.given else [])
+    corpora: list[CorpusPaths] = []
+    for split in (data.train, data.valid):
+        corpora += split.corpora or ([split] if split.given else [])
     corpora += [CorpusPaths(path=stage.data) for stage in recipe.stages or () if stage.data]
     for name in _KEYS_OF_A_CORPUS:
         if all(getattr(corpus, name, None) is not None for corpus in corpora):

@@ -197,7 +197,8 @@ def _choose_validation_rows(
     too_long = lengths > room
     is_cut = too_long[0] & limits.cuts_sources
     too_long[0] &= ~is_cut
-    limit = f"the model's limit of {limits[0 if too_long[0].any() else 1].max_length:,} tokens"
+    broken = limits.source if too_long[0].any() else limits.target
+    limit = f"the model's limit of {broken.max_length:,} tokens"
     advice = "shorten or remove them, or train with a larger data.max_length"
     if too_long[0].any():
         advice += " or with data.overlong=cut"
