@@ -30,6 +30,7 @@ TWO_STAGES = {"stages": [{"steps": 4, "lr": 0.01}, {"lr": 0.02}]}
         ("seq2seq", {"parallel.strategy": "sharded"}, "has no effect in one process"),
         ("maskgan", {"model.init": None}, "random weights"),
         ("maskgan", {"model.freeze": "discriminator"}, "which model.init lacks"),
+        ("maskgan", {"model.freeze": "generator", "optim.lr": 0.1}, "holds the generator"),
         ("maskgan", {"optim.generator_delay": 6}, "never be trained"),
         ("maskgan", {"loss.adversarial": False, "loss.rollouts": 3}, "rollouts=3 has no effect"),
     ],

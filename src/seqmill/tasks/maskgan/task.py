@@ -43,6 +43,11 @@ _ADVERSARIAL_DEFAULTS = {
     "optim.name": "adamw",
     "optim.lr": 1e-4,
 }
+_RATE_KEYS = {
+    "generator": "optim.lr",
+    "discriminator": "optim.discriminator_lr",
+    "critic": "optim.critic_lr",
+}
 
 
 class MaskGanSettings(TransformerSettings):
@@ -98,7 +103,7 @@ class MaskGan(TransformerTask):
             f"Data: {counted(len(train), 'sequence')} of {counted(tokens, 'token')}"
             f"{describe_vocabulary(store, tokenizer)}; training {method}"
         )
-        return Setup(task, recipe, train)
+        return Setup(task, recipe, train, _rates_of_frozen_networks(recipe))
 
     def validation(self, recipe: MaskGanRecipe) -> BlankedLines:
         """Return the validation lines with blanks, and with one rollout each."""
@@ -178,6 +183,16 @@ class MaskGan(TransformerTask):
 def _open_lines(data: TextDataSection, split: str) -> Documents:
     """Return `data.train` or `data.valid` as a corpus with a row for each line."""
     return Documents(*data.corpus_fields(split), one_per_line=False, sentences=True)
+
+
+def _rates_of_frozen_networks(recipe: MaskGanRecipe) -> dict[str, str]:
+    """Return the keys that give a frozen network a learning rate of the user's, with reasons."""
+    values = recipe.flat()
+    return {
+        key: f"while model.freeze holds the {network}"
+        for network, key in _RATE_KEYS.items()
+        if network in (recipe.model.freeze or ()) and values[key] != _ADVERSARIAL_DEFAULTS[key]
+    }
 
 
 def _with_adversarial_defaults(recipe: MaskGanRecipe, origin: MaskGan | None) -> MaskGanRecipe:
