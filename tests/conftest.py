@@ -18,6 +18,10 @@ import seqmill
 from seqmill.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+# `--hypothesis-profile=long` tries other examples each time, and far more of them.
+settings.register_profile(
+    "long", derandomize=False, deadline=None, max_examples=5000, database=None
+)
 settings.load_profile("seeded")
 # Tests run side by side, and idle OpenMP threads would spin.
 os.environ["OMP_NUM_THREADS"] = "1"
