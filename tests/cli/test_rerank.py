@@ -299,3 +299,19 @@ def test_a_cross_encoder_without_all_of_its_head_is_refused(lost, tmp_path, cli)
     with pytest.raises(seqmill.InputError, match="no scoring head"):
         seqmill.load(folder).rerank("one", ["eins"])
     assert cli("export", folder, "--to", "transformers", "--out", tmp_path / "out").status == 2
+
+
+def test_negative_grades_are_not_relevant(rerank):
+    run = ["a Q0 x 1 2 t", "a Q0 y 2 1 t", "b Q0 x 1 2 t", "b Q0 y 2 1 t"]
+    files = ["a\tone", "b\ttwo"], ["x\teins", "y\tzwei"], run
+    grades = ["a 0 x {0}", "a 0 y 2", "b 0 x {0}", "b 0 y {0}"]
+    junk, zero = (rerank(*files, [x.format(grade) for x in grades])[0] for grade in (-2, 0))
+    assert junk == zero and junk["first_stage_mrr"] == 0.25
+
+
+def test_scores_that_are_not_numbers_give_no_figure(rerank, monkeypatch):
+    qrels = {"a": {"x": 1}, "b": {"x": 1}}
+    found = per_query("map", {"a": {"x": np.nan, "y": 1.0}, "b": {"x": 1.0}}, qrels)
+    np.testing.assert_equal(found, [np.nan, 1])
+    monkeypatch.setattr(RerankPredictor, "score_batch", lambda self, _, ids: [np.nan] * len(ids))
+    assert "not finite" in rerank(["a\tone"], ["x\teins"], ["a x"], ["a 0 x 1"])[2]

@@ -1,6 +1,7 @@
 """What `seqmill rerank` does with its files."""
 
 import json
+import math
 import tempfile
 import time
 from dataclasses import replace
@@ -90,6 +91,8 @@ def _rerank(predictor: Predictor, candidates: CandidateSet) -> Ranking:
     log.info(f"That took {seconds:.1f} s ({len(candidates) / seconds:,.1f} pairs/s)")
     # In the order of the candidates, which sorting by index restores.
     scores = [ranked.score for result in results for ranked in sorted(result.outputs)]
+    if not all(map(math.isfinite, scores)):
+        raise InputError("the model gives scores that are not finite; try --precision fp32")
     return candidates.ranking(scores)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from math import isnan
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,10 +54,20 @@ def deepest_cutoff(names: Sequence[str]) -> int:
 
 
 def per_query(name: str, ranking: Ranking, qrels: Qrels) -> NDArray[np.float64]:
-    """Return the measure `name` for each query in `qrels`, with 0 where `ranking` lacks it."""
+    """Return the measure `name` for each query in `qrels`, with 0 where `ranking` lacks it.
+
+    A grade below 0 counts as 0. A query that has a score of NaN has no order, and gets NaN.
+    """
     ir_measures = require("ir_measures", "measuring a ranking", "rerank")
     kind, _, cutoff = name.partition("@")
     measure = getattr(ir_measures, _IR_MEASURES_NAMES[kind])
+    unordered = {query for query, scores in ranking.items() if any(map(isnan, scores.values()))}
+    ranking = {query: scores for query, scores in ranking.items() if query not in unordered}
+    # trec_eval sizes an array by a query's highest grade, and crashes if that is negative.
+    qrels = {
+        query: {document: max(grade, 0) for document, grade in grades.items()}
+        for query, grades in qrels.items()
+    }
     if kind == "mrr" and cutoff:  # trec_eval has no cut-off for this one.
         ranking = {
             query: dict(trec_order(scores)[: int(cutoff)]) for query, scores in ranking.items()
@@ -65,6 +76,7 @@ def per_query(name: str, ranking: Ranking, qrels: Qrels) -> NDArray[np.float64]:
         measure = measure @ int(cutoff)
     results = ir_measures.pytrec_eval.iter_calc([measure], qrels, ranking)
     values = {result.query_id: result.value for result in results}
+    values |= dict.fromkeys(unordered, np.nan)
     return np.array([values.get(query, 0.0) for query in qrels])
 
 

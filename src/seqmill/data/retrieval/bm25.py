@@ -1,11 +1,11 @@
 """A first stage for those who have none: Lucene's BM25, by `bm25s`.
 
-Words are lower-cased runs of letters and digits, with no stemming or stop list, so that it assumes
-no language. Its index is held in memory while it runs.
+Words are found by Unicode's rules, with no stemming or stop list, so that it assumes no language.
+Its index is held in memory while it runs.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +17,14 @@ from seqmill.data.retrieval.runs import Ranking, trec_order
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 from seqmill.utils.messages import counted, log
+from seqmill.utils.scripts import has_unspaced_script, split_words, word_rules_name
 
 _K1 = 1.2  # This sets how soon a word's repeats stop adding to a score.
 _B = 0.75  # This sets how far scores are normalised by a document's length.
-_WORD = re.compile(r"\w+")
+_HANGUL_RUN = re.compile("([가-힣]+)")
+_OPTIONAL_ARABIC = re.compile("[\u0640\u064b-\u0652\u0670]")  # The tatweel, and the vowel marks.
+
+TermSplitter = Callable[[str], list[str]]
 
 
 class _Documents(NamedTuple):
@@ -29,9 +33,39 @@ class _Documents(NamedTuple):
     vocabulary: dict[str, int]
     words: dict[str, list[int]]  # By the documents' ids.
     own_rows: dict[str, int]  # The place in `words` of each query that is a document, by its id.
+    any_unspaced: bool  # Whether one has a script without spaces between its words.
 
 
-def retrieve(paths: list[Path], encoding: str, queries: Mapping[str, str], depth: int) -> Ranking:
+def split_terms(text: str) -> list[str]:
+    """Return the terms by which a text is matched: its words, and in Korean pairs of syllables.
+
+    A Korean word includes its particles, and Arabic is mostly typed without its vowel marks. Both
+    are dealt with as in Lucene.
+    """
+    if text.isascii():
+        return split_words(text)
+    terms = []
+    for word in split_words(_OPTIONAL_ARABIC.sub("", text)):
+        for place, run in enumerate(_HANGUL_RUN.split(word)):
+            if place % 2 and len(run) > 2:
+                terms += [run[start : start + 2] for start in range(len(run) - 1)]
+            elif run:
+                terms.append(run)
+    return terms
+
+
+def format_1_terms(text: str) -> list[str]:
+    """Return the terms by which a run of format 1 found its candidates, so that it can resume."""
+    return re.findall(r"\w+", text.lower())
+
+
+def retrieve(
+    paths: list[Path],
+    encoding: str,
+    queries: Mapping[str, str],
+    depth: int,
+    terms_of: TermSplitter = split_terms,
+) -> Ranking:
     """Return each query's `depth` best documents, among those in `paths` that share a word with it.
 
     `queries` maps ids to texts. A query that has no word of any document is left out. Where the
@@ -39,13 +73,18 @@ def retrieve(paths: list[Path], encoding: str, queries: Mapping[str, str], depth
     """
     bm25s = require("bm25s", "retrieving candidates", "rerank")
     log.info(f"Retrieving up to {counted(depth, 'candidate')} for each query, by BM25")
-    vocabulary, documents, own_rows = _read_documents(paths, encoding, queries)
+    vocabulary, documents, own_rows, any_unspaced = _read_documents(
+        paths, encoding, queries, terms_of
+    )
+    if terms_of is split_terms:
+        any_unspaced = any_unspaced or any(map(has_unspaced_script, queries.values()))
+        log.info(f"BM25's word splitter: {word_rules_name(any_unspaced)}")
     index = bm25s.BM25(k1=_K1, b=_B, method="lucene")
     index.index((list(documents.values()), dict(vocabulary)), show_progress=False)
     names = list(documents)
     ranking: Ranking = {}
     for query, text in queries.items():
-        word_ids = [vocabulary[word] for word in _split_words(text) if word in vocabulary]
+        word_ids = [vocabulary[word] for word in terms_of(text) if word in vocabulary]
         if not word_ids:
             continue
         scores = index.get_scores(word_ids)
@@ -56,33 +95,28 @@ def retrieve(paths: list[Path], encoding: str, queries: Mapping[str, str], depth
     return ranking
 
 
-def _split_words(text: str) -> list[str]:
-    """Return a text's runs of letters and digits, in lower case."""
-    return _WORD.findall(text.lower())
-
-
-def _read_documents(paths: list[Path], encoding: str, queries: Mapping[str, str]) -> _Documents:
+def _read_documents(
+    paths: list[Path], encoding: str, queries: Mapping[str, str], terms_of: TermSplitter
+) -> _Documents:
     """Number the documents' words, and find the documents that are one of these queries."""
     vocabulary: dict[str, int] = {}
     documents: dict[str, list[int]] = {}
     own_rows: dict[str, int] = {}
+    any_unspaced = False
     for path in paths:
         for number, name, texts in read_record_texts(path, "doc", encoding):
-            words = _split_words(" ".join(texts))
+            text = " ".join(texts)
+            any_unspaced = any_unspaced or has_unspaced_script(text)
+            words = terms_of(text)
             word_ids = [vocabulary.setdefault(word, len(vocabulary)) for word in words]
-            if name in queries and name not in documents and _is_same_text(queries[name], texts):
-                own_rows[name] = len(documents)
+            is_new_query = name in queries and name not in documents
+            if is_new_query and terms_of(queries[name]) in (words, terms_of(" ".join(texts[1:]))):
+                own_rows[name] = len(documents)  # It is the query, with a title or without.
             if documents.setdefault(name, word_ids) != word_ids:
                 raise InputError(f"{path}:{number}: the document {name} has another text already")
     if not vocabulary:
         raise InputError(f"{paths[0]} holds no document with a word in it")
-    return _Documents(vocabulary, documents, own_rows)
-
-
-def _is_same_text(query: str, document_texts: list[str]) -> bool:
-    """Return whether a query has just the words of a document, with its title or without."""
-    forms = document_texts, document_texts[1:]
-    return _split_words(query) in [_split_words(" ".join(texts)) for texts in forms]
+    return _Documents(vocabulary, documents, own_rows, any_unspaced)
 
 
 def _top_documents(scores: NDArray[np.float32], names: list[str], depth: int) -> dict[str, float]:

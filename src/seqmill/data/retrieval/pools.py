@@ -88,6 +88,7 @@ class RetrievalDataset:
     judgements: list[Path]
     encoding: str
     cache: Path | None  # Without this folder, the tokenised documents are held in memory.
+    terms_of: bm25.TermSplitter = bm25.split_terms
 
     @cached_property
     def qrels(self) -> Qrels:
@@ -173,13 +174,14 @@ class RetrievalDataset:
         def write(folder: Path) -> None:
             """Retrieve from the very bytes that name the entry, and write the run."""
             with watch.reading(self.docs):
-                ranking = bm25.retrieve(self.docs, self.encoding, queries, depth)
+                ranking = bm25.retrieve(self.docs, self.encoding, queries, depth, self.terms_of)
             if not ranking:
                 raise InputError(f"no query shares a word with a document of {self.docs[0]}")
             with (folder / "run").open("w", encoding="utf-8") as file:
                 file.writelines(run_lines(ranking, "bm25"))
 
-        run_id = fingerprint(contents, self.encoding, list(queries.items()), depth)
+        rules = self.terms_of.__name__
+        run_id = fingerprint(contents, self.encoding, list(queries.items()), depth, rules)
         return cache_entry(cache / f"bm25-{run_id}", write) / "run"
 
     def _pools(

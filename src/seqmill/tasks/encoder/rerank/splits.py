@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from seqmill.data.corpus import expand_glob
 from seqmill.data.matching import text_key
+from seqmill.data.retrieval import bm25
 from seqmill.data.retrieval.pools import QuerySelection, RetrievalDataset
 from seqmill.data.retrieval.query_record import QueryRecord
 from seqmill.data.seen.history import current_history
@@ -130,7 +131,8 @@ class Splitter:
     def _open_dataset(self, data: RerankDataSection) -> RetrievalDataset:
         """Return the dataset that these keys name, reusing an earlier one of the same files."""
         queries, docs, qrels = (expand_glob(key, name) for key, name in data.files().items())
-        dataset = RetrievalDataset(queries, docs, qrels, data.encoding, self._cache)
+        terms_of = bm25.format_1_terms if self._began_unrecorded else bm25.split_terms
+        dataset = RetrievalDataset(queries, docs, qrels, data.encoding, self._cache, terms_of)
         if dataset not in self._datasets:
             self._datasets.append(dataset)
         return self._datasets[self._datasets.index(dataset)]
