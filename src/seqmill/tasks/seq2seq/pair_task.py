@@ -9,7 +9,7 @@ from seqmill.data.binarised import BinarisedCorpus
 from seqmill.data.corpus import Corpus, read_options
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store
-from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.base import SPECIAL_TOKENS, Tokenizer
 from seqmill.data.unusable import LONGEST_SCORED
 from seqmill.decode.options import TEMPLATE_OPTIONS, GenerationOptions
 from seqmill.models.hf_model import HfConfig
@@ -18,7 +18,7 @@ from seqmill.tasks.seq2seq.pairs import PairLimits, Pairs, ValidLimits, ValidPai
 from seqmill.tasks.seq2seq.recipe import PairDataSection, PairModelSection, PairRecipe
 from seqmill.tasks.seq2seq.settings import Seq2SeqSettings
 from seqmill.tasks.seq2seq.source_survey import survey_sources
-from seqmill.tasks.seq2seq.template import TemplateSettings, tag_token
+from seqmill.tasks.seq2seq.template import TemplateSettings, tag_spellings, tag_token
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted, log
 
@@ -73,7 +73,7 @@ class PairTask(TransformerTask):
         read = partial(_find_corpus, combined.source_prefix or "")
         corpus = training_corpus(recipe.data, read, cache)
         max_length = cls._resolve_max_length(recipe, origin)
-        tokenizer = cls._choose_tokenizer(recipe, corpus, cache, origin, _listed_tags(recipe.data))
+        tokenizer = cls._choose_tokenizer(recipe, corpus, cache, origin, _new_tags(recipe))
         from_hub = origin is not None and origin.stored.hub is not None
         templates = [settings.template(tokenizer, from_hub) for settings in by_corpus]
         corpus.check_tokenizer(tokenizer)
@@ -140,11 +140,12 @@ def _side_lengths(max_length: int, origin: PairTask | None) -> tuple[int, int]:
     return max(source_length, max_length), max(target_length, max_length)
 
 
-def _listed_tags(data: PairDataSection) -> list[str]:
-    """Return the special tokens that a new vocabulary needs for the tags of a list of corpora."""
-    corpora = data.train.corpora or ()
-    tags = {tag for corpus in corpora for tag in (corpus.source_tag, corpus.target_tag) if tag}
-    return sorted({tag_token(tag) for tag in tags})
+def _new_tags(recipe: PairRecipe) -> list[str]:
+    """Return the special tokens that a learnt vocabulary needs for the training data's tags."""
+    corpora = recipe.data.members("train").values()
+    tags = {tag for data in corpora for tag in (data.source_tag, data.target_tag) if tag}
+    given = {*SPECIAL_TOKENS, *(recipe.tokenizer.add_tags or ())}
+    return sorted({tag_token(tag) for tag in tags if given.isdisjoint(tag_spellings(tag))})
 
 
 def _find_corpus(prefix: str, data: PairDataSection, split: str) -> Corpus:

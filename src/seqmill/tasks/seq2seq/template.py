@@ -7,15 +7,17 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 from seqmill.data.tokenizers.base import Tokenizer, hf_tokenizer_settings
+from seqmill.decode.languages import language_of_tag
 from seqmill.decode.options import TEMPLATE_OPTIONS
 from seqmill.hub.pretrained import Pretrained
-from seqmill.recipe.parse import suggestion
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import first_few
 
 # The tags of NLLB, M2M100 and mBART begin both sides, and Marian's begin only the source.
 LANGUAGE_TAG = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|__[a-z]{2,3}__|[a-z]{2}_[A-Z]{2}")
 _MARIAN_TAG = re.compile(r">>.+<<")
+# These special tokens mark a text's structure, so no message offers one as a tag.
+_STRUCTURAL_TOKEN = re.compile(r"(?i)[<\[](/?s|[be]os|pad|unk|mask\w*|sep|cls|extra_id_\d+)[>\]]")
 PREFIX_KEY = "source_prefix"  # A key of an export's `config.json`, which transformers ignores.
 
 
@@ -103,6 +105,11 @@ def tag_token(tag: str) -> str:
     return f"__{tag}__" if tag[0].isalnum() else tag
 
 
+def tag_spellings(name: str) -> tuple[str, ...]:
+    """Return the special tokens that a user may mean by a tag's name, the likeliest first."""
+    return name, f"__{name}__", f">>{name}<<"
+
+
 def hub_template_settings(pretrained: Pretrained) -> TemplateSettings:
     """Return the settings that give a hub model the inputs that transformers would give it."""
     tokenizer = pretrained.tokenizer
@@ -157,10 +164,28 @@ def _find_tag(tokenizer: Tokenizer, side: str, name: str | None, from_hub: bool)
         if len(languages) > 1:
             raise _missing_tag_error(side, languages)
         return None
-    for spelling in (name, f"__{name}__", f">>{name}<<"):
+    for spelling in tag_spellings(name):
         if spelling in id_of_tag:
             return id_of_tag[spelling]
+    tags = [tag for tag in id_of_tag if not _STRUCTURAL_TOKEN.fullmatch(tag)]
     raise InputError(
         f"the vocabulary has no tag {name} for data.{side}_tag or --{side}-tag "
-        f"(tokenizer.add_tags makes new ones){suggestion(name, id_of_tag)}"
+        f"(in training, tokenizer.add_tags makes new ones); {_tag_hint(name, tags)}"
     )
+
+
+def _tag_hint(name: str, tags: Sequence[str]) -> str:
+    """Return the end of a message: the tags of the language in `name`, or else the first few.
+
+    A near spelling would be no help, since `est_Latn` is not Spanish.
+    """
+    if same_language := [tag for tag in tags if _language_in(tag) == _language_in(name)]:
+        return f"did you mean {' or '.join(same_language[:3])}?"
+    return f"its tags are {first_few(tags[:5], len(tags))}" if tags else "it has no tags"
+
+
+def _language_in(tag: str) -> str:
+    """Return a tag's first letters, as a two-letter code if they name a language that has one."""
+    letters = re.search(r"[^\W\d_]+", tag)
+    code = letters[0].lower() if letters else tag
+    return language_of_tag(code) or code
