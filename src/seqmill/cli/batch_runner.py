@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,8 @@ class BatchRunner:
         render = self._formatter.renderer(self._format)
         summary = _Summary(self._predictor)
         outcomes = Outcomes()
-        with open_output(self._output, self._prompts.files) as file:
+        output = open_output(self._output, self._prompts.files) if self._writes else nullcontext()
+        with output as file:
             for prompts in self._prompts.blocks():
                 started = time.perf_counter()
                 results = predict(prompts, self._options)
@@ -101,7 +103,7 @@ class BatchRunner:
                 outcomes.add(results)
                 for result in results:
                     self._failures.add(result)
-                if self._writes:
+                if file is not None:
                     file.write("".join(map(render, prompts, results)).encode())
                     file.flush()
                 yield prompts, results

@@ -12,6 +12,7 @@ import typer
 import seqmill
 from seqmill.cli import convert_commands, inference_commands
 from seqmill.cli.process import StrictCommand, unwinding_on_signals
+from seqmill.cli.standard_streams import fill_closed_streams, require_stdout
 from seqmill.utils.errors import InputError, TrainingError
 
 app = typer.Typer(
@@ -84,6 +85,7 @@ def check(arguments: RecipeArguments = None) -> None:
     from seqmill.tools.check.command import check
     from seqmill.training.setup.request import merge_settings
 
+    require_stdout()
     findings = check(merge_settings(*_recipe_and_overrides(arguments)))
     if findings:
         print(findings)
@@ -125,6 +127,7 @@ def verify(
     from seqmill.tools.verify import table, verify
     from seqmill.training.setup.request import merge_settings
 
+    require_stdout()
     findings = verify(merge_settings(*_recipe_and_overrides(arguments)), updates)
     print(table(findings))
     raise typer.Exit(0 if all(finding.passed for finding in findings) else 1)
@@ -184,6 +187,7 @@ app.add_typer(importing, name="import", help="Make a model from another library'
 
 def main() -> None:
     """Run the command line, and turn a known error into one message and an exit status."""
+    fill_closed_streams()
     atexit.register(gc.freeze)  # Otherwise Python spends its last second collecting all of torch.
     try:
         with unwinding_on_signals():

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 from seqmill.cli.protected_files import check_output
+from seqmill.cli.standard_streams import require_stdin, require_stdout
 from seqmill.core.results import Prompt
 from seqmill.data.binarised import BinarisedCorpus, BinarisedSide
 from seqmill.utils.errors import InputError
@@ -182,6 +183,7 @@ def open_output(output: Path | None, inputs: list[Path]) -> Iterator[BinaryIO]:
     """Open `--output`, or stdout. A regular file is replaced only when the new one is whole."""
     check_output(output, inputs)
     if output is None:
+        require_stdout("name a file with --output")
         yield sys.stdout.buffer
         return
     # /dev/stdout may lead to a regular file, which the shell has open and must not be replaced.
@@ -200,6 +202,7 @@ def open_output(output: Path | None, inputs: list[Path]) -> Iterator[BinaryIO]:
 def _open_lines(path: Path | None, encoding: str) -> _LineFile:
     """Open a text file, a pipe, or stdin. A regular file is read once now, to count its lines."""
     if path is None:
+        require_stdin()
         stdin = cast(io.BufferedReader, sys.stdin.buffer)
         blocks = stream_blocks(stdin, "stdin", encoding, _ENCODING_OPTION)
         return _LineFile("stdin", None, _with_terminal_prompt(blocks) if stdin.isatty() else blocks)
