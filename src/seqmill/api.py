@@ -62,7 +62,7 @@ class Model:
     def generate(self, lines: Iterable[str], **options: Any) -> list[str]:
         """Return the best output for each line, in order. A blank line gives an empty string."""
         for name, unused in (("nbest", 1), ("alignment", False), ("history", False)):
-            if options.get(name, unused) != unused:
+            if not np.array_equal(options.get(name, unused), unused):
                 raise InputError(f"generate gives one text for each line; for {name}, call search")
         prefixes = options.pop("prefixes", None)
         references = options.pop("references", None)
@@ -91,7 +91,7 @@ class Model:
         A language model can do without references, and then scores the lines themselves.
         """
         prompts = _as_prompts(lines, references)
-        results = self._predictor.score(prompts, GenerationOptions.checked(options))
+        results = self._predictor.score(prompts, _checked(options))
         return _answers(results, lambda outputs: outputs[0])
 
     def embed(
@@ -111,6 +111,7 @@ class Model:
         `layer="all"`, a dimension of layers follows that of lines. `prompt` goes before every
         line, and `prompt_name` chooses one that the model declares.
         """
+        prompt = None if prompt is None else as_text("prompt", prompt)
         options = EmbeddingOptions(pooling, layer, normalise, carry, prompt, prompt_name)
         results = self._predictor.embed(_as_prompts(lines), options)
         vectors = _answers(results, lambda outputs: outputs[0].vectors)
@@ -128,7 +129,7 @@ class Model:
 
         A model that was loaded from a run folder falls back on that run's settings.
         """
-        return evaluate_model(self._loaded, settings or {})
+        return evaluate_model(self._loaded, {} if settings is None else settings)
 
     def _search(
         self,
@@ -138,7 +139,7 @@ class Model:
         options: Mapping[str, Any],
     ) -> list[Result[Hypothesis]]:
         """Check the arguments of `generate` or `search`, and return each line's result."""
-        checked = GenerationOptions.checked(options)
+        checked = _checked(options)
         return self._predictor.generate(_as_prompts(lines, references, prefixes), checked)
 
 
@@ -157,7 +158,21 @@ def load(
     No code that a folder names is run. For a task that is neither built in nor installed, pass
     `task="module:Class"` yourself.
     """
-    return Model(load_model([path, *others], device, precision, task, engine))
+    for location in (path, *others):
+        if not isinstance(location, str | os.PathLike):
+            raise InputError(
+                f"a model is named by a string or a path, not {type(location).__name__}; "
+                "give each model of an ensemble as an argument of its own"
+            )
+    return Model(load_model([path, *others], str(device), precision, task, engine))
+
+
+def _checked(options: Mapping[str, Any]) -> GenerationOptions:
+    """Check the options of a search or of scoring, and the texts among them."""
+    for name, value in options.items():
+        if isinstance(value, str):
+            as_text(name, value)
+    return GenerationOptions.checked(options)
 
 
 def _as_prompts(

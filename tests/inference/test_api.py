@@ -1,10 +1,13 @@
 import json
+import math
 import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import number_pairs
+import torch
+from support import assert_same_run, number_pairs
 
 import seqmill
 
@@ -88,3 +91,35 @@ def test_every_public_name_resolves():
     for module in (seqmill, seqmill.extending):
         names = [getattr(module, name).__name__.removeprefix("seqmill.") for name in module.__all__]
         assert names == module.__all__
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: model.generate(["one", math.nan]), r"lines\[1\] should be a string"),
+        (lambda model: model.search(["one"], prefixes=[None]), r"prefixes\[0\] should be a string"),
+        (lambda model: model.score(["one"], [math.nan]), r"references\[0\] should be a string"),
+        (lambda model: model.embed([math.nan]), r"lines\[0\] should be a string"),
+        (lambda model: model.rerank(math.nan, ["one"]), "the query should be a string"),
+        (lambda model: model.generate(["one"], nbest=np.arange(2)), "for nbest, call search"),
+        (lambda model: model.generate(["one"], source_prefix="\ud800"), "lone surrogate"),
+        (lambda model: model.embed(["one"], prompt="\ud800"), "lone surrogate"),
+        (lambda model: model.embed(["one"], layer=np.arange(2)), "layer is top"),
+        (lambda model: seqmill.load(["a", "b"]), "a string or a path, not list"),
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_named(model, call, message):
+    with pytest.raises(seqmill.InputError, match=message):
+        call(model)
+
+
+def test_training_ignores_the_torch_modes_of_its_caller_and_restores_them(recipe, unbroken):
+    with torch.inference_mode(), torch.no_grad(), torch.autocast("cpu"):
+        torch.set_default_dtype(torch.float64)
+        try:
+            run = seqmill.train(recipe)
+            assert torch.get_default_dtype() == torch.float64
+        finally:
+            torch.set_default_dtype(torch.float32)
+        assert torch.is_inference_mode_enabled() and torch.is_autocast_enabled("cpu")
+    assert_same_run(run.path, unbroken())

@@ -27,9 +27,10 @@ class EmbeddingOptions:
     prompt_name: str | None = None  # This chooses among the prompts that the model declares.
 
     def __post_init__(self) -> None:
-        if self.pooling not in get_args(Pooling):
+        if str(self.pooling) not in get_args(Pooling):
             raise InputError(f"pooling is auto, mean, first or none, not {self.pooling!r}")
-        if self.layer not in ("top", "average", "all") and not str(self.layer).isdecimal():
+        layer = str(self.layer)
+        if layer not in ("top", "average", "all") and not layer.isdecimal():
             raise InputError(f"layer is top, average, all or a number, not {self.layer!r}")
         for name in ("normalise", "carry"):
             if not isinstance(getattr(self, name), bool | np.bool_):

@@ -131,8 +131,25 @@ def session(request: Request, rank_info: RankInfo | None) -> Iterator[ProcessGro
     with (
         join_process_group(rank_info, request.hardware.device, timeout) as group,
         quiet(not group.is_main),
+        _default_torch_modes(request.hardware.device),
     ):
         yield group
+
+
+@contextmanager
+def _default_torch_modes(device: torch.device) -> Iterator[None]:
+    """Suspend the calling program's `no_grad`, `inference_mode`, autocast and default dtype."""
+    callers_dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(device.type, enabled=False),
+        ):
+            yield
+    finally:
+        torch.set_default_dtype(callers_dtype)
 
 
 @contextmanager
