@@ -38,7 +38,8 @@ class LinesError(InputError):
     def __repr__(self) -> str:
         return f"LinesError({str(self)!r})"
 
-    def __str__(self) -> str:
+    def _message(self) -> str:
+        """Return the reasons of the first few lines that failed."""
         first = list(self.errors.items())[:_ERRORS_SHOWN]
         reasons = [f"line {index + 1}: {reason}" for index, reason in first]
         if len(self.errors) == 1:

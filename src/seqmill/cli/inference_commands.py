@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from seqmill.cli.options import checked_options, with_generation_options
-from seqmill.cli.standard_streams import require_stdout
+from seqmill.cli.standard_streams import print_result, require_stdout
 from seqmill.decode.options import TEMPLATE_OPTIONS, Engine, GenerationOptions
 from seqmill.utils.errors import InputError
 
@@ -282,4 +282,4 @@ def evaluate(
     overrides = from_arguments(settings or [])
     metrics = evaluate_model(load_model([model], device, task=task), overrides)
     finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-    print(json.dumps(finite))
+    print_result(json.dumps(finite))

@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,9 +10,16 @@ import typer
 
 import seqmill
 from seqmill.cli import convert_commands, inference_commands
+from seqmill.cli.exits import explain_failure
 from seqmill.cli.process import StrictCommand, unwinding_on_signals
-from seqmill.cli.standard_streams import fill_closed_streams, require_stdout
-from seqmill.utils.errors import InputError, TrainingError
+from seqmill.cli.standard_streams import (
+    discard_unwritten,
+    fill_closed_streams,
+    print_result,
+    require_stdout,
+)
+from seqmill.utils.memory import claim_process
+from seqmill.utils.messages import print_message
 
 app = typer.Typer(
     help="Train text models from plain files, and put them to work.",
@@ -36,7 +42,7 @@ RecipeArguments = Annotated[
 def _show_version(requested: bool) -> None:
     """Print the version and exit, if `--version` was given."""
     if requested:
-        print(f"seqmill {seqmill.__version__}")
+        print_result(f"seqmill {seqmill.__version__}")
         raise typer.Exit
 
 
@@ -59,7 +65,7 @@ def demo(
     """Train a small model that pronounces English words, in about two minutes."""
     from seqmill.tools.demo import run_demo
 
-    print(run_demo(out))
+    print_result(run_demo(out))
 
 
 @app.command(cls=StrictCommand)
@@ -88,7 +94,7 @@ def check(arguments: RecipeArguments = None) -> None:
     require_stdout()
     findings = check(merge_settings(*_recipe_and_overrides(arguments)))
     if findings:
-        print(findings)
+        print_result(findings)
 
 
 @app.command(cls=StrictCommand)
@@ -112,7 +118,7 @@ def report(
     else:
         output = (runs[0] if len(runs) == 1 else Path()) / "report.html"
     write_report(runs, output)
-    print(output)
+    print_result(str(output))
 
 
 @app.command(cls=StrictCommand)
@@ -129,7 +135,7 @@ def verify(
 
     require_stdout()
     findings = verify(merge_settings(*_recipe_and_overrides(arguments)), updates)
-    print(table(findings))
+    print_result(table(findings))
     raise typer.Exit(0 if all(finding.passed for finding in findings) else 1)
 
 
@@ -156,7 +162,7 @@ def profile(
 
     timings = profile(merge_settings(*_recipe_and_overrides(arguments)), updates, synthetic)
     if timings:
-        print(table(timings))
+        print_result(table(timings))
 
 
 def _recipe_and_overrides(arguments: list[str] | None) -> tuple[str | None, dict[str, str | None]]:
@@ -189,13 +195,17 @@ def main() -> None:
     """Run the command line, and turn a known error into one message and an exit status."""
     fill_closed_streams()
     atexit.register(gc.freeze)  # Otherwise Python spends its last second collecting all of torch.
+    claim_process()
     try:
         with unwinding_on_signals():
             app(prog_name="seqmill")
     except BrokenPipeError:
-        # The reader has seen enough. Keep Python from complaining again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
-    except (InputError, TrainingError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(1)  # The reader has seen enough.
+    except Exception as error:
+        failure = explain_failure(error)
+        if failure is None:
+            raise
+        print_message(f"error: {failure.message}")
+        sys.exit(failure.status)
+    finally:
+        discard_unwritten()

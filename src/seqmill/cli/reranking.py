@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from seqmill.cli.standard_streams import print_result
 from seqmill.cli.streams import open_output
 from seqmill.core.predictor import Predictor
 from seqmill.data.retrieval.candidate_lists import CandidateSet
@@ -48,7 +49,7 @@ def rerank_files(
         qrels = {query: dataset.qrels[query] for query in measured}
         metrics = _compare(ranking, candidates.ranking(), qrels, measures)
         if output is not None:
-            print(json.dumps(metrics))
+            print_result(json.dumps(metrics))
 
 
 def _queries_to_measure(

@@ -4,6 +4,8 @@ import os
 import sys
 
 from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import printable
+from seqmill.utils.files import naming_full_disk
 
 
 def fill_closed_streams() -> None:
@@ -28,3 +30,18 @@ def require_stdout(advice: str = "redirect it to a file") -> None:
     """Raise if the command was started with stdout closed, so that its result would be lost."""
     if sys.__stdout__ is None:
         raise InputError(f"stdout is closed, so the result would be lost; {advice}")
+
+
+def print_result(text: str) -> None:
+    """Print text for people on stdout, escaped, and raise at once if it cannot be written."""
+    with naming_full_disk("stdout"):
+        print(printable(text), flush=True)
+
+
+def discard_unwritten() -> None:
+    """Drop what stdout and stderr cannot take, or Python would exit with 120 and a complaint."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

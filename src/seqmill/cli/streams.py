@@ -15,7 +15,7 @@ from seqmill.cli.standard_streams import require_stdin, require_stdout
 from seqmill.core.results import Prompt
 from seqmill.data.binarised import BinarisedCorpus, BinarisedSide
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import atomic_write
+from seqmill.utils.files import atomic_write, naming_full_disk
 from seqmill.utils.messages import counted
 from seqmill.utils.text import check_encoding, read_blocks, read_lines, stream_blocks
 
@@ -184,11 +184,13 @@ def open_output(output: Path | None, inputs: list[Path]) -> Iterator[BinaryIO]:
     check_output(output, inputs)
     if output is None:
         require_stdout("name a file with --output")
-        yield sys.stdout.buffer
+        with naming_full_disk("stdout"):
+            yield sys.stdout.buffer
+            sys.stdout.buffer.flush()
         return
     # /dev/stdout may lead to a regular file, which the shell has open and must not be replaced.
     in_place = output.parent in _DESCRIPTOR_FOLDERS or (output.exists() and not output.is_file())
-    with ExitStack() as stack:
+    with naming_full_disk(output), ExitStack() as stack:
         try:
             target = output if in_place else stack.enter_context(atomic_write(output.resolve()))
             file = stack.enter_context(target.open("ab"))

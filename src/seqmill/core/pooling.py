@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import quoted
 
 # `auto` is the mean, except in a sentence-transformers model, which declares a pooling of its own.
 Pooling = Literal["auto", "mean", "first", "none"]
@@ -28,16 +29,16 @@ class EmbeddingOptions:
 
     def __post_init__(self) -> None:
         if str(self.pooling) not in get_args(Pooling):
-            raise InputError(f"pooling is auto, mean, first or none, not {self.pooling!r}")
+            raise InputError(f"pooling is auto, mean, first or none, not {quoted(self.pooling)}")
         layer = str(self.layer)
         if layer not in ("top", "average", "all") and not layer.isdecimal():
-            raise InputError(f"layer is top, average, all or a number, not {self.layer!r}")
+            raise InputError(f"layer is top, average, all or a number, not {quoted(self.layer)}")
         for name in ("normalise", "carry"):
             if not isinstance(getattr(self, name), bool | np.bool_):
-                raise InputError(f"{name} is True or False, not {getattr(self, name)!r}")
+                raise InputError(f"{name} is True or False, not {quoted(getattr(self, name))}")
         for name in ("prompt", "prompt_name"):
             if not isinstance(getattr(self, name), str | None):
-                raise InputError(f"{name} is a string, not {getattr(self, name)!r}")
+                raise InputError(f"{name} is a string, not {quoted(getattr(self, name))}")
         if self.prompt is not None and self.prompt_name is not None:
             raise InputError("give a prompt or a prompt's name, and not both")
 
@@ -56,7 +57,7 @@ class EmbeddingOptions:
         if self.prompt_name is not None and self.prompt_name not in declared:
             names = ", ".join(name for name in declared if name) or "none"
             raise InputError(
-                f"this model has no prompt named {self.prompt_name!r} (it declares {names}); "
+                f"this model has no prompt named {quoted(self.prompt_name)} (it declares {names}); "
                 "give the prompt's text instead, as --prompt, or prompt= in Python"
             )
         return replace(self, prompt=declared.get(self.prompt_name, ""), prompt_name=None)

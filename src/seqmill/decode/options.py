@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import quoted
 
 Engine = Literal["seqmill", "ctranslate2", "ctranslate2-int8"]
 SubwordMarks = Literal["bpe", "sentencepiece"]
@@ -157,7 +158,7 @@ class GenerationOptions(BaseModel):
             problem = error.errors()[0]
             reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
             if problem["loc"]:
-                reason = f"{spell(str(problem['loc'][0]))} {reason}, not {problem['input']!r}"
+                reason = f"{spell(str(problem['loc'][0]))} {reason}, not {quoted(problem['input'])}"
             raise InputError(reason) from None
 
     def is_given(self, name: str) -> bool:

@@ -12,7 +12,8 @@ from seqmill.core.run_folder import RECIPE
 from seqmill.core.task import Task
 from seqmill.decode.options import Engine
 from seqmill.utils.errors import InputError
-from seqmill.utils.hardware import Hardware, Precision, keep_freed_memory
+from seqmill.utils.hardware import Hardware, Precision
+from seqmill.utils.memory import keep_freed_memory
 
 
 class LoadedModel(NamedTuple):

@@ -15,6 +15,7 @@ from seqmill.interop.generation import language_model_settings, never_written, t
 from seqmill.tasks.common.search import TokenGenerator
 from seqmill.tasks.common.transformer import HubTransformerTask
 from seqmill.utils.errors import TrainingError
+from seqmill.utils.escaping import quoted
 from seqmill.utils.hardware import Hardware
 
 EXACT_TOLERANCE = 2e-3  # In nats, this is the most by which any one token may differ.
@@ -54,7 +55,7 @@ class Exporter(ABC):
 
     def _disagreement(self, problem: str, text: str | None = None) -> TrainingError:
         """Return the error for an export whose outputs differ, perhaps on one line of text."""
-        where = "" if text is None else f" on {text!r}"
+        where = "" if text is None else f" on {quoted(text)}"
         return TrainingError(f"{self.library} disagrees{where}: {problem}; nothing is kept")
 
 

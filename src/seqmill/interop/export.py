@@ -28,6 +28,7 @@ from seqmill.tasks.common.transformer import HubTransformerTask
 from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import as_markdown
 from seqmill.utils.files import check_new_folder, new_folder
 from seqmill.utils.messages import counted, log
 from seqmill.utils.text import read_lines
@@ -89,7 +90,8 @@ def export(
         verdict = _verify(exporter, tmp_path, texts)
         card = _model_card(exporter, out.resolve().name, verdict)
         (tmp_path / "README.md").write_text(card, "utf-8")
-    log.info(f"{verdict}\nThe model is in {out}, and its README.md shows how to use it")
+    log.info(verdict)
+    log.info(f"The model is in {out}, and its README.md shows how to use it")
 
 
 def _require_exportable(task: Task, location: str, library: str) -> HubTransformerTask:
@@ -196,7 +198,7 @@ library_name: {exporter.library.lower()}
 tags: [seqmill, {kind.hub_tag}]
 ---
 
-# {title}
+# {as_markdown(title)}
 
 {summary}
 

@@ -9,7 +9,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +18,7 @@ from typing import Any
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.stopping import StopRequest
 from seqmill.utils.errors import InputError, TrainingError
-from seqmill.utils.files import read_json, write_json
+from seqmill.utils.files import read_json, scratch_folder, write_json
 from seqmill.utils.messages import counted, log
 
 # A restart would not cure these errors, so they are raised again in the launcher.
@@ -80,8 +79,7 @@ def _run_workers(
     job: dict[str, Any], processes: int, stop: StopRequest
 ) -> tuple[list[_Report], str]:
     """Run the job once. Return the reports, oldest first, and how the first failed worker ended."""
-    with tempfile.TemporaryDirectory(prefix="seqmill-") as folder_name:
-        folder = Path(folder_name)
+    with scratch_folder() as folder:
         write_json(folder / "job.json", job)
         with stop, _running_workers(folder, processes) as workers:
             first_failure = _wait_for_workers(workers, stop)

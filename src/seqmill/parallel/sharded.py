@@ -25,7 +25,7 @@ from seqmill.parallel.gradients import l2_norm
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.strategy import Strategy, StrategyArgs
 from seqmill.recipe.schema import OptimSection
-from seqmill.utils.hardware import keep_freed_memory
+from seqmill.utils.memory import keep_freed_memory
 from seqmill.utils.tensors import LazyFullTensor, Tensors
 
 _LARGE_MODEL_PARAMETERS = 2**25

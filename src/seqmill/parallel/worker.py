@@ -17,6 +17,7 @@ from typing import Any
 
 from seqmill.utils.errors import GroupError, InputError, TrainingError
 from seqmill.utils.files import atomic_write, read_json, write_json
+from seqmill.utils.memory import claim_process
 from seqmill.utils.messages import log
 
 _PR_SET_PDEATHSIG = 1  # This option of Linux's prctl asks for a signal when the parent dies.
@@ -32,6 +33,7 @@ def main(folder: Path, rank: int) -> int:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     sys.path[:] = job["sys_path"]
     log.setLevel(job["log_level"])
+    claim_process()
     # This comes late because it imports torch, which takes seconds.
     from seqmill.parallel.cluster import RankInfo
 
@@ -68,8 +70,8 @@ def _exit_with_launcher(launcher_pid: int) -> None:
 def _exit_without_teardown(status: int) -> None:
     """Exit at once, since Python's teardown is slow, and aborts if it meets a thread of gloo's."""
     try:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
     finally:
         os._exit(status)
 

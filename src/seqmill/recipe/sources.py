@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import quoted
 from seqmill.utils.limits import NESTING, RECIPE_VALUES
 
 Settings = dict[str, Any]  # Values by dotted key.
@@ -84,7 +85,7 @@ def from_arguments(arguments: Iterable[str]) -> Settings:
     for argument in arguments:
         key, equals, value = argument.partition("=")
         if not equals or not key:
-            raise InputError(f"expected KEY=VALUE, not {argument!r}")
+            raise InputError(f"expected KEY=VALUE, not {quoted(argument)}")
         if not value:
             raise InputError(f"{key} has no value; write {key}=null for its default")
         settings[key] = None if value == "null" else value

@@ -8,7 +8,6 @@ import math
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -32,6 +31,7 @@ from seqmill.training.setup.prepare import PreparedRun, TrainContext, prepare, s
 from seqmill.training.setup.request import Request, read_request, users_settings, without_validation
 from seqmill.training.update import compute_gradient
 from seqmill.utils.errors import InputError, TrainingError
+from seqmill.utils.files import scratch_folder
 from seqmill.utils.messages import counted, log, quiet
 from seqmill.utils.tensors import LazyFullTensor, Tensors, write_tensors
 
@@ -78,8 +78,7 @@ def verify(settings: Settings, updates: int) -> list[Finding]:
     """
     if find_rank_info() is not None:
         raise InputError("verify starts its own processes; run it without torchrun, mpirun or srun")
-    with tempfile.TemporaryDirectory(prefix="seqmill-verify-") as folder_name:
-        folder = Path(folder_name)
+    with scratch_folder("seqmill-verify-") as folder:
         # The first update is not compared, as blocks that start at zero hide most of its gradient.
         steps = updates + 1
         request = read_request(_shorten_run(settings, steps, folder))

@@ -1,6 +1,5 @@
 """`seqmill.train`: one run, from its settings to its folder."""
 
-import errno
 import json
 import signal
 import time
@@ -30,7 +29,9 @@ from seqmill.training.setup.prepare import PreparedRun, TrainContext, prepare, s
 from seqmill.training.setup.request import Request, merge_settings, read_request, users_settings
 from seqmill.training.update import MemoryRestart
 from seqmill.utils.errors import FolderLostError, InputError, TrainingError
-from seqmill.utils.hardware import is_out_of_memory, keep_freed_memory, release_freed_memory
+from seqmill.utils.files import is_full_disk
+from seqmill.utils.hardware import is_out_of_memory
+from seqmill.utils.memory import keep_freed_memory, release_freed_memory
 from seqmill.utils.messages import quiet
 
 
@@ -158,10 +159,11 @@ def explaining_shortages(out: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_full_disk(error):
             raise
         raise TrainingError(
-            f"out={out}: {error.strerror}; make room, and the same command resumes the run"
+            f"cannot write {error.filename or out}: {error.strerror}; make room, and the same "
+            "command resumes the run"
         ) from error
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, TrainingError) or not is_out_of_memory(error):

@@ -1,7 +1,22 @@
 """The exceptions whose messages are meant for the user: bad input, and a run that cannot go on."""
 
+from seqmill.utils.escaping import as_message, shortened
 
-class InputError(Exception):
+_MESSAGE_CHARACTERS = 2000
+
+
+class _MessageError(Exception):
+    """An error whose text is short and safe to print, whatever of a user's text went into it."""
+
+    def __str__(self) -> str:
+        return as_message(shortened(self._message(), _MESSAGE_CHARACTERS))
+
+    def _message(self) -> str:
+        """Return the message before it is escaped."""
+        return super().__str__()
+
+
+class InputError(_MessageError):
     """A file, setting or argument cannot be used. The message names it and says what to do.
 
     The command line prints the message alone and exits with status 2.
@@ -16,11 +31,12 @@ class LineError(InputError):
         self.line = line
         self.reason = reason
 
-    def __str__(self) -> str:
+    def _message(self) -> str:
+        """Return the reason, after the number of the line."""
         return f"line {self.line}: {self.reason}"
 
 
-class TrainingError(RuntimeError):
+class TrainingError(_MessageError, RuntimeError):
     """A run cannot go on, though its inputs were accepted. Its checkpoints are intact."""
 
 

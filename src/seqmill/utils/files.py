@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,44 @@ from seqmill.utils.temporaries import is_temporary, remove, temporary_path
 
 # File systems and file managers leave these in folders that their users think of as empty.
 _LITTER = {"lost+found", ".DS_Store", "Thumbs.db", ".gitkeep"}
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """Return whether an error is the system's, and means that a disk or a quota is full."""
+    return isinstance(error, OSError) and error.errno in _NO_ROOM
+
+
+@contextmanager
+def naming_full_disk(path: Path | str) -> Iterator[None]:
+    """Raise an `OSError` that names `path`, if writing it inside this context finds no room.
+
+    A failed write names no file, or a temporary one. An inner context's path is left as it is.
+    """
+    try:
+        yield
+    except OSError as error:
+        name = error.filename2 or error.filename
+        is_named = isinstance(name, str) and not any(map(is_temporary, Path(name, "x").parents))
+        if not is_full_disk(error) or (is_named and not error.filename2):
+            raise
+        raise OSError(error.errno, os.strerror(error.errno or 0), str(path)) from error
+    except Exception as error:
+        # safetensors and tokenizers raise errors of their own, which end with the system's number.
+        number = next((n for n in _NO_ROOM if f"(os error {n})" in str(error)), None)
+        if number is None:
+            raise
+        raise OSError(number, os.strerror(number), str(path)) from error
+
+
+@contextmanager
+def scratch_folder(prefix: str = "seqmill-") -> Iterator[Path]:
+    """Yield a new folder among the system's temporary files, and delete it afterwards."""
+    with (
+        naming_full_disk(tempfile.gettempdir()),
+        tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as name,
+    ):
+        yield Path(name)
 
 
 @contextmanager
@@ -25,7 +64,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
     A file replaces an older one. A folder must be new.
     """
     check_owned(path)
-    with temporary_path(path.parent) as tmp_path:
+    with naming_full_disk(path), temporary_path(path.parent) as tmp_path:
         yield tmp_path
         _flush_all_to_disk(tmp_path)
         check_owned(path)
@@ -84,7 +123,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 @contextmanager
 def _filling(folder: Path) -> Iterator[Path]:
     """Yield a temporary path, and move the entries of the folder made there into `folder`."""
-    with temporary_path(folder) as tmp_path, ExitStack() as undo:
+    with naming_full_disk(folder), temporary_path(folder) as tmp_path, ExitStack() as undo:
         yield tmp_path
         _flush_all_to_disk(tmp_path)
         # Readers know a model by its config.json, so that appears last.

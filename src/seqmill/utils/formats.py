@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import quoted
 
 Content = dict[str, Any]
 Migration = Callable[[Content], Content]
@@ -24,8 +25,8 @@ class StoredFormat:
         """Return the format version that the file at `path` states, or raise if it is unknown."""
         if type(version) is not int or not 1 <= version <= self.version:
             raise InputError(
-                f"{path} has format {version!r} and this seqmill reads format {self.version}; "
-                "upgrade seqmill"
+                f"{path} has format {quoted(version)} and this seqmill reads format "
+                f"{self.version}; upgrade seqmill"
             )
         return version
 

@@ -1,9 +1,5 @@
 """The device and the precision that tensors are computed in, and the use of its memory."""
 
-import ctypes
-import math
-import os
-import platform
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 
 from seqmill.utils.errors import InputError
+from seqmill.utils.memory import process_bytes
 from seqmill.utils.messages import counted
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -21,9 +18,6 @@ T = TypeVar("T")
 U = TypeVar("U")
 _MAX_CONCURRENT_BATCHES = 8
 _HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-# These are the numbers of two parameters of glibc's `mallopt`.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
@@ -146,9 +140,7 @@ class Hardware:
         """Return the size of the device's memory, or infinity where that cannot be learnt."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        if sys.platform == "win32":
-            return math.inf
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return process_bytes()
 
     def peak_megabytes(self) -> float | None:
         """Return the most memory this process has used on the device, or None if unknown."""
@@ -190,21 +182,6 @@ def keeping_threads() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def keep_freed_memory(largest_bytes: int = 2**25) -> None:
-    """Have glibc reuse freed tensors, instead of returning them and faulting them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, largest_bytes)
-        libc.mallopt(_M_TRIM_THRESHOLD, 32 * largest_bytes)
-        release_freed_memory()
-
-
-def release_freed_memory() -> None:
-    """Return to the system the memory that `keep_freed_memory` has kept, after one-off work."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -7,16 +7,23 @@ from contextlib import contextmanager, suppress
 from functools import cache
 
 from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import as_message
 
 
 class _StderrHandler(logging.Handler):
     """A handler that looks `sys.stderr` up for each message, since the live display replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Print the message to the current stderr, marking warnings and ignoring write errors."""
+        """Print the message to the current stderr, marking warnings."""
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        with suppress(OSError):  # A closed terminal or pipe is no reason to lose a run.
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        print_message(prefix + record.getMessage())
+
+
+def print_message(text: str) -> None:
+    """Print one message on stderr, escaped, or nothing if stderr is closed."""
+    if sys.stderr is not None:
+        with suppress(OSError, ValueError):  # A closed terminal or pipe is no reason to lose a run.
+            print(as_message(text), file=sys.stderr, flush=True)
 
 
 log = logging.getLogger("seqmill")

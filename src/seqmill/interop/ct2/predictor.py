@@ -1,7 +1,5 @@
 """`--engine ctranslate2`: beam search by CTranslate2, on a model that is exported as it loads."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.tasks.seq2seq.template import TemplateSettings
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
+from seqmill.utils.files import scratch_folder
 from seqmill.utils.hardware import Hardware, keeping_threads
 
 _COMPUTE_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -104,11 +103,11 @@ def _load_translator(task: Seq2Seq, model: Transformer, hardware: Hardware, int8
     """Export a model to a temporary folder, and return it as a `ctranslate2.Translator`."""
     ctranslate2 = require("ctranslate2", "this engine", "ctranslate2")
     device = hardware.device
-    with tempfile.TemporaryDirectory(prefix="seqmill-") as folder, keeping_threads():
+    with scratch_folder() as folder, keeping_threads():
         try:
-            Ctranslate2Exporter(task, model).write(Path(folder))
+            Ctranslate2Exporter(task, model).write(folder)
             return ctranslate2.Translator(
-                folder,
+                str(folder),
                 device.type,
                 device_index=device.index or 0,
                 compute_type="int8" if int8 else _COMPUTE_TYPES[hardware.precision],

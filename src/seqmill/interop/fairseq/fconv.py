@@ -14,6 +14,7 @@ from seqmill.interop.fairseq.checkpoint import (
 )
 from seqmill.interop.fairseq.settings import FairseqSettings
 from seqmill.models.convs2s import ConvConfig, ConvLayer
+from seqmill.utils.escaping import quoted
 from seqmill.utils.messages import first_few
 
 _MAX_LAYERS = 1000  # A list of layers comes from a file, and must not be able to fill the memory.
@@ -99,7 +100,9 @@ def _parse_layer_list(text: str) -> list[tuple[int, ...]]:
         layers = _evaluate(ast.parse(text.strip(), mode="eval").body)
         return [tuple(map(int, layer)) for layer in layers]
     except (SyntaxError, TypeError, ValueError, RecursionError):
-        raise ValueError(f"{text!r} is not a list of layers, such as [(512, 3)] * 20") from None
+        raise ValueError(
+            f"{quoted(text)} is not a list of layers, such as [(512, 3)] * 20"
+        ) from None
 
 
 def _evaluate(node: ast.expr) -> Any:

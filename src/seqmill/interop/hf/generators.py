@@ -18,6 +18,7 @@ from seqmill.tasks.common.transformer import HubTransformerTask
 from seqmill.tasks.seq2seq.predictor import Seq2SeqPredictor
 from seqmill.tasks.seq2seq.settings import SOURCES_KEY
 from seqmill.tasks.seq2seq.template import LANGUAGE_TAG, PREFIX_KEY
+from seqmill.utils.escaping import quoted
 from seqmill.utils.files import read_json, write_json
 
 
@@ -41,7 +42,9 @@ class _TransformersGeneratorExporter(TransformersExporter, GeneratorExporter):
         )
         # Libraries differ in how much they replace around bytes that make no character.
         if "\ufffd" not in expected and "".join(decoded.split()) != "".join(expected.split()):
-            raise self._disagreement(f"its tokenizer writes {decoded!r} for {expected!r}", text)
+            raise self._disagreement(
+                f"its tokenizer writes {quoted(decoded)} for {quoted(expected)}", text
+            )
         hf_ids = self._hf_tokenizer(self._typed_prefix + text)["input_ids"]
         self._check_ids(text, hf_ids, self._predictor.model_input(source, self._options))
 

@@ -1,7 +1,6 @@
 """Writing a tokenizer as the files of one of transformers' own tokenizer classes."""
 
 import json
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,7 +20,7 @@ from seqmill.data.tokenizers.piece_table import PieceTable
 from seqmill.interop.base import distinct_pieces
 from seqmill.interop.hf.sentencepiece_backend import sentencepiece_backend
 from seqmill.utils.extras import require
-from seqmill.utils.files import write_json
+from seqmill.utils.files import scratch_folder, write_json
 
 Template = Sequence[int | str]  # The ids of special tokens, around `$A` and `$B` for the texts.
 
@@ -63,9 +62,9 @@ def write_new_tokenizer(
         if token is not None:
             options[f"{role}_token"] = pieces[token]
     options["clean_up_tokenization_spaces"] = False
-    with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as scratch:
+    with warnings.catch_warnings(action="ignore"), scratch_folder() as scratch:
         if _suits_marian_tokenizer(tokenizer, single):
-            hf_tokenizer = _build_marian_tokenizer(hf, tokenizer, Path(scratch), options)
+            hf_tokenizer = _build_marian_tokenizer(hf, tokenizer, scratch, options)
         else:
             if isinstance(tokenizer, Dictionary):
                 options.setdefault("bos_token", pieces[0])

@@ -1,6 +1,5 @@
 """Describing a recipe's data, and timing a few of its updates to estimate the whole run."""
 
-import tempfile
 import time
 from contextlib import closing
 from datetime import timedelta
@@ -15,6 +14,7 @@ from seqmill.training.logs.statistics import statistics_of
 from seqmill.training.setup.idle import refuse_idle_settings
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, start
 from seqmill.training.stages import StageRun
+from seqmill.utils.files import scratch_folder
 from seqmill.utils.messages import counted, log
 
 # Timing stops at the first of these limits, once two updates have been made.
@@ -27,8 +27,8 @@ def check(settings: Settings) -> str | None:
 
     Under an outside launcher such as torchrun, all but the main process get None.
     """
-    with tempfile.TemporaryDirectory(prefix="seqmill-check-") as folder:
-        return dry_run(check_on_rank, settings | {"out": settings.get("out") or folder})
+    with scratch_folder("seqmill-check-") as folder:
+        return dry_run(check_on_rank, settings | {"out": settings.get("out") or str(folder)})
 
 
 def check_on_rank(payload: Payload, rank_info: RankInfo | None) -> str | None:

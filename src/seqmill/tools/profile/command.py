@@ -1,6 +1,5 @@
 """Timing a recipe's layers on one micro-batch, and then its first whole updates."""
 
-import tempfile
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -33,7 +32,7 @@ from seqmill.training.setup.request import without_validation
 from seqmill.training.state import LogWindow
 from seqmill.training.update import compute_gradient
 from seqmill.utils.errors import TrainingError
-from seqmill.utils.files import atomic_write, write_json
+from seqmill.utils.files import atomic_write, scratch_folder, write_json
 from seqmill.utils.messages import log, quiet
 from seqmill.utils.stopwatch import Stopwatch
 
@@ -48,11 +47,11 @@ def profile(settings: Settings, updates: int, synthetic: str | None = None) -> P
     an outside launcher such as torchrun, all but the main process get None.
     """
     settings = without_validation(settings)
-    with tempfile.TemporaryDirectory(prefix="seqmill-profile-") as folder:
+    with scratch_folder("seqmill-profile-") as folder:
         if synthetic is not None:
             batches = _WARM_UP_UPDATES + updates
-            settings = with_synthetic_data(settings, synthetic, batches, Path(folder))
-            settings = without_validation(settings) | {"data.cache": folder}
+            settings = with_synthetic_data(settings, synthetic, batches, folder)
+            settings = without_validation(settings) | {"data.cache": str(folder)}
         result = dry_run(profile_on_rank, settings, updates=updates)
     return None if result is None else Profile.model_validate(result)
 

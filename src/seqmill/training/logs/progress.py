@@ -36,8 +36,10 @@ class ProgressDisplay:
     def start(self) -> None:
         """Start the clock, and the live display if stderr is a terminal."""
         self._started_at = time.monotonic()
-        console = Console(file=sys.stderr)
-        if sys.stderr.isatty() and not console.is_dumb_terminal and log.isEnabledFor(logging.INFO):
+        if sys.stderr is None or sys.stderr.closed or not sys.stderr.isatty():
+            return
+        console = Console(file=sys.stderr, markup=False, emoji=False)
+        if not console.is_dumb_terminal and log.isEnabledFor(logging.INFO):
             self._live = Live(console=console, refresh_per_second=2, redirect_stdout=False)
             self._live.start()
 

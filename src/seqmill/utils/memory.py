@@ -1,0 +1,73 @@
+"""The memory of this machine and process: how much there is, and whether a model can fit in it."""
+
+import ctypes
+import math
+import os
+import platform
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from seqmill.utils.errors import InputError
+
+# These are the numbers of two parameters of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+# A container's limit is in the first of these files under cgroup v2, and in the second under v1.
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_is_own_process = False
+
+
+def machine_bytes() -> float:
+    """Return the memory of this machine or container, or infinity where that cannot be learnt."""
+    if sys.platform == "win32":
+        return math.inf
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for name in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # The file says "max" if there is no limit.
+            sizes.append(int(Path(name).read_text("ascii")))
+    return min(sizes)
+
+
+def process_bytes() -> float:
+    """Return the most memory that this process can have: the machine's, or less under `ulimit`."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    caps = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min([machine_bytes(), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
+
+
+def check_weights_fit(parameters: int, subject: str) -> None:
+    """Raise if memory cannot hold this many fp32 weights. `subject` names what asks for them."""
+    if 4 * parameters > process_bytes():
+        raise InputError(
+            f"{subject}: a model of at least {parameters:,} parameters needs "
+            f"{4 * parameters / 1e9:,.1f} GB for its weights alone, which is over the limit of "
+            f"{process_bytes() / 1e9:,.1f} GB of memory here"
+        )
+
+
+def claim_process() -> None:
+    """Declare that this process is seqmill's own, so that its allocator may be tuned for good."""
+    global _is_own_process
+    _is_own_process = True
+
+
+def keep_freed_memory(largest_bytes: int = 2**25) -> None:
+    """Have glibc reuse freed tensors, instead of returning them and faulting them in again.
+
+    That cannot be undone, so nothing happens in a program that merely imports seqmill.
+    """
+    if _is_own_process and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, largest_bytes)
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 * largest_bytes)
+        release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    """Return to the system the memory that the allocator has kept, after one-off work."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
