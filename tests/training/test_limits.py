@@ -106,7 +106,7 @@ def test_a_full_disk_is_one_error_and_loses_nothing(recipe, unbroken, small_disk
     fill(small_disk, leaving)
     result = cli("train", *words(recipe))
     assert result.status == 1 and "Traceback" not in result.err
-    assert f"out={small_disk / 'run'}" in result.err and "No space left" in result.err
+    assert f"cannot write {small_disk / 'run'}" in result.err and "No space left" in result.err
     assert newest_checkpoint(recipe["out"]).name == "step-1"
     (small_disk / "ballast").unlink()
     assert_same_run(seqmill.train(recipe).path, unbroken())
