@@ -31,7 +31,7 @@ from seqmill.data.tokenizers.words import WordTokenizer
 from seqmill.recipe.sources import from_mapping
 from seqmill.tasks.seq2seq.pairs import Pairs
 from seqmill.tasks.seq2seq.recipe import Seq2SeqRecipe
-from seqmill.tasks.seq2seq.rewards import BUILT_IN_REWARDS, rouge_l
+from seqmill.tasks.seq2seq.rewards import reward_named, rouge_l
 from seqmill.tasks.seq2seq.self_critical import SelfCritical
 from seqmill.tasks.seq2seq.settings import Seq2SeqSettings
 from seqmill.tasks.seq2seq.task import Seq2Seq
@@ -143,7 +143,7 @@ def test_the_rewards_are_the_libraries(output, reference):
         RougeScorer(["rougeL"]).score(reference, output)["rougeL"].fmeasure
     )
     for name in ("bleu", "chrf"):
-        assert BUILT_IN_REWARDS[name](output, reference) * 100 == pytest.approx(
+        assert reward_named(name)(output, reference) * 100 == pytest.approx(
             getattr(sacrebleu, f"sentence_{name}")(output, [reference]).score
         )
     assert rouge_l("Über 山水", "über 水") == 0.8

@@ -47,12 +47,12 @@ class BatchRunner:
         self._formatter = Formatter(predictor.tokenizer, options, prompts.keeps_line_breaks)
         self._failures = Failures(prompts.name)
 
-    def generate(self, metric_names: Sequence[str]) -> None:
+    def generate(self, metric_names: Sequence[str], language: str | None) -> None:
         """Generate for every prompt, and score the outputs if there are references."""
         self._predictor.require("generate")
         if not metric_names and self._prompts.has_references:
             metric_names = ["bleu", "chrf"] + (["token-bleu"] if self._format == "fairseq" else [])
-        metrics = {name: METRICS[name]() for name in metric_names}
+        metrics = {name: METRICS[name](language) for name in metric_names}
         had_input = False
         for prompts, results in self._answer_blocks(self._predictor.generate):
             if not prompts:
@@ -112,8 +112,8 @@ class BatchRunner:
 
     def _texts_to_compare(
         self, prompts: list[Prompt], results: list[Result[Hypothesis]], as_tokens: bool
-    ) -> list[Sequence[str]]:
-        """Return the best outputs and then each set of references, as text or as tokens."""
+    ) -> tuple[list[str], list[list[str]]]:
+        """Return the best outputs and the references of each, as text or as tokens."""
         formatter = self._formatter
         if as_tokens:
             outputs = [formatter.tokens(r.outputs[0]) if r.outputs else "" for r in results]
@@ -122,7 +122,7 @@ class BatchRunner:
             outputs = [one_line(best_text(result.outputs)) for result in results]
         prepare = formatter.reference_tokens if as_tokens else formatter.reference_text
         by_line = [(prompt.reference or "", *prompt.other_references) for prompt in prompts]
-        return [outputs, *(list(map(prepare, texts)) for texts in zip(*by_line, strict=True))]
+        return outputs, [list(map(prepare, texts)) for texts in by_line]
 
 
 @dataclass

@@ -48,6 +48,16 @@ OutsideTask = Annotated[
 MetricName = StrEnum("MetricName", ["bleu", "chrf", "token-bleu", "rouge"])
 
 
+def _language_code(tag: str) -> str:
+    """Return the value of `--language`, or raise unless it is the code of one language."""
+    from seqmill.recipe.section import check_language
+
+    try:
+        return check_language(tag)
+    except ValueError as error:
+        raise InputError(f"--language {tag}: {error}") from None
+
+
 @with_generation_options(name for name in GenerationOptions.model_fields if name != "dictionary")
 def generate(
     models: Models,
@@ -61,6 +71,15 @@ def generate(
     metric: Annotated[
         list[MetricName] | None,
         Option(help="Report this metric instead of BLEU and chrF. It may be repeated."),
+    ] = None,
+    language: Annotated[
+        str | None,
+        Option(
+            metavar="CODE",
+            parser=_language_code,
+            help="Language of the references, such as zh, which chooses the tokenizers of BLEU "
+            "and ROUGE. By default they follow from the references' script.",
+        ),
     ] = None,
     format: Annotated[
         Literal["text", "jsonl", "fairseq"], Option(help="Format of the output.")
@@ -103,12 +122,14 @@ def generate(
         raise InputError("--replace-unknown needs the source as text, with its unknown words")
     if metric and not prompts.has_references:
         raise InputError("--metric needs --reference")
+    if language and not prompts.has_references:
+        raise InputError("--language needs --reference; to choose an output's, give --target-tag")
 
     from seqmill.cli.batch_runner import BatchRunner
     from seqmill.inference.loading import load_model
 
     predictor = load_model(models, device, precision, task, engine).predictor
-    BatchRunner(predictor, prompts, options, format, output, quiet).generate(metric or [])
+    BatchRunner(predictor, prompts, options, format, output, quiet).generate(metric or [], language)
 
 
 @with_generation_options(("alignment", "remove_marks", *TEMPLATE_OPTIONS))

@@ -27,6 +27,7 @@ class AddedKey(NamedTuple):
 
 
 ADDED_KEYS: list[AddedKey] = [
+    AddedKey("valid.language", None, tasks=("seq2seq", "mask_predict")),
     AddedKey("valid.overlap", 0.0, tasks=("causal_lm",)),
     AddedKey("optim.generator_delay", 0, tasks=("maskgan",)),
     AddedKey("data.overlong", "drop", beside="data.max_ratio"),

@@ -75,6 +75,10 @@ class Evaluator(ABC):
     """Computes the metrics of one validation set that are not sums, such as BLEU or F1."""
 
     with_losses = True  # Whether validation also sums `Task.losses` over the examples.
+    description = ""  # A run prints this as it starts. It may name the scorers' tokenizers.
+    # What else than its name and the data decides the value of `valid.metric`, such as a tokenizer
+    # other than the usual one. A run that resumes with another chooses its best model afresh.
+    metric_variant = ""
 
     @abstractmethod
     def predict(self, predictor: Any, ids: Ids) -> Sequence[Any]:

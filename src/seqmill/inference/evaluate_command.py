@@ -12,6 +12,7 @@ from seqmill.recipe import sources
 from seqmill.recipe.parse import known_settings, parse
 from seqmill.recipe.schema import Recipe
 from seqmill.utils.errors import InputError
+from seqmill.utils.messages import log
 
 _DEFAULT_MICRO_TOKENS = 2048
 
@@ -23,12 +24,18 @@ def evaluate_model(model: LoadedModel, settings: Mapping[str, Any]) -> dict[str,
     recipe = _evaluation_recipe(
         model.task.recipe_type, model.recipe, sources.from_mapping(settings)
     )
+    if "valid.metric" in settings and recipe.valid.metric not in model.task.metrics:
+        choices = ", ".join(model.task.metrics)
+        raise InputError(f"valid.metric={recipe.valid.metric}: should be one of {choices}")
     with History.of_model(model.path).made_current():
         sets = validation_sets(model.task, recipe)
     if not sets:
         raise InputError(
             "data.valid is missing; name a file, or set data.valid.source and data.valid.target"
         )
+    for name, (_, evaluator) in sets.items():
+        if evaluator and evaluator.description:
+            log.info(f"Scoring{f' {name}' if name else ''}: {evaluator.description}")
     micro_tokens = recipe.train.micro_tokens or _DEFAULT_MICRO_TOKENS
     # Validation is by seqmill's own search, whichever engine the model was loaded with.
     predictor = model.task.predictor(model.predictor.models, model.predictor.hardware)

@@ -5,8 +5,11 @@ Pieces are easier to match than words, so a score of pieces flatters, and compar
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from seqmill.decode.options import SubwordMarks
+from seqmill.decode.text import join_subwords
 
 # A vocabulary of any usual size cuts a word in far more of the lines than this.
 _LEAST_MARKED_SHARE = 0.05
@@ -19,7 +22,7 @@ class Marks:
     sign: str
     as_mark: re.Pattern[str]  # Finds the sign where that tool would put it.
     as_text: re.Pattern[str]  # Finds it where that tool would not, as in a diff or a bar chart.
-    _join: Callable[[str], str]
+    tool: SubwordMarks
 
     def are_in(self, text: str) -> bool:
         """Return whether a text has the sign, and only where it would mark a subword."""
@@ -27,7 +30,7 @@ class Marks:
 
     def join(self, text: str) -> str:
         """Join a text's subwords into words. A text without the sign stays as it is."""
-        return self._join(text) if self.sign in text else text
+        return join_subwords(text, self.tool) if self.sign in text else text
 
 
 MARKS = (
@@ -35,13 +38,13 @@ MARKS = (
         "@@",
         as_mark=re.compile(r"\S@@ \S"),
         as_text=re.compile(r"(?<!\S)@@(?!@)|@@[^@\s]"),
-        _join=lambda text: text.replace("@@ ", "").removesuffix("@@"),
+        tool="bpe",
     ),
     Marks(
         "▁",
         as_mark=re.compile(r"^▁|\s▁\S"),
         as_text=re.compile(r"\S▁|▁[▀-▟]"),
-        _join=lambda text: text.replace(" ", "").replace("▁", " ").strip(),
+        tool="sentencepiece",
     ),
 )
 

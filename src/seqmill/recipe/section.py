@@ -42,6 +42,14 @@ def _parse_list(value: object) -> object:
     return text.split(",")
 
 
+def check_language(tag: str) -> str:
+    """Return the tag of one language, and refuse a name, or a pair of languages such as `en-zh`."""
+    if not re.fullmatch(r"[a-z]{2,3}([-_][A-Z][a-z]{3})?([-_]([A-Z]{2}|[0-9]{3}))?", tag):
+        raise ValueError("should be the code of one language, such as zh, pt-BR or jpn_Jpan")
+    return tag
+
+
+Language = Annotated[str, AfterValidator(check_language)]
 Names = Annotated[list[Name], BeforeValidator(_parse_list)]
 LearningRates = Annotated[list[PositiveFloat], BeforeValidator(_parse_list)]
 Numbers = Annotated[list[PositiveInt], BeforeValidator(_parse_list)]

@@ -42,6 +42,7 @@ class RunFingerprint(BaseModel):
     total_steps: int
     device_type: str
     processes: int = 1
+    metric_variants: list[str] = []  # Each `Evaluator.metric_variant` that is not empty.
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,11 @@ class Stages:
             "data.valid": fingerprint(valid_digests) if any(valid_digests) else None,
         }
 
+    def metric_variants(self) -> list[str]:
+        """Return the variant of `valid.metric` on each validation set that has an unusual one."""
+        evaluators = [evaluator for run in self.stage_runs for _, evaluator in run.valid.values()]
+        return [each.metric_variant for each in evaluators if each and each.metric_variant]
+
     def stage_of(self, step: int) -> int:
         """Return the index, from 0, of the stage that makes update `step`, counted from 1."""
         return bisect_left(self.bounds[1:-1], step)

@@ -6,9 +6,10 @@ from typing import Any
 from seqmill.core.task import SAMPLES, Attention, Evaluator, Sample
 from seqmill.data.sequences import Ids
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.metrics.text import ROUGES, Rouge, text_scores
+from seqmill.metrics.text import ROUGES, Rouge, RougeWords, conventions_of, text_scores
 from seqmill.tasks.seq2seq.pairs import ValidPairs
 from seqmill.tasks.seq2seq.predictor import Seq2SeqPredictor
+from seqmill.tasks.seq2seq.recipe import PairValidSection
 
 _MOST_PICTURED = 40  # A picture of attention shows this many tokens of either side.
 
@@ -19,13 +20,24 @@ class PairEvaluator(Evaluator):
     A prediction is a list of texts, of which the first is that output.
     """
 
-    def __init__(self, pairs: ValidPairs, metric: str, **search_options: Any) -> None:
-        """Take the name in `valid.metric`, and the options to search with, such as the beam."""
+    def __init__(self, pairs: ValidPairs, valid: PairValidSection, **search_options: Any) -> None:
+        """Take the recipe's `valid.*` keys, and the options to search with, such as the beam."""
         self.pairs = pairs
         self.options = pairs.options.model_copy(update=search_options)
-        self._wants_rouge = metric in ROUGES
+        self._language = valid.language
+        self._wants_rouge = valid.metric in ROUGES
+        self.conventions = conventions = conventions_of(pairs.references, valid.language)
+        self.description = f"BLEU's tokenizer is {conventions.bleu_tokenizer}"
+        if valid.metric == "bleu" and conventions.bleu_tokenizer != "13a":
+            self.metric_variant = conventions.bleu_tokenizer
         if self._wants_rouge:
-            Rouge()  # Find its library missing before training, and not at the first validation.
+            # This also finds a library missing before training, and not at the first validation.
+            words = RougeWords(conventions)
+            words.note_references(pairs.references)
+            self.description += f", and ROUGE's is {words.name}"
+            self.metric_variant = "" if conventions.is_english else words.name
+        if conventions.is_decomposed and valid.metric in ("bleu", "chrf", *ROUGES):
+            self.metric_variant += "+NFC"
 
     def predict(self, predictor: Any, ids: Ids) -> list[list[str]]:
         """Return what `generate` writes for each of these sources, in a list of its own."""
@@ -35,9 +47,9 @@ class PairEvaluator(Evaluator):
     def compute_metrics(self, outputs: list[list[str]]) -> dict[str, float]:
         """Return the best outputs' BLEU and chrF, and their ROUGE if it chooses the model."""
         best = [texts[0] for texts in outputs]
-        metrics = text_scores(best, self.pairs.references)
+        metrics = text_scores(best, self.pairs.references, self._language)
         if self._wants_rouge:
-            rouge = Rouge()
+            rouge = Rouge(self._language)
             rouge.add(best, self.pairs.references)
             metrics |= rouge.result()
         return metrics

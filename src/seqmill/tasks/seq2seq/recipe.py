@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, model_validator
 from seqmill.models.convs2s import ConvConfig
 from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.schema import Recipe, ValidSection
-from seqmill.recipe.section import Fraction, Name, Section, setting
+from seqmill.recipe.section import Fraction, Language, Name, Section, setting
 from seqmill.tasks.common.shape import ModelConfig, Preset, PresetName, TransformerSection
 from seqmill.tasks.common.transformer import TransformerRecipe
 from seqmill.tasks.seq2seq.conv_shape import conv_config, conv_defaults
@@ -143,13 +143,24 @@ class Seq2SeqLossSection(PairLossSection):
         return self
 
 
-class Seq2SeqValidSection(ValidSection):
+class PairValidSection(ValidSection):
+    """The `valid.*` keys of any model of pairs."""
+
+    language: Language | None = setting(
+        None,
+        "The code of the targets' language, such as `zh`, which chooses the tokenizers of BLEU and "
+        "ROUGE. Default: they follow from the script of each set's references.",
+    )
+
+
+class Seq2SeqValidSection(PairValidSection):
     """The `valid.*` keys of a model that is validated by its translations."""
 
     metric: Name = setting(
         "chrf",
         "The metric that chooses the best model: `chrf`, `bleu`, `rouge1`, `rouge2`, `rougeL`, "
-        "`loss`, `nll`, `perplexity`, or with `loss.reward` `greedy_reward` or `sampled_reward`.",
+        "`rougeLsum`, `loss`, `nll`, `perplexity`, or with `loss.reward` `greedy_reward` or "
+        "`sampled_reward`.",
     )
     beam: PositiveInt | None = setting(
         None, "Beam size in validation; 1 is greedy search. Default: 1, or a hub model's own."
@@ -162,10 +173,11 @@ class PairRecipe(TransformerRecipe):
     data: PairDataSection = PairDataSection()
     model: PairModelSection = PairModelSection()
     loss: PairLossSection = PairLossSection()
+    valid: PairValidSection = PairValidSection()
 
     evaluation_keys: ClassVar[tuple[str, ...]] = (
         *Recipe.evaluation_keys,
-        *("valid.beam", "valid.metric", "data.source_", "data.target_tag"),
+        *("valid.beam", "valid.language", "valid.metric", "data.source_", "data.target_tag"),
     )
 
     @classmethod

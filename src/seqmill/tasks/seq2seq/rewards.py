@@ -2,27 +2,31 @@
 
 import inspect
 import math
+import unicodedata
 from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Real
 
-import regex
 from sacrebleu import BLEU, CHRF
 
 from seqmill.core.registry import import_named
+from seqmill.metrics.conventions import BleuTokenizer
 from seqmill.metrics.subwords import as_words
 from seqmill.recipe.parse import suggestion
 from seqmill.utils.errors import InputError, TrainingError
+from seqmill.utils.scripts import split_words_or_characters
 
 Reward = Callable[[str, str], float]  # Takes an output and its reference.
-_WORDS = regex.compile(r"\p{Han}|[[\p{L}\p{M}\p{N}]--\p{Han}]+", regex.V1)
-_BLEU = BLEU(effective_order=True)
-_CHRF = CHRF()
+BUILT_IN_REWARDS = ("rougeL", "chrf", "bleu")
 
 
 def rouge_l(output: str, reference: str) -> float:
-    """Return the F-measure of the longest common subsequence of lower-cased words."""
-    output_words = _WORDS.findall(output.lower())
-    reference_words = _WORDS.findall(reference.lower())
+    """Return the F-measure of the longest common subsequence of caseless words.
+
+    In a script without spaces, each character stands for a word.
+    """
+    output_words = split_words_or_characters(output.replace("_", " "))
+    reference_words = split_words_or_characters(reference.replace("_", " "))
     common = _longest_common_subsequence(output_words, reference_words)
     return 2 * common / max(1, len(output_words) + len(reference_words))
 
@@ -40,17 +44,21 @@ def _longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> 
     return len(second) - row.bit_count()
 
 
-BUILT_IN_REWARDS: dict[str, Reward] = {
-    "rougeL": rouge_l,
-    "chrf": lambda output, reference: _CHRF.sentence_score(output, [reference]).score / 100,
-    "bleu": lambda output, reference: _BLEU.sentence_score(output, [reference]).score / 100,
-}
-
-
-def reward_named(name: str) -> Reward:
+def reward_named(name: str, bleu_tokenizer: BleuTokenizer = "13a") -> Reward:
     """Return the reward that `loss.reward` names, which is given words and never subwords."""
-    reward = BUILT_IN_REWARDS.get(name) or _imported_reward(name)
+    built_in: dict[str, Reward] = {
+        "rougeL": rouge_l,
+        "chrf": partial(_sentence_score, CHRF()),
+        "bleu": partial(_sentence_score, BLEU(effective_order=True, tokenize=bleu_tokenizer)),
+    }
+    reward = built_in.get(name) or _imported_reward(name)
     return lambda output, reference: reward(as_words(output), as_words(reference))
+
+
+def _sentence_score(scorer: BLEU | CHRF, output: str, reference: str) -> float:
+    """Return sacreBLEU's score of one output from 0 to 1, whichever way its accents are stored."""
+    output, reference = (unicodedata.normalize("NFC", text) for text in (output, reference))
+    return scorer.sentence_score(output, [reference]).score / 100
 
 
 def _imported_reward(name: str) -> Reward:

@@ -27,7 +27,8 @@ from seqmill.tasks.common.search import pack
 from seqmill.tasks.seq2seq.evaluation import PairEvaluator
 from seqmill.tasks.seq2seq.pairs import Pairs, ValidPairs, shifted_right
 from seqmill.tasks.seq2seq.predictor import Seq2SeqPredictor
-from seqmill.tasks.seq2seq.rewards import Reward
+from seqmill.tasks.seq2seq.recipe import PairValidSection
+from seqmill.tasks.seq2seq.rewards import Reward, reward_named
 from seqmill.utils import rng
 from seqmill.utils.hardware import Hardware
 
@@ -102,9 +103,15 @@ class SelfCritical:
 class RewardEvaluator(PairEvaluator):
     """A `PairEvaluator` that adds the mean rewards of greedy outputs and of samples."""
 
-    def __init__(self, pairs: ValidPairs, metric: str, reward: Reward, beam: int) -> None:
-        super().__init__(pairs, metric, beam=beam)
-        self._reward = reward
+    def __init__(self, pairs: ValidPairs, valid: PairValidSection, reward: str, beam: int) -> None:
+        """Take the name in `loss.reward`. A reward of BLEU has the tokenizer of this set's BLEU."""
+        super().__init__(pairs, valid, beam=beam)
+        tokenizer = self.conventions.bleu_tokenizer
+        self._reward = reward_named(reward, tokenizer)
+        if valid.metric in REWARD_METRICS and reward == "bleu" and tokenizer != "13a":
+            self.metric_variant = tokenizer
+        if valid.metric in REWARD_METRICS and reward == "rougeL":
+            self.metric_variant = "" if self.conventions.is_english else "unicode"
 
     def predict(self, predictor: Seq2SeqPredictor, ids: Ids) -> list[list[str]]:
         """Return the texts of each pair's best output, its greedy output and a sample."""

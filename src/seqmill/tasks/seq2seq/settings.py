@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
 from seqmill.hub.pretrained import Provenance
+from seqmill.metrics.conventions import BleuTokenizer
 from seqmill.tasks.common.transformer import TransformerSettings
 from seqmill.tasks.seq2seq.template import TemplateSettings
 from seqmill.utils.errors import InputError
@@ -37,6 +38,7 @@ class Seq2SeqSettings(TransformerSettings):
     framing: TemplateSettings = TemplateSettings()
     # Only a built-in reward is kept, since a stored file may name no code.
     reward: Literal["rougeL", "chrf", "bleu"] | None = None
+    reward_tokenizer: BleuTokenizer = "13a"  # What a reward of BLEU divides training texts by.
     sources: SourceSurvey | None = None  # Only a run of seqmill's own records this.
 
     @property

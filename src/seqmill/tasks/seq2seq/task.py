@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from seqmill.core.task import Evaluator, Phase, Sample, Setup, Sums
+from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.hub.generation import generation_settings
 from seqmill.hub.pretrained import Pretrained
+from seqmill.metrics.conventions import DECIDING_LINES, BleuTokenizer, Conventions
 from seqmill.metrics.text import ROUGES, perplexity
 from seqmill.models.protocols import EncoderDecoderModel
 from seqmill.nn.batch import PackedBatch
@@ -28,6 +30,7 @@ from seqmill.tasks.seq2seq.settings import Seq2SeqSettings
 from seqmill.tasks.seq2seq.template import hub_template_settings
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
+from seqmill.utils.messages import log
 
 _HUB_LENGTH_SLACK = 50  # A hub model's training pairs are unknown, so its limit is generous.
 _POLICY_SHARE = 0.99
@@ -55,6 +58,8 @@ class Seq2Seq(PairTask, HubTransformerTask):
         )
         if recipe.loss.reward in BUILT_IN_REWARDS:
             settings["reward"] = recipe.loss.reward
+        if recipe.loss.reward == "bleu":
+            settings["reward_tokenizer"] = _reward_tokenizer(pairs, tokenizer, recipe)
         task = cls(settings, tokenizer)
         has_several_tags = task.stored.framing.target_tag is None and pairs.template.target_offset
         if recipe.loss.policy and has_several_tags:
@@ -75,7 +80,7 @@ class Seq2Seq(PairTask, HubTransformerTask):
         """Return one step, on the likelihood alone or with a self-critical policy loss."""
         per_sentence = recipe.loss.per == "sentence"
         if recipe.loss.reward and recipe.loss.policy:
-            reward = reward_named(recipe.loss.reward)
+            reward = reward_named(recipe.loss.reward, self.stored.reward_tokenizer)
             objective = SelfCritical(self.losses, self.predictor, reward, recipe.loss.policy)
             return [objective.phase(per_sentence)]
         return [Phase(self.losses, {"sentence_loss" if per_sentence else "loss": 1.0})]
@@ -92,8 +97,8 @@ class Seq2Seq(PairTask, HubTransformerTask):
         hub = self.stored.hub
         beam = recipe.valid.beam or (generation_settings(hub).get("num_beams", 1) if hub else 1)
         if reward:
-            return RewardEvaluator(examples, recipe.valid.metric, reward_named(reward), beam)
-        return PairEvaluator(examples, recipe.valid.metric, beam=beam)
+            return RewardEvaluator(examples, recipe.valid, reward, beam)
+        return PairEvaluator(examples, recipe.valid, beam=beam)
 
     def samples(
         self, model: Any, examples: ValidPairs, outputs: list[list[str]], hardware: Hardware
@@ -116,6 +121,15 @@ class Seq2Seq(PairTask, HubTransformerTask):
             "length_ratio": LENGTH_RATIO,
             "length_slack": _HUB_LENGTH_SLACK,
         }
+
+
+def _reward_tokenizer(pairs: Pairs, tokenizer: Tokenizer, recipe: Seq2SeqRecipe) -> BleuTokenizer:
+    """Choose the tokenizer of a reward of BLEU for a whole run, from evenly spaced targets."""
+    spaced = range(0, len(pairs), len(pairs) // DECIDING_LINES + 1)
+    targets = [tokenizer.decode(pairs.target[pairs.row(index)].tolist()) for index in spaced]
+    chosen = Conventions.of(targets, recipe.valid.language).bleu_tokenizer
+    log.info(f"The reward is BLEU with the tokenizer {chosen}")
+    return chosen
 
 
 def _with_reward_defaults(recipe: Seq2SeqRecipe, is_trained: bool) -> Seq2SeqRecipe:

@@ -106,7 +106,7 @@ def _describe_stage(name: str, stage_run: StageRun) -> None:
 
 
 def _describe_validation(context: TrainContext) -> None:
-    """Say what stands in for a missing `data.valid`."""
+    """Say what stands in for a missing `data.valid`, and how each set is scored."""
     recipe = context.recipe
     validates = any(stage_run.valid for stage_run in context.stages.stage_runs)
     if recipe.data.validation_sets() and not recipe.data.valid.given:
@@ -116,6 +116,9 @@ def _describe_validation(context: TrainContext) -> None:
             )
         else:
             log.info(f"Not validating: {NO_SLICE}")
+    for name, (_, evaluator) in context.stages.stage_runs[0].valid.items():
+        if evaluator and evaluator.description:
+            log.info(f"Scoring{f' {name}' if name else ''}: {evaluator.description}")
 
 
 def _describe_hardware(context: TrainContext) -> None:

@@ -96,6 +96,7 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
         if resolved.history.corrects_validation:
             checkpoint = resume.with_corrected_validation(resolved.recipe, identity, checkpoint)
         resume.check_run(resolved.recipe, identity, checkpoint, resolved.sampler.batches_per_epoch)
+        checkpoint = resume.with_present_metric(resolved.recipe, identity, checkpoint)
         state = resume.resumed_state(identity, checkpoint)
     model = build_trainable_model(resolved, state, is_resuming=checkpoint is not None)
     return PreparedRun(
@@ -196,4 +197,5 @@ def _fingerprint_run(
         total_steps=stages.total_steps,
         device_type=resolved.hardware.device.type,
         processes=request.processes,
+        metric_variants=stages.metric_variants(),
     )

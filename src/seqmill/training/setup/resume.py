@@ -128,17 +128,43 @@ def with_corrected_validation(
     past = checkpoint.identity
     if past.data.get("data.valid") == identity.data["data.valid"]:
         return checkpoint
-    state = checkpoint.state.model_copy(deep=True)
-    patience = recipe.valid.patience
-    has_ended = state.step >= identity.total_steps or (patience and state.best.stale >= patience)
-    message = "this run's scores so far counted validation examples that it was trained on"
-    if not has_ended:
-        state.best = BestValidation()
-        state.plateau.best = None
-        message += "; it resumes on corrected validation data, and chooses its best model afresh"
-    log.warning(message)
+    state = _without_scores(
+        recipe,
+        identity,
+        checkpoint.state,
+        "this run's scores so far counted validation examples that it was trained on",
+        "on corrected validation data",
+    )
     digests = past.data | {"data.valid": identity.data["data.valid"]}
     return replace(checkpoint, identity=past.model_copy(update={"data": digests}), state=state)
+
+
+def with_present_metric(
+    recipe: Recipe, identity: RunFingerprint, checkpoint: Checkpoint
+) -> Checkpoint:
+    """Return a checkpoint without its scores, if `valid.metric` is now computed in another way."""
+    if checkpoint.identity.metric_variants == identity.metric_variants:
+        return checkpoint
+    fault = f"this run's {recipe.valid.metric} so far divided text into tokens in another way"
+    state = _without_scores(recipe, identity, checkpoint.state, fault, "with the present scorer")
+    return replace(checkpoint, state=state)
+
+
+def _without_scores(
+    recipe: Recipe, identity: RunFingerprint, state: TrainState, fault: str, remedy: str
+) -> TrainState:
+    """Warn of a `fault` in a run's scores, and return a state that forgets them if it goes on."""
+    patience = recipe.valid.patience
+    if state.step >= identity.total_steps or (patience and state.best.stale >= patience):
+        log.warning(fault)
+        return state
+    log.warning(f"{fault}; it resumes {remedy}, and chooses its best model afresh")
+    state = state.model_copy(deep=True)
+    state.best = BestValidation()
+    state.plateau.best = None
+    if state.start:
+        state.start.metrics = []
+    return state
 
 
 def resumed_state(identity: RunFingerprint, checkpoint: Checkpoint) -> TrainState:

@@ -4,9 +4,8 @@ from typing import ClassVar
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from seqmill.recipe.schema import ValidSection
 from seqmill.recipe.section import Name, setting
-from seqmill.tasks.seq2seq.recipe import PairLossSection, PairRecipe
+from seqmill.tasks.seq2seq.recipe import PairLossSection, PairRecipe, PairValidSection
 
 
 class MaskPredictLossSection(PairLossSection):
@@ -15,13 +14,13 @@ class MaskPredictLossSection(PairLossSection):
     length: NonNegativeFloat = setting(0.1, "Weight of the loss of predicting a target's length.")
 
 
-class MaskPredictValidSection(ValidSection):
+class MaskPredictValidSection(PairValidSection):
     """The `valid.*` keys of Mask-Predict."""
 
     metric: Name = setting(
         "chrf",
         "The metric that chooses the best model: `chrf`, `bleu`, `rouge1`, `rouge2`, `rougeL`, "
-        "`loss` or `nll`.",
+        "`rougeLsum`, `loss` or `nll`.",
     )
     beam: PositiveInt = setting(1, "Number of output lengths to try in validation.")
     passes: PositiveInt = setting(4, "Maximum number of refinement passes in validation.")

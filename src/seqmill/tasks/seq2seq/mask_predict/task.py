@@ -91,7 +91,7 @@ class MaskPredict(PairTask):
     def evaluator(self, examples: Any, recipe: MaskPredictRecipe) -> Evaluator:
         """Return an evaluator that decodes with `valid.beam` lengths and `valid.passes` passes."""
         valid = recipe.valid
-        return PairEvaluator(examples.pairs, valid.metric, beam=valid.beam, passes=valid.passes)
+        return PairEvaluator(examples.pairs, valid, beam=valid.beam, passes=valid.passes)
 
     def samples(
         self, model: Any, examples: Any, outputs: list[list[str]], hardware: Hardware
