@@ -6,11 +6,15 @@ import gzip
 import io
 import json
 import lzma
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from seqmill.utils.text import zstd
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 
 def delimited(rows, **dialect):
@@ -55,7 +59,7 @@ WAYS = {
     "upper.jsonl.xz": lambda h, r: lzma.compress(json_lines([x.upper() for x in h], r)),
     "a.jsonl.zst": lambda h, r: b"".join(zstd.compress(json_lines(h, x)) for x in (r[:1], r[1:])),
     "a.parquet": parquet,
-    "part-0000": lambda h, r: parquet(h, r, row_group_size=2, compression="zstd"),
+    "part-0000.PARQUET": lambda h, r: parquet(h, r, row_group_size=2, compression="zstd"),
 }
 
 

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from saving import WAYS, delimited, saved
+from saving import WAYS, delimited, saved, zstd
 
 from seqmill import InputError
 from seqmill.data.retrieval.qrels import read_qrels
@@ -14,7 +14,7 @@ from seqmill.data.tables.any_kind import read_table
 from seqmill.data.tables.columns import ReadOptions
 from seqmill.recipe.sources import from_file
 from seqmill.utils.limits import NESTING, RECORD_CHARACTERS
-from seqmill.utils.text import read_lines, zstd
+from seqmill.utils.text import read_lines
 
 PAIR = {"source": "source", "target": "target"}
 AWKWARD = ["NA", "007", "1e5", "=1+1", '"', "a;b", "a,b", "a|b", "\t", "\n", "\u2028", " ", "é犬"]

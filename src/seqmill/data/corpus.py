@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 from seqmill.data.matching import COMMON_SOURCE, COMMON_TARGET, Commonness, KeyedExample, text_key
-from seqmill.data.tables.any_kind import detect_format, read_table
-from seqmill.data.tables.columns import Columns, ReadOptions, Rows
+from seqmill.data.tables.any_kind import kind_of, read_table
+from seqmill.data.tables.columns import Columns, Keys, ReadOptions, Rows
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.watching import FileWatch
 from seqmill.recipe.data import CorpusSection, SplitFiles
@@ -71,8 +71,9 @@ class Corpus:
         """A hash of the files' bytes and of how they are read, which ignores their names."""
         checksums = [[self._watch.checksum(path) for path in part] for part in self.parts]
         tables = [part[0] for part in self.parts if len(part) == 1 and self.is_text]
-        kinds = [detect_format(path, self.reading.encoding) for path in tables]
-        return fingerprint(checksums, kinds, list(self.columns.values()), self.reading, self.prefix)
+        kinds = [kind_of(path, self.reading) for path in tables]
+        reading = self.reading._replace(keys=Keys())
+        return fingerprint(checksums, kinds, list(self.columns.values()), reading, self.prefix)
 
     @cached_property
     def _watch(self) -> FileWatch:
@@ -185,7 +186,7 @@ class Corpus:
 
 def read_options(data: CorpusSection) -> ReadOptions:
     """Return the options for reading files that a recipe's `data` section sets."""
-    return ReadOptions(data.encoding, data.delimiter, data.quoted)
+    return ReadOptions(data.encoding, data.delimiter, data.quoted, data.format)
 
 
 def encode_cells(tokenizer: Tokenizer, cells: list[str]) -> list[list[int]]:

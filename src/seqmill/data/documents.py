@@ -51,7 +51,7 @@ class Documents(Corpus):
     @cached_property
     def _are_tables(self) -> list[bool]:
         """Whether each part is a table, rather than running text."""
-        return [is_table(path, self.reading.encoding) for (path,) in self.parts]
+        return [is_table(path, self.reading) for (path,) in self.parts]
 
     def units(self) -> Iterator[list[Row]]:
         """Yield the rows of each document, or of each passage of a long one."""
@@ -122,7 +122,7 @@ class Documents(Corpus):
 
     def _read_documents(self, path: Path) -> Iterator[_NumberedLines]:
         """Yield the numbered lines of each document in a file. Consume each before the next."""
-        if is_table(path, self.reading.encoding):
+        if is_table(path, self.reading):
             for line_number, (text,) in read_table(path, self.columns, self.reading):
                 if text.strip():
                     yield [(line_number, line) for line in re.split("\r?\n", text)]

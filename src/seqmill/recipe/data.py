@@ -1,6 +1,6 @@
 """The `data.*` keys that tasks share."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -33,6 +33,7 @@ def _check_corpus_name(name: str) -> str:
 
 Encoding = Annotated[Name, AfterValidator(check_encoding)]
 Delimiter = Annotated[str, BeforeValidator(_parse_delimiter)]
+Format = Literal["text", "csv", "tsv", "json", "parquet", "xlsx"]
 
 
 class CorpusPaths(Section):
@@ -71,6 +72,7 @@ class ListedCorpus(CorpusPaths):
     encoding: Encoding | None = setting(
         None, "The `data.encoding` of this corpus alone.", free=True
     )
+    format: Format | None = setting(None, "The `data.format` of this corpus alone.", free=True)
     delimiter: Delimiter | None = setting(
         None, "The `data.delimiter` of this corpus alone.", free=True
     )
@@ -198,6 +200,12 @@ class MixtureSection(DataSection):
 class CorpusSection(MixtureSection):
     """The `data.*` keys of tasks that read their corpora from text files and tables."""
 
+    format: Format | None = setting(
+        None,
+        "The format of data files: `text`, `csv`, `tsv`, `json`, `parquet` or `xlsx`. Default: "
+        "from the ending of each file's name.",
+        free=True,
+    )
     delimiter: Delimiter | None = setting(
         None,
         "The character between a table's cells, such as `;` or `tab`. Default: from the file.",

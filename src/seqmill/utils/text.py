@@ -1,47 +1,39 @@
-"""Bytes to lines: the one place that knows about encodings, compression and line ends.
+"""Bytes to lines. `xopen` decompresses, and `webencodings` decodes.
 
-Only LF or CRLF ends a line, so that stray control characters cannot shift one file of a pair
-against the other. The exception is a file with CRs and no LF at all, which is split at CR.
+Only LF ends a line, so that stray control characters cannot shift one file of a pair against the
+other. The exception is a file with CRs and no LF at all, which is split at CR.
 """
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
-import sys
-import zlib
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
+from typing import IO, Any, Literal, Protocol
+
+import webencodings
+from xopen import xopen
 
 from seqmill.utils.errors import InputError
 from seqmill.utils.limits import RECORD_CHARACTERS, too_long
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-_CHUNK_BYTES = 2**17
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 COMPRESSED_SUFFIXES = (".gz", ".xz", ".bz2", ".zst", ".zstd")
-PARQUET = b"PAR1\x15"  # A Parquet file begins with these bytes.
-# These are the first bytes of files that are often mistaken for text, and what to tell the user.
+_CHUNK_BYTES = 2**17
+# Files that are mistaken for text, by an offset and the bytes there, with what to tell the user.
 _NOT_TEXT = {
-    PARQUET: "is Parquet, and this must be a text file",
-    b"PK\3\4": "is a zip archive or a workbook; unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "is an Office file; save it as CSV or as text",
+    (0, b"PAR1\x15"): "is Parquet, which is read as a table if its name ends in .parquet",
+    (0, b"PK\3\4"): "is a zip archive or a workbook; unpack it, or name a table .xlsx",
+    (0, b"\xd0\xcf\x11\xe0"): "is an Office file; save it as .xlsx, CSV or text",
+    (0, b"version https://git-lfs."): "is a Git LFS pointer; `git lfs pull` fetches the file",
+    (257, b"ustar\0"): "is a tar archive; unpack it with `tar xf`",
+    (257, b"ustar  \0"): "is a tar archive; unpack it with `tar xf`",
 }
-# This allows the longest window, which `zstd --long=31` writes.
-_ZSTD_OPTIONS = {zstd.DecompressionParameter.window_log_max: 31}
+
+
+class Source(Protocol):
+    """A `Path`, or anything else that opens as bytes and has its name in messages as its `str`."""
+
+    def open(self, mode: Literal["rb"], /) -> IO[Any]:
+        """Return the bytes as a buffered stream."""
 
 
 def check_encoding(name: str) -> str:
@@ -54,7 +46,7 @@ def check_encoding(name: str) -> str:
 
 
 def read_lines(
-    path: Path, encoding: str = "utf-8", option: str | None = "data.encoding"
+    path: Source, encoding: str = "utf-8", option: str | None = "data.encoding"
 ) -> Iterator[str]:
     """Return an iterator over the lines of a file, which may be compressed, without their ends.
 
@@ -64,142 +56,100 @@ def read_lines(
     return chain.from_iterable(read_blocks(path, encoding, option))
 
 
-def read_blocks(path: Path, encoding: str, option: str | None) -> Iterator[list[str]]:
-    """Yield the lines of `read_lines` in lists, as many at a time as have been read."""
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    with file:
-        yield from stream_blocks(file, str(path), encoding, option)
+def read_blocks(path: Source, encoding: str, option: str | None) -> Iterator[list[str]]:
+    """Return the lines of `read_lines` in lists, as many at a time as have been read."""
+    return _split_lines(read_text(path, encoding, option), str(path))
 
 
 def stream_blocks(
     stream: io.BufferedReader, name: str, encoding: str, option: str | None
 ) -> Iterator[list[str]]:
-    """Yield a stream's lines in blocks, each as soon as it arrives, so that a pipe gets answers.
+    """Return an open stream's lines in blocks, each as it arrives, so that a pipe gets answers."""
+    return _split_lines(_decode(stream, name, encoding, option), name)
 
-    `name` stands for the stream in errors, and `option` is as in `read_lines`.
-    """
-    splitter = _LineSplitter(name)
+
+def read_text(path: Source, encoding: str, option: str | None) -> Iterator[str]:
+    """Yield a file's text in pieces, which may end anywhere."""
+    with open_bytes(path) as file:
+        yield from _decode(file, str(path), encoding, option)
+
+
+def open_bytes(path: Source) -> IO[Any]:
+    """Open a file for reading, or raise an error that names it."""
     try:
-        for text in _decode(_read_chunks(stream, name), encoding):
-            if "\0" in text:
-                line = splitter.lines_read + text.count("\n", 0, text.index("\0")) + 1
-                raise InputError(
-                    f"{name}:{line}: holds a NUL byte, so it is not text in this encoding; "
-                    f"if it is UTF-16 without a byte-order mark, {_advise(option, 'utf-16-le')}"
-                )
-            if lines := splitter.feed(text):
-                yield lines
-    except UnicodeDecodeError as error:
-        codec = error.encoding.replace("charmap", encoding)
-        line = splitter.line_number_after(error.object[: error.start].decode(codec, "replace"))
-        raise InputError(
-            f"{name}:{line}: byte 0x{error.object[error.start]:02x} is not valid here in "
-            f"{codec}; if the file has another encoding, {_advise(option, 'cp1252')}"
-        ) from None
-    except UnicodeError as error:
-        raise InputError(f"{name}: {error}; check {option or encoding}") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        raise InputError(
-            f"{name}: cannot be read beyond line {splitter.lines_read}: {error}"
-        ) from error
-    if lines := splitter.finish():
-        yield lines
+        return path.open("rb")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
-class _LineSplitter:
-    """A buffer that takes text in pieces of any size, and gives back whole lines."""
+def _read_chunks(stream: IO[Any], name: str) -> Iterator[bytes]:
+    """Yield a stream's bytes, decompressed, and as soon as a pipe has any."""
+    try:
+        file: Any = xopen(stream, "rb", threads=0)  # With threads, xopen starts other programs.
+        yield from iter(lambda: file.read1(_CHUNK_BYTES), b"")
+    except Exception as error:  # Each decompressor that xopen may choose has errors of its own.
+        raise InputError(f"{name}: cannot be read to its end: {error}") from error
 
-    def __init__(self, name: str) -> None:
-        self.lines_read = 0
-        self._name = name
-        self._line_end = "\n"
-        self._pending: list[str] = []  # This is the text since the last line end.
-        self._pending_length = 0
 
-    def feed(self, text: str) -> list[str]:
-        """Take the next piece of text, and return the lines that it completes."""
-        if self._pending_length + len(text) > RECORD_CHARACTERS:
-            self._check_long_line(text)
-        self._pending.append(text)
-        self._pending_length += len(text)
-        if self._line_end not in text:
-            return []
-        *lines, unfinished = "".join(self._pending).split(self._line_end)
-        self._pending = [unfinished]
-        self._pending_length = len(unfinished)
-        self.lines_read += len(lines)
-        return [line.removesuffix("\r") for line in lines]
-
-    def finish(self) -> list[str]:
-        """Return the lines that remain at the end: one with no line end, or all of a CR file."""
-        text = "".join(self._pending)
-        if not text:
-            return []
-        text = text.removesuffix("\r")
-        return [text] if self.lines_read else text.split("\r")
-
-    def line_number_after(self, text: str) -> int:
-        """Return the number, from 1, of the line that would be reached by also feeding `text`."""
-        unsplit = "".join(self._pending) + text
-        line_ends = self.lines_read + unsplit.count("\n")
-        if line_ends == 0:
-            line_ends = unsplit.count("\r")
-        return line_ends + 1
-
-    def _check_long_line(self, text: str) -> None:
-        """Raise if `text` takes the line over the limit, unless the lines prove to end with CR."""
-        if self.lines_read == 0 and "\n" not in text and "\r" in text:
-            self._line_end = "\r"  # Too much has come without an LF for one to be waited for.
-        elif self._pending_length + len(text.partition(self._line_end)[0]) > RECORD_CHARACTERS:
+def _decode(stream: IO[Any], name: str, encoding: str, option: str | None) -> Iterator[str]:
+    """Yield a stream's text in pieces. A byte-order mark overrules `encoding`."""
+    advice = f"name it, as in {option}={{}}" if option else "save it as UTF-8"
+    codec = codecs.lookup(encoding)
+    decoder = webencodings.IncrementalDecoder(webencodings.Encoding(encoding, codec), "strict")
+    if codec.name.startswith("utf-32"):  # The web has no UTF-32, and takes its mark for UTF-16's.
+        decoder = codec.incrementaldecoder()
+    line = 1
+    for index, chunk in enumerate(chain(_read_chunks(stream, name), [b""])):
+        for (offset, magic), problem in _NOT_TEXT.items():
+            if index == 0 and chunk.startswith(magic, offset):
+                raise InputError(f"{name} {problem}")
+        # The decoder would wait for a third byte, in case the first two began a byte-order mark.
+        is_short_line = index == 0 and len(chunk) < 3 and chunk.endswith(b"\n")
+        try:
+            text = decoder.decode(chunk, final=is_short_line or not chunk)
+        except UnicodeDecodeError as error:
+            used = error.encoding.replace("charmap", encoding)
+            before = error.object[: error.start].decode(used, "replace")
+            line += before.count("\n") or before.count("\r")
             raise InputError(
-                f"{self._name}:{self.lines_read + 1}: {too_long('the line')}; break it up"
+                f"{name}:{line}: byte 0x{error.object[error.start]:02x} is not valid here in "
+                f"{used}; if the file has another encoding, {advice.format('cp1252')}"
+            ) from None
+        except UnicodeError as error:
+            raise InputError(f"{name}: {error}; check {option or encoding}") from None
+        line_ends = text.count("\n")
+        if "\0" in text and text.count("\0") > max(2, line_ends - 2, len(text) // 200):
+            line += text.count("\n", 0, text.index("\0"))
+            raise InputError(
+                f"{name}:{line}: is full of NUL bytes, so it is not text in this encoding; if it "
+                f"is UTF-32, or UTF-16 without a byte-order mark, {advice.format('utf-16-le')}"
             )
+        line += line_ends
+        yield text
 
 
-def _advise(option: str | None, example: str) -> str:
-    """Return the advice on a wrong encoding: to set `option` if there is one, or to convert."""
-    return f"name it, as in {option}={example}" if option else "save it as UTF-8"
+def _split_lines(texts: Iterator[str], name: str) -> Iterator[list[str]]:
+    """Yield the lines that each piece of text completes."""
+    line_end = "\n"
+    lines_read = 0
+    pending = io.StringIO(newline="")  # This is the text since the last line end.
+    for text in texts:
+        if pending.tell() + len(text.partition(line_end)[0]) > RECORD_CHARACTERS:
+            if lines_read or "\n" in text or "\r" not in text:
+                raise InputError(f"{name}:{lines_read + 1}: {too_long('the line')}; break it up")
+            line_end = "\r"  # Too much has come without an LF for one to be waited for.
+        if line_end not in text:
+            pending.write(text)
+            continue
+        *lines, unfinished = (pending.getvalue() + text).split(line_end)
+        pending = io.StringIO(newline="")
+        pending.write(unfinished)
+        lines_read += len(lines)
+        yield _tidy(lines)
+    if rest := pending.getvalue():
+        yield _tidy([rest] if lines_read else rest.removesuffix("\r").split("\r"))
 
 
-def _read_chunks(stream: io.BufferedReader, name: str) -> Iterator[bytes]:
-    """Yield a stream's bytes in chunks, decompressed if its first bytes say that they must be."""
-    head = stream.peek(10)
-    if not head:
-        return
-    for magic, problem in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise InputError(f"{name} {problem}")
-    source: io.BufferedIOBase = stream
-    if head.startswith(b"\x1f\x8b"):
-        source = gzip.GzipFile(fileobj=stream)
-    elif head.startswith(b"\xfd7zXZ\0"):
-        source = lzma.LZMAFile(stream)  # noqa: SIM115
-    elif head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
-        source = bz2.BZ2File(stream)
-    elif head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):  # The second is pzstd's.
-        source = zstd.ZstdFile(stream, options=_ZSTD_OPTIONS)  # type: ignore[arg-type]
-    # `read1` returns what a pipe has so far, where `read` would wait for a full chunk.
-    read = stream.read1 if source is stream else source.read
-    while chunk := read(_CHUNK_BYTES):
-        yield chunk
-
-
-def _decode(chunks: Iterator[bytes], encoding: str) -> Iterator[str]:
-    """Yield the text of each chunk. A byte-order mark overrules `encoding`, and is dropped."""
-    head = b""
-    for chunk in chunks:
-        head += chunk
-        if not any(mark.startswith(head) for mark in _BYTE_ORDER_MARKS):
-            break
-    for mark, marked_encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            head = head.removeprefix(mark)
-            encoding = marked_encoding
-            break
-    decoder = codecs.getincrementaldecoder(encoding)()
-    for chunk in chain([head], chunks):
-        yield decoder.decode(chunk)
-    yield decoder.decode(b"", final=True)
+def _tidy(lines: list[str]) -> list[str]:
+    """Drop the CRs that end lines, and the byte-order marks that concatenated files keep."""
+    return [line.rstrip("\r").lstrip("\ufeff") for line in lines]

@@ -1,1 +1,1 @@
-"""Named columns from CSV, TSV, JSON Lines and Parquet. Every cell is text."""
+"""Named columns from CSV, TSV, JSON, Parquet and workbooks. Every cell is text."""

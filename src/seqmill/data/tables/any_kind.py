@@ -1,68 +1,128 @@
-"""Detecting a table's file format, and reading its rows whatever that is."""
+"""The one reader of tables, whose format follows from the ending of a file's name."""
 
-from pathlib import Path
-from typing import Literal
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
-from seqmill.data.tables import delimited, json_lines, parquet
-from seqmill.data.tables.columns import Columns, ReadOptions, Rows
+from seqmill.data.tables import binary, delimited, json_objects
+from seqmill.data.tables.columns import (
+    Columns,
+    Kind,
+    MissingColumnError,
+    RawRows,
+    ReadOptions,
+    Rows,
+    Selection,
+)
+from seqmill.data.tables.grid import Grid
 from seqmill.utils.errors import InputError
-from seqmill.utils.text import COMPRESSED_SUFFIXES, PARQUET, read_lines
+from seqmill.utils.text import COMPRESSED_SUFFIXES, Source
 
-Kind = Literal["csv", "tsv", "json", "parquet"]
 _KINDS_BY_SUFFIX: dict[str, Kind] = {
+    ".txt": "text",
     ".csv": "csv",
     ".tsv": "tsv",
-    ".parquet": "parquet",
     ".jsonl": "json",
     ".ndjson": "json",
     ".json": "json",
+    ".parquet": "parquet",
+    ".xlsx": "xlsx",
 }
 
 
-def read_table(path: Path, columns: Columns, reading: ReadOptions) -> Rows:
-    """Return a table's numbered rows, skipping those in which all the chosen cells are blank."""
+class WholeRow(NamedTuple):
+    """A row's line and wanted cells, with all of its fields by name, as the file types them."""
+
+    line: int
+    cells: tuple[Any, ...]
+    fields: dict[str, Any]
+
+
+def kind_of(path: Source, reading: ReadOptions) -> Kind | None:
+    """Return the format that `reading` names, or else that a file's ending does, if either does."""
+    name = PurePath(str(path).lower())
+    suffix = name.with_suffix("").suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
+    return reading.format or _KINDS_BY_SUFFIX.get(suffix)
+
+
+def is_table(path: Path, reading: ReadOptions) -> bool:
+    """Return whether a file is a table and not running text."""
+    return kind_of(path, reading) not in ("text", None)
+
+
+def read_table(path: Source, columns: Columns, reading: ReadOptions) -> Rows:
+    """Return a table's numbered rows, skipping those in which all the wanted cells are blank."""
     rows = read_every_row(path, columns, reading)
-    return ((line_number, cells) for line_number, cells in rows if any(map(str.strip, cells)))
+    return (row for row in rows if any("".join(x).strip() for x in row[1]))
 
 
-def read_every_row(path: Path, columns: Columns, reading: ReadOptions) -> Rows:
-    """Return a table's numbered rows, blank ones included."""
-    kind = detect_format(path, reading.encoding)
-    if kind == "parquet":
-        return parquet.read(path, columns)
+def read_every_row(path: Source, columns: Columns, reading: ReadOptions) -> Rows:
+    """Return a table's numbered rows, except those that have nothing in any column."""
+    return _select(path, columns, reading, is_whole=False)
+
+
+def read_whole_rows(path: Source, columns: Columns, reading: ReadOptions) -> Iterator[WholeRow]:
+    """Return the rows of `read_every_row`, each with all of its fields."""
+    return _select(path, columns, reading, is_whole=True)
+
+
+def find_header(path: Source, columns: Columns, reading: ReadOptions) -> list[str] | None:
+    """Return the names of a table's columns, or None if no row of text names the wanted ones."""
+    if kind_of(path, reading) in ("json", "parquet"):
+        return next((list(names) for _, names, _ in _raw_rows(path, columns, reading, True)), [])
+    try:
+        return _open_grid(path, columns, reading).header
+    except MissingColumnError:
+        return None
+
+
+def split_rows(path: Source, reading: ReadOptions) -> Iterator[tuple[int, list[str]]]:
+    """Return all the cells of each row that has any text, in a file that has no header."""
+    return (row for row in _open_grid(path, {}, reading).rows if any(map(str.strip, row[1])))
+
+
+def _select(path: Source, columns: Columns, reading: ReadOptions, is_whole: bool) -> Iterator[Any]:
+    """Yield each row's line and wanted cells, as a `WholeRow` if that is asked for."""
+    known_names = None
+    for line, names, values in _raw_rows(path, columns, reading, is_whole):
+        if names != known_names:  # Each JSON object has names of its own.
+            known_names = names
+            selection = Selection(columns, names, f"{path}:{line}", reading.keys)
+        try:
+            cells = selection.cells(values)
+        except ValueError as error:
+            raise InputError(f"{path}:{line}: {error}") from None
+        if is_whole:
+            yield WholeRow(line, cells, dict(zip(names, values, strict=False)))
+        else:
+            yield line, cells
+
+
+def _raw_rows(path: Source, columns: Columns, reading: ReadOptions, is_whole: bool) -> RawRows:
+    """Return a table's rows, which may lack the unwanted columns unless they are to be whole."""
+    kind = kind_of(path, reading)
     if kind == "json":
-        return json_lines.read(path, columns, reading.encoding)
-    return delimited.read(path, columns, reading, is_csv=kind == "csv")
+        return json_objects.read(path, reading, keeps_numbers=is_whole)
+    if kind == "parquet":
+        return binary.read_parquet(path, None if is_whole else columns)
+    return _open_grid(path, columns, reading).data_rows()
+
+
+def _open_grid(path: Source, columns: Columns, reading: ReadOptions) -> Grid:
+    """Open a workbook or a file of delimited text, and find its header."""
+    kind = kind_of(path, reading)
+    if kind == "xlsx":
+        return binary.open_workbook(path, columns, reading)
+    return delimited.open_text(path, columns, reading, kind)
 
 
 def detect_format(path: Path, encoding: str) -> Kind | None:
-    """Return a file's table format from its suffix or its first bytes, or None if neither says."""
-    if kind := _KINDS_BY_SUFFIX.get(_format_suffix(path)):
-        return kind
-    try:
-        with path.open("rb") as file:
-            if file.read(len(PARQUET)) == PARQUET:
-                return "parquet"
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    first_line = next(filter(str.strip, read_lines(path, encoding)), "").strip()
-    return "json" if first_line.startswith("{") and first_line.endswith("}") else None
-
-
-def is_table(path: Path, encoding: str) -> bool:
-    """Return whether a file is a table and not running text. A `.txt` file is never a table."""
-    return _format_suffix(path) != ".txt" and detect_format(path, encoding) is not None
+    """Return a file's format, for `data.retrieval` until it uses `kind_of`."""
+    return kind_of(path, ReadOptions(encoding))
 
 
 def names_in(path: Path, reading: ReadOptions) -> list[str]:
-    """Return a Parquet file's column names, or every cell that could be in a CSV file's header."""
-    if detect_format(path, reading.encoding) == "parquet":
-        return parquet.column_names(path)
-    return delimited.possible_column_names(path, reading)
+    """Return a table's names, for `data.retrieval` until it uses `find_header`."""
+    from seqmill.data.tables.columns import Column
 
-
-def _format_suffix(path: Path) -> str:
-    """Return a file's suffix in lower case, ignoring a compression suffix such as `.gz`."""
-    if path.suffix.lower() in COMPRESSED_SUFFIXES:
-        path = path.with_suffix("")
-    return path.suffix.lower()
+    return find_header(path, {"id": Column(("id", "qid", "query_id", "docid"))}, reading) or []

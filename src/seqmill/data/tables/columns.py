@@ -1,22 +1,55 @@
-"""The types and the matching of column names that all the table readers share."""
+"""How a table is to be read, and the choosing of its columns by name, for every format."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple
 
 from seqmill.utils.errors import InputError
 
-Rows = Iterator[tuple[int, tuple[str, ...]]]  # The line on which each row begins, and its cells.
-Lines = Iterator[tuple[int, str]]  # Each line's number, counted from 1, and its text.
-Columns = Mapping[str, str]  # This maps each field of the task to the file's name for it.
+Kind = Literal["text", "csv", "tsv", "json", "parquet", "xlsx"]
+Rows = Iterator[tuple[int, tuple[Any, ...]]]  # The line on which each row begins, and its cells.
+# What each format yields: a row's line, the names of its columns, and the values under them.
+RawRows = Iterator[tuple[int, tuple[str, ...], Sequence[Any]]]
+Lines = Iterator[tuple[int, str]]
+_Place = tuple[int, list[str]]  # A column's index, and the keys that lead into its nested fields.
+
+
+class Column(NamedTuple):
+    """A column that may go by several names, be absent, or hold several texts."""
+
+    # These are in order of preference. The names in an inner tuple are rivals, which must agree.
+    names: tuple[str | tuple[str, ...], ...]
+    optional: bool = False  # Whether its cells are empty in a table that lacks it.
+    many: bool = False  # Whether a cell is a tuple of texts. Otherwise spaces join them.
+
+
+Columns = Mapping[str, str | Column]  # This maps each field of the task to the file's name for it.
+
+
+class Keys(NamedTuple):
+    """How messages spell the settings that settle a doubt. None is one that cannot be set."""
+
+    encoding: str | None = "data.encoding"
+    delimiter: str = "data.delimiter"
+    quoted: str = "data.quoted=true"
+    unquoted: str = "data.quoted=false"
+    format: str | None = "data.format"
+    columns: str | None = "data.columns.{field}"
 
 
 class ReadOptions(NamedTuple):
-    """The `data.*` keys that say how files were saved. What is None is detected from each file."""
+    """How files were saved. What is None follows from each file's ending and header."""
 
     encoding: str = "utf-8"
     delimiter: str | None = None
     quoted: bool | None = None
+    format: Kind | None = None
+    keys: Keys = Keys()
+
+
+class MissingColumnError(InputError):
+    """The error for a table that lacks a column."""
 
 
 def plain(name: str) -> str:
@@ -24,28 +57,141 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_\ufeff\u200b-]+", "", name).casefold()
 
 
-def find_column(name: str, header: Sequence[str], where: str) -> int | None:
-    """Return the index of the column called `name`, or None; and raise if two match equally.
-
-    An exact match wins over one that needs normalising. `where` locates the header in messages.
-    """
-    indices = [index for index, cell in enumerate(header) if cell == name]
-    if not indices:
-        indices = [index for index, cell in enumerate(header) if plain(cell) == plain(name)]
-    if len(indices) > 1:
-        raise InputError(f"{where}: has two columns called {name!r}; rename one")
-    return indices[0] if indices else None
+def as_column(column: str | Column) -> Column:
+    """Return a column that may have been given by its name alone."""
+    return Column((column,)) if isinstance(column, str) else column
 
 
-def format_names(names: Sequence[str]) -> str:
-    """Quote the first few names for a message, shortening any that are long."""
-    shown = [repr(name if len(name) <= 30 else name[:27] + "...") for name in names[:8]]
-    return ", ".join(shown) or "nothing"
+def locate(column: Column, names: Sequence[str]) -> list[tuple[_Place, ...]]:
+    """Return the rivals for a column among some names, each as the places that it joins."""
+    for rank in column.names:
+        rivals: list[tuple[_Place, ...]] = []
+        for name in [rank] if isinstance(rank, str) else rank:
+            parts = [name] if _find(name, names) else name.split(",")
+            rivals += product(*(_find(part, names) for part in parts))
+        if rivals:
+            return rivals
+    return []
 
 
-def missing_column_error(name: str, field: str, available: Sequence[str], where: str) -> InputError:
-    """Return the error for a file that lacks the column `name`, which supplies a task's `field`."""
-    return InputError(
-        f"{where}: has no field {name!r}, only {format_names(available)}; "
-        f"data.columns.{field} names the one to read"
+def missing_fields(columns: Columns, names: Sequence[str]) -> list[str]:
+    """Return the required fields that no column of these names supplies."""
+    specified = {field: as_column(column) for field, column in columns.items()}
+    return [field for field, x in specified.items() if not x.optional and not locate(x, names)]
+
+
+def missing_error(
+    columns: Columns, names: Sequence[str], where: str, keys: Keys, more: str = ""
+) -> MissingColumnError:
+    """Return the error for a row of `names` that lacks some columns, ending with `more` advice."""
+    fields = missing_fields(columns, names) or list(columns)
+    ranks = [rank for field in fields for rank in as_column(columns[field]).names]
+    wanted = [name for rank in ranks for name in ([rank] if isinstance(rank, str) else rank)]
+    advice = "rename the columns"
+    if keys.columns:
+        advice = (
+            f"name the columns with {' and '.join(keys.columns.format(field=x) for x in fields)}"
+        )
+    return MissingColumnError(
+        f"{where}: has no column {quote(wanted, ' or ')}, only {quote(names)}; {advice}{more}"
     )
+
+
+class Selection:
+    """The places of the wanted columns among the names that some rows of a table have."""
+
+    def __init__(self, columns: Columns, names: Sequence[str], where: str, keys: Keys) -> None:
+        """Find the columns, and raise an error that begins with `where` if one is missing."""
+        if missing_fields(columns, names):
+            raise missing_error(columns, names, where, keys)
+        self._names = names
+        self._columns = [(x, locate(x, names)) for x in map(as_column, columns.values())]
+        # Most columns are just one cell of the row. A missing one is the "" that `cells` appends.
+        self._get = None
+        places = [list(chain(*rivals)) or [(-1, [])] for _, rivals in self._columns]
+        is_simple = all(len(place) == 1 and not place[0][1] for place in places)
+        if is_simple and not any(column.many for column, _ in self._columns):
+            self._get = itemgetter(*(place[0][0] for place in places), -1)
+
+    def cells(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Return a row's wanted cells, or raise a ValueError that says what is wrong with one."""
+        if self._get:
+            cells: tuple[Any, ...] = self._get((*values, ""))[:-1]
+            try:
+                "".join(cells).encode()
+                return cells
+            except (TypeError, UnicodeEncodeError):
+                pass
+        return tuple(self._cell(column, rivals, values) for column, rivals in self._columns)
+
+    def _cell(self, column: Column, rivals: list[tuple[_Place, ...]], values: Sequence[Any]) -> Any:
+        """Return one wanted cell of a row, and raise if its rivals differ."""
+        cells: dict[Any, str] = {}
+        for places in rivals or [()]:
+            texts, name = [], ""
+            for index, keys in places:
+                name = ".".join([self._names[index], *keys])
+                texts += _texts(_descend(values[index], keys, name), name)
+            if not column.many or len(places) > 1:
+                texts = [" ".join(texts)]
+            cells[tuple(filter(str.strip, texts)) if column.many else texts[0]] = name
+        if len(cells) > 1:
+            names = quote(list(cells.values()), " and ")
+            raise ValueError(f"the columns {names} compete; rename or remove one")
+        return next(iter(cells))
+
+
+def _find(name: str, names: Sequence[str]) -> list[_Place]:
+    """Return the places called `name`. An exact match wins, and a dotted path comes last."""
+    indices = [index for index, other in enumerate(names) if other == name]
+    wanted = plain(name)
+    indices = indices or [index for index, other in enumerate(names) if plain(other) == wanted]
+    if indices or "." not in name:
+        return [(index, []) for index in indices]
+    first, *keys = name.split(".")
+    return [(index, keys) for index, _ in _find(first, names)]
+
+
+def _descend(value: Any, keys: list[str], name: str) -> Any:
+    """Follow keys into nested fields, matching each as a column's name."""
+    for key in keys:
+        if value is None:
+            break
+        fields = list(value) if isinstance(value, dict) else []
+        places = [(fields.index(key), [])] if key in fields else _find(key, fields)
+        if len(places) != 1:
+            raise ValueError(f"has no field {name!r}; there it has {quote(fields)}")
+        value = value[fields[places[0][0]]]
+    return value
+
+
+def _texts(value: Any, name: str) -> list[str]:
+    """Return a value, or each item of a list, as text. Empty ones are left out."""
+    texts = []
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, dict):
+            raise ValueError(f"{name!r} holds the fields {quote(list(item))}; name one after a dot")
+        if isinstance(item, list | tuple | bytes):
+            raise ValueError(f"the column {name!r} must be text, not {type(item).__name__}")
+        if text := as_text(item):
+            texts.append(text)
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"the column {name!r} holds half a surrogate pair") from None
+    return texts
+
+
+def as_text(value: object) -> str:
+    """Return a single value as text, in which null and NaN are empty."""
+    if value is None or value != value:
+        return ""
+    if type(value) is float and value.is_integer():  # A workbook has no other kind of number.
+        return str(int(value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def quote(names: Sequence[str], separator: str = ", ") -> str:
+    """Quote the first few names for a message, shortening any that are long."""
+    shown = [repr(name if len(name) <= 30 else name[:27] + "...") for name in names[:12]]
+    return separator.join(shown) or "nothing"

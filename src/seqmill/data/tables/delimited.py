@@ -1,295 +1,219 @@
-"""Tables in CSV and TSV, as programs and spreadsheets save them.
+"""Tables in CSV and TSV. Whatever separates the header's names is the delimiter.
 
-The header is looked for among the first rows, and whatever separates its cells is the delimiter.
-A file without one must have just one delimiter that gives every row the same number of cells.
+Where valid CSV could also be a slip, or a TSV could be quoted, `ReadOptions.quoted` must say.
 """
 
+import csv
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
-from seqmill.data.tables.columns import Columns, ReadOptions, Rows, find_column, format_names, plain
-from seqmill.data.tables.dialects import (
-    DELIMITER_NAMES,
-    Dialect,
-    RawRow,
-    Samples,
-    read_raw_rows,
-    sample_dialects,
+from seqmill.data.tables.columns import Columns, Kind, ReadOptions, as_column, locate
+from seqmill.data.tables.grid import (
+    HEAD_ROWS,
+    Grid,
+    Line,
+    choose_header,
+    is_numbered,
+    no_header_error,
 )
 from seqmill.utils.errors import InputError
-from seqmill.utils.messages import counted, warn_once
+from seqmill.utils.limits import RECORD_CHARACTERS, too_long
+from seqmill.utils.text import Source, read_lines
 
-_NO_DELIMITER = "\ud800"  # No text holds this, so a file of one column is never split.
-_MAX_NAME_LENGTH = 30  # A cell this long is never taken for a name in a repeated header.
-# A spreadsheet saves a cell that has quotation marks by doubling them and quoting the whole.
-_SPREADSHEET_QUOTING = re.compile(r'"(?:[^"]*+"")+[^"]*+"')
-
-
-class _TableFormat(NamedTuple):
-    """A file's dialect, where its table begins, and which of its columns are to be read."""
-
-    dialect: Dialect
-    column_indices: list[int]  # The index of the cell that supplies each field of the task.
-    first_line: int  # The line of the header, or else of the first row.
-    first_cells: list[str]  # The cells on that line.
-    has_header: bool
+_DELIMITER_NAMES = {",": "comma", ";": "semicolon", "\t": "TAB", "|": "bar"}
+_DELIMITER_HINT = re.compile(r'"?sep=(.)"?\W*')  # Excel puts this on a first line of its own.
+_HEAD_CHARACTERS = 2**17
+# No text holds these two. One never splits a row, and the other takes a bare CR through `csv`.
+_NO_DELIMITER, _CR = "\ud800", "\ud801"
+_QUOTED_CELL = re.compile(r'"[^"]*+(?:""[^"]*+)*+("?)')
 
 
-def read(path: Path, columns: Columns, reading: ReadOptions, is_csv: bool) -> Rows:
-    """Yield the line number and the chosen cells of each row of a CSV or TSV file.
+class _Dialect(NamedTuple):
+    """The way in which a file separates and quotes its cells, by the names that `csv` has."""
 
-    `is_csv` says that the file is named as CSV. In any other, TABs separate the cells unless a
-    header shows otherwise.
-    """
-    samples = sample_dialects(path, reading, is_csv)
-    likeliest = next(iter(samples))
-    has_rows = any(samples.values()) if is_csv else bool(samples[likeliest])
-    if not has_rows:
-        # The file is blank or its first row is misquoted, and reading that raises the error.
-        next(read_raw_rows(path, reading.encoding, likeliest), None)
-        return
-    table = _detect_from_header(path, columns, samples)
-    if table is None:
-        table = _detect_without_header(path, columns, samples, is_csv)
-        if not all(map(str.isdecimal, columns.values())):
-            fields = format_names(list(columns))
-            warn_once(f"{path} has no header, so its columns are read as {fields}, in that order")
-    rows = _keep_data_rows(path, read_raw_rows(path, reading.encoding, table.dialect), table)
-    if table.dialect.quoted:
-        rows = _warn_of_likely_mistakes(path, rows, table)
-    elif reading.quoted is None:
-        rows = _refuse_quoted_cells(path, rows, table)
-    for line_number, cells in rows:
-        yield line_number, tuple(cells[index] for index in table.column_indices)
+    delimiter: str
+    quoting: int
+    skipinitialspace: bool = False
 
 
-def possible_column_names(path: Path, reading: ReadOptions) -> list[str]:
-    """Return the cells of a file's first rows, in every dialect that splits them into several."""
-    names = []
-    for sample in sample_dialects(path, reading, is_csv=True).values():
-        for _, cells in sample:
-            if len(cells) > 1:
-                names += cells
-    return names
-
-
-def _keep_data_rows(path: Path, rows: Iterator[RawRow], table: _TableFormat) -> Iterator[RawRow]:
-    """Yield the rows that are not titles or headers, and raise if one has the wrong width.
-
-    A header comes again wherever files were concatenated.
-    """
-    _, indices, first_line, first_cells, has_header = table
-    names = [plain(first_cells[index]) for index in indices]
-    last_index = max(indices)
-    for line_number, cells in rows:
-        if line_number < first_line:
-            continue
-        if len(cells) <= last_index or any(map(str.strip, cells[len(first_cells) :])):
-            raise InputError(f"{path}:{line_number}: {_describe_wrong_width(cells, table)}")
-        if has_header and cells == first_cells:
-            continue
-        if has_header and len(indices) > 1 and len(cells[last_index]) < _MAX_NAME_LENGTH:
-            cells_as_names = [plain(cells[index]) for index in indices]
-            if cells_as_names == names:
-                continue
-            if sorted(cells_as_names) == sorted(names):
-                raise InputError(f"{path}:{line_number}: is the header again, in another order")
-        yield line_number, cells
-
-
-def _describe_wrong_width(cells: list[str], table: _TableFormat) -> str:
-    """Explain, for an error message, that a row has the wrong number of cells and what to do."""
-    name = DELIMITER_NAMES.get(table.dialect.delimiter, repr(table.dialect.delimiter))
-    if table.dialect.quoted:
-        advice = f"a cell that holds a {name} must be in quotation marks"
-    else:
-        advice = f"text with {name}s or line breaks needs JSON Lines, or if quoted data.quoted=true"
-    width = counted(len(cells), f"{name}-separated cell")
-    return f"has {width} where line {table.first_line} has {len(table.first_cells)}; {advice}"
-
-
-def _warn_of_likely_mistakes(
-    path: Path, rows: Iterator[RawRow], table: _TableFormat
-) -> Iterator[RawRow]:
-    """Pass rows through, warning once of each pattern that is valid CSV but often a mistake."""
-    delimiter = table.dialect.delimiter
-    named_columns = max(number for number, cell in enumerate(table.first_cells, 1) if cell.strip())
-    reads_several_columns = len(table.column_indices) > 1
-    reported: set[str] = set()
-    for line_number, cells in rows:
-        warning = None
-        if table.has_header and any(map(str.strip, cells[named_columns:])):
-            warning = "has text beyond the header's columns; is a cell's delimiter not in quotes?"
-        elif reads_several_columns and any("\n" in cell and delimiter in cell for cell in cells):
-            warning = "has a cell of several lines; if they are rows, a quotation mark is misplaced"
-        if warning and warning not in reported:
-            reported.add(warning)
-            warn_once(f"{path}:{line_number}: {warning}")
-        yield line_number, cells
-
-
-def _refuse_quoted_cells(
-    path: Path, rows: Iterator[RawRow], table: _TableFormat
-) -> Iterator[RawRow]:
-    """Pass unquoted rows through, and raise if a cell looks as if a spreadsheet had quoted it.
-
-    In a file of one column, a quoted cell of several lines would otherwise pass for several rows.
-    """
-    has_one_column = len(table.first_cells) == 1
-    opening_line = None  # The line of a quotation mark that is still unclosed.
-    for line_number, cells in rows:
-        for index in table.column_indices:
-            cell = cells[index]
-            if '"' not in cell:
-                continue
-            is_unbalanced = has_one_column and cell.count('"') % 2 == 1
-            closes_quote = is_unbalanced and opening_line is not None and cell.endswith('"')
-            if _SPREADSHEET_QUOTING.fullmatch(cell) or closes_quote:
-                raise InputError(
-                    f"{path}:{opening_line or line_number}: a cell seems to be quoted as a "
-                    "spreadsheet saves it; set data.quoted=true to undo that, or "
-                    "data.quoted=false if it is text"
-                )
-            opening_line = line_number if is_unbalanced and cell.startswith('"') else None
-        yield line_number, cells
-
-
-def _detect_from_header(path: Path, columns: Columns, samples: Samples) -> _TableFormat | None:
-    """Find the sampled row that names every column, and return the format that it implies.
-
-    Returns None if no row does, or if the columns are given by number.
-    """
-    names = {plain(name) for name in columns.values()}
-    if all(map(str.isdecimal, names)):
-        return None
-    candidates = [
-        (line_number, cells, dialect)
-        for dialect, sample in samples.items()
-        for line_number, cells in sample
-        if names <= set(map(plain, cells))
+def open_text(path: Source, columns: Columns, reading: ReadOptions, kind: Kind | None) -> Grid:
+    """Find a file's dialect and header in its first lines, which are read only once."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * RECORD_CHARACTERS))
+    keys = reading.keys
+    lines = read_lines(path, reading.encoding, keys.encoding)
+    head = _take_head(lines)
+    delimiters = [",", ";", "\t", "|"] if kind == "csv" else ["\t", ",", ";", "|"]
+    if hint := _DELIMITER_HINT.fullmatch(head[0] if head else ""):
+        delimiters, head[0] = [hint[1]], ""
+    if reading.delimiter:
+        delimiters = [reading.delimiter]
+    dialects = [
+        _Dialect(delimiter, csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
+        for delimiter in delimiters
+        for quoted in (False, True)
+        if quoted == reading.quoted
+        or (reading.quoted is None and (quoted or (delimiter == "\t" and kind != "csv")))
     ]
-    if not candidates:
-        return None
+    heads = [_split_leniently(head, dialect) for dialect in dialects]
+    header, first_line = None, 1
+    if is_numbered(columns) or not heads[0]:
+        dialect = _fitting_dialect(path, dict(zip(dialects, heads, strict=True)), columns, reading)
+    elif found := choose_header(path, columns, heads):
+        index, (first_line, header) = found
+        dialect = dialects[index]
+        if len(header) == 1 and dialect.quoting != csv.QUOTE_NONE:
+            dialect = dialect._replace(delimiter=_NO_DELIMITER)
+        elif all(name[:1] == " " != name[-1] for name in header[1:]):
+            dialect = dialect._replace(skipinitialspace=True)
+            header = header[:1] + [name.lstrip(" ") for name in header[1:]]
+    else:
+        widest = max(heads, key=lambda rows: (_even_rows(rows), len(rows[0][1]) if rows else 0))
+        more = "" if _even_rows(widest) else f"; {keys.delimiter} names another delimiter"
+        if kind in ("text", None) and keys.format:
+            more += f"; {keys.format} names another format"
+        raise no_header_error(path, columns, widest, reading, more)
 
-    def likeliest_first(candidate: tuple[int, list[str], Dialect]) -> tuple[bool, int, int, int]:
-        """Return a sort key that prefers wide, well-filled and early header rows."""
-        # A title may be a column's name too, and is told by its other cells being empty.
-        line_number, cells, dialect = candidate
-        is_narrow = len(cells) < _median_width(samples[dialect])
-        return is_narrow, -_count_filled(cells), line_number, -len(cells)
-
-    header_line, header, dialect = min(candidates, key=likeliest_first)
-    sample = samples[dialect]
-    _warn_of_data_above_header(path, sample, header_line, header)
-    header_and_rows = [cells for line_number, cells in sample if line_number >= header_line]
-    if dialect.quoted and len(header) == 1:
-        dialect = dialect._replace(delimiter=_NO_DELIMITER)
-    elif dialect.quoted and _has_space_after_delimiters(header_and_rows):
-        dialect = dialect._replace(spaced=True)
-        header = [cell.lstrip(" ") for cell in header]
-    # Every name is in the header, so none of these is None.
-    indices = [find_column(name, header, f"{path}:{header_line}") or 0 for name in columns.values()]
-    return _TableFormat(dialect, indices, header_line, header, has_header=True)
-
-
-def _warn_of_data_above_header(
-    path: Path, sample: list[RawRow], header_line: int, header: list[str]
-) -> None:
-    """Warn of the first row above the header that has too many filled cells to be a title."""
-    for line_number, cells in sample:
-        if line_number < header_line and _count_filled(cells) >= _count_filled(header):
-            warn_once(
-                f"{path}:{line_number}: is above the header of line {header_line}, and is left out"
-            )
-            return
+    table = enumerate(chain(head[first_line - 1 :], lines), first_line)
+    name = _DELIMITER_NAMES.get(dialect.delimiter, repr(dialect.delimiter))
+    if dialect.quoting == csv.QUOTE_NONE:
+        advice = f"; if cells with {name}s or line breaks are in quotation marks, set {keys.quoted}"
+        return Grid(path, header, _split_plain(path, table, dialect, reading), advice)
+    # A row can hide a cell too many only if it may leave off a last one that nobody reads.
+    parts = (x for column in columns.values() for x in locate(as_column(column), header or []))
+    may_shift = bool(header) and all(rivals[0][0] < len(header or ()) - 1 for rivals in parts)
+    advice = f"; a cell that holds a {name} must be in quotation marks"
+    return Grid(path, header, _split_quoted(path, table, dialect, reading, may_shift), advice)
 
 
-def _detect_without_header(
-    path: Path, columns: Columns, samples: Samples, is_csv: bool
-) -> _TableFormat:
-    """Return the format of a file that has no header, or raise an error that says what to set.
+def _take_head(lines: Iterator[str]) -> list[str]:
+    """Return a file's first lines, among which its header is."""
+    head: list[str] = []
+    rows = characters = 0
+    for line in lines:
+        head.append(line)
+        rows += bool(line.strip(" \t,;|"))
+        characters += len(line) + 1
+        if rows == HEAD_ROWS or (rows and characters > _HEAD_CHARACTERS):
+            break
+    return head
 
-    The columns must be given by number, or else the first row must clearly be an example that has
-    one cell for each field.
-    """
-    dialect = _choose_csv_dialect(path, samples) if is_csv else next(iter(samples))
-    sample = samples[dialect]
-    names = [plain(name) for name in columns.values()]
-    line_number, cells = sample[0]
-    if all(name.isdecimal() and 1 <= int(name) <= len(cells) for name in names):
-        indices = [int(name) - 1 for name in names]
-        return _TableFormat(dialect, indices, line_number, cells, has_header=False)
-    has_default_names = names == list(columns)
-    if has_default_names and len(cells) == len(names) and _is_clearly_an_example(cells, names):
-        return _TableFormat(dialect, list(range(len(cells))), line_number, cells, has_header=False)
-    if len(cells) == 1 and len(names) > 1 and _median_width(sample) == 1:
+
+def _split_leniently(head: list[str], dialect: _Dialect) -> list[Line]:
+    """Return the rows of a file's first lines that have any text, however they are quoted."""
+    texts = (line[:_HEAD_CHARACTERS].replace("\r", " ") + "\n" for line in head)
+    reader = csv.reader(texts, **dialect._asdict())
+    rows, line = [], 1
+    for cells in reader:
+        if "".join(cells).strip():
+            rows.append((line, cells))
+        line = reader.line_num + 1
+    return rows
+
+
+def _even_rows(rows: list[Line]) -> int:
+    """Return how many rows have the commonest width over 1, or 0 if that is under half of them."""
+    count = max(Counter(len(cells) for _, cells in rows if len(cells) > 1).values(), default=0)
+    return count if 2 * count >= len(rows) else 0
+
+
+def _fitting_dialect(
+    path: Source, heads: dict[_Dialect, list[Line]], columns: Columns, reading: ReadOptions
+) -> _Dialect:
+    """Return the dialect that splits the most rows evenly, and raise if that leaves a choice."""
+    counts = {dialect: _even_rows(rows) for dialect, rows in heads.items()}
+    usual, most = next(iter(counts)), max(counts.values())
+    if not most or (usual.delimiter == "\t" and (counts[usual] or list(columns.values()) == ["1"])):
+        return usual
+    best = [dialect for dialect, count in counts.items() if count == most]
+    if len(best) > 1:
+        choices = " or ".join(f"{_DELIMITER_NAMES[dialect.delimiter]}s" for dialect in best)
+        key = reading.keys.delimiter
+        raise InputError(f"{path}: its cells may be separated by {choices}; set {key}")
+    return best[0]
+
+
+def _split_plain(
+    path: Source, lines: Iterable[tuple[int, str]], dialect: _Dialect, reading: ReadOptions
+) -> Iterator[Line]:
+    """Yield rows whose quotation marks are text, and raise if they may be a spreadsheet's."""
+    for line, text in lines:
+        cells = text.split(dialect.delimiter)
+        if reading.quoted is None and '"' in text:
+            # With one column, no wrong width would betray a quoted cell of several lines.
+            matches = filter(None, map(_QUOTED_CELL.fullmatch, cells))
+            if any(match[1] or len(cells) == 1 for match in matches):
+                raise InputError(
+                    f"{path}:{line}: a cell is in quotation marks; set {reading.keys.quoted} if a "
+                    f"spreadsheet or pandas added them, or {reading.keys.unquoted} if they are text"
+                )
+        if any(map(str.strip, cells)):
+            yield line, cells
+
+
+def _split_quoted(
+    path: Source,
+    lines: Iterable[tuple[int, str]],
+    dialect: _Dialect,
+    reading: ReadOptions,
+    may_shift: bool,
+) -> Iterator[Line]:
+    """Yield the rows of strict CSV, and raise if one is misquoted, too long, or in doubt."""
+    texts: list[str] = []  # These are the lines of the row that is being read.
+    start = characters = 0
+
+    def feed() -> Iterator[str]:
+        """Yield the lines to the CSV reader, and raise once a row has grown too long."""
+        nonlocal start, characters
+        for line, text in lines:
+            if not texts:
+                start, characters = line, 0
+            texts.append(text)
+            characters += len(text) + (line > start)
+            if characters > RECORD_CHARACTERS:
+                raise InputError(f"{path}:{start}: {too_long('the row')}; is a quote unclosed?")
+            yield text.replace("\r", _CR) + "\n"
+
+    keys, delimiter, is_unsettled = reading.keys, dialect.delimiter, reading.quoted is None
+    may_shift = may_shift and is_unsettled and not dialect.skipinitialspace and delimiter in ",;"
+    doubt = None  # A cell of two lines that could be rows is trusted if the file quotes others.
+    quotes_cells = False
+    try:
+        for cells in csv.reader(feed(), strict=True, **dialect._asdict()):
+            text = "\n".join(texts)
+            if len(texts) > 1 and is_unsettled and _could_be_rows(texts, delimiter, len(cells)):
+                doubt = doubt or InputError(
+                    f"{path}:{start}: a quotation mark opens a cell of {len(texts)} lines that "
+                    f"look like rows; set {keys.unquoted} if it is text, or else {keys.quoted}"
+                )
+                if len(texts) > 2:
+                    raise doubt
+            elif not quotes_cells:
+                quotes_cells = len(texts) > 1 or text.count(delimiter) >= len(cells) > 0
+            if may_shift and any(
+                x[:1] == " " and x.strip() and delimiter + x in text for x in cells
+            ):
+                raise InputError(
+                    f"{path}:{start}: a space follows a {_DELIMITER_NAMES[delimiter]}, which may "
+                    f"belong to a cell; put that cell in quotation marks, or else set {keys.quoted}"
+                )
+            if "\r" in text:
+                cells = [cell.replace(_CR, "\r") for cell in cells]
+            texts.clear()
+            if text == '""' or any(map(str.strip, cells)):  # The first is one column's empty cell.
+                yield start, cells
+    except csv.Error:
         raise InputError(
-            f"{path}:{line_number}: has no {DELIMITER_NAMES.get(dialect.delimiter, 'delimiter')}, "
-            "so it is not the first row of a table; set data.delimiter, or give files of one "
-            "sentence a line as .source and .target"
-        )
-    if all(map(str.isdecimal, names)):
-        raise InputError(
-            f"{path}:{line_number}: has {counted(len(cells), 'cell')}, and a number in "
-            "data.columns is a column's position, counted from 1"
-        )
-    raise _missing_header_error(path, columns, sample)
+            f"{path}:{start}: a cell opens with a quotation mark and does not end with one; "
+            f"double the marks inside a cell, or if they are all text set {keys.unquoted}"
+        ) from None
+    if doubt and not quotes_cells:
+        raise doubt
 
 
-def _choose_csv_dialect(path: Path, samples: Samples) -> Dialect:
-    """Return the dialect that splits all sampled rows into equally many cells, or else the widest.
-
-    Raises an error if several dialects split the rows equally.
-    """
-    consistent = []
-    for dialect, sample in samples.items():
-        widths = {len(cells) for _, cells in sample}
-        if len(widths) == 1 and widths != {1}:
-            consistent.append(dialect)
-    if len(consistent) > 1:
-        choices = " or ".join(f"{DELIMITER_NAMES[dialect.delimiter]}s" for dialect in consistent)
-        raise InputError(f"{path}: its cells may be separated by {choices}; set data.delimiter")
-    if consistent:
-        return consistent[0]
-    return max(samples, key=lambda dialect: _median_width(samples[dialect]))
-
-
-def _missing_header_error(path: Path, columns: Columns, sample: list[RawRow]) -> InputError:
-    """Return the error for a file whose header lacks the columns, quoting its fullest row."""
-    line_number, cells = max(sample, key=lambda row: _count_filled(row[1]))
-    keys = [f"data.columns.{field}" for field in columns]
-    numbered_keys = " ".join(f"{key}={number}" for number, key in enumerate(keys, 1))
-    return InputError(
-        f"{path}:{line_number}: expected a header with {format_names(list(columns.values()))}, "
-        f"but found {format_names(cells)}; name the columns with {' and '.join(keys)}, "
-        f"or for a file without a header number them: {numbered_keys}"
-    )
-
-
-def _has_space_after_delimiters(header_and_rows: list[list[str]]) -> bool:
-    """Return whether a header and most of its rows have a space typed after each delimiter."""
-    header, *rows = header_and_rows
-    later_cells = [cell for row in rows for cell in row[1:] if cell]
-    rows_are_spaced = 2 * sum(cell.startswith(" ") for cell in later_cells) > len(later_cells)
-    header_is_spaced = all(cell.startswith(" ") and not cell.endswith(" ") for cell in header[1:])
-    return rows_are_spaced and header_is_spaced
-
-
-def _is_clearly_an_example(cells: list[str], names: list[str]) -> bool:
-    """Return whether a first row is prose, and not a header with other names than `names`."""
-    if not all(map(str.strip, cells)) or any(plain(cell) in names for cell in cells):
-        return False
-    return any(len(cell.split()) > 3 for cell in cells)
-
-
-def _median_width(sample: list[RawRow]) -> int:
-    """Return the median number of cells in a row, or 0 if there are no rows."""
-    widths = sorted(len(cells) for _, cells in sample)
-    return widths[len(widths) // 2] if widths else 0
-
-
-def _count_filled(cells: list[str]) -> int:
-    """Return how many of a row's cells are not empty."""
-    return sum(map(bool, cells))
+def _could_be_rows(texts: list[str], delimiter: str, width: int) -> bool:
+    """Return whether nine in ten of a row's lines would be whole rows, but for quotation marks."""
+    widths = [text.count(delimiter) + 1 for text in texts if text.strip()]
+    return width > 1 and widths.count(width) >= 0.9 * len(widths)

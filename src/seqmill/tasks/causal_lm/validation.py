@@ -147,7 +147,7 @@ class _RunningText(Documents):
 
     def _read_documents(self, path: Path) -> Iterator[Iterable[tuple[int, str]]]:
         """Yield a file's numbered lines. A table's rows have a blank line between them."""
-        if is_table(path, self.reading.encoding):
+        if is_table(path, self.reading):
             rows = list(read_every_row(path, self.columns, self.reading))
             parted = [(number, f"{text}\n") for number, (text,) in rows[:-1]]
             yield [*parted, *((number, text) for number, (text,) in rows[-1:])]

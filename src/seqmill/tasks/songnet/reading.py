@@ -39,7 +39,7 @@ class Poems(Corpus):
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the files, of which of them are tables, and of the text column."""
-        tables = [is_table(path, self.reading.encoding) for (path,) in self.parts]
+        tables = [is_table(path, self.reading) for (path,) in self.parts]
         return fingerprint(super().fingerprint, tables, self.text_column)
 
     @property
@@ -74,7 +74,7 @@ class Poems(Corpus):
 
     def _numbered_lines(self, path: Path) -> Iterator[tuple[int, str]]:
         """Return a text file's lines, or the cells of a table's text column, with line numbers."""
-        if not is_table(path, self.reading.encoding):
+        if not is_table(path, self.reading):
             return enumerate(read_lines(path, self.reading.encoding), 1)
         rows = read_table(path, {"text": self.text_column}, self.reading)
         return ((number, text) for number, (text,) in rows)
@@ -82,7 +82,7 @@ class Poems(Corpus):
     def _read(self, part: tuple[Path, ...]) -> Rows:
         """Return the numbered poems of one table or text file."""
         (path,) = part
-        if is_table(path, self.reading.encoding):
+        if is_table(path, self.reading):
             return self._read_table(path)
         return self._read_text_file(path)
 
