@@ -26,7 +26,7 @@ _MAX_CELL_BYTES = 4 * RECORD_CHARACTERS  # UTF-8 takes up to four bytes for a ch
 
 
 def read_parquet(path: Source, columns: Columns | None) -> RawRows:
-    """Yield the rows of a Parquet file, with just the columns that supply `columns`, or with all."""
+    """Yield the rows of a Parquet file, with all its columns or those that supply `columns`."""
     pyarrow = require("pyarrow", f"{path}, as Parquet,", "parquet")
     parquet = require("pyarrow.parquet", f"{path}, as Parquet,", "parquet")
     try:

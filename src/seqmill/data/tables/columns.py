@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, product
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
@@ -89,9 +90,8 @@ def missing_error(
     wanted = [name for rank in ranks for name in ([rank] if isinstance(rank, str) else rank)]
     advice = "rename the columns"
     if keys.columns:
-        advice = (
-            f"name the columns with {' and '.join(keys.columns.format(field=x) for x in fields)}"
-        )
+        settings = " and ".join(keys.columns.format(field=field) for field in fields)
+        advice = f"name the columns with {settings}"
     return MissingColumnError(
         f"{where}: has no column {quote(wanted, ' or ')}, only {quote(names)}; {advice}{more}"
     )

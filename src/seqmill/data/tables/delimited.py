@@ -82,8 +82,8 @@ def open_text(path: Source, columns: Columns, reading: ReadOptions, kind: Kind |
         advice = f"; if cells with {name}s or line breaks are in quotation marks, set {keys.quoted}"
         return Grid(path, header, _split_plain(path, table, dialect, reading), advice)
     # A row can hide a cell too many only if it may leave off a last one that nobody reads.
-    parts = (x for column in columns.values() for x in locate(as_column(column), header or []))
-    may_shift = bool(header) and all(rivals[0][0] < len(header or ()) - 1 for rivals in parts)
+    rivals = (x for column in columns.values() for x in locate(as_column(column), header or []))
+    may_shift = header is not None and all(x < len(header) - 1 for x, _ in chain(*rivals))
     advice = f"; a cell that holds a {name} must be in quotation marks"
     return Grid(path, header, _split_quoted(path, table, dialect, reading, may_shift), advice)
 
@@ -191,7 +191,7 @@ def _split_quoted(
                 if len(texts) > 2:
                     raise doubt
             elif not quotes_cells:
-                quotes_cells = len(texts) > 1 or text.count(delimiter) >= len(cells) > 0
+                quotes_cells = text.startswith('"') or delimiter + '"' in text
             if may_shift and any(
                 x[:1] == " " and x.strip() and delimiter + x in text for x in cells
             ):

@@ -82,7 +82,7 @@ def choose_header(
         return None
     _, header_line, _, index, header = min(candidates)
     required = [column for column in map(as_column, columns.values()) if not column.optional]
-    wanted = [rivals[0][0] for column in required for rivals in locate(column, header)]
+    wanted = [place for column in required for place, _ in locate(column, header)[0]]
     for count, (line, cells) in enumerate(row for row in heads[index] if row[0] < header_line):
         is_full = len(cells) >= len(_trimmed(header)) and all(cells[x].strip() for x in wanted)
         if is_full and (_count_filled(cells) > 1 or count >= _TITLE_ROWS):

@@ -23,7 +23,7 @@ class _SpeltFloat(float):
 
 
 def read(path: Source, reading: ReadOptions, keeps_numbers: bool) -> RawRows:
-    """Yield each object of a file as it arrives. Numbers become text, unless they are to be kept."""
+    """Yield each object of a file as it arrives. Numbers become text, unless they are kept."""
     decode = json.JSONDecoder(
         parse_int=int if keeps_numbers else str,
         parse_float=_SpeltFloat if keeps_numbers else str,
@@ -51,7 +51,7 @@ def read(path: Source, reading: ReadOptions, keeps_numbers: bool) -> RawRows:
                 raise RecursionError
         except RecursionError:
             raise InputError(
-                f"{path}:{line}: is nested over the limit of {NESTING} levels"
+                f"{path}:{line}: is nested too deeply; the limit is {NESTING} levels"
             ) from None
         except ValueError as error:
             text, start = text[start:], 0
@@ -70,7 +70,7 @@ def read(path: Source, reading: ReadOptions, keeps_numbers: bool) -> RawRows:
             raise InputError(f"{path}:{line}: {too_long('the object')}")
         if not isinstance(record, dict) or brackets == "[]":
             raise InputError(
-                f"{path}:{line}: expected an object on each line, or one array of them"
+                f"{path}:{line}: each line must be one JSON object, or the file one array of them"
             )
         has_objects = True
         yield line, tuple(record), tuple(record.values())
@@ -79,7 +79,7 @@ def read(path: Source, reading: ReadOptions, keeps_numbers: bool) -> RawRows:
 
 
 def _read_on(pieces: Iterator[str], length: int) -> str:
-    """Return over `length` more characters, so that retries take linear time, or up to a line end."""
+    """Return `length` more characters, so that retries take linear time, or else a whole line."""
     taken = []
     for piece in pieces:
         taken.append(piece)
