@@ -5,6 +5,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from seqmill.cli.numbers import whole_number_option
+from seqmill.utils.numbers import Count
+
 Out = Annotated[Path, Option(help="Write the model to this new or empty folder.")]
 
 
@@ -12,7 +15,9 @@ def average(
     run: Annotated[
         Path, Argument(metavar="RUN", help="The run folder whose checkpoints to average.")
     ],
-    last: Annotated[int, Option(min=1, help="Number of the newest checkpoints to average.")],
+    last: Annotated[
+        int, whole_number_option(Count, help="Number of the newest checkpoints to average.")
+    ],
     out: Out,
 ) -> None:
     """Average the weights of a run's last checkpoints."""

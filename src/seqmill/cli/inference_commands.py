@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from seqmill.cli.numbers import whole_number_option
 from seqmill.cli.options import checked_options, with_generation_options
 from seqmill.cli.standard_streams import print_result, require_stdout
 from seqmill.decode.options import TEMPLATE_OPTIONS, Engine, GenerationOptions
 from seqmill.utils.errors import InputError
+from seqmill.utils.numbers import Depth
 
 Models = Annotated[
     list[str],
@@ -241,8 +243,8 @@ def rerank(
     output: Output = None,
     depth: Annotated[
         int | None,
-        Option(
-            min=1,
+        whole_number_option(
+            Depth,
             help="Documents to re-rank for each query; the first stage's others follow them. "
             "By default, all of a run's or 100 of BM25's.",
         ),

@@ -11,6 +11,7 @@ import typer
 import seqmill
 from seqmill.cli import convert_commands, inference_commands
 from seqmill.cli.exits import explain_failure
+from seqmill.cli.numbers import whole_number_option
 from seqmill.cli.process import StrictCommand, unwinding_on_signals
 from seqmill.cli.standard_streams import (
     discard_unwritten,
@@ -20,6 +21,7 @@ from seqmill.cli.standard_streams import (
 )
 from seqmill.utils.memory import claim_process
 from seqmill.utils.messages import print_message
+from seqmill.utils.numbers import Updates
 
 app = typer.Typer(
     help="Train text models from plain files, and put them to work.",
@@ -124,7 +126,7 @@ def report(
 @app.command(cls=StrictCommand)
 def verify(
     arguments: RecipeArguments = None,
-    updates: Annotated[int, typer.Option(min=1, help="Number of updates to compare.")] = 3,
+    updates: Annotated[int, whole_number_option(Updates, help="Number of updates to compare.")] = 3,
 ) -> None:
     """Check that a recipe gives the same run on any number of processes, and after a crash.
 
@@ -142,7 +144,7 @@ def verify(
 @app.command(cls=StrictCommand)
 def profile(
     arguments: RecipeArguments = None,
-    updates: Annotated[int, typer.Option(min=1, help="Number of updates to time.")] = 5,
+    updates: Annotated[int, whole_number_option(Updates, help="Number of updates to time.")] = 5,
     synthetic: Annotated[
         str | None,
         typer.Option(

@@ -3,11 +3,14 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
-from typing import Annotated, Any
+from types import NoneType
+from typing import Annotated, Any, get_args, get_origin
 
 from typer import Option
 
+from seqmill.cli.numbers import whole_number_option
 from seqmill.decode.options import MODEL_OPTIONS, GenerationOptions
+from seqmill.utils.numbers import Whole
 
 Command = Callable[..., None]
 
@@ -49,16 +52,27 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _plain_type(kind: Any) -> Any:
+    """Return a field's type without pydantic's constraints, which typer cannot read."""
+    if get_origin(kind) is Annotated:
+        return get_args(kind)[0]
+    return _plain_type(get_args(kind)[0]) | None if NoneType in get_args(kind) else kind
+
+
 def _as_parameter(name: str) -> inspect.Parameter:
     """Return the parameter by which typer offers one field of `GenerationOptions`."""
     field = GenerationOptions.model_fields[name]
-    kind: Any = field.annotation
+    kind = _plain_type(field.annotation)
+    is_whole_number = kind in (int, int | None)
     default = field.default
     if name in MODEL_OPTIONS:  # The model decides unless the user does.
         kind, default = kind | None, None
     # A switch that is off by default needs no `--no-` form.
     flags = [_flag(name)] if default is False else []
-    annotation = Annotated[kind, Option(*flags, help=field.description)]
+    option = Option(*flags, help=field.description)
+    if is_whole_number:  # `checked_options` holds it to its limits.
+        option = whole_number_option(Whole, field.description)
+    annotation = Annotated[kind, option]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )

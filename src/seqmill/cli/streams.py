@@ -234,7 +234,7 @@ def _with_terminal_prompt(blocks: Iterator[list[str]]) -> Iterator[list[str]]:
 
 def _parse_shard(shard: str | None) -> tuple[int, int]:
     """Read `--shard I/N` as the two numbers. Without it, there is one shard."""
-    match = re.fullmatch(r"(\d+)/(\d+)", "1/1" if shard is None else shard)
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", "1/1" if shard is None else shard)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise InputError(f"--shard {shard}: should be I/N with I from 1 to N, as in 2/4")
     return int(match[1]), int(match[2])

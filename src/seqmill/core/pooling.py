@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from seqmill.utils.errors import InputError
-from seqmill.utils.escaping import quoted
+from seqmill.utils.escaping import quoted, shown
 
 # `auto` is the mean, except in a sentence-transformers model, which declares a pooling of its own.
 Pooling = Literal["auto", "mean", "first", "none"]
@@ -30,8 +30,8 @@ class EmbeddingOptions:
     def __post_init__(self) -> None:
         if str(self.pooling) not in get_args(Pooling):
             raise InputError(f"pooling is auto, mean, first or none, not {quoted(self.pooling)}")
-        layer = str(self.layer)
-        if layer not in ("top", "average", "all") and not layer.isdecimal():
+        layer = shown(self.layer) if isinstance(self.layer, int) else str(self.layer)
+        if layer not in ("top", "average", "all") and not (layer.isdecimal() and len(layer) < 10):
             raise InputError(f"layer is top, average, all or a number, not {quoted(self.layer)}")
         for name in ("normalise", "carry"):
             if not isinstance(getattr(self, name), bool | np.bool_):

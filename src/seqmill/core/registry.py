@@ -7,6 +7,7 @@ from typing import Any
 from seqmill.core.task import Task
 from seqmill.recipe.parse import suggestion
 from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import shown
 
 _BUILT_IN = {
     "seq2seq": "seqmill.tasks.seq2seq.task:Seq2Seq",
@@ -44,8 +45,8 @@ def task_named_by_user(name: object) -> type[Task]:
     if isinstance(name, type):
         raise InputError(f'name a task by a string, as in task="{name.__module__}:{name.__name__}"')
     if not isinstance(name, str) or (name not in installed and ":" not in name):
-        hint = suggestion(str(name), installed) or f"; the tasks are: {', '.join(installed)}"
-        raise InputError(f"task={name}: there is no such task{hint}")
+        hint = suggestion(shown(name), installed) or f"; the tasks are: {', '.join(installed)}"
+        raise InputError(f"task={shown(name)}: there is no such task{hint}")
     return _import_task(installed.get(name, name))
 
 

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import atomic_write, checksum, discard, read_json, write_json
+from seqmill.utils.limits import VOCABULARY_BYTES
 from seqmill.utils.messages import log
 
 _CHECKSUMS = "checksums.json"
@@ -44,7 +45,7 @@ def cached_json(
     if cache is None:
         return compute()
     folder = cache_entry(cache / name, lambda empty: write_json(empty / "content", compute(), 0))
-    return read_json(folder / "content")
+    return read_json(folder / "content", VOCABULARY_BYTES)
 
 
 def cached_array(

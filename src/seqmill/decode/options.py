@@ -7,9 +7,10 @@ the option's line in `--help`.
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -20,8 +21,20 @@ from pydantic import (
     model_validator,
 )
 
+from seqmill.recipe.section import Text
+from seqmill.utils import limits
 from seqmill.utils.errors import InputError
-from seqmill.utils.escaping import quoted
+from seqmill.utils.escaping import quoted, shown
+from seqmill.utils.numbers import (
+    Candidates,
+    Count,
+    FactorOrZero,
+    Rows,
+    RowsOrZero,
+    Seed,
+    Whole,
+)
+from seqmill.utils.problems import first_problem
 
 Engine = Literal["seqmill", "ctranslate2", "ctranslate2-int8"]
 SubwordMarks = Literal["bpe", "sentencepiece"]
@@ -36,9 +49,19 @@ TEMPLATE_OPTIONS = ("source_prefix", "source_tag", "target_tag")
 MODEL_OPTIONS = ("beam", "length_penalty", "min_length", "no_repeat", "sample", "temperature")
 
 
-def _option(default: Any, description: str, **limits: Any) -> Any:
-    """Declare an option, with pydantic's limits on its value."""
-    return Field(default, description=description, **limits)
+def _check_penalty(penalty: float) -> float:
+    """Return a penalty that is within the limit or is infinite, which forbids a token."""
+    if not (abs(penalty) <= limits.COUNT or penalty == math.inf):
+        raise ValueError(f"should be inf, or within the limit of ±{limits.COUNT:,}")
+    return penalty
+
+
+_Penalty = Annotated[float, AfterValidator(_check_penalty)]
+
+
+def _option(default: Any, description: str, **bounds: Any) -> Any:
+    """Declare an option, with pydantic's bounds on its value."""
+    return Field(default, description=description, **bounds)
 
 
 class GenerationOptions(BaseModel):
@@ -51,38 +74,36 @@ class GenerationOptions(BaseModel):
 
     _spell: Callable[[str], str] = PrivateAttr(default_factory=lambda: str)
 
-    beam: int = _option(
+    beam: Candidates = _option(
         5,
         "Beam size; 1 is greedy search. Mask-Predict tries this many lengths. By default it is a "
         "hub model's own, 1 for a language model, and otherwise 5.",
-        ge=1,
     )
-    nbest: int = _option(1, "Number of outputs to write for each input line.", ge=1)
+    nbest: Whole = _option(
+        1, "Number of outputs to write for each input line.", gt=0, le=limits.SAMPLES
+    )
     length_penalty: float = _option(
         1.0,
         "A hypothesis's score is divided by its length to this power: 1, or a hub model's own.",
         ge=-10,
         le=10,
     )
-    unknown_penalty: float = _option(
+    unknown_penalty: _Penalty = _option(
         0.0,
         "Subtract this from the unknown token's log-probability; inf forbids the token.",
-        gt=-math.inf,
     )
-    min_length: int = _option(
-        1, "Minimum number of tokens in an output: 1, or a hub model's own.", ge=0
+    min_length: RowsOrZero = _option(
+        1, "Minimum number of tokens in an output: 1, or a hub model's own."
     )
-    max_length: int | None = _option(
-        None, "Maximum number of tokens in an output. By default the model decides.", ge=0
+    max_length: RowsOrZero | None = _option(
+        None, "Maximum number of tokens in an output. By default the model decides."
     )
-    max_length_ratio: float | None = _option(
+    max_length_ratio: FactorOrZero | None = _option(
         None,
         "Allow an output this many tokens for each source token, on top of a fixed maximum length.",
-        ge=0,
-        lt=math.inf,
     )
-    no_repeat: int = _option(
-        0, "Forbid any n-gram of this many tokens to occur twice; 0 forbids none.", ge=0
+    no_repeat: RowsOrZero = _option(
+        0, "Forbid any n-gram of this many tokens to occur twice; 0 forbids none."
     )
     sample: bool = _option(
         False, "Sample outputs instead of searching, as SongNet and some hub models do by default."
@@ -90,19 +111,19 @@ class GenerationOptions(BaseModel):
     temperature: float = _option(
         1.0, "Divide the logits by this temperature: 1, or a hub model's own.", ge=1e-3, le=1e3
     )
-    top_k: int | None = _option(None, "Sample only among this many likeliest tokens.", ge=1)
+    top_k: Rows | None = _option(None, "Sample only among this many likeliest tokens.")
     top_p: float | None = _option(
         None,
         "Sample only among the fewest likeliest tokens whose probabilities add up to this.",
         gt=0,
         le=1,
     )
-    seed: int = _option(1, "Random seed for sampling.", ge=0)
+    seed: Seed = _option(1, "Random seed for sampling.")
     mbr: bool = _option(
         False, "Rank the beam, or as many samples, by minimum Bayes risk under chrF."
     )
-    prefix_tokens: int = _option(
-        0, "Begin each output with this many tokens of its reference.", ge=0
+    prefix_tokens: RowsOrZero = _option(
+        0, "Begin each output with this many tokens of its reference."
     )
     alignment: bool = _option(False, "Add the source token that each token attends to most.")
     replace_unknown: bool = _option(
@@ -115,27 +136,27 @@ class GenerationOptions(BaseModel):
     remove_marks: SubwordMarks | None = _option(
         None, "Join subwords into words, by BPE's `@@ ` marks or by SentencePiece's."
     )
-    source_prefix: str | None = _option(
+    source_prefix: Text | None = _option(
         None, "Put this text before each source, instead of the model's own prefix."
     )
-    source_tag: str | None = _option(None, "Language tag of the source, if not the model's own.")
-    target_tag: str | None = _option(None, "Language tag of the target, if not the model's own.")
+    source_tag: Text | None = _option(None, "Language tag of the source, if not the model's own.")
+    target_tag: Text | None = _option(None, "Language tag of the target, if not the model's own.")
     split: bool | None = _option(
         None,
         "Translate a line one sentence at a time. By default, a model does so if it was trained on "
         "single sentences.",
     )
-    blank: str | None = _option(
+    blank: Text | None = _option(
         None, "Text that marks a blank for BERT or MaskGAN to fill, instead of [MASK] or <mask>."
     )
     constrain: bool = _option(True, "Force a SongNet poem to follow its template.")
     rhyme: bool = _option(False, "Force a SongNet poem to rhyme where its template does.")
-    rhyme_scheme: str | None = _option(
+    rhyme_scheme: Text | None = _option(
         None, "Force a SongNet poem to rhyme by this scheme, such as ABAB."
     )
-    passes: int = _option(10, "Maximum number of Mask-Predict's refinement passes.", ge=1)
+    passes: Candidates = _option(10, "Maximum number of Mask-Predict's refinement passes.")
     history: bool = _option(False, "Add Mask-Predict's tokens at each pass to the output.")
-    batch_size: int = _option(64, "Number of lines to search at once.", ge=1)
+    batch_size: Count = _option(64, "Number of lines to search at once.")
 
     @classmethod
     def checked(cls, values: Mapping[str, Any], spell: Callable[[str], str] = str) -> Self:
@@ -146,7 +167,7 @@ class GenerationOptions(BaseModel):
         for name in values:
             if name not in cls.model_fields:
                 known = ", ".join(cls.model_fields)
-                raise InputError(f"there is no search option {name}; they are: {known}")
+                raise InputError(f"there is no search option {shown(name)}; they are: {known}")
         given = {
             name: value
             for name, value in values.items()
@@ -155,10 +176,9 @@ class GenerationOptions(BaseModel):
         try:
             return cls.model_validate(given, context=spell)
         except ValidationError as error:
-            problem = error.errors()[0]
-            reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            if problem["loc"]:
-                reason = f"{spell(str(problem['loc'][0]))} {reason}, not {quoted(problem['input'])}"
+            key, value, reason = first_problem(error)
+            if key:
+                reason = f"{spell(key.partition('.')[0])} {reason}, not {quoted(value)}"
             raise InputError(reason) from None
 
     def is_given(self, name: str) -> bool:

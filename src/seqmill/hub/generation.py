@@ -8,15 +8,20 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     ValidationError,
     ValidationInfo,
 )
 
 from seqmill.hub.pretrained import Provenance
 from seqmill.utils.errors import InputError
+from seqmill.utils.numbers import (
+    Candidates,
+    Factor,
+    FactorOrZero,
+    Rows,
+    RowsOrZero,
+)
+from seqmill.utils.problems import first_problem
 
 SearchKind = Literal["greedy", "beam", "sample"]
 
@@ -50,7 +55,7 @@ def _in_vocabulary(token: int, info: ValidationInfo) -> int:
     return token
 
 
-_Token = Annotated[NonNegativeInt, AfterValidator(_in_vocabulary)]
+_Token = Annotated[RowsOrZero, AfterValidator(_in_vocabulary)]
 _Phrase = Annotated[tuple[_Token, ...], Field(min_length=1)]
 _OneOrMoreTokens = Annotated[
     tuple[_Token, ...], BeforeValidator(lambda ids: [ids] if isinstance(ids, int) else ids)
@@ -68,26 +73,26 @@ class HubGeneration(BaseModel):
     eos_token_id: _OneOrMoreTokens
     forced_bos_token_id: _Token | None = None
     forced_eos_token_id: _OneOrMoreTokens = ()
-    min_length: NonNegativeInt = 0
-    min_new_tokens: NonNegativeInt | None = None
-    max_length: PositiveInt | None = None
-    max_new_tokens: PositiveInt | None = None
-    num_beams: PositiveInt = 1
+    min_length: RowsOrZero = 0
+    min_new_tokens: RowsOrZero | None = None
+    max_length: Rows | None = None
+    max_new_tokens: Rows | None = None
+    num_beams: Candidates = 1
     length_penalty: float = Field(1.0, ge=-10, le=10)
     early_stopping: bool | Literal["never"] = False
-    repetition_penalty: PositiveFloat = 1.0
-    encoder_repetition_penalty: PositiveFloat = 1.0
-    no_repeat_ngram_size: NonNegativeInt = 0
-    encoder_no_repeat_ngram_size: NonNegativeInt = 0
+    repetition_penalty: Factor = 1.0
+    encoder_repetition_penalty: Factor = 1.0
+    no_repeat_ngram_size: RowsOrZero = 0
+    encoder_no_repeat_ngram_size: RowsOrZero = 0
     bad_words_ids: tuple[_Phrase, ...] = ()
     sequence_bias: tuple[tuple[_Phrase, Annotated[float, Field(allow_inf_nan=True)]], ...] = ()
-    suppress_tokens: tuple[NonNegativeInt, ...] = ()
-    begin_suppress_tokens: tuple[NonNegativeInt, ...] = ()
+    suppress_tokens: tuple[RowsOrZero, ...] = ()
+    begin_suppress_tokens: tuple[RowsOrZero, ...] = ()
     renormalize_logits: bool = False
     do_sample: bool = False
-    temperature: float = Field(1.0, ge=0)
-    top_k: NonNegativeInt = 50
-    top_p: float = Field(1.0, ge=0)
+    temperature: FactorOrZero = 1.0
+    top_k: RowsOrZero = 50
+    top_p: FactorOrZero = 1.0
     min_p: float = Field(0.0, ge=0, le=1)
 
     def default_options(self) -> dict[str, Any]:
@@ -135,9 +140,8 @@ def read_generation(provenance: Provenance, eos: int, vocab_size: int) -> HubGen
     try:
         return HubGeneration.model_validate(settings, context=vocab_size)
     except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        key, _, reason = first_problem(error)
+        name = key.partition(".")[0]
         raise InputError(
             f"this model's generation setting {name} cannot be used ({reason}); "
             "correct it in a copy of the model"

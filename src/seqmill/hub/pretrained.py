@@ -35,6 +35,7 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 from seqmill.utils.files import read_json
 from seqmill.utils.messages import log
+from seqmill.utils.problems import first_problem
 
 _NO_LIMIT = 10**7  # transformers writes a huge length to mean that there is no limit.
 _DEFAULT_MAX_LENGTH = 1024  # This is for a model that declares no limit.
@@ -143,11 +144,9 @@ def _declared_head(settings: HfSettings) -> HeadKind | None:
 
 def _explain(error: ValidationError, family: Family) -> str:
     """Return a `TransformerConfig`'s first error, naming the key of `config.json` at fault."""
-    first = error.errors()[0]
-    if not first["loc"]:
-        return first["msg"]
-    field = str(first["loc"][0])
-    return f"{family.settings.get(field, field)}: {first['msg']}"
+    problem = first_problem(error)
+    field = problem.key.partition(".")[0]
+    return str(problem._replace(key=family.settings.get(field, field)))
 
 
 def _open_as_transformer(

@@ -3,11 +3,10 @@
 A module's type is only compared with the names here. Nothing that a file names is imported.
 """
 
-import json
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from seqmill.models.sentence import (
     DENSE_ACTIVATIONS,
@@ -18,8 +17,11 @@ from seqmill.models.sentence import (
     PoolingConfig,
     PoolingMode,
 )
+from seqmill.utils import limits
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import read_json
+from seqmill.utils.files import read_json, read_json_value
+from seqmill.utils.numbers import Rows, Size
+from seqmill.utils.problems import first_problem
 
 MODULES = "modules.json"
 _MODEL_SETTINGS = "config_sentence_transformers.json"
@@ -55,7 +57,7 @@ class ModelFile(BaseModel):
     model_type: str = "SentenceTransformer"
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
-    truncate_dim: PositiveInt | None = None
+    truncate_dim: Size | None = None
 
     def prompt_texts(self) -> dict[str, str]:
         """Return the prompts by name. As at home, `query` and `document` are empty if not given."""
@@ -68,7 +70,7 @@ class TransformerFile(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    max_seq_length: PositiveInt | None = None
+    max_seq_length: Rows | None = None
     do_lower_case: bool = False
     transformer_task: Literal["feature-extraction"] = "feature-extraction"
     modality_config: dict[str, Any] = _PLAIN_TEXT
@@ -100,8 +102,8 @@ class _LayerFile(BaseModel):
 class _DenseFile(_LayerFile):
     """The `config.json` of a `Dense` module."""
 
-    in_features: PositiveInt
-    out_features: PositiveInt
+    in_features: Size
+    out_features: Size
     bias: bool = True
     activation_function: str = "torch.nn.Tanh"
     use_residual: bool = False
@@ -127,9 +129,11 @@ def read_modules(folder: Path) -> list[Module]:
     """Return a `Transformer`, a `Pooling` and any later modules, and raise if there is another."""
     path = folder / MODULES
     try:
-        listed = TypeAdapter(list[_ListedModule]).validate_python(json.loads(path.read_bytes()))
-    except (OSError, ValueError, RecursionError) as error:
+        listed = TypeAdapter(list[_ListedModule]).validate_python(read_json_value(path))
+    except ValidationError as error:
         raise InputError(f"{path} is not a list of modules, each with a type and a path") from error
+    if len(listed) > limits.LAYERS:
+        raise InputError(f"{path} is over the limit of {limits.LAYERS:,} modules")
     modules = []
     for position, entry in enumerate(listed):
         name = entry.type.rpartition(".")[2]
@@ -213,6 +217,5 @@ def _parse(schema: type[File], path: Path) -> File:
     try:
         return schema.model_validate(read_json(path) if path.is_file() else {})
     except ValidationError as error:
-        problem = error.errors()[0]
-        reason = f"{problem['loc'][0]}: {problem['msg']}" if path.is_file() else "it is missing"
+        reason = first_problem(error) if path.is_file() else "it is missing"
         raise InputError(f"{path}: {reason}") from error

@@ -5,15 +5,21 @@ from typing import Any, Literal, Self
 from pydantic import (
     BaseModel,
     ConfigDict,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
 from seqmill.nn.attention import Heads
 from seqmill.nn.blocks import Activation, Norm, NormPlace
 from seqmill.nn.positions import RopeScaling, SinusoidStyle
+from seqmill.utils.numbers import (
+    Factor,
+    LayersOrZero,
+    Magnitude,
+    Probability,
+    Rows,
+    RowsOrZero,
+    Size,
+)
 
 Positions = Literal["sinusoidal", "learned", "rotary"]
 # In these fields an encoder may differ from its decoder, by another field with `encoder_` in front.
@@ -28,40 +34,40 @@ class TransformerConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    vocab_size: PositiveInt
-    max_length: PositiveInt
-    encoder_layers: NonNegativeInt
-    decoder_layers: NonNegativeInt
-    width: PositiveInt
-    heads: PositiveInt
-    ffn: PositiveInt
+    vocab_size: Rows
+    max_length: Rows
+    encoder_layers: LayersOrZero
+    decoder_layers: LayersOrZero
+    width: Size
+    heads: Size
+    ffn: Size
     norm: Norm = "layer"
     norm_place: NormPlace = "pre"
     positions: Positions = "sinusoidal"
     activation: Activation = "relu"
     tie_output: bool = True
-    source_vocab_size: PositiveInt | None = None  # This gives the encoder embeddings of its own.
+    source_vocab_size: Rows | None = None  # This gives the encoder embeddings of its own.
     scale_embedding: bool = True  # Whether token embeddings are multiplied by the width's root.
     embedding_norm: bool = False  # Whether the embeddings are normalised, as in BERT.
-    norm_eps: PositiveFloat = 1e-5
-    segments: NonNegativeInt = 0  # The number of rows in the table of segment embeddings.
-    key_heads: PositiveInt | None = None  # Self-attention's key and value heads. Default: `heads`.
-    head_width: PositiveInt | None = None  # Self-attention's head size. Default: `width` / `heads`.
+    norm_eps: Factor = 1e-5
+    segments: RowsOrZero = 0  # The number of rows in the table of segment embeddings.
+    key_heads: Size | None = None  # Self-attention's key and value heads. Default: `heads`.
+    head_width: Size | None = None  # Self-attention's head size. Default: `width` / `heads`.
     qkv_bias: bool = True
     attention_out_bias: bool = True
     ffn_bias: bool = True
     output_bias: bool = False
     sinusoids: SinusoidStyle = "fairseq"
-    rotary_base: PositiveFloat = 1e4
+    rotary_base: Magnitude = 1e4
     rotary_stretch: RopeScaling | None = None
     windowed: bool = False  # Whether its attention was trained to reach only `max_length` tokens.
-    dropout: float = 0.0
-    attention_dropout: float = 0.0
-    activation_dropout: float = 0.0
+    dropout: Probability = 0.0
+    attention_dropout: Probability = 0.0
+    activation_dropout: Probability = 0.0
     # Each of these is set only where the encoder of an encoder-decoder differs from its decoder.
-    encoder_width: PositiveInt | None = None
-    encoder_heads: PositiveInt | None = None
-    encoder_ffn: PositiveInt | None = None
+    encoder_width: Size | None = None
+    encoder_heads: Size | None = None
+    encoder_ffn: Size | None = None
     encoder_norm_place: NormPlace | None = None
     encoder_positions: Positions | None = None
 

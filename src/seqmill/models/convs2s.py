@@ -7,7 +7,7 @@ their `ConvContext`: where the window's other tokens come from, and how the sour
 from typing import Literal, NamedTuple, Protocol
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 
 from seqmill.models.transformer import OutputBias
@@ -19,7 +19,13 @@ from seqmill.nn.loss import projected_cross_entropy
 from seqmill.nn.normed import WeightNormLinear
 from seqmill.nn.packed import EncoderOutput
 from seqmill.nn.recompute import Recomputable
-from seqmill.utils import rng
+from seqmill.utils import limits, rng
+from seqmill.utils.numbers import (
+    LayersOrZero,
+    Probability,
+    Rows,
+    Size,
+)
 
 _SQRT_HALF = 0.5**0.5  # Scaling a sum of two terms by this keeps their variance.
 
@@ -27,9 +33,9 @@ _SQRT_HALF = 0.5**0.5  # Scaling a sum of two terms by this keeps their variance
 class ConvLayer(NamedTuple):
     """The shape of one convolutional block."""
 
-    channels: PositiveInt
-    kernel: PositiveInt
-    skip: NonNegativeInt = 1  # How many layers back its residual comes from; 0 is none.
+    channels: Size
+    kernel: Size
+    skip: LayersOrZero = 1  # How many layers back its residual comes from; 0 is none.
     attends: bool = True  # Whether it attends to the source, if it is in a decoder.
 
 
@@ -39,15 +45,15 @@ class ConvConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     architecture: Literal["convs2s"] = "convs2s"
-    vocab_size: PositiveInt
-    source_vocab_size: PositiveInt | None = None  # This gives the encoder embeddings of its own.
-    max_length: PositiveInt
-    width: PositiveInt  # The size of the embeddings, the keys and the values.
-    output_width: PositiveInt  # The size of the decoder's final states.
-    encoder: list[ConvLayer] = Field(min_length=1)
-    decoder: list[ConvLayer] = Field(min_length=1)
+    vocab_size: Rows
+    source_vocab_size: Rows | None = None  # This gives the encoder embeddings of its own.
+    max_length: Rows
+    width: Size  # The size of the embeddings, the keys and the values.
+    output_width: Size  # The size of the decoder's final states.
+    encoder: list[ConvLayer] = Field(min_length=1, max_length=limits.LAYERS)
+    decoder: list[ConvLayer] = Field(min_length=1, max_length=limits.LAYERS)
     tie_output: bool = False
-    dropout: float = 0.0
+    dropout: Probability = 0.0
 
     @property
     def bounded(self) -> bool:

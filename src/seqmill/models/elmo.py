@@ -9,13 +9,22 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 
 from seqmill.nn.dropout import Dropout, seed_dropout
 from seqmill.nn.logits import as_output
 from seqmill.nn.lstm import ProjectedLstm
-from seqmill.utils import rng
+from seqmill.utils import limits, rng
+from seqmill.utils.numbers import (
+    Layers,
+    LayersOrZero,
+    MagnitudeOrZero,
+    Probability,
+    RowsOrZero,
+    Size,
+    Whole,
+)
 
 # The characters are the 256 bytes of UTF-8, and then these five.
 SENTENCE_START = 256
@@ -33,12 +42,13 @@ class CharacterConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    width: PositiveInt = 16  # The size of a character's embedding.
+    width: Size = 16  # The size of a character's embedding.
     # Each pair is a kernel size, and the number of filters that have it.
-    filters: list[tuple[PositiveInt, PositiveInt]] = Field(min_length=1)
-    highways: NonNegativeInt
+    filters: list[tuple[Size, Size]] = Field(min_length=1, max_length=limits.LAYERS)
+    highways: LayersOrZero
     activation: Literal["relu", "tanh"] = "relu"
-    word_length: int = Field(50, ge=3)  # The most characters, with the word's start and end.
+    # The most characters, with the word's start and end.
+    word_length: Whole = Field(50, ge=3, le=limits.WORD_CHARACTERS)
 
     def spell(self, words: Sequence[Spelling]) -> Tensor:
         """Return `[words, characters]` ids, with only as much padding as can make a difference."""
@@ -58,15 +68,15 @@ class ElmoConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    vocab_size: NonNegativeInt  # This is 0 for the published weights, which have no softmax.
+    vocab_size: RowsOrZero  # This is 0 for the published weights, which have no softmax.
     characters: CharacterConfig | None  # Without a character CNN, each word has an embedding.
-    layers: PositiveInt
-    width: PositiveInt
-    cell: PositiveInt
-    cell_clip: NonNegativeFloat = 3.0
-    output_clip: NonNegativeFloat = 3.0
+    layers: Layers
+    width: Size
+    cell: Size
+    cell_clip: MagnitudeOrZero = 3.0
+    output_clip: MagnitudeOrZero = 3.0
     skips: bool = True
-    dropout: float = 0.0
+    dropout: Probability = 0.0
 
     @property
     def state_width(self) -> int:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
 from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
@@ -21,6 +21,11 @@ from seqmill.nn.packed import EncoderOutput
 from seqmill.nn.recompute import Recomputable
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
+from seqmill.utils.numbers import (
+    Probability,
+    Rows,
+    Size,
+)
 
 # What a model predicts: a target given a source, next tokens, masked tokens, or a pair's score.
 HeadKind = Literal["seq2seq", "causal", "masked", "scoring"]
@@ -43,12 +48,12 @@ class HfConfig(BaseModel):
 
     kind: HeadKind
     library: dict[str, Any]  # The model's own `config.json`.
-    vocab_size: PositiveInt
-    max_length: PositiveInt
+    vocab_size: Rows
+    max_length: Rows
     bounded: bool  # Whether further training cannot raise `max_length`.
-    width: PositiveInt
+    width: Size
     tied: dict[str, str]  # This maps each later name of a tied parameter to its first.
-    dropout: float | None = None  # If set, this replaces every dropout probability of the model.
+    dropout: Probability | None = None  # If set, this replaces each of the model's own.
 
 
 def without_code(settings: Any) -> Any:

@@ -6,14 +6,20 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 
 from seqmill.models.config import TransformerConfig
 from seqmill.models.hf_model import transformers_config
 from seqmill.models.masked import MaskedLm
 from seqmill.nn.batch import PackedSequences
+from seqmill.utils import limits
 from seqmill.utils.extras import require
+from seqmill.utils.numbers import (
+    Rows,
+    RowsOrZero,
+    Size,
+)
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 # The activations that a dense layer may have, by the names of their classes in `torch.nn`.
@@ -38,8 +44,8 @@ class DenseConfig(_Frozen):
     """A linear layer and an activation, to whose result the input may be added."""
 
     kind: Literal["Dense"] = "Dense"
-    in_features: PositiveInt
-    out_features: PositiveInt
+    in_features: Size
+    out_features: Size
     bias: bool
     activation: str  # This is a key of `DENSE_ACTIVATIONS`.
     use_residual: bool
@@ -49,7 +55,7 @@ class LayerNormConfig(_Frozen):
     """A layer norm of the pooled vector."""
 
     kind: Literal["LayerNorm"] = "LayerNorm"
-    dimension: PositiveInt
+    dimension: Size
 
 
 class NormalizeConfig(_Frozen):
@@ -66,16 +72,17 @@ LayerConfig = Annotated[
 class PoolingConfig(_Frozen):
     """How the states of a text's tokens become one vector."""
 
-    modes: list[PoolingMode] = Field(min_length=1)  # Their vectors are concatenated.
+    # The vectors of the modes are concatenated.
+    modes: list[PoolingMode] = Field(min_length=1, max_length=limits.LAYERS)
     include_prompt: bool
 
 
 class TextConfig(_Frozen):
     """How a text becomes the encoder's tokens."""
 
-    before: list[int]  # The special tokens that precede a text.
-    after: list[int]  # The special tokens that follow it.
-    max_length: PositiveInt | None  # A text is cut to this many tokens, special ones included.
+    before: list[RowsOrZero]  # The special tokens that precede a text.
+    after: list[RowsOrZero]  # The special tokens that follow it.
+    max_length: Rows | None  # A text is cut to this many tokens, special ones included.
     keeps_end: bool  # Whether cutting takes tokens from the start.
     lower_case: bool
     prompts: dict[str, str]
@@ -89,8 +96,8 @@ class SentenceConfig(_Frozen):
     # Our own encoder's config, or the `config.json` of one that transformers runs.
     encoder: Annotated[TransformerConfig | dict[str, Any], Field(union_mode="left_to_right")]
     pooling: PoolingConfig
-    layers: list[LayerConfig]
-    dimensions: PositiveInt | None  # Only this many of the last vector's values are kept.
+    layers: list[LayerConfig] = Field(max_length=limits.LAYERS)
+    dimensions: Size | None  # Only this many of the last vector's values are kept.
 
 
 class SentenceModel(nn.Module):

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqmill.utils import rng
+from seqmill.utils import limits, rng
 
 _OFFSET_BITS = 20  # The pool has 2**20 windows.
-MAX_WIDTH = 2**16  # No window, and so no tensor that gets dropout, can be wider.
 
 
 class Dropout(nn.Module):
@@ -70,7 +69,7 @@ def seed_dropout(model: nn.Module, keep_existing: bool = False) -> None:
 @lru_cache(maxsize=8)
 def _draw_pool(rate: float, device: torch.device) -> Tensor:
     """Return the fixed pool of mask values: 0 with probability `rate`, else `1 / (1 - rate)`."""
-    draws = rng.mix("dropout pool", np.arange(2**_OFFSET_BITS + MAX_WIDTH))
+    draws = rng.mix("dropout pool", np.arange(2**_OFFSET_BITS + limits.WIDTH))
     kept = draws >= np.uint64(int(rate * 2**64))
     return torch.from_numpy((kept / (1 - rate)).astype(np.float32)).to(device)
 

@@ -6,6 +6,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from seqmill.utils.numbers import (
+    Magnitude,
+    MagnitudeOrZero,
+    Rows,
+)
+
 SinusoidStyle = Literal["fairseq", "marian"]
 
 
@@ -40,10 +46,10 @@ class RopeScaling(NamedTuple):
     by `factor`. Those that turn over `high` times are left alone, and the others are interpolated.
     """
 
-    factor: float
-    low: float
-    high: float
-    length: int
+    factor: Magnitude
+    low: MagnitudeOrZero
+    high: Magnitude
+    length: Rows
 
 
 class Rotary(nn.Module):

@@ -6,13 +6,16 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    NonNegativeInt,
-    PositiveFloat,
     model_validator,
 )
 
 from seqmill.recipe.section import Length, Name, Section, setting
+from seqmill.utils import limits
 from seqmill.utils.errors import InputError
+from seqmill.utils.numbers import (
+    CountOrZero,
+    Magnitude,
+)
 from seqmill.utils.text import check_encoding
 
 
@@ -61,7 +64,7 @@ class ListedCorpus(CorpusPaths):
     name: Annotated[Name, AfterValidator(_check_corpus_name)] | None = setting(
         None, "The corpus's name in metrics and statistics. Default: its number.", free=True
     )
-    weight: PositiveFloat | None = setting(
+    weight: Magnitude | None = setting(
         None, "The corpus's share of the training examples, relative to the others' weights."
     )
     source_tag: Name | None = setting(None, "The `data.source_tag` of this corpus alone.")
@@ -91,7 +94,9 @@ class ListedCorpus(CorpusPaths):
 class SplitFiles(CorpusPaths):
     """The keys of `data.train` or `data.valid`, which name one corpus or a list of corpora."""
 
-    corpora: Annotated[list[ListedCorpus], Field(min_length=1)] | None = setting(
+    corpora: (
+        Annotated[list[ListedCorpus], Field(min_length=1, max_length=limits.CORPORA)] | None
+    ) = setting(
         None, "The split as [a list of corpora](#lists-of-corpora), instead of `path`.", free=True
     )
 
@@ -148,7 +153,7 @@ class DataSection(Section):
 class MixtureSection(DataSection):
     """The `data.*` keys of tasks that can train on a weighted list of corpora."""
 
-    temperature: PositiveFloat | None = setting(
+    temperature: Magnitude | None = setting(
         None,
         "The sampling temperature T for several corpora: each is drawn in proportion to its size "
         "to the power of 1/T.",
@@ -219,7 +224,7 @@ class CorpusSection(MixtureSection):
     deduplicate: bool = setting(
         False, "Whether to leave out the examples that a training corpus repeats exactly."
     )
-    hold_out: NonNegativeInt = setting(
+    hold_out: CountOrZero = setting(
         1000,
         "The most examples of each training corpus to hold out for validation when there is no "
         "`data.valid`; 0 holds out none.",

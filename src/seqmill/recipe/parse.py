@@ -1,8 +1,8 @@
 """From flat settings to a checked recipe, with one clear message for what is wrong."""
 
-import difflib
 import re
 from collections.abc import Iterable
+from difflib import SequenceMatcher
 from typing import TypeVar
 
 from pydantic import ValidationError
@@ -10,8 +10,11 @@ from pydantic import ValidationError
 from seqmill.recipe.data import ListedCorpus
 from seqmill.recipe.schema import Stage
 from seqmill.recipe.section import Section, nest
-from seqmill.recipe.sources import Settings
+from seqmill.recipe.sources import Settings, with_numbered_corpora
+from seqmill.utils import limits
 from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import shown
+from seqmill.utils.problems import first_problem
 
 S = TypeVar("S", bound=Section)
 
@@ -26,7 +29,18 @@ _SYNONYMS = {
     "src": "source",
     "tgt": "target",
     "optimizer": "optim",
+    "optimiser": "optim",
+    "training": "train",
+    "logging": "log",
+    "scheduler": "schedule",
+    "warmup_steps": "warmup",
+    "max_steps": "steps",
+    "batch_size": "batch_examples",
+    "output": "out",
+    "output_dir": "out",
 }
+_LEAST_LIKENESS = 0.75  # One wrong letter in four is still a slip.
+_VAGUE_NAMES = ("name", "path")  # In another group, such a key is about something else.
 # A key of one item in a list, such as `stages.2.lr`, `data.train.1` or `data.valid.2.columns.text`.
 _NUMBERED_KEY = re.compile(
     r"(?:(?P<stages>stages)|(?P<split>data\.(?:train|valid))(?:\.corpora)?(?=\.\d))"
@@ -57,7 +71,8 @@ def known_settings(schema: type[Section], settings: Settings) -> Settings:
     for key, value in gather_lists(settings).items():
         keys_inside = [other for other in schema_keys if other.startswith(f"{key}.")]
         if key not in schema_keys and not keys_inside:
-            raise InputError(f"unknown key {key}{suggestion(key, schema_keys)}")
+            hint = _hint_for_key(key[: limits.TEXT_CHARACTERS], schema_keys)
+            raise InputError(f"unknown key {shown(key)}{hint}")
         if value is None:
             continue
         if keys_inside and f"{key}.path" not in keys_inside:
@@ -70,7 +85,7 @@ def gather_lists(settings: Settings) -> Settings:
     """Return the settings with `stages.1.a`, `stages.2.a` and so on as one list, as for corpora."""
     gathered: Settings = {}
     items_by_group: dict[str, dict[int, Settings]] = {}
-    for key, value in settings.items():
+    for key, value in with_numbered_corpora(settings, beside=settings).items():
         if key in ("data.train", "data.valid") and isinstance(value, list):
             corpora = [item if isinstance(item, dict) else {"path": item} for item in value]
             gathered[f"{key}.corpora"] = corpora
@@ -91,9 +106,10 @@ def _split_numbered_key(match: re.Match[str]) -> tuple[str, int, str]:
     group = match["stages"] or match["split"]
     name = match["name"] or "path"
     fields = (Stage if group == "stages" else ListedCorpus).model_fields
-    if not match["number"].isdecimal() or name.partition(".")[0] not in fields:
+    is_number = re.fullmatch(r"[0-9]{1,9}", match["number"])
+    if not is_number or name.partition(".")[0] not in fields:
         raise InputError(
-            f"unknown key {match[0]}; write {group}.NUMBER. and one of {', '.join(fields)}"
+            f"unknown key {shown(match[0])}; write {group}.NUMBER. and one of {', '.join(fields)}"
         )
     return group, int(match["number"]), name
 
@@ -103,7 +119,7 @@ def _list_in_order(group: str, items: dict[int, Settings]) -> list[Settings]:
     numbers = sorted(items)
     if numbers != list(range(1, len(items) + 1)):
         subject = "stages" if group == "stages" else f"the corpora of {group}"
-        raise InputError(f"{subject} are numbered 1, 2, 3 and so on, not {numbers}")
+        raise InputError(f"{subject} are numbered 1, 2, 3 and so on, not {shown(numbers)}")
     for number, item in items.items():
         if "columns" in item:
             raise InputError(f"{group}.{number}.columns is a group of keys, as data.columns is")
@@ -112,28 +128,51 @@ def _list_in_order(group: str, items: dict[int, Settings]) -> list[Settings]:
 
 def explain(error: ValidationError, settings: Settings | None = None) -> str:
     """Return the first problem that pydantic found, as a sentence that names the key."""
-    problem = error.errors()[0]
-    location = ".".join(str(part) for part in problem["loc"])
-    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
-    if item := _ITEM_LOCATION.match(location):
+    problem = first_problem(error)
+    if item := _ITEM_LOCATION.match(problem.key):
         key = f"{item['group']}.{int(item['index']) + 1}.{item['name']}"
-        return f"{key}={problem['input']}: {reason}"
+        return str(problem._replace(key=key))
     for key, value in (settings or {}).items():
-        if location == key or location.startswith(f"{key}."):
-            return f"{key}={value}: {reason}"
-    return reason if problem["type"] == "value_error" else f"{location}: {reason}"
+        if problem.key == key or problem.key.startswith(f"{key}."):
+            return f"{key}={shown(value)}: {problem.reason}"
+    # A check of several keys together names them itself.
+    is_of_group = isinstance(problem.value, dict) and error.errors()[0]["type"] == "value_error"
+    return problem.reason if is_of_group else str(problem)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """Return `; did you mean X?` for the choice nearest to `word`, or "" if none is near."""
+    """Return `; did you mean X?` if `word` is a slip for one of the choices, and else ""."""
     choices = list(choices)
     groups = sorted({choice.rpartition(".")[0] for choice in choices} - {""})
-    word = ".".join(_SYNONYMS.get(part, part) for part in word.replace("-", "_").lower().split("."))
-    last_part = word.rpartition(".")[2]
+    words = word[: limits.TEXT_CHARACTERS].replace("-", "_").lower().split(".")
+    parts = [_SYNONYMS.get(part, part) for part in words]
     # A slip of the finger is likeliest, then the right key in the wrong group.
-    nearest = (
-        difflib.get_close_matches(word, choices + groups, n=1, cutoff=0.85)
-        or [choice for choice in choices if choice.rpartition(".")[2] == last_part]
-        or difflib.get_close_matches(word, choices + groups, n=1, cutoff=0.4)
-    )
-    return f"; did you mean {nearest[0]}?" if nearest else ""
+    nearest = max(choices + groups, key=lambda choice: _likeness(parts, choice), default="")
+    if _likeness(parts, nearest) >= _LEAST_LIKENESS:
+        return f"; did you mean {nearest}?"
+    elsewhere = [choice for choice in choices if choice.rpartition(".")[2] == parts[-1]]
+    if elsewhere and parts[-1] not in _VAGUE_NAMES:
+        return f"; did you mean {' or '.join(elsewhere)}?"
+    return ""
+
+
+def _likeness(parts: list[str], choice: str) -> float:
+    """Return how alike two dotted keys are, from 0 to 1, in the part where they differ most."""
+    choice_parts = choice.lower().split(".")
+    if len(parts) != len(choice_parts):
+        return 0.0
+    pairs = zip(parts, choice_parts, strict=True)
+    return min(SequenceMatcher(None, part, other).ratio() for part, other in pairs)
+
+
+def _hint_for_key(key: str, schema_keys: list[str]) -> str:
+    """Return the key that an unknown one is a slip for, or else what its group has instead."""
+    if hint := suggestion(key, schema_keys):
+        return hint
+    prefix = key
+    inside: list[str] = []
+    while not inside:
+        prefix = prefix[: prefix.rfind(".", 0, -1) + 1]
+        inside = [other.removeprefix(prefix) for other in schema_keys if other.startswith(prefix)]
+    names = ", ".join(dict.fromkeys(name.partition(".")[0] for name in inside))
+    return f"; {prefix.rstrip('.') or 'a recipe'} has only {names}"

@@ -10,10 +10,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     field_validator,
     model_validator,
 )
@@ -30,8 +26,23 @@ from seqmill.recipe.section import (
     StepsOrShare,
     setting,
 )
+from seqmill.utils import limits
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Precision
+from seqmill.utils.numbers import (
+    Count,
+    CountOrZero,
+    Epochs,
+    Factor,
+    FactorOrZero,
+    Layers,
+    Magnitude,
+    MagnitudeOrZero,
+    Real,
+    Seed,
+    Size,
+    Whole,
+)
 
 ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt", "noam", "one_cycle", "constant"]
 # These schedules go by the whole run's validations or epochs, so a stage cannot have them.
@@ -41,7 +52,7 @@ ShrinkingSchedule = Literal["plateau", "anneal"]
 class TokenizerSection(Section):
     """The `tokenizer.*` keys, which learn a subword vocabulary or name an existing one."""
 
-    vocab_size: Annotated[int, Field(ge=260)] | None = setting(
+    vocab_size: Annotated[Whole, Field(ge=260, le=limits.VOCABULARY)] | None = setting(
         None,
         "The largest vocabulary to learn, its 256 bytes and 4 special tokens included. "
         "Default: from the data.",
@@ -87,26 +98,26 @@ class ModelSection(Section):
 class TrainSection(Section):
     """The `train.*` keys: the length of a run, its batches and its device."""
 
-    steps: PositiveInt | None = setting(None, "The length of the run, in updates.")
-    epochs: PositiveInt | None = setting(
+    steps: Count | None = setting(None, "The length of the run, in updates.")
+    epochs: Epochs | None = setting(
         None,
         "The length of the run, in epochs. With `train.steps` too, the shorter holds. "
         "Default: from the data, or 3 with `model.init`.",
     )
-    minutes: PositiveFloat | None = setting(
+    minutes: Magnitude | None = setting(
         None, "Save and stop after this many minutes; the same command resumes the run.", free=True
     )
-    batch_tokens: PositiveInt | None = setting(
+    batch_tokens: Count | None = setting(
         None,
         "The batch size, as the most tokens in an update over all processes. "
         "Default: from the data.",
     )
-    batch_examples: PositiveInt | None = setting(
+    batch_examples: Count | None = setting(
         None,
         "The batch size, as the most examples in an update. With `train.batch_tokens` too, both "
         "limits hold.",
     )
-    micro_tokens: PositiveInt | None = setting(
+    micro_tokens: Count | None = setting(
         None,
         "The most tokens in one forward pass. A larger batch is split into micro-batches, with "
         "gradient accumulation, and a longer example runs alone. Default: from the model's shape "
@@ -121,13 +132,13 @@ class TrainSection(Section):
     shuffle: bool = setting(
         True, "Whether to shuffle the training examples; if false, they come in file order."
     )
-    curriculum: NonNegativeInt = setting(
+    curriculum: Annotated[Whole, Field(ge=0, le=limits.EPOCHS)] = setting(
         0, "The number of epochs, at the start, that go from short examples to long ones."
     )
-    epoch_batches: PositiveInt | None = setting(
+    epoch_batches: Count | None = setting(
         None, "Make an epoch this many batches, drawn without replacement across epochs."
     )
-    clip: NonNegativeFloat = setting(
+    clip: MagnitudeOrZero = setting(
         1.0, "The limit on the gradient's norm; 0 turns gradient clipping off."
     )
     precision: Precision = setting(
@@ -144,7 +155,7 @@ class TrainSection(Section):
     @classmethod
     def _check_device(cls, name: str) -> str:
         """Raise unless the device is `auto`, `cpu`, `mps`, `cuda` or `cuda:N`."""
-        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,4})?", name):
             raise ValueError("should be auto, cpu, cuda, cuda:N or mps")
         return name
 
@@ -166,7 +177,7 @@ class OptimSection(Section):
         None,
         "The optimiser. Default: `muon`, or `adamw` for fine-tuning.",
     )
-    lr: PositiveFloat | None = setting(
+    lr: Factor | None = setting(
         None,
         "The peak learning rate. Default: from the optimiser, the task and the model's width, and "
         "lower with `model.init`.",
@@ -185,7 +196,7 @@ class OptimSection(Section):
     shrink: Annotated[float, Field(gt=0, lt=1)] = setting(
         0.1, "The factor by which the `plateau` and `anneal` schedules shrink the learning rate."
     )
-    anneal_from: PositiveInt | None = setting(
+    anneal_from: Epochs | None = setting(
         None, "The first epoch, counted from 1, whose learning rate the `anneal` schedule shrinks."
     )
     epoch_rates: LearningRates | None = setting(
@@ -193,12 +204,12 @@ class OptimSection(Section):
         "With the `anneal` schedule, the learning rates of epochs 2, 3 and so on before "
         "`optim.anneal_from`; the last one holds until then.",
     )
-    min_lr: NonNegativeFloat = setting(
+    min_lr: FactorOrZero = setting(
         0.0,
         "With the `plateau` or `anneal` schedule, end the run when the learning rate falls to "
         "this value.",
     )
-    width: PositiveInt | None = setting(
+    width: Size | None = setting(
         None, "The model width in the `noam` schedule's formula. Default: the model's own."
     )
     cycle: Literal["run", "epoch"] = setting(
@@ -207,7 +218,7 @@ class OptimSection(Section):
     epoch_decay: Annotated[float, Field(gt=0, le=1)] = setting(
         1.0, "The factor by which the learning rate is multiplied after each epoch."
     )
-    weight_decay: NonNegativeFloat = setting(
+    weight_decay: FactorOrZero = setting(
         0.01,
         "The weight decay, which is decoupled except in SGD and NAG. Norms and biases never have "
         "it, and neither does Adagrad.",
@@ -220,7 +231,7 @@ class OptimSection(Section):
         "The decay of the second moment. Default: 0.98 in AdamW (also beside Muon), and 0.999 in "
         "BERTAdam and LAMB.",
     )
-    eps: PositiveFloat | None = setting(
+    eps: Factor | None = setting(
         None,
         "The epsilon that is added to the root of the second moment. Default: 1e-8 in AdamW (also "
         "beside Muon), and 1e-6 in BERTAdam and LAMB.",
@@ -229,9 +240,7 @@ class OptimSection(Section):
         True, "Whether LAMB corrects the bias of its moments, as AdamW does and BERTAdam does not."
     )
     momentum: Fraction = setting(0.9, "The momentum of Muon, SGD and NAG.")
-    accumulator: PositiveFloat = setting(
-        1.0, "The initial value of Adagrad's sums of squared gradients."
-    )
+    accumulator: Factor = setting(1.0, "The initial value of Adagrad's sums of squared gradients.")
     average: Fraction = setting(
         0.0,
         "The decay of an exponential moving average (EMA) of the weights, which is what is "
@@ -276,9 +285,9 @@ class Stage(Section):
     )
     max_length: Length | None = setting(None, "The stage's own `data.max_length`.")
     data: Name | None = setting(None, "The stage's own training corpus, in place of `data.train`.")
-    batch_tokens: PositiveInt | None = setting(None, "The stage's own `train.batch_tokens`.")
-    batch_examples: PositiveInt | None = setting(None, "The stage's own `train.batch_examples`.")
-    lr: PositiveFloat | None = setting(None, "The stage's own peak learning rate, `optim.lr`.")
+    batch_tokens: Count | None = setting(None, "The stage's own `train.batch_tokens`.")
+    batch_examples: Count | None = setting(None, "The stage's own `train.batch_examples`.")
+    lr: Factor | None = setting(None, "The stage's own peak learning rate, `optim.lr`.")
     warmup: StepsOrShare | None = setting(
         None, "The stage's own warm-up: a number of updates, or below 1 a share of the stage."
     )
@@ -295,12 +304,12 @@ class Stage(Section):
 class ValidSection(Section):
     """The `valid.*` keys: when to validate, which model is best, and early stopping."""
 
-    every: PositiveInt | None = setting(
+    every: Count | None = setting(
         None,
         "The number of updates between validations. Default: the fewest whole epochs that make "
         "100 updates, and at most 5,000. A short run with `model.init` validates each epoch.",
     )
-    every_epochs: PositiveInt | None = setting(
+    every_epochs: Epochs | None = setting(
         None, "The number of epochs between validations, instead of `valid.every`."
     )
     at: Numbers | None = setting(
@@ -312,12 +321,12 @@ class ValidSection(Section):
         False, "Whether to keep the model of every validation, in `OUT/snapshots`.", free=True
     )
     metric: Name = setting("loss", "The validation metric that chooses the best model.")
-    patience: PositiveInt | None = setting(
+    patience: Count | None = setting(
         None,
         "Early stopping: end the run after this many validations in a row without a better "
         "`valid.metric`.",
     )
-    max_examples: PositiveInt | None = setting(
+    max_examples: Count | None = setting(
         None, "Validate on only this many examples, from the start of each set."
     )
 
@@ -325,18 +334,18 @@ class ValidSection(Section):
 class CheckpointSection(Section):
     """The `checkpoint.*` keys: how often to save, and how much to keep."""
 
-    every: PositiveInt | None = setting(
+    every: Count | None = setting(
         None,
         "The number of updates between checkpoints. Default: from the run's length.",
         free=True,
     )
-    keep: PositiveInt = setting(2, "The number of newest checkpoints to keep.", free=True)
+    keep: Count = setting(2, "The number of newest checkpoints to keep.", free=True)
 
 
 class LogSection(Section):
     """The `log.*` keys: what a run records as it trains."""
 
-    every: PositiveInt = setting(
+    every: Count = setting(
         20, "The number of updates that each training row of the logs covers.", free=True
     )
     gradients: bool = setting(
@@ -355,7 +364,7 @@ class LogSection(Section):
 class ParallelSection(Section):
     """The `parallel.*` keys: how many processes train, and how they share the work."""
 
-    processes: PositiveInt = setting(
+    processes: Annotated[Whole, Field(ge=1, le=limits.PROCESSES)] = setting(
         1,
         "The number of processes to start on this machine. Leave it out under torchrun, mpirun "
         "and srun.",
@@ -367,10 +376,10 @@ class ParallelSection(Section):
         "parallel, or local SGD.",
         free=True,
     )
-    pipeline_stages: PositiveInt | None = setting(
+    pipeline_stages: Annotated[Whole, Field(ge=1, le=limits.PROCESSES)] | None = setting(
         None, "The number of processes in each pipeline. Default: all of them.", free=True
     )
-    split: list[PositiveInt] | None = setting(
+    split: list[Layers] | None = setting(
         None,
         "The number of the model's layers in each pipeline stage, as in `4,5`. "
         "Default: by their measured cost.",
@@ -379,13 +388,13 @@ class ParallelSection(Section):
     schedule: Literal["1f1b", "gpipe"] = setting(
         "1f1b", "The order of a pipeline's forward and backward passes.", free=True
     )
-    average_every: PositiveInt = setting(
+    average_every: Count = setting(
         4, "The number of updates after which `local_sgd` averages the weights.", free=True
     )
-    timeout: PositiveFloat = setting(
+    timeout: Annotated[Real, Field(gt=0, le=limits.TIMEOUT_SECONDS)] = setting(
         300, "The seconds that a process waits for another before giving it up.", free=True
     )
-    restarts: NonNegativeInt = setting(
+    restarts: CountOrZero = setting(
         3,
         "The most times in a row to restart this machine's processes after a failure, with no new "
         "checkpoint in between.",
@@ -421,7 +430,7 @@ class Recipe(Section):
     out: Name | None = setting(
         None, "The run folder, which receives the model, the checkpoints and the logs.", free=True
     )
-    seed: NonNegativeInt = setting(1, "The random seed, which is the run's only source of chance.")
+    seed: Seed = setting(1, "The random seed, which is the run's only source of chance.")
     data: DataSection = DataSection()
     tokenizer: TokenizerSection = TokenizerSection()
     model: ModelSection = ModelSection()
@@ -431,7 +440,7 @@ class Recipe(Section):
     valid: ValidSection = ValidSection()
     checkpoint: CheckpointSection = CheckpointSection()
     log: LogSection = LogSection()
-    stages: list[Stage] | None = setting(
+    stages: Annotated[list[Stage], Field(max_length=limits.STAGES)] | None = setting(
         None, "The consecutive stages of the run, each with its own learning-rate schedule."
     )
 

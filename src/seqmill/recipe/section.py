@@ -12,16 +12,34 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
-    PositiveFloat,
-    PositiveInt,
 )
 from pydantic.fields import FieldInfo
 
+from seqmill.utils import limits
+from seqmill.utils.numbers import (
+    Count,
+    Factor,
+    Whole,
+    read_whole_number,
+)
+
 Fraction = Annotated[float, Field(ge=0, lt=1)]  # A probability or a decay factor, as for dropout.
-Name = Annotated[str, Field(min_length=1)]
-Length = Annotated[int, Field(ge=2, le=2**16)]  # The length of a sequence, in tokens.
+Length = Annotated[Whole, Field(ge=2, le=limits.SEQUENCE)]  # The length of a sequence, in tokens.
 # One pair of brackets around the whole text, which `[A],[B]` does not have.
 _IN_BRACKETS = re.compile(r"\[(?:[^\[\]]|\[[^\[\]]*\])+\]")
+
+
+def _check_text(text: str) -> str:
+    """Return a text, or raise if it holds a character that no file's name can."""
+    if "\0" in text:
+        raise ValueError("should not hold a NUL character")
+    return text
+
+
+Text = Annotated[str, Field(max_length=limits.TEXT_CHARACTERS), AfterValidator(_check_text)]
+Name = Annotated[
+    str, Field(min_length=1, max_length=limits.TEXT_CHARACTERS), AfterValidator(_check_text)
+]
 
 
 def _parse_list(value: object) -> object:
@@ -32,10 +50,12 @@ def _parse_list(value: object) -> object:
     if not isinstance(value, str | int | float):
         return value
     text = str(value)
+    if text.count(",") >= limits.RECIPE_VALUES or len(text) > limits.RECIPE_BYTES:
+        raise ValueError(f"should be within the limit of {limits.RECIPE_VALUES:,} values")
     if re.fullmatch(r"""\[\s*["'].*\]""", text):
         try:
             return yaml.load(text, yaml.BaseLoader)  # This loader makes only texts and lists.
-        except yaml.YAMLError:
+        except (yaml.YAMLError, ValueError, OverflowError, RecursionError):
             raise ValueError('should be a list, as in a,b or ["a", "b"]') from None
     if _IN_BRACKETS.fullmatch(text) and not re.fullmatch(r"\[[A-Z][A-Z\d_]*\]", text):
         return [item.strip() for item in text[1:-1].split(",")]
@@ -51,8 +71,8 @@ def check_language(tag: str) -> str:
 
 Language = Annotated[str, AfterValidator(check_language)]
 Names = Annotated[list[Name], BeforeValidator(_parse_list)]
-LearningRates = Annotated[list[PositiveFloat], BeforeValidator(_parse_list)]
-Numbers = Annotated[list[PositiveInt], BeforeValidator(_parse_list)]
+LearningRates = Annotated[list[Factor], BeforeValidator(_parse_list)]
+Numbers = Annotated[list[Count], BeforeValidator(_parse_list)]
 
 
 def _check_updates_or_share(value: float) -> float:
@@ -64,7 +84,11 @@ def _check_updates_or_share(value: float) -> float:
 
 # A number of updates, or below 1 a share of a run. The serializer keeps a whole number an `int`.
 StepsOrShare = Annotated[
-    float, AfterValidator(_check_updates_or_share), PlainSerializer(lambda value: value)
+    float,
+    Field(le=limits.COUNT),
+    BeforeValidator(read_whole_number),
+    AfterValidator(_check_updates_or_share),
+    PlainSerializer(lambda value: value),
 ]
 
 

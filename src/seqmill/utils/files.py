@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from seqmill.utils import limits
 from seqmill.utils.errors import InputError
 from seqmill.utils.ownership import check_owned
 from seqmill.utils.temporaries import is_temporary, remove, temporary_path
@@ -146,16 +147,29 @@ def write_json(path: Path, content: Any, indent: int = 2) -> None:
     path.write_text(json.dumps(content, indent=indent) + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, most_bytes: int = limits.SETTINGS_BYTES) -> dict[str, Any]:
     """Return the JSON object in a file, or raise an `InputError` that names the file."""
+    content = read_json_value(path, most_bytes)
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return content
+
+
+def read_json_value(path: Path, most_bytes: int = limits.SETTINGS_BYTES) -> Any:
+    """Return a JSON file's content, or raise if it is invalid, too large or nested too deep."""
+    too_deep = InputError(f"{path} is nested beyond the limit of {limits.NESTING} levels")
     try:
+        if path.stat().st_size > most_bytes:
+            raise InputError(f"{path} is over the limit of {most_bytes:,} bytes")
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold a JSON object")
+    except RecursionError:
+        raise too_deep from None
+    if limits.count_values(content, most_bytes) > most_bytes:  # Each value takes a byte or more.
+        raise too_deep
     return content
 
 

@@ -1,11 +1,58 @@
-"""Limits that no ordinary file comes near, so that a damaged or hostile one is refused quickly."""
+"""Limits that no ordinary input comes near, so that a mistaken or hostile one is refused quickly.
+
+`docs/limits.md` states them all.
+"""
+
+from collections.abc import Mapping
 
 # A line, a row or a cell may have this many characters once decompressed. A long novel has 2**22.
 RECORD_CHARACTERS = 2**24
 NESTING = 100  # Lists and objects in JSON and YAML may be nested this deep.
 RECIPE_VALUES = 100_000  # A recipe may have this many values, with every YAML alias written out.
+RECIPE_BYTES = 2**22
+TEXT_CHARACTERS = 2**12  # This is for a text in a recipe or an option, such as a path.
+SETTINGS_BYTES = 2**25  # This is for a JSON file of settings, such as a `config.json`.
+VOCABULARY_BYTES = 2**30  # This is for a JSON file that lists or counts every word.
+STAGES = 100
+CORPORA = 1000  # A split may list this many.
+
+COUNT = 10**12  # This is for updates, examples and tokens, and for thresholds and ratios.
+EPOCHS = 10**6
+SEED = 2**64 - 1
+FACTOR = 1000  # This is for learning rates, weight decay, and the weights of losses.
+LAYERS = 1000  # One stack may have this many.
+WIDTH = 2**16
+SEQUENCE = 2**16  # A training sequence may have this many tokens.
+VOCABULARY = 2**22  # A learnt vocabulary may have this many tokens.
+ROWS = 2**24  # A stored table of tokens or of positions may have this many.
+CANDIDATES = 2**10  # This is for a beam, and for the negatives or passes for each input.
+SAMPLES = 10**4  # One input may have this many outputs.
+WORD_CHARACTERS = 2**10  # ELMo's character CNN may read this many of a word.
+DEPTH = 10**6  # A query may have this many candidates.
+PROCESSES = 2**10  # One machine may start this many.
+TIMEOUT_SECONDS = 10**7
+TRIAL_UPDATES = 5000  # `verify` and `profile` may make this many.
+SYNTHETIC_TOKENS = 2**24  # `profile --synthetic` makes up this many over all its batches.
 
 
 def too_long(what: str) -> str:
     """Return the message that `what`, such as "the line", is over `RECORD_CHARACTERS`."""
     return f"{what} is over the limit of {RECORD_CHARACTERS:,} characters"
+
+
+def count_values(value: object, most: int) -> int:
+    """Return how many values a nest of lists and mappings holds, itself included.
+
+    The count stops as soon as it is over `most`. A nest deeper than `NESTING` counts as over.
+    """
+    count = 1
+    level = [value]
+    for _ in range(NESTING + 1):
+        nests = [item for item in level if isinstance(item, Mapping | list | tuple)]
+        count += sum(map(len, nests))
+        if count > most or not nests:
+            return count
+        level = [
+            x for nest in nests for x in (nest.values() if isinstance(nest, Mapping) else nest)
+        ]
+    return most + 1

@@ -9,6 +9,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from seqmill.data.tokenizers.base import JsonTokenizer
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import read_json
+from seqmill.utils.limits import VOCABULARY_BYTES
 from seqmill.utils.text import read_lines
 
 # These are special tokens in any vocabulary that lists them.
@@ -23,7 +24,7 @@ def read_pieces(path: Path) -> list[str] | None:
             pieces.pop()
         return pieces
     try:
-        pieces = read_json(path).get("idx_to_token", [])
+        pieces = read_json(path, VOCABULARY_BYTES).get("idx_to_token", [])
     except InputError:
         return None
     if not isinstance(pieces, list) or not all(isinstance(piece, str) for piece in pieces):

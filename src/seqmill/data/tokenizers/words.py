@@ -15,6 +15,7 @@ from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint, read_json
 from seqmill.utils.formats import StoredFormat
+from seqmill.utils.limits import VOCABULARY_BYTES
 
 # A token is a character, a word or punctuation mark, or whatever white space separates.
 Unit = Literal["characters", "words", "spaces"]
@@ -75,7 +76,7 @@ class WordTokenizer(Tokenizer):
     @classmethod
     def open(cls, path: Path) -> "WordTokenizer":
         """Read a vocabulary that was saved as `words.json`."""
-        content = _FORMAT.upgrade(read_json(path), path)
+        content = _FORMAT.upgrade(read_json(path, VOCABULARY_BYTES), path)
         special_tokens = content.get("markers")
         words = content.get("words")
         unit = content.get("unit")

@@ -4,13 +4,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from seqmill.hub.families import FAIRSEQ_SPARE_POSITIONS
 from seqmill.recipe.parse import suggestion
 from seqmill.recipe.section import Fraction
 from seqmill.utils.errors import InputError
+from seqmill.utils.numbers import (
+    Rows,
+    Size,
+)
+from seqmill.utils.problems import first_problem
 
 
 class FairseqSettings(BaseModel):
@@ -21,16 +26,16 @@ class FairseqSettings(BaseModel):
     target_lang: str | None = None
     encoder_layers: str | int = ""  # An `fconv` has a list of layers, as text.
     decoder_layers: str | int = ""
-    encoder_attention_heads: PositiveInt = 8
-    decoder_attention_heads: PositiveInt = 8
+    encoder_attention_heads: Size = 8
+    decoder_attention_heads: Size = 8
     encoder_normalize_before: bool = False
     decoder_normalize_before: bool = False
     activation_fn: str = "relu"
     no_scale_embedding: bool = False
     no_token_positional_embeddings: bool = False
     cross_self_attention: bool = False
-    max_source_positions: PositiveInt = 1024
-    max_target_positions: PositiveInt = 1024
+    max_source_positions: Rows = 1024
+    max_target_positions: Rows = 1024
     dropout: Fraction = 0.1
     attention_dropout: Fraction = 0.0
     activation_dropout: Fraction = 0.0
@@ -65,5 +70,4 @@ def resolve_settings(
     try:
         return FairseqSettings.model_validate({**aliases, **stored, **overrides})
     except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{path}: {first['loc'][0]}={first['input']}: {first['msg']}") from error
+        raise InputError(f"{path}: {first_problem(error)}") from error

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import NonNegativeInt
-
 from seqmill.core.results import Prompt, best_text
 from seqmill.core.task import SAMPLES, Sample, Setup, Sums
 from seqmill.data.documents import TokenizedDocuments
@@ -27,6 +25,9 @@ from seqmill.tasks.common.shape import TransformerSection
 from seqmill.tasks.common.transformer import HubTransformerTask, TransformerSettings
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import log
+from seqmill.utils.numbers import (
+    RowsOrZero,
+)
 
 _SAMPLE_TOKENS = 30  # The longest continuation that the report shows.
 _SAMPLE_TOP_K = 20
@@ -35,7 +36,7 @@ _SAMPLE_TOP_K = 20
 class CausalLmSettings(TransformerSettings):
     """The settings that a language model's folder stores."""
 
-    start: NonNegativeInt  # The token from which a document's first token is predicted.
+    start: RowsOrZero  # The token from which a document's first token is predicted.
     starts_prompts: bool = True  # Whether `start` also goes before a prompt. In GPT-2 it does not.
 
 

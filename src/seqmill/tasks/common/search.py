@@ -27,6 +27,7 @@ TokenLists = Sequence[list[int]]
 Source = TypeVar("Source", bound=Sized)
 SCORING_BATCH_TOKENS = 2048  # The size of a batch that takes one forward pass and no search.
 _SEARCH_BATCH_TOKENS = 8192
+_SEARCH_BATCH_HYPOTHESES = 2048  # With a wide beam, a batch has fewer lines.
 _LOGITS_AT_ONCE = 2**22
 
 
@@ -66,7 +67,8 @@ def length_sorted_batches(sources: Sequence[Sized], options: GenerationOptions) 
     """Group the numbers of the non-empty sources into batches of like length, slowest first."""
     lengths = np.array([len(source) for source in sources])
     order = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]
-    bounds = batch_bounds(lengths[order], _SEARCH_BATCH_TOKENS, options.batch_size)
+    lines = min(options.batch_size, max(1, _SEARCH_BATCH_HYPOTHESES // options.candidates))
+    bounds = batch_bounds(lengths[order], _SEARCH_BATCH_TOKENS, lines)
     return [order[start:end].tolist() for start, end in pairwise(bounds)][::-1]
 
 

@@ -3,20 +3,25 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from seqmill.models.config import Positions, TransformerConfig, check_heads
 from seqmill.models.convs2s import ConvConfig
 from seqmill.models.hf_model import HfConfig
 from seqmill.nn.blocks import Activation, Norm, NormPlace
-from seqmill.nn.dropout import MAX_WIDTH
 from seqmill.recipe.schema import ModelSection
 from seqmill.recipe.section import Fraction, setting
+from seqmill.utils import limits
 from seqmill.utils.errors import InputError
+from seqmill.utils.numbers import (
+    Layers,
+    Size,
+    Whole,
+)
 
 ModelConfig = TransformerConfig | HfConfig | ConvConfig
 PresetName = Literal["tiny", "small", "medium", "base", "big"]
-Width = Annotated[int, Field(ge=2, le=MAX_WIDTH)]
+Width = Annotated[Whole, Field(ge=2, le=limits.WIDTH)]
 
 _DEFAULT_DROPOUT = {"dropout": 0.1, "attention_dropout": 0.0, "activation_dropout": 0.0}
 _BLOCK_SIZES = ("width", "heads", "ffn")
@@ -45,11 +50,9 @@ class TransformerSection(ModelSection):
         "A named model size, which sets `layers`, `width`, `heads` and `ffn`. "
         "Default: from the size of the corpus.",
     )
-    layers: PositiveInt | None = setting(None, "Number of Transformer blocks in each stack.")
+    layers: Layers | None = setting(None, "Number of Transformer blocks in each stack.")
     width: Width | None = setting(None, "Hidden size of the embeddings and the blocks.")
-    heads: PositiveInt | None = setting(
-        None, "Number of attention heads, which must divide `width`."
-    )
+    heads: Size | None = setting(None, "Number of attention heads, which must divide `width`.")
     ffn: Width | None = setting(None, "Inner size of the feed-forward layers.")
     norm: Norm | None = setting(
         None, "Use LayerNorm or RMSNorm. Default: `rms` for causal_lm, otherwise `layer`."

@@ -4,13 +4,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
 from seqmill.data.tokenizers.words import Unit, WordTokenizer, split_text
 from seqmill.recipe.schema import TokenizerSection
 from seqmill.recipe.section import Name, Names, setting
+from seqmill.utils import limits
 from seqmill.utils.errors import InputError
+from seqmill.utils.numbers import (
+    Count,
+    Whole,
+)
 
 # Maps a vocabulary file and a minimum count to the tokens that the file lists, commonest first.
 VocabularyReader = Callable[[Path, int], list[str]]
@@ -20,7 +25,7 @@ _DEFAULT_MIN_COUNT = 2
 class WordSection(TokenizerSection):
     """The `tokenizer.*` keys of a vocabulary that is a plain list of words or characters."""
 
-    vocab_size: Annotated[int, Field(ge=5)] | None = setting(
+    vocab_size: Annotated[Whole, Field(ge=5, le=limits.ROWS)] | None = setting(
         None, "Keep only this many of the commonest tokens, special tokens included."
     )
     path: Name | None = setting(
@@ -36,7 +41,7 @@ class WordSection(TokenizerSection):
         "Default: `spaces` for elmo; for songnet, `characters` if the text is mostly Chinese or "
         "Japanese, otherwise `words`.",
     )
-    min_count: PositiveInt | None = setting(
+    min_count: Count | None = setting(
         None,
         "Tokens that occur fewer times than this are unknown. "
         "Default: 2, and 1 for a vocabulary file.",

@@ -2,8 +2,6 @@
 
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
-
 from seqmill.models.elmo import CharacterConfig, ElmoConfig
 from seqmill.recipe.schema import ModelSection, Recipe, ValidSection
 from seqmill.recipe.section import Fraction, Length, Name, Numbers, Section, setting
@@ -11,6 +9,13 @@ from seqmill.tasks.common.documents import TextDataSection
 from seqmill.tasks.common.shape import Width
 from seqmill.tasks.common.wordlist import WordSection
 from seqmill.utils.errors import InputError
+from seqmill.utils.numbers import (
+    Count,
+    Layers,
+    LayersOrZero,
+    MagnitudeOrZero,
+    RowsOrZero,
+)
 
 ElmoPresetName = Literal["tiny", "small", "medium", "base"]
 
@@ -55,13 +60,13 @@ class ElmoModelSection(ModelSection):
         "A named model size, which sets `width`, `cell`, `filters` and `highways`. "
         "Default: from the size of the corpus.",
     )
-    layers: PositiveInt | None = setting(None, "Number of LSTMs in each direction. Default: 2.")
+    layers: Layers | None = setting(None, "Number of LSTMs in each direction. Default: 2.")
     width: Width | None = setting(None, "Size of a word's vector, and of each LSTM's projection.")
     cell: Width | None = setting(None, "Size of each LSTM's cell.")
-    cell_clip: NonNegativeFloat | None = setting(
+    cell_clip: MagnitudeOrZero | None = setting(
         None, "Clip each LSTM's cell to this absolute value; 0 turns that off. Default: 3."
     )
-    output_clip: NonNegativeFloat | None = setting(
+    output_clip: MagnitudeOrZero | None = setting(
         None, "Clip each LSTM's projection to this absolute value; 0 turns that off. Default: 3."
     )
     skips: bool | None = setting(
@@ -73,7 +78,7 @@ class ElmoModelSection(ModelSection):
     filters: Numbers | None = setting(
         None, "Numbers of the character CNN's filters that span 1, 2, 3 and more characters."
     )
-    highways: NonNegativeInt | None = setting(
+    highways: LayersOrZero | None = setting(
         None, "Number of highway layers after the character CNN's filters."
     )
     dropout: Fraction | None = setting(
@@ -132,7 +137,7 @@ class ElmoModelSection(ModelSection):
 class SamplingSection(Section):
     """The `loss.*` keys of a sampled softmax."""
 
-    samples: NonNegativeInt | None = setting(
+    samples: RowsOrZero | None = setting(
         None,
         "Number of negative samples in the sampled softmax; 0 uses the full softmax. "
         "Default: from the size of the vocabulary.",
@@ -145,7 +150,7 @@ class ElmoValidSection(ValidSection):
     metric: Name = setting(
         "loss", "The metric that chooses the best model: `loss` or `perplexity`."
     )
-    max_examples: PositiveInt | None = setting(
+    max_examples: Count | None = setting(
         None, "Validate on only this many sentences, from the start of each set."
     )
 

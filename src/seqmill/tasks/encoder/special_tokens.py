@@ -1,11 +1,15 @@
 """The CLS, SEP and mask tokens, which an encoder's inputs are built with."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field
 
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.tasks.common.blanks import MASKS
+from seqmill.utils.numbers import (
+    RowsOrZero,
+    Whole,
+)
 
 # The usual spellings of each special token. A vocabulary that has none of them is given the first.
 SPELLINGS = {
@@ -20,10 +24,11 @@ class SpecialTokens(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    cls: NonNegativeInt
-    sep: NonNegativeInt
-    mask: NonNegativeInt
-    between: PositiveInt = 1  # The number of SEP tokens between two texts. RoBERTa has two.
+    cls: RowsOrZero
+    sep: RowsOrZero
+    mask: RowsOrZero
+    # The number of SEP tokens between two texts. RoBERTa has two.
+    between: Annotated[Whole, Field(gt=0, le=4)] = 1
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> Self:

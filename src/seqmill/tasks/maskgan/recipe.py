@@ -3,13 +3,20 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field
 
 from seqmill.recipe.schema import OptimSection, Recipe, ValidSection
 from seqmill.recipe.section import Name, Section, setting
 from seqmill.tasks.common.documents import TextDataSection, synthetic_text
 from seqmill.tasks.common.shape import Preset, PresetName, TransformerSection
 from seqmill.tasks.common.transformer import TransformerRecipe
+from seqmill.utils.numbers import (
+    Candidates,
+    CountOrZero,
+    Factor,
+    Magnitude,
+    Rows,
+)
 
 BlankKind = Literal["random", "span", "end"]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -37,7 +44,7 @@ class BlankSettings(BaseModel):
 
     kind: BlankKind = "random"
     rate: Share = 0.5
-    tokens: PositiveInt | None = None
+    tokens: Rows | None = None
 
 
 class BlankSection(Section):
@@ -53,7 +60,7 @@ class BlankSection(Section):
         "The share of each sequence's tokens that are blanks. "
         "Default: 0.5, or that of `model.init`.",
     )
-    tokens: PositiveInt | None = setting(
+    tokens: Rows | None = setting(
         None, "Number of blanks in each sequence, instead of `mask.rate`."
     )
 
@@ -73,23 +80,21 @@ class GanSection(Section):
         "Train all three networks adversarially, and not the generator alone by likelihood. "
         "Default: true with `model.init`.",
     )
-    rollouts: PositiveInt = setting(2, "Number of fills that each phase samples for a sequence.")
+    rollouts: Candidates = setting(2, "Number of fills that each phase samples for a sequence.")
     discount: Annotated[float, Field(ge=0, le=1)] = setting(
         0.89, "A later reward is multiplied by this discount for each token of distance."
     )
-    advantage_clip: PositiveFloat = setting(5.0, "Clip each advantage to this absolute value.")
+    advantage_clip: Magnitude = setting(5.0, "Clip each advantage to this absolute value.")
 
 
 class GanOptimSection(OptimSection):
     """The `optim.*` keys, among which `lr` is the generator's learning rate."""
 
-    discriminator_lr: PositiveFloat | None = setting(
+    discriminator_lr: Factor | None = setting(
         None, "The discriminator's peak learning rate. Default: 0.001."
     )
-    critic_lr: PositiveFloat | None = setting(
-        None, "The critic's peak learning rate. Default: 0.001."
-    )
-    generator_delay: NonNegativeInt | None = setting(
+    critic_lr: Factor | None = setting(None, "The critic's peak learning rate. Default: 0.001.")
+    generator_delay: CountOrZero | None = setting(
         None,
         "The number of updates, at the start, that train only the discriminator and the critic. "
         "Default: two thirds of the run if the discriminator is new, and otherwise 0.",

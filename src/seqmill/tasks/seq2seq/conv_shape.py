@@ -5,8 +5,9 @@ from itertools import groupby
 from typing import Any
 
 from seqmill.models.convs2s import ConvConfig, ConvLayer
-from seqmill.nn.dropout import MAX_WIDTH
+from seqmill.utils import limits
 from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import shown
 
 _WMT_LAYERS = "9x512:3,4x1024:3,2x2048:1"
 # Each preset's width, encoder and decoder. `small`, `base` and `big` have the layers of fairseq's
@@ -23,7 +24,6 @@ _CONV_KEYS = {
     *("encoder", "decoder", "tie_output", "dropout"),
 }
 _STACKS = ("encoder", "decoder")
-_MOST_LAYERS = 1000
 
 
 def conv_defaults(
@@ -92,10 +92,17 @@ def _parse_layers(key: str, text: str) -> list[ConvLayer]:
     """Read the value of `model.encoder` or `model.decoder`, such as `9x512:3,2x1024:1`."""
     layers = []
     for group in text.replace(" ", "").split(","):
-        match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*):([1-9]\d*)", group)
-        if not match or int(match[1]) > _MOST_LAYERS or int(match[2]) > MAX_WIDTH:
-            raise InputError(f"model.{key}={text}: write COUNTxCHANNELS:KERNEL, as in 4x256:3")
+        match = re.fullmatch(r"([1-9]\d{0,99})x([1-9]\d{0,99}):([1-9]\d{0,99})", group)
+        if not match:
+            raise InputError(
+                f"model.{key}={shown(text)}: write COUNTxCHANNELS:KERNEL, as in 4x256:3"
+            )
         count, channels, kernel = map(int, match.groups())
+        if len(layers) + count > limits.LAYERS or max(channels, kernel) > limits.WIDTH:
+            raise InputError(
+                f"model.{key}={shown(text)}: should be within the limits of {limits.LAYERS:,} "
+                f"layers, and of {limits.WIDTH:,} for the channels and the kernel"
+            )
         layers += [ConvLayer(channels, kernel)] * count
     return layers
 

@@ -3,16 +3,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
 from seqmill.models.convs2s import ConvConfig
 from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.schema import Recipe, ValidSection
-from seqmill.recipe.section import Fraction, Language, Name, Section, setting
+from seqmill.recipe.section import Fraction, Language, Name, Section, Text, setting
 from seqmill.tasks.common.shape import ModelConfig, Preset, PresetName, TransformerSection
 from seqmill.tasks.common.transformer import TransformerRecipe
 from seqmill.tasks.seq2seq.conv_shape import conv_config, conv_defaults
+from seqmill.utils import limits
 from seqmill.utils.errors import InputError
+from seqmill.utils.numbers import (
+    Candidates,
+    Layers,
+)
 
 _SYNTHETIC_SPARE_POSITIONS = 3  # Room for language tags, and for Mask-Predict's start token.
 
@@ -36,14 +41,14 @@ class PairDataSection(CorpusSection):
     """The `data.*` keys of sentence pairs."""
 
     columns: PairColumnsSection = PairColumnsSection()
-    source_prefix: str | None = setting(None, "Text to put before every source, as T5 expects.")
+    source_prefix: Text | None = setting(None, "Text to put before every source, as T5 expects.")
     source_tag: Name | None = setting(
         None, "A special token that begins every source, such as its language's tag."
     )
     target_tag: Name | None = setting(
         None, "A special token that begins every target, such as its language's tag."
     )
-    max_ratio: Annotated[float, Field(ge=1)] | None = setting(
+    max_ratio: Annotated[float, Field(ge=1, le=limits.COUNT)] | None = setting(
         None,
         "Leave out training pairs in which one side has over this many times the other's tokens.",
     )
@@ -65,7 +70,7 @@ class PairModelSection(TransformerSection):
         "big": Preset(6, 1024, 16, 4096, 3e8),
     }
 
-    decoder_layers: PositiveInt | None = setting(
+    decoder_layers: Layers | None = setting(
         None, "Number of Transformer blocks in the decoder. Default: `model.layers`."
     )
 
@@ -162,7 +167,7 @@ class Seq2SeqValidSection(PairValidSection):
         "`rougeLsum`, `loss`, `nll`, `perplexity`, or with `loss.reward` `greedy_reward` or "
         "`sampled_reward`.",
     )
-    beam: PositiveInt | None = setting(
+    beam: Candidates | None = setting(
         None, "Beam size in validation; 1 is greedy search. Default: 1, or a hub model's own."
     )
 

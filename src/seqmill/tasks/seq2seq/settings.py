@@ -2,13 +2,18 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from seqmill.hub.pretrained import Provenance
 from seqmill.metrics.conventions import BleuTokenizer
 from seqmill.tasks.common.transformer import TransformerSettings
 from seqmill.tasks.seq2seq.template import TemplateSettings
 from seqmill.utils.errors import InputError
+from seqmill.utils.numbers import (
+    Probability,
+    Rows,
+    RowsOrZero,
+)
 
 SOURCES_KEY = "training_sources"  # A key of an export's `config.json`, which transformers ignores.
 _TRANSLATORS = ("marian", "m2m_100", "mbart", "fsmt")
@@ -22,19 +27,19 @@ class SourceSurvey(BaseModel):
     single_sentences: bool = False  # If so, an input is translated a sentence at a time.
     cut: bool = False  # Whether some were cut to fit, in which case a long input may be too.
     language: str | None = None  # The language whose rules found their sentences, if just one.
-    usual_length: PositiveInt | None = None  # Only one in a hundred had more tokens.
+    usual_length: Rows | None = None  # Only one in a hundred had more tokens.
     has_leads: bool = False  # Whether their text began with a tag or an instruction.
 
 
 class Seq2SeqSettings(TransformerSettings):
     """The stored settings of an encoder-decoder."""
 
-    smoothing: float
+    smoothing: Probability
     # By default an output has at most `length_ratio` x source tokens + `length_slack` tokens.
-    length_ratio: NonNegativeInt
-    length_slack: NonNegativeInt
+    length_ratio: RowsOrZero
+    length_slack: RowsOrZero
     # The limits of a source and of a target, where they are lower than the model's `max_length`.
-    side_lengths: tuple[PositiveInt, PositiveInt] | None = None
+    side_lengths: tuple[Rows, Rows] | None = None
     framing: TemplateSettings = TemplateSettings()
     # Only a built-in reward is kept, since a stored file may name no code.
     reward: Literal["rougeL", "chrf", "bleu"] | None = None

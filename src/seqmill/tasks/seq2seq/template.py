@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt
+from pydantic import BaseModel, ConfigDict
 
 from seqmill.data.tokenizers.base import Tokenizer, hf_tokenizer_settings
 from seqmill.decode.languages import language_of_tag
@@ -12,6 +12,9 @@ from seqmill.decode.options import TEMPLATE_OPTIONS
 from seqmill.hub.pretrained import Pretrained
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import first_few
+from seqmill.utils.numbers import (
+    RowsOrZero,
+)
 
 # The tags of NLLB, M2M100 and mBART begin both sides, and Marian's begin only the source.
 LANGUAGE_TAG = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|__[a-z]{2,3}__|[a-z]{2}_[A-Z]{2}")
@@ -60,7 +63,7 @@ class TemplateSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    start: NonNegativeInt | None = None  # The decoder's first input, if not the EOS token.
+    start: RowsOrZero | None = None  # The decoder's first input, if not the EOS token.
     source_prefix: str | None = None
     source_tag: str | None = None
     target_tag: str | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from seqmill.recipe.schema import Recipe, ValidSection
 from seqmill.recipe.section import Fraction, Name, Numbers, Section, setting
@@ -11,6 +11,9 @@ from seqmill.tasks.common.documents import TextDataSection
 from seqmill.tasks.common.shape import Preset, PresetName, TransformerSection
 from seqmill.tasks.common.transformer import TransformerRecipe
 from seqmill.tasks.common.wordlist import WordSection
+from seqmill.utils.numbers import (
+    Rows,
+)
 
 
 class PoemDataSection(TextDataSection):
@@ -21,7 +24,7 @@ class PoemDataSection(TextDataSection):
         "The files hold `poems`, or any `text` to pre-train on, which is cut into verses at its "
         "punctuation.",
     )
-    min_length: PositiveInt = setting(
+    min_length: Rows = setting(
         1, "Leave out training poems that have fewer tokens than this, special tokens included."
     )
     overlong: Literal["auto", "drop"] = setting(
@@ -72,7 +75,7 @@ class PoemValidSection(ValidSection):
     metric: Name = setting(
         "loss", "The metric that chooses the best model: `loss`, or any that validation reports."
     )
-    top_k: PositiveInt = setting(
+    top_k: Rows = setting(
         32, "Validation samples its poems among this many likeliest tokens; 1 is greedy search."
     )
     constrain: bool = setting(

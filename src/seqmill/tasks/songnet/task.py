@@ -5,8 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import PositiveInt
-
 from seqmill.core.task import SAMPLES, Sample, Setup, Sums
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store, tokenize_in_memory
@@ -33,13 +31,17 @@ from seqmill.tasks.songnet.softmax import resolve_softmax
 from seqmill.tasks.songnet.templates import Verses
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import counted, log
+from seqmill.utils.numbers import (
+    Probability,
+    Rows,
+)
 
 
 class SongNetSettings(TransformerSettings):
     """The settings that a SongNet's folder stores."""
 
-    cutoffs: tuple[PositiveInt, ...] = ()  # With any, the softmax is adaptive.
-    smoothing: float = 0.0
+    cutoffs: tuple[Rows, ...] = ()  # With any, the softmax is adaptive.
+    smoothing: Probability = 0.0
 
 
 class SongNet(TransformerTask):

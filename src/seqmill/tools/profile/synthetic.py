@@ -14,6 +14,7 @@ from seqmill.recipe.sources import Settings, merged
 from seqmill.training.setup.request import read_request
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
+from seqmill.utils.limits import SYNTHETIC_TOKENS
 
 _DEFAULT_VOCAB_SIZE = 8000
 _MIN_LENGTH = 4  # A sequence needs room for its special tokens and some text.
@@ -26,6 +27,11 @@ def with_synthetic_data(settings: Settings, shape: str, batches: int, folder: Pa
     `shape` is `SEQUENCESxLENGTH`, and for pairs may be `SEQUENCESxSOURCE:TARGET`.
     """
     sequences, lengths = _parse_shape(shape)
+    if sequences * max(lengths) * batches > SYNTHETIC_TOKENS:
+        raise InputError(
+            f"--synthetic {shape}: {batches:,} such batches are over the limit of "
+            f"{SYNTHETIC_TOKENS:,} tokens"
+        )
     overrides: Settings = {
         "data.cache": None,
         "train.epochs": None,

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from seqmill.recipe.schema import LogSection, Recipe, ValidSection
 from seqmill.recipe.section import Fraction, Name, Section, setting
 from seqmill.tasks.common.documents import DocumentDataSection, synthetic_text
 from seqmill.tasks.common.transformer import TransformerRecipe
 from seqmill.tasks.encoder.shape import EncoderModelSection
+from seqmill.utils.numbers import (
+    Rows,
+)
 
 _SPECIAL_TOKENS_AROUND_A_TEXT = 2
 
@@ -31,7 +34,7 @@ class MaskSection(Section):
     rate: Annotated[float, Field(gt=0, le=1)] = setting(
         0.15, "Share of each sequence's tokens to mask and predict."
     )
-    max_predictions: PositiveInt = setting(80, "Maximum number of masked tokens in one sequence.")
+    max_predictions: Rows = setting(80, "Maximum number of masked tokens in one sequence.")
     whole_word: bool = setting(False, "Mask all the pieces of a word, or none of them.")
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from seqmill.data.sequences import Ids
@@ -16,6 +16,9 @@ from seqmill.nn.batch import PackedBatch
 from seqmill.nn.layout import Layout
 from seqmill.tasks.encoder.special_tokens import SpecialTokens
 from seqmill.utils import rng
+from seqmill.utils.numbers import (
+    Rows,
+)
 
 Tokens = NDArray[np.integer]
 Pair = tuple[Tokens, Tokens]  # The token ids of a query and a document.
@@ -43,9 +46,9 @@ class Pairing(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     markers: SpecialTokens
-    max_length: PositiveInt  # The most tokens in one sequence, special ones included.
-    query_length: PositiveInt  # The most tokens of a query in training, or under a PACRR head.
-    doc_length: PositiveInt  # The most tokens of a document in one pass, over all its chunks.
+    max_length: Rows  # The most tokens in one sequence, special ones included.
+    query_length: Rows  # The most tokens of a query in training, or under a PACRR head.
+    doc_length: Rows  # The most tokens of a document in one pass, over all its chunks.
     chunks: ChunkPooling
     head: HeadName
 

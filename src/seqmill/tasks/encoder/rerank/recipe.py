@@ -2,7 +2,10 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    Field,
+)
 
 from seqmill.data.retrieval.pools import DEFAULT_DEPTH
 from seqmill.models.cedr import HeadName
@@ -12,8 +15,18 @@ from seqmill.recipe.schema import OptimSection, Recipe, ValidSection
 from seqmill.recipe.section import Name, Names, Section, setting
 from seqmill.tasks.common.transformer import TransformerRecipe
 from seqmill.tasks.encoder.shape import EncoderModelSection
+from seqmill.utils import limits
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import label_messages
+from seqmill.utils.numbers import (
+    Candidates,
+    Count,
+    Depth,
+    Factor,
+    FactorOrZero,
+    Rows,
+    Whole,
+)
 
 # The names of a head's parameters begin with one of these.
 _CEDR_HEAD_PREFIXES = ("cedr.",)
@@ -31,22 +44,22 @@ class RerankDataSection(MixtureSection):
         "Whether some of the queries that `data.train` names are held out for validation, when "
         "there is no `data.valid`. Default: true with `model.init`, unless a stage has `data`.",
     )
-    depth: PositiveInt = setting(
+    depth: Depth = setting(
         DEFAULT_DEPTH, "Number of candidates to take for each query, from a run or from BM25."
     )
     positives: Literal["candidates", "judged"] = setting(
         "candidates",
         "Draw positives only from a query's candidates, or from all its relevant documents.",
     )
-    judged_negatives: NonNegativeInt = setting(
+    judged_negatives: Annotated[Whole, Field(ge=0, le=limits.CANDIDATES)] = setting(
         0, "Number of a group's negatives to seek first among the documents judged not relevant."
     )
-    query_length: PositiveInt | None = setting(
+    query_length: Rows | None = setting(
         None,
         "Number of a query's tokens that training reads. "
         "Default: half of `max_length`, or 64 under a `pacrr` head.",
     )
-    doc_length: PositiveInt | None = setting(
+    doc_length: Rows | None = setting(
         None,
         "Number of a document's tokens that training reads, over all its chunks. Default: 4,096.",
     )
@@ -111,10 +124,10 @@ class RerankLossSection(Section):
     name: Literal["listwise", "pairwise_softmax", "pairwise_margin"] = setting(
         "listwise", "The ranking loss, which compares a positive with its negatives."
     )
-    negatives: PositiveInt | None = setting(
+    negatives: Candidates | None = setting(
         None, "Number of negatives for each positive. Default: 7 for `listwise`, else 1."
     )
-    margin: NonNegativeFloat = setting(
+    margin: FactorOrZero = setting(
         1.0, "The lead over each negative that the `pairwise_margin` loss asks of a positive."
     )
 
@@ -122,7 +135,7 @@ class RerankLossSection(Section):
 class RerankOptimSection(OptimSection):
     """The `optim.*` keys of `task=rerank`, whose head has a learning rate of its own."""
 
-    head_lr: PositiveFloat | None = setting(
+    head_lr: Factor | None = setting(
         None,
         "Peak learning rate of the scoring head. "
         "Default: 0.001 for a new head on a trained encoder, else `lr`.",
@@ -150,10 +163,10 @@ class RerankValidSection(ValidSection):
     extra_metrics: Names | None = setting(
         None, "Further ranking metrics to report. Default: `map,mrr,p@10,recall@20`.", free=True
     )
-    depth: PositiveInt | None = setting(
+    depth: Depth | None = setting(
         None, "Number of candidates to re-rank for each validation query. Default: `data.depth`."
     )
-    max_examples: PositiveInt | None = setting(
+    max_examples: Count | None = setting(
         None, "Validate on only this many queries, from the start of each set."
     )
 

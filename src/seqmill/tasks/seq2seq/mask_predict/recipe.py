@@ -2,16 +2,18 @@
 
 from typing import ClassVar
 
-from pydantic import NonNegativeFloat, PositiveInt
-
 from seqmill.recipe.section import Name, setting
 from seqmill.tasks.seq2seq.recipe import PairLossSection, PairRecipe, PairValidSection
+from seqmill.utils.numbers import (
+    Candidates,
+    FactorOrZero,
+)
 
 
 class MaskPredictLossSection(PairLossSection):
     """The `loss.*` keys of Mask-Predict."""
 
-    length: NonNegativeFloat = setting(0.1, "Weight of the loss of predicting a target's length.")
+    length: FactorOrZero = setting(0.1, "Weight of the loss of predicting a target's length.")
 
 
 class MaskPredictValidSection(PairValidSection):
@@ -22,8 +24,8 @@ class MaskPredictValidSection(PairValidSection):
         "The metric that chooses the best model: `chrf`, `bleu`, `rouge1`, `rouge2`, `rougeL`, "
         "`rougeLsum`, `loss` or `nll`.",
     )
-    beam: PositiveInt = setting(1, "Number of output lengths to try in validation.")
-    passes: PositiveInt = setting(4, "Maximum number of refinement passes in validation.")
+    beam: Candidates = setting(1, "Number of output lengths to try in validation.")
+    passes: Candidates = setting(4, "Maximum number of refinement passes in validation.")
 
 
 class MaskPredictRecipe(PairRecipe):

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from seqmill.core.task import Evaluator, Sample, Setup, Sums
@@ -21,6 +20,9 @@ from seqmill.tasks.seq2seq.pair_task import PairTask
 from seqmill.tasks.seq2seq.settings import Seq2SeqSettings
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
+from seqmill.utils.numbers import (
+    FactorOrZero,
+)
 
 _CONVERSION_LR_AT_WIDTH_256 = 4e-3
 
@@ -28,7 +30,7 @@ _CONVERSION_LR_AT_WIDTH_256 = 4e-3
 class MaskPredictSettings(Seq2SeqSettings):
     """The stored settings of a Mask-Predict model."""
 
-    length_weight: NonNegativeFloat
+    length_weight: FactorOrZero
 
 
 class MaskPredict(PairTask):
