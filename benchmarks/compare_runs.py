@@ -11,6 +11,7 @@ import pytrec_eval
 from harness import make_parser
 
 from seqmill.data.retrieval.qrels import read_qrels
+from seqmill.data.tables.columns import ReadOptions
 from seqmill.metrics.ranking import paired_interval, per_query
 
 
@@ -22,7 +23,7 @@ def main():
     parser.add_argument("--metric", default="ndcg@20", help="Compare by this measure.")
     arguments = parser.parse_args()
     runs = [pytrec_eval.parse_run(path.read_text().splitlines()) for path in arguments.runs]
-    judgements = read_qrels([arguments.qrels], "utf-8")
+    judgements = read_qrels([arguments.qrels], ReadOptions())
     qrels = {query: grades for query, grades in judgements.items() if query in runs[0]}
     first, *others = (per_query(arguments.metric, run, qrels) for run in runs)
     print(f"{arguments.runs[0]}: {first.mean():.4f} on {len(first)} queries")

@@ -43,14 +43,17 @@ def pick_pairs(data):
 
     from seqmill.data.retrieval import bm25
     from seqmill.data.retrieval.qrels import read_qrels
-    from seqmill.data.retrieval.records import read_queries
+    from seqmill.data.retrieval.records import RecordFiles
+    from seqmill.data.tables.columns import ReadOptions
 
-    queries = read_queries([data / "queries.tsv"], "utf-8", None)
-    docs = read_queries([data / "docs.tsv"], "utf-8", None)
-    qrels = read_qrels([data / "qrels.txt"], "utf-8")
+    queries = RecordFiles("query", [data / "queries.tsv"]).texts()
+    docs = RecordFiles("doc", [data / "docs.tsv"]).texts()
+    qrels = read_qrels([data / "qrels.txt"], ReadOptions())
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     groups, ranked = [], []
-    for query, candidates in bm25.retrieve([data / "docs.tsv"], "utf-8", queries, 60).items():
+    for query, candidates in bm25.retrieve(
+        RecordFiles("doc", [data / "docs.tsv"]), queries, 60
+    ).items():
         fitting = [
             doc
             for doc in candidates

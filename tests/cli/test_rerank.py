@@ -13,7 +13,8 @@ from support import assert_close, hub_folder, job_for, retrieval_recipe, write_l
 import seqmill
 from seqmill.data.retrieval import bm25
 from seqmill.data.retrieval.qrels import read_qrels
-from seqmill.data.retrieval.records import read_queries
+from seqmill.data.retrieval.records import RecordFiles
+from seqmill.data.tables.columns import ReadOptions
 from seqmill.metrics.ranking import per_query
 from seqmill.models.cross_encoder import CrossEncoder
 from seqmill.tasks.encoder.rerank.predictor import RerankPredictor
@@ -128,7 +129,7 @@ def test_judgements_are_the_same_in_each_form(tmp_path):
         ["query-id\tcorpus-id\tscore", "1\ta\t2", "1\tb\t0"],
     ]
     for lines in forms:
-        assert read_qrels([write_lines(tmp_path / "qrels", lines)], "utf-8") == {
+        assert read_qrels([write_lines(tmp_path / "qrels", lines)], ReadOptions()) == {
             "1": {"a": 2, "b": 0}
         }
 
@@ -156,9 +157,9 @@ def test_large_scores_stay_distinct_in_half_precision(rerank, model, monkeypatch
 
 def test_bm25_gives_cranfields_known_figures(real_data):
     folder = real_data / "cranfield"
-    queries = read_queries([folder / "queries.tsv"], "utf-8", None)
-    ranking = bm25.retrieve([folder / "docs.tsv"], "utf-8", queries, 1000)
-    qrels = read_qrels([folder / "qrels.txt"], "utf-8")
+    queries = RecordFiles("query", [folder / "queries.tsv"]).texts()
+    ranking = bm25.retrieve(RecordFiles("doc", [folder / "docs.tsv"]), queries, 1000)
+    qrels = read_qrels([folder / "qrels.txt"], ReadOptions())
     figures = [per_query(name, ranking, qrels).mean() for name in ("map", "p@10")]
     assert figures == pytest.approx([0.269, 0.216], rel=4e-3)  # They are known to three places.
 
@@ -175,9 +176,9 @@ def assert_scores_are_transformers(location, query, documents):
 
 def test_a_real_cross_encoders_scores_are_transformers(real_data):
     folder = hub_folder("cross-encoder/ms-marco-MiniLM-L6-v2")
-    query, *_ = read_queries([real_data / "cranfield/queries.tsv"], "utf-8", None).values()
-    documents = read_queries(
-        [real_data / "cranfield/docs.tsv"], "utf-8", {"184", "29", "471", "12"}
+    query, *_ = RecordFiles("query", [real_data / "cranfield/queries.tsv"]).texts().values()
+    documents = RecordFiles("doc", [real_data / "cranfield/docs.tsv"]).texts(
+        {"184", "29", "471", "12"}
     )
     assert_scores_are_transformers(folder, query, list(documents.values()))
 
@@ -249,7 +250,7 @@ def test_bm25_drops_only_the_document_that_is_the_query(tmp_path):
     ]
     path = write_lines(tmp_path / "docs.jsonl", map(json.dumps, docs))
     queries = {"a": "zölle  schaden", "b": "Zölle nützen", "c": "Zölle schaden"}
-    ranking = bm25.retrieve([path], "utf-8", queries, 2)
+    ranking = bm25.retrieve(RecordFiles("doc", [path]), queries, 2)
     assert {query: set(found) for query, found in ranking.items()} == {
         "a": {"b", "c"},
         "b": {"a", "b"},

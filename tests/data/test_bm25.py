@@ -6,6 +6,7 @@ import pytest
 from support import retrieval_recipe, write_lines
 
 from seqmill.data.retrieval import bm25
+from seqmill.data.retrieval.records import RecordFiles
 from seqmill.data.seen.history import History
 from seqmill.data.seen.record import SeenRecord
 from seqmill.tasks.encoder.rerank.splits import Splitter
@@ -27,7 +28,7 @@ SCRIPTS = {
 
 def retrieve(tmp_path, documents, queries, *options):
     path = write_lines(tmp_path / "docs.tsv", [f"{name}\t{x}" for name, x in documents.items()])
-    return bm25.retrieve([path], "utf-8", queries, 10, *options)
+    return bm25.retrieve(RecordFiles("doc", [path]), queries, 10, *options)
 
 
 @pytest.mark.parametrize("forms", [("NFC", "NFC"), ("NFC", "NFD"), ("NFD", "NFC")])

@@ -9,7 +9,7 @@ from saving import WAYS, delimited, saved, zstd
 
 from seqmill import InputError
 from seqmill.data.retrieval.qrels import read_qrels
-from seqmill.data.retrieval.records import read_queries
+from seqmill.data.retrieval.records import RecordFiles
 from seqmill.data.tables.any_kind import read_table
 from seqmill.data.tables.columns import ReadOptions
 from seqmill.recipe.sources import from_file
@@ -134,9 +134,9 @@ def test_queries_and_judgements_may_be_such_tables(tmp_path, way):
     path = saved(
         tmp_path, way, ["query id", "title", "text"], [("007", "A", 'b; "c"'), ("NA", "", "d")]
     )
-    assert read_queries([path], "utf-8", None) == {"007": 'A b; "c"', "NA": "d"}
+    assert RecordFiles("query", [path]).texts() == {"007": 'A b; "c"', "NA": "d"}
     path = saved(tmp_path, way, ["query-id", "doc_id", "score"], [("007", "1e5", "2")])
-    assert read_qrels([path], "utf-8") == {"007": {"1e5": 2}}
+    assert read_qrels([path], ReadOptions()) == {"007": {"1e5": 2}}
 
 
 def test_a_bomb_is_refused_before_it_is_unpacked(tmp_path):

@@ -311,13 +311,12 @@ def test_it_starts_from_our_own_bert_and_leaves_for_sentence_transformers(recipe
             ["q0 0 0 1", "q5 0 5 1"],
             "judges no candidate of .*train; ids are compared as text",
         ),
-        ("train", ["q5 d5-0 7", "q5 d5-1 3"], "neither its ranks from 1 nor the grades"),
+        ("train", ["q5 d5-0 7", "q5 d5-3 3"], "neither its ranks from 1 nor the grades"),
         ("qrels", ["q5 0 d5-0 1", "q5 0 d5-0 2"], "qrels:2: .* another grade already"),
         ("qrels", ["q5 0 d5-0 yes"], "qrels:1: expected"),
         ("docs", ["d5-0\teins", "d5-0\tzwei"], "docs:2: the document d5-0 has another text"),
-        ("docs", ['"id"\t"text"'], "docs:1: the cells are quoted"),
         ("qrels", ["q5 d5-0 1", "q5 d5-1 about 2"], "qrels:2: expected"),
-        ("docs", ["d5-0,eins zwei"], "docs:1: expected an id, a TAB and a text"),
+        ("docs", ["d5-0 eins zwei"], "docs:1: expected an id, a TAB and a text"),
     ],
 )
 def test_bad_files_are_refused_before_the_first_update(recipe, key, lines, message):
@@ -348,23 +347,24 @@ def test_every_form_of_the_files_gives_the_same_gradient(recipe, tmp_path):
         {"queries": cedr, "docs": cedr, "train": [f"{x[0]}\t{x[2]}" for x in run], "qrels": beir},
         {
             "queries": [json.dumps({"_id": name, "text": text}) for name, text in queries],
-            "docs": map(json.dumps, titled),
+            "docs": [json.dumps(x) for x in titled],
             "qrels": ["query-id\tcorpus-id\tscore", *beir],
         },
         {
             "docs": [
                 "Doc_ID\ttitle\ttext",
                 *("\t".join(x.values()) for x in titled),
-                "\t".join(docs[0]),
+                "\t\t".join(docs[0]),
             ]
         },
     ]
     tokenizer = job_for(recipe).task.tokenizer
     tokenizer.save(tmp_path)
     for number, form in enumerate(forms):
-        files = {
-            f"data.{x}": str(write_lines(tmp_path / f"{x}{number}", y)) for x, y in form.items()
-        }
+        files = {}
+        for key, lines in form.items():
+            ending = ".jsonl" if lines[0].startswith("{") else ""
+            files[f"data.{key}"] = str(write_lines(tmp_path / f"{key}{number}{ending}", lines))
         files["tokenizer.path"] = str(tmp_path / "tokenizer.json")
         assert torch.equal(first_gradient(recipe | files)[1], expected), number
 

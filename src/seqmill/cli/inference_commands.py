@@ -266,6 +266,7 @@ def rerank(
     from seqmill.cli.streams import known_encoding
     from seqmill.data.corpus import expand_glob
     from seqmill.data.retrieval.pools import RetrievalDataset
+    from seqmill.data.tables.columns import ReadOptions
     from seqmill.inference.loading import load_model
     from seqmill.metrics.ranking import DEFAULT_MEASURES, check_measures
 
@@ -276,7 +277,8 @@ def rerank(
         expand_glob("--queries", queries),
         [path for pattern in docs for path in expand_glob("--docs", pattern)],
         expand_glob("--qrels", qrels) if qrels else [],
-        known_encoding(encoding),
+        ReadOptions(known_encoding(encoding)),
+        {},
         None,
     )
     run_files = expand_glob("--run", run) if run else []

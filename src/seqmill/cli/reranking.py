@@ -61,7 +61,7 @@ def _queries_to_measure(
     """
     if not dataset.qrels:
         return {}
-    texts = dataset.judged().texts if selection.is_run else selection.texts
+    texts = dataset.judged().texts if selection.run else selection.texts
     judged = {query: text for query, text in texts.items() if query in dataset.qrels}
     record = predictor.query_record if isinstance(predictor, KnowsItsQueries) else QueryRecord()
     if record is None:

@@ -33,6 +33,7 @@ PROCESSES = 2**10  # One machine may start this many.
 TIMEOUT_SECONDS = 10**7
 TRIAL_UPDATES = 5000  # `verify` and `profile` may make this many.
 SYNTHETIC_TOKENS = 2**24  # `profile --synthetic` makes up this many over all its batches.
+GRADE = 100_000  # A relevance grade may be this high. trec_eval's time and memory grow with it.
 
 
 def too_long(what: str) -> str:

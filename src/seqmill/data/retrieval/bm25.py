@@ -6,13 +6,12 @@ Its index is held in memory while it runs.
 
 import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from seqmill.data.retrieval.records import read_record_texts
+from seqmill.data.retrieval.records import RecordFiles
 from seqmill.data.retrieval.runs import Ranking, trec_order
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
@@ -60,22 +59,19 @@ def format_1_terms(text: str) -> list[str]:
 
 
 def retrieve(
-    paths: list[Path],
-    encoding: str,
+    files: RecordFiles,
     queries: Mapping[str, str],
     depth: int,
     terms_of: TermSplitter = split_terms,
 ) -> Ranking:
-    """Return each query's `depth` best documents, among those in `paths` that share a word with it.
+    """Return each query's `depth` best documents, among those in `files` that share a word with it.
 
     `queries` maps ids to texts. A query that has no word of any document is left out. Where the
     queries are among the documents, none retrieves itself.
     """
     bm25s = require("bm25s", "retrieving candidates", "rerank")
     log.info(f"Retrieving up to {counted(depth, 'candidate')} for each query, by BM25")
-    vocabulary, documents, own_rows, any_unspaced = _read_documents(
-        paths, encoding, queries, terms_of
-    )
+    vocabulary, documents, own_rows, any_unspaced = _read_documents(files, queries, terms_of)
     if terms_of is split_terms:
         any_unspaced = any_unspaced or any(map(has_unspaced_script, queries.values()))
         log.info(f"BM25's word splitter: {word_rules_name(any_unspaced)}")
@@ -96,26 +92,25 @@ def retrieve(
 
 
 def _read_documents(
-    paths: list[Path], encoding: str, queries: Mapping[str, str], terms_of: TermSplitter
+    files: RecordFiles, queries: Mapping[str, str], terms_of: TermSplitter
 ) -> _Documents:
     """Number the documents' words, and find the documents that are one of these queries."""
     vocabulary: dict[str, int] = {}
     documents: dict[str, list[int]] = {}
     own_rows: dict[str, int] = {}
     any_unspaced = False
-    for path in paths:
-        for number, name, texts in read_record_texts(path, "doc", encoding):
-            text = " ".join(texts)
+    for path in files.paths:
+        for number, name, text, parts in files.records(path):
             any_unspaced = any_unspaced or has_unspaced_script(text)
             words = terms_of(text)
             word_ids = [vocabulary.setdefault(word, len(vocabulary)) for word in words]
             is_new_query = name in queries and name not in documents
-            if is_new_query and terms_of(queries[name]) in (words, terms_of(" ".join(texts[1:]))):
+            if is_new_query and terms_of(queries[name]) in (words, terms_of(" ".join(parts[1:]))):
                 own_rows[name] = len(documents)  # It is the query, with a title or without.
             if documents.setdefault(name, word_ids) != word_ids:
                 raise InputError(f"{path}:{number}: the document {name} has another text already")
     if not vocabulary:
-        raise InputError(f"{paths[0]} holds no document with a word in it")
+        raise InputError(f"{files.paths[0]} holds no document with a word in it")
     return _Documents(vocabulary, documents, own_rows, any_unspaced)
 
 

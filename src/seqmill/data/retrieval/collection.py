@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqmill.data.corpus import Corpus, encode_cells
-from seqmill.data.retrieval.records import read_records
+from seqmill.data.retrieval.records import RecordFiles
 from seqmill.data.retrieval.runs import hashes_of
 from seqmill.data.sequences import Ids
 from seqmill.data.store import TokenStore
@@ -30,14 +30,21 @@ _LOOKUPS_AT_ONCE = 2**16  # This bounds the temporary arrays, for a run of any s
 class DocumentTexts(Corpus):
     """The text of every document of a collection, to learn a vocabulary from."""
 
+    files: RecordFiles
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the files and of the choice of columns."""
+        return fingerprint(super().fingerprint, dict(self.files.chosen))
+
     def _read(self, part: tuple[Path, ...]) -> Rows:
         """Yield the line number and the text of each document in one file."""
-        for number, _, text in read_records(part[0], "doc", self.reading.encoding):
+        for number, _, text, _ in self.files.records(part[0]):
             yield number, (text,)
 
 
 @dataclass(frozen=True)
-class WantedDocuments(Corpus):
+class WantedDocuments(DocumentTexts):
     """The documents of a collection whose ids have certain hashes.
 
     A row holds a text, the bytes of its id, and that id's hash as four 16-bit numbers. A token
@@ -61,13 +68,13 @@ class WantedDocuments(Corpus):
 
     def _read(self, part: tuple[Path, ...]) -> Any:
         """Yield each wanted document's text, its id, and its hash in 16-bit pieces."""
-        records = read_records(part[0], "doc", self.reading.encoding)
+        records = self.files.records(part[0])
         while block := list(islice(records, _RECORDS_AT_ONCE)):
-            hashes = hashes_of(name for _, name, _ in block)
+            hashes = hashes_of(name for _, name, _, _ in block)
             quarters = hashes.astype("<u8").view("<u2").reshape(-1, 4).tolist()
             is_chosen = self.hashes.take(self.hashes.searchsorted(hashes), mode="clip") == hashes
             for index in np.flatnonzero(is_chosen).tolist():
-                number, name, text = block[index]
+                number, name, text, _ = block[index]
                 yield number, (text, name.encode(), quarters[index])
 
 

@@ -1,42 +1,32 @@
 """Some queries with their candidate documents and judgements, gathered from a user's files."""
 
 import hashlib
-import tempfile
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seqmill.data.cache import cache_entry
-from seqmill.data.corpus import Corpus, encode_cells
+from seqmill.data.corpus import encode_cells
 from seqmill.data.retrieval import bm25
 from seqmill.data.retrieval.collection import Collection, DocumentTexts, WantedDocuments
 from seqmill.data.retrieval.qrels import Qrels, read_qrels
-from seqmill.data.retrieval.records import read_queries
-from seqmill.data.retrieval.runs import (
-    Candidates,
-    Ranking,
-    first_mention,
-    hash_of,
-    hashes_of,
-    listed_queries,
-    named_ranking,
-    queries_of_run,
-    read_candidates,
-    run_lines,
-)
+from seqmill.data.retrieval.records import RecordFiles
+from seqmill.data.retrieval.run_files import TREC, RunFiles, detect_form
+from seqmill.data.retrieval.runs import Candidates, Ranking, hash_of, hashes_of, run_lines
 from seqmill.data.sequences import Sequences
 from seqmill.data.store import open_store, tokenize_in_memory
+from seqmill.data.tables.any_kind import kind_of
 from seqmill.data.tables.columns import ReadOptions
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.watching import FileWatch
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import fingerprint
+from seqmill.utils.files import fingerprint, scratch_folder
 from seqmill.utils.messages import first_few, log
 from seqmill.utils.rng import Keys
 
@@ -48,7 +38,7 @@ class QuerySelection(NamedTuple):
 
     texts: dict[str, str]  # By id.
     files: list[Path]  # Runs, or lists of queries. There are none if the judgements chose them.
-    is_run: bool  # Whether the files hold the candidates. If not, BM25 retrieves those.
+    run: RunFiles | None = None  # The files, if they hold the candidates. If not, BM25 finds those.
 
     def only(self, wanted: Container[str]) -> Self:
         """Return the selection of those of these queries whose ids are wanted."""
@@ -86,26 +76,37 @@ class RetrievalDataset:
     queries: list[Path]
     docs: list[Path]
     judgements: list[Path]
-    encoding: str
+    reading: ReadOptions
+    columns: dict[str, str]  # The user's choice of columns, by the keys of `data.columns`.
     cache: Path | None  # Without this folder, the tokenised documents are held in memory.
     terms_of: bm25.TermSplitter = bm25.split_terms
 
     @cached_property
     def qrels(self) -> Qrels:
         """The grades of all the judgements, which are read on first use."""
-        return read_qrels(self.judgements, self.encoding) if self.judgements else {}
+        return read_qrels(self.judgements, self.reading) if self.judgements else {}
+
+    def files(self, kind: Literal["query", "doc"]) -> RecordFiles:
+        """Return the files of the queries or of the documents, with their options."""
+        paths, others = (self.queries, self.docs) if kind == "query" else (self.docs, self.queries)
+        reading = self.reading
+        is_beside_tsv = kind_of(others[0], reading) in ("tsv", "text", None)
+        if reading.quoted is False and kind_of(paths[0], reading) == "csv" and is_beside_tsv:
+            reading = reading._replace(quoted=None)  # It was the TSV file's quotes that are text.
+        return RecordFiles(kind, paths, reading, self.columns)
 
     @property
-    def document_texts(self) -> Corpus:
+    def document_texts(self) -> DocumentTexts:
         """The text of every document, as a corpus to learn a vocabulary from."""
         parts: list[tuple[Path, ...]] = [(path,) for path in self.docs]
-        return DocumentTexts("the documents", parts, {"text": ""}, ReadOptions(self.encoding))
+        files = self.files("doc")
+        return DocumentTexts("the documents", parts, {"text": ""}, files.reading, files)
 
     def judged(self) -> QuerySelection:
         """Select the judged queries that have a text, or all of them if none is judged."""
-        texts = read_queries(self.queries, self.encoding, self.qrels or None)
+        texts = self.files("query").texts(self.qrels or None)
         if texts:
-            return QuerySelection(texts, [], is_run=False)
+            return QuerySelection(texts, [])
         problem = f"{self.queries[0]} has no query"
         if self.qrels:
             examples = first_few(list(self.qrels)[:3], len(self.qrels))
@@ -114,11 +115,19 @@ class RetrievalDataset:
 
     def select(self, files: list[Path]) -> QuerySelection:
         """Select the queries that some runs or lists name, and raise if one of them has no text."""
-        listed = listed_queries(files, self.encoding, self.qrels)
-        asked = listed or queries_of_run(files, self.encoding)
-        texts = read_queries(self.queries, self.encoding, set(asked))
+        queries = self.files("query")
+        form, *others = (detect_form(path, queries, self.qrels) for path in files)
+        for path, other in zip(files[1:], others, strict=True):
+            if other != form:
+                raise InputError(f"{path} has other columns than {files[0]}")
+        run = RunFiles(files, self.reading, form) if form else None
+        asked = run.queries(self.qrels) if run else list(queries._replace(paths=files).texts())
+        if not asked:
+            raise InputError(f"{files[0]} holds no queries")
+        texts = queries.texts(set(asked))
         self._check_queries(asked, texts, files)
-        return QuerySelection({query: texts[query] for query in asked}, files, not listed)
+        run = None if form == "query" else run
+        return QuerySelection({query: texts[query] for query in asked}, files, run)
 
     def training_pools(
         self, selection: QuerySelection, depth: int, tokenizer: Tokenizer, with_relevant: bool
@@ -127,7 +136,7 @@ class RetrievalDataset:
 
         `with_relevant` puts every relevant document in the collection, a candidate or not.
         """
-        with self._first_stage(selection, depth) as (candidates, *_):
+        with self._first_stage(selection, depth) as (candidates, _):
             return self._pools(selection, candidates.top(depth), tokenizer, with_relevant, {})
 
     def ranking_pools(
@@ -138,50 +147,50 @@ class RetrievalDataset:
         Without a `depth`, all of a run's documents are candidates. BM25 retrieves at least the
         `cutoff` documents that a measure looks at.
         """
-        if not selection.is_run:
+        if selection.run is None:
             depth = depth or DEFAULT_DEPTH
         retrieved = max(depth or 0, cutoff, DEFAULT_DEPTH)
-        with self._first_stage(selection, retrieved) as (candidates, files, encoding):
-            first_stage = named_ranking(candidates, files, encoding)
+        with self._first_stage(selection, retrieved) as (candidates, run):
+            first_stage = run.ranking(candidates)
         return self._pools(selection, candidates.top(depth), tokenizer, False, first_stage)
 
     @contextmanager
     def _first_stage(
         self, selection: QuerySelection, retrieved: int
-    ) -> Iterator[tuple[Candidates, list[Path], str]]:
-        """Give a selection's candidates, with the files and the encoding that they were read from.
+    ) -> Iterator[tuple[Candidates, RunFiles]]:
+        """Give a selection's candidates, with the run that they were read from.
 
         Unless the selection is a run, BM25 writes one of `retrieved` documents for each query.
         """
-        with tempfile.TemporaryDirectory() as temporary_folder:
-            files, encoding, source = selection.files, self.encoding, "BM25's run"
-            if selection.is_run:
-                source = str(files[0])
-            else:
-                if files:
-                    log.info(f"{files[0]} is read as a list of queries")
-                cache = self.cache or Path(temporary_folder)
-                files, encoding = [self._retrieve(selection.texts, retrieved, cache)], "utf-8"
-            candidates = read_candidates(files, encoding).of_queries(selection.texts)
+        with scratch_folder() as temporary_folder:
+            run = selection.run
+            source = str(run.paths[0]) if run else "BM25's run"
+            if run is None:
+                if selection.files:
+                    log.info(f"{selection.files[0]} is read as a list of queries")
+                cache = self.cache or temporary_folder
+                path = self._retrieve(selection.texts, retrieved, cache)
+                run = RunFiles([path], ReadOptions(), TREC)
+            candidates = run.candidates().of_queries(selection.texts)
             self._check_some_are_judged(candidates, source)
-            yield candidates, files, encoding
+            yield candidates, run
 
     def _retrieve(self, queries: dict[str, str], depth: int, cache: Path) -> Path:
         """Return the file in `cache` of BM25's run for these texts by id, writing it if need be."""
-        watch = FileWatch()
+        watch, files = FileWatch(), self.files("doc")
         contents = [(path.suffixes, watch.checksum(path)) for path in self.docs]
 
         def write(folder: Path) -> None:
             """Retrieve from the very bytes that name the entry, and write the run."""
             with watch.reading(self.docs):
-                ranking = bm25.retrieve(self.docs, self.encoding, queries, depth, self.terms_of)
+                ranking = bm25.retrieve(files, queries, depth, self.terms_of)
             if not ranking:
                 raise InputError(f"no query shares a word with a document of {self.docs[0]}")
             with (folder / "run").open("w", encoding="utf-8") as file:
                 file.writelines(run_lines(ranking, "bm25"))
 
-        rules = self.terms_of.__name__
-        run_id = fingerprint(contents, self.encoding, list(queries.items()), depth, rules)
+        rules = files.reading, self.columns, self.terms_of.__name__
+        run_id = fingerprint(contents, list(queries.items()), depth, rules)
         return cache_entry(cache / f"bm25-{run_id}", write) / "run"
 
     def _pools(
@@ -199,7 +208,7 @@ class RetrievalDataset:
         hashes = np.concatenate((candidates.documents, hashes_of(relevant)))
         collection = self._tokenize_documents(hashes, tokenizer)
         rows = collection.rows(candidates.documents)
-        self._check_candidates_exist(candidates, rows, selection.files)
+        self._check_candidates_exist(candidates, rows, selection.run)
         self._check_relevant_exist(relevant, collection)
         query_tokens = encode_cells(tokenizer, [texts[query] for query in candidates.queries])
         queries = Sequences.of(query_tokens)
@@ -211,7 +220,9 @@ class RetrievalDataset:
         """Return the collection of the documents whose ids have these hashes."""
         source = self.document_texts
         columns = dict.fromkeys(("text", "id", "hash"), "")
-        corpus = WantedDocuments(source.key, source.parts, columns, source.reading, np.sort(hashes))
+        corpus = WantedDocuments(
+            source.key, source.parts, columns, source.reading, source.files, np.sort(hashes)
+        )
         if self.cache:
             return Collection(open_store(corpus, tokenizer, self.cache))
         return Collection(tokenize_in_memory(corpus, tokenizer))
@@ -241,13 +252,14 @@ class RetrievalDataset:
             )
 
     def _check_candidates_exist(
-        self, candidates: Candidates, rows: NDArray[np.int32], files: list[Path]
+        self, candidates: Candidates, rows: NDArray[np.int32], run: RunFiles | None
     ) -> None:
-        """Raise if a candidate's row is -1, and name the line of `files` that has the first."""
+        """Raise if a candidate's row is -1, and name the line of `run` that has the first."""
         missing = int((rows < 0).sum())
         if missing == 0:
             return
-        mention = first_mention(files, self.encoding, int(candidates.documents[rows.argmin()]))
+        assert run is not None, "BM25 retrieves only documents that exist"
+        mention = run.first_mention(int(candidates.documents[rows.argmin()]))
         problem = f"{mention} is not in {self.docs[0]}"
         if missing > 1:
             problem += f", nor are {missing - 1:,} more candidates"

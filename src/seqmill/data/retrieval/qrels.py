@@ -1,33 +1,43 @@
-"""Relevance judgements: TREC's `query 0 document grade`, or BEIR's three columns.
-
-A header is optional, except in CSV and Parquet.
-"""
+"""Relevance judgements: a table, TREC's `query 0 document grade`, or BEIR's three columns."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
-from seqmill.data.retrieval.records import read_named_columns
-from seqmill.data.tables.json_lines import numbered_lines
+from seqmill.data.retrieval.fields import checked_id, read_fields
+from seqmill.data.tables.columns import ReadOptions
 from seqmill.utils.errors import InputError
+from seqmill.utils.limits import GRADE
 
 Qrels = dict[str, dict[str, int]]  # Grades, by query id and then by document id.
-_QUERY_COLUMNS = ("query_id", "qid", "query", "topic")
-_DOCUMENT_COLUMNS = ("corpus_id", "doc_id", "docno", "document", "pid")
-_GRADE_COLUMNS = ("score", "grade", "relevance", "rel", "label")
-_GRADE = re.compile(r"[+-]?[0-9]{1,9}(\.0*)?")
+is_number = re.compile(r"[+-]?[0-9.,]+(e[+-]?[0-9]+)?", re.IGNORECASE).fullmatch
+_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(\.0*|,00?)?")
+_EXPECTED = (
+    "expected `query 0 document grade`, `query document grade`, or a header with query_id, doc_id "
+    f"and relevance; a grade is a whole number of at most {GRADE:,}"
+)
 
 
-def is_header(fields: list[str]) -> bool:
-    """Return whether a line's first field is one of the usual names for a column of query ids."""
-    return fields[0].casefold().replace("-", "_") in _QUERY_COLUMNS
+def whole_number(field: str) -> int | None:
+    """Return the integer that a field spells, even as `2.0`, or None if it spells none."""
+    return int(match[1]) if (match := _WHOLE_NUMBER.fullmatch(field)) else None
 
 
-def read_qrels(paths: list[Path], encoding: str) -> Qrels:
+def read_qrels(paths: list[Path], reading: ReadOptions) -> Qrels:
     """Return the judgements of some files, and raise if there are none or if two disagree."""
     qrels: Qrels = {}
     for path in paths:
-        for number, query, document, grade in _read_judgements(path, encoding):
+        names, head, rows = read_fields(path, reading)
+        if names and not ({"query", "document"} < set(names) and {"score", "grade"} & set(names)):
+            raise InputError(f"{path}: {_EXPECTED}")
+        column, last = (1, len(names) - 1) if names else (2, 3) if head and head[0][3:] else (1, 2)
+        # Further fields may follow TREC's four, unless they show that the fourth is a run's rank.
+        may_go_on = last == 3 and not all(len(x) > 5 and is_number(x[4]) for x in head)
+        for number, fields in rows:
+            fits = len(fields) == last + 1 or (may_go_on and len(fields) > last)
+            grade = whole_number(fields[last]) if fits else None
+            if grade is None or abs(grade) > GRADE:
+                raise InputError(f"{path}:{number}: {_EXPECTED}")
+            query, document = (checked_id(fields[x], path, number) for x in (0, column))
             if qrels.setdefault(query, {}).setdefault(document, grade) != grade:
                 raise InputError(
                     f"{path}:{number}: the document {document} has another grade already for the "
@@ -36,22 +46,3 @@ def read_qrels(paths: list[Path], encoding: str) -> Qrels:
     if not qrels:
         raise InputError(f"{paths[0]} holds no judgements")
     return qrels
-
-
-def _read_judgements(path: Path, encoding: str) -> Iterator[tuple[int, str, str, int]]:
-    """Yield the line number, query id, document id and grade of each judgement in one file."""
-    table = read_named_columns(path, encoding, (_QUERY_COLUMNS, _DOCUMENT_COLUMNS, _GRADE_COLUMNS))
-    lines = ((number, line.split()) for number, line in numbered_lines(path, encoding))
-    width = 0  # The number of fields in the first judgement, which every other must have too.
-    for number, cells in table or lines:
-        fields = [cell.strip() for cell in cells]
-        has_grade = _GRADE.fullmatch(fields[-1]) is not None
-        if is_header(fields) and not has_grade:
-            continue
-        width = width or len(fields)
-        if width not in (3, 4) or len(fields) != width or not has_grade:
-            raise InputError(
-                f"{path}:{number}: expected `query 0 document grade` or `query document "
-                "grade`, with a whole number for the grade"
-            )
-        yield number, fields[0], fields[-2], int(float(fields[-1]))

@@ -1,151 +1,129 @@
-"""Queries or documents with their ids, from a table, BEIR's JSON Lines or CEDR's data files."""
+"""Queries or documents with their ids, from a table, TREC's topics or CEDR's data files."""
 
+import html
 import re
-from collections.abc import Collection, Iterator, Sequence
-from itertools import chain
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from seqmill.data.tables.any_kind import detect_format, names_in, read_table
-from seqmill.data.tables.columns import Lines, ReadOptions, Rows, plain
-from seqmill.data.tables.json_lines import numbered_lines, parse_record, read_cell
+from seqmill.data.retrieval import fields
+from seqmill.data.retrieval.fields import DOCUMENT_IDS, PASSAGE_IDS, QUERY_IDS, Rows, has_digit
+from seqmill.data.tables.any_kind import find_header, read_table
+from seqmill.data.tables.columns import Column, ReadOptions, locate
 from seqmill.utils.errors import InputError
+from seqmill.utils.text import read_lines
 
-RecordKind = Literal["query", "doc"]
-Records = Iterator[tuple[int, str, list[str]]]  # Each is a line number, an id and its texts.
-# The usual names of the two columns or fields, in order of preference.
-_ID_COLUMNS = ("_id", "id", "doc_id", "docid", "docno", "pid", "query_id", "qid")
-_TEXT_COLUMNS = ("text", "contents", "query", "passage", "body")
-
-
-def read_records(path: Path, kind: RecordKind, encoding: str) -> Iterator[tuple[int, str, str]]:
-    """Yield the line number, the id and the whole text of each query or document of a file."""
-    for number, name, texts in read_record_texts(path, kind, encoding):
-        yield number, name, " ".join(filter(None, texts))
-
-
-def read_record_texts(path: Path, kind: RecordKind, encoding: str) -> Records:
-    """Yield the queries or the documents of a file in any format, with a title before its text."""
-    rows = read_named_columns(path, encoding, (_ID_COLUMNS, _TEXT_COLUMNS), optional=["title"])
-    records = _read_table_records(rows) if rows else _read_text_records(path, kind, encoding)
-    for number, name, texts in records:
-        if len(name.split()) != 1:
-            raise InputError(f"{path}:{number}: the id {name[:40]!r} is not one word, as runs need")
-        yield number, name.strip(), texts
+COLUMNS = {  # The usual names, by the keys of `data.columns`.
+    "query_id": Column((QUERY_IDS, ("_id", "id"))),
+    "query": Column(("query", "query_text", "text", "question", "contents", "title")),
+    "doc_id": Column((PASSAGE_IDS, ("_id", "id", *DOCUMENT_IDS, "docno"))),
+    "text": Column(("text", "contents", "content", "passage", "body", "abstract")),
+}
+_KEYS = {"query": ("query_id", "query"), "doc": ("doc_id", "text")}
+_NUMBER = re.compile(r"<num>\s*(?:Number:\s*(?:0+(?=\d+[\s<]))?)?([^<]*)")  # Qrels have 051 as 51.
+_TITLE = re.compile(r"<(?:\w\w-)?title>\s*(?:Topic:)?(.*?)(?=</?[\w-]+>|$)", re.DOTALL)
 
 
-def read_queries(
-    paths: list[Path], encoding: str, query_ids: Collection[str] | None
-) -> dict[str, str]:
-    """Return the texts of the queries with these ids, or of all, and raise if an id has two."""
-    queries: dict[str, str] = {}
-    for path in paths:
-        for number, name, text in read_records(path, "query", encoding):
-            if (query_ids is None or name in query_ids) and queries.setdefault(name, text) != text:
-                raise InputError(f"{path}:{number}: the query {name} has another text already")
-    return queries
+class RecordFiles(NamedTuple):
+    """The files of a collection's queries or of its documents, and how to read them."""
 
+    kind: Literal["query", "doc"]
+    paths: list[Path]
+    reading: ReadOptions = ReadOptions()
+    chosen: Mapping[str, str] = {}  # The columns that the user named, by the keys of `COLUMNS`.
 
-def read_named_columns(
-    path: Path, encoding: str, required: Sequence[Sequence[str]], optional: Sequence[str] = ()
-) -> Rows | None:
-    """Return some columns of a CSV or Parquet file, or None if the file is of another kind.
+    def texts(self, wanted: Collection[str] | None = None) -> dict[str, str]:
+        """Return the texts that have these ids, or all, and raise if an id has two."""
+        texts: dict[str, str] = {}
+        for path in self.paths:
+            for number, name, text, _ in self.records(path):
+                if (wanted is None or name in wanted) and texts.setdefault(name, text) != text:
+                    raise InputError(f"{path}:{number}: the id {name} has another text already")
+        return texts
 
-    Each item of `required` lists the names that one column may have, in order of preference. Any
-    `optional` columns that the file has come after those.
-    """
-    if detect_format(path, encoding) not in ("csv", "parquet"):
-        return None
-    reading = ReadOptions(encoding)
-    header = set(map(plain, names_in(path, reading)))
-    columns = []
-    for names in required:
-        present = [name for name in names if plain(name) in header]
-        if not present:
-            raise InputError(f"{path}: has no header with one of the columns {', '.join(names)}")
-        columns.append(present[0])
-    columns += [name for name in optional if name in header]
-    return read_table(path, {name: name for name in columns}, reading)
-
-
-def _read_table_records(rows: Rows) -> Records:
-    """Yield the records of rows that hold an id, a text and perhaps a title."""
-    for number, (name, text, *title) in rows:
-        yield number, name, [*title, text]
-
-
-def _read_text_records(path: Path, kind: RecordKind, encoding: str) -> Records:
-    """Return the records of JSON Lines, a CEDR data file or a TSV, as its first line suggests."""
-    later_lines = numbered_lines(path, encoding)
-    first_line = next(later_lines, None)
-    if first_line is None:
-        raise InputError(f"{path} holds no {kind}")
-    all_lines = chain([first_line], later_lines)
-    number, text = first_line
-    cells = [re.sub("[- ]", "_", cell.strip().casefold()) for cell in text.split("\t")]
-    if detect_format(path, encoding) == "json":
-        return _read_json_records(path, all_lines)
-    if len(cells) > 2 and cells[0] in ("query", "doc") and cells[1] not in _ID_COLUMNS:
-        return _read_cedr_records(path, all_lines, kind)
-    if len(cells) == 1:
-        raise InputError(f"{path}:{number}: expected an id, a TAB and a text")
-    if all(cell.startswith('"') and cell.endswith('"') for cell in cells):
-        raise InputError(f"{path}:{number}: the cells are quoted; name the file .csv to undo that")
-    # A header names a column of ids, and has no cell of more than three words.
-    if set(cells) & set(_ID_COLUMNS) and all(cell.count("_") < 3 for cell in cells):
-        return _read_tsv_records(path, later_lines, cells)
-    return _read_tsv_records(path, all_lines, None)
-
-
-def _read_json_records(path: Path, lines: Lines) -> Records:
-    """Yield the records of JSON Lines, whose objects hold an id, a text and perhaps a title."""
-    for number, line in lines:
-        where = f"{path}:{number}"
-        record = parse_record(line, where)
-        values = []
-        for fields in (_ID_COLUMNS, _TEXT_COLUMNS):
-            field = next((field for field in fields if field in record), None)
-            if field is None:
-                raise InputError(f"{where}: has none of the fields {', '.join(fields)}")
-            values.append(read_cell(record, field, field, where))
-        name, text = values
-        title = read_cell(record, "title", "title", where) if "title" in record else ""
-        yield number, name, [title, text]
-
-
-def _read_cedr_records(path: Path, lines: Lines, kind: RecordKind) -> Records:
-    """Yield the records of one kind from a CEDR data file, where each line begins with its kind."""
-    for number, line in lines:
-        line_kind, *cells = line.split("\t", 2)
-        if line_kind not in ("query", "doc") or not cells:
-            raise InputError(
-                f"{path}:{number}: expected `query` or `doc`, an id and a text, with TABs"
+    def records(self, path: Path) -> Iterator[tuple[int, str, str, list[str]]]:
+        """Yield each record's line number, id and text, and the text's parts, a title first."""
+        for number, (name, *parts) in self._rows(path):
+            if self.kind == "query" and name.lstrip().startswith("#"):
+                raise InputError(f"{path}:{number}: a run would take the id {name} for a comment")
+            yield (
+                number,
+                fields.checked_id(name, path, number),
+                " ".join(filter(None, parts)),
+                parts,
             )
-        if line_kind == kind:
-            yield number, cells[0], cells[1:]
+
+    def _rows(self, path: Path) -> Rows:
+        """Return each record's id and texts, by the chosen columns, a header or a fixed form."""
+        lines = fields.first_lines(path, self.reading)
+        if self.kind == "query" and holds_topics(lines):
+            return _read_topics(path, self.reading)
+        if lines[0].startswith('{"'):
+            raise InputError(f"{path}: a file of JSON Lines needs a name that ends in .jsonl")
+        has_tabs = any("\t" in line for line in lines)
+        reading = self.reading._replace(delimiter=None) if has_tabs else self.reading
+        id_key, text_key = keys = _KEYS[self.kind]
+        chosen = {key: self.chosen[key] for key in keys if key in self.chosen}
+        if any(name.replace(",", "").isdecimal() for name in chosen.values()):
+            return read_table(path, {id_key: "1", text_key: "2"} | chosen, reading)
+        columns: dict[str, str | Column] = {key: chosen.get(key, COLUMNS[key]) for key in keys}
+        header = find_header(path, columns, reading)
+        if header is None and not chosen:
+            head, rows = fields.below_titles(fields.split_cells(path, reading))
+            if not _has_other_header(head, COLUMNS[id_key]):
+                return _read_headerless(path, rows, self.kind, has_tabs)
+        if (
+            self.kind == "doc"
+            and id_key not in chosen
+            and locate(Column(PASSAGE_IDS), header or [])
+        ):
+            columns[id_key] = Column(((*PASSAGE_IDS, "_id", "id"),))  # Any `docid` is its parent's.
+        title = Column(("title",), optional=True)
+        if (
+            header
+            and text_key not in chosen
+            and locate(COLUMNS[text_key], header) != locate(title, header)
+        ):
+            columns = {id_key: columns[id_key], "title": title} | columns
+        return read_table(path, columns, reading)
 
 
-def _read_tsv_records(path: Path, lines: Lines, header: list[str] | None) -> Records:
-    """Yield the records of a TSV file, whose id comes first unless a header says otherwise.
+def holds_topics(first_lines: list[str]) -> bool:
+    """Return whether a file that begins with these lines holds TREC's topics."""
+    return any(line.startswith("<top>") for line in first_lines)
 
-    A record's text is the header's title and text if it names a text, or else every other column.
-    """
-    names = header or ["id"]
-    id_column = next(names.index(name) for name in _ID_COLUMNS if name in names)
-    text_columns = [names.index(name) for name in _TEXT_COLUMNS if name in names][:1]
-    if text_columns and "title" in names:
-        text_columns.insert(0, names.index("title"))
-    for number, line in lines:
-        cells = line.split("\t")
-        if len(cells) == 1 and len(line.split()) > 1:
-            raise InputError(f"{path}:{number}: expected an id, a TAB and a text")
-        if header and any(map(str.strip, cells[len(header) :])):
+
+def _has_other_header(head: fields.Head, ids: Column) -> bool:
+    """Return whether a first row names the ids, or is short and above ids that all have digits."""
+    if not head or len(head[0]) == 1 or has_digit(head[0][0]):
+        return False
+    is_odd = max(map(len, head[0])) < 30 and {bool(has_digit(x[0])) for x in head[1:]} == {True}
+    return is_odd or bool(locate(ids, head[0]))
+
+
+def _read_headerless(path: Path, rows: Rows, kind: str, has_tabs: bool) -> Rows:
+    """Yield rows of an id and a text, after CEDR's `query` or `doc`. Only TABs may add cells."""
+    is_cedr = None
+    for number, cells in rows:
+        is_cedr = len(cells) > 2 and cells[0] in _KEYS if is_cedr is None else is_cedr
+        is_uneven = " " in cells[0].strip() if len(cells) == 1 else len(cells) > 2 and not has_tabs
+        if is_uneven or (is_cedr and not (cells[0] in _KEYS and cells[1:])):
             raise InputError(
-                f"{path}:{number}: has more cells than the header; a TAB in text needs JSON Lines"
+                f"{path}:{number}: expected {'`query` or `doc`, ' * is_cedr}an id, a TAB and a "
+                "text, or a header with id and text"
             )
-        cells += [""] * (len(names) - len(cells))
-        if text_columns:
-            texts = [cells[column] for column in text_columns]
-        else:
-            texts = cells[:id_column] + cells[id_column + 1 :]
-        yield number, cells[id_column], texts
+        if not is_cedr or cells[0] == kind:
+            yield number, (cells[1], "\t".join(cells[2:])) if is_cedr else cells
+
+
+def _read_topics(path: Path, reading: ReadOptions) -> Rows:
+    """Yield the line, the number and the title of each of TREC's topics."""
+    text = "\n".join(read_lines(path, reading.encoding, reading.keys.encoding))
+    preamble, *topics = text.split("<top>")
+    number = preamble.count("\n") + 1
+    for topic in topics:
+        names, titles = _NUMBER.findall(topic), _TITLE.findall(topic)
+        if len(names) != 1 or len(titles) != 1:
+            raise InputError(f"{path}:{number}: expected one <num> and one <title> in this <top>")
+        yield number, (names[0], " ".join(html.unescape(titles[0]).split()))
+        number += topic.count("\n")

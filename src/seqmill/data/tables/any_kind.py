@@ -114,15 +114,3 @@ def _open_grid(path: Source, columns: Columns, reading: ReadOptions) -> Grid:
     if kind == "xlsx":
         return binary.open_workbook(path, columns, reading)
     return delimited.open_text(path, columns, reading, kind)
-
-
-def detect_format(path: Path, encoding: str) -> Kind | None:
-    """Return a file's format, for `data.retrieval` until it uses `kind_of`."""
-    return kind_of(path, ReadOptions(encoding))
-
-
-def names_in(path: Path, reading: ReadOptions) -> list[str]:
-    """Return a table's names, for `data.retrieval` until it uses `find_header`."""
-    from seqmill.data.tables.columns import Column
-
-    return find_header(path, {"id": Column(("id", "qid", "query_id", "docid"))}, reading) or []

@@ -12,7 +12,6 @@ Kind = Literal["text", "csv", "tsv", "json", "parquet", "xlsx"]
 Rows = Iterator[tuple[int, tuple[Any, ...]]]  # The line on which each row begins, and its cells.
 # What each format yields: a row's line, the names of its columns, and the values under them.
 RawRows = Iterator[tuple[int, tuple[str, ...], Sequence[Any]]]
-Lines = Iterator[tuple[int, str]]
 _Place = tuple[int, list[str]]  # A column's index, and the keys that lead into its nested fields.
 
 

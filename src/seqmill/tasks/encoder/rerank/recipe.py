@@ -10,7 +10,7 @@ from pydantic import (
 from seqmill.data.retrieval.pools import DEFAULT_DEPTH
 from seqmill.models.cedr import HeadName
 from seqmill.models.cross_encoder import ChunkPooling
-from seqmill.recipe.data import MixtureSection
+from seqmill.recipe.data import Delimiter, MixtureSection
 from seqmill.recipe.schema import OptimSection, Recipe, ValidSection
 from seqmill.recipe.section import Name, Names, Section, setting
 from seqmill.tasks.common.transformer import TransformerRecipe
@@ -33,12 +33,40 @@ _CEDR_HEAD_PREFIXES = ("cedr.",)
 _PLAIN_HEAD_PREFIXES = ("heads.score.", "inner.classifier.")
 
 
+class RerankColumnsSection(Section):
+    """The `data.columns.*` keys of `task=rerank`, for columns that have no usual name."""
+
+    query_id: Name | None = setting(
+        None, "The column of ids in `data.queries`: a name, or a number from 1.", free=True
+    )
+    query: Name | None = setting(
+        None, "The column of texts in `data.queries`, or several, as in `title,text`.", free=True
+    )
+    doc_id: Name | None = setting(
+        None, "The column of ids in `data.docs`: a name, or a number from 1.", free=True
+    )
+    text: Name | None = setting(
+        None, "The column of texts in `data.docs`, or several, as in `title,text`.", free=True
+    )
+
+
 class RerankDataSection(MixtureSection):
     """The `data.*` keys of `task=rerank`, whose splits are runs or lists of queries."""
 
     queries: Name | None = setting(None, "The file of the queries' ids and texts.", free=True)
     docs: Name | None = setting(None, "The file of the documents' ids and texts.", free=True)
     qrels: Name | None = setting(None, "The file of the relevance judgements.", free=True)
+    columns: RerankColumnsSection = RerankColumnsSection()
+    delimiter: Delimiter | None = setting(
+        None,
+        "The character between the cells of tables that have no TABs. Default: from the file.",
+        free=True,
+    )
+    quoted: bool | None = setting(
+        None,
+        'Whether `"` may enclose the cells of queries and documents. Default: true for CSV.',
+        free=True,
+    )
     divide_train: bool | None = setting(
         None,
         "Whether some of the queries that `data.train` names are held out for validation, when "

@@ -16,6 +16,8 @@ from seqmill.data.retrieval.pools import QuerySelection, RetrievalDataset
 from seqmill.data.retrieval.query_record import QueryRecord
 from seqmill.data.seen.history import current_history
 from seqmill.data.splits import NothingHeldOutError
+from seqmill.data.tables.any_kind import kind_of
+from seqmill.data.tables.columns import Keys, ReadOptions
 from seqmill.tasks.encoder.rerank.recipe import RerankDataSection, RerankRecipe
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import first_few, label_messages, log, quiet
@@ -131,8 +133,15 @@ class Splitter:
     def _open_dataset(self, data: RerankDataSection) -> RetrievalDataset:
         """Return the dataset that these keys name, reusing an earlier one of the same files."""
         queries, docs, qrels = (expand_glob(key, name) for key, name in data.files().items())
-        terms_of = bm25.format_1_terms if self._began_unrecorded else bm25.split_terms
-        dataset = RetrievalDataset(queries, docs, qrels, data.encoding, self._cache, terms_of)
+        reading = ReadOptions(data.encoding, data.delimiter, data.quoted, keys=Keys(format=None))
+        terms_of = bm25.split_terms
+        if self._began_unrecorded:  # Format 1 also took any quotation mark in a TSV file for text.
+            terms_of = bm25.format_1_terms
+            kinds = {kind_of(path, reading) for path in (*queries, *docs)}
+            if data.quoted is None and kinds & {"tsv", "text", None}:
+                reading = reading._replace(quoted=False)
+        columns = data.columns.model_dump(exclude_none=True)
+        dataset = RetrievalDataset(queries, docs, qrels, reading, columns, self._cache, terms_of)
         if dataset not in self._datasets:
             self._datasets.append(dataset)
         return self._datasets[self._datasets.index(dataset)]
