@@ -28,4 +28,4 @@ def test_a_key_that_any_file_uses_is_taken(tmp_path):
     (stage,) = stages_of(
         recipe | {"data.columns.source": "target", "data.columns.target": "source"}
     )
-    assert stage.valid[""].examples.references == [pairs(1, 1)[0][0]]
+    assert stage.valid[""].examples.references == [(pairs(1, 1)[0][0],)]

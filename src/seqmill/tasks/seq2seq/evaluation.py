@@ -33,7 +33,7 @@ class PairEvaluator(Evaluator):
         if self._wants_rouge:
             # This also finds a library missing before training, and not at the first validation.
             words = RougeWords(conventions)
-            words.note_references(pairs.references)
+            words.note_references([text for texts in pairs.references for text in texts])
             self.description += f", and ROUGE's is {words.name}"
             self.metric_variant = "" if conventions.is_english else words.name
         if conventions.is_decomposed and valid.metric in ("bleu", "chrf", *ROUGES):
@@ -64,7 +64,7 @@ def pair_samples(
             {
                 "Source": tokenizer.source.decode(pairs.sources[n]),
                 "Output": texts[0],
-                "Reference": pairs.references[n],
+                "Reference": "\n".join(pairs.references[n]),
             }
         )
         for n, texts in enumerate(outputs[:SAMPLES])

@@ -16,6 +16,7 @@ from seqmill.models.hf_model import HfConfig
 from seqmill.tasks.common.transformer import TransformerTask, describe_vocabulary
 from seqmill.tasks.seq2seq.pairs import PairLimits, Pairs, ValidLimits, ValidPairs
 from seqmill.tasks.seq2seq.recipe import PairDataSection, PairModelSection, PairRecipe
+from seqmill.tasks.seq2seq.references import EachReference, PairCorpus
 from seqmill.tasks.seq2seq.settings import Seq2SeqSettings
 from seqmill.tasks.seq2seq.source_survey import survey_sources
 from seqmill.tasks.seq2seq.template import TemplateSettings, tag_spellings, tag_token
@@ -72,6 +73,8 @@ class PairTask(TransformerTask):
         combined = TemplateSettings.combined(by_corpus)
         read = partial(_find_corpus, combined.source_prefix or "")
         corpus = training_corpus(recipe.data, read, cache)
+        if corpus.first.is_text:
+            corpus = EachReference.of(corpus)
         max_length = cls._resolve_max_length(recipe, origin)
         tokenizer = cls._choose_tokenizer(recipe, corpus, cache, origin, _new_tags(recipe))
         from_hub = origin is not None and origin.stored.hub is not None
@@ -157,5 +160,5 @@ def _find_corpus(prefix: str, data: PairDataSection, split: str) -> Corpus:
         if prefix:
             raise InputError(f"data.source_prefix needs text, and {key} holds fairseq's tokens")
         return binarised
-    corpus = Corpus.find(key, files, data.columns.model_dump(), read_options(data))
+    corpus = PairCorpus.find(key, files, data.columns.model_dump(), read_options(data))
     return replace(corpus, prefix=prefix)

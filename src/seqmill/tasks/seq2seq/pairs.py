@@ -180,9 +180,13 @@ class ValidPairs(Pairs):
         cells = [rows[row].cells for row in kept.tolist()]
         prefix = template.prefix
         # The sources as `generate` would be given them. Without a prefix, `Pieces` stay such.
-        self.texts = [source.removeprefix(prefix) if prefix else source for source, _ in cells]
-        self.references = [tokenizer.plain(target) for _, target in cells]
-        self.digest = fingerprint([[row.cells[side] for row in rows] for side in (0, 1)], template)
+        self.texts = [source.removeprefix(prefix) if prefix else source for source, *_ in cells]
+        # Outputs are scored against all of a pair's references, and the loss is of the first.
+        self.references = [tuple(map(tokenizer.plain, targets)) for _, *targets in cells]
+        texts = [[row.cells[side] for row in rows] for side in (0, 1)]
+        if any(len(row.cells) > 2 for row in rows):
+            texts.append([row.cells[2:] for row in rows])
+        self.digest = fingerprint(texts, template)
 
 
 def _choose_validation_rows(

@@ -27,12 +27,14 @@ class PairColumnsSection(Section):
 
     source: Name = setting(
         "source",
-        "The table's column of sources: a name, a number from 1, or a nested field such as `a.b`.",
+        "The table's column of sources: a name, a number from 1, a nested field such as `a.b`, or "
+        "several to join, such as `title,source`.",
         free=True,
     )
     target: Name = setting(
         "target",
-        "The table's column of targets: a name, a number from 1, or a nested field such as `a.b`.",
+        "The table's column of targets, named as that of sources is. A list holds several "
+        "references: training learns each, and validation scores against all.",
         free=True,
     )
 

@@ -123,11 +123,13 @@ class RewardEvaluator(PairEvaluator):
         return predictions
 
     def compute_metrics(self, outputs: list[list[str]]) -> dict[str, float]:
-        """Return the text metrics, and the mean rewards of the greedy and sampled outputs."""
+        """Return the text metrics, and the mean rewards, each by its pair's best reference."""
         metrics = super().compute_metrics(outputs)
         for column, name in enumerate(REWARD_METRICS, 1):
             texts = [prediction[column] for prediction in outputs]
-            metrics[name] = sum(map(self._reward, texts, self.pairs.references)) / len(texts)
+            pairs = zip(texts, self.pairs.references, strict=True)
+            rewards = [max(self._reward(text, x) for x in references) for text, references in pairs]
+            metrics[name] = sum(rewards) / len(rewards)
         return metrics
 
 
