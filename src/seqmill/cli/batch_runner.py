@@ -11,7 +11,8 @@ import numpy as np
 
 from seqmill.cli.failures import Failures
 from seqmill.cli.formats import Formatter
-from seqmill.cli.streams import LinePrompts, open_output
+from seqmill.cli.prompts import Prompts
+from seqmill.cli.streams import open_output
 from seqmill.core.predictor import Predictor
 from seqmill.core.results import Hypothesis, Prompt, Result, best_text
 from seqmill.decode.options import GenerationOptions
@@ -31,7 +32,7 @@ class BatchRunner:
     def __init__(
         self,
         predictor: Predictor,
-        prompts: LinePrompts,
+        prompts: Prompts,
         options: GenerationOptions,
         output_format: str,
         output: Path | None,
@@ -69,7 +70,7 @@ class BatchRunner:
         """Score every prompt, and report the means over all the tokens."""
         self._predictor.require("score")
         if self._predictor.needs_references and not self._prompts.has_references:
-            raise InputError("--reference is missing; name the lines to score")
+            raise InputError("--reference is missing; name the lines or the table to score")
         self._formatter = replace(self._formatter, is_scoring=True)
         tokens = 0
         totals = np.zeros(3)
@@ -96,7 +97,8 @@ class BatchRunner:
         outcomes = Outcomes()
         output = open_output(self._output, self._prompts.files) if self._writes else nullcontext()
         with output as file:
-            for prompts in self._prompts.blocks():
+            for entries in self._prompts.blocks():
+                prompts = [entry.prompt for entry in entries]
                 started = time.perf_counter()
                 results = predict(prompts, self._options)
                 summary.add(prompts, results, time.perf_counter() - started)
@@ -104,7 +106,7 @@ class BatchRunner:
                 for result in results:
                     self._failures.add(result)
                 if file is not None:
-                    file.write("".join(map(render, prompts, results)).encode())
+                    file.write("".join(map(render, entries, results)).encode())
                     file.flush()
                 yield prompts, results
         summary.log()
@@ -118,8 +120,10 @@ class BatchRunner:
         if as_tokens:
             outputs = [formatter.tokens(r.outputs[0]) if r.outputs else "" for r in results]
         else:
-            # A reference is one line of a file, so its output is compared as one line too.
-            outputs = [one_line(best_text(result.outputs)) for result in results]
+            outputs = [best_text(result.outputs) for result in results]
+            if not self._prompts.has_cells_as_references:
+                # A reference is one line of a file, so its output is compared as one line too.
+                outputs = list(map(one_line, outputs))
         prepare = formatter.reference_tokens if as_tokens else formatter.reference_text
         by_line = [(prompt.reference or "", *prompt.other_references) for prompt in prompts]
         return outputs, [list(map(prepare, texts)) for texts in by_line]

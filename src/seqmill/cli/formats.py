@@ -2,11 +2,12 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from seqmill.core.results import Hypothesis, Prompt, Refined, Result, Scored
+from seqmill.cli.prompts import Entry
+from seqmill.core.results import Hypothesis, Refined, Result, Scored
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.options import GenerationOptions
 from seqmill.decode.text import LINE_BREAKS, join_subwords, one_line
@@ -14,6 +15,29 @@ from seqmill.decode.text import LINE_BREAKS, join_subwords, one_line
 _BITS_PER_NAT = 1 / math.log(2)
 _NO_OUTPUT = Hypothesis("", 0.0, [], [], None)
 _FAILED = Hypothesis("", -math.inf, [], [], None)
+_SCORED_FIELDS = ("text", "score", "tokens", "log_probs", "rank", "entropy")
+
+
+def json_line(
+    record: Mapping[str, Any], fields: Mapping[str, Any] | None, reserved: Collection[str] = ()
+) -> str:
+    """Return a result as one line of JSON, which begins with the `fields` of its table's row.
+
+    A field whose name the result needs, or could need as it does those `reserved`, gets `input_`
+    before it. Only a text that the result repeats exactly is written once.
+    """
+    fields = fields or {}
+    taken = {*record, *reserved, "error"}
+    kept: dict[str, Any] = {}
+    for name, value in fields.items():
+        is_repeated = isinstance(value, str | list) and value == record.get(name)
+        if name in taken and not is_repeated:
+            while name in taken or name in fields or name in kept:
+                name = f"input_{name}"
+        kept[name] = value
+    text = json.dumps({**kept, **record}, ensure_ascii=False)
+    escaped = LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    return escaped.encode(errors="backslashreplace").decode() + "\n"  # For half a surrogate pair.
 
 
 @dataclass(frozen=True)
@@ -25,11 +49,11 @@ class Formatter:
     keeps_line_breaks: bool = False  # Applies to `text`, where a blank line then ends each output.
     is_scoring: bool = False  # Whether the results are those of `score`.
 
-    def renderer(self, output_format: str) -> Callable[[Prompt, Result[Any]], str]:
+    def renderer(self, output_format: str) -> Callable[[Entry, Result[Any]], str]:
         """Return the method that writes one result in the format of this name."""
         return {"text": self.text, "jsonl": self.jsonl, "fairseq": self.fairseq}[output_format]
 
-    def text(self, _: Prompt, result: Result[Hypothesis]) -> str:
+    def text(self, _: Entry, result: Result[Hypothesis]) -> str:
         """Return exactly `nbest` lines, of which those without an output are blank."""
         texts = [hypothesis.text for hypothesis in result.outputs]
         if self.keeps_line_breaks:
@@ -40,8 +64,9 @@ class Formatter:
         texts += [""] * (self.options.nbest - len(texts))
         return "".join(f"{one_line(text)}\n" for text in texts)
 
-    def jsonl(self, prompt: Prompt, result: Result[Hypothesis]) -> str:
+    def jsonl(self, entry: Entry, result: Result[Hypothesis]) -> str:
         """Return one JSON object, with a list of hypotheses or with a scored text's own fields."""
+        prompt = entry.prompt
         record: dict[str, Any] = {"line": prompt.line}
         record["source"] = self.tokenizer.source.plain(prompt.source)
         if prompt.reference is not None:
@@ -59,11 +84,11 @@ class Formatter:
         record["finish_reason"] = result.finish_reason
         if result.error is not None:
             record["error"] = result.error
-        text = json.dumps(record, ensure_ascii=False)
-        return LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
+        return json_line(record, entry.fields, _SCORED_FIELDS if self.is_scoring else ())
 
-    def fairseq(self, prompt: Prompt, result: Result[Hypothesis]) -> str:
+    def fairseq(self, entry: Entry, result: Result[Hypothesis]) -> str:
         """Return fairseq-generate's S and T lines, and then the lines of each hypothesis."""
+        prompt = entry.prompt
         rows = [("S", self._as_fairseq_shows(self.tokenizer.source, prompt.source, "<unk>"))]
         if prompt.reference is not None:
             rows.append(("T", self._as_fairseq_shows(self.tokenizer, prompt.reference, "<<unk>>")))
@@ -72,7 +97,7 @@ class Formatter:
             rows += self._fairseq_rows(hypothesis)
         # The line's number follows a label's first letter, as in `H-0` and `E-0_1`.
         return "".join(
-            f"{label[0]}-{prompt.line - 1}{label[1:]}\t{one_line(text)}\n" for label, text in rows
+            f"{label[0]}-{entry.position}{label[1:]}\t{one_line(text)}\n" for label, text in rows
         )
 
     def tokens(self, hypothesis: Hypothesis) -> str:

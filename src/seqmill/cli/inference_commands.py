@@ -2,9 +2,11 @@
 
 import json
 import math
+from collections.abc import Callable
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -14,6 +16,10 @@ from seqmill.cli.standard_streams import print_result, require_stdout
 from seqmill.decode.options import TEMPLATE_OPTIONS, Engine, GenerationOptions
 from seqmill.utils.errors import InputError
 from seqmill.utils.numbers import Depth
+
+if TYPE_CHECKING:
+    from seqmill.data.tables.columns import Kind, ReadOptions
+    from seqmill.inference.loading import LoadedModel
 
 Models = Annotated[
     list[str],
@@ -27,7 +33,7 @@ OneModel = Annotated[
 ]
 Input = Annotated[
     Path | None,
-    Option(help="Read one input a line from this file, or fairseq's DATA-BIN/SPLIT, not stdin."),
+    Option(help="Read this file of lines, this table or fairseq's DATA-BIN/SPLIT, not stdin."),
 ]
 Output = Annotated[Path | None, Option(help="Write the results to this file, not stdout.")]
 Quiet = Annotated[bool, Option("--quiet", help="Print only the closing summary.")]
@@ -39,6 +45,33 @@ Document = Annotated[
     Option(help="Take each line as one input, or each block of lines between blank ones."),
 ]
 Encoding = Annotated[str, Option(help="Text encoding of input files without a byte-order mark.")]
+ColumnName = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="Column of the input's table to read. By default it is the one that the model's run "
+        "used.",
+    ),
+]
+_REFERENCE_COLUMN = (
+    "Column of the references, in the table of --reference or else in that of --input. By default "
+    "it is the one that the model's run used."
+)
+InputFormat = Annotated[
+    Literal["text", "csv", "tsv", "json", "parquet", "xlsx"] | None,
+    Option(
+        help="Format of stdin, or of an input whose name does not tell it. With text, every file "
+        "is read as lines."
+    ),
+]
+Delimiter = Annotated[
+    str | None,
+    Option(metavar="CHARACTER", help="Character between a table's cells, such as ; or tab."),
+]
+Quoted = Annotated[
+    bool | None,
+    Option(help="Whether quotation marks enclose a table's cells, or are part of its text."),
+]
 Device = Annotated[str, Option(help="Device to run on: auto, cpu, cuda, cuda:N or mps.")]
 Precision = Annotated[
     Literal["fp32", "bf16", "fp16"], Option(help="Floating-point precision of the matrix products.")
@@ -60,15 +93,50 @@ def _language_code(tag: str) -> str:
         raise InputError(f"--language {tag}: {error}") from None
 
 
+def _loaded_on_use(*arguments: Any) -> "Callable[[], LoadedModel]":
+    """Return a function that loads a model once, so that faults in text files are found before."""
+
+    @cache
+    def load() -> "LoadedModel":
+        """Pass the arguments to `load_model`."""
+        from seqmill.inference.loading import load_model
+
+        return load_model(*arguments)
+
+    return load
+
+
+def _read_options(
+    encoding: str, delimiter: str | None, quoted: bool | None, input_format: "Kind | None"
+) -> "ReadOptions":
+    """Check the options that say how a command's files were saved."""
+    from seqmill.cli.input_files import OPTION_NAMES
+    from seqmill.cli.streams import known_encoding
+    from seqmill.data.tables.columns import ReadOptions
+    from seqmill.recipe.data import parse_delimiter
+
+    try:
+        delimiter = None if delimiter is None else parse_delimiter(delimiter)
+    except ValueError as error:
+        raise InputError(f"--delimiter {error}") from None
+    return ReadOptions(known_encoding(encoding), delimiter, quoted, input_format, OPTION_NAMES)
+
+
 @with_generation_options(name for name in GenerationOptions.model_fields if name != "dictionary")
 def generate(
     models: Models,
     *,
     input: Input = None,
+    column: ColumnName = None,
     output: Output = None,
     reference: Annotated[
         list[Path] | None,
-        Option(help="Score the outputs against the references in this file. It may be repeated."),
+        Option(
+            help="Score the outputs against this file of lines or this table. It may be repeated."
+        ),
+    ] = None,
+    reference_column: Annotated[
+        list[str] | None, Option(metavar="NAME", help=f"{_REFERENCE_COLUMN} It may be repeated.")
     ] = None,
     metric: Annotated[
         list[MetricName] | None,
@@ -103,19 +171,30 @@ def generate(
     engine: Annotated[
         Engine, Option(help="Library that runs the search; ctranslate2-int8 is quickest on a CPU.")
     ] = "seqmill",
+    input_format: InputFormat = None,
+    delimiter: Delimiter = None,
+    quoted: Quoted = None,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
     precision: Precision = "fp32",
     task: OutsideTask = None,
 ) -> None:
-    """Generate an output for each input line, in order."""
-    from seqmill.cli.streams import open_prompts, read_dictionary
+    """Generate an output for each line or row of the input, in order."""
+    from seqmill.cli.input_files import FileReader
+    from seqmill.cli.prompts import Prompts
+    from seqmill.cli.streams import read_dictionary
 
     if option_values["history"] and format == "text":
         raise InputError("--history needs --format jsonl or --format fairseq")
-    references = reference or []
-    first = references[0] if references else None
-    prompts = open_prompts(document, input, first, prefix, encoding, shard, references[1:])
+    model = _loaded_on_use(models, device, precision, task, engine)
+    reader = FileReader(
+        lambda: model().table_layouts(option_values),
+        _read_options(encoding, delimiter, quoted, input_format),
+        column,
+        reference_column or (),
+        keeps_fields=format == "jsonl",
+    )
+    prompts = Prompts(reader, input, reference or (), prefix, shard, document == "block")
     if dictionary is not None:
         option_values["dictionary"] = read_dictionary(dictionary, encoding)
         prompts.files.append(dictionary)
@@ -128,9 +207,8 @@ def generate(
         raise InputError("--language needs --reference; to choose an output's, give --target-tag")
 
     from seqmill.cli.batch_runner import BatchRunner
-    from seqmill.inference.loading import load_model
 
-    predictor = load_model(models, device, precision, task, engine).predictor
+    predictor = model().predictor
     BatchRunner(predictor, prompts, options, format, output, quiet).generate(metric or [], language)
 
 
@@ -139,16 +217,24 @@ def score(
     models: Models,
     *,
     input: Input = None,
+    column: ColumnName = None,
     reference: Annotated[
         Path | None,
-        Option(help="Score the lines of this file. Without it, a language model scores its input."),
+        Option(
+            help="Score the lines or the table in this file. Without it, a language model scores "
+            "its input."
+        ),
     ] = None,
+    reference_column: Annotated[str | None, Option(metavar="NAME", help=_REFERENCE_COLUMN)] = None,
     output: Output = None,
     format: Annotated[Literal["jsonl", "fairseq"], Option(help="Format of the output.")] = "jsonl",
     quiet: Quiet = False,
     option_values: dict[str, Any],
     document: Document = "line",
     shard: Shard = None,
+    input_format: InputFormat = None,
+    delimiter: Delimiter = None,
+    quoted: Quoted = None,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
     precision: Precision = "fp32",
@@ -156,20 +242,29 @@ def score(
 ) -> None:
     """Give the log-probability of each reference's tokens, with their mean rank and entropy."""
     from seqmill.cli.batch_runner import BatchRunner
-    from seqmill.cli.streams import open_prompts
-    from seqmill.inference.loading import load_model
+    from seqmill.cli.input_files import FileReader
+    from seqmill.cli.prompts import Prompts
 
-    prompts = open_prompts(document, input, reference, None, encoding, shard)
     options = checked_options(option_values)
-    predictor = load_model(models, device, precision, task).predictor
-    BatchRunner(predictor, prompts, options, format, output, quiet).score()
+    model = _loaded_on_use(models, device, precision, task)
+    reader = FileReader(
+        lambda: model().table_layouts(option_values),
+        _read_options(encoding, delimiter, quoted, input_format),
+        column,
+        [reference_column] if reference_column else (),
+        keeps_fields=format == "jsonl",
+    )
+    references = [reference] if reference else []
+    prompts = Prompts(reader, input, references, None, shard, document == "block")
+    BatchRunner(model().predictor, prompts, options, format, output, quiet).score()
 
 
 def embed(
     model: OneModel,
     input: Annotated[
-        Path | None, Option(help="Read one text a line from this file, not stdin.")
+        Path | None, Option(help="Read this file of lines or this table, not stdin.")
     ] = None,
+    column: ColumnName = None,
     output: Annotated[
         Path | None,
         Option(help="Write to this file: a NumPy array if it ends in .npy, else JSON Lines."),
@@ -198,22 +293,32 @@ def embed(
         Option(metavar="NAME", help="Use this prompt of a sentence-transformers model's own."),
     ] = None,
     shard: Shard = None,
+    input_format: InputFormat = None,
+    delimiter: Delimiter = None,
+    quoted: Quoted = None,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
     precision: Precision = "fp32",
     task: OutsideTask = None,
 ) -> None:
-    """Write a vector for each input line, in order."""
-    from seqmill.cli.streams import open_prompts
-    from seqmill.cli.vectors import write_vectors
+    """Write a vector for each line or row of the input, in order."""
+    from seqmill.cli.input_files import FileReader
+    from seqmill.cli.prompts import Prompts
+    from seqmill.cli.vectors import is_array_file, write_vectors
     from seqmill.core.pooling import EmbeddingOptions
-    from seqmill.inference.loading import load_model
 
     if carry and shard:
         raise InputError("--carry needs every line in turn, so it cannot be combined with --shard")
-    prompts = open_prompts("line", input, None, None, encoding, shard)
     options = EmbeddingOptions(pooling, layer, normalise, carry, prompt, prompt_name)
-    write_vectors(load_model([model], device, precision, task).predictor, prompts, options, output)
+    loaded = _loaded_on_use([model], device, precision, task)
+    reader = FileReader(
+        lambda: loaded().table_layouts({}),
+        _read_options(encoding, delimiter, quoted, input_format),
+        column,
+        keeps_fields=not is_array_file(output),
+    )
+    prompts = Prompts(reader, input, shard=shard)
+    write_vectors(loaded().predictor, prompts, options, output)
 
 
 def rerank(

@@ -1,6 +1,5 @@
 """How `seqmill embed` writes its vectors, in constant memory."""
 
-import json
 import shutil
 import tempfile
 import time
@@ -11,7 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from seqmill.cli.failures import Failures
-from seqmill.cli.streams import LinePrompts, open_output
+from seqmill.cli.formats import json_line
+from seqmill.cli.prompts import Entry, Prompts
+from seqmill.cli.streams import open_output
 from seqmill.core.pooling import EmbeddingOptions
 from seqmill.core.predictor import Predictor
 from seqmill.core.results import Embedded, Result
@@ -20,14 +21,20 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted, log
 
 _LINES_AT_ONCE = 512
+_Results = Iterator[tuple[Entry, Result[Embedded]]]
+
+
+def is_array_file(output: Path | None) -> bool:
+    """Return whether `--output` asks for a NumPy array, and not for JSON Lines."""
+    return output is not None and output.suffix == ".npy"
 
 
 def write_vectors(
-    predictor: Predictor, prompts: LinePrompts, options: EmbeddingOptions, output: Path | None
+    predictor: Predictor, prompts: Prompts, options: EmbeddingOptions, output: Path | None
 ) -> None:
     """Embed every prompt, and write a `.npy` array or JSON Lines."""
     predictor.require("embed")
-    as_array = output is not None and output.suffix == ".npy"
+    as_array = is_array_file(output)
     if as_array and options.pooling == "none":
         raise InputError(
             "--pooling none gives lines of unequal size, which need JSON Lines, not .npy"
@@ -45,9 +52,9 @@ def write_vectors(
 
 
 def _embed_all(
-    predictor: Predictor, prompts: LinePrompts, options: EmbeddingOptions, failures: Failures
-) -> Iterator[Result[Embedded]]:
-    """Yield each prompt's result, and then count the lines that were cut.
+    predictor: Predictor, prompts: Prompts, options: EmbeddingOptions, failures: Failures
+) -> _Results:
+    """Yield each entry with its result, and then count the lines that were cut.
 
     A recurrent model's state passes from block to block.
     """
@@ -55,16 +62,18 @@ def _embed_all(
     outcomes = Outcomes()
     for block in prompts.blocks():
         for start in range(0, len(block), _LINES_AT_ONCE):
-            for result in predictor.embed(block[start : start + _LINES_AT_ONCE], options, state):
+            entries = block[start : start + _LINES_AT_ONCE]
+            results = predictor.embed([entry.prompt for entry in entries], options, state)
+            for entry, result in zip(entries, results, strict=True):
                 failures.add(result)
                 outcomes.add([result])
                 if result.outputs:
                     state = result.outputs[0].state
-                yield result
+                yield entry, result
     outcomes.log()
 
 
-def _write_array(results: Iterator[Result[Embedded]], file: BinaryIO) -> int:
+def _write_array(results: _Results, file: BinaryIO) -> int:
     """Write the vectors in NumPy's format, with NaN for a line that failed, and count the rows.
 
     They pass through a temporary file, since the header comes first and holds that number.
@@ -73,7 +82,7 @@ def _write_array(results: Iterator[Result[Embedded]], file: BinaryIO) -> int:
     written = 0  # Failed lines wait for a later vector, which shows how large a row is.
     shape: tuple[int, ...] = (0,)
     with tempfile.TemporaryFile(dir=Path(file.name).parent) as body:
-        for result in results:
+        for _, result in results:
             lines += 1
             for embedded in result.outputs:
                 shape = embedded.vectors.shape
@@ -93,10 +102,11 @@ def _failed_rows(count: int, shape: tuple[int, ...]) -> bytes:
     return np.full((count, *shape), np.nan, "<f4").tobytes()
 
 
-def _write_json_lines(results: Iterator[Result[Embedded]], file: BinaryIO, per_token: bool) -> int:
+def _write_json_lines(results: _Results, file: BinaryIO, per_token: bool) -> int:
     """Write one object for each result as it comes, and return their number."""
+    names = ("tokens", "vectors") if per_token else ("vector",)
     lines = 0
-    for result in results:
+    for entry, result in results:
         record: dict[str, Any] = {"line": result.line}
         if result.error is not None:
             record["error"] = result.error
@@ -107,7 +117,7 @@ def _write_json_lines(results: Iterator[Result[Embedded]], file: BinaryIO, per_t
             record |= (
                 {"tokens": embedded.tokens, "vectors": values} if per_token else {"vector": values}
             )
-        file.write(json.dumps(record).encode() + b"\n")
+        file.write(json_line(record, entry.fields, names).encode())
         file.flush()
         lines += 1
     return lines

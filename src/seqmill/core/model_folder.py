@@ -21,6 +21,7 @@ from seqmill.core.registry import (
     task_named_by_file,
     task_named_by_user,
 )
+from seqmill.core.table_layouts import stored_layouts, table_layouts
 from seqmill.core.task import HubTask, Task
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
 from seqmill.hub.download import could_be_on_hub, download
@@ -28,6 +29,7 @@ from seqmill.hub.pretrained import open_pretrained
 from seqmill.hub.sentence_files import is_sentence_model
 from seqmill.hub.sentence_model import open_sentence_model
 from seqmill.recipe.parse import explain
+from seqmill.recipe.sources import Settings
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import checksum, new_folder, read_json, write_json
 from seqmill.utils.tensors import LazyFullTensor, read_tensors, write_tensors
@@ -39,9 +41,14 @@ Shapes = Mapping[str, torch.Size]
 NamedWeights = Iterable[tuple[str, Tensor]]
 
 
-def write_description(folder: Path, name: str, task: Task) -> None:
-    """Write a model's config and tokenizer. `name` is the task's name, as the recipe gave it."""
+def write_description(folder: Path, name: str, task: Task, recipe: Settings | None = None) -> None:
+    """Write a model's config and tokenizer. `name` is the task's name, as the recipe gave it.
+
+    A model that is trained by a `recipe` keeps the layouts of that recipe's tables.
+    """
     config = {"format": MODEL_FOLDER.version, "task": name, "settings": task.settings}
+    if recipe is not None:
+        config |= stored_layouts(table_layouts(task.recipe_type, recipe))
     write_json(folder / CONFIG, config)
     task.tokenizer.save(folder)
 

@@ -1,16 +1,18 @@
 """Loading a stored model, or an ensemble, as a predictor."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from seqmill.core.model_folder import ModelFolder
 from seqmill.core.predictor import Predictor
 from seqmill.core.registry import task_named_by_user
 from seqmill.core.run_folder import RECIPE
+from seqmill.core.table_layouts import TableLayout
 from seqmill.core.task import Task
 from seqmill.decode.options import Engine
+from seqmill.inference.run_columns import read_table_layouts
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware, Precision
 from seqmill.utils.memory import keep_freed_memory
@@ -23,6 +25,14 @@ class LoadedModel(NamedTuple):
     predictor: Predictor
     recipe: Path | None  # The run's `recipe.yaml`, if the model was named by its run folder.
     path: Path  # The folder of the first model's files.
+
+    def table_layouts(self, options: Mapping[str, Any]) -> list[TableLayout]:
+        """Return the layouts of the run's tables, or of those with the tags that `options` give."""
+        layouts = read_table_layouts(self.path, self.task.recipe_type)
+        for name in ("source_tag", "target_tag"):
+            if tag := options.get(name):
+                layouts = [x for x in layouts if getattr(x, name) == tag] or layouts
+        return layouts
 
 
 def load_model(

@@ -19,7 +19,7 @@ from seqmill.utils.numbers import (
 from seqmill.utils.text import check_encoding
 
 
-def _parse_delimiter(value: object) -> str:
+def parse_delimiter(value: object) -> str:
     """Return the one character that a delimiter setting names, where `tab` is a tab."""
     delimiter = "\t" if str(value).lower() in ("tab", "\\t") else str(value)
     if len(delimiter) != 1 or delimiter in '"\r\n\0':
@@ -35,7 +35,7 @@ def _check_corpus_name(name: str) -> str:
 
 
 Encoding = Annotated[Name, AfterValidator(check_encoding)]
-Delimiter = Annotated[str, BeforeValidator(_parse_delimiter)]
+Delimiter = Annotated[str, BeforeValidator(parse_delimiter)]
 Format = Literal["text", "csv", "tsv", "json", "parquet", "xlsx"]
 
 

@@ -5,11 +5,14 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import Tensor
 
-from seqmill.core.model_folder import WEIGHTS
+from seqmill.core.model_folder import CONFIG, WEIGHTS
+from seqmill.core.registry import BUILT_IN, task_named_by_user
 from seqmill.core.run_folder import RunFolder
+from seqmill.core.table_layouts import stored_layouts
+from seqmill.inference.run_columns import read_table_layouts
 from seqmill.training.checkpoints import Checkpoints, is_intact, read_checkpoint
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import check_new_folder, new_folder
+from seqmill.utils.files import check_new_folder, new_folder, read_json, write_json
 from seqmill.utils.messages import counted, log
 from seqmill.utils.tensors import LazyFullTensor, Tensors, write_tensors
 
@@ -23,8 +26,17 @@ def average_checkpoints(run: Path, last: int, out: Path) -> None:
         for file in read_checkpoint(checkpoints[-1]).model_files():
             if file.name != WEIGHTS:
                 (tmp_path / file.name).write_bytes(file.read_bytes())
+        _add_table_layouts(tmp_path / CONFIG, checkpoints[-1])
         write_tensors(tmp_path / WEIGHTS, means)
     log.info(f"The mean of {', '.join(path.name for path in checkpoints)} is in {out}")
+
+
+def _add_table_layouts(config_path: Path, checkpoint: Path) -> None:
+    """Give a config the layouts that an older checkpoint has only in its recipe."""
+    config = read_json(config_path)
+    if "tables" not in config and config["task"] in BUILT_IN:
+        layouts = read_table_layouts(checkpoint, task_named_by_user(config["task"]).recipe_type)
+        write_json(config_path, config | stored_layouts(layouts))
 
 
 def _find_last_checkpoints(run: Path, count: int) -> list[Path]:

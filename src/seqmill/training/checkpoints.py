@@ -159,7 +159,7 @@ class Checkpoints:
             self._folder.mkdir(exist_ok=True)
             with atomic_write(path) as tmp_path:
                 tmp_path.mkdir()
-                write_description(tmp_path, identity.recipe["task"], strategy.task)
+                write_description(tmp_path, identity.recipe["task"], strategy.task, identity.recipe)
                 seen.save(tmp_path)
                 _write_tensor_files(tmp_path, strategy, state.step)
                 files = {file.name: checksum(file) for file in sorted(tmp_path.iterdir())}

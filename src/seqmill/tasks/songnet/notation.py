@@ -34,10 +34,10 @@ class Poem(NamedTuple):
 def parse_poem(line: str) -> Poem:
     """Read a poem in any notation, or raise a `ValueError` that says what is wrong with it.
 
-    In the plain notation, line breaks separate the verses.
+    In the plain notation, line breaks separate the verses, and blank lines count for nothing.
     """
     title = ""
-    body = line.strip()
+    body = re.sub(r"\n\s*\n", "\n", line.strip())
     if _AUTHOR_END in body or _TITLE_END in body:
         notation = "songnet"
         title, body = _split_off_title(body)

@@ -90,7 +90,7 @@ class Poems(Corpus):
         """Yield the poem in each cell, which may have blank lines between its stanzas."""
         for number, cell in self._numbered_lines(path):
             if cell.strip():
-                poem = _parse_line(path, number, regex.sub(r"\n\s*\n", "\n", cell))
+                poem = _parse_line(path, number, cell)
                 yield number, ("\n".join(poem.verses), poem.title)
 
     def _read_text_file(self, path: Path) -> Rows:
