@@ -4,10 +4,13 @@ import time
 from contextlib import closing
 from datetime import timedelta
 
+from rich.cells import cell_len, set_cell_size
+
 from seqmill.parallel.cluster import RankInfo
 from seqmill.recipe.sources import Settings
 from seqmill.report.contents import Statistics
 from seqmill.tools.check.alignment import find_misalignments
+from seqmill.tools.check.garbled import find_garbled
 from seqmill.tools.check.repeats import find_repeats
 from seqmill.tools.dry_run import Payload, dry_run, make_update, preparing_dry_run
 from seqmill.training.logs.statistics import statistics_of
@@ -82,6 +85,7 @@ def _describe_stage(stage_run: StageRun) -> str:
         problems += find_repeats(train, deduplicated)
         for split, store in ({"train": train} | valid_sets).items():
             problems += find_misalignments(split, store)
+            problems += find_garbled(split, store.corpus)
 
     paragraphs = [_format_table(statistics)]
     if problems:
@@ -101,11 +105,11 @@ def _format_table(statistics: Statistics) -> str:
         share = "" if corpus.share is None else f"{corpus.share:.1%}"
         lengths = [f"{length:,}" for length in corpus.lengths]
         rows.append([name, f"{corpus.examples:,}", f"{corpus.tokens:,}", share, *lengths])
-    name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    name_width, *widths = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
     lines = []
     for name, *cells in rows:
         padded = [cell.rjust(width + 2) for cell, width in zip(cells, widths, strict=True)]
-        lines.append(name.ljust(name_width) + "".join(padded))
+        lines.append(set_cell_size(name, name_width) + "".join(padded))
     return "\n".join(lines)
 
 

@@ -1,0 +1,25 @@
+"""Which texts `check` takes for garbled."""
+
+import pytest
+
+from seqmill.tools.check.garbled import _MISREAD
+
+
+@pytest.mark.parametrize(
+    ("text", "codec"),
+    [
+        *((text, "cp1252") for text in ("Männer", "à Paris", "it’s", "5 €", "będzie", "Việt")),
+        ("Ärger", "latin-1"),
+        ("Привет", "cp1251"),
+        ("Männer", "mac_roman"),
+    ],
+)
+def test_utf8_that_was_read_in_another_encoding_is_found(text, codec):
+    assert _MISREAD.search(text.encode().decode(codec)) and not _MISREAD.search(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["zu groß…", "„groß“", "”HYVÄ”", "“IRMÃ”", "«\xa0été\xa0»", "Её «В»", "SÃO", "a√2"]
+)
+def test_ordinary_text_is_not(text):
+    assert not _MISREAD.search(text)
