@@ -16,6 +16,7 @@ from support import toy_recipe
 
 import seqmill
 from seqmill.cli.main import main
+from seqmill.data.tokenizers.base import JsonTokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 # `--hypothesis-profile=long` tries other examples each time, and far more of them.
@@ -44,6 +45,13 @@ def _spare_the_collector():
 def recipe(tmp_path):
     """The settings of a run that takes a fraction of a second."""
     return toy_recipe(tmp_path)
+
+
+@pytest.fixture
+def any_bytes(monkeypatch):
+    """Lets a barely trained model write bytes that make no character, as other libraries do."""
+    monkeypatch.setattr(JsonTokenizer, "fragments", {})
+    monkeypatch.setattr(JsonTokenizer, "without_broken_characters", lambda _, text, ids: text)
 
 
 @pytest.fixture

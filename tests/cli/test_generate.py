@@ -147,7 +147,7 @@ def test_quiet_prints_the_summary_alone_and_rouge_is_the_librarys(trained, files
     from rouge_score.rouge_scorer import RougeScorer
 
     options = ["--input", files[0], "--reference", files[1], "--quiet", "--metric", "rouge"]
-    result = cli("generate", trained["out"], *options)
+    result = cli("generate", trained["out"], *options, "--language", "en")
     outputs = seqmill.load(trained["out"]).generate(source for source, _ in PAIRS)
     scorer = RougeScorer(["rougeL"], use_stemmer=True)
     scores = [

@@ -8,7 +8,7 @@ from seqmill import InputError
 from seqmill.data import documents
 from seqmill.data.documents import TokenizedDocuments
 from seqmill.data.store import open_store, tokenize_in_memory
-from seqmill.data.tokenizers.base import learn_tokenizer
+from seqmill.data.tokenizers.learning import learn_tokenizer
 from seqmill.tasks.common.documents import DocumentDataSection
 
 DOCUMENTS = [*counting_documents(5, 1), ["  {indented} [MASK]\tand </s>", "x\u2028y"]]

@@ -6,7 +6,7 @@ from seqmill import InputError
 from seqmill.data import store
 from seqmill.data.corpus import Corpus
 from seqmill.data.tables.columns import ReadOptions
-from seqmill.data.tokenizers.base import learn_tokenizer
+from seqmill.data.tokenizers.learning import learn_tokenizer
 from seqmill.recipe.data import SplitFiles
 
 PAIRS = [*number_pairs(25, 0), ("", "nichts")]

@@ -1,17 +1,21 @@
 import io
 import os
+import random
 import signal
 import threading
+import unicodedata
 
 import pytest
 import sentencepiece
 import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
-from support import number_pairs
+from support import number_pairs, write_lines
 
 from seqmill import InputError
-from seqmill.data.tokenizers.base import learn_tokenizer
+from seqmill.data.tokenizers.base import JsonTokenizer
+from seqmill.data.tokenizers.learning import learn_tokenizer
+from seqmill.data.tokenizers.long_texts import encode_in_windows
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
 from seqmill.utils.text import read_lines
 
@@ -71,8 +75,9 @@ GIVEN = {
 
 @pytest.mark.parametrize("kind", GIVEN)
 def test_given_tokenizers_keep_typed_markers_as_text(tmp_path, kind):
-    (tmp_path / "given").write_bytes(GIVEN[kind]())
-    tokenizer = load_tokenizer(tmp_path / "given")
+    path = tmp_path / ("given.json" if kind.startswith("unigram") else "given")
+    path.write_bytes(GIVEN[kind]())
+    tokenizer = load_tokenizer(path)
     text = "one </s> two <pad> three"
     ids, foreign = tokenizer.encode([text, "汉"])
     assert tokenizer.decode(ids) == text
@@ -115,3 +120,61 @@ def test_an_error_in_the_texts_reaches_the_caller():
 
     with pytest.raises(InputError, match="the file has changed"):
         learn_tokenizer(texts(), 300)
+
+
+def long_text(kind, length=12_000):
+    draws = random.Random(kind)
+    units = {
+        "words": [*" ".join(TEXTS[:40]).split(), *" " * 200, "\t", "  ", ",", "2026", "</s>"],
+        "Chinese": list("老师在城里看见了一只猫"),
+        "one letter": ["e"],
+        "spaces": [" " * 300, "one"],
+    }[kind]
+    return "".join(draws.choices(units, k=length))[:length]
+
+
+@pytest.mark.parametrize("kind", ["words", "Chinese", "one letter", "spaces"])
+def test_a_long_text_is_tokenised_in_windows_as_it_is_whole(kind, monkeypatch):
+    text = long_text(kind)
+    learnt = learn_tokenizer([text], 300)
+    for tokenizer in (learnt, JsonTokenizer(GIVEN["unigram"]())):
+        whole = tokenizer.encode(["one", text, "two"])
+        with monkeypatch.context() as patch:
+            for module in ("base", "long_texts"):
+                patch.setattr(f"seqmill.data.tokenizers.{module}.WINDOW", 5000)
+            assert tokenizer.encode(["one", text, "two"]) == whole
+            lengths = []
+            encode_in_windows(text, lambda x, seen=lengths: seen.append(len(x)) or learnt._ids(x))
+            assert max(lengths) <= 5000
+
+
+def test_a_vocabulary_is_learnt_from_a_long_text_in_parts_as_from_the_whole(monkeypatch):
+    texts = [long_text("words"), "老师在城里，看见了猫。" * 1000]
+    in_parts = learn_tokenizer(texts, 330)
+    monkeypatch.setattr("seqmill.data.tokenizers.learning._PART_LENGTH", 10**9)
+    assert learn_tokenizer(texts, 330).content == in_parts.content
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["schön über", "scho\u0308n u\u0308ber", "\u095bरूर \u095eोन", "رب\u0651\u064e كل\u0651\u064e"],
+)
+def test_equivalent_inputs_get_the_spelling_that_the_vocabulary_was_learnt_from(text):
+    tokenizer = learn_tokenizer([text] * 2, 300)
+    for form in ("NFC", "NFD"):
+        assert tokenizer.canonical(unicodedata.normalize(form, text)) == text
+
+
+@pytest.mark.parametrize(
+    ("listed", "text", "pieces"),
+    [
+        ("かき かぎ パンダ", "かぎ パンダ", "かぎ パンダ"),
+        ("schon schön", "Schön", "schön"),
+        ("cafe ##s", "Cafés", "cafe ##s"),
+        ("می\u200cروم", "می\u200cروم", "می\u200cروم"),
+        ("中 文", "中文", "中 文"),
+    ],
+)
+def test_a_word_list_is_normalised_only_in_ways_that_lose_no_word(tmp_path, listed, text, pieces):
+    path = write_lines(tmp_path / "vocab.txt", ["[UNK]", "[CLS]", *listed.split()])
+    assert load_tokenizer(path).split(text) == pieces.split()

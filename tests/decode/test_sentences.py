@@ -55,7 +55,7 @@ def test_thai_is_cut_at_spaces_but_not_around_numbers_or_before_a_repeat():
 
 def test_a_long_sentence_is_divided_between_clauses_before_words():
     text = "a b, c d e, f, g h i j k l"
-    spans = shorter_spans(text, Span(0, len(text)), lambda xs: [len(x.split()) for x in xs], 4)
+    spans = shorter_spans(text, Span(0, len(text)), lambda xs: [len(x.split()) for x in xs], 4, 9)
     assert [span.of(text) for span in spans] == ["a b,", "c d e, f,", "g h i j", "k l"]
 
 

@@ -16,7 +16,7 @@ from support import assert_close
 import seqmill
 from seqmill.core.model_folder import ModelFolder, write_description
 from seqmill.data.tokenizers import hf_folder
-from seqmill.data.tokenizers.base import learn_tokenizer
+from seqmill.data.tokenizers.learning import learn_tokenizer
 from seqmill.data.tokenizers.vocabulary import check_added_tokens, load_pieces, load_tokenizer
 from seqmill.hub.tokenizer import fit_to_rows
 from seqmill.interop.hf.tokenizer_files import write_hub_tokenizer

@@ -94,7 +94,7 @@ def test_a_translator_searches_alike_and_goes_through_the_converter(trained, exp
 
 
 @pytest.mark.parametrize("origin", ["gpt2", "own", "sentencepiece"])
-def test_a_language_model_continues_alike_in_a_padded_batch(origin, export, tmp_path):
+def test_a_language_model_continues_alike_in_a_padded_batch(origin, export, any_bytes, tmp_path):
     if origin == "gpt2":
         write_stock(origin, path := tmp_path / "stock")
     else:

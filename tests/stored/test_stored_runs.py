@@ -38,7 +38,7 @@ def test_every_task_has_a_stored_run_in_the_present_formats():
     assert {path.name for path in STORED if formats(path / "run") == present} >= set(BUILT_IN)
 
 
-def test_a_stored_model_gives_the_releases_outputs(expected):
+def test_a_stored_model_gives_the_releases_outputs(expected, any_bytes):
     task = expected["task"]
     model = seqmill.load("run", device="cpu", task=None if task in BUILT_IN else task)
     outputs = outputs_of(model, task)
@@ -50,7 +50,7 @@ def test_a_stored_model_gives_the_releases_outputs(expected):
             assert_close(outputs[name], values, ROUNDING)
 
 
-def test_a_stored_run_resumes_to_the_releases_losses(expected, cli, monkeypatch):
+def test_a_stored_run_resumes_to_the_releases_losses(expected, any_bytes, cli, monkeypatch):
     # The release also scored the validation examples that it had trained on.
     monkeypatch.setattr(ExampleIndex, "recorded_in", lambda index, _: index.flag([]))
     assert cli("report", "run").status == 0

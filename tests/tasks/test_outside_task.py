@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import seqmill
-from seqmill.data.tokenizers.base import learn_tokenizer
+from seqmill.data.tokenizers.learning import learn_tokenizer
 from seqmill.core.examples import Batch
 from seqmill.core.examples import Examples
 from seqmill.core.task import Setup

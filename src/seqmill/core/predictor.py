@@ -105,6 +105,7 @@ class Predictor:
         self.require("embed")
         options = options.with_prompt_text(self.declared_prompts)
         prompts = [line._replace(source=f"{options.prompt}{line.source}") for line in prompts]
+        prompts = self.canonical(prompts)
         with self._inference():
             answers = self.embed_block(prompts, options, state)
         for answer in answers:
@@ -169,6 +170,18 @@ class Predictor:
         """Fill in the options that were not given, from this model's own defaults."""
         return options.with_defaults(self.default_options)
 
+    def canonical(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        """Return prompts whose texts are in the Unicode form that the model knows."""
+        tokenizer = self.tokenizer
+        return [
+            prompt._replace(
+                source=tokenizer.source.canonical(prompt.source),
+                reference=prompt.reference and tokenizer.canonical(prompt.reference),
+                prefix=prompt.prefix and tokenizer.canonical(prompt.prefix),
+            )
+            for prompt in prompts
+        ]
+
     def tokenized_text(self, prompt: Prompt) -> str:
         """Return the part of a prompt that the tokenizer reads, for counting unknown tokens."""
         return prompt.source
@@ -181,7 +194,7 @@ class Predictor:
         """Pass the prompts to `answer_block`, a bounded number at a time."""
         results: list[Result[Output]] = []
         for start in range(0, len(prompts), _LINES_PER_BLOCK):
-            block = prompts[start : start + _LINES_PER_BLOCK]
+            block = self.canonical(prompts[start : start + _LINES_PER_BLOCK])
             with self._inference():
                 results += _results(block, answer_block(block))
         return results

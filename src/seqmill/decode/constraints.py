@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from seqmill.decode.characters import WholeCharacters
 from seqmill.decode.options import GenerationOptions
 from seqmill.decode.penalties import block_ngrams
 
@@ -48,6 +49,7 @@ class Constraints:
     # There is one processor for each sentence. Where it conflicts with `no_repeat`, it wins.
     processors: Sequence[LogitsProcessor] | None = None
     min_p: float = 0  # No token is sampled that has less than this of the likeliest's probability.
+    characters: WholeCharacters | None = None  # If given, no output has a broken character.
 
     def of(self, sentences: Sequence[int]) -> Self:
         """Return the constraints of the sentences at these indices."""
@@ -106,13 +108,13 @@ class Constraints:
         choices = (self._find_forced_token(tokens.shape[1], sentence) for sentence in alive)
         forced = {row: choice for row, choice in enumerate(choices) if choice is not None}
         if not forced:
-            self._restrict(log_probs, tokens, alive)
+            self._ban(log_probs, tokens, alive)
             return log_probs
         # A forced token keeps the model's log-probability, whatever the other rules make of it.
         forced_rows, forced_tokens = list(forced), [token for token, _ in forced.values()]
         forced_log_probs = log_probs[forced_rows, :, forced_tokens]
         forced_log_probs[[is_free for _, is_free in forced.values()]] = 0
-        self._restrict(log_probs, tokens, alive)
+        self._ban(log_probs, tokens, alive)
         is_forced = torch.tensor([row in forced for row in range(len(alive))])
         penalties = torch.where(is_forced, -torch.inf, 0.0).to(log_probs.device)
         log_probs.add_(penalties[:, None, None])
@@ -125,6 +127,12 @@ class Constraints:
             return self.eos, self.open_ended
         prefix = self.prefixes[sentence]
         return (prefix[length], False) if length < len(prefix) else None
+
+    def _ban(self, log_probs: Tensor, tokens: Tensor, alive: list[int]) -> None:
+        """Ban, in place, what `_restrict` does and what would break a character."""
+        self._restrict(log_probs, tokens, alive)
+        if self.characters:
+            self.characters.restrict(log_probs, tokens)
 
     def _restrict(self, log_probs: Tensor, tokens: Tensor, alive: list[int]) -> None:
         """Ban, in place, the tokens that the options and the logits processors forbid."""

@@ -5,6 +5,7 @@ knows nothing of models.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import regex
 import sentencex
 
 from seqmill.decode.text import LINE_BREAKS
+from seqmill.utils.scripts import word_boundaries
 
 _ENCLOSERS = regex.compile(r"[\"'\p{Ps}\p{Pe}\p{Pi}\p{Pf}]")
 _APOSTROPHE = regex.compile(r"(?<=\p{L})['’](?=\p{L})")
@@ -29,7 +31,10 @@ _CLOSERS = regex.compile(r"((?<!\s)([\p{Pe}\p{Pf}]|[\"'\p{Pi}]+(?![\p{L}\p{N}])|
 _INDIC_ABBREVIATION = regex.compile(r"(?<=[\p{Devanagari}\p{Bengali}\p{Gurmukhi}\p{Oriya}]\.\s*)")
 _THAI_SPACE = regex.compile(r"(?<=\p{Thai}[\"”’)]?)\s+(?=[\"“‘(]?[ก-ฮเ-ไ])")
 # Where a sentence that is too long is divided: between its clauses, or else between its words.
-_WEAKER_BOUNDARIES = (regex.compile(r"[,;:،؛፣፤—]\s+|[，、；：]"), regex.compile(r"\s+"))
+_WEAKER_BOUNDARIES = (
+    regex.compile(r"[,;:·،؛—]\s+|[，、；：፣፤]"),
+    regex.compile(r"[\s፡\u200b]+"),
+)
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}。！？，、；：」』）]"
 _UNSPACED_END = regex.compile(rf"{_UNSPACED}\p{{P}}*\Z")
 _SPACED_TOKENS = regex.compile(rf"{_UNSPACED} {_UNSPACED}")
@@ -65,18 +70,24 @@ def thai_phrases(text: str, span: Span) -> list[Span]:
 
 
 def shorter_spans(
-    text: str, span: Span, lengths_of: Callable[[list[str]], Sequence[int]], longest: int
+    text: str,
+    span: Span,
+    lengths_of: Callable[[list[str]], Sequence[int]],
+    longest: int,
+    limit: int,
 ) -> list[Span]:
     """Divide a span into runs of clauses, or else of words, that are each at most `longest`.
 
-    `lengths_of` measures texts, for example in tokens. A single word may still be too long.
+    `lengths_of` measures texts, for example in tokens. A stretch without spaces is divided, by
+    ICU's dictionaries, only if it is over `limit`. A single word may still be too long.
     """
     units = [(span, longest + 1)]
-    for boundary in _WEAKER_BOUNDARIES:
+    cutters = [(partial(_cut_after, boundary), longest) for boundary in _WEAKER_BOUNDARIES]
+    for cut, allowed in (*cutters, (_cut_between_words, limit)):
         spans = [
             part
             for unit, length in units
-            for part in (_cut_after(boundary, text, unit) if length > longest else [unit])
+            for part in (cut(text, unit) if length > allowed else [unit])
         ]
         units = list(zip(spans, lengths_of([part.of(text) for part in spans]), strict=True))
     runs: list[Span] = []
@@ -135,6 +146,13 @@ def _cut_after(boundary: "regex.Pattern[str]", text: str, span: Span) -> list[Sp
     """Cut a span after each match of a pattern."""
     cuts = [match.end() for match in boundary.finditer(text, *span)]
     return _trimmed_spans(text, [span.start, *cuts, span.end])
+
+
+def _cut_between_words(text: str, span: Span) -> list[Span]:
+    """Cut a span between the words of any script without spaces. Punctuation stays with a word."""
+    cuts = (span.start + offset for offset in sorted(word_boundaries(span.of(text))))
+    inner = [cut for cut in cuts if _LETTER.match(text, cut, span.end)]
+    return _trimmed_spans(text, [span.start, *inner, span.end])
 
 
 def _trimmed_spans(text: str, cuts: Iterable[int]) -> list[Span]:

@@ -15,7 +15,8 @@ class TextCandidates:
 
     def __init__(self, query: str, documents: Sequence[str], tokenizer: Tokenizer) -> None:
         self.bounds = [0, len(documents)]
-        self._texts = Sequences.of(encode_cells(tokenizer, [*documents, query]))
+        texts = list(map(tokenizer.canonical, [*documents, query]))
+        self._texts = Sequences.of(encode_cells(tokenizer, texts))
         self._query = self._texts[len(documents)]
 
     def lengths(self) -> tuple[Ids, Ids]:

@@ -73,6 +73,7 @@ class GeneratorExporter(Exporter):
         self._search_settings = read_settings(task, predictor)
         self._banned_ids = never_written(predictor)
         predictor.generation = None  # The comparison is by plain greedy search, for any model.
+        predictor.is_plain_search = True
         self._predictor: TokenGenerator = predictor
 
     def compare(self, texts: list[str], tolerance: float) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from seqmill.api import load
 from seqmill.data.pronunciations import pronunciations
-from seqmill.data.tokenizers.base import learn_tokenizer
+from seqmill.data.tokenizers.learning import learn_tokenizer
 from seqmill.training.run import train
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError

@@ -7,8 +7,9 @@ text where ICU is not installed, so that no result depends on whether it is.
 
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import accumulate
 
 import regex
 
@@ -72,6 +73,25 @@ def split_words(text: str) -> list[str]:
 def split_words_or_characters(text: str) -> list[str]:
     """Return what `split_words` does, but each character alone in a script without spaces."""
     return _split(text, _CHARACTER.findall)
+
+
+def word_boundaries(text: str) -> set[int]:
+    """Return the offsets at which a word begins or ends, in a text's scripts without spaces."""
+    return {
+        offset
+        for run in _UNSPACED_RUN.finditer(text)
+        for offset in accumulate(map(len, _dictionary_words(run[0])), initial=run.start())
+    }
+
+
+def lacks_word_spaces(texts: Sequence[str]) -> bool:
+    """Return whether texts are mostly in a script without spaces, and not yet cut into words."""
+    script = main_script(texts)
+    if script not in ("Han", "Japanese", *UNSPACED_ALPHABETS):
+        return False
+    runs = [run for text in texts for run in _UNSPACED_RUN.findall(text)]
+    longest_mean = 8 if script in UNSPACED_ALPHABETS else 3  # Words are shorter than this.
+    return sum(map(len, runs)) > longest_mean * len(runs)
 
 
 def word_rules_name(any_unspaced: bool) -> str:

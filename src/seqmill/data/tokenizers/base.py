@@ -5,21 +5,21 @@ Text is only ever text: `</s>` typed in a sentence never becomes the EOS token.
 
 import hashlib
 import json
-import threading
+import re
 from abc import ABC, abstractmethod
-from codecs import BOM_UTF8
+from codecs import BOM_UTF8, getincrementaldecoder
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future, wait
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import sentencepiece
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import models
 
-from seqmill.data.tokenizers.editing import Description, added_token, ready_for_tokens
+from seqmill.data.tokenizers.editing import Description, added_token, ready_for_tokens, steps_of
+from seqmill.data.tokenizers.long_texts import WINDOW, encode_in_windows
+from seqmill.data.tokenizers.spelling import Spelling
 from seqmill.utils.errors import InputError
 
 # These are in fairseq's order, which M2M100 shares.
@@ -34,8 +34,10 @@ HF_TOKENIZER_FILES = (
 )
 # The usual names of the EOS token, in order of preference.
 _EOS_NAMES = ["</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>", "[SEP]"]
-# A word keeps its combining marks, so that Indic scripts are not cut at every vowel.
-_WORD_PATTERN = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
+_BYTE_PIECE = re.compile(r"<0x([89A-F][0-9A-F])>")  # SentencePiece's token for part of a character.
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE_BYTES = dict(enumerate(sorted(set(range(0x100)) - set(_PRINTABLE_BYTES)), 0x100))
 
 
 class Pieces(str):
@@ -121,6 +123,42 @@ class Tokenizer(ABC):
         """The ids of the text "a", which stands in for whatever precedes a continuation."""
         return self.encode(["a"])[0]
 
+    def decode_apart(self, ids: Sequence[int]) -> list[str]:
+        """Return what each token adds to a text. A character is with the token that ends it."""
+        decoder = getincrementaldecoder("utf-8")("replace")
+        return [
+            decoder.decode(self.fragments.get(token) or self.decode_continuation([token]).encode())
+            for token in ids
+        ]
+
+    @cached_property
+    def fragments(self) -> dict[int, bytes]:
+        """The bytes of each token that holds only a part of some character, by its id."""
+        matches = enumerate(map(_BYTE_PIECE.fullmatch, self.pieces(range(self.size))))
+        return {index: bytes.fromhex(match[1]) for index, match in matches if match}
+
+    def without_broken_characters(self, text: str, ids: Sequence[int]) -> str:
+        """Return the decoded `text` of some ids, less the U+FFFD of bytes that are no character."""
+        if "\ufffd" not in text:
+            return text
+        content = b"".join(self.fragments.get(n) or self.decode([n]).encode() or b" " for n in ids)
+        return text if "\ufffd".encode() in content else text.replace("\ufffd", "")
+
+    def canonical(self, text: str) -> str:
+        """Return an input in the one form that it shares with all canonically equivalent texts.
+
+        A tokenizer from transformers reads its input as it does there, so that stays unchanged.
+        """
+        if text.isascii() or isinstance(text, Pieces) or self.hf_tokenizer_files:
+            return text
+        return self._spelling.of(text)
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        """The Unicode form that the vocabulary is in."""
+        whole = (index for index in range(self.size) if index not in self.fragments)
+        return Spelling(self.decode([index]) for index in whole if index not in self.special_ids)
+
     def plain(self, text: str) -> str:
         """Detokenise a text that is already tokenised (`Pieces`); return any other unchanged."""
         return self.join(self.split(text)) if isinstance(text, Pieces) else text
@@ -162,7 +200,10 @@ class JsonTokenizer(Tokenizer):
             inner.add_special_tokens([eos_name])
             special[eos_name] = inner.token_to_id(eos_name)
         self.eos = special[eos_name]
-        model = json.loads(content)["model"]
+        description = json.loads(content)
+        decoders = steps_of(description, "decoder")
+        self._is_byte_level = any(step["type"] == "ByteLevel" for step in decoders)
+        model = description["model"]
         unk_name = model.get("unk_token")
         self.unk = inner.token_to_id(unk_name) if unk_name else model.get("unk_id")
         self.special_ids = frozenset(index for index in special.values() if index != self.unk)
@@ -192,8 +233,29 @@ class JsonTokenizer(Tokenizer):
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Return each text's ids, spelling out any special token in it as ordinary text."""
-        encodings = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [self._spell_out_special_tokens(encoding.ids) for encoding in encodings]
+        short_texts = [text for text in texts if len(text) <= WINDOW]
+        encodings = iter(self._inner.encode_batch_fast(short_texts, add_special_tokens=False))
+        encoded = (
+            next(encodings).ids if len(text) <= WINDOW else encode_in_windows(text, self._ids)
+            for text in texts
+        )
+        return list(map(self._spell_out_special_tokens, encoded))
+
+    def _ids(self, text: str) -> list[int]:
+        """Return the library's own ids for one text."""
+        return self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    @cached_property
+    def fragments(self) -> dict[int, bytes]:
+        """The bytes of each token that holds only a part of some character, by its id."""
+        if not self._is_byte_level:
+            return super().fragments
+        fragments = {}
+        for piece, index in self._inner.get_vocab(with_added_tokens=False).items():
+            content = piece.translate(_UNPRINTABLE_BYTES).encode("latin-1", "replace")
+            if content.decode(errors="ignore").encode() != content:
+                fragments[index] = content
+        return fragments
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of these ids, special tokens included."""
@@ -329,74 +391,19 @@ def named_special_token(hf_tokenizer_files: Mapping[str, bytes], role: str) -> s
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
-    """Read a `tokenizer.json` or a SentencePiece model, telling them apart by their content."""
+    """Read a file that ends in `.json` as a `tokenizer.json`, and any other as SentencePiece's."""
     try:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the tokenizer {path}: {error.strerror}") from error
     try:
-        text = content.removeprefix(BOM_UTF8)
-        if not text or (text.lstrip().startswith(b"{") and text.rstrip().endswith(b"}")):
-            return JsonTokenizer(text)
+        if path.suffix.lower() == ".json":
+            return JsonTokenizer(content.removeprefix(BOM_UTF8))
+        if not content:
+            raise ValueError("SentencePiece would take an empty file for a model without pieces")
         return SentencePieceTokenizer(content)
     except Exception as error:  # `tokenizers` raises nothing more specific.
-        raise InputError(f"{path} is neither a tokenizer.json nor a SentencePiece model") from error
-
-
-def learn_tokenizer(
-    texts: Iterable[str], vocab_size: int, tags: Sequence[str] = ()
-) -> JsonTokenizer:
-    """Learn byte-level BPE, which gives any text back unchanged. `tags` become special tokens.
-
-    Every text gains one leading space and loses it on decoding, so a sentence's first word has
-    the same pieces as elsewhere. The result does not depend on the order of the texts.
-    """
-    bpe = tokenizers.Tokenizer(models.BPE())
-    bpe.normalizer = normalizers.Prepend(" ")
-    bpe.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(tokenizers.Regex(_WORD_PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    bpe.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", 1, 0)])
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        min_frequency=2,
-        special_tokens=[*SPECIAL_TOKENS, *tags],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        max_token_length=64,
-        show_progress=False,
-    )
-    _train_interruptibly(bpe, trainer, texts)
-    return JsonTokenizer(bpe.to_str().encode())
-
-
-def _train_interruptibly(
-    bpe: tokenizers.Tokenizer, trainer: trainers.BpeTrainer, texts: Iterable[str]
-) -> None:
-    """Train on a thread that nothing waits for, so that a signal's exception leaves at once.
-
-    The thread also keeps the fragmented heap that learning leaves from the model's training,
-    since in glibc another thread has another heap.
-    """
-    outcome: Future[None] = Future()
-    abandoned = threading.Event()
-
-    def train() -> None:
-        """Read the texts for as long as the result is wanted, and learn from them."""
-        try:
-            bpe.train_from_iterator(takewhile(lambda _: not abandoned.is_set(), texts), trainer)
-        except BaseException as error:  # A panic in Rust is no `Exception`.
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
-
-    threading.Thread(target=train, name="seqmill-vocabulary", daemon=True).start()
-    try:
-        # An endless wait would miss a signal that the system gave to another thread.
-        while not wait([outcome], timeout=0.1).done:
-            pass
-    finally:
-        abandoned.set()
-    outcome.result()
+        raise InputError(
+            f"{path} is neither a tokenizer.json nor a SentencePiece model; the name of the first "
+            "must end in .json, and that of a WordPiece vocabulary in .txt"
+        ) from error

@@ -15,12 +15,12 @@ from seqmill.data.tokenizers.base import (
     JsonTokenizer,
     SentencePieceTokenizer,
     Tokenizer,
-    learn_tokenizer,
     read_existing_files,
     read_tokenizer,
 )
 from seqmill.data.tokenizers.dictionary import SOURCE_FILE, TARGET_FILE, Dictionary
 from seqmill.data.tokenizers.hf_folder import load_hf_tokenizer
+from seqmill.data.tokenizers.learning import learn_tokenizer
 from seqmill.data.tokenizers.piece_table import FILES as PIECE_TABLE_FILES
 from seqmill.data.tokenizers.piece_table import VOCAB_FILE, PieceTable
 from seqmill.data.tokenizers.python_class import PythonTokenizer
@@ -31,7 +31,7 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint, read_json
 from seqmill.utils.messages import log
 
-_LEARNING_VERSION = 1  # Raise this when the same corpus would give another vocabulary.
+_LEARNING_VERSION = 2  # Raise this when the same corpus would give another vocabulary.
 _MAX_SAMPLE_CHARACTERS = 200_000_000  # A larger corpus is subsampled to learn a vocabulary.
 
 

@@ -1,8 +1,8 @@
 """Vocabularies that are only a list of pieces: BERT's `vocab.txt`, and GluonNLP's JSON."""
 
-import re
 from pathlib import Path
 
+import regex
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
@@ -14,15 +14,20 @@ from seqmill.utils.text import read_lines
 
 # These are special tokens in any vocabulary that lists them.
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<s>", "</s>")
+_WORD_PIECE = regex.compile(r"(?:##)?([\p{L}\p{M}\p{N}\p{Join_Control}]+)")
+_HAN_IN_WORD = regex.compile(r".\p{Unified_Ideograph}|\p{Unified_Ideograph}.")
+_JOINER = regex.compile(r"\p{Join_Control}")  # Persian and Indic words are spelt with these.
 
 
 def read_pieces(path: Path) -> list[str] | None:
     """Return a vocabulary file's pieces in id order, or None for a file of another kind."""
-    if path.suffix == ".txt":
+    if path.suffix.lower() == ".txt":
         pieces = list(read_lines(path, option=None))
         while pieces and not pieces[-1]:
             pieces.pop()
         return pieces
+    if path.suffix.lower() not in (".json", ".vocab"):
+        return None
     try:
         pieces = read_json(path, VOCABULARY_BYTES).get("idx_to_token", [])
     except InputError:
@@ -33,7 +38,7 @@ def read_pieces(path: Path) -> list[str] | None:
 
 
 def tokenizer_from_pieces(pieces: list[str], path: Path) -> JsonTokenizer:
-    """Build a WordPiece tokenizer, which lower-cases text if no piece begins with a capital.
+    """Build a WordPiece tokenizer, which normalises text as BERT does unless that loses a piece.
 
     `path` names the vocabulary in messages.
     """
@@ -48,10 +53,23 @@ def tokenizer_from_pieces(pieces: list[str], path: Path) -> JsonTokenizer:
             f"{path} lists SentencePiece's pieces without their scores, so it cannot split text "
             "as that model did; set tokenizer.path to the SentencePiece model itself"
         )
-    is_cased = any(re.fullmatch(r"(##)?[A-Z]\w*", piece) for piece in pieces)
     inner = tokenizers.Tokenizer(models.WordPiece(piece_ids, unk_token=unk_name))
-    inner.normalizer = normalizers.BertNormalizer(lowercase=not is_cased)
+    inner.normalizer = _normaliser_for(pieces)
     inner.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     inner.decoder = decoders.WordPiece()
     inner.add_special_tokens([name for name in (*_SPECIAL_TOKENS, unk_name) if name in piece_ids])
     return JsonTokenizer(inner.to_str().encode())
+
+
+def _normaliser_for(pieces: list[str]) -> normalizers.BertNormalizer:
+    """Return BERT's normaliser, without each step that would keep a listed word from matching."""
+    words = "\n".join(match[1] for match in map(_WORD_PIECE.fullmatch, pieces) if match)
+    is_cased = words != words.lower()
+    stripping = normalizers.BertNormalizer(False, False, strip_accents=True, lowercase=False)
+    has_marks = stripping.normalize_str(words) != words
+    return normalizers.BertNormalizer(
+        clean_text=not _JOINER.search(words),
+        handle_chinese_chars=not _HAN_IN_WORD.search(words),
+        strip_accents=False if has_marks else None,  # None strips them if it lower-cases.
+        lowercase=not is_cased,
+    )

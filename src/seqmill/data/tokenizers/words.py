@@ -34,7 +34,7 @@ _SPACES = regex.compile(r"[^\S\n]+")
 # This matches a space before closing punctuation or after opening punctuation, except where
 # removing it would merge two tokens into a number or an ellipsis.
 _SPACE_AT_PUNCTUATION = regex.compile(
-    r" (?=[,;:!?)\]”])|(?<![.\d]) (?=\.)|(?<=\d) (?=\.(?: |$))|(?<=[(\[“]) "
+    r" (?=[,;:!?)\]”।॥،؛؟።፣፤፥፦፧])|(?<![.\d]) (?=\.)|(?<=\d) (?=\.(?: |$))|(?<=[(\[“]) "
 )
 
 

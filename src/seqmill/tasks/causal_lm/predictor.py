@@ -88,11 +88,12 @@ class CausalLmPredictor(HubAwarePredictor):
             for prompt, source in zip(prompts, sources, strict=True)
         ]
         usable = [[] if error else source for source, error in zip(sources, errors, strict=True)]
+        text_of = partial(self._text_of, options)
         return [
             error
             or [
-                as_hypothesis(best, self._text_of(best), self.tokenizer.pieces(best.tokens))
-                for best in select_nbest(hypotheses, options, self._text_of)
+                as_hypothesis(best, text_of(best), self.tokenizer.pieces(best.tokens))
+                for best in select_nbest(hypotheses, options, text_of)
             ]
             for error, hypotheses in zip(errors, self.search(usable, options), strict=True)
         ]
@@ -145,6 +146,7 @@ class CausalLmPredictor(HubAwarePredictor):
         )
         if self.generation is not None:
             constraints = hub_constraints(constraints, self.generation, inputs, inputs, self)
+        constraints = self.in_whole_characters(constraints)
         start = partial(self._start_decoding, options)
         unpadded = any(isinstance(x, HfModel) and not x.can_pad_prompts for x in self.models)
         return search_in_batches(sources, constraints, start, self.hardware, equal_lengths=unpadded)
@@ -181,9 +183,10 @@ class CausalLmPredictor(HubAwarePredictor):
             )
         return None
 
-    def _text_of(self, hypothesis: TokenHypothesis) -> str:
+    def _text_of(self, options: GenerationOptions, hypothesis: TokenHypothesis) -> str:
         """Decode a continuation, with the space that joins it to its prompt."""
-        return self.tokenizer.decode_continuation(self.written(hypothesis.tokens))
+        text = self.tokenizer.decode_continuation(self.written(hypothesis.tokens))
+        return self.finished_text(text, hypothesis.tokens, options)
 
     def _start_decoding(
         self, options: GenerationOptions, sources: TokenLists

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import regex
 import torch
 from torch import Tensor
 
@@ -17,8 +18,10 @@ from seqmill.decode.text import one_line
 from seqmill.tasks.common.search import TokenLists, search_in_batches, select_nbest
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
+from seqmill.utils.scripts import UNSPACED
 
 MASKS = ("[MASK]", "<mask>")  # The usual spellings of the mask token, and so of a blank.
+_ENDS_IN_SPACED_WORD = regex.compile(rf"(?![{UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}]")
 
 
 class Window(NamedTuple):
@@ -72,6 +75,7 @@ class Blanks:
         """Return constraints that allow exactly one token of real text for each blank."""
         tokenizer = self.tokenizer
         banned = [*tokenizer.special_ids, *range(tokenizer.size, self.vocab_size)]
+        banned += tokenizer.fragments
         if tokenizer.unk is not None:
             banned.append(tokenizer.unk)
         limits = [ids.count(self.mask) for ids in sources]
@@ -110,7 +114,7 @@ class Blanks:
             piece = self.tokenizer.decode_continuation([token])
             if not piece.startswith(" "):
                 line = line.rstrip(" ")
-            elif not line[-1:].isalnum() or not piece.strip():
+            elif not _ENDS_IN_SPACED_WORD.search(line[-1:]) or not piece.strip():
                 piece = piece[1:]
             line += piece + text
         return line
@@ -162,10 +166,12 @@ class _FillingState:
 def bracket_tokens(tokenizer: Tokenizer, ids: list[int], places: list[int]) -> str:
     """Return the ids as one line of text, with the tokens at the positions `places` in brackets."""
     pieces = [
-        " " if token in tokenizer.special_ids else tokenizer.decode_continuation([token])
-        for token in ids
+        " " if token in tokenizer.special_ids else text
+        for token, text in zip(ids, tokenizer.decode_apart(ids), strict=True)
     ]
-    for position in places:
+    # A token that holds the start of a character has no text, so the one that ends it stands in.
+    ends = (next((n for n in range(place, len(ids)) if pieces[n]), place) for place in places)
+    for position in set(ends):
         space = " " if pieces[position].startswith(" ") else ""
         pieces[position] = f"{space}[{pieces[position].strip()}]"
     return one_line("".join(pieces)).replace("\t", " ").strip()

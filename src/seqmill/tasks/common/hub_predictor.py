@@ -1,9 +1,12 @@
 """What the predictors share whose models may come from the hub, with settings of their own."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from seqmill.core.predictor import Predictor
+from seqmill.decode.characters import whole_characters
+from seqmill.decode.constraints import Constraints
 from seqmill.decode.options import GenerationOptions
 from seqmill.hub.generation import HubGeneration, read_generation
 from seqmill.hub.pretrained import Provenance
@@ -14,6 +17,7 @@ class HubAwarePredictor(Predictor):
     """A predictor that generates as transformers does, if its model descends from a hub model."""
 
     hub: Provenance | None = None
+    is_plain_search = False  # If set, any token may follow any other, as in other libraries.
 
     @cached_property
     def generation(self) -> HubGeneration | None:
@@ -38,6 +42,24 @@ class HubAwarePredictor(Predictor):
                 "choose one, by the option beam or sample"
             )
         return options.with_defaults(generation.default_options())
+
+    def in_whole_characters(self, constraints: Constraints) -> Constraints:
+        """Return constraints that also forbid bytes which make no character."""
+        if not self._keeps_characters_whole(constraints.options):
+            return constraints
+        size = self.models[0].config.vocab_size
+        characters = whole_characters(self.tokenizer, size, self.hardware.device)
+        return replace(constraints, characters=characters)
+
+    def finished_text(self, text: str, tokens: Sequence[int], options: GenerationOptions) -> str:
+        """Return an output's text without any broken character, such as one cut by the limit."""
+        if not self._keeps_characters_whole(options):
+            return text
+        return self.tokenizer.without_broken_characters(text, tokens)
+
+    def _keeps_characters_whole(self, options: GenerationOptions) -> bool:
+        """Return False for a search that must give the very output of another library."""
+        return not self.is_plain_search and (self.generation is None or options.sample)
 
     def is_written(self, token: int) -> bool:
         """Return whether an output's token shows in its text, as no special one of a hub model."""

@@ -38,8 +38,8 @@ class WordSection(TokenizerSection):
     unit: Unit | None = setting(
         None,
         "What one token is. `words` cuts punctuation off, and `spaces` does not. "
-        "Default: `spaces` for elmo; for songnet, `characters` if the text is mostly Chinese or "
-        "Japanese, otherwise `words`.",
+        "Default: `characters` for text without spaces between its words, such as Chinese or Thai; "
+        "otherwise `spaces` for elmo and `words` for songnet.",
     )
     min_count: Count | None = setting(
         None,

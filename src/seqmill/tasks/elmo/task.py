@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,10 +11,11 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from seqmill.core.task import Phase, Recurrence, Setup, Sums, Task
+from seqmill.data.corpus import Corpus
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store, tokenize_in_memory
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.data.tokenizers.words import WordTokenizer, count_words
+from seqmill.data.tokenizers.words import Unit, WordTokenizer, count_words
 from seqmill.metrics.text import perplexity
 from seqmill.models.elmo import BiLm, ElmoConfig
 from seqmill.nn.loss import projected_cross_entropy
@@ -26,7 +28,9 @@ from seqmill.tasks.elmo.windows import Passages, WindowInputs, Windows
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import counted, log
+from seqmill.utils.scripts import lacks_word_spaces
 
+_LINES_TO_CHOOSE_UNIT = 1000
 _DEFAULT_WINDOW = 20
 _MAX_DEFAULT_SAMPLES = 8192
 _MIN_DEFAULT_SAMPLES = 256  # For a vocabulary that calls for fewer, the full softmax is quicker.
@@ -66,7 +70,7 @@ class Elmo(Task):
         # Imported weights have no vocabulary, and get one as a new model does.
         origin_vocabulary = origin.tokenizer if origin and origin.config.vocab_size else None
         inherited = section.inherited(origin_vocabulary)
-        unit = inherited.unit if inherited else section.unit or "spaces"
+        unit = inherited.unit if inherited else section.unit or _default_unit(corpus)
         counts = count_words(corpus, unit, cache)
         vocabulary = section.vocabulary(
             SPECIAL_TOKENS, unit, inherited, lambda: counts, read_vocabulary
@@ -183,3 +187,11 @@ def _softmax_losses(model: BiLm, top: Tensor, inputs: WindowInputs) -> Sums:
         for x, targets in zip(states, inputs.targets, strict=True)
     )
     return {"loss": (forward + backward) / 2, "forward": forward, "backward": backward}
+
+
+def _default_unit(corpus: Corpus) -> Unit:
+    """Return `spaces`, or `characters` for text that has no spaces between its words."""
+    if not lacks_word_spaces([row.cells[0] for row in islice(corpus, _LINES_TO_CHOOSE_UNIT)]):
+        return "spaces"
+    log.info("The text has no spaces between its words, so each character is a token")
+    return "characters"

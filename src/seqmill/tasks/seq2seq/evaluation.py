@@ -85,7 +85,7 @@ def attention_picture(
     if not weights:
         return None
     return Attention(
-        source=[tokenizer.source.decode([token]).strip() for token in source[:_MOST_PICTURED]],
-        output=[tokenizer.decode([token]).strip() for token in target],
+        source=[text.strip() for text in tokenizer.source.decode_apart(source[:_MOST_PICTURED])],
+        output=[text.strip() for text in tokenizer.decode_apart(target)],
         weights=weights[0][:, :_MOST_PICTURED].double().round(decimals=3).tolist(),
     )

@@ -83,7 +83,7 @@ class PairPredictor(HubAwarePredictor):
     def best_outputs(self, texts: Sequence[str], options: GenerationOptions) -> list[str]:
         """Return the line that `seqmill generate` writes for each text, blank if that fails."""
         prompts = [Prompt(number, text) for number, text in enumerate(texts, 1)]
-        answers = self.generate_block(prompts, self.with_defaults(options))
+        answers = self.generate_block(self.canonical(prompts), self.with_defaults(options))
         return ["" if isinstance(answer, LineError) else best_text(answer) for answer in answers]
 
     def template(self, options: GenerationOptions) -> PairTemplate:

@@ -127,8 +127,10 @@ class PassageReader:
         room = max(1, min(usual, self.limit * 3 // 4) - lead_length)
         spans = []
         for span, source in zip(passage.spans, passage.sources, strict=True):
-            is_long = len(source.ids) > longest
-            spans += shorter_spans(line, span, self._lengths, room) if is_long else [span]
+            if len(source.ids) > longest:
+                spans += shorter_spans(line, span, self._lengths, room, self.limit - lead_length)
+            else:
+                spans.append(span)
         if len(spans) <= len(passage.spans):
             return passage
         return self._with_spans(passage, spans)._replace(notes=(_DIVIDED,))

@@ -97,7 +97,7 @@ class Seq2SeqPredictor(PairPredictor):
         constraints = self.constraints(lengths, options, prefixes)
         if self.generation is not None:
             constraints = as_in_transformers(constraints, self.generation, self, sources)
-        return self._run_search(sources, constraints)
+        return self._run_search(sources, self.in_whole_characters(constraints))
 
     def constraints(
         self, source_lengths: Ids, options: GenerationOptions, prefixes: TokenLists | None = None
@@ -247,6 +247,7 @@ class Seq2SeqPredictor(PairPredictor):
         for position, copied in restored.items():
             if options.replace_unknown or position < len(source.prefix):
                 pieces[position] = " ".join(copied)
+        text = self.finished_text(text, hypothesis.tokens, options)
         finished = as_hypothesis(hypothesis, text, pieces, _alignment(attention, options))
         unknown = sum(token == self.tokenizer.unk for token in hypothesis.tokens)
         return finished if unknown == len(restored) else replace(finished, notes=(UNKNOWN_NOTE,))

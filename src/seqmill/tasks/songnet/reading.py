@@ -20,11 +20,11 @@ from seqmill.tasks.songnet.recipe import PoemDataSection
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint
 from seqmill.utils.messages import counted, first_few, log
+from seqmill.utils.scripts import lacks_word_spaces, main_script
 from seqmill.utils.text import read_lines
 
 SPECIAL_TOKENS = ["<bos>", "<eos>", "<unk>", "</s>"]
 VERSE_END = SPECIAL_TOKENS.index("</s>")  # The id of the token that follows every verse.
-_UNSPACED_SCRIPTS = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
 _POEM_MARKUP = regex.compile("<s[12]>|</s>|<eos>")
 _CLAUSE_ENDS = frozenset("，。！？；…,.!?;")
 _LINES_TO_GUESS_UNIT = 200
@@ -59,10 +59,10 @@ class Poems(Corpus):
             yield [row], [KeyedExample(row.line, key, key)]
 
     def default_unit(self) -> Unit:
-        """Return `characters` if the first lines are mostly Chinese or Japanese, else `words`."""
+        """Return `characters` if the first lines are in a script without spaces, else `words`."""
         lines = (line for _, line in self._numbered_lines(*self.parts[0]) if line.strip())
-        letters = regex.sub(r"</?\w+>|\P{L}", "", "".join(islice(lines, _LINES_TO_GUESS_UNIT)))
-        is_unspaced = 2 * len(_UNSPACED_SCRIPTS.findall(letters)) > len(letters)
+        texts = [regex.sub(r"</?\w+>", "", line) for line in islice(lines, _LINES_TO_GUESS_UNIT)]
+        is_unspaced = main_script(texts) in ("Han", "Japanese") or lacks_word_spaces(texts)
         return "characters" if is_unspaced else "words"
 
     def encode(self, tokenizer: Tokenizer, column: int, cells: list[str]) -> list[list[int]]:

@@ -79,7 +79,7 @@ def _separate_free_places(verses: list[str], vocabulary: WordTokenizer) -> list[
         if vocabulary.id_of(" ") is not None:
             return verses
         return [regex.sub(" ?([_＿]) ?", r"\1", verse) for verse in verses]
-    in_word = r"[\p{L}\p{N}]" if vocabulary.unit == "words" else r"[^\s_＿]"
+    in_word = r"[\p{L}\p{M}\p{N}]" if vocabulary.unit == "words" else r"[^\s_＿]"
     if joined := regex.search(rf"{in_word}+[_＿]|[_＿]{in_word}+", "\n".join(verses)):
         raise ValueError(f"{joined[0]} joins text to a free place; put a space between")
     return [regex.sub("(?<=[_＿])(?=[_＿])", " ", verse) for verse in verses]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from seqmill.data.sequences import Ids
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.tasks.encoder.bert.recipe import MaskSection
+from seqmill.tasks.encoder.bert.words import WordStarts
 from seqmill.utils import rng
 
 
@@ -23,19 +24,18 @@ class Masked(NamedTuple):
 class Masker:
     """BERT's masking: of the chosen tokens, 80% are masked, 10% replaced at random and 10% kept."""
 
-    def __init__(self, section: MaskSection, tokenizer: Tokenizer, mask_id: int) -> None:
+    def __init__(
+        self,
+        section: MaskSection,
+        tokenizer: Tokenizer,
+        mask_id: int,
+        corpus_tokens: NDArray[np.integer],
+    ) -> None:
+        """Take the tokens of the corpus that is to be masked, whose script says what a word is."""
         self._section = section
         self._mask_id = mask_id
         self._text_ids = np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.special_ids))
-        self._continues_word = np.zeros(tokenizer.size, bool)
-        if section.whole_word:
-            initials = (
-                tokenizer.decode_continuation([token])[:1] for token in self._text_ids.tolist()
-            )
-            # A piece that holds only some of a character's bytes decodes to U+FFFD.
-            self._continues_word[self._text_ids] = [
-                initial.isalnum() or initial == "\ufffd" for initial in initials
-            ]
+        self._word_starts = WordStarts(tokenizer, corpus_tokens) if section.whole_word else None
 
     def apply(
         self, tokens: Ids, is_text: NDArray[np.bool_], bounds: Ids, token_keys: rng.Keys
@@ -45,9 +45,11 @@ class Masker:
         `is_text` is false at the special tokens, and `token_keys` has a random key for each token.
         """
         priorities = rng.mix("order", token_keys)
-        begins_word = ~self._continues_word[tokens] | ~np.roll(is_text, 1)
+        begins_word = ~np.roll(is_text, 1)
         chosen = []
         for start, end in pairwise(bounds.tolist()):
+            words = self._word_starts
+            begins_word[start:end] |= words.of(tokens[start:end]) if words else True
             text_rows = start + np.flatnonzero(is_text[start:end])
             quota = max(1, round(self._section.rate * (end - start)))
             quota = min(quota, self._section.max_predictions)
@@ -67,8 +69,8 @@ def _choose_words(
 ) -> list[int]:
     """Return up to `quota` of one sequence's rows, as whole words in the order of `priorities`.
 
-    A word that would exceed the quota is passed over. One that could never fit, as in a script
-    without spaces, counts as its single tokens.
+    A word that would exceed the quota is passed over. One that could never fit counts as its
+    single tokens.
     """
     word_lengths = np.diff(np.flatnonzero(begins_word), append=len(rows))
     word_starts = np.flatnonzero(begins_word | np.repeat(word_lengths > quota, word_lengths))

@@ -88,7 +88,7 @@ class Bert(EncoderTask):
         segments = make_segments(
             store, special_tokens, max_length, pairs, recipe.data.short_share, recipe.seed
         )
-        masker = Masker(recipe.mask, tokenizer, special_tokens.mask)
+        masker = Masker(recipe.mask, tokenizer, special_tokens.mask, segments.tokens)
         train = MaskedExamples(segments, special_tokens, masker, pairs, recipe.log.accuracy)
 
         recipe, settings = cls._resolve_config(recipe, origin, tokenizer, len(segments.tokens))
@@ -122,7 +122,7 @@ class Bert(EncoderTask):
         store = tokenize_in_memory(validation_corpus(recipe, find), self.tokenizer)
         max_length = self._validation_length(recipe)
         segments = make_segments(store, special_tokens, max_length, pairs, short_share=0, seed=0)
-        masker = Masker(recipe.mask, self.tokenizer, special_tokens.mask)
+        masker = Masker(recipe.mask, self.tokenizer, special_tokens.mask, segments.tokens)
         limit = recipe.valid.max_examples
         return MaskedExamples(segments, special_tokens, masker, pairs, limit=limit)
 

@@ -157,8 +157,9 @@ class MaskPredictPredictor(PairPredictor):
             """Return each id's token, or `<mask>` for a position that is still masked."""
             return ["<mask>" if n == MASK else self.tokenizer.pieces([n])[0] for n in ids]
 
+        text = self.detokenize(candidate.tokens, options)
         return Refined(
-            text=self.detokenize(candidate.tokens, options),
+            text=self.finished_text(text, candidate.tokens, options),
             score=candidate.score,
             tokens=pieces(candidate.tokens),
             log_probs=candidate.log_probs,
