@@ -32,6 +32,7 @@ ADDED_KEYS: list[AddedKey] = [
     AddedKey("optim.generator_delay", 0, tasks=("maskgan",)),
     AddedKey("data.overlong", "drop", beside="data.max_ratio"),
     AddedKey("data.overlong", "drop", tasks=("songnet",)),
+    AddedKey("data.strict", False, beside="data.deduplicate"),
     AddedKey("data.divide_train", False, tasks=("rerank",)),
 ]
 

@@ -1,6 +1,8 @@
 """A corpus: rows of text from paired line files or from tables, each with its file and line."""
 
 import glob
+import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from seqmill.data.matching import COMMON_SOURCE, COMMON_TARGET, Commonness, KeyedExample, text_key
 from seqmill.data.tables.any_kind import kind_of, read_table
 from seqmill.data.tables.columns import Columns, Keys, ReadOptions, Rows
+from seqmill.data.tables.grid import is_numbered
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.watching import FileWatch
 from seqmill.recipe.data import CorpusSection, SplitFiles
@@ -18,6 +21,9 @@ from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint
 from seqmill.utils.messages import counted
 from seqmill.utils.text import read_lines
+
+_NUMBER = re.compile(r"[\s\d.+-]*")
+_WILDCARD = re.compile(r"(\*+/?|\?|\[!?.[^]]*\])")
 
 
 class Row(NamedTuple):
@@ -63,6 +69,19 @@ class Corpus:
             raise InputError(
                 f"{key}.source matches {counted(len(sources), 'file')} "
                 f"but {key}.target matches {len(targets)}"
+            )
+        source_stems, target_stems = _stems(files.source, sources), _stems(files.target, targets)
+        target_of = dict(zip(target_stems, targets, strict=True))
+        if sorted(source_stems) == sorted(target_of):
+            targets = [target_of[stem] for stem in source_stems]
+        elif reading.strict:
+            alone = next(
+                (x for x, y in zip(sources, source_stems, strict=True) if y not in target_of),
+                sources[0],
+            )
+            raise InputError(
+                f"{key}: no file of {key}.target is named like {alone}; rename the files"
+                + reading.keys.or_leniently("pair them in name order")
             )
         return cls(key, list(zip(sources, targets, strict=True)), columns, reading)
 
@@ -167,6 +186,24 @@ class Corpus:
         paths = self.parts[part]
         return f"{paths[min(column, len(paths) - 1)]}:{line}"
 
+    def lines_of(self, path: Path) -> Iterator[str]:
+        """Return the lines of one of the corpus's text files."""
+        return read_lines(path, self.reading.encoding, self.reading.keys.encoding)
+
+    def _refuse_ids(self, path: Path, rows: Rows) -> Rows:
+        """Pass a table's rows through, and raise if their first cells are all numbers."""
+        row = None
+        for row in rows:
+            yield row
+            if not (self.reading.strict and _NUMBER.fullmatch(str(row[1][0]))):
+                yield from rows
+                return
+        if row:
+            raise InputError(
+                f"{path}: its texts are all numbers, as ids are; choose another column with "
+                f"data.columns{self.reading.keys.or_leniently('train on them')}"
+            )
+
     def _files_of(self, part: tuple[Path, ...]) -> Sequence[Path]:
         """Return every file that is opened to read one part."""
         return part
@@ -174,19 +211,20 @@ class Corpus:
     def _read(self, part: tuple[Path, ...]) -> Rows:
         """Yield the line number and the cells of each row of a table or a pair of line files."""
         if len(part) == 1:
-            yield from read_table(part[0], self.columns, self.reading)
+            rows = read_table(part[0], self.columns, self.reading)
+            yield from self._refuse_ids(part[0], rows) if is_numbered(self.columns) else rows
             return
-        rows = zip_longest(*(read_lines(path, self.reading.encoding) for path in part))
-        for line_number, cells in enumerate(rows, 1):
+        for line_number, cells in enumerate(zip_longest(*map(self.lines_of, part)), 1):
             if None in cells:
-                first, second = (_describe_length(path, self.reading.encoding) for path in part)
+                first, second = (_describe_length(path, self.lines_of(path)) for path in part)
                 raise InputError(f"{self.key}: {first} but {second}; they must pair line for line")
             yield line_number, cells
 
 
 def read_options(data: CorpusSection) -> ReadOptions:
     """Return the options for reading files that a recipe's `data` section sets."""
-    return ReadOptions(data.encoding, data.delimiter, data.quoted, data.format)
+    keys = Keys(lenient="data.strict=false")
+    return ReadOptions(data.encoding, data.delimiter, data.quoted, data.format, keys, data.strict)
 
 
 def encode_cells(tokenizer: Tokenizer, cells: list[str]) -> list[list[int]]:
@@ -194,17 +232,30 @@ def encode_cells(tokenizer: Tokenizer, cells: list[str]) -> list[list[int]]:
     return tokenizer.encode([cell if cell.strip() else "" for cell in cells])
 
 
-def _describe_length(path: Path, encoding: str) -> str:
+def _describe_length(path: Path, lines: Iterator[str]) -> str:
     """Say how many lines a file has, and how many at its end are blank, for an error message."""
     line_count = 0
     trailing_blanks = 0
-    for line in read_lines(path, encoding):
+    for line in lines:
         line_count += 1
         trailing_blanks = 0 if line.strip() else trailing_blanks + 1
     description = f"{path} has {counted(line_count, 'line')}"
     if trailing_blanks:
         description += f" ({trailing_blanks:,} blank at the end)"
     return description
+
+
+def _stems(pattern: str, paths: list[Path]) -> list[str]:
+    """Return what a glob's wildcards matched in each path, less the start and end of all."""
+    pieces = _WILDCARD.split(Path(pattern).expanduser().as_posix())
+    regex = "".join("(.*)" if n % 2 else re.escape(x) for n, x in enumerate(pieces))
+    matches = [re.fullmatch(regex, path.as_posix(), re.DOTALL) for path in paths]
+    stems = ["/".join(match.groups()) if match else "" for match in matches]
+    for _ in range(2):  # Each turn reverses the stems, so their ends are trimmed first.
+        stems = [stem[::-1] for stem in stems]
+        shared = len(os.path.commonprefix(stems))  # noqa: RUF071
+        stems = [stem[shared:] for stem in stems]
+    return stems
 
 
 def expand_glob(key: str, pattern: str) -> list[Path]:

@@ -18,12 +18,15 @@ from seqmill.data.tables.any_kind import is_table, read_table
 from seqmill.data.tables.columns import Rows
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint
-from seqmill.utils.text import read_lines
 
 _NumberedLines = Iterable[tuple[int, str]]
 _SENTENCES_PER_UNIT = 64  # A longer document is held out or deduplicated in passages.
 _ROW_CHARACTERS = 2**16  # A longer document is tokenised in chunks, so any size fits in memory.
 _LINE_STARTS = re.compile(r"(?<=\n)(?=[^\S\n]*\S)")  # Blank lines stay with the one before.
+# A token that ends documents, where it does so. In the middle of a sentence it is only mentioned.
+_END_OF_TEXT = re.compile(
+    r"(?:^|[.!?。] ?)(<\|end_?of_?text\|>)|(<\|end_?of_?text\|>)\s*$|^(</s>|<eos>|<EOS>)\s*$"
+)
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,7 @@ class Documents(Corpus):
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
         """Yield each document's sentences or chunks as numbered rows, and then a blank row."""
-        for lines in self._read_documents(part[0]):
+        for lines in self._separate(part[0], self._read_documents(part[0])):
             texts = lines if self.sentences else _join_into_chunks(lines)
             line_number = 0
             for line_number, text in texts:
@@ -123,11 +126,16 @@ class Documents(Corpus):
     def _read_documents(self, path: Path) -> Iterator[_NumberedLines]:
         """Yield the numbered lines of each document in a file. Consume each before the next."""
         if is_table(path, self.reading):
-            for line_number, (text,) in read_table(path, self.columns, self.reading):
+            for line_number, (text,) in self._refuse_ids(
+                path, read_table(path, self.columns, self.reading)
+            ):
                 if text.strip():
                     yield [(line_number, line) for line in re.split("\r?\n", text)]
             return
-        numbered_lines = enumerate(read_lines(path, self.reading.encoding), 1)
+        numbered_lines = enumerate(self.lines_of(path), 1)
+        if self.reading.separator and not self.one_per_line:
+            yield numbered_lines
+            return
         for has_text, paragraph in groupby(numbered_lines, lambda item: bool(item[1].strip())):
             if not has_text:
                 continue
@@ -135,6 +143,46 @@ class Documents(Corpus):
                 yield from ([numbered_line] for numbered_line in paragraph)
             else:
                 yield paragraph
+
+    def _separate(self, path: Path, texts: Iterator[_NumberedLines]) -> Iterator[_NumberedLines]:
+        """Yield the documents that the separator parts some texts into, or else those texts."""
+        for lines in texts:
+            if separator := self.reading.separator:
+                for _, group in groupby(_number_documents(lines, separator), itemgetter(0)):
+                    yield map(itemgetter(1), group)
+            else:
+                yield self._refuse_separators(path, lines) if self.reading.strict else lines
+
+    def _refuse_separators(self, path: Path, lines: _NumberedLines) -> _NumberedLines:
+        """Pass lines through, and raise at another tool's token for the end of a document."""
+        for numbered in lines:
+            if "<" in numbered[1] and (match := _END_OF_TEXT.search(numbered[1])):
+                token = match[match.lastindex or 0]
+                raise InputError(
+                    f"{path}:{numbered[0]}: {token} would be learnt as text; set "
+                    f"data.separator='{token}' if it ends a document"
+                    + self.reading.keys.or_leniently("learn it")
+                )
+            yield numbered
+
+
+def _number_documents(
+    lines: _NumberedLines, separator: str
+) -> Iterator[tuple[int, tuple[int, str]]]:
+    """Yield each line with its document's number, without the white space around separators."""
+    document = 0
+    blanks: list[tuple[int, str]] | None = None  # This is None until a document has text.
+    for line_number, line in lines:
+        pieces = line.split(separator)
+        for index, piece in enumerate(pieces):
+            text = piece.rstrip() if index < len(pieces) - 1 else piece
+            if index:
+                document, blanks, text = document + 1, None, text.lstrip()
+            if text.strip():
+                yield from ((document, row) for row in (*(blanks or ()), (line_number, text)))
+                blanks = []
+            elif blanks is not None:
+                blanks.append((line_number, text))
 
 
 def _join_into_chunks(lines: _NumberedLines) -> _NumberedLines:

@@ -5,6 +5,7 @@ that the model has been trained on already. `data/seen/index.py` says what match
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,7 +41,7 @@ def training_corpus(
 
     What remains joins the current `History`, as does any slice that is held out.
     """
-    corpora = {name: find_corpus(member, "train") for name, member in data.members("train").items()}
+    corpora = _find_members(data, "train", find_corpus)
     if len({type(corpus) for corpus in corpora.values()}) > 1:
         raise InputError("data.train lists both raw text and data that is already tokenised")
     if not all(corpus.is_readable for corpus in corpora.values()):
@@ -114,13 +115,26 @@ def concat_corpora(
     )
 
 
+def _find_members(
+    data: SectionT, split: str, find_corpus: FindCorpus[SectionT]
+) -> dict[str, Corpus]:
+    """Return a split's corpora by name, each of which advises a key for its own encoding."""
+    corpora = {}
+    for number, (name, member) in enumerate(data.members(split).items(), 1):
+        corpus = find_corpus(member, split)
+        key = f"data.{split}.{number}.encoding" if name else f"data.{split}.encoding"
+        reading = corpus.reading._replace(keys=corpus.reading.keys._replace(encoding=key))
+        corpora[name] = replace(corpus, reading=reading)
+    return corpora
+
+
 def _validation_keys(
     data: SectionT, find_corpus: FindCorpus[SectionT], cache: Path | None
 ) -> rng.Keys:
     """Return the keys of all the examples of every set in `data.valid`, in order."""
     if not data.valid.given:
         return NO_KEYS
-    corpora = [find_corpus(member, "valid") for member in data.members("valid").values()]
+    corpora = _find_members(data, "valid", find_corpus).values()
     indexes = [ExampleIndex(corpus, cache) for corpus in corpora if corpus.is_readable]
     return distinct(keys for index in indexes for keys in index.keys(index.has_text()))
 

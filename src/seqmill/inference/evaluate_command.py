@@ -52,7 +52,7 @@ def _evaluation_recipe(
     stored = _stored_settings(schema, run_recipe) if run_recipe else {}
     if any(key.startswith("data.valid") for key in overrides):
         # Other data is scored whole, and replaces all of the run's.
-        replaced = ("data.valid.", "valid.max_examples")
+        replaced = ("data.valid.", "data.strict", "valid.max_examples")
         stored = {key: value for key, value in stored.items() if not key.startswith(replaced)}
     recipe = parse(schema, sources.merged(stored, overrides))
     _refuse_shadowed_keys(overrides, recipe)

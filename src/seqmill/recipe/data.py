@@ -94,6 +94,7 @@ class ListedCorpus(CorpusPaths):
 class SplitFiles(CorpusPaths):
     """The keys of `data.train` or `data.valid`, which name one corpus or a list of corpora."""
 
+    encoding: Encoding | None = setting(None, "The `data.encoding` of this split alone.", free=True)
     corpora: (
         Annotated[list[ListedCorpus], Field(min_length=1, max_length=limits.CORPORA)] | None
     ) = setting(
@@ -180,13 +181,15 @@ class MixtureSection(DataSection):
         `split` is `train` or `valid`. A corpus that is not in a list has the name "".
         """
         corpora: list[ListedCorpus] | None = getattr(self, split).corpora
+        encoding = getattr(self, split).encoding
         if not corpora:
-            return {"": self}
+            return {"": self.changed({"encoding": encoding}) if encoding else self}
         section_keys = self.flat().keys()
         sections = {}
         for number, member in enumerate(corpora, 1):
             overrides = member.model_dump(exclude={"name", "weight"}, exclude_none=True)
             files = {f"{split}.{key}": overrides.pop(key, None) for key in SplitFiles.model_fields}
+            overrides["encoding"] = member.encoding or encoding or self.encoding
             columns = overrides.pop("columns", {})
             overrides |= {f"columns.{key}": name for key, name in columns.items()}
             if unknown := overrides.keys() - section_keys:
@@ -220,6 +223,11 @@ class CorpusSection(MixtureSection):
         None,
         "Whether `\"` may enclose a table's cells. Default: true for CSV, and false for TSV.",
         free=True,
+    )
+    strict: bool = setting(
+        True,
+        "Whether to refuse a data file that could be read in two ways. With false, it is "
+        "[read as it stands](data.md#files-that-are-in-doubt).",
     )
     deduplicate: bool = setting(
         False, "Whether to leave out the examples that a training corpus repeats exactly."

@@ -447,7 +447,7 @@ class Recipe(Section):
     # The prefixes of the keys that bear on an evaluation.
     evaluation_keys: ClassVar[tuple[str, ...]] = (
         *("data.valid.", "data.train.", "data.hold_out", "data.columns."),
-        *("data.encoding", "data.format", "data.delimiter", "data.quoted"),
+        *("data.encoding", "data.format", "data.strict", "data.delimiter", "data.quoted"),
         "valid.max_examples",
         "train.micro_tokens",
     )

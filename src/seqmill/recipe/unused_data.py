@@ -13,21 +13,22 @@ _KINDS_BY_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines"),
     **dict.fromkeys((".csv", ".tsv"), "CSV or TSV"),
     ".parquet": "Parquet",
+    ".xlsx": "workbooks",
     ".npz": _SHARDS,
 }
 _NOT_TABLES = (_LINES, _SHARDS)
-_NOT_DELIMITED = (*_NOT_TABLES, "JSON Lines", "Parquet")
+_NOT_DELIMITED = (*_NOT_TABLES, "JSON Lines", "Parquet", "workbooks")
 _KINDS_THAT_IGNORE = {
     "data.columns.source": _NOT_TABLES,
     "data.columns.target": _NOT_TABLES,
     "data.columns.text": _NOT_TABLES,
     "data.delimiter": _NOT_DELIMITED,
     "data.quoted": _NOT_DELIMITED,
-    "data.encoding": ("Parquet", _SHARDS),
+    "data.encoding": ("Parquet", "workbooks", _SHARDS),
     "data.short_share": (_SHARDS,),
 }
 _TASKS_OF_TEXT = ("causal_lm", "bert", "songnet", "elmo", "maskgan")  # Their `.txt` is no table.
-_KEYS_OF_A_CORPUS = ("source_tag", "target_tag", "encoding", "delimiter", "quoted")
+_KEYS_OF_A_CORPUS = ("source_tag", "target_tag", "encoding", "format", "delimiter", "quoted")
 
 
 def unused_data_keys(recipe: Recipe) -> dict[str, str]:
@@ -41,6 +42,8 @@ def unused_data_keys(recipe: Recipe) -> dict[str, str]:
         reasons["data.temperature"] = "on one training corpus"
     if values.get("data.kind") == "text":
         reasons["data.overlong"] = "with data.kind=text, which is divided to fit"
+    if recipe.task == "songnet":
+        reasons["data.separator"] = "on poems, which their notation separates"
     if not isinstance(data, CorpusSection):  # Its texts may be in other files than its splits name.
         return reasons
     corpora: list[CorpusPaths] = []
@@ -50,7 +53,9 @@ def unused_data_keys(recipe: Recipe) -> dict[str, str]:
     for name in _KEYS_OF_A_CORPUS:
         if all(getattr(corpus, name, None) is not None for corpus in corpora):
             reasons[f"data.{name}"] = "where every corpus has its own"
-    kinds = {_kind_of(corpus, recipe.task) for corpus in corpora}
+    if all(corpus.source for corpus in corpora):
+        reasons["data.format"] = f"on {_LINES}"
+    kinds = {_kind_of(corpus, data.format, recipe.task) for corpus in corpora}
     for key, ignoring in _KINDS_THAT_IGNORE.items():
         if kinds <= set(ignoring):
             reasons[key] = f"on {' or '.join(sorted(map(str, kinds)))}"
@@ -61,10 +66,12 @@ def unused_data_keys(recipe: Recipe) -> dict[str, str]:
     return reasons
 
 
-def _kind_of(corpus: CorpusPaths, task: str | None) -> str | None:
-    """Return the kind of a corpus's files, or None if only their content could tell."""
+def _kind_of(corpus: CorpusPaths, data_format: str | None, task: str | None) -> str | None:
+    """Return the kind of a corpus's files, or None if their names do not tell."""
     if corpus.source:
         return _LINES
     path = PurePath(str(corpus.path).lower())
     suffix = path.with_suffix("").suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix
+    if named := getattr(corpus, "format", None) or data_format:
+        suffix = ".txt" if named == "text" else f".{named}"
     return _LINES if suffix == ".txt" and task in _TASKS_OF_TEXT else _KINDS_BY_SUFFIX.get(suffix)

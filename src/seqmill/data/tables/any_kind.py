@@ -1,5 +1,6 @@
 """The one reader of tables, whose format follows from the ending of a file's name."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -16,8 +17,9 @@ from seqmill.data.tables.columns import (
 )
 from seqmill.data.tables.grid import Grid
 from seqmill.utils.errors import InputError
-from seqmill.utils.text import COMPRESSED_SUFFIXES, Source
+from seqmill.utils.text import COMPRESSED_SUFFIXES, PARQUET, Source, open_bytes, read_text
 
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _KINDS_BY_SUFFIX: dict[str, Kind] = {
     ".txt": "text",
     ".csv": "csv",
@@ -47,7 +49,7 @@ def kind_of(path: Source, reading: ReadOptions) -> Kind | None:
 
 def is_table(path: Path, reading: ReadOptions) -> bool:
     """Return whether a file is a table and not running text."""
-    return kind_of(path, reading) not in ("text", None)
+    return kind_of(path, reading) != "text" and _checked_kind(path, reading) is not None
 
 
 def read_table(path: Source, columns: Columns, reading: ReadOptions) -> Rows:
@@ -68,7 +70,7 @@ def read_whole_rows(path: Source, columns: Columns, reading: ReadOptions) -> Ite
 
 def find_header(path: Source, columns: Columns, reading: ReadOptions) -> list[str] | None:
     """Return the names of a table's columns, or None if no row of text names the wanted ones."""
-    if kind_of(path, reading) in ("json", "parquet"):
+    if _checked_kind(path, reading) in ("json", "parquet"):
         return next((list(names) for _, names, _ in _raw_rows(path, columns, reading, True)), [])
     try:
         return _open_grid(path, columns, reading).header
@@ -79,6 +81,29 @@ def find_header(path: Source, columns: Columns, reading: ReadOptions) -> list[st
 def split_rows(path: Source, reading: ReadOptions) -> Iterator[tuple[int, list[str]]]:
     """Return all the cells of each row that has any text, in a file that has no header."""
     return (row for row in _open_grid(path, {}, reading).rows if any(map(str.strip, row[1])))
+
+
+def _checked_kind(path: Source, reading: ReadOptions) -> Kind | None:
+    """Return `kind_of` a file, and raise if it would be read as text but begins as a table."""
+    kind = kind_of(path, reading)
+    if (
+        reading.format
+        or kind not in ("text", None)
+        or not isinstance(path, Path)
+        or not path.is_file()
+    ):
+        return kind
+    with open_bytes(path) as file:
+        is_parquet = file.read(len(PARQUET)) == PARQUET
+    encoding = reading.encoding, reading.keys.encoding
+    if not is_parquet and not _JSON_START.match(next(read_text(path, *encoding))):
+        return kind
+    kind = "parquet" if is_parquet else "json"
+    if reading.strict:
+        key = reading.keys.format
+        advice = f"set {key}={kind}, or {key}=text" if key else f"give it the ending .{kind}"
+        raise InputError(f"{path}: begins as {kind}, but its name does not say so; {advice}")
+    return kind
 
 
 def _select(path: Source, columns: Columns, reading: ReadOptions, is_whole: bool) -> Iterator[Any]:
@@ -100,7 +125,7 @@ def _select(path: Source, columns: Columns, reading: ReadOptions, is_whole: bool
 
 def _raw_rows(path: Source, columns: Columns, reading: ReadOptions, is_whole: bool) -> RawRows:
     """Return a table's rows, which may lack the unwanted columns unless they are to be whole."""
-    kind = kind_of(path, reading)
+    kind = _checked_kind(path, reading)
     if kind == "json":
         return json_objects.read(path, reading, keeps_numbers=is_whole)
     if kind == "parquet":

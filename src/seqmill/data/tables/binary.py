@@ -78,15 +78,17 @@ def open_workbook(path: Source, columns: Columns, reading: ReadOptions) -> Grid:
         head = list(islice(lines, HEAD_ROWS))
         heads += head
         if head and is_numbered(columns):
-            grids[name] = Grid(path, None, chain(head, lines))
-        elif found := choose_header(path, columns, [head]):
+            grids[name] = Grid(path, reading, None, chain(head, lines))
+        elif found := choose_header(path, columns, [head], reading):
             _, (first_line, header) = found
-            grids[name] = Grid(path, header, chain((x for x in head if x[0] >= first_line), lines))
+            grids[name] = Grid(
+                path, reading, header, chain((x for x in head if x[0] >= first_line), lines)
+            )
     if len(grids) > 1:
         raise InputError(f"{path}: the sheets {quote(list(grids))} each hold a table; keep one")
     if heads and not grids:
         raise no_header_error(path, columns, heads, reading)
-    return next(iter(grids.values()), Grid(path, None, iter(())))
+    return next(iter(grids.values()), Grid(path, reading, None, iter(())))
 
 
 def _damage_error(path: Source, what: str, error: BaseException) -> InputError:

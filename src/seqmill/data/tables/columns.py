@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import quoted
 
 Kind = Literal["text", "csv", "tsv", "json", "parquet", "xlsx"]
 Rows = Iterator[tuple[int, tuple[Any, ...]]]  # The line on which each row begins, and its cells.
@@ -36,6 +37,11 @@ class Keys(NamedTuple):
     unquoted: str = "data.quoted=false"
     format: str | None = "data.format"
     columns: str | None = "data.columns.{field}"
+    lenient: str | None = None  # This turns `ReadOptions.strict` off.
+
+    def or_leniently(self, effect: str) -> str:
+        """Return the advice that ends a message: what turning `strict` off would do."""
+        return f", or set {self.lenient} to {effect}" if self.lenient else ""
 
 
 class ReadOptions(NamedTuple):
@@ -46,6 +52,8 @@ class ReadOptions(NamedTuple):
     quoted: bool | None = None
     format: Kind | None = None
     keys: Keys = Keys()
+    strict: bool = True  # Whether a file that could be read in two ways is refused.
+    separator: str | None = None  # This ends a document.
 
 
 class MissingColumnError(InputError):
@@ -104,6 +112,8 @@ class Selection:
         if missing_fields(columns, names):
             raise missing_error(columns, names, where, keys)
         self._names = names
+        self._keys = keys
+        self._fields = list(columns)
         self._columns = [(x, locate(x, names)) for x in map(as_column, columns.values())]
         # Most columns are just one cell of the row. A missing one is the "" that `cells` appends.
         self._get = None
@@ -121,10 +131,11 @@ class Selection:
                 return cells
             except (TypeError, UnicodeEncodeError):
                 pass
-        return tuple(self._cell(column, rivals, values) for column, rivals in self._columns)
+        return tuple(self._cell(number, values) for number in range(len(self._columns)))
 
-    def _cell(self, column: Column, rivals: list[tuple[_Place, ...]], values: Sequence[Any]) -> Any:
+    def _cell(self, number: int, values: Sequence[Any]) -> Any:
         """Return one wanted cell of a row, and raise if its rivals differ."""
+        column, rivals = self._columns[number]
         cells: dict[Any, str] = {}
         for places in rivals or [()]:
             texts, name = [], ""
@@ -136,7 +147,9 @@ class Selection:
             cells[tuple(filter(str.strip, texts)) if column.many else texts[0]] = name
         if len(cells) > 1:
             names = quote(list(cells.values()), " and ")
-            raise ValueError(f"the columns {names} compete; rename or remove one")
+            key = self._keys.columns and self._keys.columns.format(field=self._fields[number])
+            advice = f"rename one, or name one exactly with {key}" if key else "rename one"
+            raise ValueError(f"the columns {names} compete; {advice}")
         return next(iter(cells))
 
 
@@ -159,7 +172,7 @@ def _descend(value: Any, keys: list[str], name: str) -> Any:
         fields = list(value) if isinstance(value, dict) else []
         places = [(fields.index(key), [])] if key in fields else _find(key, fields)
         if len(places) != 1:
-            raise ValueError(f"has no field {name!r}; there it has {quote(fields)}")
+            raise ValueError(f"has no field {quoted(name)}; there it has {quote(fields)}")
         value = value[fields[places[0][0]]]
     return value
 
@@ -169,15 +182,17 @@ def _texts(value: Any, name: str) -> list[str]:
     texts = []
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, dict):
-            raise ValueError(f"{name!r} holds the fields {quote(list(item))}; name one after a dot")
+            raise ValueError(
+                f"{quoted(name)} holds the fields {quote(list(item))}; name one after a dot"
+            )
         if isinstance(item, list | tuple | bytes):
-            raise ValueError(f"the column {name!r} must be text, not {type(item).__name__}")
+            raise ValueError(f"the column {quoted(name)} must be text, not {type(item).__name__}")
         if text := as_text(item):
             texts.append(text)
     try:
         "".join(texts).encode()
     except UnicodeEncodeError:
-        raise ValueError(f"the column {name!r} holds half a surrogate pair") from None
+        raise ValueError(f"the column {quoted(name)} holds half a surrogate pair") from None
     return texts
 
 
@@ -192,5 +207,5 @@ def as_text(value: object) -> str:
 
 def quote(names: Sequence[str], separator: str = ", ") -> str:
     """Quote the first few names for a message, shortening any that are long."""
-    shown = [repr(name if len(name) <= 30 else name[:27] + "...") for name in names[:12]]
+    shown = [quoted(name if len(name) <= 30 else name[:27] + "...") for name in names[:12]]
     return separator.join(shown) or "nothing"

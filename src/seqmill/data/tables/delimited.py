@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from seqmill.data.tables.columns import Columns, Kind, ReadOptions, as_column, locate
+from seqmill.data.tables.columns import Columns, Keys, Kind, ReadOptions, as_column, locate
 from seqmill.data.tables.grid import (
     HEAD_ROWS,
     Grid,
@@ -29,6 +29,7 @@ _HEAD_CHARACTERS = 2**17
 # No text holds these two. One never splits a row, and the other takes a bare CR through `csv`.
 _NO_DELIMITER, _CR = "\ud800", "\ud801"
 _QUOTED_CELL = re.compile(r'"[^"]*+(?:""[^"]*+)*+("?)')
+_Row = tuple[int, list[str], str]  # The line on which a row begins, its cells, and its whole text.
 
 
 class _Dialect(NamedTuple):
@@ -61,7 +62,7 @@ def open_text(path: Source, columns: Columns, reading: ReadOptions, kind: Kind |
     header, first_line = None, 1
     if is_numbered(columns) or not heads[0]:
         dialect = _fitting_dialect(path, dict(zip(dialects, heads, strict=True)), columns, reading)
-    elif found := choose_header(path, columns, heads):
+    elif found := choose_header(path, columns, heads, reading):
         index, (first_line, header) = found
         dialect = dialects[index]
         if len(header) == 1 and dialect.quoting != csv.QUOTE_NONE:
@@ -69,23 +70,30 @@ def open_text(path: Source, columns: Columns, reading: ReadOptions, kind: Kind |
         elif all(name[:1] == " " != name[-1] for name in header[1:]):
             dialect = dialect._replace(skipinitialspace=True)
             header = header[:1] + [name.lstrip(" ") for name in header[1:]]
+    elif not reading.strict and all(as_column(x).names == (y,) for y, x in columns.items()):
+        dialect = _fitting_dialect(path, dict(zip(dialects, heads, strict=True)), columns, reading)
+        header = list(columns)
     else:
         widest = max(heads, key=lambda rows: (_even_rows(rows), len(rows[0][1]) if rows else 0))
         more = "" if _even_rows(widest) else f"; {keys.delimiter} names another delimiter"
-        if kind in ("text", None) and keys.format:
-            more += f"; {keys.format} names another format"
+        if list(columns) == ["source", "target"] and not _even_rows(widest):
+            more += ", and files of one sentence a line are given as .source and .target"
         raise no_header_error(path, columns, widest, reading, more)
 
     table = enumerate(chain(head[first_line - 1 :], lines), first_line)
     name = _DELIMITER_NAMES.get(dialect.delimiter, repr(dialect.delimiter))
     if dialect.quoting == csv.QUOTE_NONE:
         advice = f"; if cells with {name}s or line breaks are in quotation marks, set {keys.quoted}"
-        return Grid(path, header, _split_plain(path, table, dialect, reading), advice)
+        return Grid(path, reading, header, _split_plain(path, table, dialect, reading), advice)
     # A row can hide a cell too many only if it may leave off a last one that nobody reads.
     rivals = (x for column in columns.values() for x in locate(as_column(column), header or []))
     may_shift = header is not None and all(x < len(header) - 1 for x, _ in chain(*rivals))
+    rows = _split_quoted(path, table, dialect, keys)
+    if reading.strict and reading.quoted is None:
+        rows = _refuse_slips(path, rows, dialect, keys, may_shift and not dialect.skipinitialspace)
+    filled = ((line, x) for line, x, text in rows if any(map(str.strip, x)) or text == '""')
     advice = f"; a cell that holds a {name} must be in quotation marks"
-    return Grid(path, header, _split_quoted(path, table, dialect, reading, may_shift), advice)
+    return Grid(path, reading, header, filled, advice)
 
 
 def _take_head(lines: Iterator[str]) -> list[str]:
@@ -141,7 +149,7 @@ def _split_plain(
     """Yield rows whose quotation marks are text, and raise if they may be a spreadsheet's."""
     for line, text in lines:
         cells = text.split(dialect.delimiter)
-        if reading.quoted is None and '"' in text:
+        if '"' in text and reading.quoted is None and reading.strict:
             # With one column, no wrong width would betray a quoted cell of several lines.
             matches = filter(None, map(_QUOTED_CELL.fullmatch, cells))
             if any(match[1] or len(cells) == 1 for match in matches):
@@ -154,13 +162,9 @@ def _split_plain(
 
 
 def _split_quoted(
-    path: Source,
-    lines: Iterable[tuple[int, str]],
-    dialect: _Dialect,
-    reading: ReadOptions,
-    may_shift: bool,
-) -> Iterator[Line]:
-    """Yield the rows of strict CSV, and raise if one is misquoted, too long, or in doubt."""
+    path: Source, lines: Iterable[tuple[int, str]], dialect: _Dialect, keys: Keys
+) -> Iterator[_Row]:
+    """Yield the rows of strict CSV, and raise if one is misquoted or too long."""
     texts: list[str] = []  # These are the lines of the row that is being read.
     start = characters = 0
 
@@ -169,51 +173,53 @@ def _split_quoted(
         nonlocal start, characters
         for line, text in lines:
             if not texts:
-                start, characters = line, 0
+                start, characters = line, -1
             texts.append(text)
-            characters += len(text) + (line > start)
+            characters += len(text) + 1
             if characters > RECORD_CHARACTERS:
                 raise InputError(f"{path}:{start}: {too_long('the row')}; is a quote unclosed?")
             yield text.replace("\r", _CR) + "\n"
 
-    keys, delimiter, is_unsettled = reading.keys, dialect.delimiter, reading.quoted is None
-    may_shift = may_shift and is_unsettled and not dialect.skipinitialspace and delimiter in ",;"
-    doubt = None  # A cell of two lines that could be rows is trusted if the file quotes others.
-    quotes_cells = False
     try:
         for cells in csv.reader(feed(), strict=True, **dialect._asdict()):
             text = "\n".join(texts)
-            if len(texts) > 1 and is_unsettled and _could_be_rows(texts, delimiter, len(cells)):
-                doubt = doubt or InputError(
-                    f"{path}:{start}: a quotation mark opens a cell of {len(texts)} lines that "
-                    f"look like rows; set {keys.unquoted} if it is text, or else {keys.quoted}"
-                )
-                if len(texts) > 2:
-                    raise doubt
-            elif not quotes_cells:
-                quotes_cells = text.startswith('"') or delimiter + '"' in text
-            if may_shift and any(
-                x[:1] == " " and x.strip() and delimiter + x in text for x in cells
-            ):
-                raise InputError(
-                    f"{path}:{start}: a space follows a {_DELIMITER_NAMES[delimiter]}, which may "
-                    f"belong to a cell; put that cell in quotation marks, or else set {keys.quoted}"
-                )
-            if "\r" in text:
-                cells = [cell.replace(_CR, "\r") for cell in cells]
             texts.clear()
-            if text == '""' or any(map(str.strip, cells)):  # The first is one column's empty cell.
-                yield start, cells
+            yield start, [x.replace(_CR, "\r") for x in cells] if "\r" in text else cells, text
     except csv.Error:
         raise InputError(
             f"{path}:{start}: a cell opens with a quotation mark and does not end with one; "
             f"double the marks inside a cell, or if they are all text set {keys.unquoted}"
         ) from None
-    if doubt and not quotes_cells:
-        raise doubt
 
 
-def _could_be_rows(texts: list[str], delimiter: str, width: int) -> bool:
-    """Return whether nine in ten of a row's lines would be whole rows, but for quotation marks."""
-    widths = [text.count(delimiter) + 1 for text in texts if text.strip()]
-    return width > 1 and widths.count(width) >= 0.9 * len(widths)
+def _refuse_slips(
+    path: Source, rows: Iterator[_Row], dialect: _Dialect, keys: Keys, may_shift: bool
+) -> Iterator[_Row]:
+    """Pass rows through, and raise if a stray quotation mark or comma would explain one as well.
+
+    A cell whose lines look like rows is trusted if it is short, and the file has others like it.
+    """
+    delimiter = dialect.delimiter
+    doubted_lines, doubted_start, trusted_lines = 0, 0, 0
+    for row in rows:
+        start, cells, text = row
+        if "\n" in text:
+            widths = [line.count(delimiter) + 1 for line in text.split("\n") if line.strip()]
+            if len(cells) == 1 or widths.count(len(cells)) < 0.9 * len(widths):
+                trusted_lines = 9
+            elif len(widths) > doubted_lines:
+                doubted_lines, doubted_start = len(widths), start
+        elif not trusted_lines and (text.startswith('"') or delimiter + '"' in text):
+            trusted_lines = 2
+        is_spaced = may_shift and delimiter in ",;" and f"{delimiter} " in text
+        if is_spaced and any(x[:1] == " " and x.strip() and delimiter + x in text for x in cells):
+            raise InputError(
+                f"{path}:{start}: a space follows a {_DELIMITER_NAMES[delimiter]}, which may be "
+                f"part of a cell; put that cell in quotation marks, or else set {keys.quoted}"
+            )
+        yield row
+    if doubted_lines > trusted_lines:
+        raise InputError(
+            f"{path}:{doubted_start}: a quotation mark opens a cell of {doubted_lines} lines that "
+            f"look like rows; set {keys.unquoted} if the mark is text, or else {keys.quoted}"
+        )

@@ -30,6 +30,7 @@ class Grid(NamedTuple):
     """A table's rows from its header on, or from the first if it has no header."""
 
     path: Source
+    reading: ReadOptions
     header: list[str] | None
     rows: Iterator[Line]
     advice: str = ""  # This follows the message that a row has the wrong number of cells.
@@ -45,10 +46,9 @@ class Grid(NamedTuple):
                 names = tuple(self.header or map(str, range(1, width + 1)))[:width]
                 last = width - 1
             if len(cells) != width and (len(cells) < width or len(_trimmed(cells)) > width):
-                raise InputError(
-                    f"{self.path}:{line}: has {counted(len(_trimmed(cells)), 'cell')} where line "
-                    f"{first_line} has {width}{self.advice}"
-                )
+                if self.reading.strict or len(_trimmed(cells)) > len(self.header or names):
+                    raise self._width_error(line, cells, first_line, width)
+                cells += [""] * (width - len(cells))
             # A header comes again wherever files were concatenated.
             if len(cells[last]) < _MAX_NAME_LENGTH and cells[last].strip().casefold() in spellings:
                 again = [plain(cell) for cell in cells[:width]]
@@ -58,6 +58,17 @@ class Grid(NamedTuple):
                     raise InputError(f"{self.path}:{line}: is the header again, in another order")
             yield line, names, cells
 
+    def _width_error(self, line: int, cells: list[str], first_line: int, width: int) -> InputError:
+        """Return the error for a row that has too few cells, or text beyond the last column."""
+        count, advice = len(_trimmed(cells)), self.advice
+        if len(cells) < width:
+            count = len(cells)
+            advice += self.reading.keys.or_leniently("take its last cells as empty")
+        return InputError(
+            f"{self.path}:{line}: has {counted(count, 'cell')} where line {first_line} has "
+            f"{width}{advice}"
+        )
+
 
 def is_numbered(columns: Columns) -> bool:
     """Return whether the columns are given by their positions, as in a table without a header."""
@@ -66,7 +77,7 @@ def is_numbered(columns: Columns) -> bool:
 
 
 def choose_header(
-    path: Source, columns: Columns, heads: list[list[Line]]
+    path: Source, columns: Columns, heads: list[list[Line]], reading: ReadOptions
 ) -> tuple[int, Line] | None:
     """Return the header, and the index of the one of some readings of the first rows that has it.
 
@@ -85,10 +96,10 @@ def choose_header(
     wanted = [place for column in required for place, _ in locate(column, header)[0]]
     for count, (line, cells) in enumerate(row for row in heads[index] if row[0] < header_line):
         is_full = len(cells) >= len(_trimmed(header)) and all(cells[x].strip() for x in wanted)
-        if is_full and (_count_filled(cells) > 1 or count >= _TITLE_ROWS):
+        if reading.strict and is_full and (_count_filled(cells) > 1 or count >= _TITLE_ROWS):
             raise InputError(
                 f"{path}:{line}: is like a row of the table, but is above the header of line "
-                f"{header_line}; move it below, or remove it"
+                f"{header_line}; move it below{reading.keys.or_leniently('leave it out')}"
             )
     return index, (header_line, header)
 
@@ -100,8 +111,9 @@ def no_header_error(
     line, cells = max(head, key=lambda row: _count_filled(row[1]))
     if key := reading.keys.columns:
         numbers = [f"{key.format(field=field)}={n}" for n, field in enumerate(columns, 1)]
-        example = " ".join(numbers) if len(numbers) > 1 else f"1 to {len(cells)}"
-        more = f", or for a file without a header number them: {example}{more}"
+        # Numbers are suggested only if there is no other column, such as one of ids.
+        example = " ".join(numbers) if len(numbers) == len(cells) else f"from 1 to {len(cells)}"
+        more = f", or if this row is no header number them: {example}{more}"
     return missing_error(columns, cells, f"{path}:{line}", reading.keys, more)
 
 

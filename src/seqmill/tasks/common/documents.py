@@ -25,6 +25,10 @@ class TextDataSection(CorpusSection):
     """The `data.*` keys of a task that reads plain text, and no pairs."""
 
     columns: TextColumnSection = TextColumnSection()
+    separator: Name | None = setting(
+        None,
+        "The text that ends a document, such as `<|endoftext|>`. Blank lines then end none.",
+    )
 
     def text_files(self, split: str) -> list[tuple[Path, ...]]:
         """Return the files of `data.train` or `data.valid`, each as one part of a corpus."""
@@ -39,7 +43,7 @@ class TextDataSection(CorpusSection):
             f"data.{split}",
             self.text_files(split),
             self.columns.model_dump(),
-            read_options(self),
+            read_options(self)._replace(separator=self.separator),
         )
 
 

@@ -75,8 +75,8 @@ class Poems(Corpus):
     def _numbered_lines(self, path: Path) -> Iterator[tuple[int, str]]:
         """Return a text file's lines, or the cells of a table's text column, with line numbers."""
         if not is_table(path, self.reading):
-            return enumerate(read_lines(path, self.reading.encoding), 1)
-        rows = read_table(path, {"text": self.text_column}, self.reading)
+            return enumerate(self.lines_of(path), 1)
+        rows = self._refuse_ids(path, read_table(path, {"text": self.text_column}, self.reading))
         return ((number, text) for number, (text,) in rows)
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
@@ -206,7 +206,9 @@ def open_poems(data: PoemDataSection, split: str) -> Poems:
     """Return the files of `data.train` or `data.valid` as poems, whatever `data.kind` says."""
     columns = {"verses": "verses", "title": "title"}
     parts = data.text_files(split)
-    return Poems(f"data.{split}", parts, columns, read_options(data), data.columns.text)
+    reading = read_options(data)
+    reading = reading._replace(keys=reading.keys._replace(encoding=f"data.{split}.encoding"))
+    return Poems(f"data.{split}", parts, columns, reading, data.columns.text)
 
 
 def open_corpus(unit: Unit, max_length: int, data: PoemDataSection, split: str) -> Poems:
