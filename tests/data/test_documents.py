@@ -38,7 +38,7 @@ def test_every_way_of_saving_them_gives_the_same_tokens(tmp_path, sentences):
         "gaps": ("\n \n" + "\n\n\t\n\n".join(whole)).encode(),
         "windows.txt": "\n\n".join(whole).replace("\n", "\r\n").encode("utf-16"),
         "a.jsonl.gz": gzip.compress(records.encode()),
-        "unnamed": records.replace("\\n", "\\r\\n").encode(),
+        "crlf.ndjson": records.replace("\\n", "\\r\\n").encode(),
     }
     for name, content in forms.items():
         (tmp_path / name).write_bytes(content)
@@ -68,11 +68,25 @@ def test_a_long_document_is_tokenised_in_parts_and_stays_one(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
+        ("part-0", '{"text": "a"}', "set data.format=json, or data.format=text"),
+        ("a.tsv", "id\ttext\na\t1\nb\t2.5\n", "its texts are all numbers"),
         ("a.txt", "\n \n", "holds no examples"),
-        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', r"a\.jsonl:2: .* data\.columns\.text names"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', r"a\.jsonl:2: .* data\.columns\.text"),
     ],
 )
 def test_what_holds_no_documents_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=message):
         texts_of(tmp_path / name)
+
+
+@pytest.mark.parametrize("between", ["\n{}\n", "{}\n\n", "{}", " {} "])
+def test_another_tool_s_end_of_text_is_refused_until_it_is_the_separator(tmp_path, between):
+    stories, token = ["One.\n\nThe end.", "Two.", "Three,\n  and four."], "<|endoftext|>"
+    path = tmp_path / "a.txt"
+    path.write_text("".join(story + between.format(token) for story in stories))
+    with pytest.raises(InputError, match=r"a\.txt:[34]: .*data\.separator='<\|endoftext\|>'"):
+        texts_of(path)
+    assert decoded(texts_of(path, separator=token)) == stories
+    path.write_text(f"The token {token} ends a text.")
+    assert decoded(texts_of(path)) == [path.read_text()]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from saving import json_lines
 from support import ONE_UPDATE, rows, snapshot
 
 import seqmill
@@ -104,6 +105,32 @@ def test_a_run_stored_by_class_path_resumes_again_and_again(stored):
     text = (RUN / "recipe.yaml").read_text()
     assert text.startswith("task: bert\n") and "name: muon  # kept from the checkpoint\n" in text
     seqmill.load(RUN, device="cpu")
+
+
+def test_a_run_on_tables_that_are_now_in_doubt_resumes_again_and_again(stored):
+    """The release read a TSV without a header in order, and told JSON Lines by its first line."""
+    tables = {"data.train.path": "train.tsv", "data.valid.path": "valid"}
+    sides = [
+        f"data.{split}.{side}" for split in ("train", "valid") for side in ("source", "target")
+    ]
+    command = stored("seq2seq", tables | dict.fromkeys(sides))
+    train, valid = (
+        zip(
+            *(Path(f"{split}.{x}").read_text().splitlines() for x in ("source", "target")),
+            strict=True,
+        )
+        for split in ("train", "valid")
+    )
+    Path("train.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in train))
+    Path("valid").write_bytes(json_lines(["source", "target"], valid))
+    command = {key: value for key, value in command.items() if value is not None}
+    assert seqmill.train(command, ONE_UPDATE).step == 4
+    assert seqmill.train(command).finished
+    assert_the_releases_losses()
+    with pytest.raises(InputError, match=r"data\.format=json"):
+        seqmill.train(command, {"out": "new"})
+    with pytest.raises(InputError, match=r"data\.columns\.source=1"):
+        seqmill.load(RUN, device="cpu").evaluate({"data.valid": "train.tsv"})
 
 
 def test_a_new_run_stores_a_built_in_task_by_its_plain_name(recipe):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqmill import InputError
-from seqmill.utils.text import stream_blocks
+from seqmill.utils.text import read_blocks, read_lines
 
 LINES = ["Ein Hund läuft.", "", 'a\tTAB and a " mark', "汉字 😀", "last"]
 TEXT = "\n".join(LINES) + "\n"
@@ -21,6 +21,12 @@ class Trickle(io.RawIOBase):
     def __init__(self, content, size):
         self.content, self.size = io.BytesIO(content), size
 
+    def __str__(self):
+        return "f"
+
+    def open(self, mode):
+        return io.BufferedReader(self)
+
     def readable(self):
         return True
 
@@ -29,10 +35,7 @@ class Trickle(io.RawIOBase):
 
 
 def read(content, encoding="utf-8", size=1 << 20):
-    stream = io.BufferedReader(Trickle(content, size))
-    return [
-        line for block in stream_blocks(stream, "f", encoding, "data.encoding") for line in block
-    ]
+    return list(read_lines(Trickle(content, size), encoding))
 
 
 SAVED = {
@@ -43,7 +46,8 @@ SAVED = {
     "no final newline": TEXT.removesuffix("\n").encode(),
     "utf-16-le": codecs.BOM_UTF16_LE + TEXT.replace("\n", "\r\n").encode("utf-16-le"),
     "utf-16-be": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
-    "utf-32": TEXT.encode("utf-32"),
+    "csv on windows": TEXT.replace("\n", "\r\r\n").encode(),
+    "joined": b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES),
     "gzip": gzip.compress(TEXT.encode("utf-16"), mtime=0),
     "xz": lzma.compress(TEXT.encode()),
     "bzip2": bz2.compress(TEXT.encode()),
@@ -72,7 +76,24 @@ line = st.text(st.characters(codec="utf-8", exclude_characters="\n\0\ufeff\x1f")
     st.integers(1, 9),
 )
 def test_lines_survive_any_chunking(lines, end, encoding, size):
-    assert read("".join(text + end for text in lines).encode(encoding), size=size) == lines
+    content = "".join(text + end for text in lines).encode(encoding)
+    assert read(content, "utf-32" if encoding == "utf-32" else "utf-8", size) == lines
+
+
+@pytest.mark.parametrize(
+    "encoding", ["cp1251", "koi8-r", "cp866", "gb18030", "euc-jp", "utf-16-be"]
+)
+def test_any_of_python_s_encodings_may_be_named(encoding):
+    assert read("Пёс\nда\n".encode(encoding), encoding, size=3) == ["Пёс", "да"]
+
+
+def test_a_pipe_s_first_line_is_answered_however_short():
+    pipe = Trickle(b"a\nb\n", 2)
+    assert next(read_blocks(pipe, "utf-8", None)) == ["a"] and pipe.content.tell() == 2
+
+
+def test_a_stray_nul_is_text():
+    assert read(b"a\0b\nc\0\n") == ["a\0b", "c\0"]
 
 
 @pytest.mark.parametrize("size", [1, 7, 1 << 20])
@@ -91,6 +112,7 @@ def test_bad_bytes_are_named_by_line_with_the_key(size):
         (b"a\rb\r\xe4\r", "utf-8", "f:3: byte 0xe4"),
         ("a\nb\n".encode("utf-16")[:-1], "utf-8", "f:2: "),
         ("a\nb\n".encode("utf-16-le"), "utf-8", "f:1: .*data.encoding=utf-16-le"),
+        (TEXT.replace("😀", "").encode("utf-32"), "utf-8", "f:1: .*UTF-32"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-9], "utf-8", "f: cannot be read"),
     ],
 )

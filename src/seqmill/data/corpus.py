@@ -165,7 +165,10 @@ class Corpus:
         for index, part in enumerate(self.parts):
             line_number = 0
             with self._watch.reading(self._files_of(part)):
-                for line_number, cells in self._read(part):
+                rows = self._read(part)
+                if len(part) == 1 and is_numbered(self.columns):
+                    rows = self._refuse_ids(part[0], rows)
+                for line_number, cells in rows:
                     if self.prefix and cells[0].strip():
                         cells = (self.prefix + cells[0], *cells[1:])
                     yield Row(index, line_number, cells)
@@ -211,8 +214,7 @@ class Corpus:
     def _read(self, part: tuple[Path, ...]) -> Rows:
         """Yield the line number and the cells of each row of a table or a pair of line files."""
         if len(part) == 1:
-            rows = read_table(part[0], self.columns, self.reading)
-            yield from self._refuse_ids(part[0], rows) if is_numbered(self.columns) else rows
+            yield from read_table(part[0], self.columns, self.reading)
             return
         for line_number, cells in enumerate(zip_longest(*map(self.lines_of, part)), 1):
             if None in cells:

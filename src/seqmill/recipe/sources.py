@@ -161,6 +161,7 @@ def merged(base: Settings, overrides: Settings) -> Settings:
     `a.b` replaces `a.b.c`, and `a.b.c` replaces `a.b`. `a.b.path` is the long form of `a.b`.
     """
     new_keys = {key if value is None else _short_key(key) for key, value in overrides.items()}
+    new_keys = {key for key in new_keys if not key.endswith(".encoding")}  # It goes beside a path.
     new_parents = {parent for key in new_keys for parent in _parents(key)}
 
     def is_replaced(key: str) -> bool:

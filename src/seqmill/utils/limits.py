@@ -13,6 +13,8 @@ RECIPE_BYTES = 2**22
 TEXT_CHARACTERS = 2**12  # This is for a text in a recipe or an option, such as a path.
 SETTINGS_BYTES = 2**25  # This is for a JSON file of settings, such as a `config.json`.
 VOCABULARY_BYTES = 2**30  # This is for a JSON file that lists or counts every word.
+WORKBOOK_BYTES = 2**28  # A workbook may unpack to this many.
+WORKBOOK_CELLS = 2**24  # Its sheets may span this many, up to their last filled row and column.
 STAGES = 100
 CORPORA = 1000  # A split may list this many.
 

@@ -18,13 +18,14 @@ from seqmill.utils.limits import RECORD_CHARACTERS, too_long
 
 COMPRESSED_SUFFIXES = (".gz", ".xz", ".bz2", ".zst", ".zstd")
 PARQUET = b"PAR1\x15"  # A Parquet file begins with these bytes.
+LFS_POINTER = b"version https://git-lfs."
 _CHUNK_BYTES = 2**17
 # Files that are mistaken for text, by an offset and the bytes there, with what to tell the user.
 _NOT_TEXT = {
     (0, PARQUET): "is Parquet, which is read as a table if its name ends in .parquet",
     (0, b"PK\3\4"): "is a zip archive or a workbook; unpack it, or name a table .xlsx",
     (0, b"\xd0\xcf\x11\xe0"): "is an Office file; save it as .xlsx, CSV or text",
-    (0, b"version https://git-lfs."): "is a Git LFS pointer; `git lfs pull` fetches the file",
+    (0, LFS_POINTER): "is a Git LFS pointer; `git lfs pull` fetches the file",
     (257, b"ustar\0"): "is a tar archive; unpack it with `tar xf`",
     (257, b"ustar  \0"): "is a tar archive; unpack it with `tar xf`",
 }

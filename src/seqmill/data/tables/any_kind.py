@@ -3,33 +3,19 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-from seqmill.data.tables import binary, delimited, json_objects
-from seqmill.data.tables.columns import (
-    Columns,
-    Kind,
-    MissingColumnError,
-    RawRows,
-    ReadOptions,
-    Rows,
-    Selection,
-)
+from seqmill.data.tables import binary, json_objects
+from seqmill.data.tables.columns import Columns, Kind, RawRows, ReadOptions, Rows, Selection
+from seqmill.data.tables.delimited import Line
 from seqmill.data.tables.grid import Grid
+from seqmill.utils import text
 from seqmill.utils.errors import InputError
-from seqmill.utils.text import COMPRESSED_SUFFIXES, PARQUET, Source, open_bytes, read_text
+from seqmill.utils.text import Source
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_KINDS_BY_SUFFIX: dict[str, Kind] = {
-    ".txt": "text",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".parquet": "parquet",
-    ".xlsx": "xlsx",
-}
+_KINDS_BY_SUFFIX: dict[str, Kind] = {f".{kind}": kind for kind in get_args(Kind)}
+_KINDS_BY_SUFFIX |= {".txt": "text", ".jsonl": "json", ".ndjson": "json"}
 
 
 class WholeRow(NamedTuple):
@@ -43,7 +29,7 @@ class WholeRow(NamedTuple):
 def kind_of(path: Source, reading: ReadOptions) -> Kind | None:
     """Return the format that `reading` names, or else that a file's ending does, if either does."""
     name = PurePath(str(path).lower())
-    suffix = name.with_suffix("").suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
+    suffix = name.with_suffix("").suffix if name.suffix in text.COMPRESSED_SUFFIXES else name.suffix
     return reading.format or _KINDS_BY_SUFFIX.get(suffix)
 
 
@@ -55,7 +41,7 @@ def is_table(path: Path, reading: ReadOptions) -> bool:
 def read_table(path: Source, columns: Columns, reading: ReadOptions) -> Rows:
     """Return a table's numbered rows, skipping those in which all the wanted cells are blank."""
     rows = read_every_row(path, columns, reading)
-    return (row for row in rows if any("".join(x).strip() for x in row[1]))
+    return (row for row in rows if any(map(_has_text, row[1])))
 
 
 def read_every_row(path: Source, columns: Columns, reading: ReadOptions) -> Rows:
@@ -72,37 +58,33 @@ def find_header(path: Source, columns: Columns, reading: ReadOptions) -> list[st
     """Return the names of a table's columns, or None if no row of text names the wanted ones."""
     if _checked_kind(path, reading) in ("json", "parquet"):
         return next((list(names) for _, names, _ in _raw_rows(path, columns, reading, True)), [])
-    try:
-        return _open_grid(path, columns, reading).header
-    except MissingColumnError:
-        return None
+    return _open_grid(path, columns, reading).header
 
 
-def split_rows(path: Source, reading: ReadOptions) -> Iterator[tuple[int, list[str]]]:
+def split_rows(path: Source, reading: ReadOptions) -> Iterator[Line]:
     """Return all the cells of each row that has any text, in a file that has no header."""
     return (row for row in _open_grid(path, {}, reading).rows if any(map(str.strip, row[1])))
 
 
+def _has_text(cell: str | tuple[str, ...]) -> bool:
+    """Return whether a cell is not blank."""
+    return bool(cell.strip() if isinstance(cell, str) else cell)
+
+
 def _checked_kind(path: Source, reading: ReadOptions) -> Kind | None:
     """Return `kind_of` a file, and raise if it would be read as text but begins as a table."""
-    kind = kind_of(path, reading)
-    if (
-        reading.format
-        or kind not in ("text", None)
-        or not isinstance(path, Path)
-        or not path.is_file()
-    ):
-        return kind
-    with open_bytes(path) as file:
-        is_parquet = file.read(len(PARQUET)) == PARQUET
-    encoding = reading.encoding, reading.keys.encoding
-    if not is_parquet and not _JSON_START.match(next(read_text(path, *encoding))):
-        return kind
-    kind = "parquet" if is_parquet else "json"
-    if reading.strict:
-        key = reading.keys.format
-        advice = f"set {key}={kind}, or {key}=text" if key else f"give it the ending .{kind}"
-        raise InputError(f"{path}: begins as {kind}, but its name does not say so; {advice}")
+    kind, key = kind_of(path, reading), reading.keys.format
+    if kind in ("text", None) and not reading.format and isinstance(path, Path) and path.is_file():
+        with text.open_bytes(path) as file:
+            if file.read(len(text.PARQUET)) == text.PARQUET:
+                kind = "parquet"
+            elif _JSON_START.match(
+                next(text.read_text(path, reading.encoding, reading.keys.encoding))
+            ):
+                kind = "json"
+        if kind in ("parquet", "json") and reading.strict:
+            advice = f"set {key}={kind}, or {key}=text" if key else f"give it the ending .{kind}"
+            raise InputError(f"{path}: begins as {kind}, but its name does not say so; {advice}")
     return kind
 
 
@@ -111,14 +93,16 @@ def _select(path: Source, columns: Columns, reading: ReadOptions, is_whole: bool
     known_names = None
     for line, names, values in _raw_rows(path, columns, reading, is_whole):
         if names != known_names:  # Each JSON object has names of its own.
-            known_names = names
-            selection = Selection(columns, names, f"{path}:{line}", reading.keys)
+            known_names, selection = names, Selection(columns, names, reading.keys)
+            if selection.missing:
+                raise selection.error(f"{path}:{line}")
         try:
             cells = selection.cells(values)
         except ValueError as error:
             raise InputError(f"{path}:{line}: {error}") from None
         if is_whole:
-            yield WholeRow(line, cells, dict(zip(names, values, strict=False)))
+            typed = values if isinstance(values, list) else values[len(values) - len(names) :]
+            yield WholeRow(line, cells, dict(zip(names, typed, strict=False)))
         else:
             yield line, cells
 
@@ -127,7 +111,8 @@ def _raw_rows(path: Source, columns: Columns, reading: ReadOptions, is_whole: bo
     """Return a table's rows, which may lack the unwanted columns unless they are to be whole."""
     kind = _checked_kind(path, reading)
     if kind == "json":
-        return json_objects.read(path, reading, keeps_numbers=is_whole)
+        pieces = text.read_text(path, reading.encoding, reading.keys.encoding)
+        return json_objects.read(str(path), pieces, is_whole)
     if kind == "parquet":
         return binary.read_parquet(path, None if is_whole else columns)
     return _open_grid(path, columns, reading).data_rows()
@@ -135,7 +120,8 @@ def _raw_rows(path: Source, columns: Columns, reading: ReadOptions, is_whole: bo
 
 def _open_grid(path: Source, columns: Columns, reading: ReadOptions) -> Grid:
     """Open a workbook or a file of delimited text, and find its header."""
-    kind = kind_of(path, reading)
-    if kind == "xlsx":
+    reading = reading._replace(format=kind_of(path, reading))
+    if reading.format == "xlsx":
         return binary.open_workbook(path, columns, reading)
-    return delimited.open_text(path, columns, reading, kind)
+    lines = text.read_lines(path, reading.encoding, reading.keys.encoding)
+    return Grid(str(path), lines, columns, reading)

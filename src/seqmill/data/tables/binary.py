@@ -3,98 +3,95 @@
 Their libraries are optional and are imported only on use, so their objects are typed as `Any`.
 """
 
-from itertools import chain, islice
-from typing import Any
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+from zipfile import ZipFile
 
-from seqmill.data.tables.columns import (
-    Columns,
-    RawRows,
-    ReadOptions,
-    as_column,
-    as_text,
-    locate,
-    quote,
-)
-from seqmill.data.tables.grid import HEAD_ROWS, Grid, choose_header, is_numbered, no_header_error
+from seqmill.data.tables.columns import Columns, RawRows, ReadOptions, Selection, as_text, quote
+from seqmill.data.tables.grid import Grid, is_numbered
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
-from seqmill.utils.limits import RECORD_CHARACTERS, too_long
-from seqmill.utils.text import Source, open_bytes
+from seqmill.utils.limits import RECORD_CHARACTERS, WORKBOOK_BYTES, WORKBOOK_CELLS, too_long
+from seqmill.utils.text import LFS_POINTER, Source, open_bytes
 
 _ROWS_AT_ONCE = 64  # This is small, since a value that is stored once may be every row's.
 _MAX_CELL_BYTES = 4 * RECORD_CHARACTERS  # UTF-8 takes up to four bytes for a character.
+_FILLED_CELL = re.compile(rb"""\sr=["']([A-Za-z]+)(\d+)["'][^<>/]*+>""")
 
 
 def read_parquet(path: Source, columns: Columns | None) -> RawRows:
-    """Yield the rows of a Parquet file, with all its columns or those that supply `columns`."""
-    pyarrow = require("pyarrow", f"{path}, as Parquet,", "parquet")
+    """Yield a Parquet file's rows, with all its columns or with those that supply `columns`."""
     parquet = require("pyarrow.parquet", f"{path}, as Parquet,", "parquet")
-    try:
-        with open_bytes(path) as stream:
-            file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            names = file.schema_arrow.names
-            located = [locate(as_column(column), names) for column in (columns or {}).values()]
-            if columns and all(located):
-                wanted = {names[index] for parts in located for x in parts for index, _ in x}
-                names = [name for name in names if name in wanted]
-            _check_cell_sizes(file, names, path)
-            number = 0
-            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False):
-                names, is_large = tuple(batch.schema.names), batch.nbytes > RECORD_CHARACTERS
-                for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                    number += 1
-                    if is_large and any(len(str(cell)) > RECORD_CHARACTERS for cell in row):
-                        raise InputError(f"{path}:{number}: {too_long('a cell')}")
-                    yield number, names, row
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
-        raise _damage_error(path, "Parquet file", error) from error
-
-
-def _check_cell_sizes(file: Any, names: list[str], path: Source) -> None:
-    """Raise if the footer shows a named column's cells to be too long, before decompressing any."""
-    first_row = 1
-    for group in map(file.metadata.row_group, range(file.num_row_groups)):
-        for chunk in map(group.column, range(group.num_columns)):
-            too_large = chunk.total_uncompressed_size > _MAX_CELL_BYTES * max(1, group.num_rows)
-            if too_large and {chunk.path_in_schema, chunk.path_in_schema.split(".")[0]} & {*names}:
-                raise InputError(f"{path}:{first_row}: {too_long('a cell from here on')}")
-        first_row += group.num_rows
+    with _opened(path, "Parquet file") as stream:
+        file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        names = file.schema_arrow.names
+        if columns and not (selection := Selection(columns, names)).missing:
+            names = list(dict.fromkeys(names[index] for index in selection.indices))
+        # The footer shows cells that are too long before any is decompressed.
+        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+            for chunk in map(group.column, range(group.num_columns)):
+                too_large = chunk.total_uncompressed_size > _MAX_CELL_BYTES * max(1, group.num_rows)
+                if too_large and chunk.path_in_schema.startswith(tuple(names)):
+                    raise InputError(f"{path}: {too_long(f'a cell of {chunk.path_in_schema}')}")
+        number = 0
+        for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names):
+            names, is_large = tuple(batch.schema.names), batch.nbytes > RECORD_CHARACTERS
+            for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                number += 1
+                if is_large and any(len(str(cell)) > RECORD_CHARACTERS for cell in row):
+                    raise InputError(f"{path}:{number}: {too_long('a cell')}")
+                yield number, names, row
 
 
 def open_workbook(path: Source, columns: Columns, reading: ReadOptions) -> Grid:
-    """Return the one sheet of a workbook that holds the table."""
+    """Return the one sheet of a workbook that holds the table, read as the CSV that it would be."""
     calamine = require("python_calamine", f"{path}, as a workbook,", "xlsx")
-    try:
-        with open_bytes(path) as stream:
-            book = calamine.load_workbook(stream)
-            sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
-    except (calamine.CalamineError, OSError) as error:
-        raise _damage_error(path, "workbook", error) from error
-    grids, heads = {}, []
-    for name, sheet in sheets.items():
-        rows = enumerate(sheet.to_python(skip_empty_area=False), 1)
-        texts = ((line, [as_text(value) for value in values]) for line, values in rows)
-        lines = (row for row in texts if any(map(str.strip, row[1])))
-        head = list(islice(lines, HEAD_ROWS))
-        heads += head
-        if head and is_numbered(columns):
-            grids[name] = Grid(path, reading, None, chain(head, lines))
-        elif found := choose_header(path, columns, [head], reading):
-            _, (first_line, header) = found
-            grids[name] = Grid(
-                path, reading, header, chain((x for x in head if x[0] >= first_line), lines)
-            )
-    if len(grids) > 1:
-        raise InputError(f"{path}: the sheets {quote(list(grids))} each hold a table; keep one")
-    if heads and not grids:
-        raise no_header_error(path, columns, heads, reading)
-    return next(iter(grids.values()), Grid(path, reading, None, iter(())))
+    reading = reading._replace(format="csv", delimiter=",", quoted=True)
+    grids = {}
+    with _opened(path, "workbook") as stream:
+        _check_workbook_size(path, ZipFile(stream))
+        stream.seek(0)
+        book = calamine.load_workbook(stream)
+        for name in book.sheet_names:
+            if rows := book.get_sheet_by_name(name).to_python(skip_empty_area=False):
+                cells = ([as_text(value).replace('"', '""') for value in row] for row in rows)
+                lines = (",".join(cell and f'"{cell}"' for cell in row) for row in cells)
+                grids[name] = Grid(str(path), lines, columns, reading)
+    tables = [name for name, grid in grids.items() if grid.header or is_numbered(columns)]
+    if len(tables) > 1:
+        raise InputError(f"{path}: the sheets {quote(tables)} each hold a table; keep only one")
+    if not grids:
+        raise InputError(f"{path} is empty")
+    return grids[next(iter(tables or grids))]
 
 
-def _damage_error(path: Source, what: str, error: BaseException) -> InputError:
-    """Return the error for a file that its library cannot read."""
-    with open_bytes(path) as file:
-        if file.read(24) == b"version https://git-lfs.":
-            return InputError(f"{path} is a Git LFS pointer; `git lfs pull` fetches the file")
-    reason = str(error).strip().partition("\n")[0]
-    return InputError(f"{path} is not a whole {what}: {reason}")
+def _check_workbook_size(path: Source, archive: ZipFile) -> None:
+    """Raise if a workbook is too large for calamine, which fills each sheet up to its last cell."""
+    if sum(part.file_size for part in archive.infolist()) > WORKBOOK_BYTES:
+        raise InputError(f"{path} unpacks to over {WORKBOOK_BYTES:,} bytes; save it as CSV")
+    cells = 0
+    for part in archive.infolist():
+        rows = columns = 0
+        for match in _FILLED_CELL.finditer(archive.read(part)):
+            width = sum((x & 31) * 26**place for place, x in enumerate(match[1][::-1][:9]))
+            rows, columns = max(rows, int(match[2])), max(columns, width)
+        cells += rows * columns
+    if cells > WORKBOOK_CELLS:
+        raise InputError(f"{path} spans over {WORKBOOK_CELLS:,} cells; save its table as CSV")
+
+
+@contextmanager
+def _opened(path: Source, what: str) -> Iterator[IO[Any]]:
+    """Open a file for a library, and turn the library's errors into one that names the file."""
+    with open_bytes(path) as stream:
+        if stream.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise InputError(f"{path} is a Git LFS pointer; `git lfs pull` fetches the file")
+        try:
+            yield stream
+        except (InputError, KeyboardInterrupt, SystemExit, GeneratorExit, MemoryError):
+            raise
+        except BaseException as error:  # A panic in Rust is no `Exception`.
+            reason = str(error).strip().partition("\n")[0]
+            raise InputError(f"{path} is not a whole {what}: {reason}") from error

@@ -11,8 +11,10 @@ from seqmill.utils.escaping import quoted
 
 Kind = Literal["text", "csv", "tsv", "json", "parquet", "xlsx"]
 Rows = Iterator[tuple[int, tuple[Any, ...]]]  # The line on which each row begins, and its cells.
-# What each format yields: a row's line, the names of its columns, and the values under them.
+# What each format yields: a row's line, its columns' names, and the values under them. A whole row
+# of JSON has its values twice: as text, and then typed.
 RawRows = Iterator[tuple[int, tuple[str, ...], Sequence[Any]]]
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _Place = tuple[int, list[str]]  # A column's index, and the keys that lead into its nested fields.
 
 
@@ -56,10 +58,6 @@ class ReadOptions(NamedTuple):
     separator: str | None = None  # This ends a document.
 
 
-class MissingColumnError(InputError):
-    """The error for a table that lacks a column."""
-
-
 def plain(name: str) -> str:
     """Normalise a column name, ignoring case, spaces, `_`, `-` and invisible characters."""
     return re.sub(r"[\s_\ufeff\u200b-]+", "", name).casefold()
@@ -82,74 +80,61 @@ def locate(column: Column, names: Sequence[str]) -> list[tuple[_Place, ...]]:
     return []
 
 
-def missing_fields(columns: Columns, names: Sequence[str]) -> list[str]:
-    """Return the required fields that no column of these names supplies."""
-    specified = {field: as_column(column) for field, column in columns.items()}
-    return [field for field, x in specified.items() if not x.optional and not locate(x, names)]
-
-
-def missing_error(
-    columns: Columns, names: Sequence[str], where: str, keys: Keys, more: str = ""
-) -> MissingColumnError:
-    """Return the error for a row of `names` that lacks some columns, ending with `more` advice."""
-    fields = missing_fields(columns, names) or list(columns)
-    ranks = [rank for field in fields for rank in as_column(columns[field]).names]
-    wanted = [name for rank in ranks for name in ([rank] if isinstance(rank, str) else rank)]
-    advice = "rename the columns"
-    if keys.columns:
-        settings = " and ".join(keys.columns.format(field=field) for field in fields)
-        advice = f"name the columns with {settings}"
-    return MissingColumnError(
-        f"{where}: has no column {quote(wanted, ' or ')}, only {quote(names)}; {advice}{more}"
-    )
-
-
 class Selection:
     """The places of the wanted columns among the names that some rows of a table have."""
 
-    def __init__(self, columns: Columns, names: Sequence[str], where: str, keys: Keys) -> None:
-        """Find the columns, and raise an error that begins with `where` if one is missing."""
-        if missing_fields(columns, names):
-            raise missing_error(columns, names, where, keys)
-        self._names = names
-        self._keys = keys
-        self._fields = list(columns)
-        self._columns = [(x, locate(x, names)) for x in map(as_column, columns.values())]
+    def __init__(self, columns: Columns, names: Sequence[str], keys: Keys = Keys()) -> None:  # noqa: B008
+        self._names, self._keys = names, keys
+        self._columns = {field: as_column(column) for field, column in columns.items()}
+        self._rivals = {field: locate(column, names) for field, column in self._columns.items()}
+        self.missing = [x for x, y in self._columns.items() if not (y.optional or self._rivals[x])]
+        places = [list(chain(*rivals)) for rivals in self._rivals.values()]
+        self.indices = [index for index, _ in chain(*places)]
         # Most columns are just one cell of the row. A missing one is the "" that `cells` appends.
-        self._get = None
-        places = [list(chain(*rivals)) or [(-1, [])] for _, rivals in self._columns]
-        is_simple = all(len(place) == 1 and not place[0][1] for place in places)
-        if is_simple and not any(column.many for column, _ in self._columns):
-            self._get = itemgetter(*(place[0][0] for place in places), -1)
+        self._get = itemgetter(*(x[0][0] if x else -1 for x in places), -1)
+        self._is_simple = all(len(x) == 1 and not x[0][1] for x in places if x)
+        self._many = [n for n, column in enumerate(self._columns.values()) if column.many]
+
+    def error(self, where: str, more: str = "") -> InputError:
+        """Return the error that some columns are `missing`, which ends with `more` advice."""
+        ranks = [rank for field in self.missing for rank in self._columns[field].names]
+        wanted = [name for rank in ranks for name in ([rank] if isinstance(rank, str) else rank)]
+        return InputError(
+            f"{where}: has no column {quote(wanted, ' or ')}, only {quote(self._names)}; "
+            f"{self._advise(self.missing)}{more}"
+        )
+
+    def _advise(self, fields: list[str]) -> str:
+        """Return the advice on how to choose the columns of some fields."""
+        key = self._keys.columns
+        settings = " and ".join(key.format(field=field) for field in fields) if key else ""
+        return f"choose with {settings}" if settings else "rename the columns"
 
     def cells(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """Return a row's wanted cells, or raise a ValueError that says what is wrong with one."""
-        if self._get:
-            cells: tuple[Any, ...] = self._get((*values, ""))[:-1]
-            try:
-                "".join(cells).encode()
-                return cells
-            except (TypeError, UnicodeEncodeError):
-                pass
-        return tuple(self._cell(number, values) for number in range(len(self._columns)))
+        cells = self._get((*values, ""))[:-1]
+        try:
+            if not self._is_simple or not "".join(cells).encode():
+                raise TypeError
+        except (TypeError, UnicodeEncodeError):  # The cells are not all plain text, or are empty.
+            return tuple(self._cell(field, values) for field in self._columns)
+        for n in self._many:
+            cells = (*cells[:n], (cells[n],) if cells[n].strip() else (), *cells[n + 1 :])
+        return cells
 
-    def _cell(self, number: int, values: Sequence[Any]) -> Any:
+    def _cell(self, field: str, values: Sequence[Any]) -> Any:
         """Return one wanted cell of a row, and raise if its rivals differ."""
-        column, rivals = self._columns[number]
-        cells: dict[Any, str] = {}
-        for places in rivals or [()]:
+        many, cells = self._columns[field].many, {}
+        for places in self._rivals[field] or [()]:
             texts, name = [], ""
             for index, keys in places:
                 name = ".".join([self._names[index], *keys])
-                texts += _texts(_descend(values[index], keys, name), name)
-            if not column.many or len(places) > 1:
-                texts = [" ".join(texts)]
-            cells[tuple(filter(str.strip, texts)) if column.many else texts[0]] = name
+                texts += _texts(values[index], keys, name)
+            texts = texts if many and len(places) == 1 else [" ".join(texts)]
+            cells[tuple(filter(str.strip, texts)) if many else texts[0]] = name
         if len(cells) > 1:
             names = quote(list(cells.values()), " and ")
-            key = self._keys.columns and self._keys.columns.format(field=self._fields[number])
-            advice = f"rename one, or name one exactly with {key}" if key else "rename one"
-            raise ValueError(f"the columns {names} compete; {advice}")
+            raise ValueError(f"the columns {names} compete; {self._advise([field])}")
         return next(iter(cells))
 
 
@@ -164,36 +149,22 @@ def _find(name: str, names: Sequence[str]) -> list[_Place]:
     return [(index, keys) for index, _ in _find(first, names)]
 
 
-def _descend(value: Any, keys: list[str], name: str) -> Any:
-    """Follow keys into nested fields, matching each as a column's name."""
+def _texts(value: Any, keys: list[str], name: str) -> list[str]:
+    """Follow keys into a value's nested fields, and return what is there as texts, if any."""
     for key in keys:
-        if value is None:
-            break
         fields = list(value) if isinstance(value, dict) else []
-        places = [(fields.index(key), [])] if key in fields else _find(key, fields)
-        if len(places) != 1:
+        places = [(fields.index(key), keys)] if key in fields else _find(key, fields)
+        if value is not None and len(places) != 1:
             raise ValueError(f"has no field {quoted(name)}; there it has {quote(fields)}")
-        value = value[fields[places[0][0]]]
-    return value
-
-
-def _texts(value: Any, name: str) -> list[str]:
-    """Return a value, or each item of a list, as text. Empty ones are left out."""
-    texts = []
-    for item in value if isinstance(value, list) else [value]:
-        if isinstance(item, dict):
-            raise ValueError(
-                f"{quoted(name)} holds the fields {quote(list(item))}; name one after a dot"
-            )
-        if isinstance(item, list | tuple | bytes):
-            raise ValueError(f"the column {quoted(name)} must be text, not {type(item).__name__}")
-        if text := as_text(item):
-            texts.append(text)
-    try:
-        "".join(texts).encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"the column {quoted(name)} holds half a surrogate pair") from None
-    return texts
+        value = value and value[fields[places[0][0]]]
+    items = value if isinstance(value, list) else [value]
+    for item in items:
+        if isinstance(item, dict | list | tuple | bytes):
+            inside = f" of {quote(list(item))}" if isinstance(item, dict) else ""
+            raise ValueError(f"{quoted(name)} must be text, not {type(item).__name__}{inside}")
+        if isinstance(item, str) and not item.isascii() and _SURROGATE.search(item):
+            raise ValueError(f"{quoted(name)} holds half a surrogate pair")
+    return list(filter(None, map(as_text, items)))
 
 
 def as_text(value: object) -> str:

@@ -1,72 +1,155 @@
-"""Rows of cells, from delimited text or from a sheet: their header, and the width of each.
+"""Tables of delimited text. Whatever separates the wanted names in the header is the delimiter."""
 
-The header is the row near the top that holds the wanted names. Without one, columns go by number.
-"""
-
+import csv
+import re
+from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import chain
 
-from seqmill.data.tables.columns import (
-    Columns,
-    RawRows,
-    ReadOptions,
-    as_column,
-    locate,
-    missing_error,
-    missing_fields,
-    plain,
-)
+from seqmill.data.tables.columns import Columns, RawRows, ReadOptions, Selection, as_column, plain
+from seqmill.data.tables.delimited import Dialect
 from seqmill.utils.errors import InputError
+from seqmill.utils.limits import RECORD_CHARACTERS
 from seqmill.utils.messages import counted
-from seqmill.utils.text import Source
 
-Line = tuple[int, list[str]]  # The line on which a row begins, and all of its cells.
 HEAD_ROWS = 30  # The header is looked for in this many rows.
 _TITLE_ROWS = 3  # In a table of one column, only this many rows above the header are its title.
-_MAX_NAME_LENGTH = 60
+_DELIMITER_NAMES = {",": "commas", ";": "semicolons", "\t": "TABs", "|": "bars"}
+_DELIMITER_HINT = re.compile(r'"?sep=(.)"?\W*')  # Excel puts this on a first line of its own.
+_NO_DELIMITER = "\ud800"  # No text holds this, so a file of one column is never split.
 
 
-class Grid(NamedTuple):
-    """A table's rows from its header on, or from the first if it has no header."""
+class Grid:
+    """A table whose dialect and header have been found in its first lines, which are read once."""
 
-    path: Source
-    reading: ReadOptions
-    header: list[str] | None
-    rows: Iterator[Line]
-    advice: str = ""  # This follows the message that a row has the wrong number of cells.
+    def __init__(
+        self, name: str, lines: Iterator[str], columns: Columns, reading: ReadOptions
+    ) -> None:
+        """Read the first lines. A `reading.format` other than `csv` makes TABs the usual choice."""
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * RECORD_CHARACTERS))
+        self._name, self._columns, self._reading = name, columns, reading
+        head, rows, characters = [], 0, 0
+        for line in lines:
+            head.append(line)
+            rows += bool(line.strip(" \t,;|"))
+            characters += len(line) + 1
+            if rows == HEAD_ROWS or characters > 2**17:
+                break
+        delimiters = ",;\t|" if reading.format == "csv" else "\t,;|"
+        if hint := _DELIMITER_HINT.fullmatch(head[0] if head else ""):
+            delimiters, head[0] = hint[1], ""
+        dialects = [
+            Dialect(x, reading.quoted is not False) for x in reading.delimiter or delimiters
+        ]
+        if reading.quoted is None and reading.format != "csv" and dialects[0].delimiter == "\t":
+            dialects.insert(0, Dialect("\t", quoted=False))
+        self._previews = {dialect: dialect.preview(head) for dialect in dialects}
+        self.header: list[str] | None = None
+        self._dialect, first_line = self._find_header() or (self._fitting_dialect(), 1)
+        table = enumerate(chain(head[first_line - 1 :], lines), first_line)
+        self.rows = self._dialect.split(
+            name, table, reading
+        )  # These are unchecked, and may be titles.
 
     def data_rows(self) -> RawRows:
         """Yield the rows that are not headers, and raise if one is not as wide as the first."""
+        header = self.header or self._names_without_header()
+        labels = [plain(name) for name in _trimmed(header)]
+        spellings = {name.strip().casefold() for name in header}
         names: tuple[str, ...] = ()
-        labels = [plain(name) for name in _trimmed(self.header or [])]
-        spellings = {name.strip().casefold() for name in self.header or []}
         for line, cells in self.rows:
             if not names:
                 first_line, width = line, len(labels or cells)
-                names = tuple(self.header or map(str, range(1, width + 1)))[:width]
-                last = width - 1
+                names = tuple(header or map(str, range(1, width + 1)))[:width]
             if len(cells) != width and (len(cells) < width or len(_trimmed(cells)) > width):
-                if self.reading.strict or len(_trimmed(cells)) > len(self.header or names):
+                if self._reading.strict or len(_trimmed(cells)) > len(header or names):
                     raise self._width_error(line, cells, first_line, width)
                 cells += [""] * (width - len(cells))
             # A header comes again wherever files were concatenated.
-            if len(cells[last]) < _MAX_NAME_LENGTH and cells[last].strip().casefold() in spellings:
+            if len(last := cells[width - 1]) < 2**10 and last.strip().casefold() in spellings:
                 again = [plain(cell) for cell in cells[:width]]
                 if cells[:width] == list(names) or (width > 1 and again == labels):
                     continue
                 if width > 1 and sorted(again) == sorted(labels):
-                    raise InputError(f"{self.path}:{line}: is the header again, in another order")
+                    raise InputError(f"{self._name}:{line}: is the header again, in another order")
             yield line, names, cells
+
+    def _find_header(self) -> tuple[Dialect, int] | None:
+        """Set `header` to any row with the wanted names, and return its dialect and line."""
+        # A title may be a column's name too, so a row with more names wins over an earlier one.
+        candidates = [
+            ((-_count_filled(cells), line, -len(cells)), dialect, line, cells)
+            for dialect, rows in self._previews.items()
+            for line, cells in rows
+            if not is_numbered(self._columns) and not Selection(self._columns, cells).missing
+        ]
+        if not candidates:
+            return None
+        _, dialect, header_line, header = min(candidates, key=lambda candidate: candidate[0])
+        wanted = Selection(self._columns, header).indices
+        for count, (line, cells) in enumerate(self._previews[dialect]):
+            if line == header_line or not self._reading.strict:
+                break
+            is_full = len(cells) >= len(_trimmed(header)) and all(cells[x].strip() for x in wanted)
+            if is_full and (_count_filled(cells) > 1 or count >= _TITLE_ROWS):
+                raise InputError(
+                    f"{self._name}:{line}: is like a row, but is above the header of line "
+                    f"{header_line}; move it{self._reading.keys.or_leniently('leave it out')}"
+                )
+        spaced = dialect.quoted and all(name[:1] == " " != name[-1] for name in header[1:])
+        self.header = [name.lstrip(" ") for name in header] if spaced else header
+        if dialect.quoted and len(header) == 1:
+            return Dialect(_NO_DELIMITER, quoted=True), header_line
+        is_padded = any(name.startswith(" ") for name in header)
+        may_shift = not is_padded and dialect.delimiter in ",;" and len(header) - 1 not in wanted
+        return dialect._replace(spaced=spaced, may_shift=may_shift), header_line
+
+    def _fitting_dialect(self) -> Dialect:
+        """Return the dialect that splits most rows evenly, and raise if that leaves a choice."""
+        counts = {}
+        for dialect, rows in self._previews.items():
+            count = max(Counter(len(x) for _, x in rows if len(x) > 1).values(), default=0)
+            counts[dialect] = count if 2 * count >= len(rows) else 0
+        usual, most = next(iter(counts)), max(counts.values())
+        best = [dialect for dialect, count in counts.items() if count == most]
+        is_one_text = list(self._columns.values()) == ["1"]
+        if not most or (usual.delimiter == "\t" and (counts[usual] or is_one_text)):
+            return usual
+        if len(best) > 1 and is_numbered(self._columns):
+            choices = " or ".join(_DELIMITER_NAMES[dialect.delimiter] for dialect in best)
+            key = self._reading.keys.delimiter
+            raise InputError(f"{self._name}: its cells may be separated by {choices}; set {key}")
+        return best[0]
+
+    def _names_without_header(self) -> list[str]:
+        """Return no names if the columns go by number, and otherwise raise, unless not `strict`."""
+        columns, keys, rows = self._columns, self._reading.keys, self._previews[self._dialect]
+        if is_numbered(columns) or not rows:
+            return []
+        if not self._reading.strict and all(as_column(y).names == (x,) for x, y in columns.items()):
+            return list(columns)
+        line, cells = max(rows, key=lambda row: _count_filled(row[1]))
+        advice = ""
+        if keys.columns:  # Numbers are suggested only if there is no other column, such as ids.
+            numbers = " ".join(
+                f"{keys.columns.format(field=x)}={n}" for n, x in enumerate(columns, 1)
+            )
+            numbers = numbers if len(columns) == len(cells) else f"from 1 to {len(cells)}"
+            advice = f", or if this row is no header number them: {numbers}"
+        if len(cells) == 1 and len(columns) > 1:
+            advice = f"; set {keys.delimiter}, or give files of lines as .source and .target"
+        raise Selection(columns, cells, keys).error(f"{self._name}:{line}", advice)
 
     def _width_error(self, line: int, cells: list[str], first_line: int, width: int) -> InputError:
         """Return the error for a row that has too few cells, or text beyond the last column."""
-        count, advice = len(_trimmed(cells)), self.advice
+        count = counted(len(cells if len(cells) < width else _trimmed(cells)), "cell")
+        advice = "a cell that holds a delimiter or a line break must be in quotation marks"
+        if not self._dialect.quoted:
+            advice += f", with {self._reading.keys.quoted}"
         if len(cells) < width:
-            count = len(cells)
-            advice += self.reading.keys.or_leniently("take its last cells as empty")
+            advice = f"complete it{self._reading.keys.or_leniently('add empty cells')}; {advice}"
         return InputError(
-            f"{self.path}:{line}: has {counted(count, 'cell')} where line {first_line} has "
-            f"{width}{advice}"
+            f"{self._name}:{line}: has {count} where line {first_line} has {width}; {advice}"
         )
 
 
@@ -74,47 +157,6 @@ def is_numbered(columns: Columns) -> bool:
     """Return whether the columns are given by their positions, as in a table without a header."""
     names = (name for column in columns.values() for name in as_column(column).names)
     return all(isinstance(name, str) and name.replace(",", "").isdecimal() for name in names)
-
-
-def choose_header(
-    path: Source, columns: Columns, heads: list[list[Line]], reading: ReadOptions
-) -> tuple[int, Line] | None:
-    """Return the header, and the index of the one of some readings of the first rows that has it.
-
-    A title may be a column's name too, so a row with more names wins over an earlier one.
-    """
-    candidates = [
-        (-_count_filled(cells), line, -len(cells), index, cells)
-        for index, head in enumerate(heads)
-        for line, cells in head
-        if not missing_fields(columns, [cell for cell in cells if len(cell) < 2**10])
-    ]
-    if not candidates:
-        return None
-    _, header_line, _, index, header = min(candidates)
-    required = [column for column in map(as_column, columns.values()) if not column.optional]
-    wanted = [place for column in required for place, _ in locate(column, header)[0]]
-    for count, (line, cells) in enumerate(row for row in heads[index] if row[0] < header_line):
-        is_full = len(cells) >= len(_trimmed(header)) and all(cells[x].strip() for x in wanted)
-        if reading.strict and is_full and (_count_filled(cells) > 1 or count >= _TITLE_ROWS):
-            raise InputError(
-                f"{path}:{line}: is like a row of the table, but is above the header of line "
-                f"{header_line}; move it below{reading.keys.or_leniently('leave it out')}"
-            )
-    return index, (header_line, header)
-
-
-def no_header_error(
-    path: Source, columns: Columns, head: list[Line], reading: ReadOptions, more: str = ""
-) -> InputError:
-    """Return the error for a table whose first rows lack the columns, quoting the fullest row."""
-    line, cells = max(head, key=lambda row: _count_filled(row[1]))
-    if key := reading.keys.columns:
-        numbers = [f"{key.format(field=field)}={n}" for n, field in enumerate(columns, 1)]
-        # Numbers are suggested only if there is no other column, such as one of ids.
-        example = " ".join(numbers) if len(numbers) == len(cells) else f"from 1 to {len(cells)}"
-        more = f", or if this row is no header number them: {example}{more}"
-    return missing_error(columns, cells, f"{path}:{line}", reading.keys, more)
 
 
 def _trimmed(cells: list[str]) -> list[str]:

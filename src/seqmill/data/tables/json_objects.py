@@ -4,97 +4,58 @@ import json
 import re
 from collections.abc import Iterator
 
-from seqmill.data.tables.columns import RawRows, ReadOptions
+from seqmill.data.tables.columns import RawRows
 from seqmill.utils.errors import InputError
-from seqmill.utils.limits import NESTING, RECORD_CHARACTERS, too_long
-from seqmill.utils.text import Source, read_text
+from seqmill.utils.limits import NESTING, RECORD_CHARACTERS, count_values, too_long
 
-_BETWEEN_OBJECTS = re.compile(r"[\s\ufeff,]*")  # Concatenated files keep their byte-order marks.
-
-
-class _SpeltFloat(float):
-    """A number that is, as text, just as the file spells it."""
-
-    def __init__(self, spelling: str) -> None:
-        self._spelling = spelling
-
-    def __str__(self) -> str:
-        return self._spelling
+_GAP = re.compile(r"[\s\ufeff,]*")  # Concatenated files keep their byte-order marks.
+# Numbers are text like any other cell, spelt as the file spells them. NaN is pandas' null.
+_AS_TEXT = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant={"NaN": None}.get, strict=False
+)
+_AS_TYPED = json.JSONDecoder(parse_constant={"NaN": None}.get, strict=False)
 
 
-def read(path: Source, reading: ReadOptions, keeps_numbers: bool) -> RawRows:
-    """Yield each object of a file as it arrives. Numbers become text, unless they are kept."""
-    decode = json.JSONDecoder(
-        parse_int=int if keeps_numbers else str,
-        parse_float=_SpeltFloat if keeps_numbers else str,
-        parse_constant={"NaN": None}.get,  # This is pandas' null.
-        strict=False,
-    ).raw_decode
-    pieces = read_text(path, reading.encoding, reading.keys.encoding)
+def read(name: str, pieces: Iterator[str], is_whole: bool) -> RawRows:
+    """Yield each object of a text as it arrives, with its typed values too if it is to be whole."""
     text, start, line = "", 0, 1
-    brackets = ""  # These are the brackets of the outer array that have been read, if there is one.
-    has_objects = False
+    bracket = "["  # This is the bracket of an outer array that may come next, if one may.
     while True:
-        end = _BETWEEN_OBJECTS.match(text, start).end()  # type: ignore[union-attr]
-        line += text.count("\n", start, end)
-        start = end
-        if brackets + text[start : start + 1] == ("[]" if brackets else "[") and (
-            brackets == "[" or not (brackets or has_objects)
-        ):
-            brackets += text[start]
-            start += 1
+        begin = _GAP.match(text, start).end()  # type: ignore[union-attr]
+        line += text.count("\n", start, begin)
+        if bracket and text.startswith(bracket, begin):
+            bracket, start = "]" if bracket == "[" else "", begin + 1
             continue
         try:
-            record, end = decode(text, start)
+            record, start = _AS_TEXT.raw_decode(text, begin)
             # Counting brackets is cheap, and rules out nearly every object.
-            if end - start > NESTING and _is_too_deep(record, text[start:end]):
+            brackets = text.count("[", begin, start) + text.count("{", begin, start)
+            if brackets > NESTING and count_values(record, len(text)) > len(text):
                 raise RecursionError
+            if not isinstance(record, dict):
+                raise InputError(f"{name}:{line}: each line must be one JSON object")
+            typed = _AS_TYPED.raw_decode(text, begin)[0].values() if is_whole else ()
         except RecursionError:
             raise InputError(
-                f"{path}:{line}: is nested too deeply; the limit is {NESTING} levels"
+                f"{name}:{line}: is nested over the limit of {NESTING} levels"
             ) from None
         except ValueError as error:
-            text, start = text[start:], 0
-            if len(text) <= RECORD_CHARACTERS and (more := _read_on(pieces, len(text))):
-                text += more
+            reason = getattr(error, "msg", "a number is too long")
+            # Only a string can be cut off by the end of a piece and yet have a line break after it.
+            is_final = "\n" in text[getattr(error, "pos", 0) :] and "Unterminated" not in reason
+            text, start, length = text[begin:], 0, len(text) - begin
+            if length > RECORD_CHARACTERS:
+                raise InputError(f"{name}:{line}: not valid JSON, or {too_long('it')}") from None
+            for piece in () if is_final else pieces:  # Doubling keeps the retries linear.
+                text += piece
+                if len(text) > min(2 * length, RECORD_CHARACTERS) or piece.endswith("}\n"):
+                    break
+            if len(text) > length:
                 continue
-            if not text and brackets != "[":
-                return
-            problem = f"not valid JSON ({getattr(error, 'msg', 'a number is too long')})"
-            if len(text) > RECORD_CHARACTERS:
-                problem += f", or {too_long('the object')}"
-            raise InputError(
-                f"{path}:{line}: {problem if text else 'the array has no ]'}"
-            ) from None
-        if end - start > RECORD_CHARACTERS:
-            raise InputError(f"{path}:{line}: {too_long('the object')}")
-        if not isinstance(record, dict) or brackets == "[]":
-            raise InputError(
-                f"{path}:{line}: each line must be one JSON object, or the file one array of them"
-            )
-        has_objects = True
-        yield line, tuple(record), tuple(record.values())
-        line += text.count("\n", start, end)
-        start = end
-
-
-def _read_on(pieces: Iterator[str], length: int) -> str:
-    """Return `length` more characters, so that retries take linear time, or else a whole line."""
-    taken = []
-    for piece in pieces:
-        taken.append(piece)
-        length -= len(piece)
-        if length < 0 or piece.endswith("}\n"):
-            break
-    return "".join(taken)
-
-
-def _is_too_deep(value: object, text: str) -> bool:
-    """Return whether the value that was parsed from `text` has over `NESTING` levels."""
-    if text.count("[") + text.count("{") <= NESTING:
-        return False
-    level = [value]
-    for _ in range(NESTING):
-        containers = (x.values() if isinstance(x, dict) else x for x in level)
-        level = [x for items in containers for x in items if isinstance(x, dict | list)]  # type: ignore[attr-defined]
-    return bool(level)
+            if text or bracket == "]":
+                reason = reason if text else "the array has no ]"
+                raise InputError(f"{name}:{line}: not valid JSON ({reason})") from None
+            return
+        bracket = bracket.replace("[", "")
+        yield line, tuple(record), (*record.values(), *typed)
+        line += text.count("\n", begin, start)
