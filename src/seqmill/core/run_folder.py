@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from seqmill.core.migrations import RUN_FOLDER, pin_added_keys
 from seqmill.core.model_folder import WEIGHTS
 from seqmill.recipe.resolver import SOURCE_COMMENTS, DefaultSource
@@ -14,6 +12,7 @@ from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import Settings, from_file, to_yaml
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import atomic_write, checksum, names_in, read_json, write_json
+from seqmill.utils.locks import LockedError, is_locked, locked
 from seqmill.utils.ownership import OWNER_FILE, check_owned, owning
 from seqmill.utils.temporaries import remove_temporaries
 
@@ -21,7 +20,6 @@ RECIPE = "recipe.yaml"
 _MARKER = "seqmill-run.json"  # This file marks a folder as a run's, and states its format.
 _MICRO_TOKEN_LIMITS = "micro-tokens.json"
 _LOCK = ".seqmill-lock"
-_LOCK_WAIT_SECONDS = 0.2  # Another command's `is_in_use` holds the lock for a moment.
 
 
 class RunFolder:
@@ -50,13 +48,7 @@ class RunFolder:
 
     def is_in_use(self) -> bool:
         """Return whether a living process has claimed the folder."""
-        if not (self.path / OWNER_FILE).exists():
-            return False
-        try:
-            with FileLock(self.path / _LOCK, timeout=0):
-                return False
-        except OSError:  # The lock is held, or else this user may not try it.
-            return True
+        return (self.path / OWNER_FILE).exists() and is_locked(self.path / _LOCK)
 
     def was_abandoned(self) -> bool:
         """Return whether the last process to claim the folder was killed."""
@@ -147,9 +139,10 @@ def claim(path: Path) -> Iterator[RunFolder]:
         try:
             _check_is_empty_or_a_run(path)
             path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path / _LOCK, timeout=_LOCK_WAIT_SECONDS))
+            after_unlocking = stack.enter_context(ExitStack())
+            stack.enter_context(locked(path / _LOCK))
             stack.enter_context(owning(path))
-        except Timeout:
+        except LockedError:
             raise InputError(f"out={path} is in use by another seqmill command") from None
         except OSError as error:
             raise InputError(f"out={path} cannot be written: {error.strerror}") from error
@@ -166,21 +159,32 @@ def claim(path: Path) -> Iterator[RunFolder]:
         except InputError:
             check_owned(path)
             if is_new and not run.recipe.exists():
-                _remove_refused_run(run, new_folders)
+                _empty_refused_run(run)
+                # Windows and NFS keep a lock's file, and so its folder, for as long as it is held.
+                after_unlocking.callback(_remove_empty_folders, new_folders)
             raise
 
 
-def _remove_refused_run(run: RunFolder, new_folders: list[Path]) -> None:
-    """Delete what a run that never began has made, including `new_folders`, innermost first."""
+def _empty_refused_run(run: RunFolder) -> None:
+    """Delete the files that a run which never began has made."""
     shutil.rmtree(run.cache, ignore_errors=True)
-    own_names = (_MARKER, OWNER_FILE, _LOCK)
     # Anything else, such as a `data.cache` in here, must not look like a stranger's.
-    if set(names_in(run.path)) <= set(own_names):
+    if _names_without_claim(run.path) == [_MARKER]:
         with suppress(OSError):
-            for name in own_names:
+            for name in (_MARKER, OWNER_FILE, _LOCK):
                 (run.path / name).unlink()
-            for folder in new_folders:
-                folder.rmdir()
+
+
+def _remove_empty_folders(folders: list[Path]) -> None:
+    """Delete these folders in turn, until one is not empty."""
+    with suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
+
+
+def _names_without_claim(path: Path) -> list[str]:
+    """Return the names of a folder's entries, without the files by which it is claimed."""
+    return [name for name in names_in(path) if not name.startswith((_LOCK, OWNER_FILE))]
 
 
 def _check_is_empty_or_a_run(path: Path) -> None:
@@ -189,7 +193,7 @@ def _check_is_empty_or_a_run(path: Path) -> None:
         return
     if not path.is_dir():
         raise InputError(f"out={path} is a file; name a new or empty folder")
-    names = [name for name in names_in(path) if name not in (_LOCK, OWNER_FILE)]
+    names = _names_without_claim(path)
     if names:
         raise InputError(
             f"out={path} holds files that are not a seqmill run, such as {min(names)}; "

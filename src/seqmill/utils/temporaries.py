@@ -1,7 +1,7 @@
 """Temporary files beside their destination, which even a killed process does not leave for good.
 
-Each lies in a hidden folder of its own with a lock, which the system releases however its process
-ends. So the next process to write in the same place can tell what has been abandoned.
+Each lies in a hidden folder of its own with a lock, which its process loses however it ends.
+So the next process to write in the same place can tell what has been abandoned.
 """
 
 import shutil
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from seqmill.utils.locks import is_locked, locked
 
 _PREFIX = ".partial-"
 _LOCK = "lock"
@@ -30,7 +30,7 @@ def temporary_path(folder: Path) -> Iterator[Path]:
     holder = folder / f"{_prefix_of_this_machine()}{uuid.uuid4().hex[:12]}"
     try:
         holder.mkdir()
-        with FileLock(holder / _LOCK):
+        with locked(holder / _LOCK):
             yield holder / _CONTENT
     finally:
         remove(holder)
@@ -58,14 +58,12 @@ def remove(path: Path) -> None:
 def _remove_abandoned(folder: Path) -> None:
     """Delete the temporary files in a folder whose processes have died."""
     for holder in folder.glob(f"{_PREFIX}*"):
-        # A lock that is held raises an OSError too.
         with suppress(OSError):
-            is_stale = time.time() - (holder / _LOCK).stat().st_mtime > _SECONDS_UNTIL_STALE
+            is_stale = time.time() - holder.stat().st_mtime > _SECONDS_UNTIL_STALE
             is_local = holder.name.startswith(_prefix_of_this_machine())
             # Until there is content, its process may be just about to take the lock.
-            if is_stale or (is_local and (holder / _CONTENT).exists()):
-                with FileLock(holder / _LOCK, timeout=0):
-                    pass
+            may_be_abandoned = is_stale or (is_local and (holder / _CONTENT).exists())
+            if may_be_abandoned and not is_locked(holder / _LOCK):
                 remove(holder)
 
 
