@@ -186,12 +186,11 @@ def test_a_terminal_gets_a_live_display_and_a_pipe_plain_lines(recipe, tmp_path,
         assert figure in live.decode()
 
 
-def test_a_run_does_not_import_torchs_compiler(recipe):
-    """That would double the time before its first update."""
-    script = (
-        f"import seqmill, sys; seqmill.train({recipe}); sys.exit('torch._dynamo' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+def test_a_run_imports_neither_torchs_compiler_nor_its_launcher(recipe):
+    """The compiler doubles the time to the first update. On macOS the launcher prints a note."""
+    script = f"import seqmill, sys; seqmill.train({recipe}); print(*sys.modules)"
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
+    assert not {b"torch._dynamo", b"torch.distributed.elastic.multiprocessing"} & {*output.split()}
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from seqmill.parallel.group import ProcessGroup, explaining_lost_peers
 from seqmill.utils.errors import GroupError, InputError
 
 _LOOPBACK = "127.0.0.1"
+_LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
 # Starting up is slow on a busy file system, however promptly running processes answer.
 _STARTUP_TIMEOUT = timedelta(minutes=5)
 
@@ -93,7 +94,9 @@ def _parse_first_node(node_list: str) -> str:
 def share_cores(rank_info: RankInfo) -> None:
     """Limit torch to this process's share of the cores, unless `OMP_NUM_THREADS` is set."""
     if "OMP_NUM_THREADS" not in os.environ:
-        allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+        allowed = os.cpu_count()
+        if sys.platform == "linux":
+            allowed = len(os.sched_getaffinity(0))
         fair_share = (os.cpu_count() or 1) // rank_info.local_world_size
         torch.set_num_threads(max(1, min(allowed or 1, fair_share, torch.get_num_threads())))
 
@@ -109,9 +112,9 @@ def join_process_group(
     if rank_info is None:
         yield ProcessGroup()
         return
-    if rank_info.local_world_size == rank_info.world_size:
+    if rank_info.local_world_size == rank_info.world_size and sys.platform in _LOOPBACK_INTERFACES:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, "lo" if sys.platform == "linux" else "lo0")
+            os.environ.setdefault(variable, _LOOPBACK_INTERFACES[sys.platform])
     backend = "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -93,6 +93,11 @@ def _running_workers(folder: Path, processes: int) -> Iterator[list[_Worker]]:
 
     Each has a session of its own, so that Ctrl-C at the terminal reaches the launcher alone.
     """
+    if sys.platform == "win32":  # It has no signal by which a worker could be asked to save.
+        raise InputError(
+            f"parallel.processes={processes}: seqmill runs only one process on Windows; "
+            "leave that key out, or use WSL"
+        )
     workers: list[_Worker] = []
     try:
         for rank in range(processes):

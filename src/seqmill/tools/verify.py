@@ -161,6 +161,9 @@ def _compare_layouts(
         if request.hardware.device.type != "cpu" and processes > max(1, torch.cuda.device_count()):
             yield from (Finding(name, skipped="too few GPUs") for name in names)
             continue
+        if processes > 1 and sys.platform == "win32":
+            yield from (Finding(name, skipped="Windows runs only one process") for name in names)
+            continue
         log.info("Comparing on %s", "1 process" if processes == 1 else f"{processes} processes")
         payload = {
             "layouts": [settings | layouts[name] for name in names],

@@ -5,7 +5,9 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -19,6 +21,7 @@ from seqmill.utils.temporaries import is_temporary, remove, temporary_path
 # File systems and file managers leave these in folders that their users think of as empty.
 _LITTER = {"lost+found", ".DS_Store", "Thumbs.db", ".gitkeep"}
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_WINDOWS_PATIENCE_SECONDS = 10
 
 
 def is_full_disk(error: BaseException) -> bool:
@@ -70,7 +73,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
         _flush_all_to_disk(tmp_path)
         check_owned(path)
         try:
-            os.replace(tmp_path, path)
+            _rename(tmp_path, path)
         except OSError as error:
             if error.errno != errno.EBUSY or not path.is_file():
                 raise
@@ -130,7 +133,7 @@ def _filling(folder: Path) -> Iterator[Path]:
         # Readers know a model by its config.json, so that appears last.
         for entry in sorted(tmp_path.iterdir(), key=lambda entry: entry.name == "config.json"):
             undo.callback(remove, folder / entry.name)
-            os.replace(entry, folder / entry.name)
+            _rename(entry, folder / entry.name)
         _flush_to_disk(folder)
         undo.pop_all()
 
@@ -139,7 +142,7 @@ def discard(path: Path) -> None:
     """Delete a folder without ever leaving a part of it under its own name."""
     check_owned(path)
     with temporary_path(path.parent) as tmp_path:
-        os.replace(path, tmp_path)
+        _rename(path, tmp_path)
 
 
 def write_json(path: Path, content: Any, indent: int = 2) -> None:
@@ -184,6 +187,19 @@ def fingerprint(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
+def _rename(source: Path, target: Path) -> None:
+    """Rename a file over any other, or a folder to an unused name.
+
+    Windows refuses while a file is open, as virus scanners open every new one, so it is given time.
+    """
+    deadline = time.monotonic() + (_WINDOWS_PATIENCE_SECONDS if sys.platform == "win32" else 0)
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.05)
+    os.replace(source, target)
+
+
 def _flush_all_to_disk(path: Path) -> None:
     """Wait until a file, or a folder with all that it holds, is on the disk."""
     if path.is_dir():
@@ -194,7 +210,7 @@ def _flush_all_to_disk(path: Path) -> None:
 
 def _flush_to_disk(path: Path) -> None:
     """Wait until a file's content, or a folder's list of entries, is on the disk."""
-    if path.is_dir() and os.name == "nt":
+    if path.is_dir() and sys.platform == "win32":
         return  # Windows cannot open a folder.
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:

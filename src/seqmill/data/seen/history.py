@@ -38,7 +38,7 @@ class History:
     @classmethod
     def of_resumed_run(cls, checkpoint: Path, cache: Path) -> Self:
         """Return the history of a run that goes on from a checkpoint."""
-        if record := SeenRecord.read(checkpoint):
+        if record := SeenRecord.read(checkpoint, cache):
             return cls(record, cache, is_resuming=True, is_complete=True)
         return cls(SeenRecord(began_unrecorded=True), cache, is_resuming=True)
 

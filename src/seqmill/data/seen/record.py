@@ -22,6 +22,7 @@ SEEN = "seen.bin"
 _FORMAT = 1
 _HEADER_NUMBERS = 5
 _CHECKSUM_NUMBERS = 4
+_COPY_NUMBERS = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +37,12 @@ class SeenRecord:
     began_unrecorded: bool = False
 
     @classmethod
-    def read(cls, folder: Path) -> Self | None:
-        """Map a model folder's record into memory, or return None if it has none."""
+    def read(cls, folder: Path, cache: Path | None = None) -> Self | None:
+        """Map a model folder's record into memory, or return None if it has none.
+
+        With a `cache`, a copy there is mapped instead, so that the folder may be deleted meanwhile.
+        Windows refuses to delete a mapped file, and NFS takes it from the other machines.
+        """
         path = folder / SEEN
         if not path.exists():
             return None
@@ -52,6 +57,11 @@ class SeenRecord:
             raise InputError(f"{path} is damaged; restore it from a checkpoint of the same run")
         if len(content) < _HEADER_NUMBERS or content[0] != _FORMAT:
             raise InputError(f"{path} has a format that this seqmill cannot read; upgrade seqmill")
+        if cache is not None:
+            name = f"seen-{numbers[-_CHECKSUM_NUMBERS:].tobytes().hex()[:24]}"
+            starts = range(0, len(content), _COPY_NUMBERS)
+            blocks = (content[start : start + _COPY_NUMBERS] for start in starts)
+            content = cached_array(cache, name, KEY, blocks)
         _, began_unrecorded, *lengths = content[:_HEADER_NUMBERS].tolist()
         trained, held_out, slice_ids = np.split(content[_HEADER_NUMBERS:], np.cumsum(lengths[:2]))
         return cls(trained, held_out, slice_ids, bool(began_unrecorded))

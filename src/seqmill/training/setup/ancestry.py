@@ -16,7 +16,7 @@ from seqmill.utils.messages import log, quiet
 
 def inherited_record(origin: ModelFolder, cache: Path) -> SeenRecord | None:
     """Return the record of `model.init`, or else one made from its run's training files."""
-    if record := SeenRecord.read(origin.path):
+    if record := SeenRecord.read(origin.path, cache):
         return record
     # A run keeps its model one folder down, and its checkpoints and snapshots two.
     runs = [run for run in map(RunFolder, origin.path.resolve().parents[:2]) if run.is_marked()]
