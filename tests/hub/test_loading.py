@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import torch
 from safetensors.torch import load_file
-from stock import write_stock
+from stock import ROUNDING, logit_error, write_stock
 from support import TOY_RECIPES, assert_close, run_command
 
 import seqmill
@@ -143,6 +143,17 @@ def test_an_unknown_name_and_no_network_are_one_clear_error(tmp_path, listening,
     assert (
         result.returncode == 2 and len(result.stderr.splitlines()) == 1 and message in result.stderr
     )
+
+
+def test_a_model_in_the_hubs_cache_loads_without_a_network(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--someone--tiny", "a" * 40
+    for name in ("refs", "snapshots"):
+        (repository / name).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    stock, tokenizer = write_stock("gpt2", repository / "snapshots" / commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert logit_error(seqmill.load("someone/tiny", device="cpu"), stock, tokenizer) < ROUNDING
 
 
 def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):

@@ -95,7 +95,7 @@ def _fetch_snapshot(name: str, revision: str | None) -> Path:
     """Fetch a model's config, tokenizer and weights, with progress bars only the first time."""
     # The library is slow to import, and a local model does not need it.
     from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from huggingface_hub.utils import disable_progress_bars
 
     for weights_name, weight_patterns in _WEIGHT_PATTERNS.items():
         patterns = _CONFIG_AND_TOKENIZER_FILES + weight_patterns

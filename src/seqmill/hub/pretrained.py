@@ -39,12 +39,12 @@ from seqmill.utils.problems import first_problem
 
 _NO_LIMIT = 10**7  # transformers writes a huge length to mean that there is no limit.
 _DEFAULT_MAX_LENGTH = 1024  # This is for a model that declares no limit.
-# transformers' list of the model types that have each head, in the order that heads are preferred.
-_MODEL_TYPE_LISTS: dict[HeadKind, str] = {
-    "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
-    "masked": "MODEL_FOR_MASKED_LM_MAPPING_NAMES",
-    "causal": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
-    "scoring": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES",
+# transformers' mapping of the configs that have each head, in the order that heads are preferred.
+_MODEL_MAPPINGS: dict[HeadKind, str] = {
+    "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "masked": "MODEL_FOR_MASKED_LM_MAPPING",
+    "causal": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "scoring": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
 }
 # The keys of a `config.json` whose classification head gives one score.
 ONE_LABEL = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "num_labels": 1}
@@ -244,8 +244,8 @@ def _available_heads(model_type: str, location: str) -> list[HeadKind]:
             f"{location} is a {model_type} model, which transformers {hf.__version__} does not "
             "have; code that comes with a model is never run"
         )
-    auto = require("transformers.models.auto.modeling_auto", feature, "transformers")
-    heads = [kind for kind, name in _MODEL_TYPE_LISTS.items() if model_type in getattr(auto, name)]
+    config_class = hf.CONFIG_MAPPING[model_type]
+    heads = [kind for kind, name in _MODEL_MAPPINGS.items() if config_class in getattr(hf, name)]
     if "scoring" in heads and "masked" not in heads:
         # A query and a document are always paired as an encoder takes them.
         heads.remove("scoring")

@@ -63,11 +63,8 @@ class Optimiser:
         self._ema = MovingAverage(weights if section.average else {}, section.average)
 
     @torch.no_grad()
-    def step(self, lr: float, scale: float = 1.0) -> None:
-        """Multiply the gradients by `scale`, and update the weights at the learning rate `lr`."""
-        grads = [weight.grad for weight in self._weights.values() if weight.grad is not None]
-        if scale != 1 and grads:
-            torch._foreach_mul_(grads, scale)
+    def step(self, lr: float) -> None:
+        """Update the weights from their gradients, at the learning rate `lr`."""
         self._muon.step(lr)
         for (lr_factor, weight_decay), names in self._groups.items():
             weights = [self._weights[name] for name in names]

@@ -41,6 +41,10 @@ class DataParallel(Strategy):
         self._replica_group.all_reduce(buffer.flat)
         return l2_norm([buffer.local_slice(self._replica_group)])
 
+    def _local_gradients(self, phase: int) -> list[Tensor]:
+        """Return a phase's gradient buffer."""
+        return [self._buffers[phase].flat]
+
     def weights(self) -> Tensors:
         """Return this rank's weights, which are whole and need no gathering."""
         return {name: LazyFullTensor.of(value) for name, value in self._model.state_dict().items()}

@@ -130,6 +130,10 @@ class Pipeline(Strategy):
         slices = [buffer.local_slice(group) for buffer, group in self._buffers]
         return l2_norm(slices).to(self.hardware.device)
 
+    def _local_gradients(self, phase: int) -> list[Tensor]:
+        """Return this stage's gradient buffers."""
+        return [buffer.flat for buffer, _ in self._buffers]
+
     def weights(self) -> Tensors:
         """Return every stage's weights, each to be fetched from the rank that holds it."""
         state = self._model.state_dict()

@@ -97,13 +97,15 @@ class Sharded(Strategy):
 
     def reduce(self, phase: int) -> Tensor:
         """Hand the optimiser the gradients that FSDP has reduced, and return their local norm."""
-        grads = []
         for name, shard in self._shards.items():
             grad = self._dtensors[name].grad
             shard.data = self._local_shard(name)  # FSDP may move its rows when it first runs.
             shard.grad = torch.zeros_like(shard) if grad is None else grad.to_local()
-            grads.append(shard.grad)
-        return l2_norm(grads)
+        return l2_norm(self._local_gradients(phase))
+
+    def _local_gradients(self, phase: int) -> list[Tensor]:
+        """Return the gradients of this process's shards, as `reduce` has left them."""
+        return [shard.grad for shard in self._shards.values() if shard.grad is not None]
 
     def weights(self) -> Tensors:
         """Return the weights, of which the sharded ones are gathered when they are fetched."""

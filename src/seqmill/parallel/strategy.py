@@ -144,10 +144,17 @@ class Strategy(ABC):
 
     def step(self, phase: int, update_number: int, lr: float, grad_scale: float) -> None:
         """Step a phase's optimiser, with its gradient multiplied by `grad_scale`."""
+        if grad_scale != 1:
+            for gradient in self._local_gradients(phase):
+                gradient.mul_(grad_scale)
         optimiser = self._optimisers[phase]
-        optimiser.step(lr * self.phases[phase].lr_factor, grad_scale)
+        optimiser.step(lr * self.phases[phase].lr_factor)
         optimiser.average(update_number)
         self.streams.commit_update()
+
+    @abstractmethod
+    def _local_gradients(self, phase: int) -> list[Tensor]:
+        """Return the tensors that hold every gradient which this process's optimiser reads."""
 
     def extend_positions(self, trained: int) -> None:
         """Fill each table of learnt positions that is not frozen from its first `trained` rows."""

@@ -55,7 +55,7 @@ class Hardware:
         """Whether the device is a CPU with bf16 instructions, which this PyTorch can use."""
         if self.device.type != "cpu" or not torch.backends.mkldnn.is_available():
             return False
-        return torch.cpu._is_avx512_bf16_supported()
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
     def __str__(self) -> str:
         name = str(self.device)

@@ -157,6 +157,8 @@ def _m2m100_language_tags(settings: dict[str, Any]) -> list[str]:
     listed = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
     if tags := [tag for tag in listed if re.fullmatch(r"__.+__", str(tag))]:
         return tags
-    module = "transformers.models.m2m_100.tokenization_m2m_100"
-    codes = require(module, "this tokenizer", "transformers").FAIRSEQ_LANGUAGE_CODES
-    return [f"__{code}__" for code in codes[settings.get("language_codes", "m2m100")]]
+    m2m100 = require(
+        "transformers.models.m2m_100.tokenization_m2m_100", "this tokenizer", "transformers"
+    )
+    codes = m2m100.FAIRSEQ_LANGUAGE_CODES[settings.get("language_codes", "m2m100")]
+    return [f"__{code}__" for code in codes]

@@ -23,7 +23,7 @@ from seqmill.tools.profile.findings import (
     UpdateProfile,
     times_by_position,
 )
-from seqmill.tools.profile.flops import flop_counter, matmul_rate
+from seqmill.tools.profile.flops import counting_flops, matmul_rate
 from seqmill.tools.profile.synthetic import with_synthetic_data
 from seqmill.training.logs.tracing import traced
 from seqmill.training.prefetch import Prefetcher
@@ -182,7 +182,7 @@ def _profile_updates(context: TrainContext, count: int, trace_file: Path) -> Upd
 
 def _count_flop(context: TrainContext, prefetcher: Prefetcher, batch_numbers: range) -> int:
     """Count this process's floating-point operations in the passes over some batches."""
-    with flop_counter() as counter, quiet():
+    with counting_flops(context.strategy.hardware.device) as counter, quiet():
         for batch_number in batch_numbers:
             context.state.batches = batch_number
             for phase in range(len(context.strategy.phases)):

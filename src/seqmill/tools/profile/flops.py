@@ -1,9 +1,12 @@
 """How much arithmetic a device can do, and how much some code asks of it."""
 
 import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from seqmill.utils.hardware import Hardware
@@ -36,28 +39,16 @@ def matmul_rate(hardware: Hardware, seconds: float = 1.0) -> float:
     return 2 * side**3 / statistics.median(readings)
 
 
-def flop_counter() -> FlopCounterMode:
-    """Return PyTorch's counter of products and convolutions, with the CPU kernels that it lacks."""
+@contextmanager
+def counting_flops(device: torch.device) -> Iterator[FlopCounterMode]:
+    """Yield PyTorch's counter of the products and convolutions that run inside this context."""
 
-    # The counter passes these formulas the shapes of an operator's tensors.
     def product(_bias: Any, left: torch.Size, right: torch.Size, *_: Any, **__: Any) -> int:
         """Return the FLOPs of a matrix product, from its operands' shapes."""
         return 2 * left.numel() * right[1]
 
-    def attention(queries: torch.Size, keys: torch.Size, *_: Any, **__: Any) -> int:
-        """Return the FLOPs of attention's forward pass, from the queries' and keys' shapes."""
-        return 4 * queries.numel() * keys[-2]
-
-    def attention_backward(
-        _grad: Any, queries: torch.Size, keys: torch.Size, *_: Any, **__: Any
-    ) -> int:
-        """Return the FLOPs of attention's backward pass, which are twice the forward's."""
-        return 2 * attention(queries, keys)
-
-    aten = torch.ops.aten
-    formulas = {
-        aten.addmm_: product,
-        aten._scaled_dot_product_flash_attention_for_cpu: attention,
-        aten._scaled_dot_product_flash_attention_for_cpu_backward: attention_backward,
-    }
-    return FlopCounterMode(display=False, custom_mapping=formulas)
+    # The counter has no formula for the CPU's fused attention, but sees the plain form's products.
+    attention = sdpa_kernel(SDPBackend.MATH) if device.type == "cpu" else nullcontext()
+    formulas = {torch.ops.aten.addmm_: product}
+    with attention, FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+        yield counter
