@@ -18,6 +18,11 @@ def test_help_does_not_import_torch():
         assert not re.search(r"\b(torch|numpy)\b", result.stderr)
 
 
+def test_help_shows_defaults_without_escapes(cli):
+    text = cli("generate", "--help").out
+    assert "[default:" in text and "\\[" not in text
+
+
 def test_words_a_recipe_file_and_python_give_one_run(recipe, tmp_path, cli):
     result = cli("train", *words(recipe))
     assert (result.status, result.out) == (0, "")
