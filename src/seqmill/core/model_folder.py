@@ -2,9 +2,10 @@
 
 import math
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,6 +33,7 @@ from seqmill.recipe.parse import explain
 from seqmill.recipe.sources import Settings
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import checksum, new_folder, read_json, write_json
+from seqmill.utils.memory import check_weights_fit
 from seqmill.utils.tensors import LazyFullTensor, read_tensors, write_tensors
 
 CONFIG = "config.json"
@@ -78,37 +80,24 @@ class ModelFolder:
         """
         location = os.fspath(location)
         path = _locate(location)
-        if task_type is None and is_sentence_model(path):
-            model = open_sentence_model(path, location)
-            task = task_named_by_user(FOR_SENTENCE_MODELS)(model.settings, model.tokenizer)
-            return cls(path, task, model.read_weights)
-        config = read_json(path / CONFIG)
         try:
-            if isinstance(config.get("model_type"), str):
-                return cls._open_hub_model(path, location, task_type)
-            if not isinstance(config.get("task"), str) or "settings" not in config:
-                raise InputError(
-                    f"{path / CONFIG} describes no model of seqmill's or transformers'"
-                )
-            config = MODEL_FOLDER.upgrade(config, path / CONFIG)
-            name = config["task"]
-            if task_type is None or name in task_type.starts_from:
-                task_type = task_named_by_file(name, path)
-            elif name in BUILT_IN and not issubclass(task_type, task_named_by_user(name)):
-                raise InputError(f"{location} is a model of task={name}, and not of this task")
-            task = task_type(config["settings"], load_tokenizer(path))
-            return cls(path, task, partial(_read_safetensors, path / WEIGHTS))
+            folder = cls._open_any(path, location, task_type)
+            check_weights_fit(folder._parameter_count, str(path / CONFIG))
         except ValueError as error:
             reason = explain(error) if isinstance(error, ValidationError) else error
             raise InputError(f"{path / CONFIG}: {reason}") from error
+        return folder
 
     def weights(self) -> NamedWeights:
         """Return the weights by name, once their shapes are known to fit the task's model."""
-        state = build_meta_model(self.task).state_dict()
-        return self._read_numbers(state)
+        return self._read_numbers(self._shapes)
 
     def load(self) -> Any:
         """Return the model with its weights, on the CPU and in evaluation mode."""
+        files = filter(Path.is_file, self.path.iterdir())
+        if self._parameter_count > sum(file.stat().st_size for file in files):
+            # The config asks for more than the files can hold, so name the misfit before building.
+            deque(self.weights(), maxlen=0)
         model = build_model(self.task, seed=0)
         self.load_weights(model)
         return model.eval()
@@ -116,18 +105,49 @@ class ModelFolder:
     def load_weights(self, model: nn.Module) -> None:
         """Copy the stored weights into a model of exactly their shape."""
         state = model.state_dict()
-        for name, value in self._read_numbers(state):
+        for name, value in self._read_numbers({name: x.shape for name, x in state.items()}):
             state[name].copy_(value)
 
-    def _read_numbers(self, state: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Yield the stored weights for a model's `state`, and raise at one with NaN or infinity."""
-        for name, value in self._read_weights({name: value.shape for name, value in state.items()}):
+    def _read_numbers(self, shapes: Shapes) -> Iterator[tuple[str, Tensor]]:
+        """Yield the stored weights of these shapes, and raise at one with NaN or infinity."""
+        for name, value in self._read_weights(shapes):
             # Minus infinity is let through, since a bias may forbid a token with it.
             if value.is_floating_point() and value.numel() and not value.max() < math.inf:
                 raise InputError(
                     f"{self.path} is damaged, or its training diverged: {name} holds {value.max()}"
                 )
             yield name, value
+
+    @cached_property
+    def _shapes(self) -> Shapes:
+        """The shape of each weight of the task's model, which is found without allocating it."""
+        return {name: x.shape for name, x in build_meta_model(self.task).state_dict().items()}
+
+    @property
+    def _parameter_count(self) -> int:
+        """The number of weights in the task's model."""
+        return sum(map(math.prod, self._shapes.values()))
+
+    @classmethod
+    def _open_any(cls, path: Path, location: str, task_type: type[Task] | None) -> Self:
+        """Open a folder in whichever format it has. A `ValueError` is a fault in its config."""
+        if task_type is None and is_sentence_model(path):
+            model = open_sentence_model(path, location)
+            task = task_named_by_user(FOR_SENTENCE_MODELS)(model.settings, model.tokenizer)
+            return cls(path, task, model.read_weights)
+        config = read_json(path / CONFIG)
+        if isinstance(config.get("model_type"), str):
+            return cls._open_hub_model(path, location, task_type)
+        if not isinstance(config.get("task"), str) or "settings" not in config:
+            raise InputError(f"{path / CONFIG} describes no model of seqmill's or transformers'")
+        config = MODEL_FOLDER.upgrade(config, path / CONFIG)
+        name = config["task"]
+        if task_type is None or name in task_type.starts_from:
+            task_type = task_named_by_file(name, path)
+        elif name in BUILT_IN and not issubclass(task_type, task_named_by_user(name)):
+            raise InputError(f"{location} is a model of task={name}, and not of this task")
+        task = task_type(config["settings"], load_tokenizer(path))
+        return cls(path, task, partial(_read_safetensors, path / WEIGHTS))
 
     @classmethod
     def _open_hub_model(cls, path: Path, location: str, task_type: type[Task] | None) -> Self:

@@ -3,13 +3,11 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
-    ValidationInfo,
 )
 
 from seqmill.hub.pretrained import Provenance
@@ -20,6 +18,7 @@ from seqmill.utils.numbers import (
     FactorOrZero,
     Rows,
     RowsOrZero,
+    TokenId,
 )
 from seqmill.utils.problems import first_problem
 
@@ -48,17 +47,9 @@ _UNSUPPORTED: dict[str, tuple[Any, tuple[SearchKind, ...]]] = {
 _OTHER_TOKEN_IDS = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
-def _in_vocabulary(token: int, info: ValidationInfo) -> int:
-    """Return a token's id, or raise if it is not below the vocabulary size in the context."""
-    if info.context is not None and token >= info.context:
-        raise ValueError(f"the model has no token {token}")
-    return token
-
-
-_Token = Annotated[RowsOrZero, AfterValidator(_in_vocabulary)]
-_Phrase = Annotated[tuple[_Token, ...], Field(min_length=1)]
+_Phrase = Annotated[tuple[TokenId, ...], Field(min_length=1)]
 _OneOrMoreTokens = Annotated[
-    tuple[_Token, ...], BeforeValidator(lambda ids: [ids] if isinstance(ids, int) else ids)
+    tuple[TokenId, ...], BeforeValidator(lambda ids: [ids] if isinstance(ids, int) else ids)
 ]
 
 
@@ -71,7 +62,7 @@ class HubGeneration(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
 
     eos_token_id: _OneOrMoreTokens
-    forced_bos_token_id: _Token | None = None
+    forced_bos_token_id: TokenId | None = None
     forced_eos_token_id: _OneOrMoreTokens = ()
     min_length: RowsOrZero = 0
     min_new_tokens: RowsOrZero | None = None

@@ -6,6 +6,7 @@ transformers, inside an `HfModel`.
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from seqmill.hub.settings import HfSettings, UnsupportedError, read_settings
 from seqmill.hub.tokenizer import fit_to_rows
 from seqmill.hub.weights import StoredWeights, weight_files
 from seqmill.models.config import TransformerConfig
+from seqmill.models.hf_checks import check_hf_settings, check_hf_size
 from seqmill.models.hf_model import (
     AUTO_CLASSES,
     HeadKind,
@@ -96,6 +98,7 @@ def open_pretrained(folder: Path, location: str, requested: HeadKind | None = No
     Messages call the model `location`.
     """
     settings = read_json(folder / "config.json")
+    check_hf_settings(settings)
     if settings.get("quantization_config"):
         raise InputError(f"{location} is quantised; use the model that it was made from")
     generation_path = folder / "generation_config.json"
@@ -206,7 +209,13 @@ def _open_as_hf_model(
     has_new_head = kind == "scoring" and not scoring_labels(settings)
     if has_new_head:
         settings = settings | ONE_LABEL
-    weight_files(folder, location)  # This refuses a folder without weights in a readable format.
+    weights = weight_files(folder, location)
+    auto_class = getattr(require("transformers", location, "transformers"), AUTO_CLASSES[kind])
+    with quiet_transformers():
+        build = partial(
+            auto_class.from_config, transformers_config(settings), trust_remote_code=False
+        )
+        check_hf_size(build, folder / "config.json", weights)
     tokenizer = load_hf_tokenizer(folder, location)
     model, report = _load_with_transformers(folder, location, settings, kind)
     unloaded = absent_head_weights(model, report, location, kind, has_new_head)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
 from seqmill.data.tokenizers.base import Tokenizer, hf_tokenizer_settings
@@ -24,6 +25,7 @@ from seqmill.hub.settings import HfSettings, UnsupportedError, read_settings
 from seqmill.hub.tokenizer import fit_to_rows
 from seqmill.hub.weights import open_tensors, weight_files
 from seqmill.models.config import TransformerConfig
+from seqmill.models.hf_checks import check_hf_settings, check_hf_size
 from seqmill.models.hf_model import quiet_transformers, transformers_config, without_code
 from seqmill.models.sentence import SentenceConfig, TextConfig, headless_class
 from seqmill.utils.errors import InputError
@@ -78,6 +80,7 @@ def _open_encoder(folder: Path, location: str) -> _Encoder:
     settings = without_code(read_json(folder / "config.json"))
     if not isinstance(settings.get("model_type"), str):
         raise InputError(f"{folder / 'config.json'} describes no model of transformers'")
+    check_hf_settings(settings)
     if not _is_our_encoder(settings):
         return _open_hf_encoder(folder, location, settings)
     pretrained = open_pretrained(folder, location, "masked")
@@ -98,6 +101,8 @@ def _is_our_encoder(settings: HfSettings) -> bool:
         read_settings(family, settings)
     except UnsupportedError:
         return False
+    except ValidationError:
+        pass  # Opening it names the key at fault.
     return True
 
 
@@ -115,7 +120,9 @@ def _open_hf_encoder(folder: Path, location: str, settings: HfSettings) -> _Enco
     config = transformers_config(settings)
     if config.is_encoder_decoder and headless_class(config) is hf.AutoModel:
         raise InputError(f"{location} is a {model_type} model, whose encoder cannot be run alone")
-    weight_files(folder, location)  # This refuses a folder without weights in a readable format.
+    with quiet_transformers():
+        build = partial(headless_class(config).from_config, config, trust_remote_code=False)
+        check_hf_size(build, folder / "config.json", weight_files(folder, location))
     text_config = config.get_text_config()
     positions = getattr(text_config, "max_position_embeddings", 0)
     return _Encoder(

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from seqmill.hub.families import FAMILIES, Family
 from seqmill.models.config import TransformerConfig
 from seqmill.models.hf_model import HeadKind
 from seqmill.nn.positions import RopeScaling
+from seqmill.utils.numbers import Count
 
 HfSettings = dict[str, Any]  # The content of a `config.json` in transformers' format.
 
@@ -25,6 +28,7 @@ _STRETCH_KEYS = (
 _DROPOUT_FIELDS = {"dropout", "attention_dropout", "activation_dropout"}
 # These fields are decided by which weights a model has, and not by its `config.json`.
 _FIELDS_FROM_WEIGHTS = {"source_vocab_size", "output_bias", "tie_output"}
+_WINDOW: TypeAdapter[int] = TypeAdapter(Count)
 
 
 class UnsupportedError(Exception):
@@ -45,14 +49,14 @@ def read_settings(family: Family, stored: HfSettings) -> TransformerConfig:
     }
     if family.window and (window := stored.get(*family.window)):
         # Within one window's length, sliding-window attention is ordinary attention.
-        changes["max_length"] = min(config.max_length, window)
+        changes["max_length"] = min(config.max_length, _WINDOW.validate_python(window))
         changes["windowed"] = True
     # Values that equal their defaults are left unset, so that equal models have equal configs.
     if config.key_heads == config.heads:
         changes["key_heads"] = None
     if config.head_width == config.width / config.heads:
         changes["head_width"] = None
-    return config.model_copy(update=changes)
+    return TransformerConfig(**dict(config) | changes)
 
 
 def write_settings(family: Family, config: TransformerConfig) -> HfSettings:
@@ -121,12 +125,12 @@ def _read_fields(family: Family, settings: HfSettings) -> dict[str, Any]:
     fields = dict(family.fixed)
     for name, keys in family.settings.items():
         values = [settings[key] for key in keys.split(",") if key in settings]
-        if len(set(values)) > 1 and name not in _DROPOUT_FIELDS:
+        if any(value != values[0] for value in values) and name not in _DROPOUT_FIELDS:
             raise UnsupportedError(f"{keys.replace(',', ' and ')} differ")
         if values:
             fields[name] = values[0]
     if "activation" in fields and "activation" in family.settings:
-        if fields["activation"] not in _ACTIVATION_FROM_HF:
+        if str(fields["activation"]) not in _ACTIVATION_FROM_HF:
             raise UnsupportedError(f"its activation is {fields['activation']}")
         fields["activation"] = _ACTIVATION_FROM_HF[fields["activation"]]
     if isinstance(fields.get("width"), int):

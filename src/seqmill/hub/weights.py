@@ -190,9 +190,12 @@ def _find_weight_files(folder: Path, location: str) -> list[Path]:
             return [folder / name]
         index = folder / f"{name}.index.json"
         if index.is_file():
-            shards = read_json(index).get("weight_map", {}).values()
+            listed = read_json(index).get("weight_map")
+            shards = listed.values() if isinstance(listed, dict) else [None]
+            if not all(isinstance(shard, str) for shard in shards):
+                raise InputError(f"{index}: weight_map should give each tensor's file")
             # Only the last component is used, so that an index cannot point outside the folder.
-            return [folder / Path(shard).name for shard in sorted(set(shards))]
+            return [folder / Path(shard).name for shard in sorted(set(map(str, shards)))]
     raise InputError(f"{location} holds neither model.safetensors nor pytorch_model.bin")
 
 

@@ -13,6 +13,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
+from seqmill.models.hf_checks import blaming_config, check_hf_settings
 from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import as_output
@@ -69,7 +70,9 @@ def transformers_config(settings: dict[str, Any]) -> Any:
     """Return transformers' config object for a `config.json`'s content, with no code named."""
     hf = require("transformers", f"a {settings.get('model_type')} model", "transformers")
     hf.logging.disable_progress_bar()
-    return hf.AutoConfig.for_model(**without_code(settings))
+    with blaming_config("its config.json"):
+        check_hf_settings(settings)
+        return hf.AutoConfig.for_model(**without_code(settings))
 
 
 @contextmanager
@@ -107,10 +110,11 @@ class HfModel(Recomputable):
             _set_dropout(hf_config, config.dropout)
             _set_dropout(hf_config.get_text_config(), config.dropout)
         auto_class = getattr(_import_transformers(), AUTO_CLASSES[config.kind])
-        self.inner: Any = auto_class.from_config(
-            hf_config, trust_remote_code=False, dtype=torch.float32
-        )
-        _tie_exactly(self.inner, config.tied)
+        with blaming_config("its config.json"):
+            self.inner: Any = auto_class.from_config(
+                hf_config, trust_remote_code=False, dtype=torch.float32
+            )
+            _tie_exactly(self.inner, config.tied)
         if (output := self.inner.get_output_embeddings()) is not None:
             as_output(output)
         # Architectures differ in which of the optional arguments they take.

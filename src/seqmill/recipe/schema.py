@@ -94,6 +94,10 @@ class ModelSection(Section):
         None, "Patterns for the parameters not to train, as in `embedding,*.blocks.[0-3]`."
     )
 
+    def fewest_parameters(self) -> int:
+        """Return a lower bound on the model's size, from the keys that are set and no data."""
+        return 0
+
 
 class TrainSection(Section):
     """The `train.*` keys: the length of a run, its batches and its device."""

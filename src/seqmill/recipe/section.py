@@ -12,16 +12,20 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
+    ValidationError,
 )
 from pydantic.fields import FieldInfo
 
 from seqmill.utils import limits
+from seqmill.utils.errors import InputError
 from seqmill.utils.numbers import (
     Count,
     Factor,
+    Size,
     Whole,
     read_whole_number,
 )
+from seqmill.utils.problems import first_problem
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]  # A probability or a decay factor, as for dropout.
 Length = Annotated[Whole, Field(ge=2, le=limits.SEQUENCE)]  # The length of a sequence, in tokens.
@@ -72,6 +76,7 @@ def check_language(tag: str) -> str:
 Language = Annotated[str, AfterValidator(check_language)]
 Names = Annotated[list[Name], BeforeValidator(_parse_list)]
 LearningRates = Annotated[list[Factor], BeforeValidator(_parse_list)]
+Sizes = Annotated[list[Size], BeforeValidator(_parse_list)]
 Numbers = Annotated[list[Count], BeforeValidator(_parse_list)]
 
 
@@ -139,7 +144,10 @@ class Section(BaseModel):
 
     def changed(self, values: Mapping[str, Any]) -> Self:
         """Return a validated copy in which these dotted keys have these values."""
-        return self.model_validate(nest({**self.flat(), **values}))
+        try:
+            return self.model_validate(nest({**self.flat(), **values}))
+        except ValidationError as error:  # A value that follows from others may be over its limit.
+            raise InputError(str(first_problem(error))) from None
 
     def filled(self, defaults: Mapping[str, Any]) -> Self:
         """Return a copy with these values, by dotted key, for those keys that are still None."""

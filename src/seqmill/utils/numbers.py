@@ -6,7 +6,7 @@ Every numeric field of a pydantic model takes one of these types, or states its 
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from seqmill.utils import limits
 
@@ -28,6 +28,13 @@ def read_whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _in_vocabulary(token: int, info: ValidationInfo) -> int:
+    """Return a token's id, or raise if it is not below the vocabulary size in the context."""
+    if isinstance(info.context, int) and token >= info.context:
+        raise ValueError(f"the model has no token {token}")
+    return token
+
+
 Whole = Annotated[int, BeforeValidator(read_whole_number)]  # It still needs an upper bound.
 Real = Annotated[float, Field(allow_inf_nan=False)]  # This too needs an upper bound.
 
@@ -38,9 +45,10 @@ Seed = Annotated[Whole, Field(ge=0, le=limits.SEED)]
 Layers = Annotated[Whole, Field(gt=0, le=limits.LAYERS)]
 LayersOrZero = Annotated[Whole, Field(ge=0, le=limits.LAYERS)]
 Size = Annotated[Whole, Field(gt=0, le=limits.WIDTH)]  # A layer's width, or its number of heads.
-# The rows of a table of tokens or of positions, and so also a token's id or a text's length.
+# The rows of a table of tokens or of positions, and so also a text's length.
 Rows = Annotated[Whole, Field(gt=0, le=limits.ROWS)]
 RowsOrZero = Annotated[Whole, Field(ge=0, le=limits.ROWS)]
+TokenId = Annotated[RowsOrZero, AfterValidator(_in_vocabulary)]
 # The hypotheses, negatives or passes that are made for each input.
 Candidates = Annotated[Whole, Field(gt=0, le=limits.CANDIDATES)]
 Depth = Annotated[Whole, Field(gt=0, le=limits.DEPTH)]  # The documents for each query.

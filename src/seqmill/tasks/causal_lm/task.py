@@ -26,7 +26,7 @@ from seqmill.tasks.common.transformer import HubTransformerTask, TransformerSett
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import log
 from seqmill.utils.numbers import (
-    RowsOrZero,
+    TokenId,
 )
 
 _SAMPLE_TOKENS = 30  # The longest continuation that the report shows.
@@ -36,7 +36,7 @@ _SAMPLE_TOP_K = 20
 class CausalLmSettings(TransformerSettings):
     """The settings that a language model's folder stores."""
 
-    start: RowsOrZero  # The token from which a document's first token is predicted.
+    start: TokenId  # The token from which a document's first token is predicted.
     starts_prompts: bool = True  # Whether `start` also goes before a prompt. In GPT-2 it does not.
 
 

@@ -92,6 +92,12 @@ class TransformerSection(ModelSection):
         """Return the largest preset that suits a corpus of this many tokens."""
         return [name for name, preset in cls.presets.items() if tokens >= preset.tokens][-1]
 
+    def fewest_parameters(self) -> int:
+        """Return the weights of one stack's blocks, with the smallest preset's for unset keys."""
+        preset = self.presets[self.preset or self.preset_for(0)]
+        width = self.width or preset.width
+        return (self.layers or preset.layers) * width * (4 * width + 2 * (self.ffn or preset.ffn))
+
     def resolved(self, tokens: int, origin: ModelConfig | None) -> Self:
         """Fill in every key that is unset: from the preset, the origin, or the corpus's size.
 

@@ -62,6 +62,8 @@ class TransformerTask(Task):
         self.stored: Any = self.settings_type.model_validate(settings)
         super().__init__(self.stored.model_dump(mode="json"), tokenizer)
         self.config: ModelConfig = self.stored.transformer
+        # The special tokens' ids can be checked only now that the vocabulary's size is known.
+        self.settings_type.model_validate(self.settings, context=self.config.vocab_size)
         source_rows = getattr(self.config, "source_vocab_size", None) or self.config.vocab_size
         for rows, side in ((self.config.vocab_size, tokenizer), (source_rows, tokenizer.source)):
             # Models of the hub often round their tables up.

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from seqmill.models.elmo import CharacterConfig, ElmoConfig
 from seqmill.recipe.schema import ModelSection, Recipe, ValidSection
-from seqmill.recipe.section import Fraction, Length, Name, Numbers, Section, setting
+from seqmill.recipe.section import Fraction, Length, Name, Section, Sizes, setting
 from seqmill.tasks.common.documents import TextDataSection
 from seqmill.tasks.common.shape import Width
 from seqmill.tasks.common.wordlist import WordSection
@@ -75,7 +75,7 @@ class ElmoModelSection(ModelSection):
     input: Literal["characters", "words"] | None = setting(
         None, "The input layer is a character CNN, or word embeddings. Default: `characters`."
     )
-    filters: Numbers | None = setting(
+    filters: Sizes | None = setting(
         None, "Numbers of the character CNN's filters that span 1, 2, 3 and more characters."
     )
     highways: LayersOrZero | None = setting(
@@ -84,6 +84,14 @@ class ElmoModelSection(ModelSection):
     dropout: Fraction | None = setting(
         None, "Dropout on each LSTM's input, and on the top one's output. Default: 0.1."
     )
+
+    def fewest_parameters(self) -> int:
+        """Return the weights of the LSTMs and highways. Unset keys count as the smallest."""
+        preset = _PRESETS[self.preset or "tiny"]
+        lstms = (
+            2 * (self.layers or 1) * 9 * (self.width or preset.width) * (self.cell or preset.cell)
+        )
+        return lstms + 2 * (self.highways or 0) * sum(self.filters or preset.filters) ** 2
 
     def resolved(self, words: int, origin: ElmoConfig | None) -> Self:
         """Fill in every key that is unset: from the preset, the origin, or the corpus's size.

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.tasks.common.blanks import MASKS
 from seqmill.utils.numbers import (
-    RowsOrZero,
+    TokenId,
     Whole,
 )
 
@@ -24,9 +24,9 @@ class SpecialTokens(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    cls: RowsOrZero
-    sep: RowsOrZero
-    mask: RowsOrZero
+    cls: TokenId
+    sep: TokenId
+    mask: TokenId
     # The number of SEP tokens between two texts. RoBERTa has two.
     between: Annotated[Whole, Field(gt=0, le=4)] = 1
 

@@ -77,6 +77,13 @@ def conv_config(
     )
 
 
+def fewest_conv_parameters(keys: dict[str, Any]) -> int:
+    """Return the weights of the convolutions, with the smallest preset's for unset keys."""
+    shape = _preset_shape(keys["preset"] or "tiny", keys["width"], keys["layers"])
+    layers = (_parse_layers(stack, keys[stack] or shape[stack]) for stack in _STACKS)
+    return sum(2 * x.kernel * x.channels**2 for stack in layers for x in stack)
+
+
 def _preset_shape(preset: str, width: int | None, layers: int | None) -> dict[str, Any]:
     """Return a preset's keys. If a width or a depth is set, both stacks become uniform."""
     shape = dict(zip(("width", *_STACKS), _PRESETS[preset], strict=True))

@@ -11,7 +11,7 @@ from seqmill.recipe.schema import Recipe, ValidSection
 from seqmill.recipe.section import Fraction, Language, Name, Section, Text, setting
 from seqmill.tasks.common.shape import ModelConfig, Preset, PresetName, TransformerSection
 from seqmill.tasks.common.transformer import TransformerRecipe
-from seqmill.tasks.seq2seq.conv_shape import conv_config, conv_defaults
+from seqmill.tasks.seq2seq.conv_shape import conv_config, conv_defaults, fewest_conv_parameters
 from seqmill.utils import limits
 from seqmill.utils.errors import InputError
 from seqmill.utils.numbers import (
@@ -96,6 +96,12 @@ class Seq2SeqModelSection(PairModelSection):
     decoder: Name | None = setting(
         None, "Layers of a ConvS2S's decoder, as `COUNTxCHANNELS:KERNEL`, such as `3x256:3`."
     )
+
+    def fewest_parameters(self) -> int:
+        """Return a lower bound on the size of a Transformer or a ConvS2S."""
+        if self.architecture == "convs2s":
+            return fewest_conv_parameters(self.flat())
+        return super().fewest_parameters()
 
     def resolved(self, tokens: int, origin: ModelConfig | None) -> Self:
         """Fill in the keys of a Transformer or a ConvS2S, and refuse those of the other."""

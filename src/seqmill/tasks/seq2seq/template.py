@@ -13,7 +13,7 @@ from seqmill.hub.pretrained import Pretrained
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import first_few
 from seqmill.utils.numbers import (
-    RowsOrZero,
+    TokenId,
 )
 
 # The tags of NLLB, M2M100 and mBART begin both sides, and Marian's begin only the source.
@@ -63,7 +63,7 @@ class TemplateSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    start: RowsOrZero | None = None  # The decoder's first input, if not the EOS token.
+    start: TokenId | None = None  # The decoder's first input, if not the EOS token.
     source_prefix: str | None = None
     source_tag: str | None = None
     target_tag: str | None = None

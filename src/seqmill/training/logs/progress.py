@@ -17,6 +17,7 @@ from seqmill.training.logs.rows import Row, task_metrics
 from seqmill.utils.messages import log
 
 _MAX_COLUMNS = 100
+_MAX_SECONDS_SHOWN = 10**13  # A `timedelta` holds little more.
 _GAP = "  "  # This separates figures, and indents a continuation line.
 _METRIC_LABELS = {"bleu": "BLEU", "chrf": "chrF"}
 _FIRST_LINE_FIGURES = ("loss", "lr", "grad norm")
@@ -79,7 +80,7 @@ class ProgressDisplay:
         updates_made = max(1, row["step"] - self._first_step)
         seconds_per_update = (time.monotonic() - self._started_at) / updates_made
         seconds_left = round(seconds_per_update * (self._total_steps - row["step"]))
-        return f"{timedelta(seconds=seconds_left)} left"
+        return f"{timedelta(seconds=min(seconds_left, _MAX_SECONDS_SHOWN))} left"
 
 
 def validation_lines(row: Row, is_best: bool) -> str:

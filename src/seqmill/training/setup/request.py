@@ -18,8 +18,12 @@ from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import RecipeSource, Settings, from_file, from_mapping, merged
 from seqmill.recipe.unused import unused_keys
 from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import shown
 from seqmill.utils.hardware import Hardware
+from seqmill.utils.memory import check_weights_fit, machine_bytes
 from seqmill.utils.messages import counted
+
+_PROCESS_BYTES = 150e6  # A process needs more than this for PyTorch alone.
 
 
 @dataclass(frozen=True)
@@ -68,10 +72,11 @@ def read_request(settings: Settings, rank_info: RankInfo | None = None) -> Reque
         raise InputError("out is missing; name a folder for the run, as in out=runs/first")
     if recipe.valid.metric not in task_type.metrics:
         choices = ", ".join(task_type.metrics)
-        raise InputError(f"valid.metric={recipe.valid.metric}: should be one of {choices}")
+        raise InputError(f"valid.metric={shown(recipe.valid.metric)}: should be one of {choices}")
     if recipe.valid.patience and not recipe.data.validation_sets():
         raise InputError("valid.patience needs data.valid")
     processes = rank_info.world_size if rank_info else recipe.parallel.processes
+    _check_memory(recipe)
     hardware = _choose_hardware(recipe, rank_info, processes)
     return Request(
         task_type, user_settings, recipe, Path(recipe.out).expanduser(), hardware, processes
@@ -110,6 +115,20 @@ def _find_task(settings: Settings) -> tuple[str, type[Task]]:
             if task_named_by_user(built_in) is task_type:
                 return built_in, task_type
     return str(name), task_type
+
+
+def _check_memory(recipe: Recipe) -> None:
+    """Raise if the keys alone show that memory cannot hold the run, as each process builds it."""
+    parameters = recipe.model.fewest_parameters()
+    sizes = recipe.model.model_dump(exclude_none=True, exclude={"init", "freeze"})
+    check_weights_fit(parameters, " ".join(f"model.{key}={shown(x)}" for key, x in sizes.items()))
+    processes = recipe.parallel.processes
+    needed_bytes = processes * (_PROCESS_BYTES + 4 * parameters)
+    if processes > 1 and needed_bytes > machine_bytes():
+        raise InputError(
+            f"parallel.processes={processes}: they need at least {needed_bytes / 1e9:,.1f} GB, "
+            f"which is over the limit of {machine_bytes() / 1e9:,.1f} GB of memory here"
+        )
 
 
 def _choose_hardware(recipe: Recipe, rank_info: RankInfo | None, processes: int) -> Hardware:

@@ -32,6 +32,7 @@ from seqmill.training.setup.request import Request
 from seqmill.training.stages import build_sampler, defaults_from_stages
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
+from seqmill.utils.memory import check_weights_fit
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ def _fill_engine_defaults(
 ) -> tuple[Hardware, BatchSampler, int]:
     """Fill in the keys still open, and return the hardware, batch sampler and micro-batch size."""
     meta_model = build_meta_model(setup.task)
+    check_weights_fit(sum(weight.numel() for weight in meta_model.parameters()), "model.*")
     freeze(meta_model, resolver.recipe.model.freeze or ())  # A frozen parameter needs less memory.
     hardware = defaults.choose_precision(resolver.recipe.train, request.hardware, meta_model)
     phases = setup.task.phases(resolver.recipe)
