@@ -16,11 +16,12 @@ from torch import nn
 
 from seqmill.utils import limits
 from seqmill.utils.errors import InputError
-from seqmill.utils.escaping import shown
+from seqmill.utils.escaping import shortened, shown
 from seqmill.utils.memory import check_weights_fit
 from seqmill.utils.problems import first_problem
 
 _LONGEST_KEY = 100
+_REASON_CHARACTERS = 240
 _LIMIT_BY_KEY = {
     re.compile(r"(\w+_)?(layers|n_layer|num_\w*blocks|block_sizes|block_repeats)"): limits.LAYERS,
     re.compile(r"\w*(num|n)_\w*(experts|heads?|labels|groups)"): limits.WIDTH,
@@ -74,7 +75,7 @@ def blaming_config(subject: object) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # transformers has no class of its own for that.
-        reason = " ".join(str(error).split()) or type(error).__name__
+        reason = shortened(" ".join(str(error).split()), _REASON_CHARACTERS) or type(error).__name__
         raise InputError(f"transformers cannot build a model from {subject}: {reason}") from error
 
 

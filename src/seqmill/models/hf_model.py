@@ -70,7 +70,7 @@ def transformers_config(settings: dict[str, Any]) -> Any:
     """Return transformers' config object for a `config.json`'s content, with no code named."""
     hf = require("transformers", f"a {settings.get('model_type')} model", "transformers")
     hf.logging.disable_progress_bar()
-    with blaming_config("its config.json"):
+    with blaming_config("its config.json"), quiet_transformers():
         check_hf_settings(settings)
         return hf.AutoConfig.for_model(**without_code(settings))
 
