@@ -58,24 +58,6 @@ def read_lines(
     return chain.from_iterable(read_blocks(path, encoding, option))
 
 
-def read_blocks(path: Source, encoding: str, option: str | None) -> Iterator[list[str]]:
-    """Return the lines of `read_lines` in lists, as many at a time as have been read."""
-    return _split_lines(read_text(path, encoding, option), str(path))
-
-
-def stream_blocks(
-    stream: io.BufferedReader, name: str, encoding: str, option: str | None
-) -> Iterator[list[str]]:
-    """Return an open stream's lines in blocks, each as it arrives, so that a pipe gets answers."""
-    return _split_lines(_decode(stream, name, encoding, option), name)
-
-
-def read_text(path: Source, encoding: str, option: str | None) -> Iterator[str]:
-    """Yield a file's text in pieces, which may end anywhere."""
-    with open_bytes(path) as file:
-        yield from _decode(file, str(path), encoding, option)
-
-
 def open_bytes(path: Source) -> IO[Any]:
     """Open a file for reading, or raise an error that names it."""
     try:
@@ -84,27 +66,28 @@ def open_bytes(path: Source) -> IO[Any]:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _read_chunks(stream: IO[Any], name: str) -> Iterator[bytes]:
-    """Yield a stream's bytes, decompressed, and as soon as a pipe has any."""
-    try:
-        file: Any = xopen(stream, "rb", threads=0)  # With threads, xopen starts other programs.
-        yield from iter(lambda: file.read1(_CHUNK_BYTES), b"")
-    except Exception as error:  # Each decompressor that xopen may choose has errors of its own.
-        raise InputError(f"{name}: cannot be read to its end: {error}") from error
+def _read_chunks(path: Source) -> Iterator[bytes]:
+    """Yield a file's bytes, decompressed, and as soon as a pipe has any."""
+    with open_bytes(path) as stream:
+        try:
+            file: Any = xopen(stream, "rb", threads=0)  # With threads, it starts other programs.
+            yield from iter(lambda: file.read1(_CHUNK_BYTES), b"")
+        except Exception as error:  # Each decompressor that xopen may choose has its own errors.
+            raise InputError(f"{path}: cannot be read to its end: {error}") from error
 
 
-def _decode(stream: IO[Any], name: str, encoding: str, option: str | None) -> Iterator[str]:
-    """Yield a stream's text in pieces. A byte-order mark overrules `encoding`."""
+def read_text(path: Source, encoding: str, option: str | None) -> Iterator[str]:
+    """Yield a file's text in pieces that end anywhere. A byte-order mark overrules `encoding`."""
     advice = f"name it, as in {option}={{}}" if option else "save it as UTF-8"
     codec = codecs.lookup(encoding)
     decoder = webencodings.IncrementalDecoder(webencodings.Encoding(encoding, codec), "strict")
     if codec.name.startswith("utf-32"):  # The web has no UTF-32, and takes its mark for UTF-16's.
         decoder = codec.incrementaldecoder()
     line = 1
-    for index, chunk in enumerate(chain(_read_chunks(stream, name), [b""])):
+    for index, chunk in enumerate(chain(_read_chunks(path), [b""])):
         for (offset, magic), problem in _NOT_TEXT.items():
             if index == 0 and chunk.startswith(magic, offset):
-                raise InputError(f"{name} {problem}")
+                raise InputError(f"{path} {problem}")
         # The decoder would wait for a third byte, in case the first two began a byte-order mark.
         is_short_line = index == 0 and len(chunk) < 3 and chunk.endswith(b"\n")
         try:
@@ -114,31 +97,31 @@ def _decode(stream: IO[Any], name: str, encoding: str, option: str | None) -> It
             before = error.object[: error.start].decode(used, "replace")
             line += before.count("\n") or before.count("\r")
             raise InputError(
-                f"{name}:{line}: byte 0x{error.object[error.start]:02x} is not valid here in "
+                f"{path}:{line}: byte 0x{error.object[error.start]:02x} is not valid here in "
                 f"{used}; if the file has another encoding, {advice.format('cp1252')}"
             ) from None
         except UnicodeError as error:
-            raise InputError(f"{name}: {error}; check {option or encoding}") from None
+            raise InputError(f"{path}: {error}; check {option or encoding}") from None
         line_ends = text.count("\n")
         if "\0" in text and text.count("\0") > max(2, line_ends - 2, len(text) // 200):
             line += text.count("\n", 0, text.index("\0"))
             raise InputError(
-                f"{name}:{line}: is full of NUL bytes, so it is not text in this encoding; if it "
+                f"{path}:{line}: is full of NUL bytes, so it is not text in this encoding; if it "
                 f"is UTF-32, or UTF-16 without a byte-order mark, {advice.format('utf-16-le')}"
             )
         line += line_ends
         yield text
 
 
-def _split_lines(texts: Iterator[str], name: str) -> Iterator[list[str]]:
-    """Yield the lines that each piece of text completes."""
+def read_blocks(path: Source, encoding: str, option: str | None) -> Iterator[list[str]]:
+    """Yield the lines of `read_lines` in lists, each as it arrives, so that a pipe gets answers."""
     line_end = "\n"
     lines_read = 0
     pending = io.StringIO(newline="")  # This is the text since the last line end.
-    for text in texts:
+    for text in read_text(path, encoding, option):
         if pending.tell() + len(text.partition(line_end)[0]) > RECORD_CHARACTERS:
             if lines_read or "\n" in text or "\r" not in text:
-                raise InputError(f"{name}:{lines_read + 1}: {too_long('the line')}; break it up")
+                raise InputError(f"{path}:{lines_read + 1}: {too_long('the line')}; break it up")
             line_end = "\r"  # Too much has come without an LF for one to be waited for.
         if line_end not in text:
             pending.write(text)

@@ -49,17 +49,21 @@ def open_workbook(path: Source, columns: Columns, reading: ReadOptions) -> Grid:
     """Return the one sheet of a workbook that holds the table, read as the CSV that it would be."""
     calamine = require("python_calamine", f"{path}, as a workbook,", "xlsx")
     reading = reading._replace(format="csv", delimiter=",", quoted=True)
-    grids = {}
+    grids, tables = {}, []
     with _opened(path, "workbook") as stream:
         _check_workbook_size(path, ZipFile(stream))
         stream.seek(0)
         book = calamine.load_workbook(stream)
         for name in book.sheet_names:
-            if rows := book.get_sheet_by_name(name).to_python(skip_empty_area=False):
+            if rows := book.get_sheet_by_name(name, load_merged_cells=False).to_python(
+                skip_empty_area=False
+            ):
                 cells = ([as_text(value).replace('"', '""') for value in row] for row in rows)
                 lines = (",".join(cell and f'"{cell}"' for cell in row) for row in cells)
                 grids[name] = Grid(str(path), lines, columns, reading)
-    tables = [name for name, grid in grids.items() if grid.header or is_numbered(columns)]
+                is_wide_enough = len(rows[0]) >= (len(columns) or 2)
+                if grids[name].header or (is_numbered(columns) and is_wide_enough):
+                    tables.append(name)
     if len(tables) > 1:
         raise InputError(f"{path}: the sheets {quote(tables)} each hold a table; keep only one")
     if not grids:
