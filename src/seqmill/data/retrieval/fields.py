@@ -27,6 +27,7 @@ _COLUMNS = {
 has_digit = re.compile(r"\d").search
 is_id = re.compile(r"[^\s\x00-\x1f\x7f-\x9f]+").fullmatch  # trec_eval ends one at a space or NUL.
 _SPACED = re.compile(r'[^\s,;|"]+ +[^\s,;|]|\S+\s+Q?0\s+\S+\s+[-+.\d]+(\s|$)')
+_TABBED_WORDS = re.compile(r'[^\s"]+(\t[^\s"]+)+')  # Splitting at white space is quicker for these.
 
 
 def checked_id(name: str, path: Path, number: int) -> str:
@@ -76,7 +77,7 @@ def below_titles(rows: Rows) -> tuple[Head, Rows]:
 
 def read_fields(path: Path, reading: ReadOptions) -> tuple[dict[str, str], Head, Rows]:
     """Return any header's name for each field of a run or of judgements, and `below_titles`."""
-    last_line = first_lines(path, reading)[-1]
+    *_, last_line = head = first_lines(path, reading)
     # No id has quotation marks of its own, so those at the start of a line enclose cells.
     is_quoted = None if kind_of(path, reading) == "csv" else last_line.startswith('"')
     delimiter = None if "\t" in last_line else reading.delimiter
@@ -89,7 +90,7 @@ def read_fields(path: Path, reading: ReadOptions) -> tuple[dict[str, str], Head,
             rows = read_table(path, {x: _COLUMNS[x] for x in found}, options) if found else iter(())
             names = {x: plain(header[places[0][0][0]]) for x, places in found.items()}
             return names, *below_titles((n, list(map(str.strip, cells))) for n, cells in rows)
-    if _SPACED.match(last_line):
+    if _SPACED.match(last_line) or all(map(_TABBED_WORDS.fullmatch, head)):
         lines = map(str.split, read_lines(path, reading.encoding, reading.keys.encoding))
         return {}, *below_titles(x for x in enumerate(lines, 1) if x[1] and x[1][0][0] != "#")
     return {}, *below_titles((n, list(map(str.strip, x))) for n, x in split_cells(path, reading))
