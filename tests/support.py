@@ -70,12 +70,19 @@ def write_pairs(folder, split, pairs):
     }
 
 
+def unseen_pairs(count, seed, seen=()):
+    """Pairs that are not among those `seen`, and are too long to be in a small corpus by chance."""
+    pairs = dict.fromkeys(number_pairs(4 * count + 20, seed))
+    return [pair for pair in pairs if pair[0].count(" ") > 1 and pair not in seen][:count]
+
+
 def toy_recipe(folder, train=60, valid=7):
+    pairs = number_pairs(train, 1)
     return {
         "task": "seq2seq",
         "out": str(folder / "run"),
-        **write_pairs(folder, "train", number_pairs(train, 1)),
-        **write_pairs(folder, "valid", number_pairs(valid, 2)),
+        **write_pairs(folder, "train", pairs),
+        **write_pairs(folder, "valid", unseen_pairs(valid, 2, pairs)),
         "model.layers": 1,
         "model.width": 16,
         "model.heads": 2,

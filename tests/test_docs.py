@@ -194,8 +194,12 @@ def train_briefly(path):
     small |= {"valid.max_examples": 3}
     settings = from_file(path)
     for key in settings.keys() & {"data.train", "data.train.source", "data.train.target"}:
-        assert Path(settings[key]).is_file()
-        small[key] = settings[key.replace("train", "valid")]  # It is smaller.
+        file = Path(settings[key])
+        small[key] = Path("short", file)
+        small[key].parent.mkdir(parents=True, exist_ok=True)
+        small[key].write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[:300]))
+    if "optim.warmup" in settings:
+        small["optim.warmup"] = 1
     init = settings.get("model.init", "")
     if init.startswith("runs/"):
         train_briefly(path.with_stem(Path(init).name))
@@ -215,6 +219,8 @@ def test_every_recipe_runs(path, real_data, tmp_path, monkeypatch):
     (update,) = rows(run.path, "train")
     assert update["skipped"] == 0 and update["tokens"] > 0 and update["grad_norm"] > 0
     # A value that is not finite is logged as null, and equals nothing that the run returns.
-    (validation,) = rows(run.path, "valid")
-    metric = identity_of(run.path)["recipe"]["valid.metric"]
-    assert run.metrics[metric] == pytest.approx(validation[metric])
+    validations = rows(run.path, "valid")
+    settings = identity_of(run.path)["recipe"]
+    assert [row["step"] for row in validations] == ([0, 1] if settings["model.init"] else [1])
+    metric = settings["valid.metric"]
+    assert pytest.approx(run.metrics[metric]) in [row[metric] for row in validations]

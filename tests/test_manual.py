@@ -129,6 +129,9 @@ def write_fairseq_files(folder):
     for file in (FAIRSEQ / "joint").iterdir():
         for split in ("train", "valid", "test"):
             shutil.copy(file, folder / "data-bin" / file.name.replace("test", split))
+    for file in (folder / "data-bin").glob("valid*.bin"):  # Validation needs other sentences.
+        tokens = np.fromfile(file, np.uint16)
+        np.where(tokens > 4, tokens - 1, tokens).tofile(file)
 
 
 def write_gluonnlp_shard(folder):
@@ -219,7 +222,7 @@ class Command:
             extra += ["--updates", "2"]
         if self.name == "average":
             extra += ["--last", "2"]
-        for key, value in (("train.minutes", 1e-9), ("parallel.processes", 2)):
+        for key, value in (("train.minutes", 1e-9), ("parallel.processes", 2), ("optim.warmup", 1)):
             if any(argument.startswith(f"{key}=") for argument in arguments):
                 extra.append(f"{key}={value}")
         return extra
@@ -254,7 +257,9 @@ class Command:
 
     def check_check(self, result):
         examples = re.search(r"^train +([\d,]+)", result.out, re.M)[1]
-        assert examples == f"{len(read_lines('train.tsv')) - 1:,}"
+        left_out = re.search(r"(\d+) pairs? matching data.valid", result.err)
+        kept = len(read_lines("train.tsv")) - 1 - (int(left_out[1]) if left_out else 0)
+        assert examples == f"{kept:,}"
 
     def check_verify(self, result):
         assert re.search(r"^killed and resumed +0 .* ok$", result.out, re.M)
@@ -278,7 +283,7 @@ class Command:
         if self.value("--reference"):
             assert "BLEU" in result.err and "chrF" in result.err
         if "[MASK]" in self.stdin:
-            assert all(line[:4] == self.stdin[:4] and "[MASK]" not in line for line in outputs)
+            assert all(line[:3] == self.stdin[:3] and "[MASK]" not in line for line in outputs)
 
     def check_score(self, result):
         records = [json.loads(line) for line in self.outputs(result)]

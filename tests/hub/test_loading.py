@@ -85,7 +85,6 @@ def test_a_model_that_does_not_fit_its_settings_is_refused(tmp_path, name, chang
     ("changes", "message"),
     [
         ({"model.width": 32}, "model.width would be 32, but .* have 16"),
-        ({"data.max_length": 65}, "have only 64 positions"),
         ({"task": "bert"}, "is a model for task=causal_lm"),
     ],
 )

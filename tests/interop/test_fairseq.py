@@ -94,6 +94,12 @@ def test_the_real_model_gives_fairseqs_lines(real_data, imported, cli, given):
     assert_same_output(cli("score", *options), (folder / "score-reference.txt").read_text("utf-8"))
 
 
+def training_nll(run, data):
+    """Score a run's model on its own training data, which its record would refuse."""
+    (run.path / "model/seen.bin").unlink()
+    return seqmill.load(run.path).evaluate({"data.valid": data})["nll"]
+
+
 def test_with_sentencepiece_it_takes_raw_text_and_can_be_fine_tuned(real_data, imported, tmp_path):
     folder = real_data / "fairseq"
     model = imported(folder / "checkpoint.pt", folder, "--spm", folder / "spm.model")
@@ -110,15 +116,15 @@ def test_with_sentencepiece_it_takes_raw_text_and_can_be_fine_tuned(real_data, i
         before, rel=0.01
     )
     recipe = {"task": "seq2seq", "out": tmp_path / "run", "model.init": model, "train.steps": 10}
-    run = seqmill.train(recipe, {"data.train": files, "data.valid": files})
-    assert run.metrics["nll"] < before["nll"]
+    run = seqmill.train(recipe, {"data.train": files, "data.hold_out": 0})
+    assert training_nll(run, files) < before["nll"]
 
 
 @pytest.mark.parametrize("data", ["joint", "separate"])
 def test_training_on_a_data_bin_equals_training_on_its_text(cli, imported, tmp_path, data):
     recipe = {"task": "seq2seq", "train.steps": 3, "log.every": 1, "model.preset": "tiny"}
     split = FIXTURES / data / "test"
-    run = seqmill.train(recipe, {"data.train": split, "data.valid": split, "out": tmp_path / "bin"})
+    run = seqmill.train(recipe, {"data.train": split, "out": tmp_path / "bin"})
     lines = by_label(cli("score", run.path, "--input", split, "--format", "fairseq").out)
     files = {"source": tmp_path / "en", "target": tmp_path / "de"}
     for kind, file in zip("ST", files.values(), strict=True):
@@ -294,7 +300,8 @@ def test_what_cannot_be_imported_is_refused_by_name(
 ):
     path = changed(tmp_path, settings, more_weights)
     before = snapshot(tmp_path)
-    options = ["--dict-dir", FIXTURES / "joint", "--out", tmp_path / "out", *words]
+    usual = [] if "--dict-dir" in words else ["--dict-dir", FIXTURES / "joint"]
+    options = [*usual, "--out", tmp_path / "out", *words]
     result = cli("import", "fairseq", path, *options)
     assert result.status == 2 and re.fullmatch(f"error: .*{message}.*\n", result.err)
     assert snapshot(tmp_path) == before
@@ -311,10 +318,10 @@ def test_a_cut_off_checkpoint_is_one_error(tmp_path, name, share):
 
 def test_an_imported_convs2s_trains_on_and_is_not_exported(imported, cli, tmp_path):
     model, data = imported(FIXTURES / "fconv.pt", FIXTURES / "separate"), FIXTURES / "separate/test"
-    recipe = {"task": "seq2seq", "model.init": model, "data.train": data, "data.valid": data}
+    recipe = {"task": "seq2seq", "model.init": model, "data.train": data}
     before = seqmill.load(model).evaluate({"data.valid": data})["nll"]
     own = {"train.steps": 5, "optim.name": "adamw", "model.dropout": 0, "out": tmp_path / "run"}
-    assert seqmill.train(recipe, own).metrics["nll"] < before
+    assert training_nll(seqmill.train(recipe, own), data) < before
     assert "no ConvS2S" in cli("export", model, "--to", "transformers", "--out", tmp_path / "x").err
 
 

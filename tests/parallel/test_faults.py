@@ -130,7 +130,7 @@ def test_a_silent_peer_is_given_up(recipe, strategy):
 
 def slow_to_tokenise(rank_info, recipe):
     def slowly(*arguments):
-        built = any(path.is_dir() for path in arguments[-1].iterdir())
+        built = any(arguments[-1].glob("tokens-*"))
         time.sleep(0 if built else 6)
         calls.append(built)
         return open_store(*arguments)

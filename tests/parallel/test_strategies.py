@@ -149,10 +149,9 @@ def test_local_sgd_is_separate_runs_that_are_averaged(recipe):
 
 
 def test_local_sgd_says_when_its_layout_changes(recipe, capsys):
-    train_together(recipe | layout(2, "local_sgd"), one_update=True)
+    train_together(recipe | layout(2, "local_sgd", average_every=2), one_update=True)
     assert seqmill.train(recipe, {"parallel.average_every": 2}).finished
-    said = capsys.readouterr().err
-    assert "local_sgd learns differently" in said and "average_every: unused in one" in said
+    assert "local_sgd learns differently" in capsys.readouterr().err
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=9), st.integers(1, 9))

@@ -135,7 +135,8 @@ def test_whole_words_are_masked_whole(recipe, tmp_path, given):
 
 @pytest.mark.parametrize("changes", [{}, {"data.document": "line"}, {"mask.whole_word": True}])
 def test_one_word_lines_give_a_finite_loss(recipe, tmp_path, changes):
-    recipe["data.train"] = recipe["data.valid"] = write_lines(tmp_path / "words", ENGLISH * 3)
+    recipe["data.train"] = write_lines(tmp_path / "words", ENGLISH * 3)
+    recipe["data.valid"] = write_lines(tmp_path / "others", [f"{x}s" for x in ENGLISH * 3])
     run = seqmill.train(recipe, changes)
     assert all(row["loss"] > 0 for row in rows(run.path)) and run.metrics["mlm_loss"] > 0
 
@@ -171,7 +172,7 @@ def test_it_learns_both_objectives_and_fills_blanks(run, cli, tmp_path):
     result = cli("generate", run.path, "--input", write_lines(tmp_path / "in", lines))
     filled = ["one two three four five.", "", "no  blank", "eins zwei drei vier fünf sechs."]
     assert result.out.splitlines() == [*filled, lines[-1].replace("[MASK]", "eight")]
-    assert "line 5 has" in result.err
+    assert "1 line had no [MASK] to fill (line 3)" in result.err
     model = seqmill.load(run.path)
     assert model.generate(["[MASK] 汉 _ two"], blank="_")[0].startswith("[MASK] 汉")
     (found,) = model.search(lines[3:4], nbest=4)
@@ -256,7 +257,7 @@ def shards(recipe, tmp_path):
     (tmp_path / "bert.vocab").write_text(
         json.dumps({"idx_to_token": PIECES, "unknown_token": "[UNK]"})
     )
-    files = dict.fromkeys(("data.train", "data.valid"), str(tmp_path / "part-*.npz"))
+    files = {"data.train": str(tmp_path / "part-*.npz"), "data.valid": None}
     return recipe | files | {"data.vocabulary": str(tmp_path / "bert.vocab")}
 
 

@@ -35,7 +35,8 @@ def model(run):
 
 @pytest.mark.parametrize("max_length", [2, 7, 500])
 def test_every_token_and_one_end_a_document_are_targets_once_an_epoch(tmp_path, max_length):
-    job = job_for(document_recipe(tmp_path, "causal_lm") | {"data.max_length": max_length})
+    recipe = document_recipe(tmp_path, "causal_lm") | {"data.valid": None}
+    job = job_for(recipe | {"data.max_length": max_length})
     stages, tokenizer = job.stages, job.task.tokenizer
     ids = np.concatenate(
         [stages.batch(n) for n in range(stages.stage_runs[0].sampler.batches_in(1))]
@@ -49,7 +50,7 @@ def test_every_token_and_one_end_a_document_are_targets_once_an_epoch(tmp_path, 
 
 
 def test_a_documents_loss_does_not_depend_on_its_neighbours(model, tmp_path):
-    documents = counting_documents(4, 9)
+    documents = [[f"{line}." for line in lines] for lines in counting_documents(4, 9)]  # Unseen.
     sizes = [len("\n".join(lines).encode()) for lines in documents]
 
     def bits(own):

@@ -47,9 +47,8 @@ def sentences(path):
 @pytest.mark.parametrize("passage", [9, 1024])
 def test_an_epoch_has_each_pair_of_neighbours_once_in_each_direction(recipe, passage, monkeypatch):
     monkeypatch.setattr(windows, "_PASSAGE_TOKENS", passage)
-    job = job_for(
-        recipe | {"model.input": "words", "model.filters": None, "tokenizer.min_count": 1}
-    )
+    recipe |= {"model.input": "words", "model.filters": None, "tokenizer.min_count": 1}
+    job = job_for(recipe | {"data.valid": None})
     stages, names = job.stages, job.task.tokenizer.pieces
     marked = [["<S>", *words, "</S>"] for words in sentences(recipe["data.train"])]
     onward = Counter(pair for words in marked for pair in pairwise(words))
@@ -68,14 +67,17 @@ def test_an_epoch_has_each_pair_of_neighbours_once_in_each_direction(recipe, pas
 
 def test_windows_along_one_stream_are_the_text_read_whole(recipe):
     """With no learning, the carried state makes training's loss that of validation."""
-    recipe |= FULL | {"data.train": recipe["data.valid"], "train.batch_examples": 1}
+    text = recipe.pop("data.valid")
+    recipe |= FULL | {"data.train": text, "train.batch_examples": 1}
     recipe |= {"train.steps": None, "train.epochs": 1, "optim.name": "sgd", "optim.lr": 1e-30}
     run = seqmill.train(recipe, {"log.every": 1000, "model.layers": 2})
-    ((trained,), (valid,)) = rows(run.path, "train"), rows(run.path, "valid")
+    (trained,) = rows(run.path, "train")
+    (run.path / "model/seen.bin").unlink()  # Otherwise its own training text is refused.
+    valid = seqmill.load(run.path).evaluate({"data.valid": text})
     assert trained["updates"] > 5 and trained["tokens"] % 5
     for name in ("forward_perplexity", "backward_perplexity", "perplexity"):
         assert trained[name] == pytest.approx(valid[name], rel=1e-6)
-    assert trained["tokens"] == sum(len(words) + 1 for words in sentences(recipe["data.valid"]))
+    assert trained["tokens"] == sum(len(words) + 1 for words in sentences(text))
 
 
 def test_streams_move_between_layouts_and_outlast_an_epoch(recipe, unbroken, tmp_path):

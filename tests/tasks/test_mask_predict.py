@@ -119,10 +119,9 @@ def test_steps_are_always_written_and_the_history_on_request(run, cli, tmp_path)
 
 
 def test_learned_positions_have_room_for_the_longest_canvas(recipe):
-    run = seqmill.train(
-        recipe, {"model.positions": "learned", "data.max_length": 7, "train.steps": 8}
-    )
-    assert len(seqmill.load(run.path).search(["one " * 9], min_length=9)[0][0].tokens) == 5
+    recipe |= {"model.positions": "learned", "data.max_length": 7, "data.overlong": "drop"}
+    run = seqmill.train(recipe, {"train.steps": 8, "data.valid": None})
+    assert len(seqmill.load(run.path).search(["one " * 4], min_length=9)[0][0].tokens) == 5
 
 
 def test_lengths_that_it_cannot_predict_are_named(recipe, tmp_path, capsys):

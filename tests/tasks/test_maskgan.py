@@ -195,7 +195,8 @@ def test_it_learns_to_fill_and_then_its_judges_learn_to_judge(recipe, tmp_path, 
 
 
 def test_the_logs_have_every_figure_and_the_last_model_is_kept(recipe, capsys):
-    run = seqmill.train(recipe, {"valid.every": 1, "optim.lr": 0.3, "train.steps": 3})
+    recipe |= {"valid.every": 1, "optim.lr": 0.3, "optim.generator_delay": 0}
+    run = seqmill.train(recipe, {"train.steps": 3})
     assert {"real_loss", "fake_loss", "advantage", "critic_loss", "perplexity"} < rows(
         run.path, "train"
     )[0].keys()

@@ -41,6 +41,11 @@ def test_it_is_refused_and_leaves_nothing(variant, settings, message, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_recipe_for_several_processes_may_be_tried_in_one(recipe):
+    recipe |= {"parallel.strategy": "sharded", "parallel.processes": 4, "train.steps": 1}
+    assert seqmill.train(recipe, {"parallel.processes": 1}).finished
+
+
 def test_a_vocabulary_key_is_refused_beside_an_inherited_vocabulary(tmp_path):
     recipe = with_start(TOY_RECIPES["elmo"](tmp_path))
     with pytest.raises(InputError, match=r"min_count=3 has no effect when model\.init"):

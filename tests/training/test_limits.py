@@ -1,6 +1,7 @@
 """Memory and disk space that really run out."""
 
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -118,7 +119,10 @@ def test_a_full_disk_ends_every_process(recipe, small_disk):
     fill(small_disk, 30_000)
     assert all(isinstance(error, Exception) for error in outcomes(2, train_as, recipe))
     result = run_command("train", *words(recipe), text=True)
-    assert result.returncode == 1 and result.stderr.count("No space left") == 1
+    assert (
+        result.returncode == 1
+        and len(re.findall("^error: .*No space left", result.stderr, re.M)) == 1
+    )
     assert "restarting" not in result.stderr and "Traceback" not in result.stderr
     assert [path.name for path in (small_disk / "run/checkpoints").iterdir()] == ["step-1"]
 

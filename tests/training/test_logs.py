@@ -21,11 +21,11 @@ def test_progress_and_validation_fit_100_columns_and_lose_no_metric(name, tmp_pa
     said = capsys.readouterr().err
     (progress,) = messages_beginning("update 1/1  ", said)
     (validation,) = messages_beginning("Validation at update 1: ", said)
-    (last,) = messages_beginning("Its validation: ", said)
+    (last,) = messages_beginning("Its validation[:,] ", said)
     assert max(map(len, f"{progress}\n{validation}\n{last}".splitlines())) <= 100
     assert re.search(r"  loss \S+  lr \S+  grad norm \S+  \S+ left$", progress.splitlines()[0])
 
-    (train_row,), (valid_row,) = rows(out, "train"), rows(out, "valid")
+    (train_row,), valid_row = rows(out, "train"), rows(out, "valid")[-1]
     train_names = list(train_row)
     for metric in train_names[3 : train_names.index("lr")]:
         assert f"  {metric} " in progress

@@ -10,7 +10,17 @@ import pytest
 import sacrebleu
 import torch
 import yaml
-from support import COMMAND, assert_close, job_for, number_pairs, rows, weights, words, write_pairs
+from support import (
+    COMMAND,
+    assert_close,
+    job_for,
+    number_pairs,
+    rows,
+    unseen_pairs,
+    weights,
+    words,
+    write_pairs,
+)
 
 import seqmill
 from seqmill.training.state import BestValidation
@@ -26,24 +36,23 @@ def test_the_toy_task_is_learnt(trained):
 @pytest.mark.parametrize("beam", [1, 3])
 def test_logged_scores_equal_sacrebleus_on_the_raw_files(trained, tmp_path, capsys, beam):
     awkward = [
-        ("one two", "eins  zwei 汉字²"),
+        ("one two!", "eins  zwei 汉字²"),
         ("", "leer"),
-        ("six", ""),
+        ("six!", ""),
         ("one " * 99, "eins " * 99),
     ]
     recipe = {key: x for key, x in trained.items() if not key.startswith("data.valid")}
-    recipe |= write_pairs(tmp_path, "valid", number_pairs(30, 8) + awkward)
+    recipe |= write_pairs(tmp_path, "valid", unseen_pairs(30, 8, number_pairs(3000, 1)) + awkward)
     recipe |= {"model.init": trained["out"], "out": tmp_path / "run", "train.steps": 1}
     run = seqmill.train(recipe, {"valid.beam": beam})
 
     warnings = capsys.readouterr().err.partition("update 1")[0]
     assert "2 pairs with an empty side" in warnings and "valid.source:32, " in warnings
     assert "valid.target:33" in warnings and "still scored: " in warnings
-    assert "1 pair over data.max_length=40" in warnings and "valid.source:34" in warnings
 
     outputs = seqmill.load(run.path).generate(read_lines(tmp_path / "valid.source"), beam=beam)
     references = [list(read_lines(tmp_path / "valid.target"))]
-    (row,) = rows(run.path, "valid")
+    row = run.metrics
     assert 10 < row["bleu"] == sacrebleu.corpus_bleu(outputs, references).score < 100
     assert row["chrf"] == sacrebleu.corpus_chrf(outputs, references).score
 

@@ -1,5 +1,6 @@
 """The run folder: where each of its files is, and how a command takes it over."""
 
+import errno
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -145,6 +146,8 @@ def claim(path: Path) -> Iterator[RunFolder]:
         except LockedError:
             raise InputError(f"out={path} is in use by another seqmill command") from None
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
             raise InputError(f"out={path} cannot be written: {error.strerror}") from error
         run = RunFolder(path)
         is_new = not run.is_marked()

@@ -101,8 +101,8 @@ def _check_memory(model: nn.Module, share: float, hardware: Hardware) -> None:
 
 def unused_keys(section: ParallelSection, processes: int) -> list[str]:
     """Return the `parallel.*` keys that are set, and that this layout has no use for."""
-    used = {"processes"}
+    used = {"processes", "timeout", "restarts"}  # The last two are upper bounds, which always hold.
     if processes > 1:
-        used |= {"strategy", "timeout", "restarts"}
+        used.add("strategy")
     used |= _KEYS_OF_STRATEGY.get(_effective_strategy(section, processes), set())
     return [f"parallel.{key}" for key in section.model_dump(exclude_defaults=True, exclude=used)]

@@ -85,6 +85,7 @@ def _without_validation(run: PreparedRun) -> dict[str, str]:
     if any(stage_run.valid for stage_run in run.stages.stage_runs):
         return {}
     keys = {key for key in run.identity.recipe if key.startswith("valid.")}
+    keys.remove("valid.max_examples")  # This is an upper bound, which such a run keeps to.
     # A copy of a run's `recipe.yaml` repeats the interval that was chosen for it.
     epoch_steps = run.stages.stage_runs[0].sampler.batches_per_epoch
     usual = default_intervals(run.recipe, run.stages.total_steps, epoch_steps)
@@ -97,6 +98,8 @@ def _outside_the_layout(run: PreparedRun) -> dict[str, str]:
     """Return the `parallel.*` keys that the run's processes and strategy ignore, with reasons."""
     section = run.recipe.parallel
     processes = run.identity.processes
+    if processes == section.processes == 1 and "parallel.processes" in run.identity.given:
+        return {}  # A recipe for several processes may be tried in one, with the same result.
     where = f"under parallel.strategy={section.strategy}" if processes > 1 else "in one process"
     reasons = dict.fromkeys(unused_keys(section, processes), where)
     if section.processes != processes:

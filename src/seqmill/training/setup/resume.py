@@ -98,8 +98,10 @@ def check_run(
     past = checkpoint.identity
     check_settings(recipe, past, resolved=True)
     advice = _ADVICE.format(out=recipe.out)
-    for key, digest in identity.data.items():
-        if digest != past.data.get(key):
+    # Training leaves out the examples of `data.valid`, and a slice is taken from `data.train`.
+    causes = ("data.valid", "data.train") if recipe.data.valid.given else identity.data
+    for key in causes:
+        if identity.data[key] != past.data.get(key):
             raise InputError(f"{key} has changed since the run in {recipe.out} began. {advice}")
     steps_done = checkpoint.state.step
     past_optim = parse(type(recipe), past.recipe).optim
