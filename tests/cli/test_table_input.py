@@ -142,6 +142,8 @@ def test_an_error_names_the_line_of_the_table(generate, tmp_path):
         ('{"source": "one"}\n', "json"),
         ('[\n  {\n    "a": "one"\n  }\n]\n', "json"),
         ("Our data\n\nmy id;Source\n1;one\n", "csv"),
+        ('// exported\n{"a": "one"}\n', "json"),
+        ("id, source\n1, one\n", "csv"),
         (",sentence,label\n0,one,a\n", "csv"),
         ("one two\teins zwei\nsix\tsechs\n", "tsv"),
     ],
@@ -161,7 +163,7 @@ def test_text_that_only_has_a_tables_characters_is_text(generate, pipe):
     for content in (
         "{name} has {count}\n",
         "[one] two\n",
-        "one, source, two\nsix, one, two\n",
+        "one two, source, six\nsix, one, two\n",
         "source\ntarget\n",
         "\tone\n\ttwo\n",
         "one\ttwo\nsix\n",

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
+from saving import saved
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from stock import ENCODER, write_stock
@@ -159,3 +160,11 @@ def test_a_task_of_our_own_takes_the_encoder_alone(layered, bert):
     assert_close(
         seqmill.load(layered, task="bert").embed(LINES[:3]), seqmill.load(bert).embed(LINES[:3])
     )
+
+
+def test_the_command_embeds_the_text_column_of_a_table(layered, cli, tmp_path):
+    table = saved(
+        tmp_path, "a.parquet", ["id", "text"], [(f"n{n}", x) for n, x in enumerate(LINES)]
+    )
+    assert cli("embed", layered, "--input", table, "--output", tmp_path / "a.npy").status == 0
+    assert np.array_equal(np.load(tmp_path / "a.npy"), seqmill.load(layered).embed(LINES))

@@ -1,3 +1,4 @@
+import io
 import json
 import math
 import random
@@ -111,6 +112,16 @@ def test_every_public_name_resolves():
 def test_a_value_of_the_wrong_kind_is_named(model, call, message):
     with pytest.raises(seqmill.InputError, match=message):
         call(model)
+
+
+def test_an_open_table_is_not_taken_for_lines(model, tmp_path):
+    (tmp_path / "test.jsonl").write_text('{"source": "one"}\n')
+    with (
+        open(tmp_path / "test.jsonl") as file,
+        pytest.raises(seqmill.InputError, match="raw lines"),
+    ):
+        model.generate(file)
+    assert model.generate(io.StringIO("one\n")) == model.generate(["one"])
 
 
 def test_training_ignores_the_torch_modes_of_its_caller_and_restores_them(recipe, unbroken):

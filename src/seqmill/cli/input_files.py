@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
@@ -24,8 +24,10 @@ OPTION_NAMES = Keys(
 )
 _RECORDS_AT_ONCE = 2048
 _CHARACTERS_AT_ONCE = 2**20
-_HEAD_LINES = 10  # Lines of text are checked this far for the signs of a table.
-_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^"\n]*"\s*[,\]]')
+# Text is checked for the signs of a table in so many lines, and so far into each.
+_HEAD_LINES, _HEAD_CHARACTERS = 10, 2000
+# A line that opens an object or a list of strings, which may be inside an array.
+_JSON = re.compile(r'^ *(\[\s*)?\{\s*"[^"\n]*"\s*:|\A *\[\s*"[^"\n]*"\s*[,\]]', re.MULTILINE)
 _COLUMN_NAME = re.compile(r'"?[A-Za-z_][\w.-]*"?', re.ASCII)
 
 
@@ -211,21 +213,31 @@ def _apparent_table(lines: Sequence[str], column_names: Iterable[str]) -> Kind |
 
     The answer only ever refuses a file, and never decides how one is read.
     """
-    if _JSON.match("\n".join(lines)):
+    if _JSON.search("\n".join(line[:_HEAD_CHARACTERS] for line in lines)):
         return "json"
-    known = {plain(part) for name in column_names for part in name.split(",")} - {""}
+    known = {plain(part) for name in column_names for part in name.split(",")}
+    known = {name for name in known if not name.isdecimal()}
     for delimiter in "\t,;|":
-        rows = [line.strip(" ").split(delimiter) for line in lines]
-        names = (cell for row in rows if len(row) > 1 for cell in row if cell == cell.strip())
-        has_header = any(plain(name.strip('"')) in known and not name.isdecimal() for name in names)
-        if len(rows) > 1 and len(rows[0]) > 1:
-            is_even = all(len(row) == len(rows[0]) and any(row[:-1]) for row in rows)
-            is_named = all(map(_COLUMN_NAME.fullmatch, rows[0][1:])) and " " not in rows[0][0]
-            has_header |= is_named and len(rows[1]) >= len(rows[0]) and rows[1][0] != ""
-            has_header |= is_even and delimiter == "\t"
-        if has_header:
+        rows = [line[:_HEAD_CHARACTERS].split(delimiter) for line in lines]
+        widths = {line.strip().count(delimiter) for line in lines}
+        is_even = delimiter == "\t" and len(lines) > 1 and len(widths) == 1 and widths != {0}
+        if is_even or _has_header(rows, known):
             return "tsv" if delimiter == "\t" else "csv"
     return None
+
+
+def _has_header(rows: Sequence[list[str]], known: Set[str]) -> bool:
+    """Return whether some row names a `known` column, or the first is all names of others."""
+    for row in rows:
+        # In prose a space follows a comma, so cells that have one must all be like names.
+        is_names = all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in row)
+        cells = [cell for cell in row if is_names or cell == cell.strip()]
+        if len(row) > 1 and any(plain(cell.strip(' "')) in known for cell in cells):
+            return True
+    if len(rows) < 2 or not 1 < len(rows[0]) <= len(rows[1]) or not rows[1][0]:
+        return False
+    # pandas leaves the first column, which is its index, without a name.
+    return all(map(_COLUMN_NAME.fullmatch, [rows[0][0] or "index", *rows[0][1:]]))
 
 
 def _with_terminal_prompt(blocks: Iterator[Sequence[str]]) -> Iterator[Sequence[str]]:

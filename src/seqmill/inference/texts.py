@@ -2,10 +2,13 @@
 
 import io
 from collections.abc import Iterable, KeysView, Mapping, Set
+from pathlib import Path
 from typing import Any
 
 import regex
 
+from seqmill.data.tables.any_kind import is_table
+from seqmill.data.tables.columns import ReadOptions
 from seqmill.utils.errors import InputError
 
 _SURROGATE = regex.compile(r"\p{Cs}")
@@ -48,4 +51,8 @@ def _mistake_in(values: Any) -> str | None:
         return "a set, which has no order for the results to follow; pass a list"
     if getattr(values, "ndim", 1) != 1 or len(getattr(values, "shape", [0])) != 1:
         return "a table, or an array that is not flat; pass one column, as in table['source']"
+    if isinstance(values, io.TextIOBase):
+        path = Path(str(getattr(values, "name", "")))
+        if is_table(path, ReadOptions()):
+            return f"the raw lines of the table {path}; read it, and pass one column"
     return None if isinstance(values, Iterable) else type(values).__name__
