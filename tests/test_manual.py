@@ -45,6 +45,7 @@ NOT_RUN = ("benchmarks", "commands", "keys", "formats", "architecture", "contrib
 # These settings are added to every run, so that it takes a moment.
 SMALL = {"train.steps": 2, "train.batch_tokens": 64, "valid.max_examples": 2, "log.every": 1}
 SMALL |= {"log.tensorboard": "false"}
+COUNT_OPTIONS = {"profile": "--updates", "verify": "--updates", "average": "--last"}
 HUB_STAND_INS = {
     "google-bert/bert-base-uncased": "bert",
     "cross-encoder/ms-marco-MiniLM-L6-v2": "bert",
@@ -211,6 +212,9 @@ class Command:
         if ">" in arguments:
             arguments = arguments[: arguments.index(">")]
         self.name = arguments[1]
+        if COUNT_OPTIONS.get(self.name) in arguments:
+            position = arguments.index(COUNT_OPTIONS[self.name])
+            del arguments[position : position + 2]
         self.arguments = [*arguments[1:], *self._shortcuts(arguments)]
 
     def _shortcuts(self, arguments):
@@ -218,10 +222,8 @@ class Command:
         extra = []
         if self.name in ("train", "check", "profile", "verify"):
             extra += [f"{key}={value}" for key, value in SMALL.items()]
-        if self.name in ("profile", "verify"):
-            extra += ["--updates", "2"]
-        if self.name == "average":
-            extra += ["--last", "2"]
+        option = COUNT_OPTIONS.get(self.name)
+        extra += [option, "2"] if option else []
         for key, value in (("train.minutes", 1e-9), ("parallel.processes", 2), ("optim.warmup", 1)):
             if any(argument.startswith(f"{key}=") for argument in arguments):
                 extra.append(f"{key}={value}")

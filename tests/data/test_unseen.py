@@ -210,3 +210,15 @@ def test_the_record_is_two_hashes_a_pair_and_damage_is_refused(tmp_path, ancesto
         (tmp_path / SEEN).write_bytes(damaged)
         with pytest.raises(seqmill.InputError, match="is damaged"):
             SeenRecord.read(tmp_path)
+
+
+def test_a_rare_label_stays_in_the_score_and_a_long_known_target_does_not(tmp_path, capsys):
+    long_target = "Über den Wolken muss die Freiheit wohl grenzenlos sein"
+    known = [("первый", "稀有"), ("второй", long_target)]
+    recipe = recipe_for(tmp_path) | {"data.train": table(tmp_path / "a.jsonl", pairs(9, 1) + known)}
+    model = seqmill.load(seqmill.train(recipe, {"valid.metric": None}).path)
+    test = table(tmp_path / "test.jsonl", [("третий", "稀有"), ("четвёртый", long_target)])
+    model.evaluate({"data.valid": test})
+    assert f"1 pair that the model was trained on, left out of the score: {test}:2" in (
+        capsys.readouterr().err
+    )

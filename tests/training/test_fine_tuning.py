@@ -63,8 +63,8 @@ def test_the_defaults_are_three_epochs_each_scored_against_the_start(tuning, cap
 
 
 def test_the_learning_rate_falls_with_the_length_of_the_run_to_a_floor(tuning):
-    chosen = [job_for(tuning | {"train.steps": x}).recipe.optim for x in (10, 160, 10**5)]
-    assert [(x.name, x.lr) for x in chosen] == [("adamw", x) for x in (8e-4, 4e-4, 2e-4)]
+    chosen = [job_for(tuning | {"train.steps": x}).recipe.optim for x in (10, 90, 10**5)]
+    assert [(x.name, x.lr) for x in chosen] == [("adamw", x) for x in (8e-4, 5.3e-4, 4e-4)]
 
 
 def test_a_start_that_nothing_beats_is_kept_and_counts_for_patience(tuning, capsys):

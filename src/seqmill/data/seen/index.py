@@ -141,12 +141,17 @@ class ExampleIndex:
         return mask
 
     def recorded_in(self, sorted_keys: rng.Keys) -> Mask:
-        """Flag the examples that match those of which these are the `fewest_keys`."""
+        """Flag the examples that match those of which these are the `fewest_keys`.
+
+        A short second text is no match alone. It may be a rare label, and a score without such
+        examples would flatter the model.
+        """
         mask = np.zeros(len(self), bool)
         for block in self.blocks() if len(sorted_keys) else ():
             keys = _all_keys(self.examples[block])
             is_found = contains(sorted_keys, keys)
             has_both_texts = is_found[:, 0] & is_found[:, 1]
+            is_found[:, 1] &= keys[:, 1] % 2 == 0
             mask[block] = has_both_texts | (is_found & (self._without_common(keys) != 0)).any(1)
         return mask
 

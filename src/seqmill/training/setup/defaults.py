@@ -26,7 +26,7 @@ _FINE_TUNING_EPOCHS = 3
 # A model forgets more with each update, so a fine-tuning run that is longer than this lowers its
 # learning rate by the root of its length, down to a floor.
 _STEPS_AT_FULL_FINE_TUNING_LR = 40
-_MIN_SHARE_OF_FINE_TUNING_LR = 0.25
+_MIN_SHARE_OF_FINE_TUNING_LR = 0.5
 _MIN_FINE_TUNING_VALIDATIONS = 3
 _MUON_WARMUP_SHARE = 0.04
 _USUAL_WARMUP_SHARE = 0.1
