@@ -316,3 +316,14 @@ def test_scores_that_are_not_numbers_give_no_figure(rerank, monkeypatch):
     np.testing.assert_equal(found, [np.nan, 1])
     monkeypatch.setattr(RerankPredictor, "score_batch", lambda self, _, ids: [np.nan] * len(ids))
     assert "not finite" in rerank(["a\tone"], ["x\teins"], ["a x"], ["a 0 x 1"])[2]
+
+
+def test_columns_can_be_chosen_and_decomposed_text_scores_alike(rerank):
+    run, qrels = ["q a", "q b", "r a"], ["q 0 a 1", "r 0 a 1"]
+    expected = rerank(["q\tfünf", "r\t"], ["a\tfünf", "b\teins"], run, qrels)[:2]
+    docs = ["id\tdocid\ttext", '1\ta\t"fu\u0308nf"', "2\tb\teins"]
+    files = ["q\tfu\u0308nf", "r\t"], docs, run, qrels
+    assert "--column doc_id" in rerank(*files, "--quoted")[2]
+    assert "--no-quoted" in rerank(*files, "--column", "doc_id=docid")[2]
+    assert "FIELD=NAME" in rerank(*files, "--column", "docid")[2]
+    assert rerank(*files, "--quoted", "--column", "doc_id=docid")[:2] == expected

@@ -73,7 +73,7 @@ def test_a_headers_names_decide_in_every_table(tmp_path, way):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("a.txt", "# made by x\n1 0 11 2\n  # and y\n1 Q0 12 0 unsure\n\n2\t0  13 1.0\n"),
+        ("a.txt", "# made by x\n1 0 11 2\n  # and y\n1 Q0 12 0 unsure\n\n2\t0  13 1.0e+00\n"),
         ("a.txt", "\ufeff1 0 11 2\r\n1 0 12 0\r\n\ufeff2 0 13 1"),
         ("a.txt", "Judgements of May 2024\n1 0 11 2\n1 0 12 0\n2 0 13 1\n"),
         ("a.txt", "docno topic rel\n11 1 2\n12 1 0\n13 2 1\n"),
@@ -98,6 +98,7 @@ def test_judgements_in_their_own_forms(tmp_path, name, text):
         ("a.tsv", "id\ttext\n1\t潮汐\nid\ttext\n2\twind\n"),
         ("a.tsv", "qid\ttitle\tnarrative\n1\t潮汐\tAny.\n2\twind\tAll.\n"),
         ("a.csv", '"1";"潮汐"\n"2";"wind"\n'),
+        ("a.tsv", '"1"\t"潮汐"\n"2"\t"wind"\n'),
         ("a.csv", "1,潮汐\n2,wind\n"),
         ("topics.1-2", TOPICS),
     ],
@@ -156,6 +157,7 @@ def test_triples_train_as_their_pairs_do(tmp_path, capsys):
         ("doc", "a.tsv", "id\ttitle\tsummary\n1\ta\tb", "data.columns.text"),
         ("doc", "a", '{"id":"1","text":"a"}', r"\.jsonl"),
         ("query", "a.tsv", "Nummer\tFrage\n1\ta", "data.columns.query_id"),
+        ("query", "a.tsv", "the tides\t1\nthe wind\t2", "data.columns.query_id=1"),
         ("query", "a.csv", "1,tides\n2,wind, rain", "a.csv:2: expected"),
         ("query", "a.tsv", "1\ttides\n2 wind", "a.tsv:2: expected"),
         ("query", "a.tsv", "#1\ttides", "for a comment"),

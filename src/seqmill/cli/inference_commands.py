@@ -361,29 +361,38 @@ def rerank(
             "It may be repeated."
         ),
     ] = None,
+    column: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FIELD=NAME",
+            help="Read query_id or query in the queries, or doc_id or text in the documents, from "
+            "the column of this name or number. It may be repeated.",
+        ),
+    ] = None,
     encoding: Encoding = "utf-8",
+    delimiter: Delimiter = None,
+    quoted: Quoted = None,
     device: Device = "auto",
     precision: Precision = "fp32",
     task: OutsideTask = None,
 ) -> None:
     """Put each query's candidate documents in order, and write them as a TREC run."""
-    from seqmill.cli.reranking import rerank_files
-    from seqmill.cli.streams import known_encoding
+    from seqmill.cli.reranking import chosen_columns, rerank_files
     from seqmill.data.corpus import expand_glob
     from seqmill.data.retrieval.pools import RetrievalDataset
-    from seqmill.data.tables.columns import ReadOptions
     from seqmill.inference.loading import load_model
     from seqmill.metrics.ranking import DEFAULT_MEASURES, check_measures
 
     if metric and not qrels:
         raise InputError("--metric needs --qrels")
     measures = check_measures(metric or DEFAULT_MEASURES, "--metric") if qrels else []
+    reading = _read_options(encoding, delimiter, quoted, None)
     dataset = RetrievalDataset(
         expand_glob("--queries", queries),
         [path for pattern in docs for path in expand_glob("--docs", pattern)],
         expand_glob("--qrels", qrels) if qrels else [],
-        ReadOptions(known_encoding(encoding)),
-        {},
+        reading._replace(keys=reading.keys._replace(format=None, columns="--column {field}")),
+        chosen_columns(column or []),
         None,
     )
     run_files = expand_glob("--run", run) if run else []

@@ -2,7 +2,6 @@
 
 import json
 import math
-import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +13,11 @@ from seqmill.data.retrieval.candidate_lists import CandidateSet
 from seqmill.data.retrieval.pools import QuerySelection, RetrievalDataset
 from seqmill.data.retrieval.qrels import Qrels
 from seqmill.data.retrieval.query_record import KnowsItsQueries, QueryRecord
+from seqmill.data.retrieval.records import COLUMNS
 from seqmill.data.retrieval.runs import Ranking, run_lines
 from seqmill.metrics.ranking import deepest_cutoff, paired_interval, per_query
 from seqmill.utils.errors import InputError
+from seqmill.utils.files import scratch_folder
 from seqmill.utils.messages import counted, log
 
 
@@ -33,9 +34,9 @@ def rerank_files(
     inputs = [*dataset.queries, *dataset.docs, *dataset.judgements, *run_files]
     with (
         open_output(output, inputs) as file,
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
+        scratch_folder() as cache,
     ):
-        dataset = replace(dataset, cache=Path(cache))
+        dataset = replace(dataset, cache=cache, is_canonical=True)
         selection = dataset.select(run_files) if run_files else dataset.judged()
         measured = _queries_to_measure(predictor, dataset, selection)
         selection = selection.including(measured)
@@ -50,6 +51,18 @@ def rerank_files(
         metrics = _compare(ranking, candidates.ranking(), qrels, measures)
         if output is not None:
             print_result(json.dumps(metrics))
+
+
+def chosen_columns(settings: list[str]) -> dict[str, str]:
+    """Return the names that `--column FIELD=NAME` gives, by field."""
+    columns = {}
+    for setting in settings:
+        field, _, name = setting.partition("=")
+        if field not in COLUMNS or not name:
+            fields = ", ".join(COLUMNS)
+            raise InputError(f"--column {setting}: expected FIELD=NAME; the fields are {fields}")
+        columns[field] = name
+    return columns
 
 
 def _queries_to_measure(

@@ -26,6 +26,11 @@ _RECORDS_AT_ONCE = 4096
 _LOOKUPS_AT_ONCE = 2**16  # This bounds the temporary arrays, for a run of any size.
 
 
+def encode_texts(tokenizer: Tokenizer, texts: list[str], is_canonical: bool) -> list[list[int]]:
+    """Tokenise texts as they are, or else in the Unicode form that the vocabulary knows."""
+    return encode_cells(tokenizer, list(map(tokenizer.canonical, texts)) if is_canonical else texts)
+
+
 @dataclass(frozen=True)
 class DocumentTexts(Corpus):
     """The text of every document of a collection, to learn a vocabulary from."""
@@ -52,19 +57,21 @@ class WantedDocuments(DocumentTexts):
     """
 
     hashes: Keys  # These are sorted, and there is at least one.
+    is_canonical: bool  # Whether texts get `Tokenizer.canonical`, as a model's inputs do.
     text_columns: ClassVar[int] = 1
     may_be_empty: ClassVar[bool] = True
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the files and of the choice of documents."""
-        return fingerprint(super().fingerprint, hashlib.sha256(self.hashes.data).hexdigest())
+        choice = hashlib.sha256(self.hashes.data).hexdigest()
+        return fingerprint(super().fingerprint, choice, self.is_canonical)
 
     def encode(
         self, tokenizer: Tokenizer, column: int, cells: list[Any]
     ) -> Sequence[Sequence[int]]:
         """Tokenise the column of texts, and leave the others, which are numbers already."""
-        return encode_cells(tokenizer, cells) if column == 0 else cells
+        return encode_texts(tokenizer, cells, self.is_canonical) if column == 0 else cells
 
     def _read(self, part: tuple[Path, ...]) -> Any:
         """Yield each wanted document's text, its id, and its hash in 16-bit pieces."""

@@ -26,7 +26,7 @@ _COLUMNS = {
 }
 has_digit = re.compile(r"\d").search
 is_id = re.compile(r"[^\s\x00-\x1f\x7f-\x9f]+").fullmatch  # trec_eval ends one at a space or NUL.
-_SPACED = re.compile(r'[^\s,;|"]+ +[^\s,;|]|\S+\s+Q?0\s+\S+\s+[-+.\d]+(\s|$)')
+_SPACED = re.compile(r'[^\s,;|"]+ +[^\s,;|]|\S+\s+Q?0\s+\S+\s+[-+.\deE]+(\s|$)')
 _TABBED_WORDS = re.compile(r'[^\s"]+(\t[^\s"]+)+')  # Splitting at white space is quicker for these.
 
 

@@ -12,9 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqmill.data.cache import cache_entry
-from seqmill.data.corpus import encode_cells
 from seqmill.data.retrieval import bm25
-from seqmill.data.retrieval.collection import Collection, DocumentTexts, WantedDocuments
+from seqmill.data.retrieval.collection import (
+    Collection,
+    DocumentTexts,
+    WantedDocuments,
+    encode_texts,
+)
 from seqmill.data.retrieval.qrels import Qrels, read_qrels
 from seqmill.data.retrieval.records import RecordFiles
 from seqmill.data.retrieval.run_files import TREC, RunFiles, detect_form
@@ -80,6 +84,7 @@ class RetrievalDataset:
     columns: dict[str, str]  # The user's choice of columns, by the keys of `data.columns`.
     cache: Path | None  # Without this folder, the tokenised documents are held in memory.
     terms_of: bm25.TermSplitter = bm25.split_terms
+    is_canonical: bool = False  # Whether texts get `Tokenizer.canonical`, as a model's inputs do.
 
     @cached_property
     def qrels(self) -> Qrels:
@@ -210,8 +215,8 @@ class RetrievalDataset:
         rows = collection.rows(candidates.documents)
         self._check_candidates_exist(candidates, rows, selection.run)
         self._check_relevant_exist(relevant, collection)
-        query_tokens = encode_cells(tokenizer, [texts[query] for query in candidates.queries])
-        queries = Sequences.of(query_tokens)
+        query_texts = [texts[query] for query in candidates.queries]
+        queries = Sequences.of(encode_texts(tokenizer, query_texts, self.is_canonical))
         return CandidatePools(
             list(texts), candidates, queries, collection, rows, qrels, first_stage
         )
@@ -221,7 +226,13 @@ class RetrievalDataset:
         source = self.document_texts
         columns = dict.fromkeys(("text", "id", "hash"), "")
         corpus = WantedDocuments(
-            source.key, source.parts, columns, source.reading, source.files, np.sort(hashes)
+            source.key,
+            source.parts,
+            columns,
+            source.reading,
+            source.files,
+            np.sort(hashes),
+            self.is_canonical,
         )
         if self.cache:
             return Collection(open_store(corpus, tokenizer, self.cache))

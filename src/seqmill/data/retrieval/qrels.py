@@ -10,7 +10,7 @@ from seqmill.utils.limits import GRADE
 
 Qrels = dict[str, dict[str, int]]  # Grades, by query id and then by document id.
 is_number = re.compile(r"[+-]?[0-9.,]+(e[+-]?[0-9]+)?", re.IGNORECASE).fullmatch
-_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(\.0*|,00?)?")
+_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(\.0*|,00?)?([eE]\+0+)?")
 _EXPECTED = (
     "expected `query 0 document grade`, `query document grade`, or a header with query_id, doc_id "
     f"and relevance; a grade is a whole number of at most {GRADE:,}"

@@ -20,6 +20,7 @@ COLUMNS = {  # The usual names, by the keys of `data.columns`.
     "text": Column(("text", "contents", "content", "passage", "body", "abstract")),
 }
 _KEYS = {"query": ("query_id", "query"), "doc": ("doc_id", "text")}
+_LONE_ID = re.compile(r" *\w\S* *$")  # An editor may have trimmed the TAB before an empty text.
 _NUMBER = re.compile(r"<num>\s*(?:Number:\s*(?:0+(?=\d+[\s<]))?)?([^<]*)")  # Qrels have 051 as 51.
 _TITLE = re.compile(r"<(?:\w\w-)?title>\s*(?:Topic:)?(.*?)(?=</?[\w-]+>|$)", re.DOTALL)
 
@@ -62,6 +63,8 @@ class RecordFiles(NamedTuple):
             raise InputError(f"{path}: a file of JSON Lines needs a name that ends in .jsonl")
         has_tabs = any("\t" in line for line in lines)
         reading = self.reading._replace(delimiter=None) if has_tabs else self.reading
+        if reading.quoted is None and has_tabs and all(line[0] == '"' for line in lines):
+            reading = reading._replace(quoted=True)  # No id has quotation marks of its own.
         id_key, text_key = keys = _KEYS[self.kind]
         chosen = {key: self.chosen[key] for key in keys if key in self.chosen}
         if any(name.replace(",", "").isdecimal() for name in chosen.values()):
@@ -70,7 +73,8 @@ class RecordFiles(NamedTuple):
         header = find_header(path, columns, reading)
         if header is None and not chosen:
             head, rows = fields.below_titles(fields.split_cells(path, reading))
-            if not _has_other_header(head, COLUMNS[id_key]):
+            has_ids = not head or any(" " not in x[0].strip() or not x[1:] for x in head)
+            if has_ids and not _has_other_header(head, COLUMNS[id_key]):
                 return _read_headerless(path, rows, self.kind, has_tabs)
         if (
             self.kind == "doc"
@@ -106,7 +110,9 @@ def _read_headerless(path: Path, rows: Rows, kind: str, has_tabs: bool) -> Rows:
     is_cedr = None
     for number, cells in rows:
         is_cedr = len(cells) > 2 and cells[0] in _KEYS if is_cedr is None else is_cedr
-        is_uneven = " " in cells[0].strip() if len(cells) == 1 else len(cells) > 2 and not has_tabs
+        is_uneven = (
+            not _LONE_ID.match(cells[0]) if len(cells) == 1 else len(cells) > 2 and not has_tabs
+        )
         if is_uneven or (is_cedr and not (cells[0] in _KEYS and cells[1:])):
             raise InputError(
                 f"{path}:{number}: expected {'`query` or `doc`, ' * is_cedr}an id, a TAB and a "
