@@ -62,7 +62,7 @@ REFUSALS = {
         "there are 60 over data.max_length",
     ),
     "unequal": (file_of(b"a\nb\n", TARGET), "source has 60 lines but .*target has 2 lines"),
-    "blank tail": (file_of(b"a\n" * 60 + b"\n", TARGET), r"61 lines \(1 blank at the end"),
+    "blank tail": (file_of(b"a\n" * 59 + b"\n\n", TARGET), r"61 lines \(2 blank at the end"),
     "unequal validation": (file_of(b"a\n" * 8, VALID), "has 7 lines but .* has 8 lines"),
     "undecodable": (file_of(b"a\n\xe4\n" * 30, TARGET), "train.target:2: .*data.encoding"),
     "undecodable validation": (file_of(b"\xe4\n" * 7, VALID), "valid.target:1: "),

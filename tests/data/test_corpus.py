@@ -136,3 +136,10 @@ def test_the_advice_on_an_encoding_is_for_that_corpus_alone(tmp_path, key):
     corpora = [training_corpus(data, find, None)]
     corpora += [find(member, "valid") for member in data.members("valid").values()]
     assert {row.cells[1][2:] for corpus in corpora for row in corpus} == {"Männer"}
+
+
+def test_only_blank_lines_may_end_one_file_of_a_pair(tmp_path):
+    target = write_lines(tmp_path / "t", ["x"])
+    assert read(source=write_lines(tmp_path / "s", ["a", "", " "]), target=target) == [("a", "x")]
+    with pytest.raises(InputError, match="s has 3 lines but"):
+        read(source=write_lines(tmp_path / "s", ["a", "", "b"]), target=target)

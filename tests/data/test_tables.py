@@ -189,6 +189,7 @@ def test_what_is_wrong_is_named(tmp_path, name, text, message):
         ("source,target\na,b\nSource,Target\nc,d\n", [("a", "b"), ("c", "d")]),
         (delimited([[*PAIR], ["a", "b"]]).encode("utf-8-sig") * 2, [("a", "b")] * 2),
         ('source,target\n"a,b\nc",d\n"e, f",g\n', [("a,b\nc", "d"), ("e, f", "g")]),
+        ('source,target\r"a\nb",c\rd,e\r', [("a\nb", "c"), ("d", "e")]),
         ("source,target\na\0,b\n", [("a\0", "b")]),
     ],
     ids=short,

@@ -216,10 +216,15 @@ class Corpus:
         if len(part) == 1:
             yield from read_table(part[0], self.columns, self.reading)
             return
+        last: tuple[str, ...] = ()
         for line_number, cells in enumerate(zip_longest(*map(self.lines_of, part)), 1):
             if None in cells:
+                ends_alike = len({bool(cell.strip()) for cell in last}) == 1
+                if ends_alike and not "".join(filter(None, cells)).strip():
+                    continue  # One file has more blank lines after the last text of both.
                 first, second = (_describe_length(path, self.lines_of(path)) for path in part)
                 raise InputError(f"{self.key}: {first} but {second}; they must pair line for line")
+            last = cells
             yield line_number, cells
 
 

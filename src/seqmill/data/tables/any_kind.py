@@ -39,9 +39,12 @@ def is_table(path: Path, reading: ReadOptions) -> bool:
 
 
 def read_table(path: Source, columns: Columns, reading: ReadOptions) -> Rows:
-    """Return a table's numbered rows, skipping those in which all the wanted cells are blank."""
-    rows = read_every_row(path, columns, reading)
-    return (row for row in rows if any(map(_has_text, row[1])))
+    """Yield a table's numbered rows, skipping those in which all the wanted cells are blank."""
+    for row in read_every_row(path, columns, reading):
+        for cell in row[1]:
+            if cell.strip() if type(cell) is str else cell:
+                yield row
+                break
 
 
 def read_every_row(path: Source, columns: Columns, reading: ReadOptions) -> Rows:
@@ -66,11 +69,6 @@ def split_rows(path: Source, reading: ReadOptions) -> Iterator[Line]:
     return (row for row in _open_grid(path, {}, reading).rows if any(map(str.strip, row[1])))
 
 
-def _has_text(cell: str | tuple[str, ...]) -> bool:
-    """Return whether a cell is not blank."""
-    return bool(cell.strip() if isinstance(cell, str) else cell)
-
-
 def _checked_kind(path: Source, reading: ReadOptions) -> Kind | None:
     """Return `kind_of` a file, and raise if it would be read as text but begins as a table."""
     kind, key = kind_of(path, reading), reading.keys.format
@@ -92,7 +90,7 @@ def _select(path: Source, columns: Columns, reading: ReadOptions, is_whole: bool
     """Yield each row's line and wanted cells, as a `WholeRow` if that is asked for."""
     known_names = None
     for line, names, values in _raw_rows(path, columns, reading, is_whole):
-        if names != known_names:  # Each JSON object has names of its own.
+        if names is not known_names and names != known_names:  # Each JSON object has names of its own.
             known_names, selection = names, Selection(columns, names, reading.keys)
             if selection.missing:
                 raise selection.error(f"{path}:{line}")

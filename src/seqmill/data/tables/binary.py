@@ -37,7 +37,8 @@ def read_parquet(path: Source, columns: Columns | None) -> RawRows:
                     raise InputError(f"{path}: {too_long(f'a cell of {chunk.path_in_schema}')}")
         number = 0
         for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names):
-            names, is_large = tuple(batch.schema.names), batch.nbytes > RECORD_CHARACTERS
+            names = names if number else tuple(batch.schema.names)
+            is_large = batch.get_total_buffer_size() > RECORD_CHARACTERS
             for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
                 number += 1
                 if is_large and any(len(str(cell)) > RECORD_CHARACTERS for cell in row):

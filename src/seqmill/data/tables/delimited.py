@@ -110,7 +110,7 @@ class Dialect(NamedTuple):
             elif not trusted_lines and (text.startswith('"') or mark + '"' in text):
                 trusted_lines = 2
             for cell in cells if self.may_shift and mark + " " in text else ():
-                if cell[:1] == " " and cell.strip() and mark + cell in text:
+                if cell[:1] == " " != cell[-1] and mark + cell in text:
                     raise InputError(
                         f"{name}:{line}: a space follows a `{mark}`, which may be part of a cell; "
                         f"put that cell in quotation marks, or else set {keys.quoted}"

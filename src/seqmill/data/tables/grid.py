@@ -28,6 +28,10 @@ class Grid:
         """Read the first lines. A `reading.format` other than `csv` makes TABs the usual choice."""
         csv.field_size_limit(max(csv.field_size_limit(), 2 * RECORD_CHARACTERS))
         self._name, self._columns, self._reading = name, columns, reading
+        first = next(lines, "")
+        lines = chain([first], lines)
+        if "\r" in first and not is_numbered(columns):  # Rows end with CR, and LF is within cells.
+            lines = chain.from_iterable(line.split("\r") for line in lines)
         head, rows, characters = [], 0, 0
         for line in lines:
             head.append(line)
@@ -36,7 +40,7 @@ class Grid:
             if rows == HEAD_ROWS or characters > 2**17:
                 break
         delimiters = ",;\t|" if reading.format == "csv" else "\t,;|"
-        if hint := _DELIMITER_HINT.fullmatch(head[0] if head else ""):
+        if hint := _DELIMITER_HINT.fullmatch(head[0]):
             delimiters, head[0] = hint[1], ""
         dialects = [
             Dialect(x, reading.quoted is not False) for x in reading.delimiter or delimiters
