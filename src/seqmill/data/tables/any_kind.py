@@ -90,7 +90,9 @@ def _select(path: Source, columns: Columns, reading: ReadOptions, is_whole: bool
     """Yield each row's line and wanted cells, as a `WholeRow` if that is asked for."""
     known_names = None
     for line, names, values in _raw_rows(path, columns, reading, is_whole):
-        if names is not known_names and names != known_names:  # Each JSON object has names of its own.
+        if (
+            names is not known_names and names != known_names
+        ):  # Each JSON object has names of its own.
             known_names, selection = names, Selection(columns, names, reading.keys)
             if selection.missing:
                 raise selection.error(f"{path}:{line}")

@@ -22,7 +22,7 @@ from seqmill.nn.layout import Layout
 from seqmill.tasks.common.documents import DocumentDataSection
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted
-from seqmill.utils.text import COMPRESSED_SUFFIXES, read_lines
+from seqmill.utils.text import COMPRESSED_SUFFIXES
 
 _WIDEST_CHARACTER = 4  # In bytes, in any encoding.
 
@@ -153,7 +153,7 @@ class _RunningText(Documents):
             yield [*parted, *((number, text) for number, (text,) in rows[-1:])]
         else:
             last_line = [""] if _ends_with_line_break(path) else []
-            yield enumerate(chain(read_lines(path, self.reading.encoding), last_line), 1)
+            yield enumerate(chain(self.lines_of(path), last_line), 1)
 
 
 def running_text(data: DocumentDataSection, split: str) -> Documents:
