@@ -15,7 +15,7 @@ from support import (
     assert_close_runs,
     assert_same_run,
     hub_folder,
-    newest_checkpoint,
+    rows,
 )
 
 import seqmill
@@ -36,16 +36,16 @@ def tags(name, prefix=""):
     )
 
 
-def recipe_for(name, folder, tmp_path):
+def recipe_for(name, folder, tmp_path, validates=False):
+    """Most tests need no validation, in which a random model's outputs never end."""
     task = FOR_HUB_MODELS[ModelFolder.open(folder).task.hub_head]
     recipe = {
         key: x for key, x in TOY_RECIPES[task](tmp_path).items() if not key.startswith("model.")
     }
-    return (
-        recipe
-        | {"model.init": str(folder), "train.steps": 3, "optim.lr": 1e-3}
-        | tags(name, "data.")
-    )
+    recipe |= {"model.init": str(folder), "train.steps": 3, "optim.lr": 1e-3} | tags(name, "data.")
+    if validates:
+        return recipe | {"valid.max_examples": 2}
+    return {k: x for k, x in recipe.items() if "valid" not in k} | {"data.hold_out": 0}
 
 
 @pytest.mark.parametrize("name", NATIVE | FOREIGN)
@@ -57,8 +57,7 @@ def test_logits_and_ids_are_transformers_before_and_after_a_run_and_its_export(n
     ours = before._predictor.tokenizer
     assert ours.source.encode(SOURCES) == tokenizer(SOURCES, add_special_tokens=False)["input_ids"]
 
-    # A run whose updates do not beat its start keeps the start as its model.
-    trained = newest_checkpoint(seqmill.train(recipe_for(name, folder, tmp_path)).path)
+    trained = seqmill.train(recipe_for(name, folder, tmp_path)).path
     result = cli("export", trained, "--to", "transformers", "--out", out := tmp_path / "out")
     assert result.status == 0, result.err
     tuned, report = type(stock).from_pretrained(out, output_loading_info=True)
@@ -107,7 +106,7 @@ def test_a_batched_search_has_the_scores_of_a_whole_pass(name, options, tmp_path
 @pytest.mark.parametrize("name", ["t5", "neox", "electra"])
 def test_an_adapted_model_resumes_exactly_and_without_dropout_ignores_the_layout(name, tmp_path):
     write_stock(name, folder := tmp_path / "stock")
-    recipe = recipe_for(name, folder, tmp_path)
+    recipe = recipe_for(name, folder, tmp_path, validates=name != "t5")
     whole = seqmill.train(recipe, {"out": tmp_path / "whole"})
     while not seqmill.train(recipe, ONE_UPDATE | {"train.recompute": True}).finished:
         pass
@@ -120,7 +119,7 @@ def test_an_adapted_model_resumes_exactly_and_without_dropout_ignores_the_layout
     ]
     assert_close_runs(runs[0].path, runs[1].path, 1e-3)
     noisy = seqmill.train(recipe, {"out": tmp_path / "noisy", "model.dropout": 0.5})
-    assert noisy.metrics != pytest.approx(runs[1].metrics, rel=1e-5)
+    assert rows(noisy.path)[-2]["loss"] != pytest.approx(rows(runs[1].path)[-2]["loss"], rel=1e-5)
     for changes, message in [
         ({"parallel.processes": 2, "parallel.strategy": "sharded"}, "use data or local_sgd"),
         ({"model.layers": 3}, "model.layers cannot be set"),
@@ -195,7 +194,7 @@ def test_a_multilingual_model_must_be_told_its_languages(tmp_path):
 
 def test_a_prefix_is_the_same_as_typing_it(tmp_path, cli):
     write_stock("bart", folder := tmp_path / "stock")
-    recipe = recipe_for("bart", folder, tmp_path)
+    recipe = recipe_for("bart", folder, tmp_path, validates=True)
     run = seqmill.train(recipe, {"data.source_prefix": "zero: ", "valid.metric": "rougeL"})
     for split in ("train", "valid"):
         path = tmp_path / f"{split}.source"

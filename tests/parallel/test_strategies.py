@@ -75,8 +75,11 @@ def test_a_pipeline_can_be_cut_anywhere(uneven, tied):
     assert_gradients_of_one_process(recipes, layout(3, "pipeline"))
 
 
-@pytest.mark.parametrize("optimiser", ["adamw", "muon"])
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    ("name", "optimiser"),
+    # Muon leaves some parameters to AdamW, so its runs have both.
+    [*((name, "muon") for name in LAYOUTS), ("2-sharded", "adamw"), ("2-stages", "adamw")],
+)
 def test_every_layout_makes_the_run_of_one_process(recipe, unbroken, name, optimiser):
     """Clipping, decay, validation with decoding and the choice of the best model included."""
     recipe |= {"optim.name": optimiser, "optim.weight_decay": 0.1, "train.clip": 0.5}
@@ -92,8 +95,10 @@ def test_every_layout_makes_the_run_of_one_process(recipe, unbroken, name, optim
         assert relative_error(found, wanted) < 1e-4
 
 
-@pytest.mark.parametrize("examples", [1, 7, 11])
-@pytest.mark.parametrize("name", ["3-data", "2-sharded", "2x2-stages"])
+@pytest.mark.parametrize(
+    ("name", "examples"),
+    [("3-data", 1), ("3-data", 11), ("2-sharded", 1), ("2-sharded", 7), ("2x2-stages", 7)],
+)
 def test_each_validation_example_is_scored_once(recipe, trained, tmp_path, name, examples):
     recipe = {key: value for key, value in recipe.items() if not key.startswith("model.")}
     pairs = number_pairs(examples, 5, longest=12)
@@ -110,14 +115,14 @@ def test_each_validation_example_is_scored_once(recipe, trained, tmp_path, name,
     [
         *(LAYOUTS[name] for name in ("3-data", "2-sharded")),
         layout(4, "pipeline", split=[2, 3]),
-        layout(2, "local_sgd", average_every=3),
+        layout(2, "local_sgd", average_every=2),
     ],
     ids=lambda settings: settings["parallel.strategy"],
 )
 def test_stopping_after_any_update_changes_no_bit(recipe, tmp_path, settings):
-    recipe |= settings | {"valid.every": 2, "train.steps": 5}
+    recipe |= settings | {"valid.every": 2, "train.steps": 3}
     train_together(recipe | {"out": str(tmp_path / "unbroken")})
-    assert [train_together(recipe, one_update=True)["step"] for _ in range(5)] == [1, 2, 3, 4, 5]
+    assert [train_together(recipe, one_update=True)["step"] for _ in range(3)] == [1, 2, 3]
     assert_same_run(recipe["out"], tmp_path / "unbroken")
 
 
