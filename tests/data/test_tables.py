@@ -15,7 +15,6 @@ from seqmill.data.retrieval.qrels import read_qrels
 from seqmill.data.retrieval.records import RecordFiles
 from seqmill.data.tables.any_kind import find_header, read_table, read_whole_rows
 from seqmill.data.tables.columns import Column, Keys, ReadOptions
-from seqmill.recipe.sources import from_file
 from seqmill.utils import text as text_module
 from seqmill.utils.limits import NESTING, RECORD_CHARACTERS
 from seqmill.utils.text import read_lines
@@ -279,17 +278,6 @@ def test_the_limits_leave_room_for_real_files(tmp_path):
     for depth in (NESTING, 100_000):
         with pytest.raises(InputError, match=f"a.jsonl:1: .*{NESTING} levels"):
             read(nested(depth))
-
-
-def test_a_recipe_cannot_unfold_without_end(tmp_path):
-    laughs = "a0: &a0 {x: 1}\n" + "".join(
-        f"a{n + 1}: &a{n + 1} {{x: *a{n}, y: *a{n}}}\n" for n in range(60)
-    )
-    for text in (laughs, "a: &a {b: *a}", "a: " + "[" * 5000 + "]" * 5000):
-        with pytest.raises(InputError, match="over the limit"):
-            from_file(written(tmp_path, "r.yaml", text))
-    shared = from_file(written(tmp_path, "r.yaml", "a: &a {b: c}\nd: *a"))
-    assert shared == {"a.b": "c", "d.b": "c"}
 
 
 def test_a_title_may_be_the_name_of_the_only_column(tmp_path):

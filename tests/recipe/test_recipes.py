@@ -103,3 +103,47 @@ def test_comments_follow_their_values_and_change_none():
     text = to_yaml(tree, {key: f"on {key}" for key in keys})
     assert yaml.safe_load(text) == tree and text.count("  # on ") == len(keys)
     assert "  list:  # on a.list\n" in text and text.endswith("\nb: 1  # on b\n")
+
+
+def test_a_tag_changes_nothing_and_cannot_raise(tmp_path):
+    tagged = read(tmp_path, b"optim: !!map {lr: !!float 1e-3}\nseed: !!int '7'\nout: !!str 007")
+    assert (tagged.optim.lr, tagged.seed, tagged.out) == (0.001, 7, "007")
+    with pytest.raises(InputError, match="seed=x: should be a valid integer"):
+        read(tmp_path, b"seed: !!int x")
+    with pytest.raises(InputError, match=r"r.yaml:2: .*binary"):
+        read(tmp_path, b"seed: 1\nout: !!binary x")
+
+
+@pytest.mark.parametrize(
+    ("one", "first"),
+    [
+        ({"data.train": "a"}, {"path": "a"}),
+        ({"data.train": ["a"]}, {"path": "a"}),
+        ({"data.train.path": "a", "data.train.corpora": None}, {"path": "a"}),
+        ({"data.train.source": "a", "data.train.target": "b"}, {"source": "a", "target": "b"}),
+    ],
+)
+def test_a_numbered_corpus_joins_the_only_one_or_replaces_it(one, first):
+    def listed(*corpora):
+        return parse(Seq2SeqRecipe, from_mapping({"data.train": list(corpora)}))
+
+    second = {"data.train.2.path": "c", "data.train.1.name": "news"}
+    expected = listed(first | {"name": "news"}, {"path": "c"})
+    assert parse(Seq2SeqRecipe, merged(one, second)) == expected
+    assert parse(Seq2SeqRecipe, one | second) == expected
+    assert parse(Seq2SeqRecipe, merged(one, {"data.train.1.path": "c"})) == listed({"path": "c"})
+
+
+@pytest.mark.parametrize(
+    ("key", "hint"),
+    [
+        ("log.wandb", "log has only every, gradients, tensorboard, trace"),
+        ("checkpoint.best", "checkpoint has only every, keep"),
+        ("model.name", "model has only init, "),
+        ("wandb.project", "a recipe has only task, out, seed, data, "),
+        ("train.batch_size", "did you mean train.batch_examples"),
+    ],
+)
+def test_a_hint_never_names_a_key_of_another_meaning(key, hint):
+    with pytest.raises(InputError, match=f"unknown key {key}; {hint}"):
+        parse(Seq2SeqRecipe, {key: "1"})

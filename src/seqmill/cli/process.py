@@ -10,6 +10,7 @@ from typing import Any
 from typer.core import TyperCommand, TyperOption
 
 from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import as_message
 
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
@@ -18,13 +19,23 @@ class StrictCommand(TyperCommand):
     """A command that refuses an option given twice, of which typer would keep only the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Parse the arguments, once no option that takes a single value is found twice."""
+        """Parse the arguments, and escape those that a usage error repeats."""
+        try:
+            self._refuse_repeats(ctx, args)
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            # The class of such an error is click's or typer's own, according to typer's version.
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = as_message(message)
+            raise
+
+    def _refuse_repeats(self, ctx: Any, args: list[str]) -> None:
+        """Raise if an option that takes a single value is given twice."""
         _, _, occurrences = self.make_parser(ctx).parse_args(list(args))
         for option, count in Counter(occurrences).items():
             if count > 1 and isinstance(option, TyperOption) and not option.multiple:
                 names = " or ".join([*option.opts, *option.secondary_opts])
                 raise InputError(f"{names} is given {count} times; give it once")
-        return super().parse_args(ctx, args)
 
 
 class _Terminated(BaseException):

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from seqmill.core.migrations import RUN_FOLDER, pin_added_keys
 from seqmill.core.model_folder import WEIGHTS
 from seqmill.recipe.resolver import SOURCE_COMMENTS, DefaultSource
@@ -14,6 +16,7 @@ from seqmill.recipe.sources import Settings, from_file, to_yaml
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import atomic_write, checksum, names_in, read_json, write_json
 from seqmill.utils.locks import LockedError, is_locked, locked
+from seqmill.utils.numbers import Count
 from seqmill.utils.ownership import OWNER_FILE, check_owned, owning
 from seqmill.utils.temporaries import remove_temporaries
 
@@ -94,8 +97,9 @@ class RunFolder:
     def micro_token_limits(self) -> dict[str, int]:
         """Return the stored micro-batch size by parallel layout, if any ran out of memory."""
         try:
-            return read_json(self.path / _MICRO_TOKEN_LIMITS)
-        except InputError:  # The limits can be found again.
+            stored = read_json(self.path / _MICRO_TOKEN_LIMITS)
+            return TypeAdapter(dict[str, Count]).validate_python(stored)
+        except (InputError, ValidationError):  # The limits can be found again.
             return {}
 
     def snapshot(self, step: int) -> Path:

@@ -26,6 +26,7 @@ _LIMIT_BY_KEY = {
     re.compile(r"(\w+_)?(layers|n_layer|num_\w*blocks|block_sizes|block_repeats)"): limits.LAYERS,
     re.compile(r"\w*(num|n)_\w*(experts|heads?|labels|groups)"): limits.WIDTH,
     re.compile(r"\w*(vocab_size|position_embeddings|positions)"): limits.ROWS,
+    re.compile(r"\w*(hidden_size|intermediate_size|_dim)|d_(model|ff|kv)"): limits.HUB_WIDTH,
 }
 
 

@@ -91,7 +91,9 @@ def from_file(path: Path) -> Settings:
         raise InputError(f"cannot read the recipe {path}: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {shown(error.problem)}") from error
+        # libyaml has a limit of its own, which it may meet while it looks ahead.
+        problem = f"it is {_TOO_LARGE}" if "nesting depth" in str(error.problem) else error.problem
+        raise InputError(f"{path}{line}: not valid YAML: {shown(problem)}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(
             f"{path} is not UTF-8 text, or holds a control character; save the recipe as UTF-8"

@@ -1,20 +1,20 @@
 """What a run stores for its report, and reading that back. The files are not trusted."""
 
-import json
-import math
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from seqmill.core.run_folder import RunFolder
+from seqmill.report.history import MetricsHistory, MetricsRow, json_objects
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import read_json
+from seqmill.utils.numbers import CountOrZero
 
 M = TypeVar("M", bound=BaseModel)
-MetricsRow = dict[str, float]  # The finite numbers of one row of `metrics.jsonl`.
+_EVENT_BYTES = 2**18  # The end of `events.jsonl` that is read holds more than a page lists.
 
 
 class CorpusStatistics(BaseModel):
@@ -22,11 +22,12 @@ class CorpusStatistics(BaseModel):
 
     split: Literal["train", "valid"]
     name: str
-    examples: int
-    tokens: int
+    examples: CountOrZero
+    tokens: CountOrZero
     share: float | None  # The corpus supplies this share of the examples in an epoch.
-    lengths: tuple[int, int, int, int]  # These are the minimum, median, 95th percentile, maximum.
-    histogram: list[int]  # The bins are even, from no tokens to the maximum.
+    # These are the minimum, the median, the 95th percentile and the maximum.
+    lengths: tuple[CountOrZero, CountOrZero, CountOrZero, CountOrZero]
+    histogram: list[CountOrZero]  # The bins are even, from no tokens to the maximum.
 
 
 class Statistics(BaseModel):
@@ -63,7 +64,7 @@ class Event(BaseModel):
     """One thing that happened to a run, such as a resumption or a skipped update."""
 
     time: str
-    step: int
+    step: CountOrZero
     kind: str
     text: str
 
@@ -82,27 +83,33 @@ class RunContents:
     recipe: str  # This is the text of the run's recipe file.
 
 
-def read_run(path: Path) -> RunContents:
-    """Read the folder of a run that has begun. The run may still be writing to it."""
+def read_run(path: Path, history: MetricsHistory) -> RunContents:
+    """Read the folder of a run that has begun, and of its metrics what `history` still lacks."""
     folder = RunFolder(path)
     if not (folder.is_marked() and folder.recipe.is_file()):
         raise InputError(f"{path} is not the folder of a run that has begun")
-    rows = _read_metrics(folder.metrics)
+    samples = read_samples(folder)
+    history.catch_up(folder.metrics, samples.step)
     return RunContents(
         folder=folder,
-        train=rows["train"],
-        valid=rows["valid"],
+        train=history.train,
+        valid=history.valid,
         events=read_events(folder),
         statistics=_read_or_default(Statistics, folder.statistics),
-        samples=read_samples(folder),
+        samples=samples,
         recipe=folder.recipe.read_text("utf-8", "replace"),
     )
 
 
 def read_events(folder: RunFolder) -> list[Event]:
-    """Return a run's events in order, without any that are damaged."""
+    """Return a run's last events in order, without any that are damaged."""
+    if not folder.events.is_file():
+        return []
+    with folder.events.open("rb") as file:
+        file.seek(max(0, folder.events.stat().st_size - _EVENT_BYTES))
+        lines = file.readlines()
     events = []
-    for row in _read_json_lines(folder.events):
+    for row in json_objects(lines):
         with suppress(ValidationError):
             events.append(Event.model_validate(row))
     return events
@@ -111,42 +118,6 @@ def read_events(folder: RunFolder) -> list[Event]:
 def read_samples(folder: RunFolder) -> Samples:
     """Return the samples of a run's best model, or none if their file is missing or damaged."""
     return _read_or_default(Samples, folder.samples)
-
-
-def _read_metrics(path: Path) -> dict[str, list[MetricsRow]]:
-    """Return the `train` and `valid` rows of a metrics file, each with its `minutes` so far."""
-    rows: dict[str, list[MetricsRow]] = {"train": [], "valid": []}
-    training_seconds = 0.0
-    for row in _read_json_lines(path):
-        numbers = {
-            name: value
-            for name, value in row.items()
-            if isinstance(value, int | float) and math.isfinite(value)
-        }
-        if row.get("split") not in ("train", "valid") or "step" not in numbers:
-            continue
-        if row["split"] == "train":
-            training_seconds += numbers.get("seconds", 0)
-        rows[row["split"]].append(numbers | {"minutes": training_seconds / 60})
-    return rows
-
-
-def _read_json_lines(path: Path) -> list[dict[str, Any]]:
-    """Return the objects in a JSON Lines file, or none if the file is missing.
-
-    A line that a crash or a live run has left unfinished is skipped.
-    """
-    if not path.is_file():
-        return []
-    rows = []
-    for line in path.read_bytes().splitlines():
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(row, dict):
-            rows.append(row)
-    return rows
 
 
 def _read_or_default(schema: type[M], path: Path) -> M:

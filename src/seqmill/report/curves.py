@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from seqmill.report.charts import Chart, Line, Point, chart
-from seqmill.report.contents import MetricsRow, RunContents
+from seqmill.report.contents import RunContents
+from seqmill.report.history import MetricsRow
 
 _LABELS = {"bleu": "BLEU", "chrf": "chrF", "nll": "NLL", "auc": "AUC", "map": "MAP", "mrr": "MRR"}
 _ENGINE_CHART_TITLES = {

@@ -12,7 +12,8 @@ import jinja2
 
 from seqmill.recipe.sources import from_file
 from seqmill.report import charts, curves
-from seqmill.report.contents import MetricsRow, RunContents, read_run
+from seqmill.report.contents import RunContents, read_run
+from seqmill.report.history import MetricsHistory, MetricsRow
 from seqmill.report.paths import ShortNames, yaml_scalars
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import atomic_write
@@ -33,11 +34,14 @@ class _Summary(NamedTuple):
     start: MetricsRow  # This is the validation row of update 0, which only fine-tuning has.
 
 
-def write_report(paths: Sequence[Path], out: Path) -> None:
-    """Write the HTML report of one or more run folders to `out`, with their curves overlaid."""
+def write_report(paths: Sequence[Path], out: Path, history: MetricsHistory | None = None) -> None:
+    """Write the HTML report of one or more run folders to `out`, with their curves overlaid.
+
+    A single run that writes its report again and again passes the same `history` each time.
+    """
     paths = list(dict.fromkeys(path.expanduser().resolve() for path in paths))
     run_names = ShortNames(map(str, paths))
-    runs = {run_names.of(str(path)): read_run(path) for path in paths}
+    runs = {run_names.of(str(path)): read_run(path, history or MetricsHistory()) for path in paths}
     recipes = {name: from_file(run.folder.recipe) for name, run in runs.items()}
     file_names = ShortNames(
         scalar.value for run in runs.values() for scalar in yaml_scalars(run.recipe)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -23,6 +23,8 @@ from seqmill.training.state import TrainState
 from seqmill.utils.errors import InputError, TrainingError
 from seqmill.utils.files import atomic_write, checksum, discard, fingerprint, read_json, write_json
 from seqmill.utils.messages import log
+from seqmill.utils.numbers import Count
+from seqmill.utils.problems import first_problem
 from seqmill.utils.tensors import LazyFullTensor, write_tensors
 
 _INDEX = "checkpoint.json"
@@ -41,8 +43,16 @@ class RunFingerprint(BaseModel):
     data: dict[str, str | None]  # The digests of `data.train` and `data.valid`.
     total_steps: int
     device_type: str
-    processes: int = 1
+    processes: Count = 1
     metric_variants: list[str] = []  # Each `Evaluator.metric_variant` that is not empty.
+
+
+class _Index(BaseModel):
+    """The content of a `checkpoint.json`, less its format and its own checksum."""
+
+    files: dict[str, str]
+    identity: RunFingerprint
+    state: TrainState
 
 
 @dataclass(frozen=True)
@@ -71,10 +81,17 @@ class Checkpoint:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Return the checkpoint in a folder that is known to be intact, in the present format."""
-    index = CHECKPOINT.upgrade(read_json(path / _INDEX), path / _INDEX)
-    identity = index["identity"] | {"recipe": pin_added_keys(index["identity"]["recipe"])}
-    state = TrainState(**index["state"])
-    return Checkpoint(path, index["files"], RunFingerprint(**identity), state)
+    index = _read_index(read_json(path / _INDEX), path / _INDEX)
+    identity = index.identity.model_copy(update={"recipe": pin_added_keys(index.identity.recipe)})
+    return Checkpoint(path, index.files, identity, index.state)
+
+
+def _read_index(content: dict[str, Any], path: Path) -> _Index:
+    """Return the content of a `checkpoint.json` in the present format, or raise if it is wrong."""
+    try:
+        return _Index.model_validate(CHECKPOINT.upgrade(content, path))
+    except ValidationError as error:
+        raise InputError(f"{path}: {first_problem(error)}") from error
 
 
 def is_intact(path: Path) -> bool:
@@ -99,7 +116,7 @@ def _find_damaged_file(path: Path) -> str | None:
     stated_checksum = index.pop("checksum", None)
     if stated_checksum != fingerprint(index):
         return _INDEX
-    for name, expected in CHECKPOINT.upgrade(index, path / _INDEX)["files"].items():
+    for name, expected in _read_index(index, path / _INDEX).files.items():
         if not (path / name).is_file() or checksum(path / name) != expected:
             return name
     return None

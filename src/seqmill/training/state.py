@@ -8,6 +8,8 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
+from seqmill.utils.numbers import Count, CountOrZero, Layers
+
 _PLATEAU_MARGIN = 1e-4  # A loss must fall by this share to count as better, as in fairseq.
 
 
@@ -34,10 +36,10 @@ class LogWindow(BaseModel):
     """The totals of the updates since the last training row was logged."""
 
     tally: MetricSums = MetricSums()
-    updates: int = 0
-    skipped: int = 0  # The batches whose gradient was not finite.
-    overflows: int = 0  # The times that fp16's loss scale was halved.
-    clipped: int = 0  # The updates whose gradient was clipped.
+    updates: CountOrZero = 0
+    skipped: CountOrZero = 0  # The batches whose gradient was not finite.
+    overflows: CountOrZero = 0  # The times that fp16's loss scale was halved.
+    clipped: CountOrZero = 0  # The updates whose gradient was clipped.
     tokens: int = 0
     examples: int = 0
     norm_sum: float = 0.0  # The sum of the updates' gradient norms, before clipping.
@@ -51,7 +53,7 @@ class Start(BaseModel):
 
     # Whether they may be kept as the best model, which random weights and a new head may not.
     is_candidate: bool = False
-    positions: int = 0  # The number of learnt positions that they had been trained on.
+    positions: CountOrZero = 0  # The number of learnt positions that they had been trained on.
     # Their metrics on each stage's validation sets, once a run with `model.init` has them.
     metrics: list[dict[str, float]] = []
 
@@ -59,11 +61,11 @@ class Start(BaseModel):
 class BestValidation(BaseModel):
     """The best validation so far, and the count that early stopping goes by."""
 
-    step: int | None = None
+    step: CountOrZero | None = None
     metrics: dict[str, float] = {}
     # The score that a scheduled validation must beat, negated if a lower metric is better.
     bar: float | None = None
-    stale: int = 0  # The scheduled validations since one beat it.
+    stale: CountOrZero = 0  # The scheduled validations since one beat it.
 
     def consider(
         self,
@@ -112,14 +114,14 @@ class Plateau(BaseModel):
 class TrainState(BaseModel):
     """The counters and running figures from which a run goes on exactly where it stopped."""
 
-    step: int = 0  # The updates applied.
-    batches: int = 0  # The batches drawn. A skipped update advances only this.
-    skipped_in_a_row: int = 0
-    validated_step: int = 0  # The update after which the latest validation was made.
-    micro_tokens: int  # The micro-batch size, which falls when memory runs out.
-    split: list[int] | None = None  # The number of layers in each pipeline stage.
+    step: CountOrZero = 0  # The updates applied.
+    batches: CountOrZero = 0  # The batches drawn. A skipped update advances only this.
+    skipped_in_a_row: CountOrZero = 0
+    validated_step: CountOrZero = 0  # The update after which the latest validation was made.
+    micro_tokens: Count  # The micro-batch size, which falls when memory runs out.
+    split: list[Layers] | None = None  # The number of layers in each pipeline stage.
     loss_scale: float = 2.0**14  # Only fp16 scales the loss.
-    steps_at_scale: int = 0  # The updates since the loss scale last changed.
+    steps_at_scale: CountOrZero = 0  # The updates since the loss scale last changed.
     metrics_bytes: int = 0  # The size of metrics.jsonl when this state was saved.
     interval: LogWindow = LogWindow()
     start: Start | None = None  # Runs of format 1 kept no record of it.

@@ -33,6 +33,8 @@ def first_problem(error: ValidationError) -> Problem:
     context = details.get("ctx", {})
     if details["type"] == "less_than_equal":
         reason = f"should be within the limit of {int(context['le']):,}"
+    elif details["type"] == "int_parsing_size":
+        reason = "should be far smaller, within this number's limit"
     elif details["type"] == "too_long":
         reason = f"should be within the limit of {context['max_length']:,} items"
     elif details["type"] == "string_too_long":

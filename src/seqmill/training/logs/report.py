@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from seqmill.core.run_folder import RunFolder
 from seqmill.inference.evaluation import Evaluation
 from seqmill.report.contents import Event, Samples, Shown, read_events, read_samples
+from seqmill.report.history import MetricsHistory
 from seqmill.report.page import UNDER_WAY, write_report
 from seqmill.training.logs.logger import RunLogger
 from seqmill.training.logs.metrics import drop_unfinished_line
@@ -27,6 +28,7 @@ class ReportLogger(RunLogger):
     def __init__(self, context: TrainContext, folder: RunFolder) -> None:
         self._context = context
         self._folder = folder
+        self._history = MetricsHistory()
         self._rendered_at = time.monotonic()
 
     def on_start(self) -> None:
@@ -102,7 +104,7 @@ class ReportLogger(RunLogger):
     def _render(self) -> None:
         """Write `report.html` from the files in the run folder."""
         self._rendered_at = time.monotonic()  # A failure must not be repeated at every update.
-        write_report([self._folder.path], self._folder.report)
+        write_report([self._folder.path], self._folder.report, self._history)
 
 
 def _write_json_model(path: Path, content: BaseModel) -> None:
