@@ -166,6 +166,7 @@ FAR_CELL = '<row><c r="A1"><v>1</v></c></row><row><c r="XFD999999"><v>1</v></c><
         ("a.xlsx", workbook([[*PAIR]], [[*PAIR]]), "the sheets 'S0', 'S1' each hold a table"),
         ("a.xlsx", workbook([[], [*PAIR], ["a\nb", "c"], "def"]), "a.xlsx:4: has 3 cells"),
         ("a.xlsx", workbook(FAR_CELL), "spans over 16,777,216 cells"),
+        ("a.xlsx", workbook('<row r="4000000000"><c><v>1</v></c></row>'), "spans over"),
         ("a.parquet", "source,target\n", "not a whole Parquet file"),
         ("a.parquet", LFS, "is a Git LFS pointer"),
         ("a.tsv", LFS, "is a Git LFS pointer"),

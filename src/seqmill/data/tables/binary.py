@@ -18,7 +18,8 @@ from seqmill.utils.text import LFS_POINTER, Source, open_bytes
 
 _ROWS_AT_ONCE = 64  # This is small, since a value that is stored once may be every row's.
 _MAX_CELL_BYTES = 4 * RECORD_CHARACTERS  # UTF-8 takes up to four bytes for a character.
-_FILLED_CELL = re.compile(rb"""\sr=["']([A-Za-z]+)(\d+)["'][^<>/]*+>""")
+# This finds the place of a cell with a value, or of a row whose cells do not give their own.
+_FILLED_CELL = re.compile(rb"""\sr=["']([A-Za-z]*)(\d+)["'][^<>/]*+>(?!\s*</|\s*<[^<>]*\sr=)""")
 
 
 def read_parquet(path: Source, columns: Columns | None) -> RawRows:
@@ -78,7 +79,7 @@ def _check_workbook_size(path: Source, archive: ZipFile) -> None:
         raise InputError(f"{path} unpacks to over {WORKBOOK_BYTES:,} bytes; save it as CSV")
     cells = 0
     for part in archive.infolist():
-        rows = columns = 0
+        rows, columns = 0, 1
         for match in _FILLED_CELL.finditer(archive.read(part)):
             width = sum((x & 31) * 26**place for place, x in enumerate(match[1][::-1][:9]))
             rows, columns = max(rows, int(match[2])), max(columns, width)
