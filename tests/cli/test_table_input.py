@@ -163,7 +163,7 @@ def test_text_that_only_has_a_tables_characters_is_text(generate, pipe):
     for content in (
         "{name} has {count}\n",
         "[one] two\n",
-        "one two, source, six\nsix, one, two\n",
+        "Source, and two, six\nsix, one, two\n",
         "source\ntarget\n",
         "\tone\n\ttwo\n",
         "one\ttwo\nsix\n",

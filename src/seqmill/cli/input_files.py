@@ -229,10 +229,10 @@ def _apparent_table(lines: Sequence[str], column_names: Iterable[str]) -> Kind |
 def _has_header(rows: Sequence[list[str]], known: Set[str]) -> bool:
     """Return whether some row names a `known` column, or the first is all names of others."""
     for row in rows:
-        # In prose a space follows a comma, so cells that have one must all be like names.
+        # In prose a space follows a comma, so with such spaces every cell must be like a name.
         is_names = all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in row)
-        cells = [cell for cell in row if is_names or cell == cell.strip()]
-        if len(row) > 1 and any(plain(cell.strip(' "')) in known for cell in cells):
+        is_prose = not is_names and any(cell.startswith(" ") for cell in row)
+        if len(row) > 1 and not is_prose and any(plain(cell.strip('"')) in known for cell in row):
             return True
     if len(rows) < 2 or not 1 < len(rows[0]) <= len(rows[1]) or not rows[1][0]:
         return False
