@@ -17,6 +17,7 @@ from support import toy_recipe
 import seqmill
 from seqmill.cli.main import main
 from seqmill.data.tokenizers.base import JsonTokenizer
+from seqmill.decode.characters import whole_characters
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 # `--hypothesis-profile=long` tries other examples each time, and far more of them.
@@ -50,8 +51,11 @@ def recipe(tmp_path):
 @pytest.fixture
 def any_bytes(monkeypatch):
     """Lets a barely trained model write bytes that make no character, as other libraries do."""
-    monkeypatch.setattr(JsonTokenizer, "fragments", {})
+    monkeypatch.setattr(JsonTokenizer, "fragments", property(lambda _: {}))
     monkeypatch.setattr(JsonTokenizer, "without_broken_characters", lambda _, text, ids: text)
+    whole_characters.cache_clear()
+    yield
+    whole_characters.cache_clear()
 
 
 @pytest.fixture

@@ -64,7 +64,7 @@ def test_neither_batching_nor_order_changes_a_lines_outputs(unsure, options):
 @pytest.mark.parametrize(
     "options", [{}, {"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.4}, {"top_k": 6, "top_p": 0.6}]
 )
-def test_samples_follow_the_models_distribution(unsure, options):
+def test_samples_follow_the_models_distribution(unsure, any_bytes, options):
     weights = distribution(unsure, "one two")[0] ** (1 / options.get("temperature", 1))
     weights[[0, 1, 2]] = 0
     best = weights.argsort(descending=True)[: options.get("top_k")].tolist()

@@ -13,6 +13,7 @@ import seqmill
 from seqmill.core.pooling import EmbeddingOptions
 from seqmill.core.predictor import Predictor
 from seqmill.core.results import Embedded, Prompt
+from seqmill.data.tokenizers.learning import learn_tokenizer
 from seqmill.decode.options import GenerationOptions
 from seqmill.inference.loading import load_model
 from seqmill.utils.hardware import Hardware
@@ -140,7 +141,8 @@ def test_vectors_that_were_not_pooled_are_refused():
         def embed_block(self, prompts, options, state):
             return [Embedded(["a", "b"], np.zeros((2, 4), np.float32)) for _ in prompts]
 
-    predictor, prompts = Unpooled([None], None, Hardware.choose("cpu")), [Prompt(1, "a b")]
+    predictor = Unpooled([None], learn_tokenizer([], 260), Hardware.choose("cpu"))
+    prompts = [Prompt(1, "a b")]
     assert predictor.embed(prompts, EmbeddingOptions("none"))[0].finish_reason == "stop"
     with pytest.raises(TypeError, match=r"Unpooled\.embed_block gave vectors of shape \(2, 4\)"):
         predictor.embed(prompts, EmbeddingOptions("mean"))

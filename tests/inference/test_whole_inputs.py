@@ -55,7 +55,7 @@ def with_survey(trained, folder, **survey):
     "options",
     [{"nbest": 3}, {"nbest": 2, "sample": True, "temperature": 2.0}, {"length_penalty": 0.5}],
 )
-def test_a_paragraph_gives_what_its_sentences_give(model, loaded, options):
+def test_a_paragraph_gives_what_its_sentences_give(model, loaded, any_bytes, options):
     by_sentence = model.search(SENTENCES, alignment=True, **options)
     (joined,) = model.search([PARAGRAPH], alignment=True, **options)
     lengths = list(map(len, loaded.task.tokenizer.encode(SENTENCES)))

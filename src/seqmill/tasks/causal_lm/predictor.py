@@ -88,12 +88,11 @@ class CausalLmPredictor(HubAwarePredictor):
             for prompt, source in zip(prompts, sources, strict=True)
         ]
         usable = [[] if error else source for source, error in zip(sources, errors, strict=True)]
-        text_of = partial(self._text_of, options)
         return [
             error
             or [
-                as_hypothesis(best, text_of(best), self.tokenizer.pieces(best.tokens))
-                for best in select_nbest(hypotheses, options, text_of)
+                as_hypothesis(best, self._text_of(best), self.tokenizer.pieces(best.tokens))
+                for best in select_nbest(hypotheses, options, self._text_of)
             ]
             for error, hypotheses in zip(errors, self.search(usable, options), strict=True)
         ]
@@ -183,10 +182,10 @@ class CausalLmPredictor(HubAwarePredictor):
             )
         return None
 
-    def _text_of(self, options: GenerationOptions, hypothesis: TokenHypothesis) -> str:
+    def _text_of(self, hypothesis: TokenHypothesis) -> str:
         """Decode a continuation, with the space that joins it to its prompt."""
         text = self.tokenizer.decode_continuation(self.written(hypothesis.tokens))
-        return self.finished_text(text, hypothesis.tokens, options)
+        return self.finished_text(text, hypothesis.tokens)
 
     def _start_decoding(
         self, options: GenerationOptions, sources: TokenLists

@@ -43,23 +43,24 @@ class HubAwarePredictor(Predictor):
             )
         return options.with_defaults(generation.default_options())
 
+    @property
+    def keeps_characters_whole(self) -> bool:
+        """Whether the search is seqmill's own, and need not give another library's output."""
+        return self.generation is None and not self.is_plain_search
+
     def in_whole_characters(self, constraints: Constraints) -> Constraints:
         """Return constraints that also forbid bytes which make no character."""
-        if not self._keeps_characters_whole(constraints.options):
+        if not self.keeps_characters_whole:
             return constraints
         size = self.models[0].config.vocab_size
         characters = whole_characters(self.tokenizer, size, self.hardware.device)
         return replace(constraints, characters=characters)
 
-    def finished_text(self, text: str, tokens: Sequence[int], options: GenerationOptions) -> str:
+    def finished_text(self, text: str, tokens: Sequence[int]) -> str:
         """Return an output's text without any broken character, such as one cut by the limit."""
-        if not self._keeps_characters_whole(options):
+        if not self.keeps_characters_whole:
             return text
         return self.tokenizer.without_broken_characters(text, tokens)
-
-    def _keeps_characters_whole(self, options: GenerationOptions) -> bool:
-        """Return False for a search that must give the very output of another library."""
-        return not self.is_plain_search and (self.generation is None or options.sample)
 
     def is_written(self, token: int) -> bool:
         """Return whether an output's token shows in its text, as no special one of a hub model."""

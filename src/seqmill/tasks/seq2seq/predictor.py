@@ -196,8 +196,14 @@ class Seq2SeqPredictor(PairPredictor):
 
         owners: list[int] = []  # For each selected hypothesis, the number of its source.
         selected: list[TokenHypothesis] = []
+
+        def text_of(hypothesis: TokenHypothesis) -> str:
+            """Return the text by which minimum Bayes risk compares a hypothesis."""
+            text = self.detokenize(hypothesis.tokens, options)
+            return self.finished_text(text, hypothesis.tokens)
+
         for index, hypotheses in enumerate(searched):
-            nbest = select_nbest(hypotheses, options, lambda h: self.detokenize(h.tokens, options))
+            nbest = select_nbest(hypotheses, options, text_of)
             owners += [index] * len(nbest)
             selected += nbest
         targets = [hypothesis.tokens for hypothesis in selected]
@@ -247,7 +253,7 @@ class Seq2SeqPredictor(PairPredictor):
         for position, copied in restored.items():
             if options.replace_unknown or position < len(source.prefix):
                 pieces[position] = " ".join(copied)
-        text = self.finished_text(text, hypothesis.tokens, options)
+        text = self.finished_text(text, hypothesis.tokens)
         finished = as_hypothesis(hypothesis, text, pieces, _alignment(attention, options))
         unknown = sum(token == self.tokenizer.unk for token in hypothesis.tokens)
         return finished if unknown == len(restored) else replace(finished, notes=(UNKNOWN_NOTE,))

@@ -159,7 +159,7 @@ class MaskPredictPredictor(PairPredictor):
 
         text = self.detokenize(candidate.tokens, options)
         return Refined(
-            text=self.finished_text(text, candidate.tokens, options),
+            text=self.finished_text(text, candidate.tokens),
             score=candidate.score,
             tokens=pieces(candidate.tokens),
             log_probs=candidate.log_probs,
