@@ -14,13 +14,13 @@ import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
-from seqmill.data.tokenizers.base import Tokenizer, hf_tokenizer_settings
+from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.tokenizers.hf_folder import load_hf_tokenizer
 from seqmill.hub.families import FAMILIES, Family
 from seqmill.hub.loading_report import absent_head_weights
 from seqmill.hub.relevance import classifies_relevance
 from seqmill.hub.settings import HfSettings, UnsupportedError, read_settings
-from seqmill.hub.tokenizer import fit_to_rows
+from seqmill.hub.tokenizer import declared_length, fit_to_rows
 from seqmill.hub.weights import StoredWeights, weight_files
 from seqmill.models.config import TransformerConfig
 from seqmill.models.hf_checks import check_hf_settings, check_hf_size
@@ -291,7 +291,7 @@ def _describe_hf_model(
     """Return the config from which an `HfModel` builds this transformers model again."""
     text_config = model.config.get_text_config()
     positions = getattr(text_config, "max_position_embeddings", None)
-    limit = hf_tokenizer_settings(tokenizer.hf_tokenizer_files).get("model_max_length", _NO_LIMIT)
+    limit = declared_length(tokenizer) or _NO_LIMIT
     if positions and positions > 0:
         limit = min(limit, positions)
     return HfConfig(

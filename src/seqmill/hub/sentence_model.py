@@ -22,7 +22,7 @@ from seqmill.hub.sentence_files import (
     read_transformer_file,
 )
 from seqmill.hub.settings import HfSettings, UnsupportedError, read_settings
-from seqmill.hub.tokenizer import fit_to_rows
+from seqmill.hub.tokenizer import declared_length, fit_to_rows
 from seqmill.hub.weights import open_tensors, weight_files
 from seqmill.models.config import TransformerConfig
 from seqmill.models.hf_checks import check_hf_settings, check_hf_size
@@ -140,7 +140,7 @@ def _text_config(folder: Path, encoder_folder: Path, encoder: _Encoder) -> TextC
     transformer = read_transformer_file(encoder_folder)
     tokenizer = encoder.tokenizer
     tokenizer_settings = hf_tokenizer_settings(tokenizer.hf_tokenizer_files)
-    declared = transformer.max_seq_length or tokenizer_settings.get("model_max_length", _NO_LIMIT)
+    declared = transformer.max_seq_length or declared_length(tokenizer) or _NO_LIMIT
     limit = min(declared, encoder.positions or _NO_LIMIT)
 
     template = tokenizer.special_token_template()

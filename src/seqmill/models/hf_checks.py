@@ -5,6 +5,7 @@ their names, and all other sizes by the model that they make on the meta device.
 """
 
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch import nn
 from seqmill.utils import limits
 from seqmill.utils.errors import InputError
 from seqmill.utils.escaping import shortened, shown
+from seqmill.utils.hardware import is_out_of_memory
 from seqmill.utils.memory import check_weights_fit
 from seqmill.utils.problems import first_problem
 
@@ -76,13 +78,32 @@ def blaming_config(subject: object) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # transformers has no class of its own for that.
-        reason = shortened(" ".join(str(error).split()), _REASON_CHARACTERS) or type(error).__name__
-        raise InputError(f"transformers cannot build a model from {subject}: {reason}") from error
+        message = f"transformers cannot build a model from {subject}: {_reason(error)}"
+        raise InputError(message) from error
+
+
+@contextmanager
+def blaming_config_in_use() -> Iterator[None]:
+    """Raise an `InputError` if transformers fails in inference, on values that it let through."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
+        is_of_device = is_out_of_memory(error) or isinstance(error, torch.AcceleratorError)
+        if is_of_device or torch.is_grad_enabled():
+            raise
+        raise InputError(
+            f"transformers cannot run this model; check its config.json: {_reason(error)}"
+        ) from error
+
+
+def _reason(error: Exception) -> str:
+    """Return an error's message as one short line."""
+    return shortened(" ".join(str(error).split()), _REASON_CHARACTERS) or type(error).__name__
 
 
 def check_hf_size(build: Callable[[], nn.Module], config: Path, weights: Sequence[Path]) -> None:
     """Raise if the model that `build` makes cannot fit in memory, or in its files of weights."""
-    with blaming_config(config), torch.device("meta"):
+    with blaming_config(config), torch.device("meta"), warnings.catch_warnings(action="ignore"):
         model = build()
     parameters = sum(weight.numel() for weight in model.parameters())
     check_weights_fit(parameters + sum(x.numel() for x in model.buffers()), str(config))

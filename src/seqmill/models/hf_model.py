@@ -13,7 +13,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
-from seqmill.models.hf_checks import blaming_config, check_hf_settings
+from seqmill.models.hf_checks import blaming_config, blaming_config_in_use, check_hf_settings
 from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import as_output
@@ -142,6 +142,7 @@ class HfModel(Recomputable):
             )
         self.inner.activation_checkpointing_enable()
 
+    @blaming_config_in_use()
     def forward(self, batch: PackedBatch) -> ModelOutput:
         """Run the model on a padded copy of the batch. Its logits stand as the final states."""
         layout = batch.layout
@@ -163,12 +164,14 @@ class HfModel(Recomputable):
         loss = cross_entropy(logits, batch.targets, batch.label_smoothing)
         return ModelOutput(logits, {"targets": loss})
 
+    @blaming_config_in_use()
     def encode(self, source: PackedSequences) -> EncoderOutput:
         """Run the encoder alone, for the decoder to attend to."""
         with _seeded(source.layout.dropout_keys, site=0):
             output = self.inner.get_encoder()(**_padded(*source))
         return EncoderOutput(_packed(output.last_hidden_state, source.layout), source.layout)
 
+    @blaming_config_in_use()
     def _run_classifier(
         self, batch: PackedBatch, with_hidden_states: bool
     ) -> tuple[Tensor, list[Tensor]]:
@@ -185,6 +188,7 @@ class HfModel(Recomputable):
         layers = [_packed(states, layout) for states in output.hidden_states or ()]
         return output.logits.float(), layers
 
+    @blaming_config_in_use()
     def hidden_states(self, sequences: PackedSequences) -> list[Tensor]:
         """Return the `[tokens, width]` states of the embeddings and of each block."""
         output = self.inner.base_model(**_padded(*sequences), output_hidden_states=True)
@@ -227,6 +231,7 @@ class HfDecoderState:
         """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` log-probabilities."""
         return self._model.log_probs(self.step_logits(tokens))
 
+    @blaming_config_in_use()
     def step_logits(self, tokens: Tensor) -> Tensor:
         """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` logits in fp32."""
         self._tokens = torch.cat((self._tokens, tokens[:, None]), 1)

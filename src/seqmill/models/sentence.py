@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 
 from seqmill.models.config import TransformerConfig
+from seqmill.models.hf_checks import blaming_config_in_use
 from seqmill.models.hf_model import transformers_config
 from seqmill.models.masked import MaskedLm
 from seqmill.nn.batch import PackedSequences
@@ -139,6 +140,7 @@ class HfEncoder(nn.Module):
             config, trust_remote_code=False, dtype=torch.float32
         )
 
+    @blaming_config_in_use()
     def hidden_states(self, sequences: PackedSequences) -> list[Tensor]:
         """Return the `[tokens, width]` states of the embeddings and of each block."""
         tokens, layout = sequences
