@@ -225,6 +225,14 @@ def test_a_column_may_have_several_names_or_be_absent(tmp_path):
     assert find_header(path, PAIR, ReadOptions()) is None
 
 
+def test_a_damaged_footer_does_not_abort_the_process(tmp_path):
+    """This makes a column's histogram of definition levels one entry short."""
+    whole = parquet([*PAIR], [("a", "b")] * 2)
+    damaged = whole.replace(b"\x19\x26\x00\x04\x00", b"\x19\x16\x80\x04\x00", 1)
+    assert damaged != whole
+    assert_read_or_refused_by_name(written(tmp_path, "a.parquet", damaged), PAIR)
+
+
 def test_a_workbook_s_numbers_are_spelt_as_it_shows_them(tmp_path):
     path = written(tmp_path, "a.xlsx", workbook([[*PAIR], [2024, 0.5], ["007", "x"]]))
     assert read(path) == [("2024", "0.5"), ("007", "x")]

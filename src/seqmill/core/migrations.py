@@ -32,6 +32,10 @@ ADDED_KEYS: list[AddedKey] = [
     AddedKey("optim.generator_delay", 0, tasks=("maskgan",)),
     AddedKey("data.overlong", "drop", beside="data.max_ratio"),
     AddedKey("data.overlong", "drop", tasks=("songnet",)),
+    AddedKey("data.train.encoding", None),
+    AddedKey("data.valid.encoding", None),
+    AddedKey("data.format", None, beside="data.deduplicate"),
+    AddedKey("data.separator", None, tasks=("causal_lm", "bert", "songnet", "elmo", "maskgan")),
     AddedKey("data.strict", False, beside="data.deduplicate"),
     AddedKey("data.divide_train", False, tasks=("rerank",)),
 ]

@@ -30,12 +30,11 @@ def read_parquet(path: Source, columns: Columns | None) -> RawRows:
         names = file.schema_arrow.names
         if columns and not (selection := Selection(columns, names)).missing:
             names = list(dict.fromkeys(names[index] for index in selection.indices))
-        # The footer shows cells that are too long before any is decompressed.
+        # The footer shows cells that are too long before any is decompressed. Its entries for
+        # single columns are left alone, since pyarrow aborts the process on a damaged one.
         for group in map(file.metadata.row_group, range(file.num_row_groups)):
-            for chunk in map(group.column, range(group.num_columns)):
-                too_large = chunk.total_uncompressed_size > _MAX_CELL_BYTES * max(1, group.num_rows)
-                if too_large and chunk.path_in_schema.startswith(tuple(names)):
-                    raise InputError(f"{path}: {too_long(f'a cell of {chunk.path_in_schema}')}")
+            if group.total_byte_size > _MAX_CELL_BYTES * max(1, group.num_rows):
+                raise InputError(f"{path}: {too_long('a row')}")
         number = 0
         for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names):
             names = names if number else tuple(batch.schema.names)
