@@ -82,7 +82,9 @@ def shorter_spans(
     ICU's dictionaries, only if it is over `limit`. A single word may still be too long.
     """
     units = [(span, longest + 1)]
-    cutters = [(partial(_cut_after, boundary), longest) for boundary in _WEAKER_BOUNDARIES]
+    cutters: list[tuple[Callable[[str, Span], list[Span]], int]] = [
+        (partial(_cut_after, boundary), longest) for boundary in _WEAKER_BOUNDARIES
+    ]
     for cut, allowed in (*cutters, (_cut_between_words, limit)):
         spans = [
             part
