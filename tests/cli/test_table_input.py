@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from saving import WAYS, delimited, saved
+from saving import delimited, saved
 from support import newest_checkpoint, number_pairs, toy_recipe, write_lines
 
 import seqmill
@@ -66,7 +66,7 @@ def lines(tmp_path):
 
 def test_a_table_gives_the_outputs_and_scores_of_its_lines(generate, lines, tmp_path):
     expected = generate(*lines, "--format", "fairseq")
-    for way in WAYS:
+    for way in ("excel.csv", "from r.tsv", "upper.jsonl.xz", "a.parquet", "a.xlsx"):
         table = saved(tmp_path, way, HEADER, ROWS)
         result = generate("--input", table, "--reference", table, "--format", "fairseq")
         assert (result.out, scores(result)) == (expected.out, scores(expected)), way

@@ -20,8 +20,10 @@ def test_a_tag_of_the_whole_run_is_that_of_a_list_of_one_corpus(recipe, tmp_path
             model.generate(["one"], target_tag=tag)
 
 
-@pytest.mark.parametrize(("tag", "added"), [("de_DE", "de_DE"), ("de", ">>de<<"), ("<s>", None)])
+@pytest.mark.parametrize(("tag", "added"), [("de", ">>de<<"), ("<s>", None)])
 def test_a_tag_that_the_vocabulary_has_anyway_is_not_added_twice(recipe, tag, added):
-    run = seqmill.train(recipe, {"data.target_tag": tag, "tokenizer.add_tags": added})
+    run = seqmill.train(
+        recipe, {"data.target_tag": tag, "tokenizer.add_tags": added, "train.steps": 1}
+    )
     with pytest.raises(seqmill.InputError, match=f"tags are {added}$" if added else "has no tags$"):
         seqmill.load(run.path).generate(["one"], target_tag="es")

@@ -62,7 +62,7 @@ def _plain_type(kind: Any) -> Any:
 def _as_parameter(name: str) -> inspect.Parameter:
     """Return the parameter by which typer offers one field of `GenerationOptions`."""
     field = GenerationOptions.model_fields[name]
-    kind = _plain_type(field.annotation)
+    kind: Any = _plain_type(field.annotation)
     is_whole_number = kind in (int, int | None)
     default = field.default
     if name in MODEL_OPTIONS:  # The model decides unless the user does.
