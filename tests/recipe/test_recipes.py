@@ -147,3 +147,8 @@ def test_a_numbered_corpus_joins_the_only_one_or_replaces_it(one, first):
 def test_a_hint_never_names_a_key_of_another_meaning(key, hint):
     with pytest.raises(InputError, match=f"unknown key {key}; {hint}"):
         parse(Seq2SeqRecipe, {key: "1"})
+
+
+def test_a_tilde_that_names_no_user_is_part_of_a_file_s_name(recipe):
+    with pytest.raises(InputError, match=r"~draft\.en"):
+        seqmill.train(recipe, {"data.train.source": "~draft.en"})

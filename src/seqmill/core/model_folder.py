@@ -32,7 +32,7 @@ from seqmill.hub.sentence_model import open_sentence_model
 from seqmill.recipe.parse import explain
 from seqmill.recipe.sources import Settings
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import checksum, new_folder, read_json, write_json
+from seqmill.utils.files import checksum, new_folder, read_json, user_path, write_json
 from seqmill.utils.memory import check_weights_fit
 from seqmill.utils.tensors import LazyFullTensor, read_tensors, write_tensors
 
@@ -82,7 +82,7 @@ class ModelFolder:
         path = _locate(location)
         try:
             folder = cls._open_any(path, location, task_type)
-            check_weights_fit(folder._parameter_count, str(path / CONFIG))
+            check_weights_fit(folder.parameter_count, str(path / CONFIG))
         except ValueError as error:
             reason = explain(error) if isinstance(error, ValidationError) else error
             raise InputError(f"{path / CONFIG}: {reason}") from error
@@ -95,7 +95,7 @@ class ModelFolder:
     def load(self) -> Any:
         """Return the model with its weights, on the CPU and in evaluation mode."""
         files = filter(Path.is_file, self.path.iterdir())
-        if self._parameter_count > sum(file.stat().st_size for file in files):
+        if self.parameter_count > sum(file.stat().st_size for file in files):
             # The config asks for more than the files can hold, so name the misfit before building.
             deque(self.weights(), maxlen=0)
         model = build_model(self.task, seed=0)
@@ -124,7 +124,7 @@ class ModelFolder:
         return {name: x.shape for name, x in build_meta_model(self.task).state_dict().items()}
 
     @property
-    def _parameter_count(self) -> int:
+    def parameter_count(self) -> int:
         """The number of weights in the task's model."""
         return sum(map(math.prod, self._shapes.values()))
 
@@ -163,7 +163,7 @@ class ModelFolder:
 
 def _locate(location: str) -> Path:
     """Return the folder that holds a model's `config.json`, downloading a hub model if need be."""
-    path = Path(location).expanduser()
+    path = user_path(location)
     if not path.exists() and could_be_on_hub(location):
         return download(location)
     if not path.is_dir():

@@ -17,7 +17,7 @@ from seqmill.data.tables.columns import ReadOptions, Rows
 from seqmill.data.tokenizers.base import Pieces, Tokenizer
 from seqmill.data.tokenizers.dictionary import Dictionary, read_symbols
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import fingerprint
+from seqmill.utils.files import fingerprint, user_path
 from seqmill.utils.messages import counted
 
 _MMAP_MAGIC = b"MMIDIDX\0\0"
@@ -110,7 +110,7 @@ class BinarisedCorpus(Corpus):
         `location` is FOLDER, FOLDER/SPLIT or FOLDER/SPLIT.SOURCE-TARGET. `key` is the recipe key
         or option that gave it, for messages.
         """
-        path = Path(location).expanduser()
+        path = user_path(location)
         folder = path if path.is_dir() else path.parent
         name = default_split if path.is_dir() else path.name
         split, _, requested_pair = name.partition(".")

@@ -18,7 +18,7 @@ from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.watching import FileWatch
 from seqmill.recipe.data import CorpusSection, SplitFiles
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import fingerprint
+from seqmill.utils.files import fingerprint, user_path
 from seqmill.utils.messages import counted
 from seqmill.utils.text import read_lines
 
@@ -254,7 +254,7 @@ def _describe_length(path: Path, lines: Iterator[str]) -> str:
 
 def _stems(pattern: str, paths: list[Path]) -> list[str]:
     """Return what a glob's wildcards matched in each path, less the start and end of all."""
-    pieces = _WILDCARD.split(Path(pattern).expanduser().as_posix())
+    pieces = _WILDCARD.split(user_path(pattern).as_posix())
     regex = "".join("(.*)" if n % 2 else re.escape(x) for n, x in enumerate(pieces))
     matches = [re.fullmatch(regex, path.as_posix(), re.DOTALL) for path in paths]
     stems = ["/".join(match.groups()) if match else "" for match in matches]
@@ -270,7 +270,7 @@ def expand_glob(key: str, pattern: str) -> list[Path]:
 
     Raises an error that names `key` if nothing matches, or if a match is empty or not a file.
     """
-    path = Path(pattern).expanduser()
+    path = user_path(pattern)
     # A name that exists is that file, whatever brackets or stars it holds.
     paths = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     if not paths:

@@ -20,6 +20,7 @@ from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.schema import Recipe
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
+from seqmill.utils.files import user_path
 
 SectionT = TypeVar("SectionT", bound=CorpusSection)
 # A task's function from the keys of one corpus, and "train" or "valid", to that corpus. It finds
@@ -78,7 +79,7 @@ def validation_corpus(recipe: Recipe, find_corpus: FindCorpus[Any]) -> Corpus:
     data = recipe.data
     assert isinstance(data, CorpusSection)
     history = current_history()
-    cache = Path(data.cache).expanduser() if data.cache else None
+    cache = user_path(data.cache) if data.cache else None
     corpus = find_corpus(data, "valid" if data.valid.given else "train")
     if not data.valid.given and not (data.hold_out and corpus.is_text):
         raise NothingHeldOutError("data.valid is missing")

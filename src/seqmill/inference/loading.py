@@ -14,8 +14,9 @@ from seqmill.core.task import Task
 from seqmill.decode.options import Engine
 from seqmill.inference.run_columns import read_table_layouts
 from seqmill.utils.errors import InputError
+from seqmill.utils.files import user_path
 from seqmill.utils.hardware import Hardware, Precision
-from seqmill.utils.memory import keep_freed_memory
+from seqmill.utils.memory import check_weights_fit, keep_freed_memory
 
 
 class LoadedModel(NamedTuple):
@@ -55,6 +56,7 @@ def load_model(
     task_type = task_named_by_user(task) if task else None
     folders = [ModelFolder.open(location, task_type) for location in locations]
     _check_ensemble(folders)
+    check_weights_fit(sum(folder.parameter_count for folder in folders), "the ensemble")
     keep_freed_memory()
 
     first = folders[0]
@@ -66,7 +68,7 @@ def load_model(
 
         int8 = engine == "ctranslate2-int8"
         predictor = Ctranslate2Predictor(first.task, first.load(), hardware, int8)
-    recipe = Path(locations[0]).expanduser() / RECIPE
+    recipe = user_path(locations[0]) / RECIPE
     return LoadedModel(first.task, predictor, recipe if recipe.is_file() else None, first.path)
 
 

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
@@ -37,7 +37,7 @@ class _TextLoader(yaml.SafeLoader):
     }
 
     # A tag such as `!!float` changes nothing, and one for any other kind of value is refused.
-    yaml_constructors: dict[Any, Any] = {  # noqa: RUF012
+    yaml_constructors: ClassVar[dict[Any, Any]] = {
         **{_TAG + name: yaml.SafeLoader.construct_yaml_str for name in _SCALAR_TAGS},
         **{
             tag: yaml.SafeLoader.yaml_constructors[tag]

@@ -16,7 +16,7 @@ from seqmill.report.contents import RunContents, read_run
 from seqmill.report.history import MetricsHistory, MetricsRow
 from seqmill.report.paths import ShortNames, yaml_scalars
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import atomic_write
+from seqmill.utils.files import atomic_write, user_path
 
 UNDER_WAY = "under way"
 
@@ -39,7 +39,7 @@ def write_report(paths: Sequence[Path], out: Path, history: MetricsHistory | Non
 
     A single run that writes its report again and again passes the same `history` each time.
     """
-    paths = list(dict.fromkeys(path.expanduser().resolve() for path in paths))
+    paths = list(dict.fromkeys(user_path(path).resolve() for path in paths))
     run_names = ShortNames(map(str, paths))
     runs = {run_names.of(str(path)): read_run(path, history or MetricsHistory()) for path in paths}
     recipes = {name: from_file(run.folder.recipe) for name, run in runs.items()}

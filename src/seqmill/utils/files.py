@@ -24,6 +24,11 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WINDOWS_PATIENCE_SECONDS = 10
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """Return a path with its `~` expanded. In `~draft.tsv`, which names no user, it stays."""
+    return Path(os.path.expanduser(name))
+
+
 def is_full_disk(error: BaseException) -> bool:
     """Return whether an error is the system's, and means that a disk or a quota is full."""
     return isinstance(error, OSError) and error.errno in _NO_ROOM

@@ -1,7 +1,6 @@
 """Tokenizers that only a Python class of transformers can run, such as Japanese BERT's."""
 
 import json
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from seqmill.data.tokenizers.base import (
 from seqmill.models.hf_model import quiet_transformers
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
-from seqmill.utils.files import read_json
+from seqmill.utils.files import read_json, scratch_folder
 
 # By these settings a morphological analyser could be made to read any file, or to load a plug-in.
 _UNSAFE_SETTINGS = {
@@ -83,10 +82,10 @@ class PythonTokenizer(Tokenizer):
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Self:
         """Build a tokenizer from the contents of its files, by name."""
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             for name, content in files.items():
-                Path(scratch, name).write_bytes(content)
-            return cls.open(Path(scratch))
+                (scratch / name).write_bytes(content)
+            return cls.open(scratch)
 
     @property
     def files(self) -> dict[str, bytes]:

@@ -28,7 +28,7 @@ from seqmill.data.tokenizers.wordpiece import read_pieces, tokenizer_from_pieces
 from seqmill.data.tokenizers.words import WORDS_FILE, WordTokenizer
 from seqmill.recipe.schema import Recipe, TokenizerSection
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import fingerprint, read_json
+from seqmill.utils.files import fingerprint, read_json, user_path
 from seqmill.utils.messages import log
 
 _LEARNING_VERSION = 2  # Raise this when the same corpus would give another vocabulary.
@@ -158,7 +158,7 @@ def _load_or_learn(
     section: TokenizerSection, corpus: Corpus, cache: Path, tags: Sequence[str]
 ) -> Tokenizer:
     """Load `tokenizer.path` or a binarised corpus's dictionaries, or else learn a tokenizer."""
-    path = None if section.path is None else Path(section.path).expanduser()
+    path = None if section.path is None else user_path(section.path)
     first_corpus = corpus.first
     if isinstance(first_corpus, BinarisedCorpus) and (path is None or not path.is_dir()):
         dictionary = Dictionary.open(*first_corpus.dictionaries, path)
@@ -197,7 +197,7 @@ def _learn(corpus: Corpus, vocab_size: int | None, tags: Sequence[str]) -> Token
 def check_inherited_tokenizer(section: TokenizerSection, inherited: Tokenizer) -> None:
     """Raise if the `tokenizer.*` keys conflict with the tokenizer that `model.init` brings."""
     if section.path:
-        path = Path(section.path).expanduser()
+        path = user_path(section.path)
         if path.exists() and not load_tokenizer(path).files.items() <= inherited.files.items():
             raise InputError("model.init brings its own tokenizer; leave out tokenizer.path")
     if section.vocab_size is not None and section.vocab_size < inherited.size:

@@ -12,6 +12,7 @@ from seqmill.recipe.schema import TokenizerSection
 from seqmill.recipe.section import Name, Names, setting
 from seqmill.utils import limits
 from seqmill.utils.errors import InputError
+from seqmill.utils.files import user_path
 from seqmill.utils.numbers import (
     Count,
     Whole,
@@ -52,7 +53,7 @@ class WordSection(TokenizerSection):
 
         `origin` is as for `inherited`.
         """
-        if self.path and Path(self.path).expanduser().is_file():
+        if self.path and user_path(self.path).is_file():
             return {}  # The file is checked against any inherited vocabulary.
         if origin:
             keys = ("tokenizer.path", "tokenizer.min_count")
@@ -65,7 +66,7 @@ class WordSection(TokenizerSection):
         That is `origin`, which is the vocabulary of the weights that the run starts from, or else
         that of a model folder in `tokenizer.path`.
         """
-        path = Path(self.path).expanduser() if self.path else None
+        path = user_path(self.path) if self.path else None
         inherited = origin
         if origin is None and path and path.is_dir():
             tokenizer = load_tokenizer(path)
@@ -95,7 +96,7 @@ class WordSection(TokenizerSection):
             self._check_agrees(inherited, read_file)
             words = inherited.words
         elif self.path:
-            words = read_file(Path(self.path).expanduser(), self.min_count or 1)
+            words = read_file(user_path(self.path), self.min_count or 1)
         else:
             min_count = self.min_count or _DEFAULT_MIN_COUNT
             words = [word for word, count in count_corpus().items() if count >= min_count]
@@ -116,7 +117,7 @@ class WordSection(TokenizerSection):
                 f"the run starts from a vocabulary of {inherited.size:,}; "
                 "leave out tokenizer.vocab_size"
             )
-        path = Path(self.path).expanduser() if self.path else None
+        path = user_path(self.path) if self.path else None
         if path and path.is_file():
             listed = read_file(path, self.min_count or 1)
             if listed != inherited.words[: len(listed)]:

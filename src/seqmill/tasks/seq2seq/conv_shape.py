@@ -97,7 +97,7 @@ def _preset_shape(preset: str, width: int | None, layers: int | None) -> dict[st
 
 def _parse_layers(key: str, text: str) -> list[ConvLayer]:
     """Read the value of `model.encoder` or `model.decoder`, such as `9x512:3,2x1024:1`."""
-    layers = []
+    layers: list[ConvLayer] = []
     for group in text.replace(" ", "").split(","):
         match = re.fullmatch(r"([1-9]\d{0,99})x([1-9]\d{0,99}):([1-9]\d{0,99})", group)
         if not match:

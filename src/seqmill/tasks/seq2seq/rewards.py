@@ -14,6 +14,7 @@ from seqmill.metrics.conventions import BleuTokenizer
 from seqmill.metrics.subwords import as_words
 from seqmill.recipe.parse import suggestion
 from seqmill.utils.errors import InputError, TrainingError
+from seqmill.utils.escaping import quoted
 from seqmill.utils.scripts import split_words_or_characters
 
 Reward = Callable[[str, str], float]  # Takes an output and its reference.
@@ -85,7 +86,7 @@ def _imported_reward(name: str) -> Reward:
             value = value.item()
         if not isinstance(value, Real) or not math.isfinite(value):
             raise TrainingError(
-                f"loss.reward={name} gave {value!r} for the output {output!r}; "
+                f"loss.reward={name} gave {quoted(value)} for the output {quoted(output)}; "
                 "it should give one finite number"
             )
         return float(value)

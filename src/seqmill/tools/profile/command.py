@@ -32,7 +32,7 @@ from seqmill.training.setup.request import without_validation
 from seqmill.training.state import LogWindow
 from seqmill.training.update import compute_gradient
 from seqmill.utils.errors import TrainingError
-from seqmill.utils.files import atomic_write, scratch_folder, write_json
+from seqmill.utils.files import atomic_write, scratch_folder, user_path, write_json
 from seqmill.utils.messages import log, quiet
 from seqmill.utils.stopwatch import Stopwatch
 
@@ -66,7 +66,7 @@ def profile_on_rank(payload: Payload, rank_info: RankInfo | None) -> dict[str, A
 
     with preparing_dry_run(payload, rank_info, inspect) as (prepared, group, layers_json):
         layers = LayerProfile.model_validate(layers_json)
-        folder = RunFolder(Path(str(prepared.recipe.out)).expanduser())
+        folder = RunFolder(user_path(str(prepared.recipe.out)))
         section = prepared.recipe.parallel
         stages = section.stage_count(group.world_size)
         if not section.split and stages in layers.splits:

@@ -14,6 +14,7 @@ from seqmill.recipe.sources import Settings, merged
 from seqmill.training.setup.request import read_request
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
+from seqmill.utils.files import user_path
 from seqmill.utils.limits import SYNTHETIC_TOKENS
 
 _DEFAULT_VOCAB_SIZE = 8000
@@ -92,7 +93,7 @@ def _find_one_token_words(model: str | None, tokenizer_path: str | None) -> list
     if model:
         tokenizer = ModelFolder.open(model, None).task.tokenizer
     else:
-        tokenizer = load_tokenizer(Path(str(tokenizer_path)).expanduser())
+        tokenizer = load_tokenizer(user_path(str(tokenizer_path)))
     letters = string.ascii_letters
     # A letter is tried twice, since it may be tokenised differently after a space.
     encoded = tokenizer.encode([f"{letter} {letter}" for letter in letters])

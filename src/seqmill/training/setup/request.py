@@ -19,6 +19,7 @@ from seqmill.recipe.sources import RecipeSource, Settings, from_file, from_mappi
 from seqmill.recipe.unused import unused_keys
 from seqmill.utils.errors import InputError
 from seqmill.utils.escaping import shown
+from seqmill.utils.files import user_path
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.memory import check_weights_fit, machine_bytes
 from seqmill.utils.messages import counted
@@ -78,9 +79,7 @@ def read_request(settings: Settings, rank_info: RankInfo | None = None) -> Reque
     processes = rank_info.world_size if rank_info else recipe.parallel.processes
     _check_memory(recipe)
     hardware = _choose_hardware(recipe, rank_info, processes)
-    return Request(
-        task_type, user_settings, recipe, Path(recipe.out).expanduser(), hardware, processes
-    )
+    return Request(task_type, user_settings, recipe, user_path(recipe.out), hardware, processes)
 
 
 def users_settings(request: Request) -> Settings:

@@ -31,6 +31,7 @@ from seqmill.training.setup.freezing import freeze
 from seqmill.training.setup.request import Request
 from seqmill.training.stages import build_sampler, defaults_from_stages
 from seqmill.utils.errors import InputError
+from seqmill.utils.files import user_path
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.memory import check_weights_fit
 
@@ -132,7 +133,7 @@ def _fill_engine_defaults(
 
 def _make_cache_folder(recipe: Recipe, default: Path) -> Path:
     """Return `data.cache` or else `default`, after making the folder if it is missing."""
-    cache = Path(recipe.data.cache).expanduser() if recipe.data.cache else default
+    cache = user_path(recipe.data.cache) if recipe.data.cache else default
     try:
         cache.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -1,7 +1,5 @@
 """Reading a recipe's files, which are documents or GluonNLP's shards, into segments."""
 
-from pathlib import Path
-
 from seqmill.data.corpus import Corpus
 from seqmill.data.documents import TokenizedDocuments
 from seqmill.data.shards import NpzShards
@@ -13,6 +11,7 @@ from seqmill.tasks.encoder.bert.recipe import BertDataSection
 from seqmill.tasks.encoder.bert.segments import DocumentSegments, Segments, ShardSegments
 from seqmill.tasks.encoder.special_tokens import SpecialTokens
 from seqmill.utils.errors import InputError
+from seqmill.utils.files import user_path
 
 
 def find_corpus(
@@ -71,7 +70,7 @@ def _model_ids(vocabulary_file: str | None, tokenizer: Tokenizer) -> tuple[int, 
     if vocabulary_file is None:
         return tuple(range(tokenizer.size))
     ids = []
-    for piece in load_pieces(Path(vocabulary_file).expanduser()):
+    for piece in load_pieces(user_path(vocabulary_file)):
         model_id = tokenizer.id_of(piece)
         if model_id is None:
             raise InputError(f"data.vocabulary has {piece}, and the model's vocabulary has not")
