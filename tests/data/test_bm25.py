@@ -66,4 +66,5 @@ def test_a_resumed_run_of_format_1_keeps_its_candidates(tmp_path):
             return len(found.documents)
 
     assert candidates(History()) == 2
+    write_lines(tmp_path / "docs", ["id\ttext", 'd0-0\t"Maße"', "d0-1\tMasse", "d0-2"])
     assert candidates(History(SeenRecord(began_unrecorded=True), is_resuming=True)) == 1

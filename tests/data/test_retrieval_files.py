@@ -155,7 +155,7 @@ def test_triples_train_as_their_pairs_do(tmp_path, capsys):
         ("doc", "a.tsv", 'id\ttext\n1\t"a ""b"""', "a.tsv:2: .*data.quoted=true"),
         ("doc", "a.tsv", '1\t"a, b"', "a.tsv:1: .*data.quoted=true"),
         ("doc", "a.tsv", "id\ttitle\tsummary\n1\ta\tb", "data.columns.text"),
-        ("doc", "a", '{"id":"1","text":"a"}', r"\.jsonl"),
+        ("doc", "a", '{"id":"1","text":"a"}', r"ending \.json"),
         ("query", "a.tsv", "Nummer\tFrage\n1\ta", "data.columns.query_id"),
         ("query", "a.tsv", "the tides\t1\nthe wind\t2", "data.columns.query_id=1"),
         ("query", "a.csv", "1,tides\n2,wind, rain", "a.csv:2: expected"),
@@ -268,3 +268,13 @@ def test_any_bytes_give_metrics_or_one_clear_error(folder, data, ending):
             for name in ("ndcg@20", "map", "mrr@1"):
                 values = per_query(name, ranking, qrels)
                 assert ((values >= 0) & (values <= 1 + 1e-9)).all()
+
+
+def test_one_file_in_another_encoding_is_not_allowed_to_garble_the_others(tmp_path):
+    recipe = retrieval_recipe(tmp_path)
+    written(tmp_path, "queries", "q0\tfünf".encode("cp1252"))
+    with pytest.raises(InputError, match=r"queries:1: .*UTF-8") as error:
+        job_for(recipe)
+    assert "data.encoding" not in str(error.value)
+    with pytest.raises(InputError, match=r"data\.valid\.encoding is not for this task"):
+        job_for(recipe | {"data.valid.encoding": "cp1252"})

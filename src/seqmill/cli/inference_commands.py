@@ -377,9 +377,10 @@ def rerank(
     task: OutsideTask = None,
 ) -> None:
     """Put each query's candidate documents in order, and write them as a TREC run."""
-    from seqmill.cli.reranking import chosen_columns, rerank_files
+    from seqmill.cli.reranking import OPTION_NAMES, chosen_columns, rerank_files
     from seqmill.data.corpus import expand_glob
     from seqmill.data.retrieval.pools import RetrievalDataset
+    from seqmill.data.tables.columns import ReadOptions
     from seqmill.inference.loading import load_model
     from seqmill.metrics.ranking import DEFAULT_MEASURES, check_measures
 
@@ -391,7 +392,7 @@ def rerank(
         expand_glob("--queries", queries),
         [path for pattern in docs for path in expand_glob("--docs", pattern)],
         expand_glob("--qrels", qrels) if qrels else [],
-        reading._replace(keys=reading.keys._replace(format=None, columns="--column {field}")),
+        ReadOptions(reading.encoding, reading.delimiter, reading.quoted, keys=OPTION_NAMES),
         chosen_columns(column or []),
         None,
     )

@@ -15,10 +15,14 @@ from seqmill.data.retrieval.qrels import Qrels
 from seqmill.data.retrieval.query_record import KnowsItsQueries, QueryRecord
 from seqmill.data.retrieval.records import COLUMNS
 from seqmill.data.retrieval.runs import Ranking, run_lines
+from seqmill.data.tables.columns import Keys
 from seqmill.metrics.ranking import deepest_cutoff, paired_interval, per_query
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import scratch_folder
 from seqmill.utils.messages import counted, log
+
+# Errors do not advise `--encoding`, which would garble those of the files that are UTF-8.
+OPTION_NAMES = Keys(None, "--delimiter", "--quoted", "--no-quoted", None, "--column {field}")
 
 
 def rerank_files(

@@ -38,6 +38,13 @@ ADDED_KEYS: list[AddedKey] = [
     AddedKey("data.separator", None, tasks=("causal_lm", "bert", "songnet", "elmo", "maskgan")),
     AddedKey("data.strict", False, beside="data.deduplicate"),
     AddedKey("data.divide_train", False, tasks=("rerank",)),
+    *(
+        AddedKey(f"data.{key}", None, tasks=("rerank",))
+        for key in (
+            *("columns.query_id", "columns.query", "columns.doc_id", "columns.text"),
+            *("delimiter", "quoted"),
+        )
+    ),
 ]
 
 # Format 1 could name a built-in task by its class path, which changes whenever its module moves.

@@ -59,8 +59,6 @@ class RecordFiles(NamedTuple):
         lines = fields.first_lines(path, self.reading)
         if self.kind == "query" and holds_topics(lines):
             return _read_topics(path, self.reading)
-        if lines[0].startswith('{"'):
-            raise InputError(f"{path}: a file of JSON Lines needs a name that ends in .jsonl")
         has_tabs = any("\t" in line for line in lines)
         reading = self.reading._replace(delimiter=None) if has_tabs else self.reading
         if reading.quoted is None and has_tabs and all(line[0] == '"' for line in lines):

@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class RunFiles(NamedTuple):
     def candidates(self) -> Candidates:
         """Return each query's candidates without repeats, by score, or else by rank or by line."""
         numbers: dict[str, int] = {}
-        arrays = array("i"), array("Q"), array("f"), array("f")
+        arrays: list[array[Any]] = [array(code) for code in "iQff"]
         add_owner, add_document, add_score, add_rank = (column.append for column in arrays)
         columns = self._find("document", "negative")
         scored, ranked = self._find("score"), self._find("rank")

@@ -2,10 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    Field,
-)
+from pydantic import AfterValidator, Field, model_validator
 
 from seqmill.data.retrieval.pools import DEFAULT_DEPTH
 from seqmill.models.cedr import HeadName
@@ -93,6 +90,14 @@ class RerankDataSection(MixtureSection):
     )
 
     instead_of_path: ClassVar[tuple[str, ...]] = ("qrels",)
+
+    @model_validator(mode="after")
+    def _check_one_encoding(self) -> Self:
+        """Raise if a split has its own encoding, since the splits share queries and documents."""
+        for split in ("train", "valid"):
+            if getattr(self, split).encoding:
+                raise ValueError(f"data.{split}.encoding is not for this task; set data.encoding")
+        return self
 
     def validation_sets(self) -> dict[str, Self]:
         """Return each validation set's `data.*` keys, by its name.

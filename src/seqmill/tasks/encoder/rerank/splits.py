@@ -16,7 +16,6 @@ from seqmill.data.retrieval.pools import QuerySelection, RetrievalDataset
 from seqmill.data.retrieval.query_record import QueryRecord
 from seqmill.data.seen.history import current_history
 from seqmill.data.splits import NothingHeldOutError
-from seqmill.data.tables.any_kind import kind_of
 from seqmill.data.tables.columns import Keys, ReadOptions
 from seqmill.tasks.encoder.rerank.recipe import RerankDataSection, RerankRecipe
 from seqmill.utils.errors import InputError
@@ -133,13 +132,11 @@ class Splitter:
     def _open_dataset(self, data: RerankDataSection) -> RetrievalDataset:
         """Return the dataset that these keys name, reusing an earlier one of the same files."""
         queries, docs, qrels = (expand_glob(key, name) for key, name in data.files().items())
-        reading = ReadOptions(data.encoding, data.delimiter, data.quoted, keys=Keys(format=None))
+        keys = Keys(encoding=None, format=None)  # A key for all the files would spoil the others.
+        reading = ReadOptions(data.encoding, data.delimiter, data.quoted, keys=keys)
         terms_of = bm25.split_terms
-        if self._began_unrecorded:  # Format 1 also took any quotation mark in a TSV file for text.
-            terms_of = bm25.format_1_terms
-            kinds = {kind_of(path, reading) for path in (*queries, *docs)}
-            if data.quoted is None and kinds & {"tsv", "text", None}:
-                reading = reading._replace(quoted=False)
+        if self._began_unrecorded:  # Its files are read, and searched, as when it began.
+            reading, terms_of = reading._replace(strict=False), bm25.format_1_terms
         columns = data.columns.model_dump(exclude_none=True)
         dataset = RetrievalDataset(queries, docs, qrels, reading, columns, self._cache, terms_of)
         if dataset not in self._datasets:
