@@ -155,7 +155,7 @@ def test_triples_train_as_their_pairs_do(tmp_path, capsys):
         ("doc", "a.tsv", 'id\ttext\n1\t"a ""b"""', "a.tsv:2: .*data.quoted=true"),
         ("doc", "a.tsv", '1\t"a, b"', "a.tsv:1: .*data.quoted=true"),
         ("doc", "a.tsv", "id\ttitle\tsummary\n1\ta\tb", "data.columns.text"),
-        ("doc", "a", '{"id":"1","text":"a"}', r"ending \.json"),
+        ("doc", "a", '{"id":"1","text":"a"}', "begins as json"),
         ("query", "a.tsv", "Nummer\tFrage\n1\ta", "data.columns.query_id"),
         ("query", "a.tsv", "the tides\t1\nthe wind\t2", "data.columns.query_id=1"),
         ("query", "a.csv", "1,tides\n2,wind, rain", "a.csv:2: expected"),
