@@ -201,7 +201,7 @@ def test_any_encoder_trains_and_exports_with_or_without_its_head(name, labels, t
     if labels in (1, 2):
         assert_scores_are_transformers(folder, *texts)
     else:
-        with pytest.raises(seqmill.InputError, match="no scoring head for relevance"):
+        with pytest.raises(seqmill.InputError, match="no whole head that scores"):
             seqmill.load(folder).rerank(*texts)
     recipe = {k: x for k, x in retrieval_recipe(tmp_path).items() if not k.startswith("model.")}
     recipe |= {"model.init": folder, "train.steps": 2, "data.max_length": 40}
@@ -284,9 +284,7 @@ def test_a_classifier_of_anything_but_relevance_is_refused(settings, scores, tmp
     config.update(settings)
     hf.BertForSequenceClassification(config).save_pretrained(folder)
     for task in (None, "rerank"):
-        with (
-            nullcontext() if scores else pytest.raises(seqmill.InputError, match="no scoring head")
-        ):
+        with nullcontext() if scores else pytest.raises(seqmill.InputError, match="no whole head"):
             seqmill.load(folder, task=task).rerank("one", ["eins"])
 
 
@@ -297,7 +295,7 @@ def test_a_cross_encoder_without_all_of_its_head_is_refused(lost, tmp_path, cli)
     stock.save_pretrained(
         folder, state_dict={name: x for name, x in stock.state_dict().items() if name != lost}
     )
-    with pytest.raises(seqmill.InputError, match="no scoring head"):
+    with pytest.raises(seqmill.InputError, match="no whole head"):
         seqmill.load(folder).rerank("one", ["eins"])
     assert cli("export", folder, "--to", "transformers", "--out", tmp_path / "out").status == 2
 

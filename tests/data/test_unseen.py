@@ -222,3 +222,33 @@ def test_a_rare_label_stays_in_the_score_and_a_long_known_target_does_not(tmp_pa
     assert f"1 pair that the model was trained on, left out of the score: {test}:2" in (
         capsys.readouterr().err
     )
+
+
+def test_an_answer_to_several_questions_identifies_none_of_them(tmp_path):
+    answers = [f"これは{n}番目の、よくある質問への長い回答です。" for n in range(4)]
+    train, valid = (list(zip(sentences(n, n), answers * 3, strict=False)) for n in (12, 4))
+    files = {
+        "train": table(tmp_path / "a.jsonl", train),
+        "valid": table(tmp_path / "v.jsonl", valid),
+    }
+    (stage,) = stages_of(recipe_for(tmp_path, **files))
+    assert rows_of(stage.train) == train and len(valid_rows(stage)) == 4
+
+
+@pytest.mark.parametrize("has_valid", [True, False])
+def test_known_sources_may_validate_a_new_target_language(tmp_path, has_valid):
+    old = pairs(60, 1)
+    recipe = recipe_for(tmp_path, train=table(tmp_path / "a.jsonl", old)) | {"valid.metric": None}
+    start = seqmill.train(recipe, {"out": tmp_path / "start"}).path
+    new = [(source, target[::-1]) for source, target in old]
+    recipe |= {"model.init": str(start), "data.train": table(tmp_path / "b.jsonl", new[20:])}
+    if has_valid:
+        recipe["data.valid"] = table(tmp_path / "v.jsonl", new[:20])
+    (stage,) = stages_of(recipe)
+    assert len(valid_rows(stage)) == (20 if has_valid else 4)
+
+
+def test_a_small_corpus_gives_the_slice_that_is_asked_for(tmp_path):
+    recipe = recipe_for(tmp_path, train=table(tmp_path / "a.jsonl", pairs(80, 1)), hold_out=5)
+    (stage,) = stages_of(recipe)
+    assert (len(stage.train), len(valid_rows(stage))) == (75, 5)

@@ -5,7 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqmill.decode.languages import guess_language, language_of_tag
-from seqmill.decode.sentences import Span, rejoin, sentence_spans, shorter_spans, thai_phrases
+from seqmill.decode.sentences import (
+    Span,
+    rejoin,
+    sentence_spans,
+    shorter_spans,
+    thai_phrases,
+    unwrapped,
+)
 
 
 @pytest.mark.parametrize(
@@ -22,9 +29,13 @@ from seqmill.decode.sentences import Span, rejoin, sentence_spans, shorter_spans
         '"A dog runs. |Two men sit. |A cat sleeps." |It rains (a lot. |We stay).',
         'A 5" nail. |Two cats sit. |A sign "Stop." is on a 6" nail.',
         "1. First item. |2. Second item. 42",
-        'He met "Mr. Li" (Dr. Who). |"Go!" he said. |"Never." |(It rains.) |Yes.',
+        'He met "Mr. Li" (Dr. Wu). |"Go!" he said. |"Never." |(It rains.) |Yes.',
         "“是。”|他说。|“走。”",
         "<b>Go.</b> |Now!",
+        "A man says no. |Two men sing no. 5 of plan A. |The end is by J. A. Smith.",
+        "Il est là. |« Viens ! » |Elle part.",
+        "ខ្ញុំទៅផ្សារ។ |គាត់នៅផ្ទះ។",
+        "ང་འགྲོ། |ཁོ་སྡོད།",
         "a man sleeps . |a dog runs .",
         "A title\r\n|A line\u2028|and the rest",
     ],
@@ -33,6 +44,18 @@ def test_sentences_end_at_the_marks(marked):
     text = marked.replace("|", "")
     found = [span.of(text) for span in sentence_spans(text, guess_language(text))]
     assert found == [sentence.strip() for sentence in marked.split("|")]
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "A man in a blue~shirt is sitting,~on a bench.\nthe end",
+        "Ein Mann in einem blauen Hemd sitzt auf einer großen, alten~Bank.",
+        "A title\nThe text of it\n\nmore\napples\npears and plums\n- a list of\n- things",
+    ],
+)
+def test_only_a_break_within_a_sentence_becomes_a_space(marked):
+    assert unwrapped(marked.replace("~", " \r\n  ")) == marked.replace("~", " ")
 
 
 @given(st.text("aA .!?\"')(\r\n。好😷е1<>/", max_size=40))

@@ -11,7 +11,7 @@ import pyarrow
 import pytest
 import sacrebleu
 import torch
-from support import assert_close, number_pairs, write_lines, write_pairs
+from support import assert_close, number_pairs, unseen_pairs, write_lines, write_pairs
 
 import seqmill
 from seqmill import LinesError
@@ -172,10 +172,11 @@ def test_evaluate_scores_what_generate_gives(model, tmp_path):
         assert (metrics["chrf"] == pytest.approx(chrf)) == agrees
 
 
-def survey(loaded, texts, prefix="", origin=None):
+def survey(loaded, texts, prefix="", origin=None, targets=None):
     tokenizer = loaded.task.tokenizer
     column = Sequences.of(tokenizer.encode([prefix + text for text in texts]))
-    pairs = Pairs([column, column], np.arange(len(texts)), [PairTemplate(2, 2, prefix)])
+    second = Sequences.of(tokenizer.encode(targets)) if targets else column
+    pairs = Pairs([column, second], np.arange(len(texts)), [PairTemplate(2, 2, prefix)])
     settings = origin and loaded.task.stored.model_copy(update={"sources": origin})
     return survey_sources(pairs, tokenizer, False, settings)
 
@@ -188,6 +189,36 @@ def test_the_survey_tells_sentences_from_paragraphs(loaded):
     assert not survey(loaded, ["你好。再见。"] * 4).single_sentences
     assert not survey(loaded, ["A list\nof lines"] * 4).single_sentences
     assert not survey(loaded, [german] * 9 + [f"{german} " * 6]).single_sentences
+
+
+def test_only_a_model_whose_targets_follow_its_sources_splits(loaded):
+    sources, translations = map(list, zip(*number_pairs(60, 3, longest=20), strict=True))
+    labels = [("甲", "乙")[n % 2] for n in range(60)]
+    for targets, splits in ((translations, True), (labels, False), (translations[::-1], False)):
+        assert survey(loaded, sources, targets=targets).single_sentences == splits
+
+
+def test_a_wrapped_sentence_is_translated_as_one(model):
+    assert model.generate(["one two three\nfour five"]) == model.generate(
+        ["one two three four five"]
+    )
+
+
+def test_generate_also_scores_without_the_pairs_that_were_trained_on(trained, cli, tmp_path):
+    seen = number_pairs(4, 1)
+    unseen = [
+        (source, f"{target} null") for source, target in unseen_pairs(5, 9, number_pairs(3000, 1))
+    ]
+
+    def scores(pairs):
+        files = write_pairs(tmp_path, "test", pairs).values()
+        options = [x for pair in zip(("--input", "--reference"), files, strict=True) for x in pair]
+        said = cli("generate", trained["out"], *options, "--metric", "chrf").err
+        return re.findall(r"chrF.*", said), said
+
+    (whole, without), said = scores(seen + unseen)
+    assert whole != without and [without] == scores(unseen)[0] and "trained on 4 pairs" in said
+    assert "trained on every one" in scores(seen)[1]
 
 
 def test_a_fine_tuned_model_keeps_what_its_new_sources_do_not_contradict(loaded):

@@ -52,7 +52,7 @@ def test_a_stored_model_gives_the_releases_outputs(expected, any_bytes):
 
 def test_a_stored_run_resumes_to_the_releases_losses(expected, any_bytes, cli, monkeypatch):
     # The release also scored the validation examples that it had trained on.
-    monkeypatch.setattr(ExampleIndex, "recorded_in", lambda index, _: index.flag([]))
+    monkeypatch.setattr(ExampleIndex, "recorded_in", lambda index, *_, **__: index.flag([]))
     assert cli("report", "run").status == 0
     assert len(rows("run", "train")) == 3
     assert seqmill.train("run/recipe.yaml", {"train.minutes": None}).finished

@@ -12,13 +12,15 @@ import numpy as np
 from seqmill.cli.failures import Failures
 from seqmill.cli.formats import Formatter
 from seqmill.cli.prompts import Prompts
+from seqmill.cli.reference_scores import ReferenceScores
 from seqmill.cli.streams import open_output
 from seqmill.core.predictor import Predictor
 from seqmill.core.results import Hypothesis, Prompt, Result, best_text
+from seqmill.data.seen.record import SeenRecord
 from seqmill.decode.options import GenerationOptions
 from seqmill.decode.text import one_line
 from seqmill.inference.outcomes import Outcomes
-from seqmill.metrics.text import METRICS, perplexity
+from seqmill.metrics.text import perplexity
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted, log
 
@@ -48,22 +50,16 @@ class BatchRunner:
         self._formatter = Formatter(predictor.tokenizer, options, prompts.keeps_line_breaks)
         self._failures = Failures(prompts.name)
 
-    def generate(self, metric_names: Sequence[str], language: str | None) -> None:
-        """Generate for every prompt, and score the outputs if there are references."""
+    def generate(self, metric_names: Sequence[str], language: str | None, model: Path) -> None:
+        """Generate for every prompt, and score the outputs of the folder `model` if asked to."""
         self._predictor.require("generate")
         if not metric_names and self._prompts.has_references:
             metric_names = ["bleu", "chrf"] + (["token-bleu"] if self._format == "fairseq" else [])
-        metrics = {name: METRICS[name](language) for name in metric_names}
-        had_input = False
+        record = (SeenRecord.read(model) if metric_names else None) or SeenRecord()
+        scores = ReferenceScores(metric_names, language, record, self._texts_to_compare)
         for prompts, results in self._answer_blocks(self._predictor.generate):
-            if not prompts:
-                continue
-            had_input = True
-            for name, metric in metrics.items():
-                metric.add(*self._texts_to_compare(prompts, results, name == "token-bleu"))
-        if had_input:
-            for metric in metrics.values():
-                log.info(metric.describe())
+            scores.add(prompts, results)
+        scores.log()
         self._failures.raise_if_any()
 
     def score(self) -> None:

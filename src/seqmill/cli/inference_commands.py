@@ -208,8 +208,8 @@ def generate(
 
     from seqmill.cli.batch_runner import BatchRunner
 
-    predictor = model().predictor
-    BatchRunner(predictor, prompts, options, format, output, quiet).generate(metric or [], language)
+    runner = BatchRunner(model().predictor, prompts, options, format, output, quiet)
+    runner.generate(metric or [], language, model().path)
 
 
 @with_generation_options(("alignment", "remove_marks", *TEMPLATE_OPTIONS))

@@ -23,7 +23,10 @@ _REFUSALS: dict[Use, str] = {
     "generate": "does not generate text",
     "score": "does not score lines",
     "embed": "does not embed text, as a bert or elmo model does",
-    "rerank": "has no scoring head for relevance, which task=rerank trains on any encoder",
+    "rerank": (
+        "has no whole head that scores relevance; one that classifies something else, such as "
+        "sentiment, or lacks a weight is not used, and task=rerank trains a new one on any encoder"
+    ),
 }
 _LINES_PER_BLOCK = 2048  # This bounds the memory that a long list of inputs takes.
 _NOT_FINITE = (

@@ -22,7 +22,7 @@ class Commonness(NamedTuple):
 
 # A label or a stock reply is a target of many sources. A source with several references, on the
 # other hand, is still one question, so it takes many more to make that common.
-COMMON_TARGET = Commonness(if_short=3, if_long=10)
+COMMON_TARGET = Commonness(if_short=3, if_long=3)
 COMMON_SOURCE = Commonness(if_short=10, if_long=100)
 COMMON_LINE = Commonness(if_short=10, if_long=10)  # Such as a heading, or a licence's wording.
 

@@ -89,7 +89,8 @@ def validation_corpus(recipe: Recipe, find_corpus: FindCorpus[Any]) -> Corpus:
     chosen = np.ones(len(index), bool) if data.valid.given else _slice_of(index, data, history)
     if not chosen.any():
         raise NothingHeldOutError("data.valid is missing")
-    seen = chosen & index.recorded_in(history.record.trained)
+    # A slice was chosen from pairs that were new, and training then lost whatever matched it.
+    seen = chosen & index.recorded_in(history.record.trained, only_copies=not data.valid.given)
     notes = _report_seen(index, chosen, seen, history, data.valid.given) if seen.any() else ()
     if data.valid.given:
         return concat_corpora({"": corpus}, {"": ~seen}, notes=notes)
@@ -148,11 +149,12 @@ def _hold_out(data: CorpusSection, indexes: _Indexes, history: History) -> None:
     if not data.hold_out:
         history.record = earlier.without_slice()
         return
+    is_needed = history.needs_slice or data.hold_out != CorpusSection().hold_out
     for index in indexes.values():
         if index.corpus.is_text and not data.valid.given:
             is_known = index.recorded_in(earlier.trained)
             is_known |= index.matching(earlier.held_out, even_if_common=True)
-            chosen = choose_slice(index, ~is_known, data.hold_out, history.needs_slice)
+            chosen = choose_slice(index, ~is_known, data.hold_out, is_needed)
             history.record = history.record.with_slice(index, chosen)
 
 

@@ -7,7 +7,7 @@ import regex
 _DEFAULT = "en"
 # The languages that need rules of their own: NLLB's code, and common words or letters.
 _LANGUAGES = {
-    "en": ("eng", "the a and of to in is are with that this it was for you on at"),
+    "en": ("eng", "the a and of to in is are with that this it was for you on at he she we they"),
     "de": ("deu", "der die das und ist ein eine einem einer mit nicht auf in im zu von am wir ich"),
     "fr": ("fra", "le les et est une des du dans pour sur avec pas au il nous"),
     "es": ("spa", "el los las y es una del con por para está su"),
@@ -34,6 +34,11 @@ def language_of_tag(tag: str) -> str | None:
     """Return the two-letter code in a tag such as `de`, `__de__`, `de_DE` or `deu_Latn`."""
     name = regex.split("[-_]", tag.strip("_").lower())[0]
     return next((code for code, (long, _) in _LANGUAGES.items() if name in (code, long)), None)
+
+
+def is_common_word(word: str, language: str) -> bool:
+    """Return whether a lower-case word is among a language's commonest, which are no names."""
+    return word in _COMMON_WORDS.get(language, ())
 
 
 def guess_language(text: str) -> str:

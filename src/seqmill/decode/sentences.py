@@ -12,6 +12,7 @@ from typing import NamedTuple
 import regex
 import sentencex
 
+from seqmill.decode.languages import is_common_word
 from seqmill.decode.text import LINE_BREAKS
 from seqmill.utils.scripts import word_boundaries
 
@@ -26,7 +27,20 @@ _FALSE_STOP = regex.compile(
     r"|(?<=((?<![\p{L}\p{M}'’])\p{L}\.|\S[\"'\p{Pe}\p{Pi}\p{Pf}])\s*)(?=\p{Ll})"
 )
 # What follows a stop and still belongs to its sentence: closing marks and tags, and then spaces.
-_CLOSERS = regex.compile(r"((?<!\s)([\p{Pe}\p{Pf}]|[\"'\p{Pi}]+(?![\p{L}\p{N}])|</\w+>))*\s*")
+# French puts a space before its closing mark.
+_CLOSERS = regex.compile(
+    r"((?<!\s)([\p{Pe}\p{Pf}]|[\"'\p{Pi}]+(?![\p{L}\p{N}])|</\w+>|\s[»›](?!\w)))*\s*"
+)
+# sentencex misses the stops of Khmer, Tibetan and Burmese, and takes every `no.` for a number's.
+_MISSED_STOP = regex.compile(r"[។៕།။]+|(?<=\bno)\.(?=\s+\p{Lu})")
+# An abbreviation or an initial ends a sentence too, if a common word follows it with a capital.
+_STOP_BEFORE_CAPITAL = regex.compile(r"(?<=\p{L})\.(?=\s+(\p{Lu}\p{Ll}*)[\s,])")
+# A line that was wrapped has no stop at its end. It is long, or has several words and goes on with
+# a small letter.
+_WRAP = regex.compile(
+    r"(?<=[\p{L}\p{M}\p{N},]) *\r?\n *"
+    r"((?=\p{Ll})(?<=\S +\S+ +\S+\s+)|(?=\p{L})(?<=[^\r\n]{50}[\p{Ll},] *\r?\n *))"
+)
 # In a text whose sentences end with dandas, a full stop marks an abbreviation (`डॉ.`).
 _INDIC_ABBREVIATION = regex.compile(r"(?<=[\p{Devanagari}\p{Bengali}\p{Gurmukhi}\p{Oriya}]\.\s*)")
 _THAI_SPACE = regex.compile(r"(?<=\p{Thai}[\"”’)]?)\s+(?=[\"“‘(]?[ก-ฮเ-ไ])")
@@ -62,6 +76,11 @@ def sentence_spans(text: str, language: str) -> list[Span]:
     for start, end in pairwise([0, *line_ends, len(text)]):
         cuts += [start, *(start + cut for cut in _sentence_starts(text[start:end], language))]
     return _trimmed_spans(text, [*cuts, len(text)])
+
+
+def unwrapped(text: str) -> str:
+    """Return a text with a space for each line break that falls within a sentence."""
+    return _WRAP.sub(" ", text) if "\n" in text else text
 
 
 def thai_phrases(text: str, span: Span) -> list[Span]:
@@ -132,6 +151,10 @@ def _sentence_starts(line: str, language: str) -> Iterator[int]:
     bare = _ENCLOSERS.sub(" ", _APOSTROPHE.sub("-", line))
     sentences = sentencex.get_sentence_boundaries(language, bare)[:-1]
     stops = [sentence["start_index"] + len(sentence["text"].rstrip()) for sentence in sentences]
+    stops += [match.end() for match in _MISSED_STOP.finditer(line)]
+    capitalised = _STOP_BEFORE_CAPITAL.finditer(line)
+    stops += [match.end() for match in capitalised if is_common_word(match[1].lower(), language)]
+    stops = sorted(set(stops))
     has_dandas = "।" in line
     last_letter = _LAST_LETTER.search(line)
     first_letter = _LETTER.search(line)  # This is the first of the sentence that is being read.

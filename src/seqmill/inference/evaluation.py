@@ -24,7 +24,7 @@ from seqmill.recipe.schema import Recipe
 from seqmill.utils.messages import label_messages, quiet
 
 Value = TypeVar("Value")
-NO_SLICE = "there is no data.valid, and too little text or too few documents to hold any out"
+NO_SLICE = "there is no data.valid, and too little text that is new to the model to hold any out"
 
 
 class ValidationSet(NamedTuple):

@@ -27,6 +27,8 @@ NO_KEYS: rng.Keys = np.zeros(0, KEY)
 _FORMAT = 1  # The version of the cached arrays, which is hashed into their names.
 _AT_ONCE = 2**20  # Working on this many examples or keys at a time bounds the memory.
 _ROWS_AT_ONCE = 2**14
+_FEWEST_IN_A_NEW_TASK = 20
+_SHARE_IN_A_NEW_TASK = 0.9
 _TEXTS = ("first", "second")
 _EXAMPLE = np.dtype(
     [
@@ -140,20 +142,26 @@ class ExampleIndex:
             mask[block] = contains(sorted_keys, keys).any(1)
         return mask
 
-    def recorded_in(self, sorted_keys: rng.Keys) -> Mask:
+    def recorded_in(self, sorted_keys: rng.Keys, only_copies: bool = False) -> Mask:
         """Flag the examples that match those of which these are the `fewest_keys`.
 
         A short second text is no match alone. It may be a rare label, and a score without such
-        examples would flatter the model.
+        examples would flatter the model. Nor is one side of a pair, with `only_copies` or where
+        nearly every new pair has a known side: that is a new task, or language, for known texts.
         """
-        mask = np.zeros(len(self), bool)
+        copies = np.zeros(len(self), bool)
+        partial = np.zeros(len(self), bool)
         for block in self.blocks() if len(sorted_keys) else ():
             keys = _all_keys(self.examples[block])
             is_found = contains(sorted_keys, keys)
-            has_both_texts = is_found[:, 0] & is_found[:, 1]
+            copies[block] = (is_found[:, 0] & is_found[:, 1]) | is_found[:, 2]
             is_found[:, 1] &= keys[:, 1] % 2 == 0
-            mask[block] = has_both_texts | (is_found & (self._without_common(keys) != 0)).any(1)
-        return mask
+            partial[block] = (is_found & (self._without_common(keys) != 0)).any(1) & ~copies[block]
+        others = len(self) - copies.sum()
+        is_new_task = partial.sum() >= max(_FEWEST_IN_A_NEW_TASK, _SHARE_IN_A_NEW_TASK * others)
+        if self.corpus.holds_pairs and (only_copies or is_new_task):
+            return copies
+        return copies | partial
 
     def describe(self, chosen: Mask, fate: str) -> str:
         """Return a phrase like `9 pairs FATE: a.tsv:1, a.tsv:2, a.tsv:5 and 6 more`."""
@@ -185,9 +193,13 @@ def _ids(examples: NDArray[Any]) -> rng.Keys:
 
 
 def _all_keys(examples: NDArray[Any]) -> rng.Keys:
+    """Return the `example_keys` of some rows of an index."""
+    return example_keys(examples["first"], examples["second"], examples["position"])
+
+
+def example_keys(first: rng.Keys, second: rng.Keys, position: NDArray[Any] | int = 0) -> rng.Keys:
     """Return the `[examples, 3]` keys, of which the last is a pair's either way round."""
-    first, second = examples["first"], examples["second"]
-    whole = rng.mix(np.minimum(first, second), np.maximum(first, second), examples["position"])
+    whole = rng.mix(np.minimum(first, second), np.maximum(first, second), position)
     whole[(first == 0) & (second == 0)] = 0
     return np.stack((first, second, whole), 1)
 

@@ -5,7 +5,7 @@ three arrays of `SeenRecord`, those arrays, and a SHA-256 of all that comes befo
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -13,7 +13,17 @@ from typing import Self
 import numpy as np
 
 from seqmill.data.cache import cached_array, map_array
-from seqmill.data.seen.index import KEY, NO_KEYS, ExampleIndex, Mask, distinct, key_ranges
+from seqmill.data.matching import text_key
+from seqmill.data.seen.index import (
+    KEY,
+    NO_KEYS,
+    ExampleIndex,
+    Mask,
+    contains,
+    distinct,
+    example_keys,
+    key_ranges,
+)
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint
@@ -78,6 +88,12 @@ class SeenRecord:
                 file.write(array.data)
                 digest.update(array.data)
             file.write(digest.digest())
+
+    def has_pairs(self, sources: Sequence[str], targets: Sequence[str]) -> Mask:
+        """Flag the pairs that were trained on, either way round."""
+        first, second = (np.array(list(map(text_key, side)), KEY) for side in (sources, targets))
+        is_found = contains(self.trained, example_keys(first, second))
+        return (is_found[:, 0] & is_found[:, 1]) | is_found[:, 2]
 
     def with_slice(self, index: ExampleIndex, chosen: Mask) -> Self:
         """Return the record with these examples of a corpus added to the slice."""

@@ -11,7 +11,7 @@ from seqmill.core.results import Prompt
 from seqmill.data.corpus import encode_cells
 from seqmill.data.tokenizers.base import Pieces, Tokenizer
 from seqmill.decode.languages import guess_language
-from seqmill.decode.sentences import Span, sentence_spans, shorter_spans, thai_phrases
+from seqmill.decode.sentences import Span, sentence_spans, shorter_spans, thai_phrases, unwrapped
 from seqmill.decode.text import LINE_BREAKS
 from seqmill.tasks.seq2seq.settings import SourceSurvey
 from seqmill.utils.errors import LineError
@@ -63,7 +63,7 @@ class PassageReader:
 
     def read(self, prompts: Sequence[Prompt]) -> list[Passage | LineError]:
         """Return each line's passage, or an error if it can neither fit nor be cut."""
-        lines = [prompt.source for prompt in prompts]
+        lines = [unwrapped(prompt.source) if self.splits else prompt.source for prompt in prompts]
         spans_by_line = [self._sentences(line) for line in lines]
         texts = [
             self._source_text(line, span)
@@ -72,8 +72,8 @@ class PassageReader:
         ]
         sources = iter(self._encode(texts))
         passages = []
-        for prompt, spans in zip(prompts, spans_by_line, strict=True):
-            passage = Passage(prompt.source, spans, [next(sources) for _ in spans])
+        for prompt, line, spans in zip(prompts, lines, spans_by_line, strict=True):
+            passage = Passage(line, spans, [next(sources) for _ in spans])
             if self.splits:
                 passage = self._with_long_sentences_divided(passage)
             passages.append(self._fitted(prompt.line, self._without_lead(passage)))

@@ -18,6 +18,11 @@ _SINGLE_SHARE = 0.75
 _SINGLE_SHARE_TO_REMAIN = 0.5  # This suffices for a model that has learnt single sentences.
 _PARAGRAPH_SENTENCES = 4
 _PARAGRAPH_SHARE = 0.05
+# In translation, the logarithms of the sides' lengths correlate at about 0.9, and the median pair's
+# ratio is off the usual one by about 0.12. Labels, answers and solutions give 0.5 or less, and 0.3.
+_LEAST_CORRELATION = 0.7
+_MOST_DEVIATION = 0.2
+_LEAST_TARGETS_FOR_EACH_SOURCE = 0.5  # Both count only the different texts.
 _LANGUAGE_SHARE = 0.7
 _LEAD_SHARE = 0.95
 _SOURCES_FOR_EACH_LEAD = 5
@@ -42,7 +47,9 @@ def survey_sources(
     counts = np.array([len(sentence_spans(*pair)) for pair in zip(texts, languages, strict=True)])
     least = _SINGLE_SHARE_TO_REMAIN if inherited.single_sentences else _SINGLE_SHARE
     has_paragraphs = (counts >= _PARAGRAPH_SENTENCES).mean() > _PARAGRAPH_SHARE
+    targets = [pairs.target[pairs.row(number)][:_TOKENS_READ].tolist() for number in numbers]
     is_single = bool((counts <= 1).mean() >= least and not has_paragraphs)
+    is_single = is_single and _targets_follow_sources(sample, targets)
     usual_length = int(np.percentile([len(ids) for ids in sample], 99, method="higher"))
     return SourceSurvey(
         single_sentences=is_single,
@@ -51,6 +58,21 @@ def survey_sources(
         usual_length=max(usual_length, inherited.usual_length or 1),
         has_leads=_begin_with_leads(texts),
     )
+
+
+def _targets_follow_sources(sources: list[list[int]], targets: list[list[int]]) -> bool:
+    """Return whether each target renders its source piece by piece, judging by their lengths.
+
+    Only then is the output for two sentences the output for one and then that for the other.
+    """
+    different_sources, different_targets = (len(set(map(tuple, x))) for x in (sources, targets))
+    if different_targets < _LEAST_TARGETS_FOR_EACH_SOURCE * different_sources:
+        return False
+    lengths = np.log1p([[len(ids) for ids in side] for side in (sources, targets)])
+    ratios = lengths[1] - lengths[0]
+    if np.median(abs(ratios - np.median(ratios))) <= _MOST_DEVIATION:
+        return True
+    return bool(np.ptp(lengths, axis=1).all() and np.corrcoef(lengths)[0, 1] >= _LEAST_CORRELATION)
 
 
 def _begin_with_leads(texts: list[str]) -> bool:

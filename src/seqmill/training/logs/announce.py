@@ -72,7 +72,7 @@ def _describe_kept_model(context: TrainContext, folder: RunFolder) -> None:
     log.info("Its validation, against the start:")
     for name, value in best.metrics.items():
         line = format_metrics({name: value}, "  ")
-        if name in start_metrics:
+        if start_metrics.get(name, value) != value:
             line += f", from {start_metrics[name]:.4g} ({value - start_metrics[name]:+.4g})"
         log.info(line)
 
