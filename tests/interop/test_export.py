@@ -131,7 +131,7 @@ def test_an_export_that_disagrees_is_not_kept(trained, cli, tmp_path, monkeypatc
     write = target.write
 
     def faulty(self, folder):
-        bias = self.model.decoder.blocks[0]["cross"].layer.q.bias
+        bias = self.model.decoder.blocks[0].cross.layer.q.bias
         bias += 0.1
         write(self, folder)
         bias -= 0.1

@@ -78,8 +78,13 @@ class _FeedForwardContext(NamedTuple):
     dropout_keys: Tensor | None
 
 
-class Block(nn.ModuleDict, Recomputable):
+class Block(Recomputable):
     """A Transformer block: named sub-layers, applied in order. The last must be position-wise."""
+
+    def __init__(self, sublayers: dict[str, nn.Module]) -> None:
+        super().__init__()  # The FSDP of torch 2.11 refuses any subclass of `ModuleDict`.
+        for name, sublayer in sublayers.items():
+            self.add_module(name, sublayer)
 
     def forward(self, x: Tensor, context: AttentionContext, rows: Tensor | None = None) -> Tensor:
         """Apply the sub-layers to `[tokens, width]`.
@@ -87,7 +92,7 @@ class Block(nn.ModuleDict, Recomputable):
         With `rows`, only the tokens at those indices go through the last sub-layer, which saves
         most of the work, and the result is `[len(rows), width]`.
         """
-        *attention_layers, feed_forward = self.values()
+        *attention_layers, feed_forward = self.children()
         for sublayer in attention_layers:
             x = sublayer(x, context)
         if rows is None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from seqmill.core.examples import Batch
+from seqmill.nn.blocks import Block
 from seqmill.nn.layered import Activations, PipelineLayer
 from seqmill.utils.hardware import Hardware, is_out_of_memory, tensors_in
 from seqmill.utils.stopwatch import Stopwatch
@@ -109,7 +110,7 @@ def _find_sublayers(layer: PipelineLayer) -> dict[str, nn.Module]:
 
 def _is_container(module: nn.Module) -> bool:
     """Return whether a module only lists other modules."""
-    return isinstance(module, nn.ModuleList | nn.ModuleDict)
+    return isinstance(module, nn.ModuleList | nn.ModuleDict | Block)
 
 
 class _SublayerTimer:

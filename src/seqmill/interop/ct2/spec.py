@@ -67,14 +67,14 @@ def _set_stack(spec: Any, stack: Stack, config: TransformerConfig) -> None:
 
 def _set_block(spec: Any, block: Any, is_gated: bool) -> None:
     """Give the spec of one block its attention and feed-forward weights."""
-    attention = block["attention"]
+    attention = block.attention
     _set_norm(spec.self_attention.layer_norm, attention.norm)
     _set_linears(spec.self_attention.linear, attention.layer.qkv, attention.layer.out)
-    if "cross" in block:
-        cross = block["cross"]
+    if hasattr(block, "cross"):
+        cross = block.cross
         _set_norm(spec.attention.layer_norm, cross.norm)
         _set_linears(spec.attention.linear, cross.layer.q, cross.layer.kv, cross.layer.out)
-    ffn = block["ffn"]
+    ffn = block.ffn
     _set_norm(spec.ffn.layer_norm, ffn.norm)
     _set_linears([spec.ffn.linear_0, spec.ffn.linear_1], ffn.layer.up, ffn.layer.out)
     if is_gated:  # CTranslate2 keeps the gate and the value in separate layers.
