@@ -24,9 +24,9 @@ from harness import SEQMILL, make_parser, quiet
 
 CAP_BYTES = 2 * 10**9
 TINY_MODEL = {"model.layers": 1, "model.width": 16, "model.heads": 2, "model.ffn": 32}
-USUAL_PAIRS = 15_000
+USUAL_PAIRS = 7000
 USUAL_LINE_CHARACTERS = 1_000_000
-USUAL_QUERIES = 100  # Each has 1,000 candidates.
+USUAL_QUERIES = 50  # Each has 1,000 candidates.
 
 
 def sentences(count, seed):

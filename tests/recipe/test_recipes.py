@@ -98,7 +98,10 @@ def test_other_trainers_words_lead_to_the_key_of_that_meaning(recipe, key, meant
 
 
 def test_comments_follow_their_values_and_change_none():
-    tree = {"a": {"lines": "x\n\ny\u2028z", "ü": "#", "list": [1, {"b": 2}], "none": []}, "b": 1}
+    tree = {
+        "a": {"lines": "x\n\ny\u2028z", "ü": "#\x85", "list": [1, {"b": 2}], "none": []},
+        "b": 1,
+    }
     keys = ("a.lines", "a.ü", "a.list", "a.none", "b")
     text = to_yaml(tree, {key: f"on {key}" for key in keys})
     assert yaml.safe_load(text) == tree and text.count("  # on ") == len(keys)

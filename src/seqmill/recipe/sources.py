@@ -58,6 +58,14 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _Dumper(yaml.SafeDumper):
+    """A YAML writer whose texts all read back as they were."""
+
+    def choose_scalar_style(self) -> str:
+        """Choose double quotes for a text with U+0085, which in others becomes a space."""
+        return '"' if "\x85" in self.event.value else super().choose_scalar_style()
+
+
 def _check_size(text: bytes) -> None:
     """Raise if YAML would expand to too many values or levels, without building any of them."""
     size_by_anchor: dict[str | None, int] = {}
@@ -215,7 +223,7 @@ def _short_key(key: str) -> str:
 
 def to_yaml(tree: dict[str, Any], comments: Mapping[str, str] | None = None) -> str:
     """Return nested settings as YAML, with a trailing comment for the dotted keys in `comments`."""
-    text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, width=2**30)
+    text = yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
     if comments and (root := yaml.compose(text, yaml.SafeLoader)):
         # Going from the end leaves the earlier offsets true.
         for key, offset in reversed(list(_comment_offsets(root))):
