@@ -64,7 +64,7 @@ REFUSALS = {
     "unequal": (file_of(b"a\nb\n", TARGET), "source has 60 lines but .*target has 2 lines"),
     "blank tail": (file_of(b"a\n" * 59 + b"\n\n", TARGET), r"61 lines \(2 blank at the end"),
     "unequal validation": (file_of(b"a\n" * 8, VALID), "has 7 lines but .* has 8 lines"),
-    "undecodable": (file_of(b"a\n\xe4\n" * 30, TARGET), "train.target:2: .*data.encoding"),
+    "undecodable": (file_of(b"a\n\xe4\n" * 30, TARGET), "train.target:2: .*data.train.encoding"),
     "undecodable validation": (file_of(b"\xe4\n" * 7, VALID), "valid.target:1: "),
     "misspelt key": ({"train.epoch": 2}, "unknown key train.epoch; did you mean train.epochs"),
     "misspelt task": ({"task": "seq2sec"}, "did you mean seq2seq"),

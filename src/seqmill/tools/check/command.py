@@ -4,7 +4,7 @@ import time
 from contextlib import closing
 from datetime import timedelta
 
-from rich.cells import cell_len, set_cell_size
+from rich.text import Text
 
 from seqmill.parallel.cluster import RankInfo
 from seqmill.recipe.sources import Settings
@@ -105,11 +105,13 @@ def _format_table(statistics: Statistics) -> str:
         share = "" if corpus.share is None else f"{corpus.share:.1%}"
         lengths = [f"{length:,}" for length in corpus.lengths]
         rows.append([name, f"{corpus.examples:,}", f"{corpus.tokens:,}", share, *lengths])
-    name_width, *widths = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
+    name_width, *widths = (
+        max(Text(cell).cell_len for cell in column) for column in zip(*rows, strict=True)
+    )
     lines = []
     for name, *cells in rows:
         padded = [cell.rjust(width + 2) for cell, width in zip(cells, widths, strict=True)]
-        lines.append(set_cell_size(name, name_width) + "".join(padded))
+        lines.append(name + " " * (name_width - Text(name).cell_len) + "".join(padded))
     return "\n".join(lines)
 
 
