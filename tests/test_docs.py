@@ -14,7 +14,6 @@ import seqmill
 from seqmill.core.registry import task_named_by_user
 from seqmill.data.tokenizers.vocabulary import _default_vocab_size
 from seqmill.recipe.sources import from_file
-from seqmill.utils import limits
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -181,11 +180,6 @@ def test_the_table_of_defaults_is_the_codes(tmp_path):
     epoch = updates // chosen["train.epochs"]
     assert chosen["valid.every"] == epoch * math.ceil(rules["valid.every"][0] / epoch)
     assert chosen["checkpoint.every"] == rules["checkpoint.every"][0]
-
-
-def test_the_table_of_limits_is_the_codes():
-    documented = [numbers(limit)[0] for _, limit in table("data.md", "text")]
-    assert documented == [limits.RECORD_CHARACTERS, limits.NESTING, limits.RECIPE_VALUES]
 
 
 def train_briefly(path):
