@@ -44,8 +44,9 @@ class ReferenceScores:
             outputs, references = self._texts(prompts, results, name == "token-bleu")
             metric.add(outputs, references)
             if self._of_unseen and not is_seen.all():
-                unseen = [list(compress(texts, ~is_seen)) for texts in (outputs, references)]
-                self._of_unseen[name].add(*unseen)
+                self._of_unseen[name].add(
+                    list(compress(outputs, ~is_seen)), list(compress(references, ~is_seen))
+                )
 
     def log(self) -> None:
         """Log each metric, unless there was no input."""
