@@ -63,7 +63,7 @@ class _Dumper(yaml.SafeDumper):
 
     def choose_scalar_style(self) -> str:
         """Choose double quotes for a text with U+0085, which in others becomes a space."""
-        return '"' if "\x85" in self.event.value else super().choose_scalar_style()
+        return '"' if "\x85" in getattr(self.event, "value", "") else super().choose_scalar_style()
 
 
 def _check_size(text: bytes) -> None:
