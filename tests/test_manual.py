@@ -172,6 +172,10 @@ def train_bert(folder):
     seqmill.train(TOY_RECIPES["bert"](folder / "bert"), {"out": folder / "runs/bert"})
 
 
+def write_chinese(folder):
+    write_lines(folder / "test.zh", ["一二三四五"] * len(read_lines(folder / "test.en")))
+
+
 # What a page expects to find besides the files of `write_texts`.
 PREPARATIONS = {
     "songnet": write_poems,
@@ -180,6 +184,7 @@ PREPARATIONS = {
     "bert": write_gluonnlp_shard,
     "elmo": write_bilm_files,
     "extending": train_bert,
+    "scripts": write_chinese,
 }
 
 
@@ -206,9 +211,9 @@ class Command:
     def __init__(self, line):
         arguments = shlex.split(line, comments=True)
         self.stdin = ""
-        if arguments[0] == "echo":
-            self.stdin = arguments[1] + "\n"
-            arguments = arguments[3:]
+        if arguments[0] in ("echo", "cat"):
+            program, word, _, *arguments = arguments
+            self.stdin = f"{word}\n" if program == "echo" else Path(word).read_text("utf-8")
         if ">" in arguments:
             arguments = arguments[: arguments.index(">")]
         self.name = arguments[1]
@@ -239,7 +244,10 @@ class Command:
         return default
 
     def inputs(self):
-        return read_lines(self.value("--input")) if self.value("--input") else [self.stdin]
+        path = self.value("--input")
+        if not path:
+            return self.stdin.splitlines()
+        return read_lines(path)[1:] if path.endswith(".csv") else read_lines(path)
 
     def outputs(self, result):
         output = self.value("--output")
@@ -346,8 +354,8 @@ def test_what_a_page_says_to_type_works(page, request, hub_stand_in, tmp_path, c
     write_texts(tmp_path)
     if page.stem in PREPARATIONS:
         PREPARATIONS[page.stem](tmp_path)
-    if "runs/ende" in text and "out=runs/ende\n" not in text:
-        for name in ("ende", "ende-2"):
+    if re.search("runs/en(de|zh)", text) and "out=runs/ende\n" not in text:
+        for name in ("ende", "ende-2", "enzh"):
             shutil.copytree(request.getfixturevalue("trained")["out"], tmp_path / "runs" / name)
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.syspath_prepend(tmp_path)

@@ -24,7 +24,7 @@ def both(trained):
         {"beam": 1, "min_length": 5},
     ],
 )
-def test_the_same_best_outputs_and_scores(both, options):
+def test_the_same_best_outputs_and_scores(both, options, any_bytes):
     for ours, theirs in zip(*(model.search(SOURCES, **options) for model in both), strict=True):
         assert [(x.text, x.alignment) for x in theirs] == [(x.text, x.alignment) for x in ours]
         # It shares the probability of forbidden tokens among the others.

@@ -18,8 +18,14 @@ def test_utf8_that_was_read_in_another_encoding_is_found(text, codec):
     assert _MISREAD.search(text.encode().decode(codec)) and not _MISREAD.search(text)
 
 
+@pytest.mark.parametrize(("text", "codec"), [("собака", "cp1251"), ("小狗在跑", "gbk")])
+def test_another_code_page_that_was_read_as_western_is_found(text, codec):
+    assert _MISREAD.search(text.encode(codec).decode("cp1252"))
+
+
 @pytest.mark.parametrize(
-    "text", ["zu groß…", "„groß“", "”HYVÄ”", "“IRMÃ”", "«\xa0été\xa0»", "Её «В»", "SÃO", "a√2"]
+    "text",
+    ["jäääär", "zu groß…", "„groß“", "”HYVÄ”", "“IRMÃ”", "«\xa0été\xa0»", "Её «В»", "SÃO", "a√2"],
 )
 def test_ordinary_text_is_not(text):
     assert not _MISREAD.search(text)

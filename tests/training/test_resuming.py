@@ -230,7 +230,9 @@ def test_a_finished_run_stays_finished(recipe):
     first = seqmill.train(recipe)
     before = snapshot(first.path)
     assert seqmill.train(recipe) == first
-    assert snapshot(first.path) == before
+    after = snapshot(first.path)
+    assert {path: after[path] for path in before} == before
+    assert all(path.is_relative_to(first.path / "cache") for path in after.keys() - before.keys())
 
 
 @pytest.mark.parametrize(

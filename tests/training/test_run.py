@@ -69,7 +69,8 @@ def test_perplexity_is_that_of_the_unsmoothed_loss(recipe):
 @pytest.mark.parametrize("size", [1, 7, 11])
 def test_validation_ignores_the_batch_size_and_heeds_its_cap(trained, tmp_path, size):
     model = seqmill.load(trained["out"])
-    alone = model.evaluate(write_pairs(tmp_path, "valid", number_pairs(50, 2)[:size]))
+    first_pairs = unseen_pairs(50, 2, number_pairs(3000, 1))[:size]
+    alone = model.evaluate(write_pairs(tmp_path, "valid", first_pairs))
     for micro_tokens in (1, 15, 1000):
         capped = model.evaluate({"valid.max_examples": size, "train.micro_tokens": micro_tokens})
         assert capped == pytest.approx(alone, rel=1e-5)

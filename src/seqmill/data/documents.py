@@ -25,7 +25,8 @@ _ROW_CHARACTERS = 2**16  # A longer document is tokenised in chunks, so any size
 _LINE_STARTS = re.compile(r"(?<=\n)(?=[^\S\n]*\S)")  # Blank lines stay with the one before.
 # A token that ends documents, where it does so. In the middle of a sentence it is only mentioned.
 _END_OF_TEXT = re.compile(
-    r"(?:^|[.!?。] ?)(<\|end_?of_?text\|>)|(<\|end_?of_?text\|>)\s*$|^(</s>|<eos>|<EOS>)\s*$"
+    r"(?<![\w,] )(?<!`)(?<! [\"'(])(<\|end_?of_?text\|>)|(<\|end_?of_?text\|>)\s*$"
+    r"|^(</s>|<eos>|<EOS>)\s*$"
 )
 
 

@@ -11,6 +11,8 @@ import torch
 from seqmill.core.model_folder import ModelFolder
 from seqmill.core.registry import UnknownTaskError
 from seqmill.core.task import Task
+from seqmill.data.tables.any_kind import is_table
+from seqmill.data.tables.columns import Keys, ReadOptions
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.options import GenerationOptions
 from seqmill.interop.base import EXACT_TOLERANCE, Exporter
@@ -145,6 +147,8 @@ def _comparison_texts(task: HubTransformerTask, lines: Path | None) -> list[str]
     special_tokens = tokenizer.pieces(special_ids)
     if lines is None:
         texts = _random_texts(tokenizer, excluded={"<s>", "<unk>", *special_tokens})
+    elif is_table(lines, ReadOptions(keys=Keys(encoding=None, format=None))):
+        raise InputError(f"--input {lines} is a table; an export is checked on a file of lines")
     else:
         texts = list(islice(read_lines(lines, option=None), _MAX_USER_LINES))
     texts = [

@@ -70,6 +70,8 @@ def check_language(tag: str) -> str:
     """Return the tag of one language, and refuse a name, or a pair of languages such as `en-zh`."""
     if not re.fullmatch(r"[a-z]{2,3}([-_][A-Z][a-z]{3})?([-_]([A-Z]{2}|[0-9]{3}))?", tag):
         raise ValueError("should be the code of one language, such as zh, pt-BR or jpn_Jpan")
+    if language := {"cn": "zh", "jp": "ja"}.get(tag):
+        raise ValueError(f"is the code of a country; its language's is {language}")
     return tag
 
 

@@ -19,7 +19,7 @@ STAGES = 100
 CORPORA = 1000  # A split may list this many.
 
 COUNT = 10**12  # This is for updates, examples and tokens, and for thresholds and ratios.
-EPOCHS = 10**6
+EPOCHS = 10**9
 SEED = 2**64 - 1
 FACTOR = 1000  # This is for learning rates, weight decay, and the weights of losses.
 LAYERS = 1000  # One stack may have this many.

@@ -22,7 +22,7 @@ UNSPACED_ALPHABETS = ("Thai", "Lao", "Khmer", "Myanmar")
 UNSPACED = HAN_AND_KANA + "".join(rf"\p{{{script}}}" for script in UNSPACED_ALPHABETS)
 
 _SCRIPTS = (
-    *("Latin", "Cyrillic", "Greek", "Arabic", "Hebrew", "Devanagari", "Ethiopic"),
+    *("Latin", "Cyrillic", "Greek", "Arabic", "Hebrew", "Devanagari", "Ethiopic", "Tibetan"),
     *("Han", "Hiragana", "Katakana", "Hangul", *UNSPACED_ALPHABETS),
 )
 _SCRIPT_RUN = regex.compile(

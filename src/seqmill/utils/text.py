@@ -19,6 +19,11 @@ from seqmill.utils.limits import RECORD_CHARACTERS, too_long
 COMPRESSED_SUFFIXES = (".gz", ".xz", ".bz2", ".zst", ".zstd")
 PARQUET = b"PAR1\x15"  # A Parquet file begins with these bytes.
 LFS_POINTER = b"version https://git-lfs."
+_OTHER_CODE_PAGES = (
+    "for Western Europe. Windows saves Central European text as cp1250, Cyrillic as cp1251, Greek "
+    "as cp1253, Arabic as cp1256, Thai as cp874, Chinese as gbk or cp950, Japanese as cp932 and "
+    "Korean as cp949"
+)
 _CHUNK_BYTES = 2**17
 # Files that are mistaken for text, by an offset and the bytes there, with what to tell the user.
 _NOT_TEXT = {
@@ -99,6 +104,7 @@ def read_text(path: Source, encoding: str, option: str | None) -> Iterator[str]:
             raise InputError(
                 f"{path}:{line}: byte 0x{error.object[error.start]:02x} is not valid here in "
                 f"{used}; if the file has another encoding, {advice.format('cp1252')}"
+                + (f" {_OTHER_CODE_PAGES}" if option else "")
             ) from None
         except UnicodeError as error:
             raise InputError(f"{path}: {error}; check {option or encoding}") from None
@@ -107,7 +113,8 @@ def read_text(path: Source, encoding: str, option: str | None) -> Iterator[str]:
             line += text.count("\n", 0, text.index("\0"))
             raise InputError(
                 f"{path}:{line}: is full of NUL bytes, so it is not text in this encoding; if it "
-                f"is UTF-32, or UTF-16 without a byte-order mark, {advice.format('utf-16-le')}"
+                f"is UTF-16 without a byte-order mark, or UTF-32, "
+                + advice.format("utf-16-le or utf-32")
             )
         line += line_ends
         yield text

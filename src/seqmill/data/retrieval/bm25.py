@@ -22,6 +22,8 @@ _K1 = 1.2  # This sets how soon a word's repeats stop adding to a score.
 _B = 0.75  # This sets how far scores are normalised by a document's length.
 _HANGUL_RUN = re.compile("([가-힣]+)")
 _OPTIONAL_ARABIC = re.compile("[\u0640\u064b-\u0652\u0670]")  # The tatweel, and the vowel marks.
+# Greek capitals drop their accents, and Russian is mostly written without the dots of ё.
+_PLAIN_LETTERS = str.maketrans("άέήίϊΐόύϋΰώё", "αεηιιιουυυωе")
 
 TermSplitter = Callable[[str], list[str]]
 
@@ -45,7 +47,7 @@ def split_terms(text: str) -> list[str]:
         return split_words(text)
     terms = []
     for word in split_words(_OPTIONAL_ARABIC.sub("", text)):
-        for place, run in enumerate(_HANGUL_RUN.split(word)):
+        for place, run in enumerate(_HANGUL_RUN.split(word.translate(_PLAIN_LETTERS))):
             if place % 2 and len(run) > 2:
                 terms += [run[start : start + 2] for start in range(len(run) - 1)]
             elif run:

@@ -20,7 +20,8 @@ COLUMNS = {  # The usual names, by the keys of `data.columns`.
     "text": Column(("text", "contents", "content", "passage", "body", "abstract")),
 }
 _KEYS = {"query": ("query_id", "query"), "doc": ("doc_id", "text")}
-_LONE_ID = re.compile(r" *\w\S* *$")  # An editor may have trimmed the TAB before an empty text.
+# An editor may have trimmed the TAB before an empty text. Chinese text has no spaces either.
+_LONE_ID = re.compile(r" *\w[!-~]* *$", re.ASCII)
 _NUMBER = re.compile(r"<num>\s*(?:Number:\s*(?:0+(?=\d+[\s<]))?)?([^<]*)")  # Qrels have 051 as 51.
 _TITLE = re.compile(r"<(?:\w\w-)?title>\s*(?:Topic:)?(.*?)(?=</?[\w-]+>|$)", re.DOTALL)
 
@@ -108,9 +109,8 @@ def _read_headerless(path: Path, rows: Rows, kind: str, has_tabs: bool) -> Rows:
     is_cedr = None
     for number, cells in rows:
         is_cedr = len(cells) > 2 and cells[0] in _KEYS if is_cedr is None else is_cedr
-        is_uneven = (
-            not _LONE_ID.match(cells[0]) if len(cells) == 1 else len(cells) > 2 and not has_tabs
-        )
+        is_lone_text = not cells[1:] and not _LONE_ID.match(cells[0])
+        is_uneven = is_lone_text or (len(cells) > 2 and not has_tabs)
         if is_uneven or (is_cedr and not (cells[0] in _KEYS and cells[1:])):
             raise InputError(
                 f"{path}:{number}: expected {'`query` or `doc`, ' * is_cedr}an id, a TAB and a "

@@ -88,11 +88,11 @@ def _checked_kind(path: Source, reading: ReadOptions) -> Kind | None:
 
 def _select(path: Source, columns: Columns, reading: ReadOptions, is_whole: bool) -> Iterator[Any]:
     """Yield each row's line and wanted cells, as a `WholeRow` if that is asked for."""
-    known_names = None
+    known_names = None  # Each JSON object has names of its own.
+    rows = 0
     for line, names, values in _raw_rows(path, columns, reading, is_whole):
-        if (
-            names is not known_names and names != known_names
-        ):  # Each JSON object has names of its own.
+        rows += 1
+        if names is not known_names and names != known_names:
             known_names, selection = names, Selection(columns, names, reading.keys)
             if selection.missing:
                 raise selection.error(f"{path}:{line}")
@@ -105,6 +105,12 @@ def _select(path: Source, columns: Columns, reading: ReadOptions, is_whole: bool
             yield WholeRow(line, cells, dict(zip(names, typed, strict=False)))
         else:
             yield line, cells
+    wanted = [values[index] for index in selection.indices] if rows == 1 else []
+    if wanted and all(isinstance(x, list) and len(x) == len(wanted[0]) > 1 for x in wanted):
+        raise InputError(
+            f"{path}: is one object of columns, as lists; write an object for each row, as "
+            "pandas' to_json(orient='records') does"
+        )
 
 
 def _raw_rows(path: Source, columns: Columns, reading: ReadOptions, is_whole: bool) -> RawRows:

@@ -1,6 +1,7 @@
 """How a table is to be read, and the choosing of its columns by name, for every format."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, product
 from operator import itemgetter
@@ -14,6 +15,7 @@ Rows = Iterator[tuple[int, tuple[Any, ...]]]  # The line on which each row begin
 # What each format yields: a row's line, its columns' names, and the values under them. A whole row
 # of JSON has its values twice: as text, and then typed.
 RawRows = Iterator[tuple[int, tuple[str, ...], Sequence[Any]]]
+_IGNORED_IN_A_NAME = re.compile(r"[\s_\ufeff\u061c\u200b-\u200f\u202a-\u202e\u2066-\u2069-]+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _Place = tuple[int, list[str]]  # A column's index, and the keys that lead into its nested fields.
 
@@ -60,7 +62,7 @@ class ReadOptions(NamedTuple):
 
 def plain(name: str) -> str:
     """Normalise a column name, ignoring case, spaces, `_`, `-` and invisible characters."""
-    return re.sub(r"[\s_\ufeff\u200b-]+", "", name).casefold()
+    return unicodedata.normalize("NFC", _IGNORED_IN_A_NAME.sub("", name)).casefold()
 
 
 def as_column(column: str | Column) -> Column:

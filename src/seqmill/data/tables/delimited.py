@@ -13,6 +13,7 @@ Line = tuple[int, list[str]]  # The line on which a row begins, and all of its c
 _Lines = Iterable[tuple[int, str]]
 _Rows = Iterator[tuple[int, list[str], str]]  # Each has its line, its cells, and its whole text.
 _CR = "\ud801"  # No text holds this. It takes a bare CR through `csv`, which would end a row there.
+_MOST_TRUSTED_LINES = 9
 _QUOTED_CELL = re.compile(r'"[^"]*+(?:""[^"]*+)*+("?)')
 
 
@@ -95,25 +96,34 @@ class Dialect(NamedTuple):
     def _refuse_slips(self, name: str, rows: _Rows, keys: Keys) -> _Rows:
         """Pass CSV through, and raise if a stray quotation mark or comma explains a row as well.
 
-        A cell whose lines look like rows is trusted if it is short and the file has others like it.
+        A cell whose lines look like rows is trusted if it is short and the file has others like it,
+        unless each line has a row's delimiters without the space that prose puts after a comma.
         """
         mark = self.delimiter
         doubted_lines, doubted_start, trusted_lines = 0, 0, 0
         for row in rows:
             line, cells, text = row
             if "\n" in text:
-                widths = [x.count(mark) + 1 for x in text.split("\n") if x.strip()]
-                if len(cells) == 1 or widths.count(len(cells)) < 0.9 * len(widths):
-                    trusted_lines = 9
-                elif len(widths) > doubted_lines:
-                    doubted_lines, doubted_start = len(widths), line
+                lines = [x for x in text.split("\n") if x.strip()]
+                even = sum(x.count(mark) + 1 == len(cells) for x in lines)
+                tight = sum(x.count(mark) - x.count(mark + " ") + 1 >= len(cells) for x in lines)
+                if len(cells) > 1 and len(lines) > 2 and tight >= 0.9 * len(lines):
+                    doubted_lines, doubted_start, trusted_lines = len(lines), line, 0
+                    break
+                if len(cells) == 1 and (doubted_lines or trusted_lines):
+                    trusted_lines = RECORD_CHARACTERS  # One column shows only a lone such cell.
+                elif even < 0.9 * len(lines):
+                    trusted_lines = _MOST_TRUSTED_LINES
+                elif len(lines) > doubted_lines:
+                    doubted_lines, doubted_start = len(lines), line
+                    trusted_lines = _MOST_TRUSTED_LINES if len(cells) == 1 else trusted_lines
             elif not trusted_lines and (text.startswith('"') or mark + '"' in text):
                 trusted_lines = 2
             for cell in cells if self.may_shift and mark + " " in text else ():
                 if cell[:1] == " " != cell[-1] and mark + cell in text:
                     raise InputError(
                         f"{name}:{line}: a space follows a `{mark}`, which may be part of a cell; "
-                        f"put that cell in quotation marks, or else set {keys.quoted}"
+                        f"quote that cell, or if the row is right as it is set {keys.quoted}"
                     )
             yield row
         if doubted_lines > trusted_lines:

@@ -128,6 +128,11 @@ class Grid:
     def _names_without_header(self) -> list[str]:
         """Return no names if the columns go by number, and otherwise raise, unless not `strict`."""
         columns, keys, rows = self._columns, self._reading.keys, self._previews[self._dialect]
+        if is_numbered(columns) and rows and self._reading.strict and _is_header(rows[0][1]):
+            raise InputError(
+                f"{self._name}:{rows[0][0]}: is a header, but the columns are given by number; "
+                f"give their names, or remove it{keys.or_leniently('read it as a row')}"
+            )
         if is_numbered(columns) or not rows:
             return []
         if not self._reading.strict and all(as_column(y).names == (x,) for x, y in columns.items()):
@@ -148,7 +153,9 @@ class Grid:
         """Return the error for a row that has too few cells, or text beyond the last column."""
         count = counted(len(cells if len(cells) < width else _trimmed(cells)), "cell")
         advice = "a cell that holds a delimiter or a line break must be in quotation marks"
-        if not self._dialect.quoted:
+        if self._reading.format == "xlsx":
+            advice = "give every column that has text a name"
+        elif not self._dialect.quoted:
             advice += f", with {self._reading.keys.quoted}"
         if len(cells) < width:
             advice = f"complete it{self._reading.keys.or_leniently('add empty cells')}; {advice}"
@@ -161,6 +168,12 @@ def is_numbered(columns: Columns) -> bool:
     """Return whether the columns are given by their positions, as in a table without a header."""
     names = (name for column in columns.values() for name in as_column(column).names)
     return all(isinstance(name, str) and name.replace(",", "").isdecimal() for name in names)
+
+
+def _is_header(cells: list[str]) -> bool:
+    """Return whether a row has the usual names of a pair's columns, or pandas' numbers for them."""
+    names = list(map(plain, cells))
+    return {"source", "target"} <= set(names) or names == ["", *map(str, range(len(names) - 1))]
 
 
 def _trimmed(cells: list[str]) -> list[str]:

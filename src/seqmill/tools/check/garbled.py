@@ -34,6 +34,7 @@ _MISREAD = re.compile(
             _misread_character("cp1252") + "{2}",
             _misread_character("cp1251") + "{3}",
             rf"(?<=[A-Za-z])√{_any_of('mac_roman', 0x80, 0xB8)}(?=[a-z])",
+            "[¡-ÿ]{5}(?<=[À-ÖØ-öø-ÿ])",  # Cyrillic or Chinese in another code page looks so.
             "[\x80-\x84\x86-\x9f]",  # Latin-1 shows these control codes for most of those bytes.
         )
     )

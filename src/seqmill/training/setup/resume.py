@@ -102,7 +102,11 @@ def check_run(
     causes = ("data.valid", "data.train") if recipe.data.valid.given else identity.data
     for key in causes:
         if identity.data[key] != past.data.get(key):
-            raise InputError(f"{key} has changed since the run in {recipe.out} began. {advice}")
+            # Only a checkpoint of 0.1.0 has no record of who chose its defaults.
+            cause = "" if past.chosen_by else ", or 0.1.0 misread it (see the changelog)"
+            raise InputError(
+                f"{key} has changed since the run in {recipe.out} began{cause}. {advice}"
+            )
     steps_done = checkpoint.state.step
     past_optim = parse(type(recipe), past.recipe).optim
     past_schedule = Schedule.of(past_optim, past.total_steps, epoch_steps)
