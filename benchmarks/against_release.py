@@ -78,6 +78,7 @@ class Checkout:
             "data.train.source": data / "train.en",
             "data.train.target": data / "train.de",
             "data.valid": "null",
+            "valid.every": "null",
             "data.hold_out": 0,
             "data.cache": self.folder / "cache",
             "train.steps": updates,

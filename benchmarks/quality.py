@@ -34,7 +34,7 @@ def translate_with_seqmill(data, device, folder, steps):
     """Train seqmill from raw text for this many updates, and return its test translations."""
     out = folder / "run"
     files = [f"data.train.source={data}/train.en", f"data.train.target={data}/train.de"]
-    unvalidated = ["data.valid=null", "data.hold_out=0"]
+    unvalidated = ["data.valid=null", "data.hold_out=0", "valid.every=null"]
     settings = [f"train.steps={steps}", f"train.device={device}", f"out={out}"]
     timed_lines([*SEQMILL, "train", RECIPE, *files, *unvalidated, *settings])
     options = ["--input", data / "test2016.en", "--output", folder / "output", "--device", device]

@@ -46,6 +46,10 @@ def test_a_recipe_for_several_processes_may_be_tried_in_one(recipe):
     assert seqmill.train(recipe, {"parallel.processes": 1}).finished
 
 
+def test_a_recipe_may_be_tried_on_a_sample_that_spares_no_slice(recipe):
+    assert seqmill.train(recipe, {"data.valid": None, "valid.every": 2, "train.steps": 1}).finished
+
+
 def test_a_vocabulary_key_is_refused_beside_an_inherited_vocabulary(tmp_path):
     recipe = with_start(TOY_RECIPES["elmo"](tmp_path))
     with pytest.raises(InputError, match=r"min_count=3 has no effect when model\.init"):

@@ -89,7 +89,9 @@ def _without_validation(run: PreparedRun) -> dict[str, str]:
     # A copy of a run's `recipe.yaml` repeats the interval that was chosen for it.
     epoch_steps = run.stages.stage_runs[0].sampler.batches_per_epoch
     usual = default_intervals(run.recipe, run.stages.total_steps, epoch_steps)
-    if "valid.every" in run.identity.given and run.recipe.valid.every == usual.get("valid.every"):
+    is_usual = run.recipe.valid.every == usual.get("valid.every")
+    # A recipe may be tried on a sample of its corpus that is too small to spare a slice.
+    if (is_usual and "valid.every" in run.identity.given) or run.recipe.data.validation_sets():
         keys -= {"valid.every", "valid.every_epochs"}
     return dict.fromkeys(sorted(keys), "in a run that has no data.valid and holds nothing out")
 
