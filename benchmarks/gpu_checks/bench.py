@@ -94,7 +94,10 @@ class Bench:
 
     def recipe(self, variant: str) -> Settings:
         """Return the settings of a variant's short run, with the paths of the toy data."""
-        return {"data.cache": self.shared / "cache"} | {
+        settings: Settings = {"data.cache": self.shared / "cache"}
+        if start := VARIANTS[variant].starts_from:
+            settings["model.init"] = self.cpu_run(start)
+        return settings | {
             key: self.shared / value if isinstance(value, Path) else value
             for key, value in VARIANTS[variant].settings.items()
         }

@@ -95,7 +95,8 @@ class Variant(NamedTuple):
     settings: Settings
     convolves: bool = False  # Whether it has convolutions that cuDNN computes.
     jumps: bool = False  # Whether its output is a step function of its activations.
-    samples: bool = False  # Whether it learns from its own samples.
+    # The variant whose short run it starts from. It then learns from its own samples.
+    starts_from: str | None = None
 
     def rounding(self, precision: str) -> str:
         """Return the key of the tolerances that hold for this model in a precision."""
@@ -162,10 +163,12 @@ VARIANTS = {
     "mask_predict": Variant(_SEQ2SEQ | {"task": "mask_predict"}),
     "convs2s": Variant(_RUN | _PAIRS | {"model.architecture": "convs2s"}),
     "self-critical": Variant(
-        _SEQ2SEQ | {"loss.reward": "chrf", "data.max_length": 10, "train.steps": 3}, samples=True
+        _SEQ2SEQ | {"loss.reward": "chrf", "data.max_length": 10, "train.steps": 3},
+        starts_from="seq2seq",
     ),
     "maskgan-adversarial": Variant(
-        _MASKGAN | {"loss.adversarial": True, "train.steps": 3, "data.max_length": 8}, samples=True
+        _MASKGAN | {"optim.generator_delay": 0, "train.steps": 3, "data.max_length": 8},
+        starts_from="maskgan",
     ),
     "rerank-knrm": Variant(_RERANK | {"model.head": "knrm"}),
     "rerank-pacrr": Variant(_RERANK | {"model.head": "pacrr"}, convolves=True, jumps=True),

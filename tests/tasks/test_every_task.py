@@ -74,6 +74,15 @@ def test_half_precision_on_any_device_gives_nearly_the_same_gradient(recipe, dev
     assert seqmill.train(recipe | half).finished
 
 
+def test_half_precision_sees_each_update_of_the_weights(tmp_path):
+    recipe = TOY_RECIPES["convs2s"](tmp_path) | {"valid.every": 1, "train.steps": 4}
+    half = recipe | {"train.precision": "fp16"}
+    seqmill.train(half, {"out": tmp_path / "whole"})
+    while not seqmill.train(half, ONE_UPDATE).finished:  # Each of these casts the weights afresh.
+        pass
+    assert_same_run(recipe["out"], tmp_path / "whole")
+
+
 def test_recomputing_keeps_less_and_gives_the_same_gradient(recipe):
     recipe = reshaped(recipe, {"model.layers": 3})
 

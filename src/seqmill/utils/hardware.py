@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeVar
 
@@ -68,11 +68,19 @@ class Hardware:
         """The dtype that matrix products are computed in."""
         return _HALF_DTYPES.get(self.precision, torch.float32)
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        """Return the mixed-precision context for forward passes. In fp32 it does nothing."""
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Enter mixed precision for a forward pass. In fp32 this does nothing."""
         if self.precision == "fp32":
-            return nullcontext()
-        return torch.autocast(self.device.type, self.dtype)
+            yield
+            return
+        try:
+            with torch.autocast(self.device.type, self.dtype):
+                yield
+        finally:
+            # Inside any other autocast, even one that is off, torch keeps its half-precision
+            # copies of the weights, and the next pass would not see an update.
+            torch.clear_autocast_cache()
 
     def for_inference(self, model: torch.nn.Module) -> torch.nn.Module:
         """Move a model to the device, and cast its linear layers so that autocast need not."""
