@@ -18,8 +18,9 @@ demo: .venv/demo.installed
 
 test: lint pytest
 
+# Tests of several processes often wait, so two cores have room for a third worker.
 pytest: .venv/dev.installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -87,8 +87,8 @@ def _train_interruptibly(
         else:
             outcome.set_result(None)
 
-    threading.Thread(target=train, name="seqmill-vocabulary", daemon=True).start()
     try:
+        threading.Thread(target=train, name="seqmill-vocabulary", daemon=True).start()
         # An endless wait would miss a signal that the system gave to another thread.
         while not wait([outcome], timeout=0.1).done:
             pass
