@@ -16,7 +16,7 @@ from support import toy_recipe
 
 import seqmill
 from seqmill.cli.main import main
-from seqmill.data.tokenizers.base import JsonTokenizer
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
 from seqmill.decode.characters import whole_characters
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import number_pairs, write_lines
 
 from seqmill import InputError
-from seqmill.data.tokenizers.base import JsonTokenizer
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
 from seqmill.data.tokenizers.learning import learn_tokenizer
 from seqmill.data.tokenizers.long_texts import encode_in_windows
 from seqmill.data.tokenizers.vocabulary import load_tokenizer
@@ -140,7 +140,7 @@ def test_a_long_text_is_tokenised_in_windows_as_it_is_whole(kind, monkeypatch):
     for tokenizer in (learnt, JsonTokenizer(GIVEN["unigram"]())):
         whole = tokenizer.encode(["one", text, "two"])
         with monkeypatch.context() as patch:
-            for module in ("base", "long_texts"):
+            for module in ("json_tokenizer", "long_texts"):
                 patch.setattr(f"seqmill.data.tokenizers.{module}.WINDOW", 5000)
             assert tokenizer.encode(["one", text, "two"]) == whole
             lengths = []

@@ -17,8 +17,9 @@ import seqmill
 from seqmill import LinesError
 from seqmill.core.results import Prompt
 from seqmill.data.sequences import Sequences
-from seqmill.data.tokenizers.base import JsonTokenizer, Pieces
+from seqmill.data.tokenizers.base import Pieces
 from seqmill.data.tokenizers.dictionary import Dictionary
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
 from seqmill.inference.loading import load_model
 from seqmill.tasks.seq2seq.pairs import Pairs
 from seqmill.tasks.seq2seq.passages import PassageReader

@@ -14,7 +14,7 @@ from stock import write_stock
 from support import assert_close, document_recipe, number_pairs, write_lines
 
 import seqmill
-from seqmill.data.tokenizers.base import SentencePieceTokenizer
+from seqmill.data.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
 from seqmill.interop.fairseq.checkpoint import read_checkpoint
 from seqmill.interop.hf.sentencepiece_backend import sentencepiece_backend
 

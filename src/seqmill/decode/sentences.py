@@ -14,7 +14,7 @@ import sentencex
 
 from seqmill.decode.languages import is_common_word
 from seqmill.decode.text import LINE_BREAKS
-from seqmill.utils.scripts import word_boundaries
+from seqmill.utils.scripts import HAN_AND_KANA, word_boundaries
 
 _ENCLOSERS = regex.compile(r"[\"'\p{Ps}\p{Pe}\p{Pi}\p{Pf}]")
 _APOSTROPHE = regex.compile(r"(?<=\p{L})['’](?=\p{L})")
@@ -49,7 +49,7 @@ _WEAKER_BOUNDARIES = (
     regex.compile(r"[,;:·،؛—]\s+|[，、；：፣፤]"),
     regex.compile(r"[\s፡\u200b]+"),
 )
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}。！？，、；：」』）]"
+_UNSPACED = rf"[{HAN_AND_KANA}。！？，、；：」』）]"
 _UNSPACED_END = regex.compile(rf"{_UNSPACED}\p{{P}}*\Z")
 _SPACED_TOKENS = regex.compile(rf"{_UNSPACED} {_UNSPACED}")
 

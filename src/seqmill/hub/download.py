@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
-from seqmill.data.tokenizers.base import HF_TOKENIZER_FILES
+from seqmill.data.tokenizers.hf_files import HF_TOKENIZER_FILES
 from seqmill.data.tokenizers.piece_table import FILES as TABLE_FILES
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import checksum

@@ -9,7 +9,8 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from seqmill.data.tokenizers.base import Tokenizer, hf_tokenizer_settings
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.hf_files import hf_tokenizer_settings
 from seqmill.data.tokenizers.hf_folder import load_hf_tokenizer
 from seqmill.hub.families import FAMILIES
 from seqmill.hub.pretrained import open_pretrained

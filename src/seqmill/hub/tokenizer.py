@@ -2,27 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 
-from seqmill.data.tokenizers.base import (
-    TOKENIZER_CONFIG,
-    JsonTokenizer,
-    Tokenizer,
-    hf_tokenizer_settings,
-)
+from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.tokenizers.editing import without_ids_from
-from seqmill.data.tokenizers.hf_folder import load_hf_tokenizer
+from seqmill.data.tokenizers.hf_files import TOKENIZER_CONFIG, hf_tokenizer_settings
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
 from seqmill.data.tokenizers.piece_table import PieceTable
 from seqmill.data.tokenizers.python_class import PythonTokenizer
 from seqmill.utils.errors import InputError
 from seqmill.utils.escaping import shown
 
 _NO_LIMIT = 10**7  # transformers writes a huge length to mean that there is no limit.
-
-
-def load_hub_tokenizer(folder: Path, location: str, model_type: str) -> Tokenizer:
-    """Return a folder's tokenizer."""
-    return load_hf_tokenizer(folder, location)
 
 
 def declared_length(tokenizer: Tokenizer) -> int | None:

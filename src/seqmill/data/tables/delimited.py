@@ -14,6 +14,7 @@ _Lines = Iterable[tuple[int, str]]
 _Rows = Iterator[tuple[int, list[str], str]]  # Each has its line, its cells, and its whole text.
 _CR = "\ud801"  # No text holds this. It takes a bare CR through `csv`, which would end a row there.
 _MOST_TRUSTED_LINES = 9
+_ROW_LIKE_SHARE = 0.9  # A cell looks like rows if this share of its lines do.
 _QUOTED_CELL = re.compile(r'"[^"]*+(?:""[^"]*+)*+("?)')
 
 
@@ -44,7 +45,7 @@ class Dialect(NamedTuple):
         else:
             rows = ((line, text.split(self.delimiter), text) for line, text in lines)
         if reading.strict and reading.quoted is None:
-            check = self._refuse_slips if self.quoted else self._refuse_quoted_cells
+            check = self._refuse_stray_marks if self.quoted else self._refuse_quoted_cells
             rows = check(name, rows, reading.keys)
         # A table of one column spells an empty cell as two quotation marks.
         return ((line, x) for line, x, text in rows if any(map(str.strip, x)) or text == '""')
@@ -93,7 +94,7 @@ class Dialect(NamedTuple):
                     )
             yield row
 
-    def _refuse_slips(self, name: str, rows: _Rows, keys: Keys) -> _Rows:
+    def _refuse_stray_marks(self, name: str, rows: _Rows, keys: Keys) -> _Rows:
         """Pass CSV through, and raise if a stray quotation mark or comma explains a row as well.
 
         A cell whose lines look like rows is trusted if it is short and the file has others like it,
@@ -105,14 +106,16 @@ class Dialect(NamedTuple):
             line, cells, text = row
             if "\n" in text:
                 lines = [x for x in text.split("\n") if x.strip()]
-                even = sum(x.count(mark) + 1 == len(cells) for x in lines)
-                tight = sum(x.count(mark) - x.count(mark + " ") + 1 >= len(cells) for x in lines)
-                if len(cells) > 1 and len(lines) > 2 and tight >= 0.9 * len(lines):
+                least = _ROW_LIKE_SHARE * len(lines)
+                as_wide_as_rows = sum(x.count(mark) + 1 == len(cells) for x in lines)
+                unspaced_marks = [x.count(mark) - x.count(mark + " ") for x in lines]
+                unlike_prose = sum(count + 1 >= len(cells) for count in unspaced_marks)
+                if len(cells) > 1 and len(lines) > 2 and unlike_prose >= least:
                     doubted_lines, doubted_start, trusted_lines = len(lines), line, 0
                     break
                 if len(cells) == 1 and (doubted_lines or trusted_lines):
-                    trusted_lines = RECORD_CHARACTERS  # One column shows only a lone such cell.
-                elif even < 0.9 * len(lines):
+                    trusted_lines = RECORD_CHARACTERS  # In one column, only a lone one is odd.
+                elif as_wide_as_rows < least:
                     trusted_lines = _MOST_TRUSTED_LINES
                 elif len(lines) > doubted_lines:
                     doubted_lines, doubted_start = len(lines), line

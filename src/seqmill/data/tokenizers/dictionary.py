@@ -4,13 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from seqmill.data.tokenizers.base import (
-    SPECIAL_TOKENS,
-    Pieces,
-    SentencePieceTokenizer,
-    Tokenizer,
-    read_tokenizer,
-)
+from seqmill.data.tokenizers.base import SPECIAL_TOKENS, Pieces, Tokenizer
+from seqmill.data.tokenizers.reading import read_tokenizer
+from seqmill.data.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
 from seqmill.utils.errors import InputError
 from seqmill.utils.text import read_lines
 

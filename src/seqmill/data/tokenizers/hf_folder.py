@@ -12,16 +12,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from seqmill.data.tokenizers.base import (
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.editing import STAGES, Description, steps_of, with_clean_up
+from seqmill.data.tokenizers.hf_files import (
     HF_TOKENIZER_FILES,
     TOKENIZER_CONFIG,
-    JsonTokenizer,
-    Tokenizer,
     hf_tokenizer_settings,
     read_existing_files,
 )
-from seqmill.data.tokenizers.editing import STAGES, Description, steps_of, with_clean_up
 from seqmill.data.tokenizers.hf_settings import agrees_with_settings, is_as_its_class_builds
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
 from seqmill.data.tokenizers.piece_table import FILES as PIECE_TABLE_FILES
 from seqmill.data.tokenizers.piece_table import VOCAB_FILE, PieceTable
 from seqmill.data.tokenizers.python_class import PythonTokenizer, building_tokenizer

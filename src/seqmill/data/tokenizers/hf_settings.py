@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from seqmill.data.tokenizers.base import hf_tokenizer_settings
 from seqmill.data.tokenizers.editing import STAGES, Description, steps_of
+from seqmill.data.tokenizers.hf_files import hf_tokenizer_settings
 
 # For each kind of step, the key of `tokenizer_config.json` that overrides each of its fields.
 _OVERRIDDEN = {

@@ -9,7 +9,8 @@ import regex
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from seqmill.data.tokenizers.base import SPECIAL_TOKENS, JsonTokenizer
+from seqmill.data.tokenizers.base import SPECIAL_TOKENS
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
 
 # A word keeps its combining marks, so that Indic scripts are not cut at every vowel.
 _WORD_PATTERN = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"

@@ -6,13 +6,10 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
-from seqmill.data.tokenizers.base import (
-    SentencePieceTokenizer,
-    Tokenizer,
-    hf_tokenizer_settings,
-    named_special_token,
-)
+from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.tokenizers.editing import SPACED_MARKS
+from seqmill.data.tokenizers.hf_files import hf_tokenizer_settings, named_special_token
+from seqmill.data.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 

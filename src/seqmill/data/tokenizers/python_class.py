@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from seqmill.data.tokenizers.base import (
+from seqmill.data.tokenizers.base import Tokenizer, template_of
+from seqmill.data.tokenizers.hf_files import (
     HF_TOKENIZER_FILES,
     TOKENIZER_CONFIG,
-    Tokenizer,
     read_existing_files,
-    template_of,
 )
 from seqmill.models.hf_model import quiet_transformers
 from seqmill.utils.errors import InputError

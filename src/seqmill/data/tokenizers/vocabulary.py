@@ -9,21 +9,21 @@ from pathlib import Path
 from seqmill.data.binarised import BinarisedCorpus
 from seqmill.data.cache import cache_entry
 from seqmill.data.corpus import Corpus
-from seqmill.data.tokenizers.base import (
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.dictionary import SOURCE_FILE, TARGET_FILE, Dictionary
+from seqmill.data.tokenizers.hf_files import (
     HF_TOKENIZER_FILES,
     TOKENIZER_CONFIG,
-    JsonTokenizer,
-    SentencePieceTokenizer,
-    Tokenizer,
     read_existing_files,
-    read_tokenizer,
 )
-from seqmill.data.tokenizers.dictionary import SOURCE_FILE, TARGET_FILE, Dictionary
 from seqmill.data.tokenizers.hf_folder import load_hf_tokenizer
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
 from seqmill.data.tokenizers.learning import learn_tokenizer
 from seqmill.data.tokenizers.piece_table import FILES as PIECE_TABLE_FILES
 from seqmill.data.tokenizers.piece_table import VOCAB_FILE, PieceTable
 from seqmill.data.tokenizers.python_class import PythonTokenizer
+from seqmill.data.tokenizers.reading import read_tokenizer
+from seqmill.data.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
 from seqmill.data.tokenizers.wordpiece import read_pieces, tokenizer_from_pieces
 from seqmill.data.tokenizers.words import WORDS_FILE, WordTokenizer
 from seqmill.recipe.schema import Recipe, TokenizerSection

@@ -6,7 +6,7 @@ import regex
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from seqmill.data.tokenizers.base import JsonTokenizer
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import read_json
 from seqmill.utils.limits import VOCABULARY_BYTES

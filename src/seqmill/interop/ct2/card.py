@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
 from seqmill.data.tokenizers.python_class import PythonTokenizer
 from seqmill.hub.generation import HubGeneration
 from seqmill.tasks.common.hub_search import banned_phrases

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmill.data.tokenizers.base import named_special_token
+from seqmill.data.tokenizers.hf_files import named_special_token
 from seqmill.data.tokenizers.piece_table import PieceTable
 from seqmill.data.tokenizers.python_class import PythonTokenizer
 from seqmill.interop.base import GeneratorExporter

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from seqmill.core.building import build_model
-from seqmill.data.tokenizers.base import JsonTokenizer, SentencePieceTokenizer, Tokenizer
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
+from seqmill.data.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
 from seqmill.tasks.common.transformer import HubTransformerTask
 from seqmill.tasks.seq2seq.template import tag_token
 

@@ -6,7 +6,7 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
-from seqmill.data.tokenizers.base import SentencePieceTokenizer
+from seqmill.data.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
 
 
 def sentencepiece_backend(tokenizer: SentencePieceTokenizer) -> Any:

@@ -8,15 +8,13 @@ from typing import Any
 
 import tokenizers
 
-from seqmill.data.tokenizers.base import (
-    TOKENIZER_CONFIG,
-    JsonTokenizer,
-    SentencePieceTokenizer,
-    Tokenizer,
-)
+from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.tokenizers.dictionary import Dictionary
+from seqmill.data.tokenizers.hf_files import TOKENIZER_CONFIG
 from seqmill.data.tokenizers.hf_folder import pin_exported_tokenizer
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
 from seqmill.data.tokenizers.piece_table import PieceTable
+from seqmill.data.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
 from seqmill.interop.base import distinct_pieces
 from seqmill.interop.hf.sentencepiece_backend import sentencepiece_backend
 from seqmill.utils.extras import require

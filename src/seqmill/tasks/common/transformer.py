@@ -13,7 +13,8 @@ from seqmill.core.registry import FOR_HUB_MODELS
 from seqmill.core.task import HubTask, Task
 from seqmill.data.corpus import Corpus
 from seqmill.data.store import TokenStore
-from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
 from seqmill.data.tokenizers.vocabulary import check_inherited_tokenizer, choose_tokenizer
 from seqmill.hub.generation import ending_at
 from seqmill.hub.pretrained import Pretrained, Provenance

@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from seqmill.data.tokenizers.base import Tokenizer, hf_tokenizer_settings
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.hf_files import hf_tokenizer_settings
 from seqmill.decode.languages import language_of_tag
 from seqmill.decode.options import TEMPLATE_OPTIONS
 from seqmill.hub.pretrained import Pretrained

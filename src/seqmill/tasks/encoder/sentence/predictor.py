@@ -13,7 +13,8 @@ from seqmill.core.pooling import EmbeddingOptions
 from seqmill.core.predictor import Predictor
 from seqmill.core.results import Embedded, Prompt
 from seqmill.data.sampling.batch_sampler import make_micro_batches
-from seqmill.data.tokenizers.base import JsonTokenizer, Tokenizer
+from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
 from seqmill.models.sentence import SentenceModel, TextConfig
 from seqmill.tasks.common.search import SCORING_BATCH_TOKENS, pack
 from seqmill.tasks.encoder.predictor import refuse_carry
