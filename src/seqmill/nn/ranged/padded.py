@@ -1,0 +1,86 @@
+"""Ranged attention on a CPU, which can read the ranges and pad the sequences as usual."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqmill.nn.dropout import Dropout
+from seqmill.nn.layout import Layout
+from seqmill.nn.packed import PackedAttention
+from seqmill.nn.ranged.inputs import Inputs
+
+
+def forward(inputs: Inputs, out: Tensor) -> None:
+    """Write the result into `out`."""
+    layouts = _read_layouts(inputs)
+    if layouts is None:
+        out.zero_()
+    else:
+        _copy_and_fill(out, _attend(inputs, _real_rows(inputs, layouts), layouts))
+
+
+def backward(inputs: Inputs, grad: Tensor, grads: list[Tensor]) -> None:
+    """Repeat the forward pass under autograd, and write the inputs' gradients into `grads`."""
+    layouts = _read_layouts(inputs)
+    if layouts is None:
+        for whole in grads:
+            whole.zero_()
+        return
+    # An operator runs with autograd switched off, and `enable_grad` alone does not undo that.
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [x.detach().requires_grad_() for x in _real_rows(inputs, layouts)]
+        out = _attend(inputs, leaves, layouts)
+        real_grads = torch.autograd.grad(out, leaves, grad[: len(out)])
+    for whole, real in zip(grads, real_grads, strict=True):
+        _copy_and_fill(whole, real)
+
+
+def _read_layouts(inputs: Inputs) -> tuple[Layout, Layout] | None:
+    """Return the layouts of the real queries and of the real keys, or None if all is filler."""
+    starts, ends = inputs.key_ranges.numpy()
+    _, firsts, lengths = np.unique(starts[starts < ends], return_index=True, return_counts=True)
+    if len(lengths) == 0:
+        return None
+    layout = Layout.of(lengths)
+    return layout, layout if inputs.memory is None else Layout.of(ends[firsts] - starts[firsts])
+
+
+def _real_rows(inputs: Inputs, layouts: tuple[Layout, Layout]) -> list[Tensor]:
+    """Return the differentiable tensors without their filler."""
+    pairs = zip(inputs.differentiable, layouts, strict=False)
+    return [x[: len(layout.positions)] for x, layout in pairs]
+
+
+class _GivenMasks(Dropout):
+    """A site of dropout whose keys are already offsets in a given pool."""
+
+    def __init__(self, pool: Tensor) -> None:
+        super().__init__(rate=1.0)
+        self.pool = pool
+
+    def head_masks(self, dropout_keys: Tensor, heads: int, width: int) -> Tensor:
+        """Return the pool's windows at these offsets, as `[tokens, heads, width]`."""
+        windows = self.pool.unfold(0, width, 1)
+        return windows.index_select(0, dropout_keys.flatten()).view(-1, heads, width)
+
+
+def _attend(inputs: Inputs, real_rows: list[Tensor], layouts: tuple[Layout, Layout]) -> Tensor:
+    """Return the result for the real queries."""
+    layout, key_layout = layouts
+    if inputs.memory is None:
+        q, k, v = layout.pad(real_rows[0])
+    else:
+        q, (k, v) = layout.pad(real_rows[0]), key_layout.pad(real_rows[1])
+    dropout = Dropout(0.0)
+    if inputs.dropout_offsets is not None and inputs.dropout_pool is not None:
+        dropout = _GivenMasks(inputs.dropout_pool)
+        layout = layout._replace(dropout_keys=inputs.dropout_offsets[: len(layout.positions)])
+    # The backward pass runs outside autocast, and must find the same weights.
+    with torch.autocast("cpu", enabled=False):
+        return PackedAttention(layout)._attend_padded(q, k, v, key_layout, inputs.causal, dropout)
+
+
+def _copy_and_fill(whole: Tensor, real: Tensor) -> None:
+    """Copy the real rows to the start of `whole`, and set the rest to zero."""
+    whole[: len(real)] = real
+    whole[len(real) :] = 0
