@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from seqmill.models.config import TransformerConfig
+from seqmill.models.transformer_state import TransformerDecoderState
 from seqmill.nn.attention import AttentionContext, CrossAttention, SelfAttention
 from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.blocks import Block, FeedForward, Residual, make_norm
@@ -17,7 +18,7 @@ from seqmill.nn.layered import Activations, LayeredModel, PipelineLayer
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import projected_log_softmax
 from seqmill.nn.loss import CrossEntropy, projected_cross_entropy
-from seqmill.nn.packed import CaptureAttention, EncoderOutput, PackedAttention, Prefill
+from seqmill.nn.packed import CaptureAttention, EncoderOutput, PackedAttention
 from seqmill.nn.positions import Rotary, Sinusoids
 from seqmill.utils import rng
 
@@ -235,7 +236,7 @@ class Transformer(LayeredModel):
 
     def start_decoding(
         self, memory: EncoderOutput | None = None, prompts: PackedSequences | None = None
-    ) -> "TransformerDecoderState":
+    ) -> TransformerDecoderState:
         """Read all but the last token of each prompt, which the first step must be given."""
         return TransformerDecoderState(self, memory, prompts)
 
@@ -326,36 +327,3 @@ class Transformer(LayeredModel):
 def _no_shapes(_: PackedBatch) -> Shapes:
     """Return the input shapes of a model's first layer, which takes no activations."""
     return []
-
-
-class TransformerDecoderState:
-    """A Transformer's `DecoderState`, which keeps earlier keys and values in a KV cache."""
-
-    def __init__(
-        self, model: Transformer, memory: EncoderOutput | None, prompts: PackedSequences | None
-    ) -> None:
-        self._model = model
-        self._cache = model.decoder.new_cache(memory)
-        if prompts is not None and prompts.layout.longest > 1:
-            prefill = Prefill(prompts.layout, memory)
-            model.decoder(model.embedding(prompts.tokens), prefill, rows=prompts.tokens[:0])
-            self._cache.resume(prefill)
-
-    def step(self, tokens: Tensor) -> Tensor:
-        """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` log-probabilities."""
-        return self._model.log_probs(self._advance(tokens))
-
-    def step_logits(self, tokens: Tensor) -> Tensor:
-        """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` logits in fp32."""
-        model = self._model
-        states = self._advance(tokens)
-        return nn.functional.linear(states, model.projection.weight, model.logits.bias).float()
-
-    def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        """Keep these hypotheses, which belong to these sentences, or to all if that is None."""
-        self._cache.select(hypotheses, sentences)
-
-    def _advance(self, tokens: Tensor) -> Tensor:
-        """Append `[hypotheses]` tokens, and return their `[hypotheses, width]` final states."""
-        self._cache.advance(len(tokens), tokens.device)
-        return self._model.decoder(self._model.embedding(tokens), self._cache)

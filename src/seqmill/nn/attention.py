@@ -66,10 +66,6 @@ class SelfAttention(nn.Module):
     then the output projection, has a bias.
     """
 
-    # Grouped-query attention repeats each key-value head for its group of query heads. This holds
-    # the projected head that each of the `3 * heads` is copied from, or None if none is repeated.
-    spread: Tensor | None
-
     def __init__(
         self,
         width: int,
@@ -88,19 +84,15 @@ class SelfAttention(nn.Module):
         self.out = Linear(heads.rows[0], width, out_bias)
         self.dropout = Dropout(dropout)
         self.rotary = rotary
-        spread = None
-        if heads.keys < heads.queries:
-            query_heads = torch.arange(heads.queries)
-            key_heads = heads.queries + query_heads // (heads.queries // heads.keys)
-            value_heads = key_heads + heads.keys
-            spread = torch.cat((query_heads, key_heads, value_heads))
-        self.register_buffer("spread", spread, persistent=False)
+        self.key_heads = heads.keys  # Each serves a group of consecutive query heads.
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         """Apply self-attention to `[tokens, width]`, and return the same shape."""
         qkv = self.qkv(x).unflatten(1, (-1, self.head_width))  # [tokens, all heads, head_width]
-        if self.spread is not None:
-            qkv = qkv.index_select(1, self.spread)
+        if self.key_heads < self.heads:
+            # A gather would do, but on a GPU its backward pass adds in no fixed order.
+            queries, kv = qkv.split([self.heads, 2 * self.key_heads], 1)
+            qkv = torch.cat((queries, kv.repeat_interleave(self.heads // self.key_heads, 1)), 1)
         qkv = qkv.unflatten(1, (3, -1))  # [tokens, 3, heads, head_width]
         if self.rotary is not None:
             qkv = self.rotary(qkv, context.positions)
