@@ -1,8 +1,15 @@
 """The `data` strategy: every process has the whole model, and their gradients are summed."""
 
+from collections.abc import Sequence
+from functools import partial
+
 from torch import Tensor
 
+from seqmill.core.examples import Batch
+from seqmill.core.task import Sums
 from seqmill.optim.optimiser import trained_parameters
+from seqmill.parallel.buckets import BucketReducer
+from seqmill.parallel.forward_backward import LossWeights, forward_backward
 from seqmill.parallel.gradients import GradientBuffer, l2_norm
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.strategy import Strategy, StrategyArgs
@@ -11,10 +18,14 @@ from seqmill.utils.tensors import LazyFullTensor, Tensors
 
 
 class DataParallel(Strategy):
-    """Data parallel training, with one all-reduce after gradient accumulation.
+    """Data parallel training, whose all-reduce overlaps the last micro-batch's backward pass.
 
     A run in one process uses this strategy too.
     """
+
+    # Each phase has one of each, once `prepare` has been called.
+    buffers: list[GradientBuffer]
+    reducers: list[BucketReducer]
 
     def __init__(self, args: StrategyArgs) -> None:
         super().__init__(args)
@@ -27,9 +38,10 @@ class DataParallel(Strategy):
         self._parameters_by_phase = [
             trained_parameters(self._model, phase.module) for phase in self.phases
         ]
-        self._buffers = [
+        self.buffers = [
             GradientBuffer(list(parameters.values())) for parameters in self._parameters_by_phase
         ]
+        self.reducers = [BucketReducer(buffer, self._replica_group) for buffer in self.buffers]
         self._optimisers = [
             self._build_optimiser(parameters, section, self._replica_group)
             for parameters in self._parameters_by_phase
@@ -37,13 +49,23 @@ class DataParallel(Strategy):
 
     def reduce(self, phase: int) -> Tensor:
         """Sum a phase's gradients over the replicas, and return the norm of this rank's slice."""
-        buffer = self._buffers[phase]
-        self._replica_group.all_reduce(buffer.flat)
-        return l2_norm([buffer.local_slice(self._replica_group)])
+        self.reducers[phase].finish()
+        return l2_norm([self.buffers[phase].local_slice(self._replica_group)])
+
+    def _run_passes(
+        self, phase: int | None, micro_batches: Sequence[Batch], loss_weights: LossWeights | None
+    ) -> Sums:
+        """Run the micro-batches, and in training begin the all-reduce that `reduce` finishes."""
+        if phase is None:
+            return super()._run_passes(phase, micro_batches, loss_weights)
+        compute_sums = partial(self._compute_sums, phase)
+        return forward_backward(
+            compute_sums, micro_batches, loss_weights, self.hardware, self.reducers[phase].begin
+        )
 
     def _local_gradients(self, phase: int) -> list[Tensor]:
         """Return a phase's gradient buffer."""
-        return [self._buffers[phase].flat]
+        return [self.buffers[phase].flat]
 
     def weights(self) -> Tensors:
         """Return this rank's weights, which are whole and need no gathering."""
@@ -64,4 +86,4 @@ class DataParallel(Strategy):
 
     def _zero_gradients(self, phase: int) -> None:
         """Zero the flat gradient buffer of one phase."""
-        self._buffers[phase].flat.zero_()
+        self.buffers[phase].flat.zero_()

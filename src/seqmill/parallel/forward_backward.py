@@ -22,6 +22,7 @@ def forward_backward(
     micro_batches: Sequence[Batch],
     loss_weights: LossWeights | None,
     hardware: Hardware,
+    before_last_backward: Callable[[], None] = lambda: None,
 ) -> Sums:
     """Run each micro-batch forward and backward, and return the totals of their sums.
 
@@ -30,12 +31,14 @@ def forward_backward(
     update's counts, they need no averaging. Without `loss_weights` there is no backward pass.
     """
     totals: Sums = {}
-    for micro_batch in micro_batches:
+    for number, micro_batch in enumerate(micro_batches, start=1):
         micro_batch = hardware.to_device(micro_batch)
         with profile_section("forward"), hardware.autocast():
             sums = compute_sums(micro_batch)
         add_to_totals(totals, sums, micro_batch)
         if loss_weights is not None:
+            if number == len(micro_batches):
+                before_last_backward()
             weighted_loss(sums, loss_weights, micro_batch).backward()
     return totals
 

@@ -1,4 +1,4 @@
-"""Gradients kept in one buffer, so that one collective combines them."""
+"""Gradients kept in one buffer, so that few collectives combine them."""
 
 from collections.abc import Sequence
 
@@ -17,23 +17,23 @@ class GradientBuffer:
     """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = parameters
+        self.parameters = parameters
         self._flat: Tensor | None = None
 
     @property
     def flat(self) -> Tensor:
         """The gradients end to end, allocated as zeros on first use."""
         if self._flat is None:
-            sizes = [parameter.numel() for parameter in self._parameters]
-            self._flat = self._parameters[0].new_zeros(sum(sizes))
-            for parameter, grad in zip(self._parameters, self._flat.split(sizes), strict=True):
+            sizes = [parameter.numel() for parameter in self.parameters]
+            self._flat = self.parameters[0].new_zeros(sum(sizes))
+            for parameter, grad in zip(self.parameters, self._flat.split(sizes), strict=True):
                 parameter.grad = grad.view_as(parameter)
         return self._flat
 
     def release(self) -> None:
         """Free the buffer until `flat` is next used."""
         self._flat = None
-        for parameter in self._parameters:
+        for parameter in self.parameters:
             parameter.grad = None
 
     def local_slice(self, group: ProcessGroup) -> Tensor:

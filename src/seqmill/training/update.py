@@ -119,27 +119,36 @@ def _accumulate_gradient(
 ) -> Gradient:
     """Accumulate the gradient over this process's micro-batches, and sum it over all processes.
 
-    If memory runs out, this process starts again with smaller micro-batches, and all processes
-    keep that size afterwards. A divided model cannot start again, and raises `MemoryRestart`.
+    A process that runs out of memory still joins the reduction, which the others may have begun.
+    Then all start again with smaller micro-batches, and keep that size afterwards. A divided model
+    cannot start again, and raises `MemoryRestart`.
     """
     micro_tokens = state.micro_tokens
     with profile_section("data"):
         local_batch = prefetcher.get(state.batches, micro_tokens)
     # Each micro-batch's loss is divided by the whole batch's counts, so those are needed first.
     counts = reduce_named(strategy.group, {}, local_batch.counts).counts
-    while (sums := _try_backward(strategy, phase, local_batch, counts, loss_scale)) is None:
-        micro_tokens = _smaller_micro_tokens(local_batch, prefetcher.examples)
-        if strategy.is_model_parallel:
-            raise MemoryRestart(state.step + 1, micro_tokens)
+    while True:
+        sums = _try_backward(strategy, phase, local_batch, counts, loss_scale)
+        retry_tokens = 0
+        if sums is None:
+            retry_tokens = _smaller_micro_tokens(local_batch, prefetcher.examples)
+            if strategy.is_model_parallel:
+                raise MemoryRestart(state.step + 1, retry_tokens)
+        totals = _reduce_across_processes(
+            strategy, phase, sums or {}, local_batch.counts, retry_tokens
+        )
+        retries = totals.per_rank["retry_tokens"]
+        if not retries.any():
+            break
+        micro_tokens = int(retries[retries > 0].min())
         local_batch = prefetcher.get(state.batches, micro_tokens)
 
-    totals = _reduce_across_processes(strategy, phase, sums, local_batch.counts, micro_tokens)
-    smallest_micro_tokens = int(totals.per_rank["micro_tokens"].min())
-    if smallest_micro_tokens < state.micro_tokens:
-        state.micro_tokens = smallest_micro_tokens
+    if micro_tokens < state.micro_tokens:
+        state.micro_tokens = micro_tokens
         log.warning(
             f"update {state.step + 1} ran out of memory, and was redone with "
-            f"train.micro_tokens={smallest_micro_tokens}"
+            f"train.micro_tokens={micro_tokens}"
         )
     slice_norms = totals.per_rank["slice_norm"]
     norm = strategy.total_norm(slice_norms) / loss_scale
@@ -168,11 +177,12 @@ def _try_backward(
 
 
 def _reduce_across_processes(
-    strategy: Strategy, phase: int, sums: Sums, local_counts: dict[str, int], micro_tokens: int
+    strategy: Strategy, phase: int, sums: Sums, local_counts: dict[str, int], retry_tokens: int
 ) -> Totals:
     """Sum the gradients and the sums over all processes.
 
-    The result also has each rank's `micro_tokens`, and its `slice_norm` from `Strategy.reduce`.
+    The result also has each rank's `slice_norm` from `Strategy.reduce`, and its `retry_tokens`:
+    the micro-batch size that it asks for after running out of memory, or else 0.
     """
     with profile_section("reduce"):
         device_norm = strategy.reduce(phase)
@@ -180,7 +190,7 @@ def _reduce_across_processes(
     slice_norm, *values = torch.stack([device_norm, *sums.values()]).tolist()
     host_sums = dict(zip(sums, values, strict=True))
     return reduce_named(
-        strategy.group, host_sums, local_counts, micro_tokens=micro_tokens, slice_norm=slice_norm
+        strategy.group, host_sums, local_counts, retry_tokens=retry_tokens, slice_norm=slice_norm
     )
 
 
