@@ -66,6 +66,10 @@ PRIVATE = {
     "transformers": ["transformers.models.m2m_100.tokenization_m2m_100"],
     "typer": ["typer.core"],
 }
+# torch has no upper bound. So these are called from one file, and only under the releases that it
+# lists as tested; under any other, it makes the plain product.
+GUARDED = {"_linear_pointwise", "_reorder_linear_weight"}
+GUARDING_FILE = ROOT / "src/seqmill/nn/products.py"
 # The standard library documents these, despite their underscores.
 STANDARD = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
 
@@ -154,7 +158,13 @@ def test_a_private_use_is_found(code, found):
 
 
 def test_every_private_use_of_a_library_is_listed():
-    assert private_uses(sources()) == {name for names in PRIVATE.values() for name in names}
+    assert private_uses(sources()) == GUARDED.union(*PRIVATE.values())
+
+
+def test_only_one_file_calls_torch_s_private_operators():
+    for path in (ROOT / "src").rglob("*.py"):
+        text = path.read_text("utf-8")
+        assert any(name in text for name in GUARDED) == (path == GUARDING_FILE), path
 
 
 @pytest.mark.parametrize("library", PRIVATE)

@@ -14,6 +14,7 @@ from seqmill.core.results import Embedded, Hypothesis, Prompt, Ranked, Result, S
 from seqmill.data.sequences import Ids
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.options import COMMON_OPTIONS, GenerationOptions
+from seqmill.nn.products import constant_weights
 from seqmill.utils.errors import InputError, LineError
 from seqmill.utils.hardware import Hardware
 
@@ -205,7 +206,7 @@ class Predictor:
     @contextmanager
     def _inference(self) -> Iterator[None]:
         """Turn gradients off, and mixed precision on if the hardware uses it."""
-        with torch.inference_mode(), self.hardware.autocast():
+        with torch.inference_mode(), self.hardware.autocast(), constant_weights(self.models):
             yield
 
 

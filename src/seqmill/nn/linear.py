@@ -1,42 +1,47 @@
-"""A linear layer that stays fast under a CPU's mixed precision, however the token count varies."""
+"""A linear layer whose products, forward and backward, take the fastest route on a CPU."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_ROW_MULTIPLE = 32
+from seqmill.nn import products
 
 
-def round_up_rows(tokens: int, dtype: torch.dtype, device: torch.device) -> int:
-    """Return the number of rows to which a matrix product over this many tokens should be padded.
-
-    A CPU compiles a half-precision product for each shape, which takes as long as running it.
-    Rounding up leaves few enough shapes for its cache. Other products need no padding.
-    """
-    if device.type == "cpu" and dtype.itemsize == 2 and tokens > _ROW_MULTIPLE:
-        return tokens + -tokens % _ROW_MULTIPLE
-    return tokens
-
-
-def pad_rows(x: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
-    """Return `x` in `dtype`, with zeros appended to make `rows` rows in all."""
-    if rows == len(x):
-        return x.to(dtype)
-    padded = x.new_empty((rows, *x.shape[1:]), dtype=dtype)
-    padded[: len(x)] = x
-    padded[len(x) :] = 0
-    return padded
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `x @ weight.T + bias`, as `nn.functional.linear` does, with autocast and gradients."""
+    if torch.compiler.is_compiling() or not x.is_cpu or x.ndim != 2:
+        return nn.functional.linear(x, weight, bias)
+    if torch.is_autocast_enabled("cpu"):
+        dtype = torch.get_autocast_dtype("cpu")
+    elif products.uses_onednn(len(x), weight):
+        dtype = weight.dtype
+    else:
+        return nn.functional.linear(x, weight, bias)
+    if torch.is_grad_enabled():
+        return _PaddedLinear.apply(x, weight, bias, dtype)
+    return _pad_and_multiply(x, weight, bias, dtype)[0]
 
 
 class Linear(nn.Linear):
-    """An `nn.Linear` that pads its input to one of a few shapes, under autocast on a CPU."""
+    """An `nn.Linear` that computes by `linear`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        """Apply the linear map, padding a matrix's rows first under autocast on a CPU."""
-        if x.is_cpu and x.ndim == 2 and torch.is_autocast_enabled("cpu"):
-            return _PaddedLinear.apply(x, self.weight, self.bias, torch.get_autocast_dtype("cpu"))
-        return super().forward(x)
+        """Apply the linear map to the last dimension of `x`."""
+        return linear(x, self.weight, self.bias)
+
+
+def _pad_and_multiply(
+    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the linear map of `x` in `dtype`, and the padded input and the matrix that gave it."""
+    matrix = products.cast_weight(weight, dtype)
+    inputs = products.pad_rows(x, products.round_up_rows(len(x), matrix), dtype)
+    out = products.multiply(
+        inputs, matrix, None if bias is None else products.cast_weight(bias, dtype)
+    )
+    # Autograd would not let a slice be changed in place.
+    return out.resize_(len(x), len(weight)), inputs, matrix
 
 
 class _PaddedLinear(torch.autograd.Function):
@@ -47,21 +52,19 @@ class _PaddedLinear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         """Pad the rows of `x`, apply the linear map in `dtype`, and drop the padding."""
-        inputs = pad_rows(x, round_up_rows(len(x), dtype, x.device), dtype)
-        matrix = weight.to(dtype)
+        out, inputs, matrix = _pad_and_multiply(x, weight, bias, dtype)
         ctx.save_for_backward(inputs, matrix)
-        out = nn.functional.linear(inputs, matrix, None if bias is None else bias.to(dtype))
-        return out.resize_(len(x), len(weight))  # A slice could not be changed in place.
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Return the gradients of the input, weight and bias, multiplying padded rows."""
         inputs, matrix = ctx.saved_tensors
         x_needs_grad, weight_needs_grad, bias_needs_grad, _ = ctx.needs_input_grad
-        padded = pad_rows(grad, len(inputs), inputs.dtype)
+        padded = products.pad_rows(grad, len(inputs), inputs.dtype)
         return (
-            (padded @ matrix)[: len(grad)] if x_needs_grad else None,
-            padded.T @ inputs if weight_needs_grad else None,
+            products.input_gradient(padded, matrix)[: len(grad)] if x_needs_grad else None,
+            products.weight_gradient(padded, inputs, matrix) if weight_needs_grad else None,
             grad.sum(0) if bias_needs_grad else None,
             None,
         )

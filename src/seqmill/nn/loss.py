@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from seqmill.nn.linear import pad_rows, round_up_rows
+from seqmill.nn.products import pad_rows, round_up_rows
 
 # A chunk has about this many logits. BLAS repacks the matrix for each, so larger is faster; but on
 # a CPU, only up to the size that the allocator reuses.
@@ -82,7 +82,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
         hidden = hidden.to(weight.dtype)
         matrix = weight.to(dtype)
         targets = targets[:, None]
-        rows = _choose_chunk_rows(tokens, vocabulary, dtype, hidden.device)
+        rows = _choose_chunk_rows(tokens, matrix)
         buffer = matrix.new_empty(rows, vocabulary)
         statistics = hidden.new_empty(tokens, 3)
         mean_row = weight.mean(0)
@@ -95,7 +95,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
             chunk = slice(start, start + rows)
             chunk_targets = targets[chunk]
             size = len(chunk_targets)
-            x = pad_rows(hidden[chunk], round_up_rows(size, dtype, hidden.device), dtype)
+            x = pad_rows(hidden[chunk], round_up_rows(size, matrix), dtype)
             # The buffer holds logits and then errors. Any padded rows stay zero.
             errors = torch.mm(x, matrix.T, out=buffer[: len(x)])
             statistics[chunk] = _turn_logits_into_errors(
@@ -129,14 +129,12 @@ class _FusedCrossEntropy(torch.autograd.Function):
         return grad_hidden * scale, grad_weight, grad_bias, None, None, None, None
 
 
-def _choose_chunk_rows(
-    tokens: int, vocabulary: int, dtype: torch.dtype, device: torch.device
-) -> int:
+def _choose_chunk_rows(tokens: int, matrix: Tensor) -> int:
     """Return how many tokens a chunk takes, so that the chunks are few and of even size."""
-    max_logits = _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK
-    max_rows = max(_MIN_ROWS, max_logits // vocabulary)
+    max_logits = _CPU_CHUNK if matrix.is_cpu else _ACCELERATOR_CHUNK
+    max_rows = max(_MIN_ROWS, max_logits // len(matrix))
     chunks = max(1, math.ceil(tokens / max_rows))
-    return round_up_rows(max(1, math.ceil(tokens / chunks)), dtype, device)
+    return round_up_rows(max(1, math.ceil(tokens / chunks)), matrix)
 
 
 def _turn_logits_into_errors(
