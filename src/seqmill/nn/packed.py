@@ -95,23 +95,11 @@ class PackedAttention:
 
         `q`, `k` and `v` are `[heads, sequences, length, head_width]`.
         """
-        # Padding comes last, so a causal mask already hides it from every real query.
-        mask = None if causal else key_layout.key_mask()
+        dropout_masks = None
         if self.dropout_keys is not None and dropout.active(self.dropout_keys):
-            # A fused kernel would draw dropout masks of its own, which no key determines.
-            dropout_masks = self.layout.pad(
-                dropout.head_masks(self.dropout_keys, len(q), key_layout.longest)
-            )
-            out = (_attention_weights(q, k, mask, causal) * dropout_masks).to(v.dtype) @ v
-        elif q.is_cpu and key_layout.longest <= _SHORT:
-            # Products this small are slower in half precision.
-            with torch.autocast("cpu", enabled=False):
-                out_dtype = v.dtype
-                q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v))
-                out = (_attention_weights(q, k, mask, causal) @ v).to(out_dtype)
-        else:
-            mask = None if mask is None else mask[None]
-            out = scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)
+            masks = dropout.head_masks(self.dropout_keys, len(q), key_layout.longest)
+            dropout_masks = self.layout.pad(masks)
+        out = attend_padded(q, k, v, key_layout.key_mask(), causal, dropout_masks)
         return self.layout.unpad(out)
 
 
@@ -144,6 +132,33 @@ class Prefill(PackedAttention):
         """Attend within each prompt, and store the layer's keys and values in `kept`."""
         self.kept[layer] = self.layout.pad(qkv[:, 1:]).movedim(2, 0)
         return super().attend_self(layer, qkv)
+
+
+def attend_padded(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    causal: bool,
+    dropout_masks: Tensor | None,
+) -> Tensor:
+    """Attend over padded sequences, all of them `[heads, sequences, length, head_width]`.
+
+    `key_mask` is a `Layout.key_mask()`, and `dropout_masks` multiply the attention weights.
+    """
+    # Padding comes last, so a causal mask already hides it from every real query.
+    mask = None if causal else key_mask
+    if dropout_masks is not None:
+        # A fused kernel would draw dropout masks of its own, which no key determines.
+        return (_attention_weights(q, k, mask, causal) * dropout_masks).to(v.dtype) @ v
+    if q.is_cpu and k.shape[-2] <= _SHORT:
+        # Products this small are slower in half precision.
+        with torch.autocast("cpu", enabled=False):
+            out_dtype = v.dtype
+            q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v))
+            return (_attention_weights(q, k, mask, causal) @ v).to(out_dtype)
+    mask = None if mask is None else mask[None]
+    return scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)
 
 
 def _attention_weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
