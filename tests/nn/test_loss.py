@@ -3,6 +3,7 @@ import torch
 from support import assert_close, relative_error
 from torch.nn.functional import cross_entropy
 
+from seqmill.nn import fusible_loss
 from seqmill.nn import loss as module
 from seqmill.nn.loss import projected_cross_entropy
 
@@ -70,3 +71,25 @@ def test_under_autocast_it_differs_only_by_rounding():
     assert fused[0].dtype == torch.float32
     assert fused[0] != projected_cross_entropy(*inputs, 0.1)[0]
     assert_matches_plain(*inputs, 0.1, fused, 0.02)  # This is a few of bf16's roundings of 0.4%.
+
+
+@pytest.mark.parametrize("is_compiling", [False, True])
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize("real", [0, 20, 37])
+def test_tokens_without_a_target_count_for_nothing(monkeypatch, is_compiling, with_bias, real):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: is_compiling)
+    monkeypatch.setitem(fusible_loss._CHUNK_LOGITS, "cpu", 1000)
+    hidden, weight, targets = problem(37, torch.float64)
+    bias = weight.detach()[:, 0].clone().requires_grad_() if with_bias else None
+    logits = torch.nn.functional.linear(hidden, weight, bias)
+    targets[:9] = logits.argmax(1)[:9]
+    targets[real:] = module.NO_TARGET
+    fused = projected_cross_entropy(hidden, weight, targets, 0.1, bias)
+    plain = cross_entropy(logits[:real], targets[:real], label_smoothing=0.1, reduction="sum")
+    learnt = [x for x in (hidden, weight, bias) if x is not None]
+    ours, theirs = ([x, *torch.autograd.grad(x, learnt)] for x in (fused.loss, plain))
+    torch.testing.assert_close(ours, theirs, rtol=1e-10, atol=1e-12 if real else 0)
+    assert fused.correct == (logits.argmax(1) == targets).sum()
+    torch.testing.assert_close(
+        module.cross_entropy(logits, targets, 0.1), fused, check_dtype=False, rtol=1e-5, atol=0
+    )

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from replay import counting_reads
 from support import assert_close, random_transformer, relative_error
 
 from seqmill.optim.muon import Muon, ParameterSharding
@@ -126,3 +127,29 @@ def test_in_bf16_the_iteration_stays_close_and_never_explodes(shape, decay):
     found = orthogonalise(matrices, bf16=True)
     assert found.dtype == torch.float32 and torch.linalg.svdvals(found).max() < 1.35
     assert relative_error(found, orthogonalise(matrices)) < 0.15
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw", "bertadam", "lamb", "sgd", "nag", "adagrad"])
+def test_steps_by_tensors_read_nothing_and_one_not_taken_changes_nothing(name):
+    section = OptimSection(name=name, average=0.3, weight_decay=0 if name == "adagrad" else 0.1)
+
+    def trained(steps):
+        model = random_transformer().float()
+        optimiser = Optimiser(model, trained_parameters(model), section, ProcessGroup())
+        generator = torch.Generator().manual_seed(0)
+        for number, lr, taken in steps:
+            for weight in model.parameters():
+                weight.grad = torch.zeros_like(weight)
+                if taken:
+                    weight.grad.normal_(generator=generator)
+            with counting_reads() as reads:
+                optimiser.step(lr, taken)
+                optimiser.average(number, taken)
+            assert not reads
+        return model.state_dict() | optimiser.state()
+
+    steps = [(1.0, 0.01, 1.0), (2.0, 0.02, 1.0), (9.0, 0.01, 1.0)]
+    with_skips = [(1.0, 0.5, 0.0), steps[0], (2.0, 0.5, 0.0), *steps[1:]]
+    by_tensors = trained(torch.tensor(steps))
+    torch.testing.assert_close(by_tensors, trained(steps), rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(by_tensors, trained(torch.tensor(with_skips)), rtol=0, atol=0)

@@ -12,7 +12,9 @@ from seqmill.models.transformer_state import TransformerDecoderState
 from seqmill.nn.attention import AttentionContext, CrossAttention, SelfAttention
 from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.blocks import Block, FeedForward, Residual, make_norm
+from seqmill.nn.compiling import compiled_for
 from seqmill.nn.dropout import Dropout, seed_dropout
+from seqmill.nn.filled import attention_over
 from seqmill.nn.kv_cache import KVCache
 from seqmill.nn.layered import Activations, LayeredModel, PipelineLayer
 from seqmill.nn.layout import Layout
@@ -51,12 +53,24 @@ class Stack(nn.Module):
 
     def embed(self, vectors: Tensor, context: AttentionContext) -> Tensor:
         """Add positions and segments to token vectors, which gives the first block's input."""
-        x = vectors * self.scale
-        if self.positions is not None:
-            x = x + self.positions(context.positions)
+        # Tables are never read in compiled code, which would add their gradients in no fixed order.
+        learnt = []
+        if isinstance(self.positions, nn.Embedding):
+            learnt.append(self.positions(context.positions))
         if self.segments is not None:
             one_segment = context.segments is None or self.segments.num_embeddings == 1
-            x = x + (self.segments.weight[0] if one_segment else self.segments(context.segments))
+            learnt.append(
+                self.segments.weight[0] if one_segment else self.segments(context.segments)
+            )
+        return compiled_for(Stack._add_up, context)(self, vectors, learnt, context)
+
+    def _add_up(self, vectors: Tensor, learnt: list[Tensor], context: AttentionContext) -> Tensor:
+        """Add any sinusoids and the `learnt` vectors to token vectors, then normalise and drop."""
+        x = vectors * self.scale
+        if isinstance(self.positions, Sinusoids):
+            x = x + self.positions(context.positions)
+        for addend in learnt:
+            x = x + addend
         return self.dropout(self.embedding_norm(x), context.dropout_keys)
 
     def forward(
@@ -270,11 +284,11 @@ class Transformer(LayeredModel):
         def embed(_: Activations, batch: Any) -> Activations:
             """Embed the source tokens and their positions for the encoder."""
             vectors = self.encoder_embedding(batch.source.tokens)
-            return (self.encoder.embed(vectors, PackedAttention(batch.source.layout)),)
+            return (self.encoder.embed(vectors, attention_over(batch.source.layout)),)
 
         def run_block(block: nn.Module, activations: Activations, batch: Any) -> Activations:
             """Run one encoder block on the source's activations."""
-            return (block(activations[0], PackedAttention(batch.source.layout)),)
+            return (block(activations[0], attention_over(batch.source.layout)),)
 
         modules = [self.encoder_embedding, *self.encoder.input_modules]
         layers = [PipelineLayer("encoder.embedding", modules, embed, _no_shapes)]
@@ -289,16 +303,20 @@ class Transformer(LayeredModel):
         """Finish the encoder's states, if there are any, and embed the last stack's tokens."""
         encoded = tuple(self.encoder.norm(states) for states in source)
         vectors, *memory = self.embed_inputs(batch, encoded)
-        return stack.embed(vectors, PackedAttention(batch.layout)), *memory
+        return stack.embed(vectors, attention_over(batch.layout)), *memory
 
     def _run_block(
         self, block: nn.Module, is_last: bool, activations: Activations, batch: PackedBatch
     ) -> Activations:
         """Run a block of the last stack. The final one finishes only the tokens in `batch.rows`."""
-        context = PackedAttention(batch.layout, self._memory_in(activations, batch))
+        context = attention_over(batch.layout, self._memory_in(activations, batch))
         return block(activations[0], context, batch.rows if is_last else None), *activations[1:]
 
     def _run_head(self, stack: Stack, activations: Activations, batch: PackedBatch) -> Any:
+        """Run the model's last layer, compiled if the batch asks for that."""
+        return compiled_for(Transformer._finish, batch.layout)(self, stack, activations, batch)
+
+    def _finish(self, stack: Stack, activations: Activations, batch: PackedBatch) -> Any:
         """Apply the last stack's final norm, and then the head."""
         states = stack.norm(activations[0])
         return self.apply_head(states, batch, self._memory_in(activations, batch))

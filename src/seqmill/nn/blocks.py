@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from seqmill.nn.attention import AttentionContext
+from seqmill.nn.compiling import compiled_for
 from seqmill.nn.dropout import Dropout
 from seqmill.nn.linear import Linear
 from seqmill.nn.recompute import Recomputable
@@ -92,6 +93,10 @@ class Block(Recomputable):
         With `rows`, only the tokens at those indices go through the last sub-layer, which saves
         most of the work, and the result is `[len(rows), width]`.
         """
+        return compiled_for(Block._run_sublayers, context)(self, x, context, rows)
+
+    def _run_sublayers(self, x: Tensor, context: AttentionContext, rows: Tensor | None) -> Tensor:
+        """Do the work of `forward`."""
         *attention_layers, feed_forward = self.children()
         for sublayer in attention_layers:
             x = sublayer(x, context)

@@ -18,8 +18,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from seqmill.nn.fusible_loss import FusibleCrossEntropy
 from seqmill.nn.products import pad_rows, round_up_rows
 
+NO_TARGET = -1  # A token with this target adds nothing to any sum or gradient.
 # A chunk has about this many logits. BLAS repacks the matrix for each, so larger is faster; but on
 # a CPU, only up to the size that the allocator reuses.
 _CPU_CHUNK = 7 * 2**20
@@ -38,8 +40,8 @@ class CrossEntropy(NamedTuple):
 
 def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float) -> CrossEntropy:
     """Return the label-smoothed cross-entropy of `[tokens, classes]` logits that exist already."""
-    log_probs = logits.float().log_softmax(1)
-    loss = nll = -log_probs.gather(1, targets[:, None]).sum()
+    log_probs = torch.where(targets[:, None] == NO_TARGET, 0, logits.float().log_softmax(1))
+    loss = nll = -log_probs.gather(1, targets[:, None].clamp_min(0)).sum()
     if smoothing:
         loss = (1 - smoothing) * nll - smoothing * log_probs.mean(1).sum()
     return CrossEntropy(loss, nll.detach(), (logits.argmax(1) == targets).sum())
@@ -55,6 +57,10 @@ def projected_cross_entropy(
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    if torch.compiler.is_compiling():
+        with torch.autocast(device, enabled=False):
+            sums = FusibleCrossEntropy.apply(hidden, weight, bias, targets, smoothing, dtype)
+        return CrossEntropy(*sums)
     needs_grad = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias)
     )
@@ -79,9 +85,11 @@ class _FusedCrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the fields of a `CrossEntropy`. The matrix products are in `dtype`."""
         tokens, vocabulary = len(hidden), len(weight)
-        hidden = hidden.to(weight.dtype)
-        matrix = weight.to(dtype)
         targets = targets[:, None]
+        is_real = targets != NO_TARGET
+        # A state of zeros adds nothing to the weight's gradient, whatever its errors are.
+        hidden = torch.where(is_real, hidden.to(weight.dtype), 0)
+        matrix = weight.to(dtype)
         rows = _choose_chunk_rows(tokens, matrix)
         buffer = matrix.new_empty(rows, vocabulary)
         statistics = hidden.new_empty(tokens, 3)
@@ -89,7 +97,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
         if needs_grad:
             grad_hidden = torch.empty_like(hidden)
             grad_weight = torch.empty_like(weight) if tokens else torch.zeros_like(weight)
-            grad_bias = weight.new_full((vocabulary,), -smoothing * tokens / vocabulary)
+            grad_bias = weight.new_full((vocabulary,), -smoothing / vocabulary) * is_real.sum()
 
         for start in range(0, tokens, rows):
             chunk = slice(start, start + rows)
@@ -108,10 +116,12 @@ class _FusedCrossEntropy(torch.autograd.Function):
                 if ctx.needs_input_grad[1]:
                     _accumulate_weight_grad(grad_weight, errors, x, is_first=start == 0)
 
-        loss, nll, correct = _sum_over_tokens(statistics, hidden, mean_row, bias, smoothing)
+        loss, nll, correct = _sum_over_tokens(
+            statistics, is_real[:, 0], hidden, mean_row, bias, smoothing
+        )
         if needs_grad:
             grad_every_row = hidden.sum(0) * (-smoothing / vocabulary)
-            grad_hidden = grad_hidden - smoothing * mean_row
+            grad_hidden.sub_(mean_row, alpha=smoothing).masked_fill_(~is_real, 0)
             ctx.save_for_backward(grad_hidden, grad_weight, grad_every_row, grad_bias)
         ctx.mark_non_differentiable(nll, correct)
         return loss, nll, correct
@@ -157,11 +167,15 @@ def _turn_logits_into_errors(
         scores = slice_logits.to(softmax_dtype)
         if bias is not None:
             scores += bias
-        target_logit = scores.gather(1, slice_targets)
+        columns = slice_targets.clamp_min(0)
+        target_logit = scores.gather(1, columns)
         top_logit = scores.amax(1, keepdim=True)
         torch.softmax(scores, 1, out=scores)
         statistics.append(torch.cat((target_logit, top_logit, scores.amax(1, keepdim=True)), 1))
-        slice_logits.copy_(scores.scatter_add_(1, slice_targets, target_term))
+        scores.scatter_add_(1, columns, target_term)
+        if bias is not None:  # Its gradient is the sum of the errors, so filler must have none.
+            scores *= slice_targets != NO_TARGET
+        slice_logits.copy_(scores)
     return torch.cat(statistics)
 
 
@@ -176,18 +190,24 @@ def _accumulate_weight_grad(grad: Tensor, errors: Tensor, x: Tensor, is_first: b
 
 
 def _sum_over_tokens(
-    statistics: Tensor, hidden: Tensor, mean_row: Tensor, bias: Tensor | None, smoothing: float
+    statistics: Tensor,
+    is_real: Tensor,
+    hidden: Tensor,
+    mean_row: Tensor,
+    bias: Tensor | None,
+    smoothing: float,
 ) -> CrossEntropy:
     """Return a batch's sums, from the `[tokens, 3]` statistics of `_turn_logits_into_errors`.
 
-    `mean_row` is the mean of the output matrix over the vocabulary, as `[width]`.
+    `is_real` says which tokens have a target. `mean_row` is the mean of the output matrix over the
+    vocabulary, as `[width]`.
     """
     target_logit, top_logit, top_probability = statistics.T
     # The target's probability may underflow, and the likeliest token's cannot.
     log_prob = target_logit - top_logit + top_probability.log()
-    nll = -log_prob.sum()
-    correct = (target_logit >= top_logit).sum()
+    nll = -log_prob.where(is_real, 0).sum()
+    correct = ((target_logit >= top_logit) & is_real).sum()
     # The mean of -log p over the vocabulary is -log p(target) + target's logit - mean logit.
-    mean_logits = hidden.sum(0) @ mean_row + (0 if bias is None else len(hidden) * bias.mean())
-    loss = nll + smoothing * (target_logit.sum() - mean_logits)
+    mean_logits = hidden.sum(0) @ mean_row + (0 if bias is None else is_real.sum() * bias.mean())
+    loss = nll + smoothing * (target_logit.where(is_real, 0).sum() - mean_logits)
     return CrossEntropy(loss, nll, correct)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from seqmill.optim.rules import AdamW, State
+from seqmill.optim.scalars import Scalar, add_scaled
 
 # GluonNLP clamps a weight's norm to this range, in the form of LAMB that has no bias correction.
 _WEIGHT_NORM_RANGE = (1e-3, 10.0)
@@ -15,22 +16,27 @@ class BertAdam(AdamW):
     """Adam with decoupled weight decay, and without bias correction."""
 
     def step(
-        self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
+        self,
+        weights: list[Tensor],
+        states: list[State],
+        lr: Scalar,
+        weight_decay: float,
+        taken: Scalar,
     ) -> None:
         """Update the moments, and move each weight by its uncorrected Adam step and decay."""
         for weight, state in zip(weights, states, strict=True):
-            self._update_moments(weight, state)
+            self._update_moments(weight, state, taken)
             update = self._compute_direction(state).add_(weight, alpha=weight_decay)
-            weight.add_(self._rescale(weight, update), alpha=-lr)
+            add_scaled(weight, self._rescale(weight, update), -lr)
 
-    def _update_moments(self, weight: Tensor, state: State) -> None:
+    def _update_moments(self, weight: Tensor, state: State, taken: Scalar) -> None:
         """Fold the weight's gradient into the moving averages of it and of its square."""
         grad = weight.grad
         assert grad is not None
         beta1, beta2 = self._betas
-        state["step"] += 1
-        state["exp_avg"].lerp_(grad, 1 - beta1)
-        state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        state["step"] += taken
+        state["exp_avg"].lerp_(grad, taken * (1 - beta1))
+        state["exp_avg_sq"].mul_(1 - taken * (1 - beta2)).addcmul_(grad, grad, value=1 - beta2)
 
     def _compute_direction(self, state: State) -> Tensor:
         """Return the update before weight decay and the learning rate, `m / (sqrt(v) + eps)`."""
@@ -62,7 +68,7 @@ class Lamb(BertAdam):
         """Return BERTAdam's direction, or `m / sqrt(v + eps)` of the bias-corrected moments."""
         if not self._bias_correction:
             return super()._compute_direction(state)
-        step = state["step"].to(state["exp_avg"])
+        step = state["step"].to(state["exp_avg"]).clamp_min(1)  # The first may not be taken.
         correction1, correction2 = (1 - beta**step for beta in self._betas)
         inverse_root = (state["exp_avg_sq"] / correction2).add_(self._eps).rsqrt_()
         return (state["exp_avg"] / correction1).mul_(inverse_root)

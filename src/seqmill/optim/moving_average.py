@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from seqmill.optim.scalars import Scalar
+
 # The decay is at most step / (step + _RAMP), so that the random initial weights are soon forgotten.
 _RAMP = 9
 
@@ -17,11 +19,13 @@ class MovingAverage:
         self.shadow = {name: weight.detach().clone() for name, weight in weights.items()}
 
     @torch.no_grad()
-    def update(self, step: int) -> None:
-        """Fold in the weights as they are after update `step`, counted from 1."""
-        decay = min(self._decay, step / (step + _RAMP))
+    def update(self, step: Scalar, taken: Scalar = 1.0) -> None:
+        """Fold in the weights as they are after update `step`, counted from 1, if it was taken."""
+        ramp = step / (step + _RAMP)
+        decay = ramp.clamp_max(self._decay) if isinstance(ramp, Tensor) else min(self._decay, ramp)
+        share = taken * (1 - decay)
         for name, weight in self._weights.items():
-            self.shadow[name].lerp_(weight, 1 - decay)
+            self.shadow[name].lerp_(weight, share)
 
     @torch.no_grad()
     def swap(self) -> None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from seqmill.optim.polar import orthogonalise
+from seqmill.optim.scalars import Scalar, add_scaled
 
 # Matrices of one shape are stacked and orthogonalised together, up to this many elements at a time.
 _CPU_STACK = 2**20
@@ -85,30 +86,36 @@ class Muon:
         self._stacks = _group_into_stacks(matrices, sharding, replicas.world_size)
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        """Update the matrices from their `.grad`. Every rank of the group must call this."""
+    def step(self, lr: Scalar, taken: Scalar = 1.0) -> None:
+        """Update the matrices from their `.grad`. Every rank of the group must call this.
+
+        `taken` is 1, or 0 for a step that must change nothing, whose `lr` and gradients are 0 too.
+        """
+        share_of_gradient = taken * (1 - self._momentum)
+        decay = 1 - lr * self._weight_decay
         rank = self._replicas.rank
         at_once = min(self._replicas.world_size, _MAX_STACKS_AT_ONCE)
         for start in range(0, len(self._stacks), at_once):
             stacks = self._stacks[start : start + at_once]
             updates = [
-                torch.stack([self._advance_momentum(name) for name in names]) for names in stacks
+                torch.stack([self._advance_momentum(name, share_of_gradient) for name in names])
+                for names in stacks
             ]
             # Rank i orthogonalises stack i, and then sends it to the others.
             if rank < len(updates):
                 updates[rank] = orthogonalise(updates[rank], self._bf16)
             for source, (names, update) in enumerate(zip(stacks, updates, strict=True)):
-                step_size = lr * _ADAMW_RMS * max(update.shape[1:]) ** 0.5
+                step_size = -lr * _ADAMW_RMS * max(update.shape[1:]) ** 0.5
                 orthogonal = self._replicas.broadcast(update, source)
                 for name, direction in zip(names, orthogonal, strict=True):
-                    matrix = self._matrices[name].mul_(1 - lr * self._weight_decay)
-                    matrix.add_(self._sharding.part(direction), alpha=-step_size)
+                    matrix = self._matrices[name].mul_(decay)
+                    add_scaled(matrix, self._sharding.part(direction), step_size)
 
-    def _advance_momentum(self, name: str) -> Tensor:
+    def _advance_momentum(self, name: str, share_of_gradient: Scalar) -> Tensor:
         """Fold a matrix's gradient into its momentum, and return the whole Nesterov direction."""
         grad = self._matrices[name].grad
         assert grad is not None
-        momentum = self.momenta[name].lerp_(grad, 1 - self._momentum)
+        momentum = self.momenta[name].lerp_(grad, share_of_gradient)
         return self._sharding.whole(name, grad.lerp(momentum, self._momentum))
 
 

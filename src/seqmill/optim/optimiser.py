@@ -8,6 +8,7 @@ from seqmill.optim.bert import BertAdam, Lamb
 from seqmill.optim.moving_average import MovingAverage
 from seqmill.optim.muon import Muon, ParameterSharding, ReplicaGroup
 from seqmill.optim.rules import Adagrad, AdamW, Sgd, UpdateRule
+from seqmill.optim.scalars import Scalar
 from seqmill.recipe.schema import OptimSection
 
 
@@ -63,17 +64,22 @@ class Optimiser:
         self._ema = MovingAverage(weights if section.average else {}, section.average)
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        """Update the weights from their gradients, at the learning rate `lr`."""
-        self._muon.step(lr)
+    def step(self, lr: Scalar, taken: Scalar = 1.0) -> None:
+        """Update the weights from their gradients, at the learning rate `lr`.
+
+        With tensors for arguments, nothing is read to the host. If `taken` is 0 instead of 1, and
+        the gradients are zeros, then the weights and all state stay exactly as they are.
+        """
+        lr = lr * taken
+        self._muon.step(lr, taken)
         for (lr_factor, weight_decay), names in self._groups.items():
             weights = [self._weights[name] for name in names]
             states = [self._states[name] for name in names]
-            self._rule.step(weights, states, lr * lr_factor, weight_decay)
+            self._rule.step(weights, states, lr * lr_factor, weight_decay, taken)
 
-    def average(self, step: int) -> None:
-        """Fold the weights after update `step` into their EMA, if one is kept."""
-        self._ema.update(step)
+    def average(self, step: Scalar, taken: Scalar = 1.0) -> None:
+        """Fold the weights after update `step` into their EMA, if one is kept and it was taken."""
+        self._ema.update(step, taken)
 
     @torch.no_grad()
     def extend_positions(self, trained: int) -> None:

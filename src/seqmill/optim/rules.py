@@ -1,16 +1,19 @@
-"""The element-wise optimisers AdamW, SGD and Adagrad, through PyTorch's functional forms.
+"""The element-wise optimisers AdamW, SGD and Adagrad.
 
-PyTorch's optimiser classes would import its compiler, which doubles the time a run takes to start.
+PyTorch's functional forms serve, since its optimiser classes would import its compiler, which
+doubles the time a run takes to start.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
-from torch.optim.adagrad import adagrad
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
+
+from seqmill.optim.scalars import Scalar, add_scaled
 
 State = dict[str, Tensor]  # One weight's optimiser state, under the names that PyTorch uses.
 
@@ -24,9 +27,17 @@ class UpdateRule(ABC):
 
     @abstractmethod
     def step(
-        self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
+        self,
+        weights: list[Tensor],
+        states: list[State],
+        lr: Scalar,
+        weight_decay: float,
+        taken: Scalar,
     ) -> None:
-        """Update the weights from their `.grad`, and their states, in place."""
+        """Update the weights from their `.grad`, and their states, in place.
+
+        `taken` is 1, or 0 for a step that must change nothing, whose `lr` and gradients are 0 too.
+        """
 
 
 class AdamW(UpdateRule):
@@ -45,7 +56,12 @@ class AdamW(UpdateRule):
         }
 
     def step(
-        self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
+        self,
+        weights: list[Tensor],
+        states: list[State],
+        lr: Scalar,
+        weight_decay: float,
+        taken: Scalar,
     ) -> None:
         """Update the weights and their moments in place, with PyTorch's fused AdamW."""
         adamw(
@@ -56,6 +72,7 @@ class AdamW(UpdateRule):
             max_exp_avg_sqs=[],
             state_steps=[state["step"] for state in states],
             fused=True,
+            found_inf=1 - taken if isinstance(taken, Tensor) else None,
             amsgrad=False,
             beta1=self._betas[0],
             beta2=self._betas[1],
@@ -78,16 +95,23 @@ class Sgd(UpdateRule):
         return {"momentum_buffer": torch.zeros_like(weight)}
 
     def step(
-        self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
+        self,
+        weights: list[Tensor],
+        states: list[State],
+        lr: Scalar,
+        weight_decay: float,
+        taken: Scalar,
     ) -> None:
         """Update the weights and their momentum buffers in place, with PyTorch's SGD."""
         sgd(
             weights,
             _collect_grads(weights),
             [state["momentum_buffer"] for state in states],
+            fused=isinstance(taken, Tensor) or None,  # Only that kernel takes tensors here.
+            found_inf=1 - taken if isinstance(taken, Tensor) else None,
             weight_decay=weight_decay,
             momentum=self._momentum,
-            lr=lr,
+            lr=cast(float, lr),
             dampening=0.0,
             nesterov=self._nesterov,
             maximize=False,
@@ -105,21 +129,16 @@ class Adagrad(UpdateRule):
         return {"sum": torch.full_like(weight, self._accumulator)}
 
     def step(
-        self, weights: list[Tensor], states: list[State], lr: float, weight_decay: float
+        self,
+        weights: list[Tensor],
+        states: list[State],
+        lr: Scalar,
+        weight_decay: float,
+        taken: Scalar,
     ) -> None:
         """Update the weights and their sums in place by Adagrad, ignoring `weight_decay`."""
-        adagrad(
-            params=weights,
-            grads=_collect_grads(weights),
-            state_sums=[state["sum"] for state in states],
-            # The step counts would only serve to decay the learning rate, so none is kept.
-            state_steps=[torch.zeros(()) for _ in weights],
-            lr=lr,
-            weight_decay=0,
-            lr_decay=0,
-            eps=0,
-            maximize=False,
-        )
+        for weight, grad, state in zip(weights, _collect_grads(weights), states, strict=True):
+            add_scaled(weight, grad / state["sum"].addcmul_(grad, grad).sqrt(), -lr)
 
 
 def _collect_grads(weights: Sequence[Tensor]) -> list[Tensor]:
