@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, product
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
@@ -70,6 +70,28 @@ def as_column(column: str | Column) -> Column:
     return Column((column,)) if isinstance(column, str) else column
 
 
+def _all_names(column: Column) -> list[str]:
+    """Return every name that a column may go by, in order of preference."""
+    return [name for rank in column.names for name in ([rank] if isinstance(rank, str) else rank)]
+
+
+def header_test(columns: Columns) -> Callable[[Sequence[str]], bool]:
+    """Return a function that says whether some cells name every column that is not optional."""
+    # Most rows have no cell that a name, or any part of one, could match, and that is quick to see.
+    clues = []
+    for column in map(as_column, columns.values()):
+        if not column.optional:
+            parts = [part for name in _all_names(column) for part in (name, *name.split(","))]
+            clues.append({plain(text) for part in parts for text in (part, part.partition(".")[0])})
+
+    def is_header(cells: Sequence[str]) -> bool:
+        """Return whether no column is missing from these cells."""
+        labels = set(map(plain, cells))
+        return not any(map(labels.isdisjoint, clues)) and not Selection(columns, cells).missing
+
+    return is_header
+
+
 def locate(column: Column, names: Sequence[str]) -> list[tuple[_Place, ...]]:
     """Return the rivals for a column among some names, each as the places that it joins."""
     for rank in column.names:
@@ -99,8 +121,7 @@ class Selection:
 
     def error(self, where: str, more: str = "") -> InputError:
         """Return the error that some columns are `missing`, which ends with `more` advice."""
-        ranks = [rank for field in self.missing for rank in self._columns[field].names]
-        wanted = [name for rank in ranks for name in ([rank] if isinstance(rank, str) else rank)]
+        wanted = [name for field in self.missing for name in _all_names(self._columns[field])]
         return InputError(
             f"{where}: has no column {quote(wanted, ' or ')}, only {quote(self._names)}; "
             f"{self._advise(self.missing)}{more}"

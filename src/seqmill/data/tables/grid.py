@@ -6,7 +6,15 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 
-from seqmill.data.tables.columns import Columns, RawRows, ReadOptions, Selection, as_column, plain
+from seqmill.data.tables.columns import (
+    Columns,
+    RawRows,
+    ReadOptions,
+    Selection,
+    as_column,
+    header_test,
+    plain,
+)
 from seqmill.data.tables.delimited import Dialect
 from seqmill.utils.errors import InputError
 from seqmill.utils.limits import RECORD_CHARACTERS
@@ -80,12 +88,15 @@ class Grid:
 
     def _find_header(self) -> tuple[Dialect, int] | None:
         """Set `header` to any row with the wanted names, and return its dialect and line."""
+        if is_numbered(self._columns):
+            return None
+        names_columns = header_test(self._columns)
         # A title may be a column's name too, so a row with more names wins over an earlier one.
         candidates = [
             ((-_count_filled(cells), line, -len(cells)), dialect, line, cells)
             for dialect, rows in self._previews.items()
             for line, cells in rows
-            if not is_numbered(self._columns) and not Selection(self._columns, cells).missing
+            if names_columns(cells)
         ]
         if not candidates:
             return None
