@@ -21,14 +21,14 @@ RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | None  # A recipe fil
 
 _TAG = "tag:yaml.org,2002:"
 _SCALAR_TAGS = ("str", "int", "float", "bool", "timestamp")
-# libyaml, which PyYAML's wheels have, reaches a limit twenty times sooner.
-_SCANNER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# libyaml, which PyYAML's wheels have, reads twenty times as fast.
+SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TOO_LARGE = f"over the limit of {RECIPE_VALUES:,} values or {NESTING} levels"
 _SPLITS = ("data.train", "data.valid")
 _FILE_KEYS = ("path", "source", "target")
 
 
-class _TextLoader(yaml.SafeLoader):
+class _TextLoader(SafeLoader):  # type: ignore[misc]
     """A YAML loader that leaves every scalar but `null` as text, and refuses a repeated key."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {  # noqa: RUF012
@@ -71,7 +71,7 @@ def _check_size(text: bytes) -> None:
     size_by_anchor: dict[str | None, int] = {}
     open_collections: list[tuple[str | None, int]] = []  # Each one's anchor, and `total` before it.
     total = 0
-    for event in yaml.parse(text, _SCANNER):
+    for event in yaml.parse(text, SafeLoader):
         total += 1
         if isinstance(event, yaml.AliasEvent):
             is_recursive = any(anchor == event.anchor for anchor, _ in open_collections)
@@ -224,7 +224,7 @@ def _short_key(key: str) -> str:
 def to_yaml(tree: dict[str, Any], comments: Mapping[str, str] | None = None) -> str:
     """Return nested settings as YAML, with a trailing comment for the dotted keys in `comments`."""
     text = yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
-    if comments and (root := yaml.compose(text, yaml.SafeLoader)):
+    if comments and (root := yaml.compose(text, SafeLoader)):
         # Going from the end leaves the earlier offsets true.
         for key, offset in reversed(list(_comment_offsets(root))):
             if key in comments:

@@ -97,7 +97,7 @@ def read_run(path: Path, history: MetricsHistory) -> RunContents:
         events=read_events(folder),
         statistics=_read_or_default(Statistics, folder.statistics),
         samples=samples,
-        recipe=folder.recipe.read_text("utf-8", "replace"),
+        recipe=folder.recipe.read_text("utf-8-sig", "replace"),
     )
 
 

@@ -7,6 +7,8 @@ from pathlib import PurePath
 
 import yaml
 
+from seqmill.recipe.sources import SafeLoader
+
 # This matches the folders at the start of an absolute path in a message, on any system.
 _LEADING_FOLDERS = re.compile(r"(?<![^\s='\"(])(?:[A-Za-z]:\\|/)(?:[^\s/\\]+[/\\])+")
 
@@ -50,6 +52,6 @@ class ShortNames:
 
 def yaml_scalars(text: str) -> Iterator[yaml.ScalarToken]:
     """Yield each key and each plain value of a YAML text, in order."""
-    for token in yaml.scan(text, yaml.SafeLoader):
+    for token in yaml.scan(text, SafeLoader):
         if isinstance(token, yaml.ScalarToken):
             yield token
