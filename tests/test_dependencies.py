@@ -49,6 +49,7 @@ DOCUMENTED = {
     "torch.utils.checkpoint",
     "torch.utils.flop_counter",
     "transformers.modeling_outputs",
+    "triton.language",
 }
 # A library may change these in any release, so it has an upper bound.
 PRIVATE = {
@@ -175,7 +176,7 @@ def test_a_library_with_a_private_use_has_an_upper_bound(library):
 def test_every_imported_library_is_required():
     packages = {module.partition(".")[0] for nodes in sources() for module in imports_in(nodes)}
     providers = packages_distributions()
-    for package in packages:
+    for package in packages - {"triton"}:  # A CUDA build of torch requires its own Triton.
         assert REQUIRED.keys() & map(canonicalize_name, providers.get(package, [package])), package
 
 
