@@ -2,8 +2,18 @@
 
 The operator is opaque to `torch.compile`, and reads nothing from a GPU, so a CUDA graph can hold
 it. No tensor's shape tells how many sequences a batch has, or how long they are.
+
+No kernel in PyTorch 2.13 will serve instead, so a GPU runs our own:
+
+- `varlen_attn` (FlashAttention) takes one bound for each sequence, and the longest length as a
+  number. Its backward pass repeats only under the global `use_deterministic_algorithms`, and it
+  has neither fp32 nor dropout.
+- cuDNN's attention takes the same bounds, and its backward pass does not repeat.
+- `flex_attention` has fixed shapes, but is fused only under `torch.compile`. It needs a block mask
+  built for each batch, and has no hook after the softmax, where dropout applies.
 """
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,6 +21,8 @@ from torch import Tensor
 
 from seqmill.nn.ranged import padded
 from seqmill.nn.ranged.inputs import Inputs
+
+_WIDEST_HEAD = 256
 
 
 def ranged_attention(
@@ -33,7 +45,21 @@ def ranged_attention(
 
 def why_unsuited(device: torch.device, dtype: torch.dtype, head_width: int) -> str | None:
     """Return a clause that says why `ranged_attention` cannot run so, or None if it can."""
-    return None if device.type == "cpu" else f"there is no attention kernel for {device.type}"
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.hip is not None:
+        return "the attention kernel needs an NVIDIA GPU"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "the attention kernel needs an Ampere GPU or a later one"
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        return f"the attention kernel does not take {dtype}"
+    if head_width > _WIDEST_HEAD:
+        return f"the attention kernel takes heads of at most {_WIDEST_HEAD} dimensions"
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    from seqmill.nn.ranged import launch
+
+    return launch.why_triton_fails()
 
 
 @torch.library.custom_op("seqmill::ranged_attention", mutates_args=())
@@ -49,8 +75,14 @@ def _forward(
     """Return the result, and the `[heads, queries]` log-normalisers that a GPU's backward needs."""
     inputs = Inputs(own, memory, key_ranges, query_ranges, causal, dropout_offsets, dropout_pool)
     out, log_sums = inputs.empty_outputs()
-    padded.forward(inputs, out)
-    return out, log_sums.zero_()
+    if own.is_cpu:
+        padded.forward(inputs, out)
+        log_sums.zero_()
+    else:
+        from seqmill.nn.ranged import launch  # Only a GPU needs Triton.
+
+        launch.forward(inputs, out, log_sums)
+    return out, log_sums
 
 
 @torch.library.custom_op("seqmill::ranged_attention_backward", mutates_args=())
@@ -69,7 +101,12 @@ def _backward(
     """Return the gradient of `own`, and then that of `memory` if there is one."""
     inputs = Inputs(own, memory, key_ranges, query_ranges, causal, dropout_offsets, dropout_pool)
     grads = inputs.empty_grads()
-    padded.backward(inputs, grad, grads)
+    if own.is_cpu:
+        padded.backward(inputs, grad, grads)
+    else:
+        from seqmill.nn.ranged import launch
+
+        launch.backward(inputs, out, log_sums, grad, grads)
     return grads
 
 

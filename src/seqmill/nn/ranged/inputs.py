@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+ROW_MULTIPLE = 64  # On a GPU, the numbers of queries and of keys are multiples of this.
+
 
 class Inputs(NamedTuple):
     """One call of ranged attention.

@@ -1,12 +1,14 @@
-"""Ranged attention on a CPU, which can read the ranges and pad the sequences as usual."""
+"""Ranged attention on a CPU, which can read the ranges and pad the sequences as usual.
+
+Like the GPU's kernels, both passes ignore autocast, so they find the same weights.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from seqmill.nn.dropout import Dropout
 from seqmill.nn.layout import Layout
-from seqmill.nn.packed import PackedAttention
+from seqmill.nn.packed import attend_padded
 from seqmill.nn.ranged.inputs import Inputs
 
 
@@ -15,7 +17,8 @@ def forward(inputs: Inputs, out: Tensor) -> None:
     layouts = _read_layouts(inputs)
     if layouts is None:
         out.zero_()
-    else:
+        return
+    with torch.autocast("cpu", enabled=False):
         _copy_and_fill(out, _attend(inputs, _real_rows(inputs, layouts), layouts))
 
 
@@ -27,7 +30,7 @@ def backward(inputs: Inputs, grad: Tensor, grads: list[Tensor]) -> None:
             whole.zero_()
         return
     # An operator runs with autograd switched off, and `enable_grad` alone does not undo that.
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         leaves = [x.detach().requires_grad_() for x in _real_rows(inputs, layouts)]
         out = _attend(inputs, leaves, layouts)
         real_grads = torch.autograd.grad(out, leaves, grad[: len(out)])
@@ -51,19 +54,6 @@ def _real_rows(inputs: Inputs, layouts: tuple[Layout, Layout]) -> list[Tensor]:
     return [x[: len(layout.positions)] for x, layout in pairs]
 
 
-class _GivenMasks(Dropout):
-    """A site of dropout whose keys are already offsets in a given pool."""
-
-    def __init__(self, pool: Tensor) -> None:
-        super().__init__(rate=1.0)
-        self.pool = pool
-
-    def head_masks(self, dropout_keys: Tensor, heads: int, width: int) -> Tensor:
-        """Return the pool's windows at these offsets, as `[tokens, heads, width]`."""
-        windows = self.pool.unfold(0, width, 1)
-        return windows.index_select(0, dropout_keys.flatten()).view(-1, heads, width)
-
-
 def _attend(inputs: Inputs, real_rows: list[Tensor], layouts: tuple[Layout, Layout]) -> Tensor:
     """Return the result for the real queries."""
     layout, key_layout = layouts
@@ -71,13 +61,12 @@ def _attend(inputs: Inputs, real_rows: list[Tensor], layouts: tuple[Layout, Layo
         q, k, v = layout.pad(real_rows[0])
     else:
         q, (k, v) = layout.pad(real_rows[0]), key_layout.pad(real_rows[1])
-    dropout = Dropout(0.0)
+    masks = None
     if inputs.dropout_offsets is not None and inputs.dropout_pool is not None:
-        dropout = _GivenMasks(inputs.dropout_pool)
-        layout = layout._replace(dropout_keys=inputs.dropout_offsets[: len(layout.positions)])
-    # The backward pass runs outside autocast, and must find the same weights.
-    with torch.autocast("cpu", enabled=False):
-        return PackedAttention(layout)._attend_padded(q, k, v, key_layout, inputs.causal, dropout)
+        offsets = layout.grid(inputs.dropout_offsets).movedim(2, 0)  # [heads, sequences, longest]
+        windows = inputs.dropout_pool.unfold(0, key_layout.longest, 1)
+        masks = windows.index_select(0, offsets.flatten()).unflatten(0, offsets.shape)
+    return layout.unpad(attend_padded(q, k, v, key_layout.key_mask(), inputs.causal, masks))
 
 
 def _copy_and_fill(whole: Tensor, real: Tensor) -> None:
