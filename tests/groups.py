@@ -19,7 +19,8 @@ import torch
 from support import COMMAND, words
 
 from seqmill.core.registry import _BUILT_IN
-from seqmill.parallel.cluster import RankInfo, join_process_group
+from seqmill.parallel.cluster import join_process_group
+from seqmill.parallel.ranks import RankInfo
 from seqmill.training.run import work
 
 _CONTEXT = multiprocessing.get_context("forkserver")

@@ -72,7 +72,15 @@ PRIVATE = {
 GUARDED = {"_linear_pointwise", "_reorder_linear_weight"}
 GUARDING_FILE = ROOT / "src/seqmill/nn/products.py"
 # The standard library documents these, despite their underscores.
-STANDARD = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
+STANDARD = {
+    "_asdict",
+    "_current_frames",
+    "_exit",
+    "_field_defaults",
+    "_fields",
+    "_make",
+    "_replace",
+}
 
 
 def nodes_of(code):

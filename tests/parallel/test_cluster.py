@@ -11,9 +11,6 @@ import pytest
 from groups import kill_tree, layout, read_until, started, train_together, training
 from support import ONE_UPDATE, assert_same_run, words
 
-from seqmill import InputError
-from seqmill.parallel.cluster import find_rank_info
-
 
 def slurm(rank, **changes):
     """What srun sets, for two tasks on one node."""
@@ -36,33 +33,6 @@ def expected(recipe, tmp_path):
         return tmp_path / "expected"
 
     return run
-
-
-@pytest.mark.parametrize(
-    ("nodes", "first"),
-    [("gpu[03-05,9],cpu1", "gpu03"), ("a,b[1-3]", "a"), ("r[1-2]n[07,09]", "r1n07")],
-)
-def test_slurm_names_the_first_node(nodes, first):
-    tasks = {"STEP_NUM_TASKS": 7, "STEP_TASKS_PER_NODE": "2(x3),1", "STEP_NODELIST": nodes}
-    rank_info = find_rank_info(slurm(6, NODEID=3, LOCALID=0, **tasks))
-    assert (
-        rank_info.rank,
-        rank_info.world_size,
-        rank_info.local_rank,
-        rank_info.local_world_size,
-    ) == (6, 7, 0, 1)
-    assert (rank_info.host, rank_info.port) == (first, find_rank_info(slurm(0)).port)
-
-
-def test_a_batch_script_or_a_single_task_is_no_group():
-    assert find_rank_info({"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_JOB_ID": "7"}) is None
-    assert find_rank_info(slurm(0, STEP_NUM_TASKS=1, STEP_TASKS_PER_NODE=1)) is None
-
-
-def test_mpirun_across_machines_asks_for_an_address():
-    values = {"RANK": 0, "SIZE": 2, "LOCAL_RANK": 0, "LOCAL_SIZE": 1}
-    with pytest.raises(InputError, match="-x MASTER_ADDR"):
-        find_rank_info({f"OMPI_COMM_WORLD_{name}": str(value) for name, value in values.items()})
 
 
 def test_slurms_variables(recipe, expected):

@@ -4,7 +4,7 @@ import json
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,12 +14,10 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from seqmill.utils.errors import GroupError, InputError
+from seqmill.utils.errors import InputError
 
 T = TypeVar("T")
 _HEARTBEAT_SECONDS = 0.5
-# Gloo reports a lost peer as a plain RuntimeError, which only its text identifies.
-_LOST_PEER_PHRASES = ("gloo/transport", "Gloo connect", "by peer", "Timed out waiting")
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,10 @@ class ProcessGroup:
     world_size: int = 1
     handle: Any = None  # This is torch's process group, which a group of one does not need.
     timeout: timedelta | None = None
+    # This is set at each exchange on the host, to show a watchdog that the run is alive.
+    exchanged: threading.Event = field(default_factory=threading.Event, compare=False)
+    # These are torch's groups that `subgroup` has made, which are closed along with this one.
+    subgroup_handles: list[Any] = field(default_factory=list, compare=False)
 
     @property
     def is_main(self) -> bool:
@@ -48,6 +50,7 @@ class ProcessGroup:
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
         """Overwrite a tensor with that of rank `source`, and return it."""
         if self.world_size > 1:
+            self.exchanged.set()
             dist.broadcast(tensor, group=self.handle, group_src=source)
         return tensor
 
@@ -108,13 +111,18 @@ class ProcessGroup:
         handle = dist.new_group(list(ranks), self.timeout) if len(ranks) > 1 else None
         if self.rank not in ranks:
             return None
-        return ProcessGroup(ranks.index(self.rank), len(ranks), handle, self.timeout)
+        if handle is not None:
+            self.subgroup_handles.append(handle)
+        return ProcessGroup(
+            ranks.index(self.rank), len(ranks), handle, self.timeout, self.exchanged
+        )
 
     def _all_gather(self, row: Tensor) -> Tensor:
         """Return every member's `[length]` vector, stacked as `[world_size, length]`."""
         if self.world_size == 1:
             return row[None]
         rows = row.new_empty(self.world_size, len(row))
+        self.exchanged.set()
         dist.all_gather(list(rows), row, group=self.handle)
         return rows
 
@@ -142,20 +150,3 @@ class ProcessGroup:
         """Receive the main process's heartbeats until the zero that ends them."""
         while self.broadcast(torch.zeros(1), 0).item():
             pass
-
-
-@contextmanager
-def explaining_lost_peers(rank: int, timeout: timedelta) -> Iterator[None]:
-    """Turn the transports' many ways of saying that a peer is gone into one `GroupError`."""
-    try:
-        yield
-    except RuntimeError as error:
-        message = str(error)
-        mentions_lost_peer = any(phrase in message for phrase in _LOST_PEER_PHRASES)
-        if not isinstance(error, dist.DistError) and not mentions_lost_peer:
-            raise
-        raise GroupError(
-            f"process {rank} lost contact with another, which has ended or was silent for "
-            f"parallel.timeout={timeout.total_seconds():g} seconds; the same command resumes the "
-            f"run ({message.splitlines()[0][-160:]})"
-        ) from error

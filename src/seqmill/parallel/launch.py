@@ -152,9 +152,10 @@ def _describe_exit(status: int) -> str:
 def _choose_cause(reports: list[_Report], first_failure: str) -> str:
     """Return the best explanation of a failed attempt, which is usually the oldest report's error.
 
-    A worker that was killed leaves no report, and the others' say only that they lost contact.
+    A lost contact comes last, since it follows from another worker's error. A worker that was
+    killed leaves no report at all.
     """
-    messages = [report["message"] for report in reports if "message" in report]
-    if "was killed" in first_failure or not messages:
+    errors = [report for report in reports if "error" in report]
+    if "was killed" in first_failure or not errors:
         return first_failure
-    return str(messages[0])
+    return str(min(errors, key=lambda report: report["error"] == "LostPeerError")["message"])

@@ -15,14 +15,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-from seqmill.utils.errors import GroupError, InputError, TrainingError
+from seqmill.parallel.ranks import RankInfo
+from seqmill.utils.errors import GroupError, InputError, LostPeerError, TrainingError
 from seqmill.utils.files import atomic_write, read_json, write_json
 from seqmill.utils.memory import claim_process
 from seqmill.utils.messages import log
 
 _PR_SET_PDEATHSIG = 1  # This option of Linux's prctl asks for a signal when the parent dies.
 # These errors go to the launcher without a traceback. A subclass comes before its base.
-_REPORTED_ERRORS = (GroupError, InputError, TrainingError, OSError)
+_REPORTED_ERRORS = (LostPeerError, GroupError, InputError, TrainingError, OSError)
 
 
 def main(folder: Path, rank: int) -> int:
@@ -34,9 +35,8 @@ def main(folder: Path, rank: int) -> int:
     sys.path[:] = job["sys_path"]
     log.setLevel(job["log_level"])
     claim_process()
-    # This comes late because it imports torch, which takes seconds.
-    from seqmill.parallel.cluster import RankInfo
-
+    # An outer launcher or container may have left its own number here, and libraries read it.
+    os.environ["LOCAL_RANK"] = str(rank)
     module_name, _, function_name = job["function"].partition(":")
     function = getattr(importlib.import_module(module_name), function_name)
     world_size = job["world_size"]

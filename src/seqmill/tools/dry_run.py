@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from seqmill.core.run_folder import RunFolder, claim
-from seqmill.parallel.cluster import RankInfo, find_rank_info
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.launch import launch
+from seqmill.parallel.ranks import RankInfo, find_rank_info
 from seqmill.recipe.sources import Settings
 from seqmill.training.prefetch import Prefetcher
 from seqmill.training.run import explaining_shortages, session

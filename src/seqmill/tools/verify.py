@@ -20,9 +20,9 @@ import torch
 from safetensors.torch import load_file
 
 from seqmill.core.model_folder import WEIGHTS
-from seqmill.parallel.cluster import RankInfo, find_rank_info
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.launch import launch
+from seqmill.parallel.ranks import RankInfo, find_rank_info
 from seqmill.recipe.section import nest
 from seqmill.recipe.sources import Settings, merged, to_yaml
 from seqmill.training.checkpoints import read_checkpoint

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from seqmill.core.run_folder import RunFolder, claim
-from seqmill.parallel.cluster import RankInfo, find_rank_info, join_process_group, share_cores
+from seqmill.parallel.cluster import join_process_group
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.launch import launch
+from seqmill.parallel.ranks import RankInfo, find_rank_info
 from seqmill.parallel.stopping import StopRequest
 from seqmill.recipe.sources import RecipeSource
 from seqmill.report.page import write_report
@@ -126,8 +127,6 @@ def session(request: Request, rank_info: RankInfo | None) -> Iterator[ProcessGro
     keep_freed_memory()
     # Setting the count also fixes how BLAS divides its work, which must not change after a search.
     torch.set_num_threads(torch.get_num_threads())
-    if rank_info is not None:
-        share_cores(rank_info)
     timeout = request.recipe.parallel.timeout
     with (
         join_process_group(rank_info, request.hardware.device, timeout) as group,

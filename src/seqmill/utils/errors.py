@@ -46,3 +46,7 @@ class FolderLostError(TrainingError):
 
 class GroupError(TrainingError):
     """A run's processes cannot go on together, though new ones can resume the run."""
+
+
+class LostPeerError(GroupError):
+    """A process has lost contact with another, whose own error, if it has one, is the cause."""

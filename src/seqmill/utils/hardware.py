@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeVar
 
@@ -18,6 +18,13 @@ T = TypeVar("T")
 U = TypeVar("U")
 _MAX_CONCURRENT_BATCHES = 8
 _HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# Only torch's CUDA allocator has a class for running out of memory. The CPU's and MPS's allocators,
+# the CUDA runtime, cuBLAS, cuDNN and NCCL can be known only by their messages.
+_OUT_OF_MEMORY_SIGNS = (
+    *("can't allocate memory", "not enough memory", "std::bad_alloc", "out of memory"),
+    *("_STATUS_ALLOC_FAILED", "_ALLOCATION_FAILED", "Failed to CUDA calloc"),
+    *("Failed to CUDA malloc", "Failed to CUDA host alloc"),
+)
 
 
 @dataclass(frozen=True)
@@ -31,12 +38,13 @@ class Hardware:
     def choose(cls, device: str = "auto", precision: Precision = "auto", turn: int = 0) -> Self:
         """Resolve "auto" in a device name and a precision, and raise if either is unavailable.
 
-        `turn` is the local rank of this process, which picks its GPU where there are several.
+        `turn` is the local rank of this process, which picks among the GPUs that it sees. A
+        launcher may show each process all of a machine's GPUs, or only its own.
         """
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         if device == "cuda" and torch.cuda.device_count() > 1:
-            device = f"cuda:{turn}"
+            device = f"cuda:{turn % torch.cuda.device_count()}"
         available = _list_devices()
         if device not in available:
             raise InputError(f"there is no device {device} here, only {', '.join(available)}")
@@ -70,17 +78,18 @@ class Hardware:
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        """Enter mixed precision for a forward pass. In fp32 this does nothing."""
-        if self.precision == "fp32":
-            yield
-            return
-        try:
-            with torch.autocast(self.device.type, self.dtype):
+        """Make the device current for a forward pass, and enter mixed precision unless in fp32."""
+        with current_device(self.device):
+            if self.precision == "fp32":
                 yield
-        finally:
-            # Inside any other autocast, even one that is off, torch keeps its half-precision
-            # copies of the weights, and the next pass would not see an update.
-            torch.clear_autocast_cache()
+                return
+            try:
+                with torch.autocast(self.device.type, self.dtype):
+                    yield
+            finally:
+                # Inside any other autocast, even one that is off, torch keeps its half-precision
+                # copies of the weights, and the next pass would not see an update.
+                torch.clear_autocast_cache()
 
     def for_inference(self, model: torch.nn.Module) -> torch.nn.Module:
         """Move a model to the device, and cast its linear layers so that autocast need not."""
@@ -162,6 +171,14 @@ class Hardware:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes / 1e6
 
 
+def current_device(device: torch.device) -> AbstractContextManager[object]:
+    """Return a context in which a GPU is the calling thread's current one.
+
+    Triton's kernels, CUDA graphs, FSDP and NCCL use the current GPU, wherever their tensors are.
+    """
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 def _list_devices() -> list[str]:
     """Return every device name that is valid on this machine."""
     names = ["cpu"]
@@ -196,9 +213,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Return whether an error, or one that caused it, means that memory ran out."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    # CUDA has a class for this, but the CPU and MPS allocators can be known only by their messages.
-    signs = ("can't allocate memory", "not enough memory", "std::bad_alloc", "out of memory")
-    if isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs):
+    if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS):
         return True
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 

@@ -5,28 +5,21 @@ import math
 import os
 import platform
 import sys
-from contextlib import suppress
-from pathlib import Path
 
+from seqmill.utils.cgroups import memory_limit
 from seqmill.utils.errors import InputError
 
 # These are the numbers of two parameters of glibc's `mallopt`.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-# A container's limit is in the first of these files under cgroup v2, and in the second under v1.
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _is_own_process = False
 
 
 def machine_bytes() -> float:
-    """Return the memory of this machine or container, or infinity where that cannot be learnt."""
+    """Return the memory of this machine, container or job, or infinity if that is unknown."""
     if sys.platform == "win32":
         return math.inf
-    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for name in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # The file says "max" if there is no limit.
-            sizes.append(int(Path(name).read_text("ascii")))
-    return min(sizes)
+    return min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), memory_limit())
 
 
 def process_bytes() -> float:

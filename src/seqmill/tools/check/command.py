@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from rich.text import Text
 
-from seqmill.parallel.cluster import RankInfo
+from seqmill.parallel.ranks import RankInfo
 from seqmill.recipe.sources import Settings
 from seqmill.report.contents import Statistics
 from seqmill.tools.check.alignment import find_misalignments

@@ -11,8 +11,8 @@ from seqmill.core.run_folder import RunFolder
 from seqmill.core.task import Phase, Sums
 from seqmill.nn.layered import Activations, PipelineLayer
 from seqmill.parallel.balance import partition
-from seqmill.parallel.cluster import RankInfo
 from seqmill.parallel.layers import layers_with_losses, why_indivisible
+from seqmill.parallel.ranks import RankInfo
 from seqmill.parallel.timing import time_layers
 from seqmill.recipe.sources import Settings
 from seqmill.tools.dry_run import Payload, dry_run, make_update, preparing_dry_run

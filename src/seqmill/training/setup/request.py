@@ -12,7 +12,7 @@ from seqmill.core.migrations import with_plain_task_name
 from seqmill.core.registry import BUILT_IN, task_named_by_user
 from seqmill.core.run_folder import RECIPE, RunFolder
 from seqmill.core.task import Task
-from seqmill.parallel.cluster import RankInfo
+from seqmill.parallel.ranks import RankInfo
 from seqmill.recipe.parse import known_settings, parse
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import RecipeSource, Settings, from_file, from_mapping, merged
