@@ -1,8 +1,8 @@
 """The vocabulary projection fused with label-smoothed cross-entropy (Szegedy et al. 2016).
 
-Logits exist a chunk of tokens at a time, in one reused buffer, and the gradients are made while
-that chunk is at hand. The smoothing term needs no pass over the logits: their mean is the hidden
-state times the mean row of the output matrix.
+Logits exist a chunk of tokens at a time, and the gradients are made while that chunk is at hand.
+The smoothing term needs no pass over the logits: their mean is the hidden state times the mean row
+of the output matrix.
 
 The gradient of a token's loss with respect to its logits is
 
@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from seqmill.nn import products
 from seqmill.nn.fusible_loss import FusibleCrossEntropy
-from seqmill.nn.products import pad_rows, round_up_rows
 
 NO_TARGET = -1  # A token with this target adds nothing to any sum or gradient.
 # A chunk has about this many logits. BLAS repacks the matrix for each, so larger is faster; but on
@@ -89,32 +89,31 @@ class _FusedCrossEntropy(torch.autograd.Function):
         is_real = targets != NO_TARGET
         # A state of zeros adds nothing to the weight's gradient, whatever its errors are.
         hidden = torch.where(is_real, hidden.to(weight.dtype), 0)
-        matrix = weight.to(dtype)
+        matrix = products.cast_weight(weight, dtype)
         rows = _choose_chunk_rows(tokens, matrix)
-        buffer = matrix.new_empty(rows, vocabulary)
         statistics = hidden.new_empty(tokens, 3)
         mean_row = weight.mean(0)
         if needs_grad:
             grad_hidden = torch.empty_like(hidden)
-            grad_weight = torch.empty_like(weight) if tokens else torch.zeros_like(weight)
+            grad_weight = None if tokens else torch.zeros_like(weight)
             grad_bias = weight.new_full((vocabulary,), -smoothing / vocabulary) * is_real.sum()
 
         for start in range(0, tokens, rows):
             chunk = slice(start, start + rows)
             chunk_targets = targets[chunk]
             size = len(chunk_targets)
-            x = pad_rows(hidden[chunk], round_up_rows(size, matrix), dtype)
-            # The buffer holds logits and then errors. Any padded rows stay zero.
-            errors = torch.mm(x, matrix.T, out=buffer[: len(x)])
+            x = products.pad_rows(hidden[chunk], products.round_up_rows(size, matrix), dtype)
+            errors = products.multiply(x, matrix)  # Any padded rows are zero, and stay so.
             statistics[chunk] = _turn_logits_into_errors(
                 errors[:size], chunk_targets, bias, smoothing, weight.dtype
             )
             if needs_grad:
-                grad_hidden[chunk] = (errors @ matrix)[:size]
+                grad_hidden[chunk] = products.input_gradient(errors, matrix)[:size]
                 if bias is not None:
                     grad_bias += errors.sum(0, dtype=weight.dtype)
                 if ctx.needs_input_grad[1]:
-                    _accumulate_weight_grad(grad_weight, errors, x, is_first=start == 0)
+                    grad_weight = products.weight_gradient(errors, x, matrix, add_to=grad_weight)
+            del errors  # The next chunk can then take its memory.
 
         loss, nll, correct = _sum_over_tokens(
             statistics, is_real[:, 0], hidden, mean_row, bias, smoothing
@@ -144,7 +143,7 @@ def _choose_chunk_rows(tokens: int, matrix: Tensor) -> int:
     max_logits = _CPU_CHUNK if matrix.is_cpu else _ACCELERATOR_CHUNK
     max_rows = max(_MIN_ROWS, max_logits // len(matrix))
     chunks = max(1, math.ceil(tokens / max_rows))
-    return round_up_rows(max(1, math.ceil(tokens / chunks)), matrix)
+    return products.round_up_rows(max(1, math.ceil(tokens / chunks)), matrix)
 
 
 def _turn_logits_into_errors(
@@ -161,32 +160,28 @@ def _turn_logits_into_errors(
     """
     max_logits = _CPU_SLICE * torch.get_num_threads() if logits.is_cpu else _ACCELERATOR_CHUNK
     rows = max(1, max_logits // logits.shape[1])
-    target_term = logits.new_full((min(rows, len(logits)), 1), smoothing - 1, dtype=softmax_dtype)
-    statistics = []
-    for slice_logits, slice_targets in zip(logits.split(rows), targets.split(rows), strict=True):
-        scores = slice_logits.to(softmax_dtype)
+    columns = targets.clamp_min(0)
+    statistics = logits.new_empty((3, len(logits), 1), dtype=softmax_dtype)
+    target_logit, top_logit, top_probability = statistics
+    target_logit.copy_(logits.gather(1, columns))
+    if bias is not None:
+        target_logit += bias[columns]
+    for start in range(0, len(logits), rows):
+        part = slice(start, start + rows)
+        scores = logits[part].to(softmax_dtype)
         if bias is not None:
             scores += bias
-        columns = slice_targets.clamp_min(0)
-        target_logit = scores.gather(1, columns)
-        top_logit = scores.amax(1, keepdim=True)
+        torch.amax(scores, 1, keepdim=True, out=top_logit[part])
         torch.softmax(scores, 1, out=scores)
-        statistics.append(torch.cat((target_logit, top_logit, scores.amax(1, keepdim=True)), 1))
-        scores.scatter_add_(1, columns, target_term)
+        torch.amax(scores, 1, keepdim=True, out=top_probability[part])
         if bias is not None:  # Its gradient is the sum of the errors, so filler must have none.
-            scores *= slice_targets != NO_TARGET
-        slice_logits.copy_(scores)
-    return torch.cat(statistics)
-
-
-def _accumulate_weight_grad(grad: Tensor, errors: Tensor, x: Tensor, is_first: bool) -> None:
-    """Add one chunk's `errors.T @ x` to `grad`. The first chunk overwrites it instead."""
-    if errors.dtype == grad.dtype:
-        grad.addmm_(errors.T, x, beta=0 if is_first else 1)
-    elif is_first:
-        grad.copy_(errors.T @ x)
-    else:
-        grad.add_(errors.T @ x)
+            scores *= targets[part] != NO_TARGET
+        if logits.dtype != softmax_dtype:
+            logits[part] = scores
+    # The target's error is a small difference, so it is worked out before any rounding.
+    target_error = (target_logit - top_logit).exp_().mul_(top_probability).sub_(1 - smoothing)
+    logits.scatter_(1, columns, target_error.where(targets != NO_TARGET, 0).to(logits.dtype))
+    return statistics[:, :, 0].T
 
 
 def _sum_over_tokens(

@@ -36,7 +36,7 @@ class Rule(NamedTuple):
 
 MKL = Rule()
 # With AVX2 alone, MKL is as fast unless it spends its time packing a large weight for few rows.
-AMD_AVX2 = Rule(min_work=0, min_weights=2**20, max_rows=512, only_packed=True)
+AMD_AVX2 = Rule(min_work=0, min_weights=2**20, max_rows=320, only_packed=True)
 AMD_AVX512 = Rule(min_work=2**20)
 
 
@@ -169,14 +169,22 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
     return _onednn(grad, weight.T)
 
 
-def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """Return `grad.T @ x`: the gradient of the weight in `multiply`, given that of its result."""
+def weight_gradient(
+    grad: Tensor, x: Tensor, weight: Tensor, add_to: Tensor | None = None
+) -> Tensor:
+    """Return `grad.T @ x`: the gradient of the weight in `multiply`, given that of its result.
+
+    `add_to` is an earlier result of this function, which is used up. A sum is in at least fp32.
+    """
     if RULE.only_packed or not uses_onednn(len(grad), weight):
-        return grad.T @ x
-    # The operator copies a transposed first factor, so that should be the smaller of the two.
-    if grad.shape[1] <= x.shape[1]:
-        return _onednn(grad.T, x.T)
-    return _onednn(x.T, grad.T).T
+        if add_to is not None and grad.dtype.itemsize >= 4:
+            return add_to.addmm_(grad.T, x)
+        product = grad.T @ x
+    elif grad.shape[1] <= x.shape[1]:  # The operator copies a transposed first factor.
+        product = _onednn(grad.T, x.T)
+    else:
+        product = _onednn(x.T, grad.T).T.contiguous()
+    return product if add_to is None else add_to.float().add_(product)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
