@@ -15,7 +15,7 @@ from support import (
 from torch.nn.attention import varlen
 from torch.nn.functional import cross_entropy, pad, scaled_dot_product_attention
 
-from seqmill.nn import packed
+from seqmill.nn import packed, short_attention
 from seqmill.nn.loss import projected_cross_entropy
 
 SOURCES = random_sentences([5, 1, 12, 7, 7], seed=1)
@@ -91,10 +91,11 @@ def test_packed_equals_padded_and_one_at_a_time_with_dropout(variant):
     assert relative_error(together, without) > 0.01
 
 
-def test_the_fused_kernel_for_long_sequences_equals_plain_products(monkeypatch):
-    model = random_transformer()
+@pytest.mark.parametrize("attention_dropout", [0.0, 0.2])
+def test_the_route_for_long_sequences_equals_that_for_short_ones(monkeypatch, attention_dropout):
+    model = random_transformer(attention_dropout=attention_dropout)
     expected = loss_and_gradient(model, packed_loss(model, ALL))
-    monkeypatch.setattr(packed, "_SHORT", 0)
+    monkeypatch.setattr(short_attention, "MAX_KEYS", 0)
     assert relative_error(loss_and_gradient(model, packed_loss(model, ALL)), expected) < 1e-10
 
 

@@ -68,15 +68,15 @@ class Layout(NamedTuple):
         """
         heads = packed.shape[1:-1]
         width = packed.shape[-1]
-        rows = _Pad.apply(packed.reshape(-1, width), *self._map_rows(heads.numel()))
+        maps = self.packed_rows(heads.numel()), self.padded_rows(heads.numel())
+        rows = _Pad.apply(packed.reshape(-1, width), *maps)
         return rows.view(*heads, -1, self.longest, width)
 
     def unpad(self, padded: Tensor) -> Tensor:
         """Pack `[*heads, sequences, longest, width]` as `[tokens, *heads, width]`."""
         heads = padded.shape[:-3]
         width = padded.shape[-1]
-        _, padded_rows = self._map_rows(heads.numel())
-        rows = _Unpad.apply(padded.reshape(-1, width), padded_rows)
+        rows = _Unpad.apply(padded.reshape(-1, width), self.padded_rows(heads.numel()))
         return rows.view(-1, *heads, width)
 
     def grid(self, values: Tensor) -> Tensor:
@@ -88,15 +88,18 @@ class Layout(NamedTuple):
         has_padding = len(self.cell_of_token) != len(self.token_of_cell)
         return self.real[:, None] if has_padding else None
 
-    def _map_rows(self, heads: int) -> tuple[Tensor, Tensor]:
-        """Return the packed row of each padded row, and the padded row of each packed row.
+    def packed_rows(self, heads: int) -> Tensor:
+        """Return the packed row of each padded row.
 
         A row is one head of one token. Packed rows go token by token, and padded ones head by head.
         """
         head = torch.arange(heads, device=self.real.device)
-        packed_rows = (self.token_of_cell * heads + head[:, None]).flatten()
-        padded_rows = (self.cell_of_token[:, None] + head * len(self.token_of_cell)).flatten()
-        return packed_rows, padded_rows
+        return head[:, None].add(self.token_of_cell, alpha=heads).flatten()
+
+    def padded_rows(self, heads: int) -> Tensor:
+        """Return the padded row of each packed row. `packed_rows` says what a row is."""
+        head = torch.arange(heads, device=self.real.device)
+        return self.cell_of_token[:, None].add(head, alpha=len(self.token_of_cell)).flatten()
 
 
 class _Pad(torch.autograd.Function):

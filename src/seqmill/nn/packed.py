@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from seqmill.nn import short_attention
 from seqmill.nn.attention import CrossAttention, SelfAttention
 from seqmill.nn.dropout import Dropout
 from seqmill.nn.layout import Layout
-
-# Up to this many keys, a CPU does plain batched products faster than its fused kernel.
-_SHORT = 128
 
 
 class EncoderOutput(NamedTuple):
@@ -50,8 +48,8 @@ class PackedAttention:
         if has_varlen_kernel(qkv) and not layer.dropout.active(self.dropout_keys):
             q, k, v = qkv.unbind(1)
             return self._attend_varlen(q, k, v, self.layout, layer.causal)
-        q, k, v = self.layout.pad(qkv)
-        return self._attend_padded(q, k, v, self.layout, layer.causal, layer.dropout)
+        masks = self._dropout_masks(layer.dropout, qkv.shape[2], self.layout)
+        return attend(qkv, None, (self.layout, self.layout), layer.causal, masks)
 
     def attend_memory(self, layer: CrossAttention, queries: Tensor) -> Tensor:
         """Attend from `[tokens, heads, head_width]` queries to the encoder output."""
@@ -61,10 +59,8 @@ class PackedAttention:
         if has_varlen_kernel(kv) and not layer.dropout.active(self.dropout_keys):
             k, v = kv.unbind(1)
             return self._attend_varlen(queries, k, v, key_layout, causal=False)
-        k, v = key_layout.pad(kv)
-        return self._attend_padded(
-            self.layout.pad(queries), k, v, key_layout, causal=False, dropout=layer.dropout
-        )
+        masks = self._dropout_masks(layer.dropout, queries.shape[1], key_layout)
+        return attend(queries, kv, (self.layout, key_layout), causal=False, dropout_masks=masks)
 
     def _attend_varlen(
         self, q: Tensor, k: Tensor, v: Tensor, key_layout: Layout, causal: bool
@@ -88,19 +84,11 @@ class PackedAttention:
         assert isinstance(out, Tensor)
         return out
 
-    def _attend_padded(
-        self, q: Tensor, k: Tensor, v: Tensor, key_layout: Layout, causal: bool, dropout: Dropout
-    ) -> Tensor:
-        """Attend over padded sequences, and return a packed `[tokens, heads, head_width]` result.
-
-        `q`, `k` and `v` are `[heads, sequences, length, head_width]`.
-        """
-        dropout_masks = None
-        if self.dropout_keys is not None and dropout.active(self.dropout_keys):
-            masks = dropout.head_masks(self.dropout_keys, len(q), key_layout.longest)
-            dropout_masks = self.layout.pad(masks)
-        out = attend_padded(q, k, v, key_layout.key_mask(), causal, dropout_masks)
-        return self.layout.unpad(out)
+    def _dropout_masks(self, dropout: Dropout, heads: int, key_layout: Layout) -> Tensor | None:
+        """Return the masks of a layer's attention weights, or None if it drops nothing."""
+        if self.dropout_keys is None or not dropout.active(self.dropout_keys):
+            return None
+        return dropout.head_masks(self.dropout_keys, heads, key_layout.longest)
 
 
 @dataclass(frozen=True)
@@ -134,31 +122,32 @@ class Prefill(PackedAttention):
         return super().attend_self(layer, qkv)
 
 
-def attend_padded(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    key_mask: Tensor | None,
+def attend(
+    x: Tensor,
+    kv: Tensor | None,
+    layouts: tuple[Layout, Layout],
     causal: bool,
     dropout_masks: Tensor | None,
 ) -> Tensor:
-    """Attend over padded sequences, all of them `[heads, sequences, length, head_width]`.
+    """Attend by padding the sequences, and return a packed `[tokens, heads, head_width]` result.
 
-    `key_mask` is a `Layout.key_mask()`, and `dropout_masks` multiply the attention weights.
+    `x` holds queries of that shape, and `kv` is `[key tokens, 2, heads, head_width]`. Without `kv`,
+    `x` holds all three, as `[tokens, 3, heads, head_width]`. `layouts` are those of the queries and
+    the keys. `dropout_masks` multiply the attention weights, and are `[tokens, heads, most keys]`.
     """
+    layout, key_layout = layouts
+    if x.is_cpu and key_layout.longest <= short_attention.MAX_KEYS:
+        return short_attention.attend_short(x, kv, layouts, causal, dropout_masks)
+    q, k, v = layout.pad(x) if kv is None else (layout.pad(x), *key_layout.pad(kv))
     # Padding comes last, so a causal mask already hides it from every real query.
-    mask = None if causal else key_mask
-    if dropout_masks is not None:
+    mask = None if causal else key_layout.key_mask()
+    if dropout_masks is None:
+        mask = None if mask is None else mask[None]
+        out = scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)
+    else:
         # A fused kernel would draw dropout masks of its own, which no key determines.
-        return (_attention_weights(q, k, mask, causal) * dropout_masks).to(v.dtype) @ v
-    if q.is_cpu and k.shape[-2] <= _SHORT:
-        # Products this small are slower in half precision.
-        with torch.autocast("cpu", enabled=False):
-            out_dtype = v.dtype
-            q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v))
-            return (_attention_weights(q, k, mask, causal) @ v).to(out_dtype)
-    mask = None if mask is None else mask[None]
-    return scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)
+        out = (_attention_weights(q, k, mask, causal) * layout.pad(dropout_masks)).to(v.dtype) @ v
+    return layout.unpad(out)
 
 
 def _attention_weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from seqmill.nn.layout import Layout
-from seqmill.nn.packed import attend_padded
+from seqmill.nn.packed import attend
 from seqmill.nn.ranged.inputs import Inputs
 
 
@@ -57,16 +57,13 @@ def _real_rows(inputs: Inputs, layouts: tuple[Layout, Layout]) -> list[Tensor]:
 def _attend(inputs: Inputs, real_rows: list[Tensor], layouts: tuple[Layout, Layout]) -> Tensor:
     """Return the result for the real queries."""
     layout, key_layout = layouts
-    if inputs.memory is None:
-        q, k, v = layout.pad(real_rows[0])
-    else:
-        q, (k, v) = layout.pad(real_rows[0]), key_layout.pad(real_rows[1])
     masks = None
     if inputs.dropout_offsets is not None and inputs.dropout_pool is not None:
-        offsets = layout.grid(inputs.dropout_offsets).movedim(2, 0)  # [heads, sequences, longest]
+        offsets = inputs.dropout_offsets[: len(layout.positions)]
         windows = inputs.dropout_pool.unfold(0, key_layout.longest, 1)
         masks = windows.index_select(0, offsets.flatten()).unflatten(0, offsets.shape)
-    return layout.unpad(attend_padded(q, k, v, key_layout.key_mask(), inputs.causal, masks))
+    kv = None if inputs.memory is None else real_rows[1]
+    return attend(real_rows[0], kv, layouts, inputs.causal, masks)
 
 
 def _copy_and_fill(whole: Tensor, real: Tensor) -> None:
