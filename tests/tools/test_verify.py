@@ -20,8 +20,8 @@ Strategy.backward = backward
     "dropout keyed by rank": """
 from seqmill.training import prefetch
 
-def make_local_batch(strategy, examples, ids, key, tokens, real=prefetch.make_local_batch):
-    return real(strategy, examples, ids, key + strategy._replica, tokens)
+def make_local_batch(strategy, examples, ids, key, *more, real=prefetch.make_local_batch):
+    return real(strategy, examples, ids, key + strategy._replica, *more)
 
 prefetch.make_local_batch = make_local_batch
 """,
@@ -54,6 +54,7 @@ def test_a_planted_fault_fails_the_layouts_that_it_touches(
     assert [name for name, passed in found.items() if not passed] == [
         "2 processes, data",
         "2 processes, sharded",
+        "2 processes, fixed shapes",
         "3 processes, data",
         "4 processes, 2 pipelines",
     ]

@@ -36,6 +36,8 @@ ADDED_KEYS: list[AddedKey] = [
     AddedKey("data.valid.encoding", None),
     AddedKey("data.format", None, beside="data.deduplicate"),
     AddedKey("data.separator", None, tasks=("causal_lm", "bert", "songnet", "elmo", "maskgan")),
+    AddedKey("train.fixed_shapes", "auto"),
+    AddedKey("train.compile", "auto"),
     AddedKey("data.strict", False, beside="data.deduplicate"),
     AddedKey("data.divide_train", False, tasks=("rerank",)),
     *(

@@ -106,6 +106,9 @@ class Task(ABC):
 
     recipe_type: ClassVar[type[Recipe]] = Recipe
     starts_from: ClassVar[tuple[str, ...]] = ()  # Other tasks whose models `model.init` may name.
+    # Whether `losses` uses nothing but the summed losses of seqmill's Transformer, to which the
+    # filler of `train.fixed_shapes` adds nothing. A subclass does not inherit this.
+    takes_filler: ClassVar[bool] = False
     # The metrics that `valid.metric` may name, and whether higher is better for each. A run keeps
     # the last model of an instance that has none, such as a GAN.
     metrics: Mapping[str, bool] = {"loss": False}

@@ -23,6 +23,7 @@ class DataParallel(Strategy):
     A run in one process uses this strategy too.
     """
 
+    steps_on_device = True
     # Each phase has one of each, once `prepare` has been called.
     buffers: list[GradientBuffer]
     reducers: list[BucketReducer]

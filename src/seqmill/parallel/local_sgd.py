@@ -25,6 +25,8 @@ from seqmill.utils.tensors import LazyFullTensor, Tensors
 class LocalSgd(DataParallel):
     """Independent replicas whose weights are averaged every `parallel.average_every` updates."""
 
+    steps_on_device = False
+
     def __init__(self, args: StrategyArgs) -> None:
         super().__init__(args)
         self._replica_group = ProcessGroup()

@@ -58,6 +58,8 @@ class Strategy(ABC):
     # Whether the model is divided, so that its passes involve other processes. No process can then
     # redo a pass alone, and all must make equally many.
     is_model_parallel: ClassVar[bool] = False
+    # Whether an update needs no decision of the host's, so that `DeviceUpdate` can make it.
+    steps_on_device: ClassVar[bool] = False
     split: list[int] | None = None  # The number of pipeline layers in each stage.
     _optimisers: list[Optimiser]  # There is one for each phase.
 
@@ -81,22 +83,28 @@ class Strategy(ABC):
         state_width = self._recurrence.width if self._recurrence else 0
         self.streams = StreamStates(args.streams, state_width, args.group, args.hardware.device)
 
+    @property
+    def optimisers(self) -> Sequence[Optimiser]:
+        """The optimiser of each phase."""
+        return self._optimisers
+
     @abstractmethod
     def prepare(self, section: OptimSection) -> None:
         """Create the gradient buffers and the optimisers. Evaluation needs neither."""
 
     def local_micro_batch_ids(
-        self, ids: Ids, costs: NDArray[np.integer], micro_tokens: int
+        self, ids: Ids, costs: NDArray[np.integer], micro_tokens: int, min_count: int = 1
     ) -> list[Ids]:
         """Return the example ids of each of this process's micro-batches.
 
         This does not communicate with other processes.
 
-        `ids` are those of the whole batch, and `costs` has the tokens of every example. In a
-        divided model, empty micro-batches are added so that all processes make equally many passes.
+        `ids` are those of the whole batch, and `costs` has the tokens of every example. A share is
+        cut into about `min_count` micro-batches or more. In a divided model, empty ones are added
+        so that all processes make equally many passes.
         """
         by_replica = shard_across_ranks(
-            ids, costs, self._replicas, micro_tokens, self._min_micro_batches
+            ids, costs, self._replicas, micro_tokens, max(min_count, self._min_micro_batches)
         )
         micro_batch_ids = by_replica[self._replica]
         if self.is_model_parallel:
@@ -120,11 +128,14 @@ class Strategy(ABC):
             self._model.train()
         self._zero_gradients(phase)
         self.streams.begin_update()
-        loss_weights = {
+        return self._run_passes(phase, micro_batches, self.loss_weights(phase, counts, loss_scale))
+
+    def loss_weights(self, phase: int, counts: Mapping[str, int], loss_scale: float) -> LossWeights:
+        """Return what multiplies each sum of a phase's objective. This does not communicate."""
+        return {
             name: weight * loss_scale / max(1, counts[name])
             for name, weight in self.phases[phase].objective.items()
         }
-        return self._run_passes(phase, micro_batches, loss_weights)
 
     def evaluate(self, micro_batches: Sequence[Batch]) -> Sums:
         """Return the sums of this process's micro-batches. Use it only inside `evaluation`."""

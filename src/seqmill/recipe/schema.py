@@ -47,6 +47,7 @@ from seqmill.utils.numbers import (
 ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt", "noam", "one_cycle", "constant"]
 # These schedules go by the whole run's validations or epochs, so a stage cannot have them.
 ShrinkingSchedule = Literal["plateau", "anneal"]
+Switch = Literal["auto"] | bool
 
 
 class TokenizerSection(Section):
@@ -154,6 +155,34 @@ class TrainSection(Section):
     device: str = setting(
         "auto", "The device to train on: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.", free=True
     )
+    fixed_shapes: Switch = setting(
+        "auto",
+        "Whether to fill micro-batches up to one size, so that a GPU can replay updates as CUDA "
+        "graphs. `auto` does so in a long run, on a kind of GPU on which it has been checked.",
+        free=True,
+    )
+    compile: Switch = setting(
+        "auto",
+        "Whether to compile the model with `torch.compile`, which implies fixed shapes. `auto` "
+        "does so as for `train.fixed_shapes`, if the run is long enough to repay the wait.",
+        free=True,
+    )
+
+    @field_validator("fixed_shapes", "compile", mode="wrap")
+    @classmethod
+    def _check_switch(cls, value: object, handler: Callable[[object], Switch]) -> Switch:
+        """Raise one error, instead of one for each type, unless the value is `auto` or a bool."""
+        try:
+            return handler(value)
+        except ValueError:
+            raise ValueError("should be auto, true or false") from None
+
+    @model_validator(mode="after")
+    def _check_compiling_has_fixed_shapes(self) -> Self:
+        """Raise if compiling is asked for and fixed shapes are ruled out."""
+        if self.compile is True and self.fixed_shapes is False:
+            raise ValueError("train.compile=true needs fixed shapes; leave train.fixed_shapes out")
+        return self
 
     @field_validator("device")
     @classmethod

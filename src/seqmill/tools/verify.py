@@ -27,6 +27,7 @@ from seqmill.recipe.section import nest
 from seqmill.recipe.sources import Settings, merged, to_yaml
 from seqmill.training.checkpoints import read_checkpoint
 from seqmill.training.run import session, train
+from seqmill.training.setup.fast_paths import why_shapes_vary
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, prepare, start
 from seqmill.training.setup.request import Request, read_request, users_settings, without_validation
 from seqmill.training.update import compute_gradient
@@ -129,6 +130,8 @@ def _choose_layouts(request: Request, prepared: PreparedRun) -> dict[str, Settin
             "parallel.strategy": strategy,
             "parallel.pipeline_stages": stages,
             "parallel.split": None,
+            "train.fixed_shapes": False,
+            "train.compile": False,
         }
 
     batch_tokens = int(prepared.stages.examples.costs[prepared.stages.batch(1)].sum())
@@ -143,6 +146,13 @@ def _choose_layouts(request: Request, prepared: PreparedRun) -> dict[str, Settin
         "3 processes, pipeline": layout(3, "pipeline"),
         "4 processes, 2 pipelines": layout(4, "pipeline", 2),
     }
+    recipe = prepared.recipe
+    if not why_shapes_vary(recipe, prepared.task, prepared.model, prepared.hardware):
+        fixed = {"train.fixed_shapes": True}
+        layouts["1 process, fixed shapes"] = layout(1) | fixed
+        layouts["2 processes, fixed shapes"] = layout(2) | fixed
+        if recipe.train.compile is True:
+            layouts["1 process, compiled"] = layout(1) | fixed | {"train.compile": True}
     if request.processes > 1 and request.recipe.parallel.strategy != "local_sgd":
         name = f"{request.processes} processes, as in the recipe"
         layouts[name] = {"parallel.processes": request.processes}

@@ -13,11 +13,10 @@ from seqmill.training.checkpoints import Checkpoint, Checkpoints
 from seqmill.training.logs.logger import RunLogger
 from seqmill.training.logs.rows import training_row, validation_row
 from seqmill.training.logs.tracing import Tracer
-from seqmill.training.prefetch import Prefetcher
 from seqmill.training.setup.prepare import TrainContext
 from seqmill.training.state import BestValidation, LogWindow
 from seqmill.training.triggers import Triggers
-from seqmill.training.update import update
+from seqmill.training.updater import Updater
 from seqmill.training.validation import validate
 from seqmill.utils.errors import TrainingError
 from seqmill.utils.messages import log
@@ -50,7 +49,7 @@ class Loop:
         """Train until the run is finished or `stop` asks, leaving a checkpoint either way."""
         triggers = self.triggers
         with (
-            closing(self._context.prefetcher()) as prefetcher,
+            closing(Updater(self._context)) as updater,
             Tracer(self._recipe.log.trace, self._folder.trace, self._group) as tracer,
         ):
             while True:
@@ -58,7 +57,7 @@ class Loop:
                     with suppress(Interrupted):
                         self._validate_start(stop)
                 else:
-                    self._advance(prefetcher, tracer, stop)
+                    self._advance(updater, tracer, stop)
                 is_leaving = stop.requested() or triggers.is_finished()
                 if is_leaving or triggers.should_save():
                     self._save()
@@ -89,13 +88,13 @@ class Loop:
         if stage + 1 < len(self._context.stages.stage_runs):
             self._folder.publish(files, self._folder.snapshots / f"stage-{stage + 1}")
 
-    def _advance(self, prefetcher: Prefetcher, tracer: Tracer, stop: StopRequest) -> None:
-        """Make the next update, and then log and validate if those are due."""
+    def _advance(self, updater: Updater, tracer: Tracer, stop: StopRequest) -> None:
+        """Make the next update or stretch of them, and then log and validate if those are due."""
         triggers = self.triggers
         # A resumed run may owe a validation that a signal cut short.
         if not triggers.should_validate():
             with tracer.update(self._state.step + 1):
-                applied = self._update(prefetcher)
+                applied = self._update(updater)
             row_is_due = applied and triggers.should_log()
             self._log(end_row=row_is_due or triggers.made_last_update())
         if triggers.should_validate():
@@ -103,35 +102,39 @@ class Loop:
                 self._validate(stop)
             self._log(end_row=triggers.is_finished())
 
-    def _update(self, prefetcher: Prefetcher) -> bool:
-        """Learn from the next batch, and return False if its gradient had to be skipped."""
+    def _update(self, updater: Updater) -> bool:
+        """Learn from the next batches, and return False if no weights were stepped."""
         state = self._state
         micro_tokens_before = state.micro_tokens
-        with_norms = self.triggers.needs_parameter_norms()
-        clip = self._recipe.train.clip
-        applied = update(state, prefetcher, self._context.strategy, clip, with_norms)
+        skipped_before = state.interval.skipped
+        applied = updater.advance(self._may_go_past, self.triggers.needs_parameter_norms())
         if state.micro_tokens < micro_tokens_before:
             text = f"Ran out of memory, and tried again with {state.micro_tokens:,} tokens a pass"
             self._logger.on_event("memory", text)
-        if state.skipped_in_a_row:
+        if state.interval.skipped > skipped_before:
             self._logger.on_event("skipped", "Skipped a gradient that was not finite")
         if not self._context.stages.stage_run_of(state.step).valid:
             # An earlier stage's best model must not outlast this stage's training.
             state.best = BestValidation()
-        if applied:
-            self._fill_unreached_positions()
+        if applied and (trained := self._positions_to_extend(state.step)):
+            self._context.strategy.extend_positions(trained)
         return applied
 
-    def _fill_unreached_positions(self) -> None:
-        """Derive the learnt positions that await a longer stage from those trained so far."""
+    def _may_go_past(self, updates: int) -> bool:
+        """Return whether the loop would have nothing to do after this many more updates."""
+        extends_positions = self._positions_to_extend(self._state.step + updates)
+        is_watched = self._recipe.log.trace or extends_positions
+        return not is_watched and self.triggers.is_quiet_after(updates)
+
+    def _positions_to_extend(self, step: int) -> int | None:
+        """Return how many positions update `step` has trained, if others await a longer stage."""
         start = self._state.start
         if start is None or not self._recipe.stages:
-            return
+            return None
         stages = self._context.stages
-        begun = stages.stage_runs[: stages.stage_of(self._state.step) + 1]
+        begun = stages.stage_runs[: stages.stage_of(step) + 1]
         trained = max(start.positions, *(stage.recipe.data.max_length or 0 for stage in begun))
-        if trained < (self._recipe.data.max_length or 0):
-            self._context.strategy.extend_positions(trained)
+        return trained if trained < (self._recipe.data.max_length or 0) else None
 
     def _log(self, end_row: bool) -> None:
         """Pass on the figures since the last training row, and with `end_row` begin a new row."""

@@ -5,6 +5,7 @@ of it, divided into micro-batches for gradient accumulation.
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from seqmill.core.examples import Batch, Examples
 from seqmill.data.sequences import Ids
 from seqmill.parallel.strategy import Strategy
+from seqmill.training.shapes import FixedShapes, Shapes, filled
 from seqmill.training.stages import Stages
 from seqmill.utils import rng
 
@@ -25,17 +27,24 @@ class LocalBatch(NamedTuple):
     # What this process adds to each of the task's counts, sorted by name. Of a pipeline's stages,
     # only the last adds anything.
     counts: dict[str, int]
+    shapes: Shapes | None = None  # What the micro-batches are filled up to, if anything.
 
 
 def make_local_batch(
-    strategy: Strategy, examples: Examples, batch_ids: Ids, key: int | None, micro_tokens: int
+    strategy: Strategy,
+    examples: Examples,
+    batch_ids: Ids,
+    key: int | None,
+    micro_tokens: int,
+    shapes: Shapes | None = None,
 ) -> LocalBatch:
     """Build this process's micro-batches for the batch of examples `batch_ids`.
 
     `key` seeds whatever is random about the examples, and is None in evaluation. An empty
     micro-batch becomes a filler: the shortest example, with nothing counted.
     """
-    micro_batch_ids = strategy.local_micro_batch_ids(batch_ids, examples.costs, micro_tokens)
+    parts = shapes.parts if shapes else 1
+    micro_batch_ids = strategy.local_micro_batch_ids(batch_ids, examples.costs, micro_tokens, parts)
     micro_batches = [examples.batch(ids, key) for ids in micro_batch_ids if len(ids)]
     shortest = examples.batch(batch_ids[[examples.costs[batch_ids].argmin()]], key)
 
@@ -47,14 +56,24 @@ def make_local_batch(
 
     filler = Batch(shortest.inputs, {})
     micro_batches += [filler] * (len(micro_batch_ids) - len(micro_batches))
+    if shapes is not None:
+        # The processes of a divided model must make equally many passes.
+        rebuild = None if strategy.is_model_parallel else partial(examples.batch, key=key)
+        pairs = zip(micro_batch_ids, micro_batches, strict=True)
+        pieces = [piece for pair in pairs for piece in filled(*pair, shapes, rebuild)]
+        micro_batch_ids = [ids for ids, _ in pieces]
+        micro_batches = [micro_batch for _, micro_batch in pieces]
     micro_batches = strategy.hardware.pin_memory(micro_batches)
-    return LocalBatch(batch_ids, micro_batch_ids, micro_batches, counts)
+    return LocalBatch(batch_ids, micro_batch_ids, micro_batches, counts, shapes)
 
 
 class Prefetcher:
     """A source of local batches, which builds the next one while the model works on this one."""
 
-    def __init__(self, stages: Stages, seed: int, strategy: Strategy) -> None:
+    def __init__(
+        self, stages: Stages, seed: int, strategy: Strategy, shapes: FixedShapes | None
+    ) -> None:
+        self._shapes = shapes
         self.stages = stages
         self.examples = stages.examples
         self._seed = seed
@@ -84,7 +103,10 @@ class Prefetcher:
         """Build one local batch. This runs on the background thread."""
         key = rng.key(self._seed, "batch", batch_number)
         batch_ids = self.stages.batch(batch_number)
-        local_batch = make_local_batch(self._strategy, self.examples, batch_ids, key, micro_tokens)
+        shapes = self._shapes.of_batch(batch_number, micro_tokens) if self._shapes else None
+        local_batch = make_local_batch(
+            self._strategy, self.examples, batch_ids, key, micro_tokens, shapes
+        )
         return _assign_streams(local_batch) if self.stages.streams else local_batch
 
 

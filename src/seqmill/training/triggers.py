@@ -1,5 +1,7 @@
 """The rules for when a run logs, validates, saves and ends."""
 
+from copy import copy
+
 from seqmill.training.setup.prepare import PreparedRun
 
 
@@ -10,6 +12,15 @@ class Triggers:
         self._stages = run.stages
         self._recipe = run.recipe
         self._state = run.state
+
+    def is_quiet_after(self, updates: int) -> bool:
+        """Return whether nothing would be due after this many more updates, were none skipped."""
+        state = self._state
+        counters = {"step": state.step + updates, "batches": state.batches + updates}
+        later = copy(self)
+        later._state = state.model_copy(update=counters)
+        tests = (later.should_log, later.should_validate, later.should_save, later.made_last_update)
+        return not any(test() for test in tests) and not later.needs_parameter_norms()
 
     def is_finished(self) -> bool:
         """Return whether the run has neither an update nor a validation left to make."""

@@ -71,11 +71,11 @@ def update(
             _record_skip(state, after_a_step=bool(applied))
             break
         if norms:
-            state.interval.norms |= _parameter_norms(strategy, phase, gradient.loss_scale)
-        clip_factor = clip / gradient.norm if 0 < clip < gradient.norm else 1.0
+            state.interval.norms |= parameter_norms(strategy, phase, gradient.loss_scale)
+        grad_scale = clip_factor(gradient.norm, clip) / gradient.loss_scale
         phase_lr = lr if state.step >= strategy.phases[phase].delay else 0.0
         with profile_section("optimiser"):
-            strategy.step(phase, state.step + 1, phase_lr, clip_factor / gradient.loss_scale)
+            strategy.step(phase, state.step + 1, phase_lr, grad_scale)
         applied.append(gradient)
 
     if len(applied) == len(strategy.phases):
@@ -83,7 +83,7 @@ def update(
     state.batches += 1
     if applied:
         state.step += 1
-        _record_update(state.interval, applied, prefetcher.examples, lr, clip)
+        record_update(state.interval, applied, prefetcher.examples, lr, clip)
     state.interval.seconds += time.perf_counter() - started
     return bool(applied)
 
@@ -98,10 +98,7 @@ def compute_gradient(
     """
     if strategy.hardware.precision != "fp16":
         return _accumulate_gradient(state, prefetcher, strategy, phase, loss_scale=1.0)
-    if state.steps_at_scale >= SCALE_GROWTH_STEPS:
-        state.loss_scale = min(2 * state.loss_scale, _MAX_LOSS_SCALE)
-        state.steps_at_scale = 0
-    loss_scale = state.loss_scale
+    loss_scale = grown_loss_scale(state)
     gradient = _accumulate_gradient(state, prefetcher, strategy, phase, loss_scale)
     while not gradient.finite:
         if loss_scale <= 1 or not all(map(math.isfinite, gradient.sums.values())):
@@ -112,6 +109,19 @@ def compute_gradient(
     state.steps_at_scale = state.steps_at_scale + 1 if loss_scale == state.loss_scale else 1
     state.loss_scale = loss_scale
     return gradient
+
+
+def grown_loss_scale(state: TrainState) -> float:
+    """Double fp16's loss scale if it has long gone without an overflow, and return it."""
+    if state.steps_at_scale >= SCALE_GROWTH_STEPS:
+        state.loss_scale = min(2 * state.loss_scale, _MAX_LOSS_SCALE)
+        state.steps_at_scale = 0
+    return state.loss_scale
+
+
+def clip_factor(norm: float, clip: float) -> float:
+    """Return the factor that brings a gradient's norm within `clip`, where 0 is no limit."""
+    return clip / norm if 0 < clip < norm else 1.0
 
 
 def _accumulate_gradient(
@@ -129,51 +139,39 @@ def _accumulate_gradient(
     # Each micro-batch's loss is divided by the whole batch's counts, so those are needed first.
     counts = reduce_named(strategy.group, {}, local_batch.counts).counts
     while True:
-        sums = _try_backward(strategy, phase, local_batch, counts, loss_scale)
+        sums: Sums = {}
         retry_tokens = 0
-        if sums is None:
-            retry_tokens = _smaller_micro_tokens(local_batch, prefetcher.examples)
-            if strategy.is_model_parallel:
-                raise MemoryRestart(state.step + 1, retry_tokens)
-        totals = _reduce_across_processes(
-            strategy, phase, sums or {}, local_batch.counts, retry_tokens
-        )
+        try:
+            with profile_section("backward"):  # The strategy times its forward passes separately.
+                sums = strategy.backward(phase, local_batch.micro_batches, counts, loss_scale)
+        except Exception as error:
+            if strategy.is_model_parallel and not is_out_of_memory(error):
+                raise
+            retry_tokens = size_to_retry(error, local_batch, prefetcher.examples, micro_tokens)
+        if retry_tokens and strategy.is_model_parallel:
+            raise MemoryRestart(state.step + 1, retry_tokens)
+        totals = _reduce_across_processes(strategy, phase, sums, local_batch.counts, retry_tokens)
         retries = totals.per_rank["retry_tokens"]
         if not retries.any():
             break
         micro_tokens = int(retries[retries > 0].min())
         local_batch = prefetcher.get(state.batches, micro_tokens)
 
-    if micro_tokens < state.micro_tokens:
-        state.micro_tokens = micro_tokens
-        log.warning(
-            f"update {state.step + 1} ran out of memory, and was redone with "
-            f"train.micro_tokens={micro_tokens}"
-        )
+    lower_micro_tokens(state, micro_tokens)
     slice_norms = totals.per_rank["slice_norm"]
     norm = strategy.total_norm(slice_norms) / loss_scale
     finite = all(map(math.isfinite, [*slice_norms, *totals.sums.values()]))
     return Gradient(local_batch, totals.sums, counts, norm, loss_scale, finite)
 
 
-def _try_backward(
-    strategy: Strategy,
-    phase: int,
-    local_batch: LocalBatch,
-    counts: dict[str, int],
-    loss_scale: float,
-) -> Sums | None:
-    """Run the forward and backward passes and return their sums, or None if memory ran out.
-
-    Returning, unlike raising, lets go of the failed pass's tensors.
-    """
-    try:
-        with profile_section("backward"):  # The strategy times its forward passes separately.
-            return strategy.backward(phase, local_batch.micro_batches, counts, loss_scale)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        return None
+def lower_micro_tokens(state: TrainState, micro_tokens: int) -> None:
+    """Keep the micro-batch size that an update had to be tried again with, and warn if it fell."""
+    if micro_tokens < state.micro_tokens:
+        state.micro_tokens = micro_tokens
+        log.warning(
+            f"update {state.step + 1} ran out of memory, and was redone with "
+            f"train.micro_tokens={micro_tokens}"
+        )
 
 
 def _reduce_across_processes(
@@ -194,8 +192,20 @@ def _reduce_across_processes(
     )
 
 
-def _smaller_micro_tokens(local_batch: LocalBatch, examples: Examples) -> int:
-    """Return half the tokens of the largest micro-batch that can be divided, or raise if none."""
+def size_to_retry(
+    error: Exception, local_batch: LocalBatch, examples: Examples, micro_tokens: int
+) -> int:
+    """Return the micro-batch size with which to redo passes that failed, or raise if none will do.
+
+    That is half of the largest pass if memory ran out, and the same size if compiling failed.
+    """
+    shapes = local_batch.shapes
+    if not is_out_of_memory(error):
+        if shapes and shapes.compiler and shapes.compiler.gives_up_on(error):
+            return micro_tokens
+        raise error
+    if shapes and micro_tokens > 1:
+        return min(micro_tokens, shapes.capacity.tokens + shapes.capacity.source) // 2
     costs = examples.costs
     divisible = [int(costs[ids].sum()) for ids in local_batch.micro_batch_ids if len(ids) > 1]
     if divisible:
@@ -207,16 +217,16 @@ def _smaller_micro_tokens(local_batch: LocalBatch, examples: Examples) -> int:
     )
 
 
-def _parameter_norms(strategy: Strategy, phase: int, loss_scale: float) -> dict[str, float]:
-    """Return the norm of each parameter's unscaled gradient.
+def parameter_norms(strategy: Strategy, phase: int, scale: float) -> dict[str, float]:
+    """Return the norm of each parameter's gradient, which the strategy holds times `scale`.
 
     Every process must call this.
     """
     gradients = sorted(strategy.gradients(phase).items())
-    return {name: float(grad.fetch().norm()) / loss_scale for name, grad in gradients}
+    return {name: float(grad.fetch().norm()) / scale for name, grad in gradients}
 
 
-def _record_update(
+def record_update(
     window: LogWindow, gradients: list[Gradient], examples: Examples, lr: float, clip: float
 ) -> None:
     """Add an update to the figures for the next log row, given the gradient of each phase."""

@@ -130,10 +130,15 @@ class Hardware:
         with torch.cuda.device(self.device):
             return _map_tensors(inputs, lambda tensor: tensor.pin_memory())
 
-    def to_device(self, inputs: T) -> T:
-        """Move the tensors in any nest of tuples, lists and dictionaries to the device."""
+    def to_device(self, inputs: T, copy: bool = False) -> T:
+        """Move the tensors in any nest of tuples, lists and dictionaries to the device.
+
+        With `copy`, the results are new tensors even where they were there already.
+        """
         on_cuda = self.device.type == "cuda"
-        return _map_tensors(inputs, lambda tensor: tensor.to(self.device, non_blocking=on_cuda))
+        return _map_tensors(
+            inputs, lambda tensor: tensor.to(self.device, non_blocking=on_cuda, copy=copy)
+        )
 
     def micro_tokens(self, bytes_per_token: int, trained: int, frozen: int) -> int:
         """Return a micro-batch size that should fit in memory, in tokens, as a power of two.

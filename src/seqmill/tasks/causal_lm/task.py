@@ -46,6 +46,7 @@ class CausalLm(HubTransformerTask):
     recipe_type = CausalLmRecipe
     settings_type = CausalLmSettings
     hub_head = "causal"
+    takes_filler = True
     default_length = 256
     metrics: Mapping[str, bool] = dict.fromkeys(("loss", "perplexity", "bits_per_byte"), False)
     stored: CausalLmSettings

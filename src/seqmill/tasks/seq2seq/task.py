@@ -43,6 +43,7 @@ class Seq2Seq(PairTask, HubTransformerTask):
     recipe_type = Seq2SeqRecipe
     settings_type = Seq2SeqSettings
     hub_head = "seq2seq"
+    takes_filler = True
     metrics: Mapping[str, bool] = {
         **dict.fromkeys(("chrf", "bleu", *ROUGES, *REWARD_METRICS), True),
         **dict.fromkeys(("loss", "nll", "perplexity"), False),

@@ -12,11 +12,12 @@ from seqmill.report.contents import Statistics
 from seqmill.tools.check.alignment import find_misalignments
 from seqmill.tools.check.garbled import find_garbled
 from seqmill.tools.check.repeats import find_repeats
-from seqmill.tools.dry_run import Payload, dry_run, make_update, preparing_dry_run
+from seqmill.tools.dry_run import Payload, dry_run, preparing_dry_run
 from seqmill.training.logs.statistics import statistics_of
 from seqmill.training.setup.idle import refuse_idle_settings
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, start
 from seqmill.training.stages import StageRun
+from seqmill.training.updater import Updater
 from seqmill.utils.files import scratch_folder
 from seqmill.utils.messages import counted, log
 
@@ -121,10 +122,14 @@ def _measure_seconds_per_update(context: TrainContext) -> float:
     Every process must call this.
     """
     seconds: list[float] = []
-    with closing(context.prefetcher()) as prefetcher:
-        while len(seconds) < 2 or (sum(seconds) < _MOST_SECONDS and len(seconds) < _MOST_UPDATES):
+    least = 4 if context.shapes else 2  # The first two may be compiled and captured.
+    with closing(Updater(context)) as updater:
+        while len(seconds) < least or (
+            sum(seconds) < _MOST_SECONDS and len(seconds) < _MOST_UPDATES
+        ):
             started = time.perf_counter()
-            make_update(context, prefetcher)
+            context.state.step = 0  # The schedule may be shorter than this.
+            updater.advance()
             elapsed = time.perf_counter() - started
             # All processes take the slowest one's time, so that they stop together.
             seconds.append(float(context.strategy.group.all_gather_floats([elapsed]).max()))

@@ -20,6 +20,7 @@ def announce_start(context: TrainContext, folder: RunFolder) -> None:
         _describe_stage(stage_name if recipe.stages else "Run", stage_run)
     _describe_validation(context)
     _describe_hardware(context)
+    _describe_fast_paths(context)
     log.info(f"Every setting is in {folder.recipe}")
     if context.state.batches:
         log.info(f"Resuming after update {context.state.step:,}")
@@ -132,3 +133,25 @@ def _describe_hardware(context: TrainContext) -> None:
         if split := context.strategy.split:
             layout += f", parallel.split={','.join(map(str, split))}"
         log.info(f"Processes: {processes} like that, {layout}")
+
+
+def _describe_fast_paths(context: TrainContext) -> None:
+    """Say what `train.fixed_shapes` and `train.compile` came to, and warn if one was refused."""
+    section = context.recipe.train
+    paths = context.fast_paths
+    if context.shapes is None:
+        if section.fixed_shapes is True or section.compile is True:
+            log.warning(f"The run goes on without fixed shapes or compiling, since {paths.reason}")
+        elif paths.reason:
+            log.info(f"Fixed shapes and compiling are off, since {paths.reason}")
+        return
+    state = context.state
+    capacity = context.shapes.of_batch(state.batches, state.micro_tokens).capacity
+    facts = [f"micro-batches are filled up to {capacity.tokens + capacity.source:,} tokens"]
+    if context.hardware.device.type == "cuda" and context.strategy.steps_on_device:
+        facts.append("updates are replayed as CUDA graphs")
+    if paths.compile:
+        facts.append("the first update compiles the model, which takes a while")
+    elif paths.reason:
+        facts.append(f"no compiling, since {paths.reason}")
+    log.info(f"Fixed shapes: {'; '.join(facts)}")

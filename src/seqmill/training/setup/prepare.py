@@ -13,6 +13,7 @@ from seqmill.data.sampling.batch_sampler import make_micro_batches
 from seqmill.data.seen.record import SeenRecord
 from seqmill.data.sequences import Ids
 from seqmill.inference.evaluation import NO_SLICE
+from seqmill.nn.dropout import draw_pools
 from seqmill.nn.recompute import enable_recompute
 from seqmill.parallel.choose import strategy_type
 from seqmill.parallel.group import ProcessGroup
@@ -21,10 +22,12 @@ from seqmill.recipe.schema import Recipe
 from seqmill.training.checkpoints import Checkpoint, RunFingerprint
 from seqmill.training.prefetch import Prefetcher
 from seqmill.training.setup import resume
+from seqmill.training.setup.fast_paths import FastPaths, choose_fast_paths
 from seqmill.training.setup.first_weights import set_first_weights
 from seqmill.training.setup.freezing import freeze
 from seqmill.training.setup.request import Request
 from seqmill.training.setup.resolve import ResolvedRecipe, resolve_recipe
+from seqmill.training.shapes import FixedShapes
 from seqmill.training.stages import Stages, build_stages
 from seqmill.training.state import TrainState
 from seqmill.utils import rng
@@ -76,10 +79,12 @@ class TrainContext(PreparedRun):
     """A prepared run whose model is on its device and managed by a parallel strategy."""
 
     strategy: Strategy
+    fast_paths: FastPaths
+    shapes: FixedShapes | None  # None if the shapes of micro-batches vary.
 
     def prefetcher(self) -> Prefetcher:
         """Return a new loader of this process's share of each batch, which the caller closes."""
-        return Prefetcher(self.stages, self.recipe.seed, self.strategy)
+        return Prefetcher(self.stages, self.recipe.seed, self.strategy, self.shapes)
 
 
 def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None) -> PreparedRun:
@@ -161,6 +166,10 @@ def start(prepared: PreparedRun, group: ProcessGroup) -> TrainContext:
         for tensor in prepared.model.state_dict().values():
             group.broadcast(tensor, 0)  # Another kind of processor may have drawn other weights.
 
+    fast_paths = _agree_on_fast_paths(prepared, group)
+    if fast_paths.fixed_shapes:
+        draw_pools(prepared.model, prepared.hardware.device)
+
     args = StrategyArgs(
         prepared.task,
         prepared.task.phases(prepared.recipe),
@@ -176,7 +185,18 @@ def start(prepared: PreparedRun, group: ProcessGroup) -> TrainContext:
     if prepared.checkpoint is not None:
         prepared.checkpoint.restore(strategy)
     state.split = strategy.split
-    return TrainContext(**vars(prepared), strategy=strategy)
+    shapes = None
+    if fast_paths.fixed_shapes:
+        shapes = FixedShapes(prepared.stages, strategy, fast_paths.compile)
+    return TrainContext(**vars(prepared), strategy=strategy, fast_paths=fast_paths, shapes=shapes)
+
+
+def _agree_on_fast_paths(run: PreparedRun, group: ProcessGroup) -> FastPaths:
+    """Return the least that any process chooses, since their GPUs may be of different kinds."""
+    own = choose_fast_paths(
+        run.recipe, run.task, run.model, run.hardware, run.stages, group.world_size
+    )
+    return FastPaths(*min(group.all_gather_json(own)))
 
 
 def _fingerprint_run(

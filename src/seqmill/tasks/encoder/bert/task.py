@@ -48,6 +48,7 @@ class Bert(EncoderTask):
     recipe_type = BertRecipe
     settings_type = BertSettings
     hub_head = "masked"
+    takes_filler = True
     default_length = 128
     metrics: Mapping[str, bool] = {
         "loss": False,
