@@ -133,7 +133,12 @@ def test_other_models_fall_back_and_say_so(tmp_path, name, capsys):
 )
 def test_auto_needs_a_proven_gpu_and_a_long_run(recipe, monkeypatch, settings, is_proven, expected):
     job = job_for(
-        recipe | {"train.steps": settings.get("train.steps", 6), "train.fixed_shapes": False}
+        recipe
+        | {
+            "train.steps": settings.get("train.steps", 6),
+            "train.fixed_shapes": False,
+            "model.width": 32,
+        }
     )
     section = job.recipe.train.model_copy(
         update={"fixed_shapes": "auto"} | {key[6:]: value for key, value in settings.items()}

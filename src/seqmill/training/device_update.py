@@ -107,6 +107,11 @@ class DeviceUpdate:
             for taken, norm, *sums in torch.stack(records).tolist()
         ]
 
+    def release(self) -> None:
+        """Free the graphs. NCCL cannot close while one that holds its collectives exists."""
+        for graph in (self._earlier_pass, self._last_pass, self._step):
+            graph.release()
+
     def _load(self, inputs: PackedBatch) -> None:
         """Copy a filled micro-batch to where the graphs read it."""
         for buffer, values in zip(tensors_in(self._inputs), tensors_in(inputs), strict=True):

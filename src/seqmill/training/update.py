@@ -13,6 +13,7 @@ import torch
 
 from seqmill.core.examples import Examples
 from seqmill.core.task import Sums
+from seqmill.parallel.failures import is_communication_error
 from seqmill.parallel.reduction import Totals, reduce_named
 from seqmill.parallel.strategy import Strategy
 from seqmill.training.prefetch import LocalBatch, Prefetcher
@@ -199,6 +200,8 @@ def size_to_retry(
 
     That is half of the largest pass if memory ran out, and the same size if compiling failed.
     """
+    if is_communication_error(error):
+        raise error  # Even if memory was the cause, the group is of no further use.
     shapes = local_batch.shapes
     if not is_out_of_memory(error):
         if shapes and shapes.compiler and shapes.compiler.gives_up_on(error):

@@ -5,7 +5,6 @@ If the device halted, the run goes back to that batch, which costs nothing since
 function of its number. So the length of a stretch has no bearing on what is learnt.
 """
 
-import gc
 import time
 from collections.abc import Callable
 from functools import partial
@@ -47,7 +46,7 @@ class Updater:
         self._prefetcher = context.prefetcher()
         self._is_queued = context.shapes is not None and context.strategy.steps_on_device
         self._shapes: Shapes | None = None
-        self._device_update: DeviceUpdate  # This exists while there are shapes, and is for them.
+        self._device_update: DeviceUpdate  # This is in use while there are shapes.
         self._longest_stretch = 1
         self._must_redo_plainly = False
 
@@ -170,5 +169,4 @@ class Updater:
         """Free any buffers and graphs."""
         if self._shapes is not None:
             self._shapes = None
-            del self._device_update
-            gc.collect()  # An update and its graphs refer to each other.
+            self._device_update.release()

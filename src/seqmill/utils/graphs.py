@@ -102,6 +102,10 @@ class Graph:
             self._run = self._capture(self._recorder)
         self._run()
 
+    def release(self) -> None:
+        """Free the graph now, whatever still refers to this object. The work is then done plainly."""
+        self._run = self._work
+
     def _capture(self, recorder: Recorder) -> Work:
         """Return the function that replays the work, or the work itself if any capture fails."""
         replay = None
