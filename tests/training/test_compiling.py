@@ -51,7 +51,7 @@ def as_traced(graph, _):
 @pytest.mark.parametrize(
     ("task", "variant", "expected"),
     [
-        ("seq2seq", "untied-all-dropout", {"_add_up": 2, "_run_sublayers": 2, "_finish": 1}),
+        ("seq2seq", "untied-all-dropout", {"_add_up": 1, "_run_sublayers": 2, "_finish": 1}),
         ("causal_lm", "rms-rotary-swiglu", {"_add_up": 1, "_run_sublayers": 1, "_finish": 1}),
         # The last block finishes only the tokens that have targets.
         ("bert", "post-learned-gelu", {"_add_up": 1, "_run_sublayers": 2, "_finish": 1}),

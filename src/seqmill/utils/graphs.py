@@ -103,7 +103,7 @@ class Graph:
         self._run()
 
     def release(self) -> None:
-        """Free the graph now, whatever still refers to this object. The work is then done plainly."""
+        """Free the graph now, whatever refers to this object. The work is then done plainly."""
         self._run = self._work
 
     def _capture(self, recorder: Recorder) -> Work:
