@@ -53,6 +53,17 @@ def choose_rule(features: Mapping[str, Any], release: str) -> Rule:
 RULE = choose_rule(torch.cpu.get_capabilities(), torch.__version__)
 
 
+@contextmanager
+def plain_products() -> Iterator[None]:
+    """Make only plain products in this context, on every thread, so that they can be counted."""
+    global RULE
+    chosen, RULE = RULE, MKL
+    try:
+        yield
+    finally:
+        RULE = chosen
+
+
 class _Copies:
     """The packed and half-precision copies of one constant weight, each made on its first use."""
 
@@ -164,7 +175,7 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
     """Return `grad @ weight`: the gradient of `x` in `multiply`, given that of its result."""
-    if RULE.only_packed or not uses_onednn(len(grad), weight):
+    if not _prefers_unpacked(len(grad), weight):
         return grad @ weight
     return _onednn(grad, weight.T)
 
@@ -176,7 +187,7 @@ def weight_gradient(
 
     `add_to` is an earlier result of this function, which is used up. A sum is in at least fp32.
     """
-    if RULE.only_packed or not uses_onednn(len(grad), weight):
+    if not _prefers_unpacked(len(grad), weight):
         if add_to is not None and grad.dtype.itemsize >= 4:
             return add_to.addmm_(grad.T, x)
         product = grad.T @ x
@@ -185,6 +196,18 @@ def weight_gradient(
     else:
         product = _onednn(x.T, grad.T).T.contiguous()
     return product if add_to is None else add_to.float().add_(product)
+
+
+def multiply_each(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right` for two stacks of matrices, whose shapes should be few."""
+    if torch.compiler.is_compiling() or not _prefers_unpacked(left.shape[1], right[0]):
+        return left @ right
+    return torch.stack([_onednn(a, b.T) for a, b in zip(left, right, strict=True)])
+
+
+def _prefers_unpacked(rows: int, weight: Tensor) -> bool:
+    """Return whether oneDNN is faster even with a weight that has not been packed."""
+    return not RULE.only_packed and uses_onednn(rows, weight)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -8,6 +8,8 @@ with the Gram matrix G = X X^T, that is to multiply X by the "factor" aI + bG + 
 import torch
 from torch import Tensor
 
+from seqmill.nn.products import multiply_each
+
 # These are a, b and c for each step. Together they take all of 0.012 to 1 into 0.77 to 1.23.
 _STEPS = (
     (7.2994, -20.1711, 14.4541),
@@ -34,16 +36,16 @@ def orthogonalise(matrices: Tensor, bf16: bool = False) -> Tensor:
 
     def gram_of(x: Tensor) -> Tensor:
         """Return the smaller of each matrix's two Gram matrices."""
-        return x.mT @ x if is_tall else x @ x.mT
+        return multiply_each(x.mT, x) if is_tall else multiply_each(x, x.mT)
 
     def apply_factor(factor: Tensor, x: Tensor) -> Tensor:
         """Multiply each matrix by a square factor on its shorter side."""
-        return x @ factor if is_tall else factor @ x
+        return multiply_each(x, factor) if is_tall else multiply_each(factor, x)
 
     # The first step also scales the largest singular value down to at most 1.
     gram = gram_of(matrices)
     trace = gram.diagonal(dim1=1, dim2=2).sum(1).clamp_min(_TINY)[:, None, None]
-    square = gram.div_(trace) @ gram
+    square = multiply_each(gram.div_(trace), gram)
     # The eighth root of the sum of eighth powers is barely over the largest singular value.
     bound = torch.linalg.matrix_norm(square, keepdim=True).sqrt().clamp_min(1 / gram.shape[1])
     if bf16:
@@ -53,14 +55,14 @@ def orthogonalise(matrices: Tensor, bf16: bool = False) -> Tensor:
 
     for coefficients in _STEPS[1:]:
         if defer_factors:
-            gram = factor @ gram @ factor
+            gram = multiply_each(multiply_each(factor, gram), factor)
         else:
             matrices = apply_factor(pending, matrices)
             gram = gram_of(matrices)
         if bf16:
             gram /= _MARGIN
-        factor = _compute_factor(gram, gram @ gram, *coefficients)
-        pending = factor @ pending if defer_factors else factor
+        factor = _compute_factor(gram, multiply_each(gram, gram), *coefficients)
+        pending = multiply_each(factor, pending) if defer_factors else factor
     return apply_factor(pending.mT if is_tall else pending, matrices).to(dtype)
 
 

@@ -4,11 +4,18 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from support import relative_error
+from support import ONE_UPDATE, assert_close, assert_same_run, job_for, relative_error
+from torch.nn.functional import cross_entropy
 
-from seqmill.nn import products
+import seqmill
+from seqmill.core.results import Prompt
+from seqmill.decode.options import GenerationOptions
+from seqmill.nn import loss, products
 from seqmill.nn.linear import Linear
 from seqmill.nn.products import Rule, constant_weights
+from seqmill.optim.polar import orthogonalise
+from seqmill.tools.profile.flops import counting_flops
+from seqmill.utils.hardware import Hardware
 
 ZEN_3 = {"sse4a": True, "avx2": True}
 needs_onednn = pytest.mark.skipif(
@@ -52,6 +59,65 @@ def test_every_route_gives_torch_s_result_and_gradients(rule, constant, dtype, t
         for ours, theirs in zip(results, expected, strict=True):
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
             assert ours.equal(theirs) or relative_error(ours.float(), theirs.float()) < tolerance
+
+
+@pytest.mark.parametrize("vocabulary", [9, 50])
+def test_every_route_gives_torch_s_loss_and_gradients(rule, monkeypatch, vocabulary):
+    monkeypatch.setattr(loss, "_CPU_CHUNK", 1)
+    monkeypatch.setattr(loss, "_MIN_ROWS", 14)
+    torch.manual_seed(0)
+    layer, x = Linear(16, vocabulary), torch.randn(37, 16, requires_grad=True)
+    targets = torch.randint(vocabulary, (37,))
+    with constant_weights([layer]):
+        ours = loss.projected_cross_entropy(x, layer.weight, targets, 0.1, layer.bias).loss
+    logits = x @ layer.weight.T + layer.bias
+    theirs = cross_entropy(logits, targets, label_smoothing=0.1, reduction="sum")
+    found, expected = (
+        [total, *torch.autograd.grad(total, [x, *layer.parameters()])] for total in (ours, theirs)
+    )
+    for pair in zip(found, expected, strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.parametrize("shape", [(24, 24), (60, 20), (20, 60), (24, 20)])
+def test_every_route_orthogonalises_alike(rule, shape):
+    matrices = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
+    assert_close(orthogonalise(matrices), orthogonalise(matrices.double()).float(), 1e-3)
+
+
+@needs_onednn
+def test_a_run_on_onednn_resumes_bit_for_bit(recipe, monkeypatch, tmp_path):
+    monkeypatch.setattr(products, "RULE", Rule(min_work=0))
+    recipe |= {"train.steps": 3}
+    seqmill.train(recipe | ONE_UPDATE)
+    whole = seqmill.train(recipe | {"out": tmp_path / "whole"})
+    assert_same_run(seqmill.train(recipe).path, whole.path)
+
+
+@needs_onednn
+def test_a_predictor_sees_weights_that_change_between_its_calls(recipe, monkeypatch):
+    job = job_for(recipe)
+    predictor = job.task.predictor([job.model.eval()], Hardware.choose("cpu"))
+    prompts = [Prompt(1, "one two", reference="eins zwei")]
+
+    def score(rule):
+        monkeypatch.setattr(products, "RULE", rule)
+        return predictor.score(prompts, GenerationOptions())[0].outputs[0].score
+
+    with patch.object(products, "_pack", wraps=products._pack) as pack:
+        before = score(Rule(min_work=0))
+    assert pack.called
+    for weight in job.model.parameters():
+        weight.data.normal_(0, 0.3, generator=torch.Generator().manual_seed(0))
+    assert score(Rule(min_work=0)) == pytest.approx(score(products.MKL), rel=1e-4) != before
+
+
+def test_every_route_is_counted_without_its_padding(rule):
+    layer = Linear(16, 8)
+    with constant_weights([layer]), counting_flops(torch.device("cpu")) as counter:
+        layer(torch.randn(21, 16))
+    assert counter.get_total_flops() == 2 * 21 * 16 * 8
+    assert rule == products.RULE
 
 
 def test_a_rule_sends_its_products_to_onednn_and_no_others(rule):
