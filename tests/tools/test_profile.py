@@ -8,6 +8,7 @@ import torch
 from support import TOY_RECIPES, assert_same_run, snapshot, words
 
 import seqmill
+from seqmill.nn import products
 from seqmill.nn.attention import CrossAttention
 from seqmill.nn.blocks import FeedForward
 from seqmill.optim.optimiser import Optimiser
@@ -155,6 +156,9 @@ def test_a_trace_of_a_real_run(recipe, unbroken, wanted, traced):
     assert_same_run(run.path, unbroken())
 
 
-def test_the_matmul_rate_is_its_operations_over_its_time(spend, monkeypatch):
-    monkeypatch.setattr(torch, "mm", lambda *_, **__: spend(2))
+@pytest.mark.parametrize(("plain", "onednn"), [(2, 5), (5, 2)])
+def test_the_matmul_rate_is_that_of_the_faster_route(spend, monkeypatch, plain, onednn):
+    monkeypatch.setattr(products, "RULE", products.Rule(min_work=0))
+    monkeypatch.setattr(torch, "mm", lambda *_, **__: spend(plain))
+    monkeypatch.setattr(products, "multiply", lambda *_: spend(onednn))
     assert flops.matmul_rate(Hardware.choose("cpu")) == pytest.approx(2 * 64**3 / 0.002)

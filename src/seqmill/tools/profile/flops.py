@@ -1,7 +1,7 @@
 """How much arithmetic a device can do, and how much some code asks of it."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from seqmill.nn import products
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.stopwatch import Stopwatch
 
@@ -20,23 +21,35 @@ _SIDE_ON_ACCELERATOR = 8192
 def matmul_rate(hardware: Hardware, seconds: float = 1.0) -> float:
     """Measure the FLOP/s of a large square matrix product in the hardware's precision.
 
-    The result is the median over about `seconds`, after one product to warm up.
+    It is that of the faster of PyTorch's plain product and the route that a linear layer takes,
+    each as the median over about `seconds`.
     """
     side = _SIDE_ON_CPU if hardware.device.type == "cpu" else _SIDE_ON_ACCELERATOR
     left, right, out = torch.randn(3, side, side, device=hardware.device).to(hardware.dtype)
+    weight = torch.nn.Parameter(right, requires_grad=False)
+    routes = [lambda: torch.mm(left, right, out=out)]
+    with products.constant_weights([torch.nn.ParameterList([weight])]):
+        if products.uses_onednn(side, weight):
+            routes.append(lambda: products.multiply(left, weight))
+        fastest = min(_median_seconds(route, hardware.device, seconds) for route in routes)
+    return 2 * side**3 / fastest
 
-    def time_product() -> float:
-        """Return the seconds that one matrix product takes."""
-        stopwatch = Stopwatch(hardware.device)
-        with stopwatch.charging("product"):
-            torch.mm(left, right, out=out)
-        return stopwatch.milliseconds()["product"] / 1000
 
-    time_product()
-    readings = [time_product()]
+def _median_seconds(work: Callable[[], object], device: torch.device, seconds: float) -> float:
+    """Return the median time of some work over about `seconds`, after one call to warm up."""
+
+    def time_once() -> float:
+        """Return the seconds that one call takes."""
+        stopwatch = Stopwatch(device)
+        with stopwatch.charging("work"):
+            work()
+        return stopwatch.milliseconds()["work"] / 1000
+
+    time_once()
+    readings = [time_once()]
     while sum(readings) < seconds:
-        readings.append(time_product())
-    return 2 * side**3 / statistics.median(readings)
+        readings.append(time_once())
+    return statistics.median(readings)
 
 
 @contextmanager
@@ -50,5 +63,6 @@ def counting_flops(device: torch.device) -> Iterator[FlopCounterMode]:
     # The counter has no formula for the CPU's fused attention, but sees the plain form's products.
     attention = sdpa_kernel(SDPBackend.MATH) if device.type == "cpu" else nullcontext()
     formulas = {torch.ops.aten.addmm_: product}
-    with attention, FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    with attention, products.plain_products(), counter:
         yield counter
