@@ -1,16 +1,17 @@
 """Training speed, in turn with fairseq, Eole, transformers' Trainer and a matrix product.
 
     python benchmarks/training.py DATA [--device cuda] [--rounds 3] [--updates 12]
+                                       [--peers fairseq Eole Trainer] [--no-muon]
 
 All have the same tokens and the same shape, from workloads.py: on a CPU the reference workload in
 fp32, and on CUDA Transformer-big in bf16 (fairseq in fp16). Each runs in a process of its own, and
 only ratios within a round count.
 """
 
+import argparse
 import json
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import with_eole
@@ -30,24 +31,15 @@ from harness import (
 )
 from workloads import BY_DEVICE, WARM_UP, write_pieces
 
-MATMUL_SECONDS = 3
+PEERS = ("fairseq", "Eole", "Trainer")
 
 
 def matmul_speed(device):
-    """Return the median FLOP/s of a large square product: in fp32 on a CPU, and bf16 on a GPU."""
-    import torch
+    """Return the FLOP/s of the fastest large product: in fp32 on a CPU, and bf16 on a GPU."""
+    from seqmill.tools.profile.flops import matmul_rate
+    from seqmill.utils.hardware import Hardware
 
-    side = 2048 if device == "cpu" else 8192
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    first, second, out = torch.randn(3, side, side, device=device).to(dtype)
-    seconds = []  # The first product only warms up.
-    while len(seconds) < 2 or sum(seconds[1:]) < MATMUL_SECONDS:
-        started = time.perf_counter()
-        torch.mm(first, second, out=out)
-        if device == "cuda":
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - started)
-    return 2 * side**3 / statistics.median(seconds[1:])
+    return matmul_rate(Hardware.choose(device, BY_DEVICE[device].precision), seconds=2)
 
 
 def seqmill_updates(settings):
@@ -72,46 +64,59 @@ def profile_muon(settings, precision):
     }
 
 
-def one_round(data, folder, workload, updates):
-    """Return each contender's target tokens a second, and the other figures by their labels."""
-    recipe = translation_settings(data, folder) | workload.settings
-    count = WARM_UP + updates
-    train(recipe | {"out": folder / "run", "train.steps": 1})
-    pieces, (source_tokens, target_tokens) = write_pieces(data, folder)
-    workload = workload._replace(vocabulary=len(pieces) + 4)  # The text may not fill a large one.
-    matmul_before = in_new_process(matmul_speed, workload.device)
-    timings = {"seqmill": seqmill_updates(recipe | {"out": folder / "timed", "train.steps": count})}
-    peak = (matmul_before + in_new_process(matmul_speed, workload.device)) / 2
-    for name, peer in (("fairseq", with_fairseq), ("Eole", with_eole)):
-        timings[name] = peer.time_updates(folder, workload, count, pieces)
-    speeds, figures = {}, {}
-    for name, timing in timings.items():
-        end_times, sizes = zip(*timing, strict=True)
-        speeds[name] = sum(sizes[WARM_UP:]) / (end_times[-1] - end_times[WARM_UP - 1])
-        figures[f"Seconds to the end of {name}'s first update"] = end_times[0]
-        start_up = end_times[0] - sizes[0] / speeds[name]
-        figures[f"The same, less the time of an update: {name}"] = start_up
-    speeds["Trainer"] = in_new_process(with_trainer.training_speed, data, folder, workload, updates)
-    flop_per_second = speeds["seqmill"] * workload.flop(source_tokens / target_tokens)
-    figures |= {
-        "GFLOP/s of a matrix product": peak / 1e9,
-        "seqmill's share of that, in %": 100 * flop_per_second / peak,
-        "seqmill's peak memory, in MB": training_rows(folder / "timed")[-1]["memory_mb"],
-    }
-    for precision in (workload.precision, "auto"):
-        figures |= profile_muon(recipe | {"out": folder / "run"}, precision)
-    return speeds, figures
+class Race:
+    """A workload whose data has been made ready for every contender, in a folder."""
+
+    def __init__(self, data, folder, workload):
+        self.data = data
+        self.folder = folder
+        self.recipe = translation_settings(data, folder) | workload.settings
+        train(self.recipe | {"out": folder / "run", "train.steps": 1})
+        self.pieces, (source_tokens, target_tokens) = write_pieces(data, folder)
+        # The text may not fill a large vocabulary.
+        self.workload = workload._replace(vocabulary=len(self.pieces) + 4)
+        self.flop_per_token = self.workload.flop(source_tokens / target_tokens)
+
+    def one_round(self, number, updates, peers, muon):
+        """Return each contender's target tokens a second, and the other figures by their labels."""
+        folder, workload, count = self.folder, self.workload, WARM_UP + updates
+        run = folder / f"round{number}"
+        peak = in_new_process(matmul_speed, workload.device)
+        timings = {"seqmill": seqmill_updates(self.recipe | {"out": run, "train.steps": count})}
+        for name, peer in (("fairseq", with_fairseq), ("Eole", with_eole)):
+            if name in peers:
+                timings[name] = peer.time_updates(folder, workload, count, self.pieces)
+        speeds, figures = {}, {}
+        for name, timing in timings.items():
+            end_times, sizes = zip(*timing, strict=True)
+            speeds[name] = sum(sizes[WARM_UP:]) / (end_times[-1] - end_times[WARM_UP - 1])
+            figures[f"Seconds to the end of {name}'s first update"] = end_times[0]
+            start_up = end_times[0] - sizes[0] / speeds[name]
+            figures[f"The same, less the time of an update: {name}"] = start_up
+        if "Trainer" in peers:
+            arguments = self.data, folder, workload, updates
+            speeds["Trainer"] = in_new_process(with_trainer.training_speed, *arguments)
+        figures |= {
+            "GFLOP/s of the fastest matrix product": peak / 1e9,
+            "seqmill's share of that, in %": 100 * speeds["seqmill"] * self.flop_per_token / peak,
+            "seqmill's peak memory, in MB": training_rows(run)[-1]["memory_mb"],
+        }
+        if muon:
+            for precision in (workload.precision, "auto"):
+                figures |= profile_muon(self.recipe | {"out": folder / "run"}, precision)
+        return speeds, figures
 
 
-def compare(data, device, rounds, updates=12):
+def compare(data, device, rounds, updates=12, peers=PEERS, muon=True):
     """Print each round's speeds, then seqmill's lead over each peer, and the other figures."""
     results = []
-    for number in range(1, rounds + 1):
-        with tempfile.TemporaryDirectory() as folder:
-            speeds, figures = one_round(data, Path(folder), BY_DEVICE[device], updates)
-        results.append((speeds, figures))
-        cells = [f"{name} {speed:,.0f};" for name, speed in speeds.items()]
-        print(f"Round {number}:", *cells, flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        race = Race(data, Path(folder), BY_DEVICE[device])
+        for number in range(1, rounds + 1):
+            speeds, figures = race.one_round(number, updates, peers, muon)
+            results.append((speeds, figures))
+            cells = [f"{name} {speed:,.0f};" for name, speed in speeds.items()]
+            print(f"Round {number}:", *cells, flush=True)
     all_speeds, all_figures = zip(*results, strict=True)
     for name in all_speeds[0]:
         median = statistics.median(speeds[name] for speeds in all_speeds)
@@ -131,8 +136,16 @@ def main():
     parser.add_argument(
         "--updates", type=int, default=12, help="Time this many updates in each turn."
     )
-    arguments = parser.parse_args()
-    compare(arguments.data, arguments.device, arguments.rounds, arguments.updates)
+    parser.add_argument(
+        "--peers", nargs="*", choices=PEERS, default=PEERS, help="Compare with these libraries."
+    )
+    parser.add_argument(
+        "--muon",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="Also profile seqmill with Muon, its default optimiser.",
+    )
+    compare(**vars(parser.parse_args()))
 
 
 if __name__ == "__main__":

@@ -48,8 +48,9 @@ def train(folder, workload, options):
 
 def time_updates(folder, workload, count, pieces):
     """Train, and return when each update ended and its target tokens."""
-    (folder / "dict.txt").write_text("".join(f"{piece} 1\n" for piece in pieces), "utf-8")
-    binarise(folder, workload, f"--srcdict {folder}/dict.txt")
+    if not (folder / "bin").exists():
+        (folder / "dict.txt").write_text("".join(f"{piece} 1\n" for piece in pieces), "utf-8")
+        binarise(folder, workload, f"--srcdict {folder}/dict.txt")
     # Its limit counts padding, so an eighth more gives about as many real tokens as seqmill's.
     size = f"--max-tokens {workload.batch_tokens * 9 // 8 // workload.micro_batches}"
     options = f"{size} --update-freq {workload.micro_batches} --max-update {count} --lr 0.001"
