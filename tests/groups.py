@@ -1,10 +1,6 @@
-"""Running a test's function in a real group of processes, in a fraction of a second.
+"""Running a test's function in a real group of processes, in a fraction of a second."""
 
-The processes are forked from a server that has imported torch already.
-"""
-
-import gc
-import multiprocessing
+import json
 import pickle
 import runpy
 import subprocess
@@ -14,24 +10,15 @@ import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import forks
 import psutil
 import torch
 from support import COMMAND, words
 
-from seqmill.core.registry import _BUILT_IN
 from seqmill.parallel.cluster import join_process_group
 from seqmill.parallel.ranks import RankInfo
 from seqmill.training.run import work
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        *("pytest", "hypothesis", "ir_measures", "pytrec_eval", "psutil", "torch._dynamo"),
-        *("seqmill.tools.verify", "seqmill.parallel.sharded", "seqmill.parallel.pipeline"),
-        *("seqmill.api", "seqmill.parallel.local_sgd"),
-        *(target.partition(":")[0] for target in _BUILT_IN.values()),
-    ]
-)
 _PATIENCE_SECONDS = 120
 
 
@@ -62,12 +49,8 @@ def outcomes(size, function, *arguments):
         rank_infos = [
             RankInfo(rank, size, rank, size, file=f"{folder}/store") for rank in range(size)
         ]
-        members = [
-            _CONTEXT.Process(target=_member, args=(*where, x, arguments)) for x in rank_infos
-        ]
+        members = [forks.fork(_member, *where, x, arguments) for x in rank_infos]
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        for member in members:
-            member.start()
         for member in members:
             member.join(max(0, deadline - time.monotonic()))
         hung = [rank for rank, member in enumerate(members) if member.is_alive()]
@@ -89,7 +72,6 @@ def results(size, function, *arguments):
 
 
 def _member(file, name, rank_info, arguments):
-    gc.freeze()  # A collection would copy every page of the server's.
     torch.set_num_threads(1)
     try:
         outcome = runpy.run_path(file)[name](rank_info, *arguments)
@@ -104,12 +86,12 @@ def group_at(rank_info):
 
 
 def _launched(rank_info, function, payload):
-    return function(payload, rank_info)
+    return json.dumps(function(json.loads(payload), rank_info))
 
 
-def launch_quickly(function, payload, processes):
-    """In the place of `parallel.launch.launch`."""
-    return results(processes, _launched, function, payload)[0]
+def launch_quickly(function, payload, processes, *_):
+    """In the place of `parallel.launch.launch`, but with no restarts."""
+    return json.loads(results(processes, _launched, function, json.dumps(payload))[0])
 
 
 def train_as(rank_info, recipe, one_update=False):
@@ -125,9 +107,9 @@ def train_together(recipe, one_update=False):
 
 
 @contextmanager
-def started(command, **options):
+def started(command, popen=subprocess.Popen, **options):
     """A child whose messages can be read, and which is gone afterwards with all that it began."""
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as child:
+    with popen(command, stderr=subprocess.PIPE, text=True, **options) as child:
         try:
             yield child
         finally:
@@ -136,6 +118,11 @@ def started(command, **options):
 
 def training(recipe, **options):
     return started([*COMMAND, "train", *words(recipe)], **options)
+
+
+def forked_training(recipe, **options):
+    """Like `training`, without the seconds in which each process imports torch."""
+    return training(recipe, popen=forks.Popen, **options)
 
 
 def family(child):

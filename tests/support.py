@@ -8,6 +8,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import forks
 import numpy as np
 import pytest
 import torch
@@ -302,6 +303,11 @@ def words(settings):
 
 def run_command(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, **options)
+
+
+def run_forked(*arguments, **options):
+    """Like `run_command`, without the seconds in which each process imports torch."""
+    return forks.run([*COMMAND, *arguments], **options)
 
 
 def random_transformer(**changes):

@@ -363,6 +363,8 @@ def test_what_a_page_says_to_type_works(page, request, hub_stand_in, tmp_path, c
     monkeypatch.setattr("huggingface_hub.snapshot_download", hub_stand_in)
     monkeypatch.setattr("seqmill.tools.check.command._MOST_UPDATES", 2)
     monkeypatch.setattr("seqmill.tools.verify.launch", launch_only_pairs)
+    for module in ("training.run", "tools.dry_run"):
+        monkeypatch.setattr(f"seqmill.{module}.launch", launch_quickly)
     train = seqmill.train
 
     def train_briefly(recipe, overrides=None):

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import forks
 import pytest
 from safetensors.torch import load_file, save_file
 from support import COMMAND, newest_checkpoint, snapshot, write_lines
@@ -84,7 +85,7 @@ def test_a_folder_that_another_command_has_filled_meanwhile_is_left_alone(tmp_pa
 def test_sigterm_leaves_no_temporary_file(run, tmp_path):
     (folder := tmp_path / "out").mkdir()
     command = [*COMMAND, "generate", run, "--output", folder / "hypotheses"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE) as child:
+    with forks.Popen(command, stdin=subprocess.PIPE) as child:
         while not list(folder.glob(".partial-*/content")):
             assert child.poll() is None
             time.sleep(0.02)

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import COMMAND, number_pairs, rows, run_command, snapshot, write_lines, write_pairs
+from support import COMMAND, number_pairs, rows, run_forked, snapshot, write_lines, write_pairs
 
 import seqmill
 from seqmill.decode.text import one_line
@@ -174,7 +174,7 @@ def test_scores_means_are_over_tokens_and_agree_with_evaluate(trained, files, cl
 
 @pytest.mark.parametrize("count", [1, 30])
 def test_a_pipe_of_another_length_than_the_references_is_an_error(trained, files, count):
-    result = run_command("score", trained["out"], "--reference", files[1], input=b"one\n" * count)
+    result = run_forked("score", trained["out"], "--reference", files[1], input=b"one\n" * count)
     assert result.returncode == 2
     assert re.search(f"stdin has {count} lines? but .* has 22 lines", result.stderr.decode())
 
@@ -182,7 +182,7 @@ def test_a_pipe_of_another_length_than_the_references_is_an_error(trained, files
 def test_a_terminal_gets_a_prompt_and_an_answer_for_each_line(trained):
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"one two\nsix\n\x04")
-    result = run_command("generate", trained["out"], stdin=terminal, text=True)
+    result = run_forked("generate", trained["out"], stdin=terminal, text=True)
     os.close(keyboard), os.close(terminal)
     assert result.stdout.splitlines() == seqmill.load(trained["out"]).generate(["one two", "six"])
     assert result.returncode == 0 and result.stderr.count("> ") == 3

@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack
 
 import pytest
-from groups import kill_tree, layout, read_until, started, train_together, training
+from groups import forked_training, kill_tree, layout, read_until, started, train_together
 from support import ONE_UPDATE, assert_same_run, words
 
 
@@ -37,7 +37,8 @@ def expected(recipe, tmp_path):
 
 def test_slurms_variables(recipe, expected):
     shared = os.environ | {"MASTER_PORT": free_port()}
-    with training(recipe, env=shared | slurm(0)) as a, training(recipe, env=shared | slurm(1)) as b:
+    first, second = (forked_training(recipe, env=shared | slurm(rank)) for rank in (0, 1))
+    with first as a, second as b:
         assert "The run finished" in a.stderr.read() and not b.stderr.read()
         assert a.wait() == b.wait() == 0
     assert_same_run(recipe["out"], expected())

@@ -6,7 +6,7 @@ import time
 
 import psutil
 import pytest
-from groups import all_gone, family, layout, read_until, train_together, training
+from groups import all_gone, family, forked_training, layout, read_until, train_together, training
 from support import assert_same_run, newest_checkpoint, run_command, words
 
 import seqmill
@@ -18,7 +18,7 @@ def long(recipe):
 
 
 def test_a_run_survives_every_kind_of_end(long, tmp_path):
-    with training(long | {"parallel.timeout": 10}) as child:
+    with forked_training(long | {"parallel.timeout": 10}) as child:
         read_until(child, "update 10/")
         family(child)[1].kill()
         read_until(child, "process 1 was killed by SIGKILL; restarting")
@@ -32,7 +32,7 @@ def test_a_run_survives_every_kind_of_end(long, tmp_path):
         assert len(workers) == 2 and all_gone([silent, *workers])
 
     for number, send in ((signal.SIGUSR1, os.kill), (signal.SIGINT, os.killpg)):
-        with training(long, start_new_session=True) as child:
+        with forked_training(long, start_new_session=True) as child:
             read_until(child, "tokens/s")
             workers = family(child)
             send(child.pid, number)
@@ -46,9 +46,11 @@ def test_a_run_survives_every_kind_of_end(long, tmp_path):
     assert_same_run(run.path, tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("strategy", ["sharded", "pipeline"])
-def test_it_listens_on_loopback_alone_and_stops_on_sigterm(long, strategy):
-    with training(long | layout(2, strategy)) as child:
+@pytest.mark.parametrize(
+    ("strategy", "start"), [("sharded", training), ("pipeline", forked_training)]
+)
+def test_it_listens_on_loopback_alone_and_stops_on_sigterm(long, strategy, start):
+    with start(long | layout(2, strategy)) as child:
         assert read_until(child, "update 2/").count("Tokenising") == 1
         processes = [psutil.Process(child.pid), *family(child)]
         addresses = {link.laddr.ip for process in processes for link in process.net_connections()}
@@ -60,7 +62,7 @@ def test_it_listens_on_loopback_alone_and_stops_on_sigterm(long, strategy):
 
 
 def test_it_gives_up_on_workers_that_keep_dying(long):
-    with training(long | {"parallel.restarts": 1}) as child:
+    with forked_training(long | {"parallel.restarts": 1}, fresh_workers=True) as child:
         while child.poll() is None:
             for worker in family(child)[:1]:
                 worker.kill()
@@ -72,7 +74,7 @@ def test_it_gives_up_on_workers_that_keep_dying(long):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_while_the_workers_start_ends_all_quietly(long, number):
-    with training(long, start_new_session=True) as child:
+    with forked_training(long, start_new_session=True, fresh_workers=True) as child:
         while len(workers := family(child)) < 2:
             time.sleep(0.05)
         time.sleep(0.5)

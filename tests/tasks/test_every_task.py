@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import forks
 import pytest
 import torch
 from groups import launch_quickly, layout, train_together
@@ -39,6 +40,7 @@ def divides(request):
 
 def test_it_passes_verify(recipe, divides, cli, monkeypatch):
     monkeypatch.setattr(verify, "launch", launch_quickly)
+    monkeypatch.setattr(verify, "subprocess", forks)
     result = cli("verify", *words(recipe), "--updates", 1)
     passed = [line.partition("  ")[0] for line in result.out.splitlines() if line.endswith("ok")]
     assert result.status == 0 and not Path(recipe["out"]).exists(), result

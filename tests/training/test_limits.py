@@ -15,7 +15,7 @@ from support import (
     assert_same_run,
     newest_checkpoint,
     number_pairs,
-    run_command,
+    run_forked,
     words,
     write_pairs,
 )
@@ -118,7 +118,7 @@ def test_a_full_disk_ends_every_process(recipe, small_disk):
     outcomes(2, train_as, recipe, True)
     fill(small_disk, 30_000)
     assert all(isinstance(error, Exception) for error in outcomes(2, train_as, recipe))
-    result = run_command("train", *words(recipe), text=True)
+    result = run_forked("train", *words(recipe), text=True)
     assert (
         result.returncode == 1
         and len(re.findall("^error: .*No space left", result.stderr, re.M)) == 1

@@ -4,6 +4,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import forks
 import pytest
 import torch
 from support import (
@@ -303,7 +304,7 @@ def test_ctrl_c_during_validation_saves_and_the_validation_is_redone(recipe, unb
 def test_real_signals_to_a_real_command(recipe, unbroken):
     recipe |= {"train.steps": 150, "checkpoint.every": 7}
     for number in (signal.SIGTERM, signal.SIGKILL):
-        with subprocess.Popen([*COMMAND, "train", *words(recipe)], stderr=subprocess.PIPE) as child:
+        with forks.Popen([*COMMAND, "train", *words(recipe)], stderr=subprocess.PIPE) as child:
             updates = (line for line in child.stderr if line.startswith(b"update"))
             for _ in range(10):
                 next(updates)

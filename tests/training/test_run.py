@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import forks
 import pytest
 import sacrebleu
 import torch
@@ -181,7 +182,7 @@ def test_a_terminal_gets_a_live_display_and_a_pipe_plain_lines(recipe, tmp_path,
     plain = capsys.readouterr().err
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    with subprocess.Popen([*COMMAND, "train", *words(recipe)], stderr=theirs, env=environment):
+    with forks.Popen([*COMMAND, "train", *words(recipe)], stderr=theirs, env=environment):
         os.close(theirs)
         live = b""
         with suppress(OSError):
