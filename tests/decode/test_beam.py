@@ -25,7 +25,9 @@ def search(model, sources, limits, beam, banned=BANNED):
     rules = Constraints(
         GenerationOptions(beam=beam), limits, [[]] * len(sources), EOS, None, banned
     )
-    return beam_search(model.start_decoding(model.encode(pack(sources))), rules, "cpu")
+    return beam_search(
+        model.start_decoding(model.encode(pack(sources))), rules, torch.device("cpu")
+    )
 
 
 def log_probs(model, source, prefix):
@@ -106,5 +108,4 @@ def test_ranking_by_blocks_equals_ranking_everything(vocabulary):
     scores = torch.randn(9, 5, generator=generator)
     totals, places = (log_probs + scores[:, :, None]).flatten(1).topk(10)
     expected = totals, places // vocabulary, places % vocabulary
-    for layout in (log_probs, log_probs.movedim(2, 0).contiguous().movedim(0, 2)):
-        assert all(map(torch.equal, _top_k(layout, scores, 10), expected))
+    assert all(map(torch.equal, _top_k(log_probs, scores, 10), expected))

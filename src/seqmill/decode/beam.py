@@ -4,14 +4,20 @@ Each step ranks the best candidates of a sentence, where a candidate is a hypoth
 token. A candidate that ends is finished if it ranks among the first `beam`, and the best `beam` of
 the others go on. The `Constraints` say what ends a candidate, which finished ones are kept, and
 when a sentence leaves the batch. Nothing depends on the other sentences.
+
+The device ranks the candidates, and the host follows it from behind to collect the finished ones.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from seqmill.decode import transfers
 from seqmill.decode.constraints import Constraints, TokenHypothesis
+from seqmill.decode.roster import Roster
 from seqmill.models.protocols import DecoderState
 
 _BLOCK = 64  # A large vocabulary is searched in blocks of this many tokens.
@@ -25,16 +31,6 @@ class _Candidates(NamedTuple):
     tokens: Tensor  # The token that it adds.
     log_probs: Tensor  # The log-probability of that token.
 
-    def keep_unfinished(self, is_eos: Tensor, beam: int) -> Self:
-        """Return each sentence's best `beam` that do not end. Any shortfall scores -inf."""
-        ranks = is_eos.to(torch.uint8).argsort(dim=1, stable=True)[:, :beam]
-        return type(self)(
-            self.scores.masked_fill(is_eos, -torch.inf).gather(1, ranks),
-            self.parents.gather(1, ranks),
-            self.tokens.gather(1, ranks),
-            self.log_probs.gather(1, ranks),
-        )
-
 
 def beam_search(
     decoder: DecoderState, constraints: Constraints, device: torch.device
@@ -42,48 +38,81 @@ def beam_search(
     """Return up to `constraints.options.beam` hypotheses for each sentence, best first."""
     beam = constraints.options.beam
     count = (1 + len(constraints.end_tokens)) * beam  # So many hold `beam` that do not end.
-    finished: list[list[TokenHypothesis]] = [[] for _ in constraints.limits]
-    alive = list(range(len(finished)))  # The sentence that each row of the batch belongs to.
     tokens = constraints.start(device)  # [hypotheses, 1 + length]
-    token_log_probs = torch.zeros(len(alive), 0, device=device)  # [hypotheses, length]
-    scores = torch.zeros(len(alive), 1, device=device)  # [sentences, hypotheses of each]
+    scores = tokens.new_zeros(len(tokens), 1, dtype=torch.float)  # [sentences, hypotheses of each]
+    roster = Roster(constraints, range(len(tokens)), tokens.device)
+    beams = _Beams(constraints, roster)
 
     while True:
         # [sentences, hypotheses of each, vocabulary]
         log_probs = decoder.step(tokens[:, -1]).unflatten(0, scores.shape)
-        constraints.apply(log_probs, tokens[:, 1:], alive)
+        constraints.apply(log_probs, tokens[:, 1:], roster.sentences)
         candidates = _extend(log_probs, scores, count)
-        length = token_log_probs.shape[1]
-        is_eos = constraints.ends(candidates.tokens, length, alive)
+        is_eos = constraints.ends(candidates.tokens, tokens.shape[1] - 1, roster.sentences)
+        # The best `beam` that do not end go on. Any shortfall scores -inf.
+        ranks = is_eos.view(torch.uint8).argsort(dim=1, stable=True)[:, :beam]
+        scores = candidates.scores.masked_fill(is_eos, -torch.inf).gather(1, ranks)
+        parents = candidates.parents.gather(1, ranks)
+        last_tokens = candidates.tokens.gather(1, ranks)
 
-        for row, ids, path in _list_finished(candidates, is_eos, beam, tokens, token_log_probs):
-            hypothesis = constraints.hypothesis(alive[row], ids, path)
-            finished[alive[row]] = constraints.keep([*finished[alive[row]], hypothesis])
-
-        candidates = candidates.keep_unfinished(is_eos, beam)
-        best_scores = candidates.scores[:, 0].tolist()
-        staying = [
-            row
-            for row, (sentence, best) in enumerate(zip(alive, best_scores, strict=True))
-            if best > -torch.inf
-            and not constraints.is_done(sentence, finished[sentence], best, length + 1)
-        ]
-        if not staying:
-            return [sorted(nbest, key=lambda hypothesis: -hypothesis.score) for nbest in finished]
-        staying_rows = None
-        if len(staying) < len(alive):
-            staying_rows = torch.tensor(staying, device=device)
-            candidates = _Candidates(*(field[staying_rows] for field in candidates))
-            alive = [alive[row] for row in staying]
+        for step in roster.report(*candidates, is_eos, ranks):
+            beams.follow(*step)
+        if roster.is_done.all():
+            return [sorted(nbest, key=lambda item: -item.score) for nbest in beams.finished]
+        rows = None
+        if (staying := roster.drop_finished()) is not None:
+            beams.keep(staying)
+            rows = transfers.send(staying, tokens.device, torch.long)
+            scores, parents, last_tokens = scores[rows], parents[rows], last_tokens[rows]
         # Greedy search has nothing to reorder, unless a sentence has left.
-        if beam > 1 or staying_rows is not None:
-            parents = candidates.parents.flatten()
-            tokens = tokens[parents]
-            token_log_probs = token_log_probs[parents]
-            decoder.select(parents, staying_rows)
-        scores = candidates.scores
-        tokens = torch.cat((tokens, candidates.tokens.reshape(-1, 1)), 1)
-        token_log_probs = torch.cat((token_log_probs, candidates.log_probs.reshape(-1, 1)), 1)
+        if beam > 1 or rows is not None:
+            tokens = tokens.index_select(0, parents.flatten())
+            decoder.select(parents.flatten(), rows)
+        tokens = torch.cat((tokens, last_tokens.reshape(-1, 1)), 1)
+
+
+class _Beams:
+    """The host's copy of each sentence's beam, and its finished hypotheses."""
+
+    def __init__(self, constraints: Constraints, roster: Roster) -> None:
+        self._constraints = constraints
+        self._roster = roster
+        self.finished: list[list[TokenHypothesis]] = [[] for _ in roster.sentences]
+        # Both are [sentences, hypotheses of each, length].
+        self._tokens = np.zeros((len(self.finished), 1, 0), np.int64)
+        self._log_probs = np.zeros(self._tokens.shape, np.float32)
+
+    def follow(self, *step: NDArray[Any]) -> None:
+        """Take one step's `_Candidates`, which of them end, and the ranks of those that go on."""
+        scores, parents, tokens, log_probs, is_eos, ranks = step
+        constraints, roster = self._constraints, self._roster
+        sentences, hypotheses_each, length = self._tokens.shape
+        parents = parents % hypotheses_each
+        is_finished = is_eos & (scores > -np.inf) & ~roster.is_done[:, None]
+        for row, rank in np.argwhere(is_finished[:, : constraints.options.beam]).tolist():
+            sentence, parent = roster.sentences[row], parents[row, rank]
+            hypothesis = constraints.hypothesis(
+                sentence,
+                [*self._tokens[row, parent].tolist(), int(tokens[row, rank])],
+                [*self._log_probs[row, parent].tolist(), float(log_probs[row, rank])],
+            )
+            self.finished[sentence] = constraints.keep([*self.finished[sentence], hypothesis])
+
+        rows = np.arange(sentences)[:, None]
+        parents = parents[rows, ranks]
+        self._tokens = np.dstack((self._tokens[rows, parents], tokens[rows, ranks]))
+        self._log_probs = np.dstack((self._log_probs[rows, parents], log_probs[rows, ranks]))
+        best_scores = np.where(is_eos, -np.inf, scores)[rows[:, 0], ranks[:, 0]].tolist()
+        roster.is_done |= [
+            not best > -np.inf  # This holds for NaN too.
+            or constraints.is_done(sentence, self.finished[sentence], best, length + 1)
+            for sentence, best in zip(roster.sentences, best_scores, strict=True)
+        ]
+
+    def keep(self, rows: NDArray[np.int64]) -> None:
+        """Keep the beams in these rows, in this order."""
+        self._tokens = self._tokens[rows]
+        self._log_probs = self._log_probs[rows]
 
 
 def _extend(log_probs: Tensor, scores: Tensor, count: int) -> _Candidates:
@@ -96,20 +125,6 @@ def _extend(log_probs: Tensor, scores: Tensor, count: int) -> _Candidates:
     rows = torch.arange(sentences, device=scores.device)[:, None]
     parents = rows * hypotheses_each + hypotheses
     return _Candidates(totals, parents, tokens, log_probs[rows, hypotheses, tokens])
-
-
-def _list_finished(
-    candidates: _Candidates, is_eos: Tensor, beam: int, tokens: Tensor, token_log_probs: Tensor
-) -> list[tuple[int, list[int], list[float]]]:
-    """Return the batch row, tokens and log-probabilities of each top-`beam` candidate that ends.
-
-    `tokens` and `token_log_probs` are those of the hypotheses that the candidates extend.
-    """
-    rows, ranks = (is_eos & (candidates.scores > -torch.inf))[:, :beam].nonzero(as_tuple=True)
-    parents = candidates.parents[rows, ranks]
-    paths = torch.cat((token_log_probs[parents], candidates.log_probs[rows, ranks, None]), 1)
-    outputs = torch.cat((tokens[parents, 1:], candidates.tokens[rows, ranks, None]), 1)
-    return list(zip(rows.tolist(), outputs.tolist(), paths.tolist(), strict=True))
 
 
 def _top_k(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -145,12 +160,7 @@ def _max_of_each_block(log_probs: Tensor) -> Tensor:
     """Reduce `[sentences, hypotheses, vocabulary]` to `[sentences, hypotheses, blocks]` maxima."""
     vocabulary = log_probs.shape[2]
     in_full_blocks = vocabulary - vocabulary % _BLOCK
-    # Reducing is quick only if it keeps the order in memory.
-    if log_probs.is_contiguous():
-        maxima = log_probs.unfold(2, _BLOCK, _BLOCK).amax(3)
-    else:
-        by_token = log_probs.movedim(2, 0)
-        maxima = by_token[:in_full_blocks].unflatten(0, (-1, _BLOCK)).amax(1).movedim(0, 2)
+    maxima = log_probs.unfold(2, _BLOCK, _BLOCK).amax(3)
     if in_full_blocks < vocabulary:
         maxima = torch.cat((maxima, log_probs[:, :, in_full_blocks:].amax(2, keepdim=True)), 2)
     return maxima

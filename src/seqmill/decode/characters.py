@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from seqmill.data.tokenizers.base import Tokenizer
+from seqmill.decode import transfers
 
 # A state says which bytes must still come, each as its lowest and highest value. These are the
 # well-formed sequences of the Unicode Standard's table 3-7. State 0 lies between characters.
@@ -33,15 +34,12 @@ class WholeCharacters:
             [_read(state, content) for content in fragments.values()] for state in _STATES
         ]
         after, is_valid = torch.tensor(by_fragment).unbind(2)
-        ids = list(fragments)
-        self._after = torch.zeros(len(_STATES), size, dtype=torch.long)
-        self._after[:, ids] = after
-        self._is_banned = torch.ones(len(_STATES), size, dtype=torch.bool)
-        self._is_banned[0] = False
-        self._is_banned[:, ids] = is_valid == 0
-        self._after = self._after.to(device)
-        self._is_banned = self._is_banned.to(device)
-        self._continuations = self._is_banned[0].nonzero()[:, 0]
+        ids = torch.tensor(list(fragments))
+        self._fragments = ids.to(device)
+        self._continuations = ids[is_valid[0] == 0].to(device)
+        self._is_banned = (is_valid == 0).to(device)  # [states, fragments]
+        by_token = torch.zeros(len(_STATES), size, dtype=torch.long).index_copy(1, ids, after)
+        self._after = by_token.to(device)
 
     def restrict(self, log_probs: Tensor, tokens: Tensor) -> None:
         """Ban, in place, what would break a character. A hypothesis keeps some token, if it had.
@@ -52,13 +50,17 @@ class WholeCharacters:
         states = tokens.new_zeros(len(tokens))
         for token in tokens[:, -_MOST_UNFINISHED:].T:
             states = self._after[states, token]
+        if not transfers.runs_ahead(tokens.device) and not states.any():
+            log_probs.index_fill_(2, self._continuations, -torch.inf)
+            return
         states = states.view(log_probs.shape[:2])
-        midway = states.nonzero(as_tuple=True)
-        before = log_probs[midway]  # [hypotheses that are within a character, vocabulary]
-        log_probs[:, :, self._continuations] = -torch.inf
-        if len(before):
-            after = before.masked_fill(self._is_banned[states[midway]], -torch.inf)
-            log_probs[midway] = after.where(after.amax(1, keepdim=True) > -torch.inf, before)
+        before = log_probs.index_select(2, self._fragments)
+        after = before.masked_fill(self._is_banned[states], -torch.inf)
+        is_midway = states[:, :, None] > 0
+        can_go_on = after.amax(2, keepdim=True) > -torch.inf
+        # Within a character, every whole token is banned too.
+        log_probs.add_(torch.where(is_midway & can_go_on, -torch.inf, 0.0))
+        log_probs.index_copy_(2, self._fragments, after.where(can_go_on | ~is_midway, before))
 
 
 @lru_cache(maxsize=4)

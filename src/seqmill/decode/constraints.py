@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from seqmill.decode import transfers
 from seqmill.decode.characters import WholeCharacters
 from seqmill.decode.options import GenerationOptions
 from seqmill.decode.penalties import block_ngrams
@@ -35,7 +36,8 @@ class TokenHypothesis(NamedTuple):
 class Constraints:
     """The options of a search over a batch of sentences, and the limits on each one's output.
 
-    Its methods are fairseq's rules. A subclass may follow those of another library.
+    Its methods are fairseq's rules. A subclass may follow those of another library. Those that take
+    tensors run at every step, and never read from the device.
     """
 
     options: GenerationOptions
@@ -63,7 +65,12 @@ class Constraints:
 
     def start(self, device: torch.device) -> Tensor:
         """Return the decoder's start tokens, as `[sentences, 1]`."""
-        return torch.tensor(self.first or [self.eos] * len(self.limits), device=device)[:, None]
+        first = self.first or [self.eos] * len(self.limits)
+        return transfers.send(first, device, torch.long)[:, None]
+
+    def most_steps(self, sentence: int) -> int:
+        """Return the most steps that a sentence can take: one for each token, and one for EOS."""
+        return self.limits[sentence] + 1
 
     @property
     def end_tokens(self) -> Sequence[int]:
@@ -111,14 +118,14 @@ class Constraints:
             self._ban(log_probs, tokens, alive)
             return log_probs
         # A forced token keeps the model's log-probability, whatever the other rules make of it.
-        forced_rows, forced_tokens = list(forced), [token for token, _ in forced.values()]
-        forced_log_probs = log_probs[forced_rows, :, forced_tokens]
-        forced_log_probs[[is_free for _, is_free in forced.values()]] = 0
+        device = log_probs.device
+        forced_tokens, is_free = zip(*forced.values(), strict=True)
+        rows, ids, free = transfers.send([list(forced), forced_tokens, is_free], device, torch.long)
+        forced_log_probs = log_probs[rows, :, ids].masked_fill_(free[:, None].bool(), 0)
         self._ban(log_probs, tokens, alive)
-        is_forced = torch.tensor([row in forced for row in range(len(alive))])
-        penalties = torch.where(is_forced, -torch.inf, 0.0).to(log_probs.device)
-        log_probs.add_(penalties[:, None, None])
-        log_probs[forced_rows, :, forced_tokens] = forced_log_probs
+        penalties = [-torch.inf if row in forced else 0 for row in range(len(alive))]
+        log_probs.add_(transfers.send(penalties, device, log_probs.dtype)[:, None, None])
+        log_probs[rows, :, ids] = forced_log_probs
         return log_probs
 
     def _find_forced_token(self, length: int, sentence: int) -> tuple[int, bool] | None:
@@ -137,7 +144,8 @@ class Constraints:
     def _restrict(self, log_probs: Tensor, tokens: Tensor, alive: list[int]) -> None:
         """Ban, in place, the tokens that the options and the logits processors forbid."""
         length = tokens.shape[1]
-        log_probs[:, :, [token for token in self.banned if token != self.eos]] = -torch.inf
+        banned = (token for token in self.banned if token != self.eos)
+        log_probs.index_fill_(2, transfers.indices(banned, log_probs.device), -torch.inf)
         self._penalise_unknown(log_probs)
         if length < self.options.min_length:
             log_probs[:, :, self.eos] = -torch.inf
@@ -161,5 +169,5 @@ class Constraints:
         unblocked = log_probs.clone() if self.processors else None
         block_ngrams(log_probs.flatten(0, 1), tokens, tokens, self.options.no_repeat)
         if unblocked is not None:
-            stuck = log_probs.amax(2) == -torch.inf
-            log_probs[stuck] = unblocked[stuck]
+            is_stuck = log_probs.amax(2, keepdim=True) == -torch.inf
+            torch.where(is_stuck, unblocked, log_probs, out=log_probs)

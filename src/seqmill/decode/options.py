@@ -45,8 +45,11 @@ LENGTH_OPTIONS = ("min_length", "max_length", "max_length_ratio")
 SAMPLING_OPTIONS = ("sample", "temperature", "top_k", "top_p", "seed")
 LEFT_TO_RIGHT_OPTIONS = (*COMMON_OPTIONS, *SAMPLING_OPTIONS, "length_penalty", "no_repeat", "mbr")
 TEMPLATE_OPTIONS = ("source_prefix", "source_tag", "target_tag")
-# A model may have defaults of its own for these options, so None stands for one that is not given.
-MODEL_OPTIONS = ("beam", "length_penalty", "min_length", "no_repeat", "sample", "temperature")
+# A model or a device may have its own default for these, so None stands for one that is not given.
+MODEL_OPTIONS = (
+    *("beam", "length_penalty", "min_length", "no_repeat", "sample", "temperature"),
+    "batch_size",
+)
 
 
 def _check_penalty(penalty: float) -> float:
@@ -156,7 +159,9 @@ class GenerationOptions(BaseModel):
     )
     passes: Candidates = _option(10, "Maximum number of Mask-Predict's refinement passes.")
     history: bool = _option(False, "Add Mask-Predict's tokens at each pass to the output.")
-    batch_size: Count = _option(64, "Number of lines to search at once.")
+    batch_size: Count = _option(
+        64, "Number of lines to search at once: 64, or on a GPU as many as suit its memory."
+    )
 
     @classmethod
     def checked(cls, values: Mapping[str, Any], spell: Callable[[str], str] = str) -> Self:

@@ -9,15 +9,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from seqmill.decode import transfers
+
 PADDING = -1
 
 
 def left_padded(texts: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     """Return lists of ids as `[texts, longest]`, with `PADDING` before the shorter ones."""
     longest = max(len(text) for text in texts)
-    return torch.tensor(
-        [[PADDING] * (longest - len(text)) + [*text] for text in texts], device=device
-    )
+    padded = [[PADDING] * (longest - len(text)) + [*text] for text in texts]
+    return transfers.send(padded, device, torch.long)
 
 
 def penalise_tokens(scores: Tensor, texts: Tensor, penalty: float) -> None:

@@ -5,18 +5,24 @@ does not depend on the rest of its batch.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from seqmill.decode import transfers
 from seqmill.decode.constraints import Constraints, TokenHypothesis
 from seqmill.decode.options import GenerationOptions
+from seqmill.decode.roster import Roster
 from seqmill.models.protocols import DecoderState
 from seqmill.utils import rng
 
 _LEVELS = 3  # `draw` narrows the vocabulary down to a token in this many choices.
 _BITS = 21  # Each choice takes this many of a key's 64 bits.
+_HOST = torch.device("cpu")
+_Output = tuple[list[int], list[float]]  # A sample's tokens so far, and their log-probabilities.
 
 
 def sample(
@@ -28,49 +34,63 @@ def sample(
     """
     options = constraints.options
     count = options.candidates
-    finished: list[dict[int, TokenHypothesis]] = [{} for _ in constraints.limits]
-    # Each unfinished sample has a sentence, a number within it, and a row of the decoder's batch.
-    # A sentence's samples share a row in the first step. After that, each has a row of its own.
-    sentences, numbers = np.divmod(np.arange(len(finished) * count), count)
-    rows = torch.from_numpy(sentences).to(device)
-    alive = list(range(len(finished)))  # The sentence that each row belongs to.
     tokens = constraints.start(device)  # [rows, 1 + length]
-    token_log_probs = torch.zeros(len(finished), 0, device=device)  # [rows, length]
+    device = tokens.device
+    # Each sample has a sentence, and a number within it. A sentence's samples share a row of the
+    # decoder's batch in the first step. After that, each has a row of its own.
+    sentences, numbers = np.divmod(np.arange(len(tokens) * count), count)
+    roster = Roster(constraints, sentences.tolist(), device)
+    alive = list(range(len(tokens)))  # The sentence that each row belongs to.
+    outputs: list[_Output] = [([], []) for _ in sentences]  # These go sample by sample.
+    unfinished = outputs  # These go as the roster's rows do.
 
     while True:
-        length = token_log_probs.shape[1]
+        length = tokens.shape[1] - 1
         log_probs = decoder.step(tokens[:, -1])  # [rows, vocabulary]
         constraints.apply(log_probs[:, None], tokens[:, 1:], alive)
-        draws = uniform(rng.mix(sentence_keys[sentences], numbers, length)).to(device)
-        draws = draws.view(len(alive), -1, _LEVELS)  # [rows, samples of each, levels]
-        next_tokens = draw(log_probs.contiguous(), draws, options, constraints.min_p).flatten()
-        tokens = torch.cat((tokens[rows], next_tokens[:, None]), 1)
-        token_log_probs = torch.cat((token_log_probs[rows], log_probs[rows, next_tokens, None]), 1)
+        keys = rng.mix(sentence_keys[roster.sentences], numbers, length).reshape(len(alive), -1)
+        drawn = draw(
+            log_probs, uniform(keys, device), options, constraints.min_p
+        )  # [rows, samples]
+        last_tokens = drawn.view(-1, 1)
+        ends = constraints.ends(last_tokens, length, roster.sentences)
 
-        ends = constraints.ends(next_tokens[:, None], length, sentences.tolist())
-        # A model that gives NaN might never choose EOS, even where that is forced.
-        ended = ends[:, 0].cpu().numpy() | (length >= max(constraints.limits))
-        for index in np.flatnonzero(ended).tolist():
-            finished[sentences[index]][numbers[index]] = constraints.hypothesis(
-                sentences[index], tokens[index, 1:].tolist(), token_log_probs[index].tolist()
-            )
-        if ended.all():
-            return [[samples[number] for number in range(count)] for samples in finished]
-        if ended.any() or len(rows) > len(alive):
-            staying = torch.from_numpy(np.flatnonzero(~ended)).to(device)
-            decoder.select(rows[staying], rows[staying])
-            tokens = tokens[staying]
-            token_log_probs = token_log_probs[staying]
-            sentences = sentences[~ended]
-            numbers = numbers[~ended]
-            rows = torch.arange(len(sentences), device=device)
-            alive = sentences.tolist()
+        for step in roster.report(drawn, log_probs.gather(1, drawn), ends):
+            _follow(unfinished, roster, *(array.ravel() for array in step))
+        if roster.is_done.all():
+            samples = [constraints.hypothesis(n // count, *out) for n, out in enumerate(outputs)]
+            return [samples[start : start + count] for start in range(0, len(samples), count)]
+        rows = np.arange(len(last_tokens)) // drawn.shape[1]  # The row that each was drawn from.
+        if (staying := roster.drop_finished()) is not None:
+            unfinished = [unfinished[n] for n in staying.tolist()]
+            rows, numbers = rows[staying], numbers[staying]
+            last_tokens = last_tokens[transfers.send(staying, device, torch.long)]
+        if staying is not None or len(rows) > len(alive):
+            parents = transfers.send(rows, device, torch.long)
+            decoder.select(parents, parents)
+            tokens = tokens[parents]
+            alive = roster.sentences
+        tokens = torch.cat((tokens, last_tokens), 1)
 
 
-def uniform(keys: rng.Keys) -> Tensor:
+def _follow(outputs: list[_Output], roster: Roster, *step: NDArray[Any]) -> None:
+    """Add a step's tokens and log-probabilities to the samples, and mark those that they end."""
+    tokens, log_probs, ends = step
+    length = 0
+    for row in np.flatnonzero(~roster.is_done).tolist():
+        output_tokens, output_log_probs = outputs[row]
+        output_tokens.append(int(tokens[row]))
+        output_log_probs.append(float(log_probs[row]))
+        length = len(output_tokens)
+    # A model that gives NaN might never choose EOS, even where that is forced.
+    roster.is_done |= ends | roster.is_at_limit(length)
+
+
+def uniform(keys: rng.Keys, device: torch.device = _HOST) -> Tensor:
     """Turn `[...]` random keys into the `[..., levels]` numbers in [0, 1) that `draw` needs."""
     shifted = keys[..., None] >> np.arange(0, _LEVELS * _BITS, _BITS, dtype=np.uint64)
-    return torch.from_numpy((shifted % np.uint64(2**_BITS)).astype(np.float32) / 2**_BITS)
+    fractions = (shifted % np.uint64(2**_BITS)).astype(np.float32) / 2**_BITS
+    return transfers.send(fractions, device, torch.float)
 
 
 def draw(log_probs: Tensor, draws: Tensor, options: GenerationOptions, min_p: float = 0) -> Tensor:

@@ -19,6 +19,7 @@ from seqmill.nn.loss import projected_cross_entropy
 from seqmill.nn.normed import WeightNormLinear
 from seqmill.nn.packed import EncoderOutput
 from seqmill.nn.recompute import Recomputable
+from seqmill.nn.workspace import Room
 from seqmill.utils import limits, rng
 from seqmill.utils.numbers import (
     LayersOrZero,
@@ -240,7 +241,7 @@ class ConvS2S(nn.Module):
         return torch.stack(context.attention_weights).mean(0)
 
     def start_decoding(
-        self, memory: EncoderOutput | None, prompts: PackedSequences
+        self, memory: EncoderOutput | None, prompts: PackedSequences, room: Room | None = None
     ) -> "ConvDecoderState":
         """Read all but the last token of each prompt. The prompts must be of one length."""
         assert memory is not None

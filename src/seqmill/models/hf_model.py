@@ -20,6 +20,7 @@ from seqmill.nn.logits import as_output
 from seqmill.nn.loss import cross_entropy
 from seqmill.nn.packed import EncoderOutput
 from seqmill.nn.recompute import Recomputable
+from seqmill.nn.workspace import Room
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 from seqmill.utils.numbers import (
@@ -202,7 +203,7 @@ class HfModel(Recomputable):
         """Return None, since transformers' fused attention keeps no weights."""
 
     def start_decoding(
-        self, memory: EncoderOutput | None, prompts: PackedSequences
+        self, memory: EncoderOutput | None, prompts: PackedSequences, room: Room | None = None
     ) -> "HfDecoderState":
         """Begin generating. The first step must be given each prompt's last token."""
         return HfDecoderState(self, memory, prompts)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from seqmill.nn.batch import ModelOutput, PackedBatch, PackedSequences
 from seqmill.nn.packed import EncoderOutput
+from seqmill.nn.workspace import Room
 
 
 class DecoderState(Protocol):
@@ -18,7 +19,7 @@ class DecoderState(Protocol):
     def step(self, tokens: Tensor) -> Tensor:
         """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` log-probabilities.
 
-        The result is in fp32. The caller may change it, and it need not be contiguous.
+        The result is in fp32, and the caller may change it.
         """
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
@@ -62,9 +63,12 @@ class DecoderModel(TokenModel, Protocol):
     """A model that generates from left to right."""
 
     def start_decoding(
-        self, memory: EncoderOutput | None, prompts: PackedSequences
+        self, memory: EncoderOutput | None, prompts: PackedSequences, room: Room | None = None
     ) -> DecoderState:
-        """Read all but the last token of each prompt, which the first step must be given."""
+        """Read all but the last token of each prompt, which the first step must be given.
+
+        `room` is for a model that keeps its keys and values in a `KVCache`.
+        """
 
 
 class EncoderDecoderModel(DecoderModel, Protocol):

@@ -14,10 +14,12 @@ from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer, build_norm
 from seqmill.nn.adaptive_softmax import AdaptiveSoftmax
 from seqmill.nn.batch import PackedBatch
+from seqmill.nn.captured_cache import new_cache
 from seqmill.nn.layered import Activations
 from seqmill.nn.layout import Layout
 from seqmill.nn.loss import CrossEntropy
 from seqmill.nn.packed import EncoderOutput
+from seqmill.nn.workspace import Room
 
 # The size of the tables of verse numbers and of countdowns. Larger numbers share the last row.
 TEMPLATE_POSITIONS = 512
@@ -120,11 +122,11 @@ class SongNetModel(Transformer):
 class SongNetDecoderState:
     """A SongNet's `DecoderState`. Beyond a template's end, its last entry is repeated."""
 
-    def __init__(self, model: SongNetModel, batch: PackedBatch) -> None:
+    def __init__(self, model: SongNetModel, batch: PackedBatch, room: Room | None = None) -> None:
         """Begin a poem for each of the batch's templates. The batch's own tokens are not read."""
         self._model = model
         self._entries, memory = model.embed_templates(batch.extra)
-        self._cache = model.decoder.new_cache(memory)
+        self._cache = new_cache(model.decoder, memory, room)
         # For each poem, the rows of `_entries` that hold its next token's entry and its last one.
         self._next = batch.layout.bounds[:-1].long()
         self._last = batch.layout.bounds[1:].long() - 1
@@ -132,10 +134,9 @@ class SongNetDecoderState:
     def step(self, tokens: Tensor) -> Tensor:
         """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` log-probabilities."""
         rows = self._next.repeat_interleave(len(tokens) // len(self._next))
-        self._cache.advance(len(tokens), tokens.device)
         self._next = torch.minimum(self._next + 1, self._last)
         vectors = self._model.embedding(tokens) + self._entries[rows]
-        return self._model.log_probs(self._model.decoder(vectors, self._cache))
+        return self._model.log_probs(self._cache.step(vectors))
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         """Keep these hypotheses, which belong to these poems, or to all if that is None."""

@@ -15,13 +15,13 @@ from seqmill.nn.blocks import Block, FeedForward, Residual, make_norm
 from seqmill.nn.compiling import compiled_for
 from seqmill.nn.dropout import Dropout, seed_dropout
 from seqmill.nn.filled import attention_over
-from seqmill.nn.kv_cache import KVCache
 from seqmill.nn.layered import Activations, LayeredModel, PipelineLayer
 from seqmill.nn.layout import Layout
 from seqmill.nn.logits import projected_log_softmax
 from seqmill.nn.loss import CrossEntropy, projected_cross_entropy
 from seqmill.nn.packed import CaptureAttention, EncoderOutput, PackedAttention
 from seqmill.nn.positions import Rotary, Sinusoids
+from seqmill.nn.workspace import Room
 from seqmill.utils import rng
 
 Shapes = list[tuple[int, ...]]
@@ -90,11 +90,6 @@ class Stack(nn.Module):
             yield x
             x = block(x, context)
         yield self.norm(x)
-
-    def new_cache(self, memory: EncoderOutput | None) -> KVCache:
-        """Return an empty KV cache, with the memory projected for each cross-attention layer."""
-        layers = [layer for layer in self.modules() if isinstance(layer, CrossAttention)]
-        return KVCache(memory, layers)
 
 
 def build_norm(config: TransformerConfig) -> nn.Module:
@@ -249,10 +244,13 @@ class Transformer(LayeredModel):
         return context.seen[-1]
 
     def start_decoding(
-        self, memory: EncoderOutput | None = None, prompts: PackedSequences | None = None
+        self,
+        memory: EncoderOutput | None = None,
+        prompts: PackedSequences | None = None,
+        room: Room | None = None,
     ) -> TransformerDecoderState:
         """Read all but the last token of each prompt, which the first step must be given."""
-        return TransformerDecoderState(self, memory, prompts)
+        return TransformerDecoderState(self, memory, prompts, room)
 
     @torch.no_grad()
     def initialise(self, seed: int, zero_branches: bool) -> None:

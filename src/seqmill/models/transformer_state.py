@@ -2,10 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from seqmill.nn.batch import PackedSequences
-from seqmill.nn.packed import EncoderOutput, Prefill
+from seqmill.nn.captured_cache import new_cache
+from seqmill.nn.linear import linear
+from seqmill.nn.logits import projected_log_softmax
+from seqmill.nn.packed import EncoderOutput
+from seqmill.nn.products import cast_weight
+from seqmill.nn.workspace import Room
 
 if TYPE_CHECKING:
     from seqmill.models.transformer import Transformer
@@ -15,30 +20,30 @@ class TransformerDecoderState:
     """A Transformer's `DecoderState`, which keeps earlier keys and values in a KV cache."""
 
     def __init__(
-        self, model: "Transformer", memory: EncoderOutput | None, prompts: PackedSequences | None
+        self,
+        model: "Transformer",
+        memory: EncoderOutput | None,
+        prompts: PackedSequences | None,
+        room: Room | None,
     ) -> None:
-        self._model = model
-        self._cache = model.decoder.new_cache(memory)
+        self._embedding = model.embedding
+        self._cache = new_cache(model.decoder, memory, room)
+        # Autocast might cast this table again at every step.
+        self._weight = cast_weight(model.projection.weight, self._cache.dtype)
+        self._bias = model.logits.bias
         if prompts is not None and prompts.layout.longest > 1:
-            prefill = Prefill(prompts.layout, memory)
-            model.decoder(model.embedding(prompts.tokens), prefill, rows=prompts.tokens[:0])
-            self._cache.resume(prefill)
+            self._cache.prefill(model.embedding(prompts.tokens), prompts.layout)
 
     def step(self, tokens: Tensor) -> Tensor:
         """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` log-probabilities."""
-        return self._model.log_probs(self._advance(tokens))
+        states = self._cache.step(self._embedding(tokens))
+        return projected_log_softmax(states, self._weight, self._bias)
 
     def step_logits(self, tokens: Tensor) -> Tensor:
         """Append `[hypotheses]` tokens, and return `[hypotheses, vocabulary]` logits in fp32."""
-        model = self._model
-        states = self._advance(tokens)
-        return nn.functional.linear(states, model.projection.weight, model.logits.bias).float()
+        states = self._cache.step(self._embedding(tokens))
+        return linear(states, self._weight, self._bias).float()
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         """Keep these hypotheses, which belong to these sentences, or to all if that is None."""
         self._cache.select(hypotheses, sentences)
-
-    def _advance(self, tokens: Tensor) -> Tensor:
-        """Append `[hypotheses]` tokens, and return their `[hypotheses, width]` final states."""
-        self._cache.advance(len(tokens), tokens.device)
-        return self._model.decoder(self._model.embedding(tokens), self._cache)

@@ -17,8 +17,8 @@ from seqmill.nn.positions import Rotary
 class AttentionContext(Protocol):
     """Everything that a stack of layers needs to know about the tokens that pass through it.
 
-    `nn.packed.PackedAttention` is the context of whole sequences, and `nn.kv_cache.KVCache` that
-    of one decoding step.
+    `nn.packed.PackedAttention` is the context of whole sequences, and
+    `nn.kv_cache.CachedAttention` that of one decoding step.
     """
 
     @property

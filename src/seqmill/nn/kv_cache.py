@@ -1,84 +1,148 @@
-"""The KV cache: attention for decoding one token at a time, with earlier keys and values kept."""
+"""The KV cache: attention for decoding one token at a time, with earlier keys and values kept.
+
+Keys and values are `[sentences, 2, key heads, slots, head_width]`. Masks are added to attention
+scores, and so hold 0 or -inf.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from seqmill.nn.attention import CrossAttention, SelfAttention
-from seqmill.nn.packed import EncoderOutput, Prefill
+from seqmill.nn.layout import Layout
+from seqmill.nn.packed import EncoderOutput, PackedAttention
 
-_SPARE_STEPS = 8  # A full cache grows by room for at least this many steps.
+# cuDNN's kernel is left out, since it builds a plan for each new shape, as most steps have.
+_GPU_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class KVCache:
-    """The `AttentionContext` of one decoding step, with the keys and values of the steps before.
+@dataclass(frozen=True)
+class CachedAttention:
+    """The `AttentionContext` of one decoding step, which has a token for each hypothesis."""
 
-    A step has one token for each hypothesis. Every sentence has equally many hypotheses, and they
-    are numbered sentence by sentence. They share the sentence's keys and values: those of its
-    encoder output, and a slot for each token of every hypothesis that it has had. A mask shows each
-    hypothesis only its own ancestors' slots, so reordering a beam copies nothing but the mask.
-
-    Call `advance` before each step's forward pass, and `select` between steps.
-    """
+    positions: Tensor  # [hypotheses], or [1] if they are all equal
+    new_slots: Tensor | slice  # Where each sentence's hypotheses write their keys and values.
+    self_kv: Mapping[SelfAttention, Tensor]
+    self_mask: Tensor  # [sentences, 1, beam, slots]
+    memory_kv: Mapping[CrossAttention, Tensor]
+    memory_mask: Tensor | None  # [sentences, 1, 1, source slots], if there is a memory
 
     dropout_keys = None
     segments = None
-    positions: Tensor
 
-    def __init__(self, memory: EncoderOutput | None, readers: list[CrossAttention]) -> None:
-        """Project the encoder output, if any, for each cross-attention layer in `readers`."""
+    def run(self, decoder: nn.Module, vectors: Tensor) -> Tensor:
+        """Take `[hypotheses, width]` token vectors through a decoder, to their final states."""
+        with sdpa_kernel(_GPU_KERNELS) if vectors.is_cuda else nullcontext():
+            return decoder(vectors, self)
+
+    def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
+        """Cache this step's keys and values, and attend from each hypothesis to its ancestors."""
+        kv = self.self_kv[layer]
+        by_sentence = _distinct_kv(layer, qkv).unflatten(0, (len(kv), -1))
+        kv[:, :, :, self.new_slots] = by_sentence.movedim(1, 3)
+        return _attend(qkv[:, 0], kv, self.self_mask)
+
+    def attend_memory(self, layer: CrossAttention, queries: Tensor) -> Tensor:
+        """Attend from each hypothesis to the cached keys and values of its encoder output."""
+        assert self.memory_mask is not None
+        return _attend(queries, self.memory_kv[layer], self.memory_mask)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Prefill(PackedAttention):
+    """A `PackedAttention` over prompts, which hands each layer's keys and values to `keep`."""
+
+    keep: Callable[[SelfAttention, Tensor], None]
+
+    def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
+        """Attend within each prompt, and keep the layer's keys and values."""
+        self.keep(layer, self.layout.pad(_distinct_kv(layer, qkv)).movedim(2, 0))
+        return super().attend_self(layer, qkv)
+
+
+class KVCache:
+    """A decoder's keys and values for a batch of sentences, in buffers that its steps fill.
+
+    Every sentence has equally many hypotheses, and they are numbered sentence by sentence. They
+    share the sentence's keys and values: those of its encoder output, and a slot for each token of
+    every hypothesis that it has had. A mask shows each hypothesis only its own ancestors' slots, so
+    reordering a beam copies nothing but the mask.
+    """
+
+    def __init__(self, decoder: nn.Module, memory: EncoderOutput | None, slots: int) -> None:
+        """Project any encoder output. Each sentence will have `slots` slots beyond its prompt."""
+        modules = list(decoder.modules())
+        self._decoder = decoder
+        self._memory = memory
+        self._layers = [layer for layer in modules if isinstance(layer, SelfAttention)]
+        weight = self._layers[0].qkv.weight
+        self._device = weight.device
+        self.dtype = weight.dtype  # That of the products, and so of the keys and values.
+        if torch.is_autocast_enabled(weight.device.type):
+            self.dtype = torch.get_autocast_dtype(weight.device.type)
         self._steps = 0
         self._sentence_count = 0
         self._used_slots = 0
-        # Both map a layer to its keys and values, as [sentences, 2, heads, slots, head_width].
+        self._capacity = slots
+        # A buffer's first rows are the sentences', and any others are spare.
         self._self_kv: dict[SelfAttention, Tensor] = {}
         self._memory_kv: dict[CrossAttention, Tensor] = {}
-        self._ancestors = torch.empty(0)  # [hypotheses, used slots]: true where one may attend
-        # Both masks are added to the attention scores. None hides nothing.
-        self._self_mask: Tensor | None = None
-        self._memory_mask: Tensor | None = None
+        self._ancestors = torch.empty(0)  # The mask over the used slots: [hypotheses, slots]
+        self._memory_mask: Tensor | None = None  # [sentences, longest source]
         self._first_positions: Tensor | None = None  # [sentences], if they began with prompts
         if memory is not None:
-            visible = memory.layout.key_mask()
-            if visible is not None:
-                self._memory_mask = _to_additive_mask(visible[:, None])
-            for layer in readers:
-                # [2, heads, sentences, longest source, head_width]
-                kv = memory.layout.pad(layer.project(memory.states))
-                self._memory_kv[layer] = kv.movedim(2, 0).contiguous()
+            self._memory_mask = self._as_mask(memory.layout.real)
+            for layer in modules:
+                if isinstance(layer, CrossAttention):
+                    kv = memory.layout.pad(layer.project(memory.states)).movedim(2, 0)
+                    self._memory_kv[layer] = self._store(layer, kv, kv.shape[3])
 
-    def resume(self, prompts: Prefill) -> None:
-        """Start from the keys and values of prompts that have been run through the decoder.
+    def prefill(self, vectors: Tensor, layout: Layout) -> None:
+        """Run the decoder on prompts, as `[tokens, width]` vectors, and keep their keys and values.
 
         Each prompt's last token is left out, because the first step takes it as its input.
         """
-        real = prompts.layout.real
-        self._self_kv = dict(prompts.kept)
-        self._first_positions = real.sum(1) - 1
-        self._sentence_count, self._used_slots = real.shape
-        slots = torch.arange(self._used_slots, device=real.device)
-        self._ancestors = slots < self._first_positions[:, None]
 
-    def advance(self, hypotheses: int, device: torch.device) -> None:
-        """Begin a step with this many hypotheses in all. The first has one for each sentence."""
+        def keep(layer: SelfAttention, kv: Tensor) -> None:
+            """Begin a layer's buffer with the prompts' keys and values."""
+            self._self_kv[layer] = self._store(layer, kv, self._capacity)
+
+        self._sentence_count, self._used_slots = layout.real.shape
+        self._capacity += self._used_slots
+        context = _Prefill(layout, self._memory, keep=keep)
+        self._decoder(vectors, context, rows=layout.positions[:0])
+        self._first_positions = layout.real.sum(1) - 1
+        slots = torch.arange(self._used_slots, device=self._device)
+        self._ancestors = self._as_mask(slots < self._first_positions[:, None])
+
+    def step(self, vectors: Tensor) -> Tensor:
+        """Append `[hypotheses, width]` token vectors, and return their final states.
+
+        The first step has one hypothesis for each sentence. The next step may overwrite the result.
+        """
         if not self._sentence_count:
-            self._sentence_count = hypotheses
-        beam = hypotheses // self._sentence_count
-        # Of the `beam` slots that its sentence gains, each hypothesis sees only its own.
-        new_slots = torch.eye(beam, dtype=torch.bool, device=device).repeat(self._sentence_count, 1)
-        if self._used_slots:
-            self._ancestors = torch.cat((self._ancestors, new_slots), 1)
+            self._begin(len(vectors))
+        sentences = self._sentence_count
+        beam = len(vectors) // sentences
+        if self._used_slots + beam > self._capacity:
+            self._capacity = 2 * (self._used_slots + beam)
+            self._reallocate(torch.arange(sentences, device=self._device))
+        own_slots = _own_slots(beam, self.dtype, self._device).expand(sentences, -1, -1)
+        mask = torch.cat((self._ancestors.unflatten(0, (sentences, beam)), own_slots), 2)
+        self._ancestors = mask.flatten(0, 1)
+        if self._first_positions is None:
+            positions = torch.full((1,), self._steps, device=self._device)
         else:
-            self._ancestors = new_slots
-        self.positions = torch.full((1,), self._steps, device=device)
-        if self._first_positions is not None:
-            self.positions = self.positions + self._first_positions.repeat_interleave(beam)
+            positions = (self._first_positions + self._steps).repeat_interleave(beam)
         self._steps += 1
         self._used_slots += beam
-        # With no prompts and one hypothesis a sentence, every slot is an ancestor's.
-        if self._used_slots > self._steps:
-            visible = self._ancestors.view(self._sentence_count, 1, beam, -1)
-            self._self_mask = _to_additive_mask(visible)
+        return self._decode(vectors, positions, mask)
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         """Keep the hypotheses at these indices, which may repeat, for the next step.
@@ -88,51 +152,96 @@ class KVCache:
         self._ancestors = self._ancestors.index_select(0, hypotheses)
         if sentences is None:
             return
+        if len(sentences) > self._sentence_count:
+            self._reallocate(sentences)
+        else:
+            self._move_rows(sentences)
         self._sentence_count = len(sentences)
-        self._self_kv = {
-            layer: kv.index_select(0, sentences) for layer, kv in self._self_kv.items()
-        }
-        self._memory_kv = {
-            layer: kv.index_select(0, sentences) for layer, kv in self._memory_kv.items()
-        }
         if self._memory_mask is not None:
             self._memory_mask = self._memory_mask.index_select(0, sentences)
         if self._first_positions is not None:
             self._first_positions = self._first_positions.index_select(0, sentences)
 
-    def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
-        """Cache this step's keys and values, and attend from each hypothesis to its ancestors."""
-        # [hypotheses, 2, heads, head_width] -> [sentences, 2, heads, beam, head_width]
-        new_kv = qkv[:, 1:].unflatten(0, (self._sentence_count, -1)).movedim(1, 3)
-        beam = new_kv.shape[3]
-        kv = self._self_kv.get(layer, new_kv[:, :, :, :0])
-        start = self._used_slots - beam
-        if kv.shape[3] < self._used_slots:
-            capacity = start + max(_SPARE_STEPS * beam, start // 2)
-            grown = new_kv.new_empty(*new_kv.shape[:3], capacity, new_kv.shape[4])
-            grown[:, :, :, :start] = kv[:, :, :, :start]
-            kv = self._self_kv[layer] = grown
-        kv[:, :, :, start : self._used_slots] = new_kv
-        return _attend(qkv[:, 0], kv[:, :, :, : self._used_slots], self._self_mask)
+    def _decode(self, vectors: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+        """Run the decoder for a step whose mask is `[sentences, beam, used slots]`."""
+        sentences, beam, slots = mask.shape
+        context = CachedAttention(
+            positions,
+            slice(slots - beam, slots),
+            {layer: kv[:sentences, :, :, :slots] for layer, kv in self._self_kv.items()},
+            mask[:, None],
+            {layer: kv[:sentences] for layer, kv in self._memory_kv.items()},
+            None if self._memory_mask is None else self._memory_mask[:, None, None],
+        )
+        return context.run(self._decoder, vectors)
 
-    def attend_memory(self, layer: CrossAttention, queries: Tensor) -> Tensor:
-        """Attend from each hypothesis to the cached keys and values of its encoder output."""
-        return _attend(queries, self._memory_kv[layer], self._memory_mask)
+    def _allocate(self, name: Hashable, rows: int, heads: int, slots: int, width: int) -> Tensor:
+        """Return a buffer for keys and values, with at least this many rows and slots."""
+        return torch.empty(rows, 2, heads, slots, width, dtype=self.dtype, device=self._device)
+
+    def _store(self, name: Hashable, kv: Tensor, slots: int) -> Tensor:
+        """Return a buffer of at least `slots` slots, which begins with these keys and values."""
+        rows, _, heads, used, width = kv.shape
+        buffer = self._allocate(name, rows, heads, slots, width)
+        buffer[:rows, :, :, :used] = kv
+        return buffer
+
+    def _begin(self, sentences: int) -> None:
+        """Make the empty buffers of sentences that have no prompts."""
+        self._sentence_count = sentences
+        self._ancestors = torch.empty(sentences, 0, dtype=self.dtype, device=self._device)
+        self._self_kv = {
+            layer: self._allocate(
+                layer, sentences, layer.key_heads, self._capacity, layer.head_width
+            )
+            for layer in self._layers
+        }
+
+    def _reallocate(self, sentences: Tensor) -> None:
+        """Copy these sentences' keys and values to new buffers, with the current capacity."""
+        for layer, kv in self._self_kv.items():
+            used = kv[:, :, :, : self._used_slots].index_select(0, sentences)
+            self._self_kv[layer] = self._store(layer, used, self._capacity)
+        for reader, kv in self._memory_kv.items():
+            self._memory_kv[reader] = self._store(reader, kv[sentences], kv.shape[3])
+
+    def _move_rows(self, sentences: Tensor) -> None:
+        """Bring these sentences to the first rows, copying only those that are not in place.
+
+        This waits for the device, which a search has just done to learn which sentences stay.
+        """
+        rows = (sentences != torch.arange(len(sentences), device=self._device)).nonzero()[:, 0]
+        if len(rows):
+            origins = sentences[rows]
+            used = [kv[:, :, :, : self._used_slots] for kv in self._self_kv.values()]
+            for kv in (*used, *self._memory_kv.values()):
+                kv.index_copy_(0, rows, kv.index_select(0, origins))
+
+    def _as_mask(self, visible: Tensor) -> Tensor:
+        """Return a mask that is 0 where `visible` is true, and -inf elsewhere."""
+        return torch.where(visible, 0.0, -torch.inf).to(self.dtype)
 
 
-def _to_additive_mask(visible: Tensor) -> Tensor:
-    """Return a mask to add to attention scores: 0 where `visible` is true, and -inf elsewhere."""
-    return torch.where(visible, 0.0, -torch.inf)
+@lru_cache(maxsize=8)
+def _own_slots(beam: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return the mask over the slots that a sentence gains in a step: each sees only its own."""
+    return torch.eye(beam, dtype=dtype, device=device).log()
 
 
-def _attend(queries: Tensor, kv: Tensor, mask: Tensor | None) -> Tensor:
-    """Attend from each hypothesis to its sentence's keys and values, under an additive mask.
+def _distinct_kv(layer: SelfAttention, qkv: Tensor) -> Tensor:
+    """Return `[tokens, 2, key heads, head_width]`, without the repeats for each group of heads."""
+    return qkv[:, 1:, :: layer.heads // layer.key_heads]
 
-    `queries` and the result are `[hypotheses, heads, head_width]`, and `kv` is
-    `[sentences, 2, heads, slots, head_width]`.
-    """
-    # A sentence's hypotheses stand where a sequence's positions would.
-    queries = queries.unflatten(0, (len(kv), -1)).transpose(1, 2)  # [sentences, heads, beam, ...]
-    mask = None if mask is None else mask.to(queries.dtype)
-    out = scaled_dot_product_attention(queries, kv[:, 0], kv[:, 1], attn_mask=mask)
-    return out.transpose(1, 2).flatten(0, 1)
+
+def _attend(queries: Tensor, kv: Tensor, mask: Tensor) -> Tensor:
+    """Attend from `[hypotheses, heads, head_width]` queries to their sentences' keys and values."""
+    hypotheses, heads, width = queries.shape
+    sentences, _, key_heads, _, _ = kv.shape
+    beam, group = hypotheses // sentences, heads // key_heads
+    # All the queries that share a key head stand where a sequence's positions would.
+    queries = queries.view(sentences, beam, key_heads, group * width).transpose(1, 2)
+    queries = queries.reshape(sentences, key_heads, beam * group, width)
+    if group > 1 and mask.shape[2] > 1:
+        mask = mask.repeat_interleave(group, 2)
+    out = scaled_dot_product_attention(queries, *kv.unbind(1), attn_mask=mask)
+    return out.unflatten(2, (beam, group)).transpose(1, 2).reshape(hypotheses, heads, width)

@@ -109,19 +109,6 @@ class CaptureAttention(PackedAttention):
         return self.layout.unpad(weights.to(v.dtype) @ v)
 
 
-@dataclass(frozen=True)
-class Prefill(PackedAttention):
-    """A `PackedAttention` over prompts, which records their keys and values for a `KVCache`."""
-
-    # Each layer's keys and values are [sequences, 2, heads, longest, head_width].
-    kept: dict[SelfAttention, Tensor] = field(default_factory=dict)
-
-    def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
-        """Attend within each prompt, and store the layer's keys and values in `kept`."""
-        self.kept[layer] = self.layout.pad(qkv[:, 1:]).movedim(2, 0)
-        return super().attend_self(layer, qkv)
-
-
 def attend(
     x: Tensor,
     kv: Tensor | None,

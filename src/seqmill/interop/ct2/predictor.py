@@ -11,7 +11,8 @@ from seqmill.interop.base import distinct_pieces
 from seqmill.interop.ct2.exporter import Ctranslate2Exporter
 from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer
-from seqmill.tasks.common.search import TokenLists, length_sorted_batches
+from seqmill.tasks.common.search import TokenLists
+from seqmill.tasks.common.search_memory import length_sorted_batches
 from seqmill.tasks.seq2seq.predictor import Seq2SeqPredictor
 from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.tasks.seq2seq.template import TemplateSettings

@@ -21,6 +21,7 @@ from seqmill.hub.pretrained import Provenance
 from seqmill.models.hf_model import HfModel
 from seqmill.models.protocols import DecoderModel, DecoderState
 from seqmill.nn.batch import PackedBatch
+from seqmill.nn.workspace import Room
 from seqmill.tasks.common.hub_predictor import HubAwarePredictor
 from seqmill.tasks.common.hub_search import hub_constraints, most_new_tokens
 from seqmill.tasks.common.search import (
@@ -148,7 +149,9 @@ class CausalLmPredictor(HubAwarePredictor):
         constraints = self.in_whole_characters(constraints)
         start = partial(self._start_decoding, options)
         unpadded = any(isinstance(x, HfModel) and not x.can_pad_prompts for x in self.models)
-        return search_in_batches(sources, constraints, start, self.hardware, equal_lengths=unpadded)
+        return search_in_batches(
+            sources, constraints, start, self.search_memory, equal_lengths=unpadded
+        )
 
     def teacher_force(
         self, sources: TokenLists, targets: TokenLists, options: GenerationOptions
@@ -188,11 +191,14 @@ class CausalLmPredictor(HubAwarePredictor):
         return self.finished_text(text, hypothesis.tokens)
 
     def _start_decoding(
-        self, options: GenerationOptions, sources: TokenLists
+        self, options: GenerationOptions, sources: TokenLists, rooms: Sequence[Room]
     ) -> list[DecoderState]:
         """Read a batch of prompts, and return each model's decoder state."""
         prompts = pack([self.model_input(source, options) for source in sources], self.hardware)
-        return [model.start_decoding(None, prompts) for model in self.models]
+        return [
+            model.start_decoding(None, prompts, room)
+            for model, room in zip(self.models, rooms, strict=True)
+        ]
 
     def _split_for_scoring(self, prompt: Prompt, line: list[int]) -> tuple[list[int], list[int]]:
         """Return the ids of a prompt's context and of the text to score. `line` is its source's."""

@@ -15,7 +15,9 @@ from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.constraints import Constraints, TokenHypothesis
 from seqmill.decode.options import GenerationOptions
 from seqmill.decode.text import one_line
+from seqmill.nn.workspace import Room
 from seqmill.tasks.common.search import TokenLists, search_in_batches, select_nbest
+from seqmill.tasks.common.search_memory import SearchMemory
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.scripts import UNSPACED
@@ -56,7 +58,8 @@ class Blanks:
         lines = [re.split(any_blank, prompt.source) for prompt in prompts]
         sources = [self._encode(texts) if len(texts) > 1 else [] for texts in lines]
         constraints = self._constraints(sources, options)
-        searched = search_in_batches(sources, constraints, self._start_filling, self.hardware)
+        memory = SearchMemory([], self.hardware)
+        searched = search_in_batches(sources, constraints, self._start_filling, memory)
         return [
             self._best_fillings(texts, hypotheses, options)
             for texts, hypotheses in zip(lines, searched, strict=True)
@@ -82,7 +85,7 @@ class Blanks:
         prefixes: list[list[int]] = [[] for _ in sources]
         return Constraints(options, limits, prefixes, tokenizer.eos, None, banned, open_ended=True)
 
-    def _start_filling(self, sources: TokenLists) -> list["_FillingState"]:
+    def _start_filling(self, sources: TokenLists, rooms: Sequence[Room]) -> list["_FillingState"]:
         """Return each model's state before the first blank of these lines."""
         return [_FillingState(self, guess, sources) for guess in self.guesses]
 

@@ -10,6 +10,7 @@ from seqmill.decode.constraints import Constraints
 from seqmill.decode.options import GenerationOptions
 from seqmill.hub.generation import HubGeneration, read_generation
 from seqmill.hub.pretrained import Provenance
+from seqmill.tasks.common.search_memory import SearchMemory
 from seqmill.utils.errors import InputError
 
 
@@ -28,6 +29,11 @@ class HubAwarePredictor(Predictor):
         if self.hub is None:
             return None
         return read_generation(self.hub, self.tokenizer.eos, self.models[0].config.vocab_size)
+
+    @cached_property
+    def search_memory(self) -> SearchMemory:
+        """The buffers and graphs that this predictor's searches keep from one call to the next."""
+        return SearchMemory(self.models, self.hardware)
 
     def with_defaults(self, options: GenerationOptions) -> GenerationOptions:
         """Fill in the options that were not given, from any hub model's settings."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from seqmill.core.predictor import Predictor
+from seqmill.decode import transfers
 from seqmill.decode.constraints import Constraints, TokenHypothesis
 from seqmill.decode.options import GenerationOptions
 from seqmill.decode.penalties import bias_phrases, block_ngrams, left_padded, penalise_tokens
@@ -38,6 +39,10 @@ class HubConstraints(Constraints):
             inputs=[self.inputs[i] for i in sentences],
         )
 
+    def most_steps(self, sentence: int) -> int:
+        """Return the most steps that a sentence can take, which is one for each new token."""
+        return max(1, self.limits[sentence])
+
     @property
     def end_tokens(self) -> Sequence[int]:
         """The tokens that end an output."""
@@ -52,8 +57,9 @@ class HubConstraints(Constraints):
 
     def ends(self, tokens: Tensor, length: int, alive: list[int]) -> Tensor:
         """Return which of the `[sentences, candidates]` next tokens are the last of an output."""
-        at_limit = tokens.new_tensor([length + 1 >= self.limits[sentence] for sentence in alive])
-        return torch.isin(tokens, tokens.new_tensor(self.end_tokens)) | at_limit.bool()[:, None]
+        at_limit = (length + 1 >= self.limits[sentence] for sentence in alive)
+        is_end = (tokens[:, :, None] == transfers.indices(self.end_tokens, self.device)).any(2)
+        return is_end.logical_or_(transfers.indices(at_limit, self.device)[:, None])
 
     def hypothesis(
         self, sentence: int, tokens: list[int], log_probs: list[float]
@@ -113,7 +119,7 @@ class HubConstraints(Constraints):
         generation = self.generation
         length = tokens.shape[1]
         scores = log_probs.flatten(0, 1)
-        scores[:, list(self.banned)] = -torch.inf
+        scores.index_fill_(1, transfers.indices(self.banned, self.device), -torch.inf)
         self._penalise_unknown(log_probs)
         if size := self.options.no_repeat:
             written = self._written(tokens, alive)
@@ -124,11 +130,10 @@ class HubConstraints(Constraints):
         if self._bad_words is not None:
             bias_phrases(scores, self._written(tokens, alive), *self._bad_words)
         at_first = [token for token in generation.begin_suppress_tokens if token < scores.shape[1]]
-        for row, sentence in enumerate(alive):
-            if length < self.minimum(sentence):
-                log_probs[row, :, list(self.end_tokens)] = -torch.inf
-            if at_first and length == int(self._forces_first_token(sentence)):
-                log_probs[row, :, at_first] = -torch.inf
+        too_short = [row for row, n in enumerate(alive) if length < self.minimum(n)]
+        _ban_in_rows(log_probs, too_short, self.end_tokens)
+        beginning = [row for row, n in enumerate(alive) if length == self._forces_first_token(n)]
+        _ban_in_rows(log_probs, beginning, at_first)
 
     def _find_forced_token(self, length: int, sentence: int) -> tuple[int, bool] | None:
         """Return the token that must come next, if any, and whether it costs nothing."""
@@ -164,8 +169,8 @@ class HubConstraints(Constraints):
     def _biased_phrases(self) -> tuple[Tensor, Tensor]:
         """The phrases of `sequence_bias`, and their biases on the scale of the tempered scores."""
         biases = dict(self.generation.sequence_bias)
-        values = torch.tensor([*biases.values()], device=self.device) / self.options.temperature
-        return left_padded(list(biases), self.device), values
+        values = transfers.send([*biases.values()], self.device, torch.float)
+        return left_padded(list(biases), self.device), values / self.options.temperature
 
     @cached_property
     def _bad_words(self) -> tuple[Tensor, Tensor] | None:
@@ -252,4 +257,12 @@ def _kind_of_search(options: GenerationOptions) -> SearchKind:
 
 def _for_each_hypothesis(by_sentence: Tensor, tokens: Tensor, alive: list[int]) -> Tensor:
     """Return the row of `by_sentence` for each row of `tokens`, given the sentences still alive."""
-    return by_sentence[alive].repeat_interleave(len(tokens) // len(alive), 0)
+    rows = transfers.indices(alive, tokens.device)
+    return by_sentence[rows].repeat_interleave(len(tokens) // len(alive), 0)
+
+
+def _ban_in_rows(log_probs: Tensor, rows: Sequence[int], tokens: Sequence[int]) -> None:
+    """Ban these tokens, in place, for every hypothesis of the sentences in these rows."""
+    if rows and tokens:
+        row_ids, token_ids = (transfers.indices(ids, log_probs.device) for ids in (rows, tokens))
+        log_probs[row_ids[:, None], :, token_ids] = log_probs.new_full((), -torch.inf)

@@ -1,7 +1,8 @@
 """Searching and scoring in batches, with one model or an ensemble, whatever the task."""
 
 from collections.abc import Callable, Sequence, Sized
-from itertools import groupby, pairwise
+from functools import partial
+from itertools import groupby
 from typing import Literal, Protocol, TypeVar, cast
 
 import numpy as np
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor
 
 from seqmill.core.results import Hypothesis, Prompt, Scored
-from seqmill.data.sampling.batch_sampler import batch_bounds
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.decode.beam import beam_search
 from seqmill.decode.constraints import Constraints, TokenHypothesis
@@ -20,14 +20,14 @@ from seqmill.decode.sampling import sample
 from seqmill.models.protocols import DecoderState, LogitsDecoderState, TokenModel
 from seqmill.nn.batch import PackedSequences
 from seqmill.nn.layout import Layout
+from seqmill.nn.workspace import Room
+from seqmill.tasks.common.search_memory import SearchMemory
 from seqmill.utils import rng
-from seqmill.utils.hardware import Hardware
+from seqmill.utils.hardware import Hardware, is_out_of_memory
 
 TokenLists = Sequence[list[int]]
 Source = TypeVar("Source", bound=Sized)
 SCORING_BATCH_TOKENS = 2048  # The size of a batch that takes one forward pass and no search.
-_SEARCH_BATCH_TOKENS = 8192
-_SEARCH_BATCH_HYPOTHESES = 2048  # With a wide beam, a batch has fewer lines.
 _LOGITS_AT_ONCE = 2**22
 
 
@@ -63,48 +63,42 @@ def banned_ids(tokenizer: Tokenizer, model: TokenModel) -> list[int]:
     return [*tokenizer.special_ids, *range(tokenizer.size, model.config.vocab_size)]
 
 
-def length_sorted_batches(sources: Sequence[Sized], options: GenerationOptions) -> list[list[int]]:
-    """Group the numbers of the non-empty sources into batches of like length, slowest first."""
-    lengths = np.array([len(source) for source in sources])
-    order = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]
-    lines = min(options.batch_size, max(1, _SEARCH_BATCH_HYPOTHESES // options.candidates))
-    bounds = batch_bounds(lengths[order], _SEARCH_BATCH_TOKENS, lines)
-    return [order[start:end].tolist() for start, end in pairwise(bounds)][::-1]
-
-
 def search_in_batches(
     sources: Sequence[Source],
     constraints: Constraints,
-    start_decoding: Callable[[Sequence[Source]], Sequence[DecoderState]],
-    hardware: Hardware,
+    start_decoding: Callable[[Sequence[Source], Sequence[Room]], Sequence[DecoderState]],
+    memory: SearchMemory,
     equal_lengths: bool = False,
 ) -> list[list[TokenHypothesis]]:
     """Return each source's hypotheses, by beam search or sampling. An empty source has none.
 
-    `start_decoding` returns one state for each member of the ensemble, given a batch of sources.
-    With `equal_lengths`, the sources of a batch all have one length.
+    `start_decoding` returns one state for each member of the ensemble, given a batch of sources and
+    each member's room. With `equal_lengths`, the sources of a batch all have one length.
     """
     options = constraints.options
+    hardware = memory.hardware
 
     def search_batch(ids: list[int]) -> list[list[TokenHypothesis]]:
         """Decode one batch of sources by beam search, or by sampling keyed by each source."""
-        members = start_decoding([sources[n] for n in ids])
+        own = constraints.of(ids)
+        members = start_decoding([sources[n] for n in ids], memory.rooms(own))
         state: DecoderState = Ensemble(members, options.temperature)
         if constraints.reads_logits and len(members) == 1:
             state = Logits(cast(LogitsDecoderState, members[0]), options.temperature)
         if not options.sample:
-            return beam_search(state, constraints.of(ids), hardware.device)
+            return beam_search(state, own, hardware.device)
         # Samples are keyed by content, so that neither order nor sharding changes a line's.
         keys = [rng.key(options.seed, "sample", str(sources[n])) for n in ids]
-        return sample(state, constraints.of(ids), np.array(keys, np.uint64), hardware.device)
+        return sample(state, own, np.array(keys, np.uint64), hardware.device)
 
-    batches = length_sorted_batches(sources, options)
+    batches = memory.batches(sources, constraints)
     if equal_lengths:
         batches = [
             list(run) for ids in batches for _, run in groupby(ids, lambda n: len(sources[n]))
         ]
     results: list[list[TokenHypothesis]] = [[] for _ in sources]
-    for ids, batch_results in zip(batches, hardware.infer_each(search_batch, batches), strict=True):
+    by_batch = hardware.infer_each(partial(_halving_to_fit, search_batch, memory), batches)
+    for ids, batch_results in zip(batches, by_batch, strict=True):
         for index, hypotheses in zip(ids, batch_results, strict=True):
             limit = constraints.limits[index]
             if constraints.open_ended:
@@ -116,6 +110,20 @@ def search_in_batches(
                 for hypothesis in hypotheses
             ]
     return results
+
+
+def _halving_to_fit(
+    search: Callable[[list[int]], list[list[TokenHypothesis]]], memory: SearchMemory, ids: list[int]
+) -> list[list[TokenHypothesis]]:
+    """Search one batch, or each half of it in turn if memory runs out."""
+    try:
+        return search(ids)
+    except (RuntimeError, MemoryError) as error:
+        if len(ids) == 1 or not is_out_of_memory(error):
+            raise
+    memory.release()  # Until here, the error's traceback held the search's tensors.
+    halves = ids[: len(ids) // 2], ids[len(ids) // 2 :]
+    return [found for half in halves for found in _halving_to_fit(search, memory, half)]
 
 
 def _without_forced_eos(

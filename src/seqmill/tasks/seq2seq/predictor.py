@@ -24,6 +24,7 @@ from seqmill.decode.options import (
 from seqmill.decode.text import join_subwords
 from seqmill.models.protocols import DecoderState, EncoderDecoderModel
 from seqmill.nn.batch import PackedBatch
+from seqmill.nn.workspace import Room
 from seqmill.tasks.common.search import (
     SCORING_BATCH_TOKENS,
     TokenLists,
@@ -156,13 +157,18 @@ class Seq2SeqPredictor(PairPredictor):
         if self.generation is not None:
             template = template._replace(target_tag=None)  # The search itself writes the tag.
         start = partial(self._start_decoding, template)
-        return search_in_batches(sources, constraints, start, self.hardware)
+        return search_in_batches(sources, constraints, start, self.search_memory)
 
-    def _start_decoding(self, template: PairTemplate, sources: TokenLists) -> list[DecoderState]:
+    def _start_decoding(
+        self, template: PairTemplate, sources: TokenLists, rooms: Sequence[Room]
+    ) -> list[DecoderState]:
         """Encode a batch of sources, and return each model's decoder state."""
         packed = pack([template.encoder_input(source) for source in sources], self.hardware)
         prompts = pack([template.prompt] * len(sources), self.hardware)
-        return [model.start_decoding(model.encode(packed), prompts) for model in self.models]
+        return [
+            model.start_decoding(model.encode(packed), prompts, room)
+            for model, room in zip(self.models, rooms, strict=True)
+        ]
 
     def _pair_batches(
         self, sources: TokenLists, targets: TokenLists, template: PairTemplate

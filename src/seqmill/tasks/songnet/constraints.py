@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from seqmill.data.tokenizers.words import WordTokenizer
+from seqmill.decode import transfers
 from seqmill.models.songnet import Slot
 from seqmill.tasks.songnet.forms import punctuation_flags
 from seqmill.tasks.songnet.rhymes import end_words, group_by_rhyme, is_chinese, rhyme_of
@@ -127,14 +128,16 @@ class TemplateProcessor:
         partners = self._partners[position]
         earlier = [slot for slot in partners if slot < position]
         later_tokens = [self._fixed[slot] for slot in partners if slot > position]
-        fixed_later = tokens.new_tensor([token for token in later_tokens if token != _NOT_FIXED])
-        used = torch.cat((tokens[:, earlier], fixed_later.expand(len(tokens), -1)), 1)
+        device = tokens.device
+        fixed_later = transfers.indices((n for n in later_tokens if n != _NOT_FIXED), device)
+        written = tokens[:, transfers.indices(earlier, device)]
+        used = torch.cat((written, fixed_later.expand(len(tokens), -1)), 1)
         is_unused = (lexicon.spellings[used][:, :, None] != lexicon.spellings).all(1)
         if self._fixed_rhymes[position]:
             return [lexicon.rhymes == self._fixed_rhymes[position], is_unused]
         chosen_earlier = [slot for slot in earlier if self._fixed[slot] == _NOT_FIXED]
         if chosen_earlier:
-            return [lexicon.rhymes == lexicon.rhymes[tokens[:, chosen_earlier[:1]]], is_unused]
+            return [lexicon.rhymes == lexicon.rhymes[tokens[:, chosen_earlier[0], None]], is_unused]
         # This word decides the group's rhyme, so it should leave the other verses enough choice.
         sizes = (1, len(partners), max(len(partners), _MIN_RHYMING_WORDS))
         return [lexicon.rhyme_sizes >= size for size in sizes]

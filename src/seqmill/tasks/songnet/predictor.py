@@ -18,6 +18,7 @@ from seqmill.decode.constraints import Constraints, TokenHypothesis
 from seqmill.decode.options import LEFT_TO_RIGHT_OPTIONS, GenerationOptions
 from seqmill.models.songnet import SongNetDecoderState, SongNetModel
 from seqmill.nn.batch import PackedBatch
+from seqmill.nn.workspace import Room
 from seqmill.tasks.common.search import (
     SCORING_BATCH_TOKENS,
     as_hypothesis,
@@ -26,6 +27,7 @@ from seqmill.tasks.common.search import (
     select_nbest,
     token_stats,
 )
+from seqmill.tasks.common.search_memory import SearchMemory
 from seqmill.tasks.songnet.constraints import Lexicon, TemplateProcessor, rhyme_groups
 from seqmill.tasks.songnet.forms import pack_forms
 from seqmill.tasks.songnet.notation import Poem, parse_poem
@@ -59,6 +61,7 @@ class SongNetPredictor(Predictor):
         self, models: Sequence[SongNetModel], tokenizer: WordTokenizer, hardware: Hardware
     ) -> None:
         super().__init__(models, tokenizer, hardware)
+        self._memory = SearchMemory(models, hardware)
         self._lexicon = Lexicon(tokenizer, hardware.device)
         self._max_length = min(model.config.max_length for model in models)
 
@@ -123,7 +126,7 @@ class SongNetPredictor(Predictor):
     ) -> list[list[TokenHypothesis]]:
         """Return the hypotheses of each template, which follow it if `options.constrain` is on."""
         constraints = self._constraints(templates, options)
-        searched = search_in_batches(templates, constraints, self._start_decoding, self.hardware)
+        searched = search_in_batches(templates, constraints, self._start_decoding, self._memory)
         if not options.constrain:
             return searched
         # The limit is then the template's own length, at which a poem is complete and not cut.
@@ -201,10 +204,15 @@ class SongNetPredictor(Predictor):
         """Pack the forms of some templates, and move them to the device."""
         return self.hardware.to_device(pack_forms([template.form for template in templates]))
 
-    def _start_decoding(self, templates: Sequence[Template]) -> list[SongNetDecoderState]:
+    def _start_decoding(
+        self, templates: Sequence[Template], rooms: Sequence[Room]
+    ) -> list[SongNetDecoderState]:
         """Embed a batch of templates, and return each model's decoder state."""
         batch = self._pack(templates)
-        return [SongNetDecoderState(model, batch) for model in self.models]
+        return [
+            SongNetDecoderState(model, batch, room)
+            for model, room in zip(self.models, rooms, strict=True)
+        ]
 
     def _teacher_force(self, poems: Sequence[Template]) -> list[Tensor]:
         """Return the `token_stats` of each poem and its EOS token, given its form."""
