@@ -4,7 +4,6 @@ Triton's interpreter must be chosen before Triton is imported, so it runs this f
 """
 
 import os
-import random
 import re
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from ranged_cases import converted, make_case, ranges_of, result_and_grads
 
 from seqmill.nn.ranged import attention, padded
 from seqmill.nn.ranged.attention import ranged_attention, why_unsuited
@@ -21,41 +21,6 @@ from seqmill.nn.ranged.inputs import ROW_MULTIPLE, Inputs
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 KINDS = ["self", "causal", "cross"]
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-
-
-def ranges_of(lengths, other_lengths, rows):
-    ends = torch.tensor([0, *other_lengths]).cumsum(0)
-    pairs = torch.stack((ends, torch.cat((ends[1:], ends[-1:]))))
-    return pairs.repeat_interleave(torch.tensor([*lengths, rows - sum(lengths)]), dim=1).int()
-
-
-def make_case(seed, kind, dtype, width, has_dropout, sequences=4, longest=30, multiple=1):
-    """Return random inputs and a gradient, whose filler is NaN so that any use of it shows."""
-    rng = random.Random(seed)
-    generator = torch.Generator().manual_seed(seed)
-    heads = rng.randint(1, 3)
-
-    def draw_lengths():
-        lengths = [rng.choice([1, rng.randint(1, longest), longest]) for _ in range(sequences)]
-        rows = max(1, sum(lengths) + rng.choice([0, 3, multiple]))
-        return lengths, rows + -rows % multiple
-
-    def draw(lengths, rows, *shape):
-        x = torch.randn(rows, *shape, heads, width, generator=generator).to(dtype)
-        x[sum(lengths) :] = torch.nan
-        return x
-
-    queries = draw_lengths()
-    keys = draw_lengths() if kind == "cross" else queries
-    own, memory = (draw(*queries), draw(*keys, 2)) if kind == "cross" else (draw(*queries, 3), None)
-    offsets = pool = None
-    if has_dropout:
-        offsets = torch.randint(500, (len(own), heads), generator=generator)
-        pool = (torch.rand(500 + longest, generator=generator) > 0.3) / 0.7
-    key_ranges = ranges_of(queries[0], keys[0], queries[1])
-    query_ranges = ranges_of(keys[0], queries[0], keys[1])
-    inputs = Inputs(own, memory, key_ranges, query_ranges, kind == "causal", offsets, pool)
-    return inputs, draw(*queries)
 
 
 def by_definition(own, memory, key_ranges, query_ranges, causal, offsets, pool):
@@ -71,12 +36,6 @@ def by_definition(own, memory, key_ranges, query_ranges, causal, offsets, pool):
     if pool is not None:
         weights = weights * pool[offsets.T[:, :, None] + (keys - starts) * visible]
     return torch.einsum("hqk,khw->qhw", weights, v)
-
-
-def result_and_grads(attend, inputs, grad):
-    leaves = [x.clone().requires_grad_() for x in inputs.differentiable]
-    out = attend(leaves[0], None if inputs.memory is None else leaves[1], *inputs[2:])
-    return [out.detach(), *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
 
 
 def assert_same(inputs, tensors, expected):
@@ -139,7 +98,7 @@ def interpret(inputs, grad):
     launch.forward(inputs, out, log_sums)
     launch.backward(inputs, out, log_sums, grad, grads)
     expected = [torch.empty(x.shape) for x in (out, *grads)]
-    in_fp32 = Inputs(*(x.float() if getattr(x, "dtype", None) == grad.dtype else x for x in inputs))
+    in_fp32 = converted(inputs, torch.float32)
     padded.forward(in_fp32, expected[0])
     padded.backward(in_fp32, grad.float(), expected[1:])
     assert_same(inputs, [out, *grads], expected)
@@ -165,7 +124,7 @@ def interpret_every_tiling(first_seed):
 
 @needs_triton
 def test_the_interpreted_kernels_agree_with_the_cpu():
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, __file__, "0"], env=environment, check=True)
 
 

@@ -7,7 +7,8 @@ that the backward pass computes the weights twice: once for the queries, and onc
 
 Scores are scaled for `exp2`, so the saved log-normalisers are in base 2. A head is widened with
 zeros to `padded_width`. A stride is the distance between two tokens, and a gradient has the stride
-of its tensor. `offsets_ptr` and `pool_ptr` are None without dropout.
+of its tensor. `offsets_ptr` and `pool_ptr` are None without dropout. The strides and `causal`
+are given at run time, so that all the kinds of attention in a model share one build of each kernel.
 """
 
 import triton
@@ -16,7 +17,7 @@ import triton.language as tl
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["causal"])
 def forward(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -27,12 +28,12 @@ def forward(
     offsets_ptr: tl.tensor,
     pool_ptr: tl.tensor,
     queries: tl.tensor,
+    q_stride: tl.tensor,
+    kv_stride: tl.tensor,
+    causal: tl.tensor,
     heads: tl.constexpr,
     width: tl.constexpr,
     padded_width: tl.constexpr,
-    q_stride: tl.constexpr,
-    kv_stride: tl.constexpr,
-    causal: tl.constexpr,
     tile: tl.constexpr,
     step: tl.constexpr,
 ) -> None:
@@ -70,7 +71,7 @@ def forward(
     tl.store(log_sums_ptr + head * queries + rows, highest + tl.log2(total))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["causal"])
 def backward_queries(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -84,12 +85,12 @@ def backward_queries(
     offsets_ptr: tl.tensor,
     pool_ptr: tl.tensor,
     queries: tl.tensor,
+    q_stride: tl.tensor,
+    kv_stride: tl.tensor,
+    causal: tl.tensor,
     heads: tl.constexpr,
     width: tl.constexpr,
     padded_width: tl.constexpr,
-    q_stride: tl.constexpr,
-    kv_stride: tl.constexpr,
-    causal: tl.constexpr,
     tile: tl.constexpr,
     step: tl.constexpr,
 ) -> None:
@@ -127,7 +128,7 @@ def backward_queries(
     _store_tile(grad_q_ptr, head, first, grad_q * width**-0.5, q_stride, width)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["causal"])
 def backward_keys(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -143,12 +144,12 @@ def backward_keys(
     offsets_ptr: tl.tensor,
     pool_ptr: tl.tensor,
     queries: tl.tensor,
+    q_stride: tl.tensor,
+    kv_stride: tl.tensor,
+    causal: tl.tensor,
     heads: tl.constexpr,
     width: tl.constexpr,
     padded_width: tl.constexpr,
-    q_stride: tl.constexpr,
-    kv_stride: tl.constexpr,
-    causal: tl.constexpr,
     tile: tl.constexpr,
     step: tl.constexpr,
 ) -> None:
@@ -198,7 +199,7 @@ def _locate(heads: tl.constexpr, tile: tl.constexpr) -> tuple[tl.tensor, tl.tens
 
 @triton.jit
 def _load_key_ranges(
-    ptr: tl.tensor, queries: tl.tensor, rows: tl.tensor, causal: tl.constexpr
+    ptr: tl.tensor, queries: tl.tensor, rows: tl.tensor, causal: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the start and the end of the keys that each of these queries sees."""
     starts = tl.load(ptr + rows)
@@ -242,7 +243,7 @@ def _load_tile(
     head: tl.tensor,
     first: tl.tensor,
     wanted: tl.tensor,
-    stride: tl.constexpr,
+    stride: tl.tensor,
     width: tl.constexpr,
     padded_width: tl.constexpr,
 ) -> tl.tensor:
@@ -259,7 +260,7 @@ def _store_tile(
     head: tl.tensor,
     first: tl.tensor,
     values: tl.tensor,
-    stride: tl.constexpr,
+    stride: tl.tensor,
     width: tl.constexpr,
 ) -> None:
     """Store one head of the rows from `first` on, without the added columns."""

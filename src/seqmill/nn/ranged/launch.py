@@ -91,6 +91,6 @@ def _launch(kernel: Any, rows: int, inputs: Inputs, qkv: tuple[Tensor, ...], *ot
             padded_width=padded_width,
             q_stride=q.stride(0),
             kv_stride=k.stride(0),
-            causal=inputs.causal,
+            causal=int(inputs.causal),
             **tiling._asdict(),
         )
