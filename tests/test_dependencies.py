@@ -37,7 +37,6 @@ DOCUMENTED = {
     "torch.distributed",
     "torch.distributed.device_mesh",
     "torch.distributed.fsdp",
-    "torch.distributed.pipelining",
     "torch.distributed.tensor",
     "torch.nn",
     "torch.nn.attention",

@@ -16,7 +16,7 @@ from seqmill.recipe.schema import ParallelSection
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
 
-# Each strategy's module is imported on use, since FSDP and pipelining are slow to import.
+# Each strategy's module is imported on use, since FSDP is slow to import.
 _CLASSES = {
     "data": ("data_parallel", "DataParallel"),
     "sharded": ("sharded", "Sharded"),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -20,11 +20,18 @@ T = TypeVar("T")
 _HEARTBEAT_SECONDS = 0.5
 
 
+class Transfer(NamedTuple):
+    """A tensor that goes to, or comes from, one other member of a group."""
+
+    tensor: Tensor
+    peer: int
+
+
 @dataclass(frozen=True)
 class ProcessGroup:
     """A group of processes, as one member sees it. The default is a process on its own.
 
-    Every method is collective: all the members must call it, in the same order.
+    Unless it says otherwise, a method is collective: all members must call it, in the same order.
     """
 
     rank: int = 0
@@ -53,6 +60,28 @@ class ProcessGroup:
             self.exchanged.set()
             dist.broadcast(tensor, group=self.handle, group_src=source)
         return tensor
+
+    def start_transfers(
+        self, sends: Sequence[Transfer], receives: Sequence[Transfer]
+    ) -> Callable[[], None]:
+        """Start sends and receives together, and return a function that waits for them.
+
+        Only their peers take part. With NCCL it is the GPU that waits, and not the host.
+        """
+        operations = [
+            dist.P2POp(function, tensor, group=self.handle, group_peer=peer)
+            for function, transfers in ((dist.isend, sends), (dist.irecv, receives))
+            for tensor, peer in transfers
+        ]
+        requests = dist.batch_isend_irecv(operations)
+
+        def wait() -> None:
+            """Wait for the transfers, whose tensors are kept until then."""
+            for request in requests:
+                request.wait()
+            operations.clear()
+
+        return wait
 
     def all_gather_floats(self, values: Sequence[float]) -> NDArray[np.float64]:
         """Return all members' numbers as `[world_size, len(values)]`, so that all decide alike."""

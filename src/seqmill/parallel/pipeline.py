@@ -7,13 +7,12 @@ itself; only activations travel.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from seqmill.core.examples import Batch
 from seqmill.core.task import Sums
@@ -24,29 +23,13 @@ from seqmill.parallel.forward_backward import LossWeights, add_to_totals, weight
 from seqmill.parallel.gradients import GradientBuffer, l2_norm
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.layers import layers_with_losses
+from seqmill.parallel.pipeline_schedule import plan_passes, run_passes
 from seqmill.parallel.strategy import Strategy, StrategyArgs, gather_lazily
 from seqmill.recipe.schema import OptimSection
 from seqmill.utils.stopwatch import profile_section
 from seqmill.utils.tensors import Tensors
 
 _MIN_MICRO_BATCHES_PER_STAGE = 2  # With fewer than this, stages would mostly wait.
-_SCHEDULES = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}
-
-# The forward pass of a stage, from the flat activations that it receives and the micro-batch's
-# index to the flat activations that it sends. The last stage returns its loss as `[1]` instead.
-_StageForward = Callable[[Tensor, int], Tensor]
-
-
-class _StageModule(nn.Module):
-    """A stage's forward function, wrapped as the module that torch's pipelining requires."""
-
-    def __init__(self, run: _StageForward) -> None:
-        super().__init__()
-        self._run = run
-
-    def forward(self, received: Tensor, index: Tensor) -> Tensor:
-        """Run micro-batch number `index` on the activations `received` from the stage before."""
-        return self._run(received, int(index))
 
 
 class Pipeline(Strategy):
@@ -63,19 +46,20 @@ class Pipeline(Strategy):
         is_last_stage = self._stage == self._stages - 1
         self.reports_metrics = is_last_stage
         self._min_micro_batches = _MIN_MICRO_BATCHES_PER_STAGE * self._stages
-        self._schedule_type = _SCHEDULES[args.section.schedule]
+        self._schedule = args.section.schedule
 
         layers = layers_with_losses(args.model, self._losses)
 
         def balanced_split() -> list[int]:
             """Time the layers on sample batches, and split them into stages of even cost."""
-            return partition(measure_costs(layers, args.samples(), args.hardware), self._stages)
+            costs = measure_costs(layers, args.samples(), args.hardware)
+            torch.cuda.empty_cache()  # NCCL cannot use torch's cache for the subgroups' buffers.
+            return partition(costs, self._stages)
 
         self.split = args.section.split or args.group.run_on_main(balanced_split)
         bounds = pairwise(accumulate(self.split, initial=0))
         layers_by_stage = [layers[start:end] for start, end in bounds]
         self._layers = layers_by_stage[self._stage]
-        self._next_layer = None if is_last_stage else layers_by_stage[self._stage + 1][0]
 
         self._stages_using = _stages_using_each_parameter(args.model, layers_by_stage)
         for name, parameter in args.model.named_parameters():
@@ -95,6 +79,8 @@ class Pipeline(Strategy):
         # Every process takes part in creating every group, and in the same order.
         pipelines = [self._subgroup(all_stages, [replica]) for replica in range(self._replicas)]
         self._pipeline_group = _require_member(pipelines[self._replica])
+        # NCCL allows a transfer between two members only once all have used the group together.
+        self._pipeline_group.all_reduce(torch.zeros(1, device=self.hardware.device))
         # A weight that several stages use is summed over all of them, and stepped by each.
         stage_sets = {*self._stages_using.values(), *((stage,) for stage in all_stages)}
         self._gradient_groups = {
@@ -165,74 +151,35 @@ class Pipeline(Strategy):
     def _run_passes(
         self, phase: int | None, micro_batches: Sequence[Batch], loss_weights: LossWeights | None
     ) -> Sums:
-        """Run the micro-batches through the pipeline. Only the last stage returns any sums.
-
-        Two stages exchange tensors of one size: the largest micro-batch's activations, flattened.
-        """
-        training = loss_weights is not None
+        """Run the micro-batches through the pipeline. Only the last stage returns any sums."""
         inputs = [self.hardware.to_device(micro_batch.inputs) for micro_batch in micro_batches]
-        receive_size = _largest_input_size(self._layers[0], inputs)
-        send_size = _largest_input_size(self._next_layer, inputs) if self._next_layer else 0
+        input_shapes = [self._layers[0].input_shapes(batch_inputs) for batch_inputs in inputs]
         totals: Sums = {}
 
-        def forward(received: Tensor, index: int) -> Tensor:
-            """Run this stage on one micro-batch, and return flat activations or the loss."""
-            activations = _unflatten(received, self._layers[0].input_shapes(inputs[index]))
+        def forward(index: int, received: Tensor) -> Tensor:
+            """Run this stage on one micro-batch, and return flat fp32 activations or the loss."""
+            activations = _unflatten(received, input_shapes[index])
             with profile_section("forward"), self.hardware.autocast():
                 for layer in self._layers:
                     output = layer.run(activations, inputs[index])
                     if isinstance(output, dict):  # The model's last layer returns the sums.
                         add_to_totals(totals, output, micro_batches[index])
-                        return weighted_loss(output, loss_weights or {}, micro_batches[index])[None]
+                        return weighted_loss(output, loss_weights or {}, micro_batches[index])
                     activations = output
-            padding_size = send_size - sum(x.numel() for x in activations)
-            padding = torch.zeros(padding_size, device=self.hardware.device)
-            padding.requires_grad_(training)  # The first stages may be wholly frozen.
-            return torch.cat([*(x.flatten() for x in activations), padding])
+            return torch.cat([x.flatten().float() for x in activations])
 
-        self._run_schedule(forward, len(micro_batches), receive_size, send_size, training)
+        schedule = "forward" if loss_weights is None else self._schedule
+        passes = plan_passes(schedule, self._stage, self._stages, len(micro_batches))
+        input_sizes = [sum(map(math.prod, shapes)) for shapes in input_shapes]
+        run_passes(passes, forward, input_sizes, self._pipeline_group, self.hardware.device)
         return totals
-
-    def _run_schedule(
-        self, forward: _StageForward, passes: int, receive_size: int, send_size: int, training: bool
-    ) -> None:
-        """Have torch's schedule call `forward` for each micro-batch, and go backward in training.
-
-        The sizes count the elements that the stage receives and sends, and are 0 at the ends.
-        """
-        device = self.hardware.device
-        receives_gradient = training and receive_size > 0
-        stage = PipelineStage(
-            _StageModule(forward),
-            self._stage,
-            self._stages,
-            device,
-            torch.empty(receive_size or 1, device="meta", requires_grad=receives_gradient),
-            torch.empty(send_size or 1, device="meta", requires_grad=training),
-            group=self._pipeline_group.handle,
-        )
-        loss_function = (lambda output, _: output.sum()) if training else None
-        schedule_type = self._schedule_type if training else ScheduleGPipe
-        # The schedule requires an input and a target to divide, though stages read their own.
-        placeholder = torch.zeros(passes, device=device)
-        stage_inputs = [placeholder] if self._stage == 0 else []
-        schedule_type(stage, passes, loss_function, scale_grads=False).step(
-            *stage_inputs,
-            index=torch.arange(passes),
-            target=placeholder if training else None,
-            return_outputs=False,
-        )
-
-
-def _largest_input_size(layer: PipelineLayer, inputs: Sequence[object]) -> int:
-    """Return the most elements of activations that a layer receives for any of these inputs."""
-    return max(sum(map(math.prod, layer.input_shapes(batch_inputs))) for batch_inputs in inputs)
 
 
 def _unflatten(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> Activations:
-    """Return views of these shapes from the start of a vector, dropping the padding after them."""
-    sizes = [math.prod(shape) for shape in shapes]
-    *chunks, _padding = flat.split([*sizes, len(flat) - sum(sizes)])
+    """Return views of a vector's consecutive parts, in these shapes."""
+    if not shapes:
+        return ()
+    chunks = flat.split([math.prod(shape) for shape in shapes])
     return tuple(chunk.view(shape) for chunk, shape in zip(chunks, shapes, strict=True))
 
 
