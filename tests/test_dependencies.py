@@ -47,6 +47,7 @@ DOCUMENTED = {
     "torch.overrides",
     "torch.utils.checkpoint",
     "torch.utils.flop_counter",
+    "torch.utils.hooks",
     "transformers.modeling_outputs",
     "triton.language",
 }

@@ -27,7 +27,8 @@ def test_muon_is_torchs_but_for_its_iteration(monkeypatch):
         for first, second in zip(ours, theirs, strict=True):
             first.grad = torch.randn_like(first)
             second.grad = first.grad.clone()
-        muon.step(0.01)
+        for job in muon.jobs(0.01):
+            job()
         reference.step()
     for before, first, second in zip(start, ours, theirs, strict=True):
         assert relative_error(first - before, second - before) < 1e-3

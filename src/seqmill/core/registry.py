@@ -64,6 +64,11 @@ def task_named_by_file(name: str, source: object) -> type[Task]:
     return _import_task(installed.get(name, name))
 
 
+def is_built_in(task: Task) -> bool:
+    """Return whether a task's class is one of seqmill's own, and not even a subclass of one."""
+    return f"{type(task).__module__}:{type(task).__qualname__}" in _BUILT_IN.values()
+
+
 def import_named(key: str, target: str) -> Any:
     """Import the `module:name` that a user gave as the value of `key`."""
     module, _, name = target.partition(":")

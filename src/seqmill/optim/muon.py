@@ -8,6 +8,8 @@ would otherwise repeat the work.
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -85,31 +87,39 @@ class Muon:
         self.momenta = {name: torch.zeros_like(matrix) for name, matrix in matrices.items()}
         self._stacks = _group_into_stacks(matrices, sharding, replicas.world_size)
 
-    @torch.no_grad()
-    def step(self, lr: Scalar, taken: Scalar = 1.0) -> None:
-        """Update the matrices from their `.grad`. Every rank of the group must call this.
+    def jobs(self, lr: Scalar, taken: Scalar = 1.0) -> list[Callable[[], None]]:
+        """Return the parts of a step, which update different matrices from their `.grad`.
 
+        Every rank of the group must run them in order. A process on its own may run them at once.
         `taken` is 1, or 0 for a step that must change nothing, whose `lr` and gradients are 0 too.
         """
         share_of_gradient = taken * (1 - self._momentum)
         decay = 1 - lr * self._weight_decay
-        rank = self._replicas.rank
         at_once = min(self._replicas.world_size, _MAX_STACKS_AT_ONCE)
-        for start in range(0, len(self._stacks), at_once):
-            stacks = self._stacks[start : start + at_once]
-            updates = [
-                torch.stack([self._advance_momentum(name, share_of_gradient) for name in names])
-                for names in stacks
-            ]
-            # Rank i orthogonalises stack i, and then sends it to the others.
-            if rank < len(updates):
-                updates[rank] = orthogonalise(updates[rank], self._bf16)
-            for source, (names, update) in enumerate(zip(stacks, updates, strict=True)):
-                step_size = -lr * _ADAMW_RMS * max(update.shape[1:]) ** 0.5
-                orthogonal = self._replicas.broadcast(update, source)
-                for name, direction in zip(names, orthogonal, strict=True):
-                    matrix = self._matrices[name].mul_(decay)
-                    add_scaled(matrix, self._sharding.part(direction), step_size)
+        return [
+            partial(self._step, self._stacks[start : start + at_once], lr, share_of_gradient, decay)
+            for start in range(0, len(self._stacks), at_once)
+        ]
+
+    @torch.no_grad()
+    def _step(
+        self, stacks: list[list[str]], lr: Scalar, share_of_gradient: Scalar, decay: Scalar
+    ) -> None:
+        """Update the matrices of some stacks, of which there is at most one for each rank."""
+        rank = self._replicas.rank
+        updates = [
+            torch.stack([self._advance_momentum(name, share_of_gradient) for name in names])
+            for names in stacks
+        ]
+        # Rank i orthogonalises stack i, and then sends it to the others.
+        if rank < len(updates):
+            updates[rank] = orthogonalise(updates[rank], self._bf16)
+        for source, (names, update) in enumerate(zip(stacks, updates, strict=True)):
+            step_size = -lr * _ADAMW_RMS * max(update.shape[1:]) ** 0.5
+            orthogonal = self._replicas.broadcast(update, source)
+            for name, direction in zip(names, orthogonal, strict=True):
+                matrix = self._matrices[name].mul_(decay)
+                add_scaled(matrix, self._sharding.part(direction), step_size)
 
     def _advance_momentum(self, name: str, share_of_gradient: Scalar) -> Tensor:
         """Fold a matrix's gradient into its momentum, and return the whole Nesterov direction."""
@@ -127,7 +137,8 @@ def _group_into_stacks(
     for name, matrix in matrices.items():
         names_by_shape[sharding.shape(name, matrix)].append(name)
     stacks = []
-    for rows, columns in sorted(names_by_shape, key=sorted):
+    # The largest come first, so that lanes which share the work finish close together.
+    for rows, columns in sorted(names_by_shape, key=sorted, reverse=True):
         names = names_by_shape[rows, columns]
         max_elements = _CPU_STACK if matrices[names[0]].is_cpu else _ACCELERATOR_STACK
         count = math.ceil(len(names) / max(1, max_elements // (rows * columns)))

@@ -1,5 +1,7 @@
 """The optimiser of this process's share of the parameters, with state named after them."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +12,7 @@ from seqmill.optim.muon import Muon, ParameterSharding, ReplicaGroup
 from seqmill.optim.rules import Adagrad, AdamW, Sgd, UpdateRule
 from seqmill.optim.scalars import Scalar
 from seqmill.recipe.schema import OptimSection
+from seqmill.utils.lanes import Lanes
 
 
 def trained_parameters(model: nn.Module, module: str = "") -> dict[str, Tensor]:
@@ -25,6 +28,8 @@ class Optimiser:
     `model`. Each needs a `.grad` at every step. Muon takes only the hidden matrices, and leaves the
     other weights to AdamW. `replicas` and `bf16` are for Muon.
     """
+
+    lanes: Lanes | None = None  # These share each step, if the process is on its own.
 
     def __init__(
         self,
@@ -63,7 +68,6 @@ class Optimiser:
             self._groups.setdefault((lr_factors[name], weight_decay), []).append(name)
         self._ema = MovingAverage(weights if section.average else {}, section.average)
 
-    @torch.no_grad()
     def step(self, lr: Scalar, taken: Scalar = 1.0) -> None:
         """Update the weights from their gradients, at the learning rate `lr`.
 
@@ -71,11 +75,24 @@ class Optimiser:
         the gradients are zeros, then the weights and all state stay exactly as they are.
         """
         lr = lr * taken
-        self._muon.step(lr, taken)
+        jobs = self._muon.jobs(lr, taken)
+        parts = self.lanes.count if self.lanes else 1
         for (lr_factor, weight_decay), names in self._groups.items():
-            weights = [self._weights[name] for name in names]
-            states = [self._states[name] for name in names]
-            self._rule.step(weights, states, lr * lr_factor, weight_decay, taken)
+            jobs += [
+                partial(self._apply_rule, names[start::parts], lr * lr_factor, weight_decay, taken)
+                for start in range(min(parts, len(names)))
+            ]
+        if self.lanes:
+            self.lanes.run(jobs)
+        else:
+            for job in jobs:
+                job()
+
+    @torch.no_grad()
+    def _apply_rule(self, names: list[str], lr: Scalar, weight_decay: float, taken: Scalar) -> None:
+        """Step some of the weights that Muon does not take."""
+        weights = [self._weights[name] for name in names]
+        self._rule.step(weights, [self._states[name] for name in names], lr, weight_decay, taken)
 
     def average(self, step: Scalar, taken: Scalar = 1.0) -> None:
         """Fold the weights after update `step` into their EMA, if one is kept and it was taken."""

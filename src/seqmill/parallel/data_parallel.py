@@ -7,6 +7,7 @@ from torch import Tensor
 
 from seqmill.core.examples import Batch
 from seqmill.core.task import Sums
+from seqmill.nn.products import constant_weights
 from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.buckets import BucketReducer
 from seqmill.parallel.forward_backward import LossWeights, forward_backward
@@ -60,9 +61,9 @@ class DataParallel(Strategy):
         if phase is None:
             return super()._run_passes(phase, micro_batches, loss_weights)
         compute_sums = partial(self._compute_sums, phase)
-        return forward_backward(
-            compute_sums, micro_batches, loss_weights, self.hardware, self.reducers[phase].begin
-        )
+        begin = self.reducers[phase].begin
+        with constant_weights([self._model]):
+            return forward_backward(compute_sums, micro_batches, loss_weights, self.hardware, begin)
 
     def _local_gradients(self, phase: int) -> list[Tensor]:
         """Return a phase's gradient buffer."""

@@ -115,7 +115,7 @@ class Hardware:
         if self.device.type != "cpu" or workers < 2:
             return [infer(batch) for batch in batches]
         pool = ThreadPoolExecutor(
-            workers, "seqmill-infer", initializer=_set_threads, initargs=(threads // workers,)
+            workers, "seqmill-infer", initializer=set_threads, initargs=(threads // workers,)
         )
         try:
             return list(pool.map(infer, batches))
@@ -195,7 +195,7 @@ def _list_devices() -> list[str]:
     return names
 
 
-def _set_threads(count: int) -> None:
+def set_threads(count: int) -> None:
     """Set how many threads PyTorch uses for the operations that the calling thread runs."""
     torch.get_num_threads()  # A thread's first call applies the default, which must come first.
     torch.set_num_threads(count)

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from seqmill.nn import products
 from seqmill.utils.hardware import Hardware
+from seqmill.utils.lanes import inline_lanes
 from seqmill.utils.stopwatch import Stopwatch
 
 # The square matrices that are multiplied have this many rows.
@@ -64,5 +65,5 @@ def counting_flops(device: torch.device) -> Iterator[FlopCounterMode]:
     attention = sdpa_kernel(SDPBackend.MATH) if device.type == "cpu" else nullcontext()
     formulas = {torch.ops.aten.addmm_: product}
     counter = FlopCounterMode(display=False, custom_mapping=formulas)
-    with attention, products.plain_products(), counter:
+    with attention, inline_lanes(), products.plain_products(), counter:
         yield counter

@@ -9,6 +9,7 @@ import torch
 
 from seqmill.parallel.group import ProcessGroup
 from seqmill.utils.files import atomic_write
+from seqmill.utils.lanes import inline_lanes
 from seqmill.utils.messages import log
 
 
@@ -16,7 +17,7 @@ from seqmill.utils.messages import log
 def traced(path: Path, group: ProcessGroup) -> Iterator[None]:
     """Trace the enclosed code into `path`, to which each process but the main one adds its rank."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler says when it starts and stops.
-    with torch.profiler.profile(record_shapes=True) as profiler:
+    with torch.profiler.profile(record_shapes=True) as profiler, inline_lanes():
         yield
     rank_path = path if group.is_main else path.with_stem(f"{path.stem}-{group.rank}")
     try:

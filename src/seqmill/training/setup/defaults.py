@@ -112,14 +112,18 @@ def default_intervals(recipe: Recipe, steps: int, epoch_steps: int) -> dict[str,
 
 def default_micro_tokens(model: nn.Module, hardware: Hardware, model_share: float) -> int:
     """Return a micro-batch size for a process that holds `model_share` of the model's weights."""
-    # What backward keeps for a token is close to the inputs and outputs of the linear layers.
-    features = sum(layer.in_features + layer.out_features for layer in _linear_layers(model))
-    activation_bytes = max(1, 4 * features)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
     return hardware.micro_tokens(
-        activation_bytes, round(model_share * trained), round(model_share * frozen)
+        activation_bytes(model), round(model_share * trained), round(model_share * frozen)
     )
+
+
+def activation_bytes(model: nn.Module) -> int:
+    """Return about how much memory the backward pass needs kept for each token."""
+    # That is close to the inputs and outputs of the linear layers.
+    features = sum(layer.in_features + layer.out_features for layer in _linear_layers(model))
+    return max(1, 4 * features)
 
 
 def choose_precision(section: TrainSection, hardware: Hardware, model: nn.Module) -> Hardware:

@@ -18,6 +18,7 @@ from seqmill.nn.recompute import enable_recompute
 from seqmill.parallel.choose import strategy_type
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.strategy import Strategy, StrategyArgs
+from seqmill.parallel.threaded import Threaded
 from seqmill.recipe.schema import Recipe
 from seqmill.training.checkpoints import Checkpoint, RunFingerprint
 from seqmill.training.prefetch import Prefetcher
@@ -25,6 +26,7 @@ from seqmill.training.setup import resume
 from seqmill.training.setup.fast_paths import FastPaths, choose_fast_paths
 from seqmill.training.setup.first_weights import set_first_weights
 from seqmill.training.setup.freezing import freeze
+from seqmill.training.setup.lanes import choose_lanes
 from seqmill.training.setup.request import Request
 from seqmill.training.setup.resolve import ResolvedRecipe, resolve_recipe
 from seqmill.training.shapes import FixedShapes
@@ -33,6 +35,7 @@ from seqmill.training.state import TrainState
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
+from seqmill.utils.lanes import Lanes
 
 
 @dataclass(frozen=True)
@@ -180,7 +183,9 @@ def start(prepared: PreparedRun, group: ProcessGroup) -> TrainContext:
         prepared.samples,
         prepared.stages.streams,
     )
-    strategy = strategy_type(section, group.world_size)(args)
+    # Compiled code fixes its own number of threads.
+    lanes = None if fast_paths.fixed_shapes else _choose_lanes(prepared, args)
+    strategy = Threaded(args, lanes) if lanes else strategy_type(section, group.world_size)(args)
     strategy.prepare(prepared.recipe.optim)
     if prepared.checkpoint is not None:
         prepared.checkpoint.restore(strategy)
@@ -197,6 +202,12 @@ def _agree_on_fast_paths(run: PreparedRun, group: ProcessGroup) -> FastPaths:
         run.recipe, run.task, run.model, run.hardware, run.stages, group.world_size
     )
     return FastPaths(*min(group.all_gather_json(own)))
+
+
+def _choose_lanes(prepared: PreparedRun, args: StrategyArgs) -> Lanes | None:
+    """Return the lanes that suit a run's first batch, so that a resumed run has the same."""
+    batch_tokens = int(prepared.stages.examples.costs[prepared.stages.batch(0)].sum())
+    return choose_lanes(args, batch_tokens, prepared.identity.recipe["train.micro_tokens"])
 
 
 def _fingerprint_run(
