@@ -100,7 +100,9 @@ def test_delays_resuming_and_tracing_change_no_bit(
 
 def test_a_run_on_lanes_is_the_run_of_one_thread(recipe, unbroken, two_threads):
     recipe |= {"optim.average": 0.9, "train.clip": 0.5, "optim.eps": 1e-5, "optim.name": "muon"}
+    threads_before = set(threading.enumerate())
     seqmill.train(recipe)
+    assert set(threading.enumerate()) <= threads_before
     two_threads.get_num_threads = lambda: 1
     assert_close_runs(recipe["out"], unbroken(), 1e-4)
 

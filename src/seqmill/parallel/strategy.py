@@ -229,6 +229,9 @@ class Strategy(ABC):
             phase_optimiser.restore(optimiser)
         self._swap_ema_weights()  # The checkpoint was saved inside `with_ema_weights`.
 
+    def close(self) -> None:  # noqa: B027
+        """End any threads that the strategy has started. This does not communicate."""
+
     def _run_passes(
         self, phase: int | None, micro_batches: Sequence[Batch], loss_weights: LossWeights | None
     ) -> Sums:

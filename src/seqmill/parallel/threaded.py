@@ -79,6 +79,10 @@ class Threaded(DataParallel):
         """Step a phase's optimiser on the lanes, with its gradient multiplied by `grad_scale`."""
         self._lanes.call(partial(super().step, phase, update_number, lr, grad_scale))
 
+    def close(self) -> None:
+        """End the lanes' threads."""
+        self._lanes.close()
+
     def _zero_gradients(self, phase: int) -> None:
         """Zero the flat gradient buffer of one phase."""
         self._lanes.call(partial(super()._zero_gradients, phase))

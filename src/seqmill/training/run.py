@@ -97,6 +97,7 @@ def work(payload: dict[str, Any], rank_info: RankInfo | None) -> dict[str, Any]:
         ExitStack() as cleanup,
     ):
         context = _set_up(request, group, folder, checkpoints, cleanup)
+        cleanup.callback(context.strategy.close)
         logger = cleanup.enter_context(closing(build_logger(context, folder)))
         loop = Loop(context, folder, checkpoints, logger)
         stop = StopRequest(group, payload["deadline"])

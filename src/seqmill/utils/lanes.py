@@ -35,7 +35,7 @@ def inline_lanes() -> Iterator[None]:
 
 
 class Lanes:
-    """A pool of `count` lanes with `threads` intra-op threads each, which ends when collected.
+    """A pool of `count` lanes with `threads` intra-op threads each.
 
     A job does not inherit the caller's `no_grad` or autocast. No method returns or raises while a
     job is still running.
@@ -100,6 +100,11 @@ class Lanes:
             [self._pool.submit(context.run, take_turn, i) for i, context in enumerate(contexts)],
             on_interruption=abandoned.set,
         )
+
+    def close(self) -> None:
+        """End the lanes' threads now, and not only when this object is collected."""
+        self._manager.shutdown()
+        self._pool.shutdown()
 
     @contextmanager
     def _narrowed(self) -> Iterator[None]:
