@@ -98,12 +98,13 @@ class _FusedCrossEntropy(torch.autograd.Function):
             grad_weight = None if tokens else torch.zeros_like(weight)
             grad_bias = weight.new_full((vocabulary,), -smoothing / vocabulary) * is_real.sum()
 
+        errors = None
         for start in range(0, tokens, rows):
             chunk = slice(start, start + rows)
             chunk_targets = targets[chunk]
             size = len(chunk_targets)
             x = products.pad_rows(hidden[chunk], products.round_up_rows(size, matrix), dtype)
-            errors = products.multiply(x, matrix)  # Any padded rows are zero, and stay so.
+            errors = products.multiply_reusing(x, matrix, errors)  # Any padded rows stay zero.
             statistics[chunk] = _turn_logits_into_errors(
                 errors[:size], chunk_targets, bias, smoothing, weight.dtype
             )
@@ -113,7 +114,6 @@ class _FusedCrossEntropy(torch.autograd.Function):
                     grad_bias += errors.sum(0, dtype=weight.dtype)
                 if ctx.needs_input_grad[1]:
                     grad_weight = products.weight_gradient(errors, x, matrix, add_to=grad_weight)
-            del errors  # The next chunk can then take its memory.
 
         loss, nll, correct = _sum_over_tokens(
             statistics, is_real[:, 0], hidden, mean_row, bias, smoothing

@@ -173,6 +173,16 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _onednn(x, weight if copies is None else copies.get(weight, weight.dtype), bias)
 
 
+def multiply_reusing(x: Tensor, weight: Tensor, earlier: Tensor | None) -> Tensor:
+    """Return `multiply(x, weight)`, in the memory of an earlier, larger result if the route can.
+
+    A fresh result of many megabytes costs a page fault for every page.
+    """
+    if earlier is None or uses_onednn(len(x), weight):
+        return multiply(x, weight)
+    return torch.mm(x, weight.T, out=earlier[: len(x)])
+
+
 def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
     """Return `grad @ weight`: the gradient of `x` in `multiply`, given that of its result."""
     if not _prefers_unpacked(len(grad), weight):
