@@ -98,11 +98,12 @@ def test_delays_resuming_and_tracing_change_no_bit(
     assert {"forward", "aten::bmm"} <= {event["name"] for event in events}
 
 
-def test_a_run_on_lanes_is_the_run_of_one_thread(recipe, unbroken, two_threads):
+def test_a_run_on_lanes_is_the_run_of_one_thread(recipe, unbroken, two_threads, capsys):
     recipe |= {"optim.average": 0.9, "train.clip": 0.5, "optim.eps": 1e-5, "optim.name": "muon"}
     threads_before = set(threading.enumerate())
     seqmill.train(recipe)
     assert set(threading.enumerate()) <= threads_before
+    assert "tokens, 2 at a time with 1 thread each" in capsys.readouterr().err
     two_threads.get_num_threads = lambda: 1
     assert_close_runs(recipe["out"], unbroken(), 1e-4)
 
@@ -142,7 +143,7 @@ def test_a_micro_batch_too_large_for_any_lane_is_halved(
     st.lists(st.integers(1, 40), min_size=1, max_size=60), st.integers(1, 4), st.integers(1, 900)
 )
 def test_each_example_goes_to_one_micro_batch_within_the_limit(lengths, count, micro_tokens):
-    costs, strategy = np.array(lengths), SimpleNamespace(_lanes=SimpleNamespace(count=count))
+    costs, strategy = np.array(lengths), SimpleNamespace(lanes=SimpleNamespace(count=count))
     parts = Threaded.local_micro_batch_ids(strategy, np.arange(len(costs)), costs, micro_tokens)
     assert sorted(np.concatenate(parts)) == list(range(len(costs)))
     assert all(len(ids) == 1 or 0 < costs[ids].sum() <= micro_tokens for ids in parts)

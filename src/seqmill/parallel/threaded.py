@@ -46,14 +46,14 @@ class Threaded(DataParallel):
 
     def __init__(self, args: StrategyArgs, lanes: Lanes) -> None:
         super().__init__(args)
-        self._lanes = lanes
+        self.lanes = lanes
         self._takes_turns = False
 
     def prepare(self, section: OptimSection) -> None:
         """Create the gradient buffers, and optimisers whose steps the lanes share."""
         super().prepare(section)
         for optimiser in self._optimisers:
-            optimiser.lanes = self._lanes
+            optimiser.lanes = self.lanes
 
     def local_micro_batch_ids(
         self, ids: Ids, costs: NDArray[np.integer], micro_tokens: int, min_count: int = 1
@@ -62,9 +62,9 @@ class Threaded(DataParallel):
         ids = ids[np.argsort(costs[ids], kind="stable")]
         ends = np.cumsum(costs[ids], dtype=np.int64)
         total = int(ends[-1])
-        rounds = math.ceil(max(total / micro_tokens, min_count) / self._lanes.count)
+        rounds = math.ceil(max(total / micro_tokens, min_count) / self.lanes.count)
         # An example goes to the share in which its middle token falls.
-        shares = (2 * ends - costs[ids]) * (rounds * self._lanes.count) // (2 * total)
+        shares = (2 * ends - costs[ids]) * (rounds * self.lanes.count) // (2 * total)
         return [
             micro_batch_ids
             for share in np.split(ids, np.flatnonzero(np.diff(shares)) + 1)
@@ -73,19 +73,19 @@ class Threaded(DataParallel):
 
     def reduce(self, phase: int) -> Tensor:
         """Return the norm of a phase's gradient."""
-        return self._lanes.call(partial(super().reduce, phase))
+        return self.lanes.call(partial(super().reduce, phase))
 
     def step(self, phase: int, update_number: int, lr: float, grad_scale: float) -> None:
         """Step a phase's optimiser on the lanes, with its gradient multiplied by `grad_scale`."""
-        self._lanes.call(partial(super().step, phase, update_number, lr, grad_scale))
+        self.lanes.call(partial(super().step, phase, update_number, lr, grad_scale))
 
     def close(self) -> None:
         """End the lanes' threads."""
-        self._lanes.close()
+        self.lanes.close()
 
     def _zero_gradients(self, phase: int) -> None:
         """Zero the flat gradient buffer of one phase."""
-        self._lanes.call(partial(super()._zero_gradients, phase))
+        self.lanes.call(partial(super()._zero_gradients, phase))
 
     def _run_passes(
         self, phase: int | None, micro_batches: Sequence[Batch], loss_weights: LossWeights | None
@@ -94,13 +94,13 @@ class Threaded(DataParallel):
 
         If memory cannot hold several at once, and can hold one, they take turns from then on.
         """
-        if len(micro_batches) < self._lanes.count:
+        if len(micro_batches) < self.lanes.count:
             return super()._run_passes(phase, micro_batches, loss_weights)
         if not self._takes_turns:
             try:
                 return self._fold_passes(phase, micro_batches, loss_weights)
             except (RuntimeError, MemoryError) as error:
-                if self._lanes.count == 1 or not is_out_of_memory(error):
+                if self.lanes.count == 1 or not is_out_of_memory(error):
                     raise
             if phase is not None:
                 self._zero_gradients(phase)
@@ -109,7 +109,7 @@ class Threaded(DataParallel):
         if not self._takes_turns:
             self._takes_turns = True
             log.warning(
-                f"memory cannot hold {self._lanes.count} micro-batches at once, so the run goes "
+                f"memory cannot hold {self.lanes.count} micro-batches at once, so the run goes "
                 "on with one at a time; a lower train.micro_tokens may be faster"
             )
         return totals
@@ -129,7 +129,7 @@ class Threaded(DataParallel):
 
         with constant_weights([self._model]):
             run_pass = partial(self._run_pass, phase, loss_weights)
-            self._lanes.fold(run_pass, accumulate, micro_batches)
+            self.lanes.fold(run_pass, accumulate, micro_batches)
         return totals
 
     def _run_pass(

@@ -43,7 +43,7 @@ class Lanes:
 
     def __init__(self, count: int, threads: int) -> None:
         self.count = count
-        self._threads = threads
+        self.threads = threads
         self._pool = _start_pool(count, threads)
         self._manager = _start_pool(1, threads)
 
@@ -110,7 +110,7 @@ class Lanes:
     def _narrowed(self) -> Iterator[None]:
         """Give the calling thread the intra-op threads of one lane, on which rounding depends."""
         with keeping_threads():
-            torch.set_num_threads(self._threads)
+            torch.set_num_threads(self.threads)
             yield
 
 

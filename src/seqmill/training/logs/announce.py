@@ -2,6 +2,7 @@
 
 from seqmill.core.run_folder import RunFolder
 from seqmill.inference.evaluation import NO_SLICE
+from seqmill.parallel.threaded import Threaded
 from seqmill.training.logs.progress import format_metrics
 from seqmill.training.setup.prepare import TrainContext
 from seqmill.training.stages import StageRun
@@ -127,7 +128,11 @@ def _describe_hardware(context: TrainContext) -> None:
     section = context.recipe.parallel
     processes = context.identity.processes
     micro_tokens = context.state.micro_tokens
-    log.info(f"Hardware: {context.hardware}, micro-batches of up to {micro_tokens:,} tokens")
+    hardware = f"{context.hardware}, micro-batches of up to {micro_tokens:,} tokens"
+    if isinstance(context.strategy, Threaded):
+        lanes = context.strategy.lanes
+        hardware += f", {lanes.count} at a time with {counted(lanes.threads, 'thread')} each"
+    log.info(f"Hardware: {hardware}")
     if processes > 1:
         layout = f"parallel.strategy={section.strategy}"
         if split := context.strategy.split:
