@@ -208,7 +208,7 @@ def size_to_retry(
             return micro_tokens
         raise error
     if shapes and micro_tokens > 1:
-        return min(micro_tokens, shapes.capacity.tokens + shapes.capacity.source) // 2
+        return min(micro_tokens, max(shapes.capacity.tokens, shapes.capacity.source)) // 2
     costs = examples.costs
     divisible = [int(costs[ids].sum()) for ids in local_batch.micro_batch_ids if len(ids) > 1]
     if divisible:

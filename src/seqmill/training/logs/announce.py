@@ -152,7 +152,8 @@ def _describe_fast_paths(context: TrainContext) -> None:
         return
     state = context.state
     capacity = context.shapes.of_batch(state.batches, state.micro_tokens).capacity
-    facts = [f"micro-batches are filled up to {capacity.tokens + capacity.source:,} tokens"]
+    sides = f"{capacity.source:,} source and {capacity.tokens:,} target"
+    facts = [f"micro-batches of {sides if capacity.source else f'{capacity.tokens:,}'} tokens"]
     if context.hardware.device.type == "cuda" and context.strategy.steps_on_device:
         facts.append("updates are replayed as CUDA graphs")
     if paths.compile:
