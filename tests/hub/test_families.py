@@ -14,6 +14,7 @@ from support import (
     assert_close,
     assert_close_runs,
     assert_same_run,
+    first_gradient,
     hub_folder,
     rows,
 )
@@ -237,3 +238,15 @@ def test_real_models(name, kind, line, output):
     assert logit_error(model, stock, tokenizer, texts, texts[::-1]) < ROUNDING
     options = {"max_length": 1} if kind == "GPT2LMHeadModel" else {}
     assert model.generate([line], **options) == [output]
+
+
+@pytest.mark.parametrize("name", [*NATIVE, "t5"])
+def test_fixed_shapes_serve_each_native_family_and_change_no_gradient(name, tmp_path):
+    write_stock(name, tmp_path / "hub")
+    recipe = recipe_for(name, tmp_path / "hub", tmp_path)
+    recipe["model.dropout"] = 0.2 if name in NATIVE else 0
+    usual, expected = first_gradient(recipe)
+    fixed, found = first_gradient(recipe | {"train.fixed_shapes": True})
+    assert (fixed.local_batch.shapes is not None) == (name in NATIVE)
+    assert fixed.sums == pytest.approx(usual.sums, rel=ROUNDING)
+    assert_close(found, expected, ROUNDING)

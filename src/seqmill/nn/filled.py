@@ -71,9 +71,9 @@ def fill(batch: PackedBatch, capacity: Capacity, compiler: Compiler | None = Non
     rows = None
     if batch.rows is not None:
         of_targets, of_labels = batch.rows.tensor_split([len(batch.targets)])
-        rows = torch.cat(
-            (_extend(of_targets, capacity.targets), _extend(of_labels, capacity.labels))
-        )
+        rows = _extend(of_targets, capacity.targets)
+        if batch.labels is not None:
+            rows = torch.cat((rows, _extend(of_labels, capacity.labels)))
     source_layout = None if batch.source is None else batch.source.layout
     targets = capacity.tokens if rows is None else capacity.targets
     return batch._replace(
