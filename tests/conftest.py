@@ -35,6 +35,16 @@ if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4e9:
     tempfile.tempdir = os.environ.setdefault("TMPDIR", "/dev/shm")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the tests' libraries leaves little garbage, and collecting it takes seconds."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _spare_the_collector():
     """Each full collection would otherwise walk all of torch and transformers."""

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -99,7 +100,7 @@ def test_faulty_rows_fail_and_later_rows_still_run(tmp_path):
     assert "about to hang" in log.read_text() and "no such task" in log.read_text()
 
 
-def test_the_unigram_baseline_is_scored_beside_a_run(recipe, tmp_path):
+def test_the_unigram_baseline_is_scored_beside_a_run(recipe, tmp_path, monkeypatch, capsys):
     settings = {
         "task": "causal_lm",
         "out": tmp_path / "language-model",
@@ -109,7 +110,9 @@ def test_the_unigram_baseline_is_scored_beside_a_run(recipe, tmp_path):
         "train.steps": 1,
     }
     run = seqmill.train(settings).path
-    command = [sys.executable, BENCHMARKS / "baselines.py", run]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setattr(sys, "argv", ["baselines.py", str(run)])
+    runpy.run_path(str(BENCHMARKS / "baselines.py"), run_name="__main__")
+    printed = capsys.readouterr().out
     perplexity = float(re.search(r"A unigram model: ([\d.]+);", printed)[1])
     assert 1 < perplexity < seqmill.load(run).evaluate()["perplexity"]

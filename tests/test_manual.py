@@ -362,6 +362,7 @@ def test_what_a_page_says_to_type_works(page, request, hub_stand_in, tmp_path, c
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.snapshot_download", hub_stand_in)
     monkeypatch.setattr("seqmill.tools.check.command._MOST_UPDATES", 2)
+    monkeypatch.setattr("seqmill.tools.profile.command.matmul_rate", lambda _: 1e9)
     monkeypatch.setattr("seqmill.tools.verify.launch", launch_only_pairs)
     for module in ("training.run", "tools.dry_run"):
         monkeypatch.setattr(f"seqmill.{module}.launch", launch_quickly)

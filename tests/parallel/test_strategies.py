@@ -17,6 +17,7 @@ from support import (
     newest_checkpoint,
     number_pairs,
     relative_error,
+    toy_recipe,
     weights,
     write_pairs,
 )
@@ -32,12 +33,16 @@ def tasks_nearby(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
 
 
-@pytest.fixture
-def uneven(recipe, tmp_path):
+def uneven_recipe(folder):
     """One update of targets from 1 to 200 tokens long."""
     pairs = [("one", "eins"), *number_pairs(11, 3, longest=200)]
     sizes = {"train.batch_tokens": 5000, "train.micro_tokens": 230, "model.layers": 2}
-    return recipe | write_pairs(tmp_path, "train", pairs) | sizes
+    return toy_recipe(folder) | write_pairs(folder, "train", pairs) | sizes
+
+
+@pytest.fixture
+def uneven(tmp_path):
+    return uneven_recipe(tmp_path)
 
 
 def gradients(rank_info, recipes):
@@ -46,8 +51,8 @@ def gradients(rank_info, recipes):
     return [(update.sums, update.counts, update.norm, vector) for update, vector in found]
 
 
-def assert_gradients_of_one_process(recipes, settings):
-    expected = [first_gradient(recipe) for recipe in recipes]
+def assert_gradients_of_one_process(recipes, settings, expected=None):
+    expected = expected or [first_gradient(recipe) for recipe in recipes]
     recipes = [recipe | settings for recipe in recipes]
     for own in results(settings["parallel.processes"], gradients, recipes):
         for (sums, counts, norm, vector), (update, whole) in zip(own, expected, strict=True):
@@ -56,15 +61,26 @@ def assert_gradients_of_one_process(recipes, settings):
             assert (sums, counts) == (pytest.approx(update.sums, rel=1e-6), update.counts)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_every_layout_gives_the_gradient_of_one_process(uneven, name, tasks_nearby):
+@pytest.fixture(scope="module")
+def variety(tmp_path_factory):
+    """Uneven updates of several models, and the gradient of each on one process."""
+    uneven = uneven_recipe(tmp_path_factory.mktemp("variety"))
     changes = [{f"model.{key}": x for key, x in variant.items()} for variant in VARIANTS.values()]
     changes += [
         {"train.micro_tokens": 5000, "loss.per": "sentence"},
         {"train.batch_examples": 1},  # Fewer examples than processes.
         {"task": "language_task:LanguageModel"},
     ]
-    assert_gradients_of_one_process([uneven | change for change in changes], LAYOUTS[name])
+    recipes = [uneven | change for change in changes]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parent)
+        return recipes, [first_gradient(recipe) for recipe in recipes]
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_gives_the_gradient_of_one_process(variety, name, tasks_nearby):
+    recipes, expected = variety
+    assert_gradients_of_one_process(recipes, LAYOUTS[name], expected)
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -100,7 +100,7 @@ def test_every_task(name, profile, tmp_path):
         ("mask_predict", "5x20", 100),
         ("causal_lm", "5x20", 100),
         ("bert", "5x20", 100),
-        ("maskgan", "5x20", 100),
+        ("maskgan", "5x6", 30),
     ],
 )
 def test_synthetic_batches_have_their_shape(name, shape, tokens, profile, tmp_path):

@@ -16,6 +16,7 @@ from support import (
     newest_checkpoint,
     number_pairs,
     run_forked,
+    toy_recipe,
     words,
     write_pairs,
 )
@@ -44,13 +45,22 @@ def with_little_memory(rank_info, recipe, megabytes):
     return train_as(rank_info if rank_info.world_size > 1 else None, recipe)
 
 
-@pytest.fixture
-def hungry(recipe, tmp_path):
+def hungry_recipe(folder):
     """A token takes about 100 kB."""
-    recipe |= write_pairs(tmp_path, "train", number_pairs(400, 1, longest=40))
+    recipe = toy_recipe(folder) | write_pairs(folder, "train", number_pairs(400, 1, longest=40))
     recipe |= {"model.ffn": 8192, "train.steps": 2, "optim.name": "adamw"}
     recipe |= {"train.batch_tokens": 8000, "train.micro_tokens": 8000}
     return recipe
+
+
+@pytest.fixture
+def hungry(tmp_path):
+    return hungry_recipe(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def with_enough_memory(tmp_path_factory):
+    return seqmill.train(hungry_recipe(tmp_path_factory.mktemp("hungry"))).path
 
 
 @pytest.mark.parametrize(
@@ -63,7 +73,7 @@ def hungry(recipe, tmp_path):
     ],
     ids=["alone", "data", "sharded", "pipeline"],
 )
-def test_real_exhaustion_changes_only_the_micro_batch(hungry, unbroken, settings):
+def test_real_exhaustion_changes_only_the_micro_batch(hungry, with_enough_memory, settings):
     for _ in range(6):
         *_, last = outcomes(
             settings["parallel.processes"], with_little_memory, hungry | settings, 150
@@ -72,7 +82,7 @@ def test_real_exhaustion_changes_only_the_micro_batch(hungry, unbroken, settings
             break
     assert last["finished"]
     assert read_checkpoint(newest_checkpoint(hungry["out"])).state.micro_tokens < 2000
-    assert_close_runs(hungry["out"], unbroken(), 1e-4)
+    assert_close_runs(hungry["out"], with_enough_memory, 1e-4)
 
 
 def test_an_example_that_really_cannot_fit_is_named(hungry, tmp_path):

@@ -16,6 +16,7 @@ from support import (
     number_pairs,
     rows,
     snapshot,
+    toy_recipe,
     words,
     write_pairs,
 )
@@ -33,6 +34,17 @@ def advance(recipe, updates):
     for _ in range(updates):
         run = seqmill.train(recipe, ONE_UPDATE)
     return run
+
+
+@pytest.fixture(scope="module")
+def copies(tmp_path_factory):
+    """A folder with the plain `recipe`'s run: `unbroken`, and stopped `after-N` updates."""
+    folder = tmp_path_factory.mktemp("copies")
+    recipe = toy_recipe(folder)
+    seqmill.train(recipe, {"out": folder / "unbroken"})
+    for step in range(1, 6):
+        shutil.copytree(advance(recipe, 1).path, folder / f"after-{step}")
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -112,13 +124,13 @@ def flip_a_byte(path):
 
 @pytest.mark.parametrize("name", ["model.safetensors", "optimiser.safetensors", "checkpoint.json"])
 @pytest.mark.parametrize("harm", [flip_a_byte, lambda path: path.write_bytes(b""), Path.unlink])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(recipe, unbroken, capsys, name, harm):
-    harm(newest_checkpoint(advance(recipe, 3).path) / name)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(recipe, copies, capsys, name, harm):
+    harm(newest_checkpoint(shutil.copytree(copies / "after-3", recipe["out"])) / name)
     run = seqmill.train(recipe)
     messages = capsys.readouterr().err
     assert f"step-3/{name} is damaged" in messages
-    assert messages.count("Resuming after update 2") == 2
-    assert_same_run(run.path, unbroken())
+    assert messages.count("Resuming after update 2") == 1
+    assert_same_run(run.path, copies / "unbroken")
 
 
 @pytest.mark.parametrize("loss", ["damaged", "no checkpoint to resume"])
@@ -250,8 +262,8 @@ def test_a_finished_run_stays_finished(recipe):
         ("valid", "data.valid has changed"),
     ],
 )
-def test_a_change_that_matters_is_refused_by_name(recipe, tmp_path, change, message):
-    advance(recipe, 5)
+def test_a_change_that_matters_is_refused_by_name(recipe, copies, tmp_path, change, message):
+    shutil.copytree(copies / "after-5", recipe["out"])
     before = snapshot(recipe["out"])
     if isinstance(change, str):
         change = write_pairs(tmp_path, change, number_pairs(60, 9))
