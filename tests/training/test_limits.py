@@ -22,7 +22,7 @@ from support import (
 )
 
 import seqmill
-from seqmill.training import loop
+from seqmill.training import update as updating
 from seqmill.training.checkpoints import read_checkpoint
 from seqmill.utils.errors import GroupError
 
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 def with_little_memory(rank_info, recipe, megabytes):
     """The last process may grow only so much beyond its size before update 1."""
-    update = loop.update
+    update = updating.update
 
     def limited(state, prefetcher, *arguments):
         if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
@@ -41,7 +41,7 @@ def with_little_memory(rank_info, recipe, megabytes):
         return update(state, prefetcher, *arguments)
 
     if rank_info.rank == rank_info.world_size - 1:
-        loop.update = limited
+        updating.update = limited
     return train_as(rank_info if rank_info.world_size > 1 else None, recipe)
 
 

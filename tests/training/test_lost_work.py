@@ -11,22 +11,23 @@ import seqmill
 from seqmill import InputError, TrainingError
 from seqmill.core.run_folder import claim
 from seqmill.report.page import write_report
-from seqmill.training import checkpoints, loop
+from seqmill.training import checkpoints
+from seqmill.training import update as updating
 from seqmill.training.logs import report
 from seqmill.utils import ownership
 
 
 def before_update(monkeypatch, number, action):
     """Call `action` once, just before the update with this number."""
-    update = loop.update
+    update = updating.update
 
     def interrupted(state, *arguments):
         if state.step + 1 == number:
-            monkeypatch.setattr(loop, "update", update)
+            monkeypatch.setattr(updating, "update", update)
             action()
         return update(state, *arguments)
 
-    monkeypatch.setattr(loop, "update", interrupted)
+    monkeypatch.setattr(updating, "update", interrupted)
 
 
 def state_in_report(run):
