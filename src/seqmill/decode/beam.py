@@ -48,6 +48,7 @@ def beam_search(
         log_probs = decoder.step(tokens[:, -1]).unflatten(0, scores.shape)
         constraints.apply(log_probs, tokens[:, 1:], roster.sentences)
         candidates = _extend(log_probs, scores, count)
+        del log_probs  # The next step's can then take the same memory, which is in the cache.
         is_eos = constraints.ends(candidates.tokens, tokens.shape[1] - 1, roster.sentences)
         # The best `beam` that do not end go on. Any shortfall scores -inf.
         ranks = is_eos.view(torch.uint8).argsort(dim=1, stable=True)[:, :beam]
