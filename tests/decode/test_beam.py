@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import VARIANTS, final_states, pack, random_sentences, random_transformer
 
-from seqmill.decode.beam import _top_k, beam_search
+from seqmill.decode.beam import _top_k_by_blocks, beam_search
 from seqmill.decode.constraints import Constraints
 from seqmill.decode.options import GenerationOptions
 
@@ -106,6 +106,13 @@ def test_ranking_by_blocks_equals_ranking_everything(vocabulary):
     log_probs[0, 0, -1] = 9
     log_probs[1, 2, 64:80] += 9
     scores = torch.randn(9, 5, generator=generator)
-    totals, places = (log_probs + scores[:, :, None]).flatten(1).topk(10)
-    expected = totals, places // vocabulary, places % vocabulary
-    assert all(map(torch.equal, _top_k(log_probs, scores, 10), expected))
+    expected = (log_probs + scores[:, :, None]).flatten(1).topk(10)
+    assert all(map(torch.equal, _top_k_by_blocks(log_probs, scores, 10), expected))
+
+
+def test_grouped_keys_are_searched_as_their_repeats_are():
+    model = ending_model(heads=4, key_heads=2)
+    for source, limit, found in zip(
+        SOURCES, LIMITS, search(model, SOURCES, LIMITS, 3), strict=True
+    ):
+        assert_same(found, plain_search(model, source, limit, 3))

@@ -153,8 +153,9 @@ def test_a_step_reads_nothing_from_the_device(case, monkeypatch):
     shapes, constraints = CASES[case]
     options = constraints.options.model_copy(update={"min_length": 12, "batch_size": 9})
     constraints = replace(constraints, options=options, limits=[12] * 9, prefixes=[[8]] * 9)
+    as_on_a_gpu(monkeypatch)
+    monkeypatch.setattr(graphs, "new_recorder", lambda device: None)  # Capture refuses any read.
     search = searcher([ending_model(**shape) for shape in shapes])
-    monkeypatch.setattr(transfers, "runs_ahead", lambda device: True)
     send, report = transfers.send, roster.Roster.report
 
     def send_without_waiting(*arguments):
@@ -272,3 +273,13 @@ def test_batches_are_sized_for_the_card(monkeypatch):
     assert small[0] < small[-2] < 819  # Short lines take less.
     assert sizes(1e8, limit=200)[0] < small[0] < sizes(2e8)[0]
     assert set(sizes(1e4)) == {1}
+
+
+def test_a_cpu_gives_a_small_model_more_lines_while_its_threads_stay_busy():
+    def largest(model, lines, **options):
+        constraints = rules(options, limits=[200] * lines)
+        return max(map(len, SearchMemory([model], CPU).batches([[4]] * lines, constraints)))
+
+    small, large = random_transformer(), random_transformer(width=128)
+    assert [largest(small, lines) for lines in (100, 300, 1000)] == [64, 100, 128]
+    assert largest(large, 1000) == largest(small, 1000, batch_size=64) == 64

@@ -8,6 +8,7 @@ when a sentence leaves the batch. Nothing depends on the other sentences.
 The device ranks the candidates, and the host follows it from behind to collect the finished ones.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ class _Candidates(NamedTuple):
     """One-token extensions of each sentence's hypotheses, best first, as `[sentences, count]`."""
 
     scores: Tensor  # The summed log-probability of all its tokens.
-    parents: Tensor  # The index, in the whole batch, of the hypothesis that it extends.
+    parents: Tensor  # The index, within the sentence, of the hypothesis that it extends.
     tokens: Tensor  # The token that it adds.
     log_probs: Tensor  # The log-probability of that token.
 
@@ -40,12 +41,12 @@ def beam_search(
     count = (1 + len(constraints.end_tokens)) * beam  # So many hold `beam` that do not end.
     tokens = constraints.start(device)  # [hypotheses, 1 + length]
     scores = tokens.new_zeros(len(tokens), 1, dtype=torch.float)  # [sentences, hypotheses of each]
-    roster = Roster(constraints, range(len(tokens)), tokens.device)
+    roster = Roster(constraints, range(len(tokens)), device)
     beams = _Beams(constraints, roster)
 
     while True:
-        # [sentences, hypotheses of each, vocabulary]
-        log_probs = decoder.step(tokens[:, -1]).unflatten(0, scores.shape)
+        hypotheses_each = scores.shape[1]
+        log_probs = decoder.step(tokens[:, -1]).view(*scores.shape, -1)
         constraints.apply(log_probs, tokens[:, 1:], roster.sentences)
         candidates = _extend(log_probs, scores, count)
         del log_probs  # The next step's can then take the same memory, which is in the cache.
@@ -63,13 +64,15 @@ def beam_search(
         rows = None
         if (staying := roster.drop_finished()) is not None:
             beams.keep(staying)
-            rows = transfers.send(staying, tokens.device, torch.long)
+            rows = transfers.send(staying, device, torch.long)
             scores, parents, last_tokens = scores[rows], parents[rows], last_tokens[rows]
         # Greedy search has nothing to reorder, unless a sentence has left.
         if beam > 1 or rows is not None:
-            tokens = tokens.index_select(0, parents.flatten())
-            decoder.select(parents.flatten(), rows)
-        tokens = torch.cat((tokens, last_tokens.reshape(-1, 1)), 1)
+            sentences = torch.arange(len(parents), device=device) if rows is None else rows
+            parents = parents.add_(sentences[:, None], alpha=hypotheses_each).view(-1)
+            tokens = tokens.index_select(0, parents)
+            decoder.select(parents, rows)
+        tokens = torch.cat((tokens, last_tokens.view(-1, 1)), 1)
 
 
 class _Beams:
@@ -87,8 +90,7 @@ class _Beams:
         """Take one step's `_Candidates`, which of them end, and the ranks of those that go on."""
         scores, parents, tokens, log_probs, is_eos, ranks = step
         constraints, roster = self._constraints, self._roster
-        sentences, hypotheses_each, length = self._tokens.shape
-        parents = parents % hypotheses_each
+        sentences, _, length = self._tokens.shape
         is_finished = is_eos & (scores > -np.inf) & ~roster.is_done[:, None]
         for row, rank in np.argwhere(is_finished[:, : constraints.options.beam]).tolist():
             sentence, parent = roster.sentences[row], parents[row, rank]
@@ -121,47 +123,44 @@ def _extend(log_probs: Tensor, scores: Tensor, count: int) -> _Candidates:
 
     `log_probs` is `[sentences, hypotheses, vocabulary]`, and `scores` is `[sentences, hypotheses]`.
     """
-    sentences, hypotheses_each = scores.shape
-    totals, hypotheses, tokens = _top_k(log_probs, scores, count)
-    rows = torch.arange(sentences, device=scores.device)[:, None]
-    parents = rows * hypotheses_each + hypotheses
-    return _Candidates(totals, parents, tokens, log_probs[rows, hypotheses, tokens])
-
-
-def _top_k(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each sentence's `count` highest sums of a score and a next token's log-probability.
-
-    The results are `[sentences, count]`: the sums, their hypotheses' indices within the sentence,
-    and their tokens. They all lie in the `count` blocks of the vocabulary whose maxima are highest,
-    and a maximum is many times cheaper than `topk`.
-    """
-    sentences, _, vocabulary = log_probs.shape
+    vocabulary = log_probs.shape[2]
+    by_sentence = log_probs.flatten(1)
     if vocabulary < 2 * count * _BLOCK:
         totals = (log_probs + scores[:, :, None]).flatten(1)
-        totals, indices = totals.topk(min(count, totals.shape[1]))
-        return totals, indices // vocabulary, indices % vocabulary
-
-    maxima = _max_of_each_block(log_probs)
-    block_count = maxima.shape[2]
-    blocks = (maxima + scores[:, :, None]).flatten(1).topk(count, sorted=False).indices
-    hypotheses = blocks // block_count  # [sentences, count]
-    starts = blocks % block_count * _BLOCK
-    tokens = starts[:, :, None] + torch.arange(_BLOCK, device=starts.device)  # [..., _BLOCK]
-    rows = torch.arange(sentences, device=starts.device)[:, None, None]
-    # The last block may reach beyond the vocabulary.
-    totals = log_probs[rows, hypotheses[:, :, None], tokens.clamp_max(vocabulary - 1)]
-    totals = totals + scores.gather(1, hypotheses)[:, :, None]
-    totals = totals.masked_fill(tokens >= vocabulary, -torch.inf)
-    totals, indices = totals.flatten(1).topk(count)
-    tokens = tokens.flatten(1).gather(1, indices).clamp_max(vocabulary - 1)
-    return totals, hypotheses.gather(1, indices // _BLOCK), tokens
+        totals, places = totals.topk(min(count, totals.shape[1]))
+    else:
+        totals, places = _top_k_by_blocks(log_probs, scores, count)
+    parents = places // vocabulary
+    return _Candidates(totals, parents, places % vocabulary, by_sentence.gather(1, places))
 
 
-def _max_of_each_block(log_probs: Tensor) -> Tensor:
-    """Reduce `[sentences, hypotheses, vocabulary]` to `[sentences, hypotheses, blocks]` maxima."""
-    vocabulary = log_probs.shape[2]
-    in_full_blocks = vocabulary - vocabulary % _BLOCK
+def _top_k_by_blocks(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return each sentence's `count` highest sums of a score and a next token's log-probability.
+
+    The results are `[sentences, count]`: the sums, and their places in the sentence's flattened
+    `log_probs`. They all lie in the `count` blocks of the vocabulary whose maxima are highest, and
+    a maximum is many times cheaper than `topk`.
+    """
+    sentences, hypotheses_each, vocabulary = log_probs.shape
     maxima = log_probs.unfold(2, _BLOCK, _BLOCK).amax(3)
-    if in_full_blocks < vocabulary:
-        maxima = torch.cat((maxima, log_probs[:, :, in_full_blocks:].amax(2, keepdim=True)), 2)
-    return maxima
+    if remainder := vocabulary % _BLOCK:
+        maxima = torch.cat((maxima, log_probs[..., -remainder:].amax(2, keepdim=True)), 2)
+    blocks = maxima.add_(scores[:, :, None]).flatten(1).topk(count, sorted=False).indices
+    places_of, padding_of = _blocks(hypotheses_each, vocabulary, log_probs.device)
+    places = torch.embedding(places_of, blocks).view(sentences, -1)  # [sentences, count * _BLOCK]
+    totals = torch.embedding(padding_of, blocks)
+    totals += scores.gather(1, blocks // maxima.shape[2])[:, :, None]
+    totals, best = totals.view_as(places).add_(log_probs.flatten(1).gather(1, places)).topk(count)
+    return totals, places.gather(1, best)
+
+
+@lru_cache(maxsize=4)
+def _blocks(hypotheses: int, vocabulary: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the `[blocks, _BLOCK]` places of a sentence's blocks, and -inf for their padding.
+
+    Each hypothesis's last block is padded with repeats of its last place.
+    """
+    tokens = torch.arange(vocabulary + -vocabulary % _BLOCK, device=device).view(-1, _BLOCK)
+    starts = torch.arange(0, hypotheses * vocabulary, vocabulary, device=device)
+    places = (starts[:, None, None] + tokens.clamp_max(vocabulary - 1)).flatten(0, 1)
+    return places, torch.where(tokens < vocabulary, 0.0, -torch.inf).repeat(hypotheses, 1)

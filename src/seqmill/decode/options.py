@@ -160,7 +160,7 @@ class GenerationOptions(BaseModel):
     passes: Candidates = _option(10, "Maximum number of Mask-Predict's refinement passes.")
     history: bool = _option(False, "Add Mask-Predict's tokens at each pass to the output.")
     batch_size: Count = _option(
-        64, "Number of lines to search at once: 64, or on a GPU as many as suit its memory."
+        64, "Number of lines to search at once. By default, the model and the device decide."
     )
 
     @classmethod

@@ -35,7 +35,6 @@ def sample(
     options = constraints.options
     count = options.candidates
     tokens = constraints.start(device)  # [rows, 1 + length]
-    device = tokens.device
     # Each sample has a sentence, and a number within it. A sentence's samples share a row of the
     # decoder's batch in the first step. After that, each has a row of its own.
     sentences, numbers = np.divmod(np.arange(len(tokens) * count), count)

@@ -41,7 +41,7 @@ def _indices(values: tuple[int, ...], device: torch.device) -> Tensor:
 def read(tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
     """Return tensors as arrays, by a single copy from the device."""
     if not runs_ahead(tensors[0].device):
-        return [tensor.numpy(force=True) for tensor in tensors]
+        return [tensor.detach().numpy() for tensor in tensors]
     parts = [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in tensors]
     ends = np.cumsum([len(part) for part in parts])
     contents = np.split(torch.cat(parts).numpy(force=True), ends[:-1])

@@ -18,7 +18,7 @@ class AttentionContext(Protocol):
     """Everything that a stack of layers needs to know about the tokens that pass through it.
 
     `nn.packed.PackedAttention` is the context of whole sequences, and
-    `nn.kv_cache.CachedAttention` that of one decoding step.
+    `nn.cached_attention.CachedAttention` that of one decoding step.
     """
 
     @property

@@ -9,7 +9,8 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor, nn
 
-from seqmill.nn.kv_cache import CachedAttention, KVCache
+from seqmill.nn.cached_attention import CachedAttention
+from seqmill.nn.kv_cache import KVCache
 from seqmill.nn.packed import EncoderOutput
 from seqmill.nn.workspace import Room, Workspace
 
@@ -97,7 +98,7 @@ class CapturedKVCache(KVCache):
             context = CachedAttention(
                 buffer("positions", torch.long, rows * beam),
                 buffer("new slots", torch.long, beam),
-                {layer: kv[:rows, :, :, :window] for layer, kv in self._self_kv.items()},
+                {layer: kv[:rows] for layer, kv in self._self_kv.items()},
                 buffer("self mask", self.dtype, rows, 1, beam, window),
                 {layer: kv[:rows] for layer, kv in self._memory_kv.items()},
                 buffer("memory mask", self.dtype, rows, 1, 1, source) if source else None,

@@ -1,57 +1,20 @@
-"""The KV cache: attention for decoding one token at a time, with earlier keys and values kept.
+"""The KV cache, which keeps earlier keys and values for decoding one token at a time.
 
 Keys and values are `[sentences, 2, key heads, slots, head_width]`. Masks are added to attention
 scores, and so hold 0 or -inf.
 """
 
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from seqmill.nn.attention import CrossAttention, SelfAttention
+from seqmill.nn.cached_attention import CachedAttention, distinct_kv
 from seqmill.nn.layout import Layout
 from seqmill.nn.packed import EncoderOutput, PackedAttention
-
-# cuDNN's kernel is left out, since it builds a plan for each new shape, as most steps have.
-_GPU_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-@dataclass(frozen=True)
-class CachedAttention:
-    """The `AttentionContext` of one decoding step, which has a token for each hypothesis."""
-
-    positions: Tensor  # [hypotheses], or [1] if they are all equal
-    new_slots: Tensor | slice  # Where each sentence's hypotheses write their keys and values.
-    self_kv: Mapping[SelfAttention, Tensor]
-    self_mask: Tensor  # [sentences, 1, beam, slots]
-    memory_kv: Mapping[CrossAttention, Tensor]
-    memory_mask: Tensor | None  # [sentences, 1, 1, source slots], if there is a memory
-
-    dropout_keys = None
-    segments = None
-
-    def run(self, decoder: nn.Module, vectors: Tensor) -> Tensor:
-        """Take `[hypotheses, width]` token vectors through a decoder, to their final states."""
-        with sdpa_kernel(_GPU_KERNELS) if vectors.is_cuda else nullcontext():
-            return decoder(vectors, self)
-
-    def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
-        """Cache this step's keys and values, and attend from each hypothesis to its ancestors."""
-        kv = self.self_kv[layer]
-        by_sentence = _distinct_kv(layer, qkv).unflatten(0, (len(kv), -1))
-        kv[:, :, :, self.new_slots] = by_sentence.movedim(1, 3)
-        return _attend(qkv[:, 0], kv, self.self_mask)
-
-    def attend_memory(self, layer: CrossAttention, queries: Tensor) -> Tensor:
-        """Attend from each hypothesis to the cached keys and values of its encoder output."""
-        assert self.memory_mask is not None
-        return _attend(queries, self.memory_kv[layer], self.memory_mask)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +25,7 @@ class _Prefill(PackedAttention):
 
     def attend_self(self, layer: SelfAttention, qkv: Tensor) -> Tensor:
         """Attend within each prompt, and keep the layer's keys and values."""
-        self.keep(layer, self.layout.pad(_distinct_kv(layer, qkv)).movedim(2, 0))
+        self.keep(layer, self.layout.pad(distinct_kv(layer, qkv)).movedim(2, 0))
         return super().attend_self(layer, qkv)
 
 
@@ -168,7 +131,7 @@ class KVCache:
         context = CachedAttention(
             positions,
             slice(slots - beam, slots),
-            {layer: kv[:sentences, :, :, :slots] for layer, kv in self._self_kv.items()},
+            {layer: kv[:sentences] for layer, kv in self._self_kv.items()},
             mask[:, None],
             {layer: kv[:sentences] for layer, kv in self._memory_kv.items()},
             None if self._memory_mask is None else self._memory_mask[:, None, None],
@@ -226,22 +189,3 @@ class KVCache:
 def _own_slots(beam: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return the mask over the slots that a sentence gains in a step: each sees only its own."""
     return torch.eye(beam, dtype=dtype, device=device).log()
-
-
-def _distinct_kv(layer: SelfAttention, qkv: Tensor) -> Tensor:
-    """Return `[tokens, 2, key heads, head_width]`, without the repeats for each group of heads."""
-    return qkv[:, 1:, :: layer.heads // layer.key_heads]
-
-
-def _attend(queries: Tensor, kv: Tensor, mask: Tensor) -> Tensor:
-    """Attend from `[hypotheses, heads, head_width]` queries to their sentences' keys and values."""
-    hypotheses, heads, width = queries.shape
-    sentences, _, key_heads, _, _ = kv.shape
-    beam, group = hypotheses // sentences, heads // key_heads
-    # All the queries that share a key head stand where a sequence's positions would.
-    queries = queries.view(sentences, beam, key_heads, group * width).transpose(1, 2)
-    queries = queries.reshape(sentences, key_heads, beam * group, width)
-    if group > 1 and mask.shape[2] > 1:
-        mask = mask.repeat_interleave(group, 2)
-    out = scaled_dot_product_attention(queries, *kv.unbind(1), attn_mask=mask)
-    return out.unflatten(2, (beam, group)).transpose(1, 2).reshape(hypotheses, heads, width)

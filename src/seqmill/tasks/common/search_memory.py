@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 
 from seqmill.data.sampling.batch_sampler import batch_bounds
 from seqmill.decode.constraints import Constraints
@@ -20,6 +21,10 @@ from seqmill.utils.hardware import Hardware
 
 _BATCH_TOKENS = 8192
 _BATCH_HYPOTHESES = 2048  # With a wide beam, a batch has fewer lines.
+# Much of a small model's step is Python, so a CPU gives it more lines, within these limits.
+_CPU_MOST_LINES = 128
+_CPU_BYTES = 2**28
+_BATCHES_PER_THREAD = 3  # With fewer, threads would stand idle while the last batch ends.
 _GPU_HYPOTHESES = 4096  # These keep any GPU busy, and more would only mix lengths.
 _MAX_RESERVED_STEPS = 256  # A longer limit is seldom reached, so the cache grows if it is.
 _LOGIT_COPIES = 4  # A step holds about this many fp32 tensors over the vocabulary at once.
@@ -46,26 +51,20 @@ class SearchMemory:
     def batches(self, sources: Sequence[Sized], constraints: Constraints) -> list[list[int]]:
         """Group the numbers of the non-empty sources into batches of like length, slowest first.
 
-        On a GPU they are as large as suits its memory, if the models' needs can be worked out.
+        They are as large as suits the device, if the models' needs can be worked out.
         """
         options = constraints.options
-        is_known = {isinstance(model, Transformer) for model in self._models} == {True}
-        if self.hardware.device.type != "cuda" or not is_known:
-            return length_sorted_batches(sources, options)
-        most_lines = max(1, _GPU_HYPOTHESES // options.candidates)
-        if options.is_given("batch_size"):
-            most_lines = options.batch_size
         order = _by_length(sources)[::-1]
-        budget = self._budget() if len(order) > 1 else 0
-        batches = []
-        while order:
-            slots = _slots(constraints, order[:most_lines])
-            length = len(sources[order[0]])
-            size = sum(self._line_bytes(model, length, slots, options) for model in self._models)
-            lines = max(1, min(most_lines, budget // size))
-            batches.append(order[:lines])
-            order = order[lines:]
-        return batches
+        is_known = {isinstance(model, Transformer) for model in self._models} == {True}
+        if is_known and len(order) > 1 and self.hardware.device.type == "cuda":
+            return self._gpu_batches(sources, order, constraints)
+        if is_known and order and not options.is_given("batch_size"):
+            middle = order[len(order) // 2]
+            size = self._line_bytes(len(sources[middle]), _slots(constraints, [middle]), options)
+            for_each_thread = len(order) // (_BATCHES_PER_THREAD * torch.get_num_threads())
+            lines = min(_CPU_MOST_LINES, _CPU_BYTES // size, for_each_thread)
+            options = options.model_copy(update={"batch_size": max(lines, options.batch_size)})
+        return length_sorted_batches(sources, options)
 
     def rooms(self, constraints: Constraints) -> list[Room]:
         """Return each model's room for the search of one batch."""
@@ -77,16 +76,35 @@ class SearchMemory:
         for workspace in filter(None, self._workspaces):
             workspace.release()
 
-    def _budget(self) -> int:
-        """Return the bytes that a batch may take, which leaves most of them to a run's training."""
+    def _gpu_batches(
+        self, sources: Sequence[Sized], order: list[int], constraints: Constraints
+    ) -> list[list[int]]:
+        """Cut the numbers of sources, longest first, into batches that suit the GPU's memory."""
+        options = constraints.options
+        most_lines = max(1, _GPU_HYPOTHESES // options.candidates)
+        if options.is_given("batch_size"):
+            most_lines = options.batch_size
+        # Most of the memory is left to a run's gradients, optimiser and activations.
         weights = sum(weight.nbytes for model in self._models for weight in model.parameters())
         total = int(self.hardware.total_bytes())
-        return max(total - 4 * weights, (total - weights) // 2) // 4
+        budget = max(total - 4 * weights, (total - weights) // 2) // 4
+        batches = []
+        while order:
+            slots = _slots(constraints, order[:most_lines])
+            size = self._line_bytes(len(sources[order[0]]), slots, options)
+            lines = max(1, min(most_lines, budget // size))
+            batches.append(order[:lines])
+            order = order[lines:]
+        return batches
 
-    def _line_bytes(
+    def _line_bytes(self, length: int, slots: int, options: GenerationOptions) -> int:
+        """Return about the most memory that one line takes, with a source or prompt this long."""
+        return sum(self._bytes_in(model, length, slots, options) for model in self._models)
+
+    def _bytes_in(
         self, model: Transformer, length: int, slots: int, options: GenerationOptions
     ) -> int:
-        """Return about the most memory that one line takes, with a source or prompt this long."""
+        """Return one model's part of `_line_bytes`."""
         config = model.config
         heads = config.self_attention
         slot_width = heads.keys * heads.width
