@@ -1,11 +1,11 @@
 """Training speed on two cores, when they are idle and when another program keeps one busy.
 
-    python benchmarks/busy.py DATA [--baseline CHECKOUT] [--rounds 3] [KEY=VALUE ...]
+    python benchmarks/busy.py DATA [--baseline CHECKOUT] [--model NAME] [KEY=VALUE ...]
 
-The default is compared with `OMP_NUM_THREADS=1`, and with the default of another checkout of
-seqmill. The models are that of recipes/multi30k-quick.yaml and the default for Multi30k. All the
-runs are started together and then take turns, so that a drift in the machine's speed affects them
-alike. This needs Linux.
+The default is compared with `OMP_NUM_THREADS=1`, and on idle cores with another checkout of
+seqmill. The models are that of recipes/multi30k-quick.yaml and the default for Multi30k. The runs
+stay alive and take turns, so that a drift in the machine's speed affects them alike.
+This needs Linux.
 """
 
 import os
@@ -91,8 +91,8 @@ def measure(settings, folder, contenders, rounds):
             for name, run in runs.items():
                 speeds.setdefault((name, "idle"), []).append(run.take_turn())
             with running([sys.executable, "-c", "while True: pass"], cores[:1]):
-                for name, run in runs.items():
-                    speeds.setdefault((name, "busy"), []).append(run.take_turn())
+                for name in ("default", "one thread"):
+                    speeds.setdefault((name, "busy"), []).append(runs[name].take_turn())
     return speeds
 
 
@@ -111,8 +111,8 @@ def models():
     quick = read_recipe(ROOT / "recipes/multi30k-quick.yaml")
     sections = ("tokenizer.", "model.", "train.", "optim.")
     return {
-        "multi30k-quick": {key: x for key, x in quick.items() if key.startswith(sections)},
-        "The default model": {},
+        "quick": {key: x for key, x in quick.items() if key.startswith(sections)},
+        "default": {},
     }
 
 
@@ -121,16 +121,17 @@ def main():
     parser = make_parser(__doc__, "multi30k")
     add_rounds(parser)
     parser.add_argument("--baseline", type=Path, help="Also measure this checkout of seqmill.")
+    parser.add_argument("--model", choices=list(models()), help="Measure only this model.")
     parser.add_argument("settings", nargs="*", help="Lay these KEY=VALUE over each recipe.")
     arguments = parser.parse_intermixed_args()
     contenders = {"default": (ROOT, {}), "one thread": (ROOT, {"OMP_NUM_THREADS": "1"})}
     if arguments.baseline:
         contenders["baseline"] = (arguments.baseline, {})
     overrides = dict(setting.split("=", 1) for setting in arguments.settings)
-    for name, model in models().items():
-        print(f"{name}:", flush=True)
+    for name in [arguments.model] if arguments.model else models():
+        print(f"The {name} model:", flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            settings = translation_settings(arguments.data, folder) | model | overrides
+            settings = translation_settings(arguments.data, folder) | models()[name] | overrides
             report(measure(settings, Path(folder), contenders, arguments.rounds))
 
 
