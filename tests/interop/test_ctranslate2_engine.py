@@ -1,10 +1,17 @@
 """`--engine ctranslate2`, against our own search."""
 
+from types import SimpleNamespace
+
+import ctranslate2
 import pytest
 import torch
 from support import TOY_RECIPES, number_pairs, write_lines
 
 import seqmill
+from seqmill.core.model_folder import ModelFolder
+from seqmill.interop.ct2 import cublas
+from seqmill.interop.ct2.predictor import _load_translator
+from seqmill.utils.hardware import Hardware
 
 SOURCES = [*(source for source, _ in number_pairs(30, 5)), "", "one two"]
 
@@ -83,3 +90,50 @@ def test_evaluating_does_not_use_the_engine(both, monkeypatch):
     ours, theirs = both
     monkeypatch.delattr(theirs._predictor, "_translator")
     assert theirs.evaluate() == ours.evaluate()
+
+
+@pytest.fixture
+def mock_gpu(monkeypatch):
+    """A CTranslate2 that needs cuBLAS 12 on a GPU, as its wheels do, and then runs on the CPU."""
+    real_translator, loaded, devices = ctranslate2.Translator, [], []
+
+    def translator(path, device, device_index, **options):
+        devices.append((device, device_index))
+        real = real_translator(path, "cpu", **options)
+
+        def translate_batch(*arguments, **options):
+            if device == "cuda" and not any(path.endswith("libcublas.so.12") for path in loaded):
+                raise RuntimeError("Library libcublas.so.12 is not found or cannot be loaded")
+            return real.translate_batch(*arguments, **options)
+
+        return SimpleNamespace(translate_batch=translate_batch)
+
+    monkeypatch.setattr(ctranslate2, "Translator", translator)
+    monkeypatch.setattr(cublas, "CDLL", loaded.append)
+    return devices
+
+
+def load_translator(trained, device):
+    folder = ModelFolder.open(trained["out"])
+    return _load_translator(
+        folder.task, folder.load(), Hardware(torch.device(device), "fp32"), False
+    )
+
+
+def test_on_a_gpu_cublas_12_is_found_in_its_wheel_or_asked_for(
+    trained, mock_gpu, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(cublas, "_WHEEL", "absent-cublas")
+        with pytest.raises(seqmill.InputError, match=r"so\.12 .*pip install absent-cublas"):
+            load_translator(trained, "cuda:1")
+
+    record = tmp_path / "nvidia_cublas_cu12-12.9.dist-info/RECORD"
+    names = [f"nvidia/cublas/lib/{name}.so.12" for name in ("libcublasLt", "libcublas")]
+    for path in (record, *(tmp_path / name for name in names)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(f"{name},,\n" for name in names))
+    monkeypatch.syspath_prepend(tmp_path)
+    load_translator(trained, "cuda:1")
+    load_translator(trained, "mps")
+    assert mock_gpu == [("cuda", 1), ("cuda", 1), ("cpu", 0)]

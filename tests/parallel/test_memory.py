@@ -3,8 +3,11 @@
 import pytest
 import torch
 from support import job_for
+from torch import nn
 
 from seqmill import InputError
+from seqmill.core.task import Phase
+from seqmill.parallel.choose import count_parameters
 from seqmill.utils.hardware import Hardware
 
 MOSTLY_FROZEN = {"model.freeze": "embedding,encoder"}
@@ -47,3 +50,10 @@ def test_the_default_micro_batch_size_knows_what_is_frozen(recipe, monkeypatch):
     monkeypatch.setattr(Hardware, "micro_tokens", micro_tokens)
     job = job_for(recipe | MOSTLY_FROZEN)
     assert counts == [(job.parameters - job.frozen, job.frozen)]
+
+
+def test_a_module_that_no_phase_trains_counts_as_frozen():
+    model = nn.ModuleDict({"student": nn.Linear(2, 3), "teacher": nn.Linear(20, 30)})
+    model.student.bias.requires_grad_(False)
+    phases = [Phase(None, {}, "student")] * 2
+    assert count_parameters(model, phases) == (6, 3 + 630)

@@ -1,6 +1,8 @@
 """A process's place in a run, and its share of a machine."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -70,6 +72,15 @@ PLACES = {
 def test_the_innermost_launcher_gives_the_place(case):
     env, expected = PLACES[case]
     assert place(env) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_batch_script_that_a_task_submitted_is_alone(tmp_path):
+    script = tmp_path / "slurm_script"  # Slurm runs a copy of every batch script by this name.
+    script.write_text("echo; read line\n")
+    with subprocess.Popen(["sh", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shell:
+        shell.stdout.readline()
+        assert place(srun(0, TASK_PID=shell.pid)) is None
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from torch import nn
 
 from seqmill.core.task import Phase
 from seqmill.nn.layered import PipelineLayer, pipeline_layers_of
+from seqmill.optim.optimiser import trained_parameters
 from seqmill.parallel.layers import why_indivisible
 from seqmill.parallel.strategy import Strategy
 from seqmill.recipe.schema import ParallelSection
@@ -66,7 +67,7 @@ def check_layout(
             share = 1 / section.stage_count(processes)
         else:
             share = 1 / processes
-    _check_memory(model, share, hardware)
+    _check_memory(model, phases, share, hardware)
     return share
 
 
@@ -85,12 +86,21 @@ def _check_pipeline(
         raise InputError(f"parallel.pipeline_stages is at most {limit}")
 
 
-def _check_memory(model: nn.Module, share: float, hardware: Hardware) -> None:
+def count_parameters(model: nn.Module, phases: Sequence[Phase]) -> tuple[int, int]:
+    """Return how many parameters some phase trains, and how many are frozen or in no phase."""
+    trained = {p for phase in phases for p in trained_parameters(model, phase.module).values()}
+    trained_count = sum(p.numel() for p in trained)
+    return trained_count, sum(p.numel() for p in model.parameters()) - trained_count
+
+
+def _check_memory(
+    model: nn.Module, phases: Sequence[Phase], share: float, hardware: Hardware
+) -> None:
     """Raise if the device cannot hold the training state of this share of the model."""
-    parameters = sum(p.numel() for p in model.parameters())
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    trained, frozen = count_parameters(model, phases)
+    parameters = trained + frozen
     # Each has a weight in fp32, and a trained one also has a gradient and at least one moment.
-    needed_bytes = (4 * parameters + 8 * trained) * share
+    needed_bytes = (12 * trained + 4 * frozen) * share
     if needed_bytes > hardware.total_bytes():
         raise InputError(
             f"a model of {parameters:,} parameters needs at least {needed_bytes / 1e9:,.0f} GB of "

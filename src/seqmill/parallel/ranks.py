@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from seqmill.utils.errors import InputError
 
@@ -57,7 +58,7 @@ def _read_innermost_launcher(env: _Environment) -> RankInfo | None:
         originals = [(other.rank, other.world_size) for other in (by_mpirun, by_srun) if other]
         if "TORCHELASTIC_RUN_ID" in env or (place.rank, place.world_size) not in originals:
             return place
-    if by_mpirun is None and by_srun is not None and _is_typed_in_srun_terminal(env):
+    if by_mpirun is None and by_srun is not None and not _is_srun_task(env):
         return None
     return by_mpirun or by_srun
 
@@ -89,8 +90,8 @@ def _read_mpirun(env: _Environment) -> RankInfo | None:
 
 
 def _read_srun(env: _Environment) -> RankInfo | None:
-    """Return the place that srun gave, if it gave one. A batch script itself has none."""
-    if not {"SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"} <= env.keys():
+    """Return the place that srun gave, if it gave one."""
+    if "SLURM_STEP_NUM_TASKS" not in env:
         return None
     tasks_per_node = _parse_tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])
     return RankInfo(
@@ -103,17 +104,22 @@ def _read_srun(env: _Environment) -> RankInfo | None:
     )
 
 
-def _is_typed_in_srun_terminal(env: _Environment) -> bool:
-    """Return whether the shell of `srun --pty bash` started this process, and so it is alone.
+def _is_srun_task(env: _Environment) -> bool:
+    """Return whether srun runs this command in each task, or task 0's variables are only inherited.
 
-    Only task 0 has the terminal, and the other tasks' shells have exited. An interactive shell
-    gives each command a process group of its own, while a task and its scripts share the task's.
+    They are inherited by a command that is typed into `srun --pty bash`, whose other tasks have
+    exited, and by a batch script that was submitted from there or from any other task.
     """
-    return (
-        "SLURM_PTY_PORT" in env
-        and env["SLURM_PROCID"] == "0"
-        and env.get("SLURM_TASK_PID") != str(os.getpgrp())
-    )
+    if env["SLURM_PROCID"] != "0":
+        return True
+    task_pid = _number(env, "SLURM_TASK_PID", 0)
+    # An interactive shell gives each command its own process group, while a script shares its own.
+    if "SLURM_PTY_PORT" in env and task_pid != os.getpgrp():
+        return False
+    try:
+        return b"/slurm_script\0" not in Path(f"/proc/{task_pid}/cmdline").read_bytes()
+    except OSError:
+        return True
 
 
 def _number(env: _Environment, name: str, default: int | None = None) -> int:

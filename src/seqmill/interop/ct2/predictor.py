@@ -1,5 +1,6 @@
 """`--engine ctranslate2`: beam search by CTranslate2, on a model that is exported as it loads."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from seqmill.core.task import Task
 from seqmill.decode.constraints import Constraints, TokenHypothesis
 from seqmill.decode.options import COMMON_OPTIONS, LENGTH_OPTIONS
 from seqmill.interop.base import distinct_pieces
+from seqmill.interop.ct2.cublas import providing_cublas
 from seqmill.interop.ct2.exporter import Ctranslate2Exporter
 from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer
@@ -103,17 +105,22 @@ class Ctranslate2Predictor(Seq2SeqPredictor):
 def _load_translator(task: Seq2Seq, model: Transformer, hardware: Hardware, int8: bool) -> Any:
     """Export a model to a temporary folder, and return it as a `ctranslate2.Translator`."""
     ctranslate2 = require("ctranslate2", "this engine", "ctranslate2")
-    device = hardware.device
+    on_cuda = hardware.device.type == "cuda"  # CTranslate2 has no other device but the CPU.
     with scratch_folder() as folder, keeping_threads():
         try:
             Ctranslate2Exporter(task, model).write(folder)
-            return ctranslate2.Translator(
-                str(folder),
-                device.type,
-                device_index=device.index or 0,
-                compute_type="int8" if int8 else _COMPUTE_TYPES[hardware.precision],
-                inter_threads=torch.get_num_threads() if device.type == "cpu" else 1,
-                intra_threads=1,
-            )
+            with providing_cublas() if on_cuda else nullcontext():
+                translator = ctranslate2.Translator(
+                    str(folder),
+                    "cuda" if on_cuda else "cpu",
+                    device_index=hardware.device.index if on_cuda else 0,
+                    compute_type="int8" if int8 else _COMPUTE_TYPES[hardware.precision],
+                    inter_threads=1 if on_cuda else torch.get_num_threads(),
+                    intra_threads=1,
+                )
+                if on_cuda:  # It looks for cuBLAS only at its first matrix product.
+                    source = distinct_pieces(task.tokenizer.source)[:1]
+                    translator.translate_batch([source], beam_size=1, max_decoding_length=1)
         except ValueError as error:
             raise InputError(f"CTranslate2 cannot run this model here: {error}") from error
+    return translator

@@ -13,8 +13,10 @@ from typing import Any
 from torch import nn
 
 from seqmill.core.examples import Examples
+from seqmill.core.task import Phase
 from seqmill.data.sampling.batch_sampler import BatchSampler
 from seqmill.nn.linear import Linear
+from seqmill.parallel.choose import count_parameters
 from seqmill.recipe.schema import Recipe, TrainSection
 from seqmill.utils.hardware import Hardware
 
@@ -110,10 +112,11 @@ def default_intervals(recipe: Recipe, steps: int, epoch_steps: int) -> dict[str,
     return defaults
 
 
-def default_micro_tokens(model: nn.Module, hardware: Hardware, model_share: float) -> int:
+def default_micro_tokens(
+    model: nn.Module, phases: list[Phase], hardware: Hardware, model_share: float
+) -> int:
     """Return a micro-batch size for a process that holds `model_share` of the model's weights."""
-    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
+    trained, frozen = count_parameters(model, phases)
     return hardware.micro_tokens(
         activation_bytes(model), round(model_share * trained), round(model_share * frozen)
     )

@@ -124,7 +124,7 @@ def _fill_engine_defaults(
     steps = defaults.total_steps(recipe.train, sampler)
     micro_tokens = recipe.train.micro_tokens
     if micro_tokens is None:
-        micro_tokens = defaults.default_micro_tokens(meta_model, hardware, model_share)
+        micro_tokens = defaults.default_micro_tokens(meta_model, phases, hardware, model_share)
     resolver.fill("engine", defaults.default_optimiser(recipe, steps, meta_model))
     resolver.fill("engine", defaults.default_intervals(recipe, steps, sampler.batches_per_epoch))
     resolver.fill("engine", {"train.micro_tokens": micro_tokens})
