@@ -117,6 +117,19 @@ def test_one_process_makes_its_gpu_the_current_one(monkeypatch):
             assert seen.current == [1]
 
 
+def test_a_gpu_that_this_torch_cannot_use_is_refused(monkeypatch):
+    mock_gpus("a", monkeypatch)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+    assert Hardware.choose().precision == "bf16"
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
+    with pytest.raises(InputError, match=r"capability 7\.0, .* at least 7\.5"):
+        Hardware.choose()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(InputError, match="the driver is too old"):
+        Hardware.choose("cuda")
+
+
 def count_threads(rank_info):
     del os.environ["OMP_NUM_THREADS"]
     os.cpu_count, os.sched_getaffinity = lambda: 64, lambda _: set(range(8, 14))

@@ -1,5 +1,6 @@
 """The device and the precision that tensors are computed in, and the use of its memory."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -49,6 +50,8 @@ class Hardware:
         if device not in available:
             raise InputError(f"there is no device {device} here, only {', '.join(available)}")
         chosen = torch.device("cuda:0" if device == "cuda" else device)
+        if chosen.type == "cuda" and torch.version.cuda:
+            _check_build_suits(chosen)
         has_bf16 = chosen.type == "cuda" and torch.cuda.get_device_capability(chosen) >= (8, 0)
         if precision == "auto" and chosen.type == "cuda":
             precision = "bf16" if has_bf16 else "fp16"
@@ -182,6 +185,23 @@ def current_device(device: torch.device) -> AbstractContextManager[object]:
     Triton's kernels, CUDA graphs, FSDP and NCCL use the current GPU, wherever their tensors are.
     """
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _check_build_suits(gpu: torch.device) -> None:
+    """Raise if this build of PyTorch cannot use a GPU, although the driver lists it."""
+    advice = "install a build of PyTorch for an older CUDA, or choose the device cpu"
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"PyTorch cannot start CUDA {torch.version.cuda}, most likely because the driver is "
+            f"too old for it; update the driver, {advice}"
+        )
+    major, minor = torch.cuda.get_device_capability(gpu)
+    built_for = [int(number) for number in re.findall(r"\d+", " ".join(torch.cuda.get_arch_list()))]
+    if 10 * major + minor < min(built_for, default=0):
+        raise InputError(
+            f"{gpu} has compute capability {major}.{minor}, and this PyTorch needs at least "
+            f"{min(built_for) / 10}; {advice}"
+        )
 
 
 def _list_devices() -> list[str]:
