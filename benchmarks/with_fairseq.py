@@ -4,8 +4,14 @@ import json
 import os
 import re
 
-from environments import python_of
+from environments import HOME, INSTALLS, python_of
 from harness import read_lines, timed_lines
+
+
+def is_installed():
+    """Return whether fairseq's environment is ready, so that using it will download nothing."""
+    marker = HOME / "fairseq/installed"
+    return marker.exists() and marker.read_text() == str(INSTALLS["fairseq"])
 
 
 def fairseq(tool, options, workload):

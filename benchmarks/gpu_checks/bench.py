@@ -1,6 +1,7 @@
 """What a row works with: seqmill's commands, a scratch folder, and a record of comparisons."""
 
 import fcntl
+import importlib
 import json
 import math
 import runpy
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +39,9 @@ class Machine(NamedTuple):
     gpus: int
     has_bf16: bool
     start_method: str  # How `multiprocessing` can start a process that uses the device.
+    gigabytes: float = 0  # The memory of the first GPU.
+    capability: Sequence[int] = ()  # Its compute capability.
+    multi30k: str | None = None  # The folder of that corpus, if there is one.
 
     @property
     def precisions(self) -> list[str]:
@@ -132,12 +137,17 @@ class Bench:
 
     def _shared_run(self, name: str, settings: Settings) -> Path:
         """Train on the CPU, unless another row has done or is doing so, and return the folder."""
+        settings = settings | ON_CPU
+        return self.once(name, lambda out: seqmill("train", *as_arguments(settings | {"out": out})))
+
+    def once(self, name: str, make: Callable[[Path], object]) -> Path:
+        """Return a shared folder, which `make` fills unless another row has done or is doing so."""
         out = self.shared / name
         done = self.shared / f"{name}.done"
         with open(self.shared / f"{name}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not done.exists():
-                seqmill("train", *as_arguments(settings | ON_CPU | {"out": out}))
+                make(out)
                 done.touch()
         return out
 
@@ -155,6 +165,8 @@ class Row(NamedTuple):
     arguments: Sequence[Any] = ()
     needs: Sequence[str] = ()  # The optional modules without which it is skipped.
     slow_on_cpu: bool = False  # With `--device cpu`, it runs only if it is named.
+    is_fast: bool = False  # It checks a path that the gate holds back, so a proof needs it.
+    budget: float = 0  # A timed row runs alone, for at most this many seconds.
 
 
 def require(condition: object, message: str) -> None:
@@ -220,3 +232,11 @@ def fixture(path: str) -> Path:
     if not (CHECKOUT / "tests").is_dir():
         raise SkipError(f"there is no {CHECKOUT / 'tests'}")
     return CHECKOUT / "tests" / path
+
+
+def test_helper(name: str) -> ModuleType:
+    """Import one of the helper modules of the checkout's tests."""
+    folder = str(fixture(""))
+    if folder not in sys.path:
+        sys.path.append(folder)
+    return importlib.import_module(name)

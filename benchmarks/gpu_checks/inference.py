@@ -22,10 +22,10 @@ def compare_lines(
     return same
 
 
-def compare_generation(
-    bench: Bench, arguments: Sequence[object], variant: str, precisions: Sequence[str]
+def compare_records(
+    bench: Bench, records: list[dict], expected: list[dict], variant: str, precision: str
 ) -> None:
-    """Compare the hypotheses of `seqmill generate`, and their tokens' probabilities."""
+    """Compare the hypotheses of two `seqmill generate` commands, and their probabilities."""
 
     def texts(records: list[dict]) -> list[list[str]]:
         return [[hypothesis["text"] for hypothesis in record["hypotheses"]] for record in records]
@@ -34,18 +34,25 @@ def compare_generation(
         hypotheses = [hypothesis for i in indices for hypothesis in records[i]["hypotheses"]]
         return np.exp([value for hypothesis in hypotheses for value in hypothesis["log_probs"]])
 
+    require(len({str(line) for line in texts(expected)}) > 3, "the expected outputs hardly vary")
+    same = compare_lines(bench, texts(records), texts(expected), precision)
+    bench.compare(
+        f"probabilities in {precision}",
+        probabilities(records, same),
+        probabilities(expected, same),
+        tolerances.OUTPUT[VARIANTS[variant].rounding(precision)],
+    )
+
+
+def compare_generation(
+    bench: Bench, arguments: Sequence[object], variant: str, precisions: Sequence[str]
+) -> None:
+    """Compare the output of `seqmill generate` on the device, in each precision, with the CPU's."""
     command = ["generate", *arguments, "--format", "jsonl"]
     expected = json_lines(seqmill(*command, "--device", "cpu"))
-    require(len({str(line) for line in texts(expected)}) > 3, "the CPU's outputs hardly vary")
     for precision in precisions:
         records = json_lines(bench.infer(*command, "--precision", precision))
-        same = compare_lines(bench, texts(records), texts(expected), precision)
-        bench.compare(
-            f"probabilities in {precision}",
-            probabilities(records, same),
-            probabilities(expected, same),
-            tolerances.OUTPUT[VARIANTS[variant].rounding(precision)],
-        )
+        compare_records(bench, records, expected, variant, precision)
 
 
 def generate(bench: Bench, variant: str, inputs: str, options: str) -> None:

@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 
 from gpu_checks.bench import ON_CPU, Bench, as_arguments, expecting_use_of, require, seqmill
+from gpu_checks.fast_paths import STRETCHES
+from gpu_checks.gate import PATHS, require_fast_paths, taking
 from gpu_checks.toy_data import Settings
 from gpu_checks.training import compare_runs
 
@@ -31,6 +33,15 @@ def train_on_two_ranks(bench: Bench, strategy: str, variant: str) -> None:
         bench.note = "on two GPUs" if bench.machine.gpus > 1 else "both on one GPU"
 
 
+def train_fast_on_two_ranks(bench: Bench, path: str, variant: str) -> None:
+    """Train by a fast path, whose graphs hold the collectives, against one process on the CPU."""
+    require_fast_paths(bench)
+    recipe = bench.recipe(variant) | STRETCHES
+    settings = recipe | bench.on_device("bf16") | {"parallel.timeout": 150}
+    run = _train_ranks(bench, "run", settings, path)
+    compare_runs(bench, run, bench.train("expected", recipe | ON_CPU), variant, "bf16")
+
+
 def launch_two_processes(bench: Bench) -> None:
     """Have seqmill start two processes itself, which it must refuse to do on a single GPU."""
     out = bench.folder / "run"
@@ -43,7 +54,7 @@ def launch_two_processes(bench: Bench) -> None:
     compare_runs(bench, out, bench.cpu_run("seq2seq"), "seq2seq", "fp32")
 
 
-def _train_ranks(bench: Bench, name: str, settings: Settings) -> Path:
+def _train_ranks(bench: Bench, name: str, settings: Settings, path: str = "plain") -> Path:
     """Start two ranks as torchrun would, wait for them, and return the run's folder."""
     out = bench.folder / name
     with socket.create_server((_LOOPBACK, 0)) as server:
@@ -52,7 +63,8 @@ def _train_ranks(bench: Bench, name: str, settings: Settings) -> Path:
     ranks = []
     for rank in range(2):
         environment = _rank_environment(rank, port, share_gpu=bench.machine.gpus == 1)
-        ranks.append(context.Process(target=_be_rank, args=(settings | {"out": out}, environment)))
+        arguments = (bench, settings | {"out": out}, path, environment)
+        ranks.append(context.Process(target=_be_rank, args=arguments))
         ranks[-1].start()
     try:
         while True:
@@ -88,8 +100,8 @@ def _rank_environment(rank: int, port: int, share_gpu: bool) -> dict[str, str]:
     return environment
 
 
-def _be_rank(settings: Settings, environment: dict[str, str]) -> None:
+def _be_rank(bench: Bench, settings: Settings, path: str, environment: dict[str, str]) -> None:
     """Run `seqmill train` as one rank, in a process that was started for it."""
     os.environ.update(environment)
-    with expecting_use_of(settings["train.device"]):
-        seqmill("train", *as_arguments(settings))
+    with expecting_use_of(settings["train.device"]), taking(bench, path):
+        seqmill("train", *as_arguments(settings | PATHS[path]))

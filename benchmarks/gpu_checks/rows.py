@@ -1,7 +1,8 @@
 """Every row of the table. A row's name begins with the command or the property that it checks."""
 
-from gpu_checks import inference, ranks, tools, training
+from gpu_checks import attention, fast_paths, inference, ranks, timing, tools, training
 from gpu_checks.bench import Row
+from gpu_checks.timed_data import RACES
 from gpu_checks.toy_data import VARIANTS
 
 # SGD's default learning rate would hardly move the loss in a few updates.
@@ -15,8 +16,91 @@ _OPTIMISERS = {
     "adagrad": {"optim.lr": 0.5},
 }
 
+_TASKS = ("seq2seq", "causal_lm", "bert")
+_PRECISIONS = ("fp32", "bf16", "fp16")
+_SEARCHES = {
+    "beam": ["seq2seq", "valid.en", "", _PRECISIONS],
+    "greedy": ["seq2seq", "valid.en", "--beam 1", _PRECISIONS],
+    "singly": ["seq2seq", "valid.en", "--batch-size 1", ["fp32"]],
+    "nbest": ["seq2seq", "valid.en", "--nbest 3 --no-repeat 2 --min-length 3", ["fp32"]],
+    "prompts": ["causal_lm", "starts.txt", "--max-length 6", ["fp32"]],
+    "sample": ["causal_lm", "starts.txt", "--sample --top-p 0.95 --max-length 12", ["fp32"]],
+}
+
+# Compiling takes the better part of a minute, so each of those rows compiles one model.
+_FAST_ROWS = [
+    *(Row(f"prepare-{name}", timing.prepare, [name]) for name in RACES),
+    *(
+        Row(f"compiled-{variant}", fast_paths.train_and_resume, ["compiled", variant, ["bf16"]])
+        for variant in (*_TASKS, "recompute", "attention-dropout")
+    ),
+    Row("compiled-fp32", fast_paths.train_and_resume, ["compiled", "seq2seq", ["fp32"]]),
+    Row("compiled-ranks", ranks.train_fast_on_two_ranks, ["compiled", "seq2seq"]),
+    *(
+        Row(f"{path}-{name}", check, [path])
+        for path in ("compiled", "fixed")
+        for name, check in (
+            ("out-of-memory", fast_paths.recover_from_out_of_memory),
+            ("overflow", fast_paths.overflow_in_fp16),
+        )
+    ),
+    *(
+        Row(f"attention-{precision}-{name}", attention.compare_kernels, [precision, widths])
+        for precision in _PRECISIONS
+        for name, widths in (("narrow", [20, 64]), ("wide", [96, 256]))
+    ),
+    *(
+        Row(f"fixed-ranks-{task}", ranks.train_fast_on_two_ranks, ["fixed", task])
+        for task in _TASKS
+    ),
+    *(
+        Row(f"fixed-{task}", fast_paths.train_and_resume, ["fixed", task, _PRECISIONS])
+        for task in _TASKS
+    ),
+    *(
+        Row(f"fixed-{variant}", fast_paths.train_and_resume, ["fixed", variant, ["bf16"]])
+        for variant in ("recompute", "rotary", "attention-dropout", "long")
+    ),
+    *(
+        Row(f"fixed-optimiser-{name}", fast_paths.train_with, [{"optim.name": name} | options])
+        for name, options in _OPTIMISERS.items()
+    ),
+    Row("fixed-optimiser-average", fast_paths.train_with, [{"optim.average": 0.5}]),
+    Row("fixed-learn", fast_paths.learn),
+    Row("fixed-skip", fast_paths.skip_a_gradient, ["fixed"]),
+    Row("fixed-no-waits", fast_paths.never_wait, ["fixed", _TASKS]),
+    *(Row(f"captured-{name}", fast_paths.search, options) for name, options in _SEARCHES.items()),
+    # By now, these two may find their model in the compiler's cache.
+    Row("compiled-skip", fast_paths.skip_a_gradient, ["compiled"]),
+    Row("compiled-no-waits", fast_paths.never_wait, ["compiled", ["seq2seq"]]),
+]
+_TRAINER = ["transformers", "accelerate"]
+
+# The time may run out, so seqmill's own figures come first, and the slowest peer's last.
+_TIMED_ROWS = [
+    Row("time-matmul", timing.time_matmul, budget=30),
+    *(
+        Row(f"time-{name}-compiled", timing.time_training, [name, "compiled"], budget=180)
+        for name in RACES
+    ),
+    Row("time-default-fixed", timing.time_training, ["default", "fixed"], budget=60),
+    Row("time-beam-captured", timing.time_beam, ["fixed"], budget=60),
+    Row("time-bleu", timing.time_to_bleu, budget=120),
+]
+_TIMED_RIVALS = [
+    Row("time-beam-transformers", timing.time_beam, ["transformers"], ["transformers"], budget=60),
+    Row("time-beam-plain", timing.time_beam, ["plain"], budget=60),
+    *(
+        Row(f"time-{name}-{rival}", timing.time_training, [name, rival], needs, budget=90)
+        for rival, needs in (("plain", []), ("trainer", _TRAINER), ("fairseq", []))
+        for name, race in RACES.items()
+        if rival != "fairseq" or race.fairseq_goal
+    ),
+]
+
 # Rows start in this order. Those that are slow or could hang come first, to overlap the others.
 ROWS = [
+    *(row._replace(is_fast=True) for row in _FAST_ROWS),
     Row("demo", tools.demo, needs=["cmudict"], slow_on_cpu=True),
     Row("verify", tools.verify),
     *(
@@ -91,4 +175,8 @@ ROWS = [
     Row("average", tools.average),
     Row("check", tools.check),
     Row("report", tools.report),
+    # This takes 13 GB, so it waits until the large models have gone.
+    Row("attention-64-bit", attention.reach_beyond_32_bits, is_fast=True),
+    *(row._replace(is_fast=True) for row in _TIMED_ROWS),
+    *_TIMED_RIVALS,
 ]

@@ -1,7 +1,8 @@
-"""Running rows side by side, each in a process of its own, and printing the table.
+"""Running rows, each in a process of its own, and printing the table.
 
 This process imports torch but never touches CUDA. So a fork of it starts in milliseconds, has a
-CUDA context of its own, and cannot spoil another row's.
+CUDA context of its own, and cannot spoil another row's. The checks run side by side, and then the
+timed rows one at a time.
 """
 
 import faulthandler
@@ -28,9 +29,11 @@ import torch
 import seqmill
 from gpu_checks.bench import Bench, CheckError, Machine, Row, SkipError, require
 from gpu_checks.toy_data import write_data
+from seqmill.utils import graphs
 
 # Importing these takes seconds, which every row would otherwise spend again.
 _SLOW_IMPORTS = ("torch._dynamo", "sacrebleu", "typer")
+_LEAST_SECONDS = 15  # No timed row is started with less time left.
 
 
 class CannotStartError(Exception):
@@ -44,6 +47,14 @@ class Outcome(NamedTuple):
     detail: str
 
 
+class Limits(NamedTuple):
+    """How much of the machine and of the user's time the rows may take."""
+
+    jobs: int  # This many checks run at once.
+    timeout: float  # A check fails after this many seconds.
+    seconds: float  # No timed row goes on after this many seconds from the start.
+
+
 def select(rows: Sequence[Row], names: Sequence[str], device: str) -> list[Row]:
     """Return the rows that have one of these names or begin with it and a hyphen; or else all."""
 
@@ -55,19 +66,27 @@ def select(rows: Sequence[Row], names: Sequence[str], device: str) -> list[Row]:
             raise CannotStartError(f"there is no row {name}; --list prints their names")
     if names:
         return [row for row in rows if any(matches(row, name) for name in names)]
-    return [
-        row._replace(check=_skip_as_slow) if row.slow_on_cpu and device == "cpu" else row
-        for row in rows
-    ]
+    as_slow = {"check": _skip, "arguments": ["it takes minutes on a CPU; name it to run it"]}
+    return [row._replace(**as_slow) if row.slow_on_cpu and device == "cpu" else row for row in rows]
 
 
-def _skip_as_slow(*_: object) -> None:
-    """Stand in for the check of a row that is too slow for the self-test."""
-    raise SkipError("it takes minutes on a CPU; name it to run it")
+def _skip(_: Bench, reason: str) -> None:
+    """Stand in for the check of a row that is not to run."""
+    raise SkipError(reason)
 
 
-def run(rows: Sequence[Row], device: str, log_path: Path, jobs: int, timeout: float) -> bool:
-    """Run the rows, print a line as each ends, write the log, and return whether none failed."""
+def run(
+    rows: Sequence[Row],
+    device: str,
+    log_path: Path,
+    limits: Limits,
+    multi30k: Path | None,
+    is_complete: bool,
+) -> bool:
+    """Run the rows, print a line as each ends, write the log, and return whether none failed.
+
+    Only a run that `is_complete`, with no row left out, can prove the fast paths.
+    """
     started = time.monotonic()
     try:
         log_path.parent.mkdir(parents=True, exist_ok=True)
@@ -83,15 +102,18 @@ def run(rows: Sequence[Row], device: str, log_path: Path, jobs: int, timeout: fl
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     _preload()
     with log, tempfile.TemporaryDirectory(prefix="seqmill-gpu-") as scratch:
-        machine = _find_machine(device, Path(scratch), timeout)
+        for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+            os.environ[name] = str(Path(scratch, name))  # Every pass starts from nothing.
+        machine = _find_machine(device, Path(scratch), limits.timeout)
+        machine = machine._replace(multi30k=multi30k and str(multi30k.resolve()))
         say(f"seqmill {seqmill.__version__} in {Path(seqmill.__file__).parent}")
         say(f"{machine.description}, torch {torch.__version__}, Python {platform.python_version()}")
-        say(f"{'row':<27}{'result':<8}{'seconds':>7}  the difference that is nearest its limit")
+        say(f"{'row':<28}{'result':<8}{'seconds':>7}  the difference nearest its limit, or times")
         statuses = {}
-        with closing(_run_side_by_side(rows, machine, Path(scratch), jobs, timeout)) as finished:
+        with closing(_run_all(rows, machine, Path(scratch), limits, started)) as finished:
             for job, outcome in finished:
                 log.write(f"\n===== {job.name}\n{job.output()}\n")
-                say(f"{job.name:<27}{outcome.status:<8}{job.seconds():>7.1f}  {outcome.detail}")
+                say(f"{job.name:<28}{outcome.status:<8}{job.seconds():>7.1f}  {outcome.detail}")
                 statuses[job.name] = outcome.status
         counts = Counter(statuses.values())
         say(
@@ -100,7 +122,26 @@ def run(rows: Sequence[Row], device: str, log_path: Path, jobs: int, timeout: fl
         )
         if counts["FAILED"]:
             say("Failed: " + " ".join(name for name in statuses if statuses[name] == "FAILED"))
+        if is_complete and device == "cuda":
+            say(verdict(rows, statuses, machine))
     return not counts["FAILED"]
+
+
+def verdict(rows: Sequence[Row], statuses: dict[str, str], machine: Machine) -> str:
+    """Say whether a complete run has proved the fast paths. A rival's timing has no say in that."""
+    wanting = [
+        row.name
+        for row in rows
+        if (statuses[row.name] == "FAILED" and (row.is_fast or not row.budget))
+        or (statuses[row.name] == "skipped" and row.is_fast and not row.budget)
+    ]
+    if wanting:
+        return f"The fast paths are not proved on this GPU, for want of: {' '.join(wanting)}"
+    return (
+        f"The fast paths are proved on this GPU, so you may set {graphs.TRUST_VARIABLE}=1 for "
+        f"`auto` to take them.\nTo make that the default, add {tuple(machine.capability)} to "
+        "PROVEN_CAPABILITIES in src/seqmill/utils/graphs.py."
+    )
 
 
 def _preload() -> None:
@@ -139,6 +180,8 @@ def _describe_gpu(bench: Bench) -> None:
         description=f"{gpus} x {torch.cuda.get_device_name()} against the CPU",
         gpus=gpus,
         has_bf16=torch.cuda.get_device_capability() >= (8, 0),
+        gigabytes=torch.cuda.get_device_properties(0).total_memory / 1e9,
+        capability=torch.cuda.get_device_capability(),
     )
     bench.note = json.dumps(machine)
 
@@ -193,11 +236,29 @@ class _Job:
             os.killpg(self._process.pid, number)
 
 
+def _run_all(
+    rows: Sequence[Row], machine: Machine, scratch: Path, limits: Limits, started: float
+) -> Iterator[tuple[_Job, Outcome]]:
+    """Run the checks, and then the timed rows that there is time for, yielding each as it ends."""
+    write_data(scratch)
+    checks = [row for row in rows if not row.budget]
+    yield from _run_side_by_side(checks, machine, scratch, limits.jobs, limits.timeout)
+    out_of_time = "the time ran out; name the row, or raise --minutes"
+    for row in (row for row in rows if row.budget):
+        left = started + limits.seconds - time.monotonic()
+        if left < _LEAST_SECONDS:
+            row = row._replace(check=_skip, arguments=[out_of_time])
+        timeout = min(row.budget, max(left, _LEAST_SECONDS))
+        with closing(_run_side_by_side([row], machine, scratch, 1, timeout)) as finished:
+            for job, outcome in finished:
+                is_cut_short = outcome.status == "FAILED" and job.seconds() >= left
+                yield job, Outcome("skipped", out_of_time) if is_cut_short else outcome
+
+
 def _run_side_by_side(
     rows: Sequence[Row], machine: Machine, scratch: Path, jobs: int, timeout: float
 ) -> Iterator[tuple[_Job, Outcome]]:
     """Keep up to `jobs` rows running, and yield each as it ends."""
-    write_data(scratch)
     waiting = list(rows)
     running: list[_Job] = []
     try:
@@ -224,10 +285,25 @@ def _be_row(row: Row, bench: Bench) -> None:
     os.dup2(output, sys.stderr.fileno())
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
+    graphs.PROVEN_CAPABILITIES = frozenset()  # Only `gate.taking` opens the gate.
+    if row.budget:
+        _take_whole_machine()
     outcome = _check(row, bench)
     (bench.folder / "outcome.json").write_text(json.dumps(outcome), "utf-8")
     sys.stdout.flush()
     os._exit(0)  # An orderly exit could hang on a thread or on a spoilt CUDA context.
+
+
+def _take_whole_machine() -> None:
+    """Give a timed row every core, as a user's program has, and only the first GPU."""
+    for name in ("OMP_NUM_THREADS", "TOKENIZERS_PARALLELISM", "TORCHINDUCTOR_COMPILE_THREADS"):
+        del os.environ[name]
+    torch.set_num_threads(
+        len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    )
+    # The Trainer would spread its batches over all of them.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible.partition(",")[0]
 
 
 def _check(row: Row, bench: Bench) -> Outcome:
@@ -240,7 +316,7 @@ def _check(row: Row, bench: Bench) -> Outcome:
         require(bench.comparisons or bench.note, "it compared nothing")
     except SkipError as error:
         return Outcome("skipped", str(error))
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # The benchmarks' helpers exit with a message.
         traceback.print_exc()
         message = str(error) if isinstance(error, CheckError) else repr(error)
         return Outcome("FAILED", message[:200])

@@ -22,6 +22,10 @@ GRADIENT_NORM = {"fp32": 1e-2, "tf32": 1e-1, "fp16": 1e-1, "bf16": 2e-1, "jumps"
 # and in fp32 also for exp, tanh and sums, which each device computes in its own way.
 OUTPUT = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 1e-1, "jumps": 2e-1}
 
+# One call of attention, on the same rounded inputs. It rounds its weights and its result once each.
+# In fp32 this would fail if the products were made in TF32.
+ATTENTION = {"fp32": 3e-5, "fp16": 5e-3, "bf16": 4e-2}
+
 # The share of generated lines that differ. Rounding decides between tokens that nearly tie, and
 # the rest of the line then follows. A fault in the search or the KV cache changes most lines.
 CHANGED_LINES = {"fp32": 0.05, "fp16": 0.2, "bf16": 0.3}

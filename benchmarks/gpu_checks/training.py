@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,7 +15,10 @@ from gpu_checks.bench import ON_CPU, Bench, SkipError, fixture, logged, require
 from gpu_checks.toy_data import LEARNING, VARIANTS, Settings
 
 # The time is up at once, so the command makes one update, saves and stops.
-_ONE_UPDATE = {"train.minutes": 1e-9}
+ONE_UPDATE = {"train.minutes": 1e-9}
+# In one pass, each copy of the feed-forward layer's activations would take 134 MB.
+TOO_LARGE = {"data.max_length": 64, "model.ffn": 4096, "train.batch_tokens": 8192}
+TOO_LARGE |= {"train.steps": 3, "optim.name": "adamw"}
 # A policy loss is a difference of near-equal terms, so these steadier figures are compared instead.
 _SELF_CRITICAL_FIGURES = ("likelihood_loss", "sampled_log_prob")
 _ADVERSARIAL_FIGURES = ("loss", "real_loss", "fake_loss", "reward", "critic_loss")
@@ -101,7 +104,7 @@ def resume(bench: Bench, variant: str, options: Settings) -> None:
     """Move a run from the CPU to the device, back, and there again, against an unbroken run."""
     recipe = bench.recipe(variant) | options
     for updates, place in enumerate((ON_CPU, bench.on_device(), ON_CPU), 1):
-        run = bench.train("moved", recipe | place | _ONE_UPDATE)
+        run = bench.train("moved", recipe | place | ONE_UPDATE)
         require(len(logged(run, "loss")) == updates, f"it did not stop after update {updates}")
     run = bench.train("moved", recipe | bench.on_device())
     compare_runs(bench, run, bench.train("unbroken", recipe | ON_CPU), variant, "fp32")
@@ -129,24 +132,24 @@ def resume_stored_runs(bench: Bench) -> None:
 
 def recover_from_out_of_memory(bench: Bench) -> None:
     """Ask for a micro-batch that cannot fit, and get the run that small ones give."""
-    # In one pass, each copy of the feed-forward layer's activations would take 134 MB.
-    recipe = bench.recipe("long") | {"data.max_length": 64, "model.ffn": 4096}
-    recipe |= {"train.batch_tokens": 8192, "train.steps": 3, "optim.name": "adamw"}
+    recipe = bench.recipe("long") | TOO_LARGE
     expected = bench.train("expected", recipe | ON_CPU)
     if bench.machine.device == "cuda":
         bench.train("fitting", recipe | bench.on_device())
-        shortage = _capped_gpu_memory()
-    else:
-        shortage = _simulated_shortage()
-    with shortage:
+    with shortage(bench, margin=64e6):
         run = bench.train("run", recipe | bench.on_device() | {"train.micro_tokens": 8192})
     compare_runs(bench, run, expected, "long", "fp32")
 
 
+def shortage(bench: Bench, margin: float) -> AbstractContextManager[None]:
+    """Return a context in which memory must run out. On a GPU, `margin` is the bytes to spare."""
+    return _capped_gpu_memory(margin) if bench.machine.device == "cuda" else _simulated_shortage()
+
+
 @contextmanager
-def _capped_gpu_memory() -> Iterator[None]:
-    """Allow this process 64 MB more than its peak so far, and require that it runs out."""
-    allowed = torch.cuda.max_memory_reserved() + 64e6
+def _capped_gpu_memory(margin: float) -> Iterator[None]:
+    """Allow this process `margin` bytes over its peak so far, and require that it runs out."""
+    allowed = torch.cuda.max_memory_reserved() + margin
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(
         allowed / torch.cuda.get_device_properties(0).total_memory
