@@ -13,15 +13,16 @@ from seqmill.nn.ranged.inputs import ROW_MULTIPLE, Inputs
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Each kind of attention is tried on many short sequences, on a few long ones, and on none.
-_BATCHES = [(60, 30), (3, 700), (0, 1)]
+_BATCHES = {"cuda": [(60, 30), (3, 700), (0, 1)], "cpu": [(6, 12), (0, 1)]}
 
 
 def compare_kernels(bench: Bench, precision: str, widths: Sequence[int]) -> None:
     """Compare results and gradients, with and without dropout, and repeat them bit for bit."""
     cases = test_helper("ranged_cases")
     dtype = _DTYPES[precision]
+    batches = _BATCHES[bench.machine.device]
     shapes = [
-        (width, dropout, *batch) for width in widths for dropout in (0, 1) for batch in _BATCHES
+        (width, dropout, *batch) for width in widths for dropout in (0, 1) for batch in batches
     ]
     for kind in ("self", "causal", "cross"):
         for seed, shape in enumerate(shapes):

@@ -84,7 +84,7 @@ def taking(bench: Bench, path: str, is_short_of_memory: bool = False) -> Iterato
             recorder.capture = partial(watcher.capture, recorder.capture)
         return recorder
 
-    compiled_before = _compiled_graphs()
+    compiled_before = compiled_graphs()
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(graphs, "new_recorder", new_recorder))
         if path != "plain":
@@ -98,11 +98,11 @@ def taking(bench: Bench, path: str, is_short_of_memory: bool = False) -> Iterato
         yield
     require(not watcher.fallbacks, f"it fell back: {'; '.join(watcher.fallbacks)}")
     require(bool(watcher.replays) == has_graphs, f"graphs were replayed {watcher.replays} times")
-    compiled = _compiled_graphs() - compiled_before
+    compiled = compiled_graphs() - compiled_before
     require(bool(compiled) == (path == "compiled"), f"{compiled} graphs were compiled")
 
 
-def _compiled_graphs() -> int:
+def compiled_graphs() -> int:
     """Return how many graphs torch has traced for compiling in this process."""
     from torch._dynamo.utils import counters
 

@@ -18,12 +18,13 @@ _OPTIMISERS = {
 
 _TASKS = ("seq2seq", "causal_lm", "bert")
 _PRECISIONS = ("fp32", "bf16", "fp16")
+# A step is captured once its shape recurs, so there are several batches, or long outputs.
 _SEARCHES = {
-    "beam": ["seq2seq", "valid.en", "", _PRECISIONS],
-    "greedy": ["seq2seq", "valid.en", "--beam 1", _PRECISIONS],
+    "beam": ["seq2seq", "valid.en", "--batch-size 8", _PRECISIONS],
+    "greedy": ["seq2seq", "valid.en", "--batch-size 8 --beam 1", _PRECISIONS],
     "singly": ["seq2seq", "valid.en", "--batch-size 1", ["fp32"]],
-    "nbest": ["seq2seq", "valid.en", "--nbest 3 --no-repeat 2 --min-length 3", ["fp32"]],
-    "prompts": ["causal_lm", "starts.txt", "--max-length 6", ["fp32"]],
+    "nbest": ["seq2seq", "valid.en", "--nbest 3 --no-repeat 2 --min-length 8", ["fp32"]],
+    "prompts": ["causal_lm", "starts.txt", "--batch-size 8 --max-length 4", ["fp32"]],
     "sample": ["causal_lm", "starts.txt", "--sample --top-p 0.95 --max-length 12", ["fp32"]],
 }
 

@@ -286,7 +286,7 @@ def _be_row(row: Row, bench: Bench) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
     graphs.PROVEN_CAPABILITIES = frozenset()  # Only `gate.taking` opens the gate.
-    if row.budget:
+    if row.budget and bench.machine.device == "cuda":
         _take_whole_machine()
     outcome = _check(row, bench)
     (bench.folder / "outcome.json").write_text(json.dumps(outcome), "utf-8")

@@ -22,7 +22,7 @@ from training import matmul_speed
 from workloads import write_pieces
 
 from gpu_checks.bench import ON_CPU, Bench, SkipError, as_arguments, require, seqmill
-from gpu_checks.gate import FALLBACK, PATHS, taking
+from gpu_checks.gate import FALLBACK, PATHS, compiled_graphs, taking
 from gpu_checks.timed_data import LM_CONTEXT, RACES, Race, write_text
 from gpu_checks.toy_data import Settings
 from seqmill.training.logs.logger import RunLogger
@@ -106,13 +106,15 @@ def _time_seqmill(bench: Bench, name: str, path: str, seconds: float) -> tuple[f
     settings = _data_settings(race, folder) | race.workload.settings | PATHS[path]
     settings |= {"optim.name": race.optimiser, "out": bench.folder / "run"}
     settings |= {"train.steps": 10**6, "checkpoint.every": 10**6, "log.every": race.updates // 2}
-    times, tokens = [], []
+    times, tokens, graphs = [], [], set()
 
     class Clock(RunLogger):
         def on_row(self, row: dict[str, Any]) -> None:
             require(math.isfinite(row["loss"]) and not row["skipped"], "the loss is not finite")
             times.append(time.perf_counter())
             tokens.append(row["tokens"])
+            graphs.add(compiled_graphs())
+            require(len(graphs) == 1, "it compiled again after its first updates")
             if len(times) > 1 and times[-1] - times[0] >= seconds:
                 raise _EnoughError
 
@@ -141,8 +143,7 @@ def prepare(bench: Bench, name: str) -> None:
 
 def time_matmul(bench: Bench) -> None:
     """Measure the rate of a large matrix product, which is in bf16 on a GPU."""
-    with mock.patch("training.MATMUL_SECONDS", _SECONDS[bench.machine.device]):
-        speed = matmul_speed(bench.machine.device)
+    speed = matmul_speed(bench.machine.device)
     _save(bench, "matmul", speed)
     bench.note = f"{speed / 1e12:,.2f} TFLOP/s"
 
