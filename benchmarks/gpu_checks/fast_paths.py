@@ -125,7 +125,7 @@ def recover_from_out_of_memory(bench: Bench, path: str) -> None:
     """
     recipe = bench.recipe("long") | training.TOO_LARGE | bench.on_device() | {"train.steps": 4}
     if bench.machine.device == "cuda":
-        recipe["model.ffn"] = 32768
+        recipe |= {"model.ffn": 32768, "model.activation": "relu"}
     expected = bench.train("expected", recipe | PATHS["plain"])
     with training.shortage(bench, margin=1.5e9), taking(bench, path, is_short_of_memory=True):
         run = bench.train("run", recipe | PATHS[path] | {"train.micro_tokens": 8192})
