@@ -46,7 +46,9 @@ def test_it_passes_verify(recipe, divides, cli, monkeypatch):
     assert result.status == 0 and not Path(recipe["out"]).exists(), result
     assert {"2 processes, data", "3 processes, data", "killed and resumed"} < set(passed)
     refused = result.out.count("needs a model that can be divided")
-    assert (len(passed), refused) == ((8, 0) if divides else (4, 4))
+    fixed = [name for name in passed if name.endswith("fixed shapes")]
+    assert (len(passed) - len(fixed), refused) == ((8, 0) if divides else (4, 4))
+    assert len(fixed) == 2 * (divides and recipe["task"] in ("seq2seq", "causal_lm", "bert"))
 
 
 def test_stopping_after_any_update_changes_no_bit(recipe, unbroken):
