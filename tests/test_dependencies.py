@@ -68,7 +68,7 @@ PRIVATE = {
     "typer": ["typer.core"],
 }
 # torch has no upper bound. So these are called from one file, and only under the releases that it
-# lists as tested; under any other, it makes the plain product.
+# lists as tested; under any other, it does without them.
 GUARDED = {"_linear_pointwise", "_reorder_linear_weight"}
 GUARDING_FILE = ROOT / "src/seqmill/nn/products.py"
 # The standard library documents these, despite their underscores.

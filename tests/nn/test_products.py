@@ -1,8 +1,11 @@
 import gc
+import math
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 import pytest
+import threadpoolctl
 import torch
 from support import ONE_UPDATE, assert_close, assert_same_run, job_for, relative_error
 from torch.nn.functional import cross_entropy
@@ -10,29 +13,36 @@ from torch.nn.functional import cross_entropy
 import seqmill
 from seqmill.core.results import Prompt
 from seqmill.decode.options import GenerationOptions
-from seqmill.nn import loss, products
+from seqmill.nn import constants, loss, openblas, products
+from seqmill.nn.constants import Constant
 from seqmill.nn.linear import Linear
 from seqmill.nn.products import Rule, constant_weights
 from seqmill.optim.polar import orthogonalise
 from seqmill.tools.profile.flops import counting_flops
-from seqmill.utils.hardware import Hardware
+from seqmill.utils.hardware import Hardware, keeping_threads
 
 ZEN_3 = {"sse4a": True, "avx2": True}
+HERE = products.choose_rule(ZEN_3, torch.__version__)  # What these libraries allow on any x86 CPU.
 needs_onednn = pytest.mark.skipif(
-    products.choose_rule(ZEN_3, torch.__version__) == products.MKL,
-    reason="this PyTorch makes only plain products",
+    HERE.packed_weights == math.inf, reason="oneDNN is not called under this PyTorch"
 )
+needs_openblas = pytest.mark.skipif(not openblas.is_available(), reason="NumPy has another BLAS")
+PACKED, ONEDNN = Rule(packed_weights=0), Rule(onednn_multiplications=0)
+OPENBLAS = Rule(openblas_weights=0)
 ROUTES = [
-    pytest.param(products.MKL, id="MKL"),
-    pytest.param(Rule(min_work=0, only_packed=True), id="packed", marks=needs_onednn),
-    pytest.param(Rule(min_work=0), id="oneDNN", marks=needs_onednn),
+    pytest.param(products.PLAIN, id="plain"),
+    pytest.param(PACKED, id="packed", marks=needs_onednn),
+    pytest.param(ONEDNN, id="oneDNN", marks=needs_onednn),
+    pytest.param(OPENBLAS, id="OpenBLAS", marks=needs_openblas),
 ]
 
 
 @pytest.fixture(params=ROUTES)
 def rule(request, monkeypatch):
     monkeypatch.setattr(products, "RULE", request.param)
-    return request.param
+    with keeping_threads():
+        torch.set_num_threads(1)
+        yield request.param
 
 
 def outputs_and_gradients(forward, layer, x, dtype):
@@ -85,31 +95,31 @@ def test_every_route_orthogonalises_alike(rule, shape):
     assert_close(orthogonalise(matrices), orthogonalise(matrices.double()).float(), 1e-3)
 
 
-@needs_onednn
-def test_a_run_on_onednn_resumes_bit_for_bit(recipe, monkeypatch, tmp_path):
-    monkeypatch.setattr(products, "RULE", Rule(min_work=0))
+@pytest.mark.parametrize("rule", ROUTES[2:], indirect=True)
+def test_a_run_resumes_bit_for_bit(rule, recipe, tmp_path):
     recipe |= {"train.steps": 3}
     seqmill.train(recipe | ONE_UPDATE)
     whole = seqmill.train(recipe | {"out": tmp_path / "whole"})
     assert_same_run(seqmill.train(recipe).path, whole.path)
 
 
-@needs_onednn
-def test_a_predictor_sees_weights_that_change_between_its_calls(recipe, monkeypatch):
+@pytest.mark.parametrize("rule", ROUTES[2:], indirect=True)
+def test_a_predictor_sees_weights_that_change_between_its_calls(rule, recipe):
     job = job_for(recipe)
     predictor = job.task.predictor([job.model.eval()], Hardware.choose("cpu"))
     prompts = [Prompt(1, "one two", reference="eins zwei")]
 
-    def score(rule):
-        monkeypatch.setattr(products, "RULE", rule)
+    def score():
         return predictor.score(prompts, GenerationOptions())[0].outputs[0].score
 
-    with patch.object(products, "_pack", wraps=products._pack) as pack:
-        before = score(Rule(min_work=0))
-    assert pack.called
+    with patch.object(Constant, "copy", autospec=True, side_effect=Constant.copy) as copy:
+        before = score()
+    assert copy.called
     for weight in job.model.parameters():
         weight.data.normal_(0, 0.3, generator=torch.Generator().manual_seed(0))
-    assert score(Rule(min_work=0)) == pytest.approx(score(products.MKL), rel=1e-4) != before
+    with products.plain_products():
+        expected = score()
+    assert score() == pytest.approx(expected, rel=1e-4) != before
 
 
 def test_every_route_is_counted_without_its_padding(rule):
@@ -120,23 +130,54 @@ def test_every_route_is_counted_without_its_padding(rule):
     assert rule == products.RULE
 
 
-def test_a_rule_sends_its_products_to_onednn_and_no_others(rule):
+def test_a_rule_sends_its_products_by_its_route_and_no_other(rule):
     layer, x = Linear(16, 8), torch.randn(20, 16, requires_grad=True)
     with (
         constant_weights([layer]),
         patch.object(products, "_pack", wraps=products._pack) as pack,
         patch.object(products, "_onednn", wraps=products._onednn) as onednn,
+        patch.object(openblas, "multiply", wraps=openblas.multiply) as numpy,
     ):
         for _ in range(2):
             layer(x).sum().backward()
-    expected = (0, 0) if rule == products.MKL else (1, 2) if rule.only_packed else (1, 6)
-    assert (pack.call_count, onednn.call_count) == expected
+    expected = {
+        products.PLAIN: (0, 0, 0),
+        PACKED: (1, 2, 0),
+        ONEDNN: (1, 6, 0),
+        OPENBLAS: (0, 0, 6),
+    }
+    assert (pack.call_count, onednn.call_count, numpy.call_count) == expected[rule]
+
+
+@pytest.mark.filterwarnings("error")
+def test_overflow_is_silent_on_every_route(rule):
+    layer = Linear(16, 8)
+    layer.weight.data.fill_(1e30)
+    with constant_weights([layer]):
+        assert layer(torch.full((20, 16), 1e30)).isinf().all()
+
+
+@needs_openblas
+def test_numpy_gets_its_threads_back_when_the_last_promise_ends(monkeypatch):
+    monkeypatch.setattr(products, "RULE", OPENBLAS)
+    libraries = threadpoolctl.ThreadpoolController().select(internal_api="openblas")
+
+    def threads():
+        return [x["num_threads"] for x in libraries.info() if "numpy" in x["filepath"]]
+
+    first, second = constant_weights([]), constant_weights([])
+    with libraries.limit(limits=2):
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)
+            assert threads() == [1]
+        assert threads() == [2]
 
 
 @pytest.mark.parametrize("half", [False, True])
 def test_no_copy_of_a_weight_outlives_the_promise_that_it_is_constant(rule, half):
     layer, x = Linear(16, 8, bias=False), torch.randn(20, 16)
-    with torch.no_grad(), torch.autocast("cpu", enabled=half):
+    with torch.inference_mode(), torch.autocast("cpu", enabled=half):
         with constant_weights([layer]):
             before = layer(x)
         layer.weight.data.neg_()
@@ -144,12 +185,19 @@ def test_no_copy_of_a_weight_outlives_the_promise_that_it_is_constant(rule, half
             with constant_weights([layer]):
                 assert layer(x).equal(-before)
             assert layer(x).equal(-before)
-    products.keep_weights_constant([layer])
-    key = id(layer.weight)
-    assert key in products._CONSTANT
+
+
+def test_kept_copies_last_as_long_as_their_weight():
+    layer = Linear(16, 8)
+    constants.keep_copies([layer])
+    copies = []
+    for _ in range(2):
+        with constant_weights([layer]):
+            copies.append(weakref.ref(products.cast_weight(layer.weight, torch.bfloat16)))
+    assert copies[0]() is copies[1]() is not None
     del layer
     gc.collect()
-    assert key not in products._CONSTANT
+    assert copies[0]() is None
 
 
 def test_threads_share_the_copies_and_get_the_same_bits(rule):
@@ -160,21 +208,22 @@ def test_threads_share_the_copies_and_get_the_same_bits(rule):
 
 
 def test_the_copies_of_a_large_model_are_bounded(monkeypatch):
-    monkeypatch.setattr(products, "_MAX_COPIED_BYTES", 4 * 30 * 30)
+    monkeypatch.setattr(constants, "_MAX_COPIED_BYTES", 4 * 30 * 30)
     model = torch.nn.Sequential(*(Linear(width, width, bias=False) for width in (20, 40, 25, 10)))
     with constant_weights([model]):
-        copied = [id(layer.weight) in products._CONSTANT for layer in model]
+        copied = [constants.find(layer.weight) is not None for layer in model]
     assert copied == [False, False, True, True]
 
 
 @needs_onednn
+@needs_openblas
 def test_the_rule_follows_from_the_cpu_and_the_release():
     zen_5, xeon = ZEN_3 | {"avx512_f": True}, {"avx2": True, "avx512_f": True, "sse4a": False}
     assert products.choose_rule(ZEN_3, "2.13.0+cpu") == products.AMD_AVX2
     assert products.choose_rule(zen_5, "2.11.0") == products.AMD_AVX512
-    assert products.choose_rule(xeon, "2.13.0") == products.MKL
-    assert products.choose_rule(zen_5, "2.130.0") == products.MKL
-    assert products.choose_rule({"architecture": "arm64"}, "2.13.0") == products.MKL
+    assert products.choose_rule(xeon, "2.13.0") == products.PLAIN
+    assert products.choose_rule(zen_5, "2.130.0") == Rule(openblas_weights=2**15)
+    assert products.choose_rule({"architecture": "arm64"}, "2.13.0") == products.PLAIN
 
 
 def test_batches_of_any_size_make_few_shapes_with_little_padding():

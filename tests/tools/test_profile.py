@@ -158,7 +158,7 @@ def test_a_trace_of_a_real_run(recipe, unbroken, wanted, traced):
 
 @pytest.mark.parametrize(("plain", "onednn"), [(2, 5), (5, 2)])
 def test_the_matmul_rate_is_that_of_the_faster_route(spend, monkeypatch, plain, onednn):
-    monkeypatch.setattr(products, "RULE", products.Rule(min_work=0))
+    monkeypatch.setattr(products, "RULE", products.Rule(onednn_multiplications=0))
     monkeypatch.setattr(torch, "mm", lambda *_, **__: spend(plain))
     monkeypatch.setattr(products, "multiply", lambda *_: spend(onednn))
     assert flops.matmul_rate(Hardware.choose("cpu")) == pytest.approx(2 * 64**3 / 0.002)

@@ -13,7 +13,7 @@ from seqmill.core.table_layouts import TableLayout
 from seqmill.core.task import Task
 from seqmill.decode.options import Engine
 from seqmill.inference.run_columns import read_table_layouts
-from seqmill.nn.products import keep_weights_constant
+from seqmill.nn.constants import keep_copies
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import user_path
 from seqmill.utils.hardware import Hardware, Precision
@@ -63,7 +63,7 @@ def load_model(
     first = folders[0]
     if engine == "seqmill":
         models = [hardware.for_inference(folder.load()) for folder in folders]
-        keep_weights_constant(models)
+        keep_copies(models)
         predictor = first.task.predictor(models, hardware)
     else:
         from seqmill.interop.ct2.predictor import Ctranslate2Predictor  # Most users never need it.

@@ -14,7 +14,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
     if torch.is_autocast_enabled("cpu"):
         dtype = torch.get_autocast_dtype("cpu")
-    elif products.uses_onednn(len(x), weight):
+    elif products.choose_route(len(x), weight) != "plain":
         dtype = weight.dtype
     else:
         return nn.functional.linear(x, weight, bias)

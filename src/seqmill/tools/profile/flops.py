@@ -30,7 +30,7 @@ def matmul_rate(hardware: Hardware, seconds: float = 1.0) -> float:
     weight = torch.nn.Parameter(right, requires_grad=False)
     routes = [lambda: torch.mm(left, right, out=out)]
     with products.constant_weights([torch.nn.ParameterList([weight])]):
-        if products.uses_onednn(side, weight):
+        if products.choose_route(side, weight) != "plain":
             routes.append(lambda: products.multiply(left, weight))
         fastest = min(_median_seconds(route, hardware.device, seconds) for route in routes)
     return 2 * side**3 / fastest
