@@ -66,7 +66,8 @@ def _attend(queries: Tensor, kv: Tensor, mask: Tensor) -> Tensor:
     if group > 1:
         queries = queries.reshape(sentences, key_heads, beam * group, width)
         mask = mask.repeat_interleave(group, 2) if mask.shape[2] > 1 else mask
-    out = scaled_dot_product_attention(queries, *kv.unbind(1), attn_mask=mask)
+    keys, values = kv.unbind(1)
+    out = scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
     if group > 1:
         out = out.unflatten(2, (beam, group))
     return out.transpose(1, 2).reshape(hypotheses, heads, width)
