@@ -18,8 +18,8 @@ import with_fairseq
 from harness import SEQMILL, add_device, make_parser, read_lines, read_recipe, timed_lines
 from workloads import Workload
 
-from seqmill.report.charts import Line, chart
-from seqmill.report.page import templates
+from seqmill.reporting.charts import Line, chart
+from seqmill.reporting.page import templates
 
 GOAL = 33
 RECIPE = Path(__file__).parents[1] / "recipes/multi30k-quick.yaml"

@@ -4,7 +4,7 @@ import gc
 import importlib
 
 from seqmill.core.registry import BUILT_IN, task_named_by_user
-from seqmill.report.page import templates
+from seqmill.reporting.page import templates
 
 for name in (
     *("groups", "hypothesis", "ir_measures", "pytrec_eval", "torch._dynamo"),

@@ -10,7 +10,7 @@ from support import ONE_UPDATE, assert_same_run, newest_checkpoint, snapshot, wo
 import seqmill
 from seqmill import InputError, TrainingError
 from seqmill.core.run_folder import claim
-from seqmill.report.page import write_report
+from seqmill.reporting.page import write_report
 from seqmill.training import checkpoints
 from seqmill.training import update as updating
 from seqmill.training.logs import report

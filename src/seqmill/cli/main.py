@@ -113,7 +113,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page about a run, or about several with their curves overlaid."""
-    from seqmill.report.page import check_report_path, write_report
+    from seqmill.reporting.page import check_report_path, write_report
 
     if output:
         check_report_path(output)

@@ -18,7 +18,7 @@ from seqmill.parallel.launch import launch
 from seqmill.parallel.ranks import RankInfo, find_rank_info
 from seqmill.parallel.stopping import StopRequest
 from seqmill.recipe.sources import RecipeSource
-from seqmill.report.page import write_report
+from seqmill.reporting.page import write_report
 from seqmill.training.best_model import repair_best_model
 from seqmill.training.checkpoints import Checkpoints, read_checkpoint
 from seqmill.training.logs.fan_out import build_logger

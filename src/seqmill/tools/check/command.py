@@ -8,7 +8,7 @@ from rich.text import Text
 
 from seqmill.parallel.ranks import RankInfo
 from seqmill.recipe.sources import Settings
-from seqmill.report.contents import Statistics
+from seqmill.reporting.contents import Statistics
 from seqmill.tools.check.alignment import find_misalignments
 from seqmill.tools.check.garbled import find_garbled
 from seqmill.tools.check.repeats import find_repeats

@@ -8,9 +8,9 @@ from pydantic import BaseModel
 
 from seqmill.core.run_folder import RunFolder
 from seqmill.inference.evaluation import Evaluation
-from seqmill.report.contents import Event, Samples, Shown, read_events, read_samples
-from seqmill.report.history import MetricsHistory
-from seqmill.report.page import UNDER_WAY, write_report
+from seqmill.reporting.contents import Event, Samples, Shown, read_events, read_samples
+from seqmill.reporting.history import MetricsHistory
+from seqmill.reporting.page import UNDER_WAY, write_report
 from seqmill.training.logs.logger import RunLogger
 from seqmill.training.logs.metrics import drop_unfinished_line
 from seqmill.training.logs.rows import Row

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqmill.core.examples import Examples
-from seqmill.report.contents import CorpusStatistics, Statistics
+from seqmill.reporting.contents import CorpusStatistics, Statistics
 from seqmill.training.stages import StageRun, corpus_shares
 
 _HISTOGRAM_BINS = 24

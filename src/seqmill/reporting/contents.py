@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from seqmill.core.run_folder import RunFolder
-from seqmill.report.history import MetricsHistory, MetricsRow, json_objects
+from seqmill.reporting.history import MetricsHistory, MetricsRow, json_objects
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import read_json
 from seqmill.utils.numbers import CountOrZero

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import jinja2
 
 from seqmill.recipe.sources import from_file
-from seqmill.report import charts, curves
-from seqmill.report.contents import RunContents, read_run
-from seqmill.report.history import MetricsHistory, MetricsRow
-from seqmill.report.paths import ShortNames, yaml_scalars
+from seqmill.reporting import charts, curves
+from seqmill.reporting.contents import RunContents, read_run
+from seqmill.reporting.history import MetricsHistory, MetricsRow
+from seqmill.reporting.paths import ShortNames, yaml_scalars
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import atomic_write, user_path
 
@@ -74,7 +74,7 @@ def check_report_path(out: Path) -> None:
 def templates() -> jinja2.Environment:
     """Return the Jinja environment of the report's templates, with their filters and globals."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("seqmill.report"),
+        loader=jinja2.PackageLoader("seqmill.reporting"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from seqmill.report.charts import Chart, Line, Point, chart
-from seqmill.report.contents import RunContents
-from seqmill.report.history import MetricsRow
+from seqmill.reporting.charts import Chart, Line, Point, chart
+from seqmill.reporting.contents import RunContents
+from seqmill.reporting.history import MetricsRow
 
 _LABELS = {"bleu": "BLEU", "chrf": "chrF", "nll": "NLL", "auc": "AUC", "map": "MAP", "mrr": "MRR"}
 _ENGINE_CHART_TITLES = {

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import ONE_UPDATE, TOY_RECIPES, number_pairs, write_pairs
 
 import seqmill
-from seqmill.report import charts
+from seqmill.reporting import charts
 from seqmill.tasks.seq2seq.task import Seq2Seq
 
 MARKUP = "</dd><script>document.title='ran'</script><img src=x onerror=alert(1)> &amp; {{ 7*7 }}"

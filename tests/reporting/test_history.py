@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from seqmill.report import history
-from seqmill.report.history import MetricsHistory
+from seqmill.reporting import history
+from seqmill.reporting.history import MetricsHistory
 
 
 def test_reading_in_pieces_gives_the_same_few_rows_and_the_true_totals(tmp_path, monkeypatch):
