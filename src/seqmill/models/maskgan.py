@@ -12,6 +12,7 @@ from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer
 from seqmill.nn.batch import PackedBatch, PackedSequences
 from seqmill.nn.dropout import seed_dropout
+from seqmill.nn.kv_cache import KVCache
 from seqmill.nn.layered import Activations
 from seqmill.nn.logits import as_output
 from seqmill.nn.packed import EncoderOutput
@@ -35,14 +36,13 @@ class InfillerState:
     def __init__(self, model: Infiller, blanked: PackedSequences) -> None:
         memory = model.encode(blanked)
         self._model = model
-        self._cache = model.decoder.new_cache(memory)
+        self._cache = KVCache(model.decoder, memory, blanked.layout.longest)
         self._aligned = iter(blanked.layout.grid(memory.states).unbind(1))
 
     def step(self, tokens: Tensor, rows: Tensor) -> Tensor:
         """Append `[sequences]` tokens, and return the final states of the sequences in `rows`."""
-        self._cache.advance(len(tokens), tokens.device)
         vectors = self._model.decoder_inputs(tokens, next(self._aligned))
-        return self._model.decoder(vectors, self._cache, rows)
+        return self._cache.step(vectors).index_select(0, rows)
 
 
 class _ScalarInfiller(Infiller):
