@@ -14,7 +14,7 @@ from gpu_checks import tolerances, training
 from gpu_checks.bench import ON_CPU, Bench, json_lines, logged, require
 from gpu_checks.gate import PATHS, taking
 from gpu_checks.inference import compare_records
-from gpu_checks.toy_data import LEARNING, Settings
+from gpu_checks.toy_data import LEARNING, UPDATES, Settings
 from gpu_checks.training import ONE_UPDATE, compare_runs
 from seqmill.nn.batch import PackedBatch
 from seqmill.tasks.seq2seq.task import Seq2Seq
@@ -22,7 +22,7 @@ from seqmill.training import update
 from seqmill.training.device_update import DeviceUpdate
 
 # Nothing is due between the rows of the log, so the host queues several updates at a time.
-STRETCHES = {"train.steps": 9, "log.every": 3}
+STRETCHES = {"log.every": 3}
 
 
 def _train(bench: Bench, name: str, recipe: Settings, path: str, precision: str) -> Path:
@@ -36,7 +36,7 @@ def train_and_resume(bench: Bench, path: str, variant: str, precisions: Sequence
 
     A resumed run's first update is not replayed, so this also compares a graph with its work.
     """
-    recipe = bench.recipe(variant) | STRETCHES | {"checkpoint.keep": 1}
+    recipe = bench.recipe(variant) | STRETCHES | {"train.steps": UPDATES, "checkpoint.keep": 1}
     expected = bench.train("expected", recipe | ON_CPU)
     for precision in precisions:
         run = _train(bench, precision, recipe, path, precision)
@@ -57,7 +57,7 @@ def train_and_resume(bench: Bench, path: str, variant: str, precisions: Sequence
 
 def train_with(bench: Bench, options: Settings) -> None:
     """Replay the updates of a translation model with these options, such as another optimiser."""
-    recipe = bench.recipe("seq2seq") | {"log.every": 3} | options
+    recipe = bench.recipe("seq2seq") | STRETCHES | options
     run = _train(bench, "run", recipe, "fixed", "fp32")
     compare_runs(bench, run, bench.train("expected", recipe | ON_CPU), "seq2seq", "fp32")
 
@@ -154,21 +154,21 @@ def never_wait(bench: Bench, path: str, variants: Sequence[str]) -> None:
     with mock.patch.multiple(DeviceUpdate, begin=guarded_begin, read=unguarded_read):
         for variant in variants:
             _train(bench, variant, bench.recipe(variant) | STRETCHES, path, "bf16")
-    expected = len(variants) * (STRETCHES["train.steps"] - 3)
+    expected = len(variants) * (UPDATES - 3)
     require(len(guarded) == expected, f"{len(guarded)} updates were watched, not {expected}")
     is_watched = bench.machine.device == "cuda"
     bench.note = f"no wait in {expected} updates" if is_watched else "a CPU has no waits to find"
 
 
 def search(
-    bench: Bench, variant: str, inputs: str, options: str, precisions: Sequence[str]
+    bench: Bench, variants: Sequence[str], inputs: str, options: str, precisions: Sequence[str]
 ) -> None:
-    """Generate on the device with captured steps, and without."""
-    command = ["generate", bench.learnt_model(variant), "--input", bench.shared / inputs]
+    """Generate on the device with captured steps, and without. Several models are an ensemble."""
+    command = ["generate", *map(bench.learnt_model, variants), "--input", bench.shared / inputs]
     command += [*options.split(), "--format", "jsonl"]
     for precision in precisions:
         records = {}
         for path in ("plain", "fixed"):
             with taking(bench, path):
                 records[path] = json_lines(bench.infer(*command, "--precision", precision))
-        compare_records(bench, records["fixed"], records["plain"], variant, precision)
+        compare_records(bench, records["fixed"], records["plain"], variants[0], precision)

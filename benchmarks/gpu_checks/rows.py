@@ -20,12 +20,14 @@ _TASKS = ("seq2seq", "causal_lm", "bert")
 _PRECISIONS = ("fp32", "bf16", "fp16")
 # A step is captured once its shape recurs, so there are several batches, or long outputs.
 _SEARCHES = {
-    "beam": ["seq2seq", "valid.en", "--batch-size 8", _PRECISIONS],
-    "greedy": ["seq2seq", "valid.en", "--batch-size 8 --beam 1", _PRECISIONS],
-    "singly": ["seq2seq", "valid.en", "--batch-size 1", ["fp32"]],
-    "nbest": ["seq2seq", "valid.en", "--nbest 3 --no-repeat 2 --min-length 8", ["fp32"]],
-    "prompts": ["causal_lm", "starts.txt", "--batch-size 8 --max-length 4", ["fp32"]],
-    "sample": ["causal_lm", "starts.txt", "--sample --top-p 0.95 --max-length 12", ["fp32"]],
+    "beam": [["seq2seq"], "valid.en", "--batch-size 8", _PRECISIONS],
+    "greedy": [["seq2seq"], "valid.en", "--batch-size 8 --beam 1", _PRECISIONS],
+    "singly": [["seq2seq"], "valid.en", "--batch-size 1", ["fp32"]],
+    "nbest": [["seq2seq"], "valid.en", "--nbest 3 --no-repeat 2 --min-length 8", ["fp32"]],
+    "prompts": [["causal_lm"], "starts.txt", "--batch-size 8 --max-length 4", ["fp32"]],
+    "sample": [["causal_lm"], "starts.txt", "--sample --top-p 0.95 --max-length 12", ["fp32"]],
+    "ensemble": [["seq2seq", "rotary"], "valid.en", "--batch-size 8", ["fp32"]],
+    "songnet": [["songnet"], "templates.txt", "--batch-size 8", ["fp32"]],
 }
 
 # Compiling takes the better part of a minute, so each of those rows compiles one model.

@@ -32,7 +32,6 @@ from seqmill.utils.graphs import TRUST_VARIABLE
 
 _SECONDS = {"cuda": 3.0, "cpu": 0.1}  # seqmill's training is timed for at least this long.
 _ROOMY_GIGABYTES = 70  # Such a card holds the large models beside the other rows.
-_SINGLE_LINES = 16
 _BLEU_GOAL = 35
 _BLEU_EPOCHS = 3  # On a CPU, two give 35.7, which leaves little margin.
 
@@ -191,14 +190,15 @@ def _beam_translator(bench: Bench, contender: str) -> tuple[Callable, list[str]]
     run = bench.once("beam", lambda out: seqmill("train", *as_arguments(settings | {"out": out})))
     lines = harness.read_lines(folder / "text/train.en")
     lines = lines[: generation.LINES if device == "cuda" else generation.BATCH]
+    search = generation.Search(generation.BATCH, generation.STEPS, generation.STEPS)
     if contender in PATHS:
-        return generation.seqmill_translator(run, device, "seqmill"), lines
+        return generation.seqmill_translator(run, device, "seqmill", search), lines
     import transformers
 
     exported = bench.folder / "exported"
     seqmill("export", run, "--to", "transformers", "--out", exported)
     tokenizer = transformers.AutoTokenizer.from_pretrained(exported)
-    return generation.transformers_translator(exported, device, tokenizer), lines
+    return generation.transformers_translator(exported, device, tokenizer, search), lines
 
 
 def time_beam(bench: Bench, contender: str) -> None:
@@ -217,7 +217,7 @@ def time_beam(bench: Bench, contender: str) -> None:
 
     with taking(bench, contender if contender in PATHS else "plain"):
         translate, lines = _beam_translator(bench, contender)
-        singles = lines[: _SINGLE_LINES if bench.machine.device == "cuda" else 2]
+        singles = lines[: generation.SINGLE_LINES if bench.machine.device == "cuda" else 2]
         speeds = [best_speed([lines]), best_speed([[line] for line in singles])]
     bench.note = f"{speeds[0]:,.0f} sentences/s in batches, and {speeds[1]:,.1f} singly"
     if contender == "fixed":
