@@ -19,7 +19,7 @@ from gpu_checks.training import ONE_UPDATE, compare_runs
 from seqmill.nn.batch import PackedBatch
 from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.training import update
-from seqmill.training.device_update import DeviceUpdate
+from seqmill.training.fixed_shapes.device_update import DeviceUpdate
 
 # Nothing is due between the rows of the log, so the host queues several updates at a time.
 STRETCHES = {"log.every": 3}

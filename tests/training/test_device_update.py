@@ -22,7 +22,7 @@ from support import (
 import seqmill
 from seqmill.parallel.group import ProcessGroup
 from seqmill.training import update, updater
-from seqmill.training.device_update import DeviceUpdate
+from seqmill.training.fixed_shapes.device_update import DeviceUpdate
 from seqmill.training.updater import Updater
 
 FIXED = {"train.fixed_shapes": True}

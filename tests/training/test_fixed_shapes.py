@@ -21,7 +21,7 @@ from support import (
 
 import seqmill
 from seqmill.nn.filled import is_filled
-from seqmill.training import shapes
+from seqmill.training.fixed_shapes import capacity
 from seqmill.training.setup import fast_paths
 from seqmill.utils import graphs
 from seqmill.utils.hardware import Hardware, tensors_in
@@ -81,8 +81,8 @@ def test_every_micro_batch_of_a_run_has_the_same_shapes(tmp_path, task):
 
 
 def test_what_is_over_the_capacity_is_halved_or_left_unfilled(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(shapes, "_SAMPLED_RUNS", 1)
-    monkeypatch.setattr(shapes, "_RUN_LENGTH", 1)
+    monkeypatch.setattr(capacity, "_SAMPLED_RUNS", 1)
+    monkeypatch.setattr(capacity, "_RUN_LENGTH", 1)
     pairs = [
         *number_pairs(4, 1, 3),
         *number_pairs(4, 2, 30),

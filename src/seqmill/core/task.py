@@ -58,6 +58,9 @@ class Phase(NamedTuple):
     needs_whole_model: str | None = None
     recurrence: Recurrence | None = None  # Replaces `losses` for examples that have `runs`.
     delay: int = 0  # For this many updates at the start of a run, its learning rate is zero.
+    # Whether `losses` uses nothing of the model's output but the summed losses, to which the filler
+    # of `train.fixed_shapes` adds nothing.
+    takes_filler: bool = False
 
 
 class Setup(NamedTuple):
@@ -106,9 +109,6 @@ class Task(ABC):
 
     recipe_type: ClassVar[type[Recipe]] = Recipe
     starts_from: ClassVar[tuple[str, ...]] = ()  # Other tasks whose models `model.init` may name.
-    # Whether `losses` uses nothing but the summed losses of seqmill's Transformer, to which the
-    # filler of `train.fixed_shapes` adds nothing. A subclass does not inherit this.
-    takes_filler: ClassVar[bool] = False
     # The metrics that `valid.metric` may name, and whether higher is better for each. A run keeps
     # the last model of an instance that has none, such as a GAN.
     metrics: Mapping[str, bool] = {"loss": False}

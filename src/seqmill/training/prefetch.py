@@ -13,7 +13,7 @@ import torch
 from seqmill.core.examples import Batch, Examples
 from seqmill.data.sequences import Ids
 from seqmill.parallel.strategy import Strategy
-from seqmill.training.shapes import FixedShapes, Shapes, filled
+from seqmill.training.fixed_shapes.capacity import FixedShapes, Shapes, filled
 from seqmill.training.stages import Stages
 from seqmill.utils import rng
 

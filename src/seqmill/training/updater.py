@@ -17,10 +17,10 @@ from seqmill.nn.filled import is_filled
 from seqmill.parallel.data_parallel import DataParallel
 from seqmill.parallel.reduction import reduce_named
 from seqmill.training import update as plain
-from seqmill.training.device_update import DeviceUpdate, Record
+from seqmill.training.fixed_shapes.capacity import Shapes
+from seqmill.training.fixed_shapes.device_update import DeviceUpdate, Record
 from seqmill.training.prefetch import LocalBatch
 from seqmill.training.setup.prepare import TrainContext
-from seqmill.training.shapes import Shapes
 
 # A stretch aims to last this long, which is how soon the progress line moves and a signal is heard.
 _STRETCH_SECONDS = 0.5

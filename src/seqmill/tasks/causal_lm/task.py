@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from seqmill.core.results import Prompt, best_text
-from seqmill.core.task import SAMPLES, Sample, Setup, Sums
+from seqmill.core.task import SAMPLES, Phase, Sample, Setup, Sums
 from seqmill.data.documents import TokenizedDocuments
 from seqmill.data.splits import training_corpus, validation_corpus
 from seqmill.data.store import open_store, tokenize_in_memory
@@ -46,7 +46,6 @@ class CausalLm(HubTransformerTask):
     recipe_type = CausalLmRecipe
     settings_type = CausalLmSettings
     hub_head = "causal"
-    takes_filler = True
     default_length = 256
     metrics: Mapping[str, bool] = dict.fromkeys(("loss", "perplexity", "bits_per_byte"), False)
     stored: CausalLmSettings
@@ -90,6 +89,10 @@ class CausalLm(HubTransformerTask):
         """Return the cross-entropy in nats, and in bits for validation to divide by its bytes."""
         loss, nll, _ = model(inputs).losses["targets"]
         return {"loss": loss, "bits_per_byte": nll / math.log(2)}
+
+    def phases(self, recipe: CausalLmRecipe) -> list[Phase]:
+        """Return one step, whose batches may be filled up to fixed shapes."""
+        return [Phase(self.losses, self.objective, takes_filler=True)]
 
     def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         """Return the mean loss and its perplexity, followed by the other means."""

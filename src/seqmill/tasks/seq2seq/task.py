@@ -43,7 +43,6 @@ class Seq2Seq(PairTask, HubTransformerTask):
     recipe_type = Seq2SeqRecipe
     settings_type = Seq2SeqSettings
     hub_head = "seq2seq"
-    takes_filler = True
     metrics: Mapping[str, bool] = {
         **dict.fromkeys(("chrf", "bleu", *ROUGES, *REWARD_METRICS), True),
         **dict.fromkeys(("loss", "nll", "perplexity"), False),
@@ -84,7 +83,8 @@ class Seq2Seq(PairTask, HubTransformerTask):
             reward = reward_named(recipe.loss.reward, self.stored.reward_tokenizer)
             objective = SelfCritical(self.losses, self.predictor, reward, recipe.loss.policy)
             return [objective.phase(per_sentence)]
-        return [Phase(self.losses, {"sentence_loss" if per_sentence else "loss": 1.0})]
+        term = "sentence_loss" if per_sentence else "loss"
+        return [Phase(self.losses, {term: 1.0}, takes_filler=True)]
 
     def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         """Return the loss, the NLL, its perplexity, and any metrics of self-critical training."""

@@ -56,13 +56,11 @@ def choose_fast_paths(
 
 def why_shapes_vary(recipe: Recipe, task: Task, model: nn.Module, hardware: Hardware) -> str | None:
     """Return a clause that says why a run cannot have fixed shapes, or None if it can."""
-    if not vars(type(task)).get("takes_filler"):
-        return f"task={recipe.task} cannot have fixed shapes"
+    if [phase.takes_filler for phase in task.phases(recipe)] != [True]:
+        return "only seq2seq (without loss.reward), causal_lm and bert can have fixed shapes"
     layers = [layer for layer in model.modules() if isinstance(layer, SelfAttention)]
     if not layers or not isinstance(model, LayeredModel):
         return "only seqmill's own Transformer can have fixed shapes"
-    if any(phase.needs_whole_model for phase in task.phases(recipe)):
-        return "this loss samples outputs, whose lengths vary"
     widths = sorted({layer.head_width for layer in layers})
     obstacles = (why_unsuited(hardware.device, hardware.dtype, width) for width in widths)
     return next(filter(None, obstacles), None)

@@ -21,6 +21,7 @@ from seqmill.parallel.strategy import Strategy, StrategyArgs
 from seqmill.parallel.threaded import Threaded
 from seqmill.recipe.schema import Recipe
 from seqmill.training.checkpoints import Checkpoint, RunFingerprint
+from seqmill.training.fixed_shapes.capacity import FixedShapes
 from seqmill.training.prefetch import Prefetcher
 from seqmill.training.setup import resume
 from seqmill.training.setup.fast_paths import FastPaths, choose_fast_paths
@@ -29,7 +30,6 @@ from seqmill.training.setup.freezing import freeze
 from seqmill.training.setup.lanes import choose_lanes
 from seqmill.training.setup.request import Request
 from seqmill.training.setup.resolve import ResolvedRecipe, resolve_recipe
-from seqmill.training.shapes import FixedShapes
 from seqmill.training.stages import Stages, build_stages
 from seqmill.training.state import TrainState
 from seqmill.utils import rng

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from seqmill.core.task import SAMPLES, Sample, Setup, Sums
+from seqmill.core.task import SAMPLES, Phase, Sample, Setup, Sums
 from seqmill.data.documents import TokenizedDocuments
 from seqmill.data.shards import NpzShards
 from seqmill.data.splits import training_corpus, validation_corpus
@@ -48,7 +48,6 @@ class Bert(EncoderTask):
     recipe_type = BertRecipe
     settings_type = BertSettings
     hub_head = "masked"
-    takes_filler = True
     default_length = 128
     metrics: Mapping[str, bool] = {
         "loss": False,
@@ -135,6 +134,10 @@ class Bert(EncoderTask):
             objectives["nsp"] = losses["labels"]
         sums = {f"{name}_loss": entropy.loss for name, entropy in objectives.items()}
         return sums | {f"{name}_accuracy": entropy.correct for name, entropy in objectives.items()}
+
+    def phases(self, recipe: BertRecipe) -> list[Phase]:
+        """Return one step, whose batches may be filled up to fixed shapes."""
+        return [Phase(self.losses, self.objective, takes_filler=True)]
 
     def finalize_metrics(self, means: dict[str, float]) -> dict[str, float]:
         """Add `loss`, which is the sum of the objectives' mean losses."""
