@@ -39,7 +39,7 @@ def matmul_speed(device):
     from seqmill.tools.profile.flops import matmul_rate
     from seqmill.utils.hardware import Hardware
 
-    return matmul_rate(Hardware.choose(device, BY_DEVICE[device].precision), seconds=2)
+    return matmul_rate(Hardware.choose(device, BY_DEVICE[device].precision), seconds=1.5)
 
 
 def seqmill_updates(settings):

@@ -156,9 +156,8 @@ def test_a_trace_of_a_real_run(recipe, unbroken, wanted, traced):
     assert_same_run(run.path, unbroken())
 
 
-@pytest.mark.parametrize(("plain", "onednn"), [(2, 5), (5, 2)])
-def test_the_matmul_rate_is_that_of_the_faster_route(spend, monkeypatch, plain, onednn):
-    monkeypatch.setattr(products, "RULE", products.Rule(onednn_multiplications=0))
+@pytest.mark.parametrize(("plain", "ours"), [(2, 5), (5, 2)])
+def test_the_matmul_rate_is_that_of_the_faster_route(spend, monkeypatch, plain, ours):
     monkeypatch.setattr(torch, "mm", lambda *_, **__: spend(plain))
-    monkeypatch.setattr(products, "multiply", lambda *_: spend(onednn))
+    monkeypatch.setattr(products, "multiply", lambda x, weight: spend(ours * len(x) / 64))
     assert flops.matmul_rate(Hardware.choose("cpu")) == pytest.approx(2 * 64**3 / 0.002)

@@ -10,6 +10,7 @@ import torch
 from seqmill.core.run_folder import RunFolder
 from seqmill.core.task import Phase, Sums
 from seqmill.nn.layered import Activations, PipelineLayer
+from seqmill.nn.products import constant_weights
 from seqmill.parallel.balance import partition
 from seqmill.parallel.layers import layers_with_losses, why_indivisible
 from seqmill.parallel.ranks import RankInfo
@@ -105,7 +106,8 @@ def _profile_layers(prepared: PreparedRun, passes: int) -> LayerProfile:
     if why_indivisible(model, phases) is None:
         pipeline_layers = layers_with_losses(model, phases[0].losses)
     layers = pipeline_layers or _whole_model_as_layers(prepared, phases)
-    timing = time_layers(layers, prepared.samples(), prepared.hardware, passes)
+    with constant_weights([model]):
+        timing = time_layers(layers, prepared.samples(), prepared.hardware, passes)
     if timing is None:
         raise TrainingError("not even one example fits in memory; lower data.max_length")
     ids = prepared.sample_ids()[timing.micro_batch_index]

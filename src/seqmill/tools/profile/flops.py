@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,16 +23,17 @@ _SIDE_ON_ACCELERATOR = 8192
 def matmul_rate(hardware: Hardware, seconds: float = 1.0) -> float:
     """Measure the FLOP/s of a large square matrix product in the hardware's precision.
 
-    It is that of the faster of PyTorch's plain product and the route that a linear layer takes,
-    each as the median over about `seconds`.
+    It is that of the faster of PyTorch's plain product and, on a CPU, a linear layer's route with
+    each thread on rows of its own. Each is the median over about `seconds`.
     """
     side = _SIDE_ON_CPU if hardware.device.type == "cpu" else _SIDE_ON_ACCELERATOR
     left, right, out = torch.randn(3, side, side, device=hardware.device).to(hardware.dtype)
     weight = torch.nn.Parameter(right, requires_grad=False)
-    routes = [lambda: torch.mm(left, right, out=out)]
+    routes: list[Callable[[], object]] = [partial(torch.mm, left, right, out=out)]
+    if left.is_cpu:
+        multiply = partial(products.multiply, weight=weight)
+        routes.append(partial(hardware.infer_each, multiply, left.chunk(torch.get_num_threads())))
     with products.constant_weights([torch.nn.ParameterList([weight])]):
-        if products.choose_route(side, weight) != "plain":
-            routes.append(lambda: products.multiply(left, weight))
         fastest = min(_median_seconds(route, hardware.device, seconds) for route in routes)
     return 2 * side**3 / fastest
 
