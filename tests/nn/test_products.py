@@ -59,7 +59,7 @@ def outputs_and_gradients(forward, layer, x, dtype):
 @pytest.mark.parametrize("constant", [False, True])
 def test_every_route_gives_torch_s_result_and_gradients(rule, constant, dtype, tolerance):
     torch.manual_seed(0)
-    cases = [(0, 24, 8), (1, 24, 8), (5, 7, 1), (5, 1, 7), (64, 8, 24), (77, 70, 33), (77, 33, 70)]
+    cases = [(0, 24, 8), (1, 24, 8), (5, 7, 1), (5, 1, 7), (64, 8, 24), (77, 70, 33), (333, 33, 70)]
     for number, (tokens, width, outputs) in enumerate(cases):
         layer = Linear(width, outputs, bias=number % 2 == 0)
         x = torch.randn(tokens, 2 * width, requires_grad=True)[:, ::2]
@@ -80,6 +80,9 @@ def test_every_route_gives_torch_s_loss_and_gradients(rule, monkeypatch, vocabul
     targets = torch.randint(vocabulary, (37,))
     with constant_weights([layer]):
         ours = loss.projected_cross_entropy(x, layer.weight, targets, 0.1, layer.bias).loss
+        with torch.inference_mode():
+            scored = loss.projected_cross_entropy(x, layer.weight, targets, 0.1, layer.bias).loss
+    assert_close(scored, ours.detach())
     logits = x @ layer.weight.T + layer.bias
     theirs = cross_entropy(logits, targets, label_smoothing=0.1, reduction="sum")
     found, expected = (
@@ -95,7 +98,7 @@ def test_every_route_orthogonalises_alike(rule, shape):
     assert_close(orthogonalise(matrices), orthogonalise(matrices.double()).float(), 1e-3)
 
 
-@pytest.mark.parametrize("rule", ROUTES[2:], indirect=True)
+@pytest.mark.parametrize("rule", ROUTES[2:3], indirect=True)
 def test_a_run_resumes_bit_for_bit(rule, recipe, tmp_path):
     recipe |= {"train.steps": 3}
     seqmill.train(recipe | ONE_UPDATE)
@@ -122,7 +125,8 @@ def test_a_predictor_sees_weights_that_change_between_its_calls(rule, recipe):
     assert score() == pytest.approx(expected, rel=1e-4) != before
 
 
-def test_every_route_is_counted_without_its_padding(rule):
+@pytest.mark.parametrize("rule", ROUTES[2:3], indirect=True)
+def test_onednn_s_products_are_counted_without_their_padding(rule):
     layer = Linear(16, 8)
     with constant_weights([layer]), counting_flops(torch.device("cpu")) as counter:
         layer(torch.randn(21, 16))
@@ -140,20 +144,17 @@ def test_a_rule_sends_its_products_by_its_route_and_no_other(rule):
     ):
         for _ in range(2):
             layer(x).sum().backward()
-    expected = {
-        products.PLAIN: (0, 0, 0),
-        PACKED: (1, 2, 0),
-        ONEDNN: (1, 6, 0),
-        OPENBLAS: (0, 0, 6),
-    }
-    assert (pack.call_count, onednn.call_count, numpy.call_count) == expected[rule]
+            with torch.inference_mode():
+                layer(x)
+    calls = {PACKED: (1, 2, 0), ONEDNN: (1, 8, 0), OPENBLAS: (0, 0, 2)}
+    assert (pack.call_count, onednn.call_count, numpy.call_count) == calls.get(rule, (0, 0, 0))
 
 
 @pytest.mark.filterwarnings("error")
 def test_overflow_is_silent_on_every_route(rule):
     layer = Linear(16, 8)
     layer.weight.data.fill_(1e30)
-    with constant_weights([layer]):
+    with constant_weights([layer]), torch.inference_mode():
         assert layer(torch.full((20, 16), 1e30)).isinf().all()
 
 
@@ -203,7 +204,7 @@ def test_kept_copies_last_as_long_as_their_weight():
 def test_threads_share_the_copies_and_get_the_same_bits(rule):
     layer, inputs = Linear(64, 48), torch.randn(1, 30, 64).expand(16, -1, -1)
     with constant_weights([layer]), ThreadPoolExecutor(4) as pool:
-        first, *others = pool.map(layer, inputs)
+        first, *others = pool.map(torch.inference_mode()(layer.forward), inputs)
     assert all(map(first.equal, others))
 
 

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import numpy as np
-import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
@@ -45,12 +44,9 @@ def one_thread() -> Iterator[None]:
                 _limit.close()
 
 
-def multiply(
-    left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None
-) -> Tensor:
-    """Return `left @ right + bias` for fp32 matrices on the CPU, in `out` if that is given."""
-    if out is None:
-        out = torch.empty(len(left), right.shape[1], dtype=left.dtype, device=left.device)
+def multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `left @ right + bias` for fp32 matrices on the CPU."""
+    out = left.new_empty(len(left), right.shape[1])
     result = out.numpy()
     with np.errstate(all="ignore"):  # As in PyTorch, a result may be infinite without a warning.
         np.matmul(_as_blas_array(left), _as_blas_array(right), out=result)

@@ -24,19 +24,20 @@ _TYPICAL_ROWS = 256  # oneDNN chooses a packed layout for this many rows, and it
 _FEW_ROWS = 320  # With so few rows, rearranging the weight is much of a product's time.
 _MAX_EXACT_ROWS = 8
 
-# With "packed", oneDNN makes the forward product, and the gradients' are plain.
-Route = Literal["plain", "onednn", "packed", "openblas"]
+Route = Literal["plain", "onednn", "openblas"]
 
 
 class Rule(NamedTuple):
-    """The least size at which an fp32 product takes each route. By default, all are plain."""
+    """The least size at which an fp32 product leaves the plain route. By default, none does."""
 
-    openblas_weights: float = math.inf  # For a constant weight, on one thread.
-    packed_weights: float = math.inf  # For a constant weight and few rows.
     onednn_multiplications: float = math.inf
+    # These two count a constant weight's entries, and hold only in inference mode.
+    openblas_weights: float = math.inf  # This is for a caller with one thread.
+    packed_weights: float = math.inf  # This sends products of few rows to oneDNN.
 
 
 PLAIN = Rule()
+# With AVX2 alone, MKL is as fast as any on the many rows of training.
 AMD_AVX2 = Rule(openblas_weights=2**15, packed_weights=2**20)
 AMD_AVX512 = Rule(onednn_multiplications=2**20)
 
@@ -88,11 +89,11 @@ def choose_route(rows: int, weight: Tensor) -> Route:
     entries = weight.numel()
     if rows * entries >= RULE.onednn_multiplications:
         return "onednn"
-    if constants.find(weight) is None:
+    if not torch.is_inference_mode_enabled() or constants.find(weight) is None:
         return "plain"
     if entries >= RULE.openblas_weights and torch.get_num_threads() == 1:
         return "openblas"
-    return "packed" if entries >= RULE.packed_weights and rows <= _FEW_ROWS else "plain"
+    return "onednn" if entries >= RULE.packed_weights and rows <= _FEW_ROWS else "plain"
 
 
 def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -114,7 +115,7 @@ def round_up_rows(rows: int, weight: Tensor) -> int:
     """
     if rows <= _MAX_EXACT_ROWS or not weight.is_cpu:
         return rows
-    if weight.dtype.itemsize == 2 or choose_route(rows, weight) in ("onednn", "packed"):
+    if weight.dtype.itemsize == 2 or choose_route(rows, weight) == "onednn":
         return rows + -rows % (1 << rows.bit_length() // 2)
     return rows
 
@@ -135,10 +136,9 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if route == "plain":
         return nn.functional.linear(x, weight, bias)
     constant = constants.find(weight)
-    if route != "openblas":
+    if route == "onednn":
         return _onednn(x, constant.copy(weight, "packed", _pack) if constant else weight, bias)
-    # Training would not use a transposed copy often enough to repay making it.
-    if constant and len(x) <= _FEW_ROWS and torch.is_inference_mode_enabled():
+    if constant and len(x) <= _FEW_ROWS:
         return openblas.multiply(x, constant.copy(weight, "transposed", _transpose), bias)
     return openblas.multiply(x, weight.T, bias)
 
@@ -148,19 +148,14 @@ def multiply_reusing(x: Tensor, weight: Tensor, earlier: Tensor | None) -> Tenso
 
     A fresh result of many megabytes costs a page fault for every page.
     """
-    route = choose_route(len(x), weight)
-    if earlier is None or route in ("onednn", "packed"):
+    if earlier is None or choose_route(len(x), weight) != "plain":
         return multiply(x, weight)
-    product = openblas.multiply if route == "openblas" else torch.mm
-    return product(x, weight.T, out=earlier[: len(x)])
+    return torch.mm(x, weight.T, out=earlier[: len(x)])
 
 
 def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
     """Return `grad @ weight`: the gradient of `x` in `multiply`, given that of its result."""
-    route = choose_route(len(grad), weight)
-    if route == "onednn":
-        return _onednn(grad, weight.T)
-    return openblas.multiply(grad, weight) if route == "openblas" else grad @ weight
+    return _onednn(grad, weight.T) if choose_route(len(grad), weight) == "onednn" else grad @ weight
 
 
 def weight_gradient(
@@ -170,15 +165,14 @@ def weight_gradient(
 
     `add_to` is an earlier result of this function, which is used up. A sum is in at least fp32.
     """
-    route = choose_route(len(grad), weight)
-    if route == "onednn":
+    if choose_route(len(grad), weight) == "onednn":
         # The operator copies a transposed first factor, so that should be the smaller of the two.
         is_smaller = grad.shape[1] <= x.shape[1]
         product = _onednn(grad.T, x.T) if is_smaller else _transpose(_onednn(x.T, grad.T))
     elif add_to is not None and grad.dtype.itemsize >= 4:
         return add_to.addmm_(grad.T, x)
     else:
-        product = openblas.multiply(grad.T, x) if route == "openblas" else grad.T @ x
+        product = grad.T @ x
     return product if add_to is None else add_to.float().add_(product)
 
 
