@@ -69,7 +69,7 @@ def transformers_translator(folder, device, tokenizer, search):
     def translate(lines):
         lines = sorted(lines, key=lambda line: len(tokenizer.tokenize(line)))
         outputs = []
-        lengths = {"min_length": search.fewest_steps + 1, "max_length": search.most_steps + 1}
+        lengths = {"min_new_tokens": search.fewest_steps, "max_new_tokens": search.most_steps}
         for start in range(0, len(lines), search.batch):
             batch = lines[start : start + search.batch]
             inputs = tokenizer(batch, padding=True, return_tensors="pt")
