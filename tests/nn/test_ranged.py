@@ -143,6 +143,7 @@ def test_the_kernels_compile_and_fit(capability, dtype, width, has_dropout, monk
     for kernel in kernels:
         assert kernel.shared_bytes <= SHARED_BYTES and kernel.spilled_bytes == 0, kernel[:4]
         assert f".target sm_{capability}" in kernel.ptx and "mma" in kernel.ptx
+        assert "cp.async.cg" in kernel.ptx  # The tiles are prefetched, 16 bytes at a time.
         assert not re.search(r"\b(atom|red)\.", kernel.ptx)
 
 

@@ -8,7 +8,7 @@ that the backward pass computes the weights twice: once for the queries, and onc
 Scores are scaled for `exp2`, so the saved log-normalisers are in base 2. A head is widened with
 zeros to `padded_width`. A stride is the distance between two tokens, and a gradient has the stride
 of its tensor. `offsets_ptr` and `pool_ptr` are None without dropout. The strides and `causal`
-are given at run time, so that all the kinds of attention in a model share one build of each kernel.
+(0 or 1) are given at run time, so that all of a model's attention shares one build of each kernel.
 """
 
 import triton
@@ -158,8 +158,8 @@ def backward_keys(
     own_keys = first + tl.arange(0, tile)
     starts = tl.load(query_ranges_ptr + own_keys)
     ends = tl.load(query_ranges_ptr + keys + own_keys)
-    if causal:
-        starts = tl.maximum(starts, own_keys)
+    # After an `if` here, Triton 3.7 would no longer prefetch the loop's tiles.
+    starts = tl.maximum(starts, own_keys * causal)
     k = _load_tile(k_ptr, head, first, starts < ends, kv_stride, width, padded_width)
     v = _load_tile(v_ptr, head, first, starts < ends, kv_stride, width, padded_width)
 
