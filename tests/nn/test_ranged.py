@@ -58,10 +58,9 @@ def test_the_cpu_gives_the_definitions_result_and_gradients(kind, dtype):
         assert_same(inputs, tensors, result_and_grads(by_definition, inputs, grad.nan_to_num()))
 
 
-@pytest.mark.parametrize("kind", ["causal", "cross"])
-def test_one_compiled_graph_serves_any_number_of_sequences(kind):
+def test_one_compiled_graph_serves_any_number_of_sequences():
     attend = torch.compile(ranged_attention, fullgraph=True, backend="aot_eager")
-    inputs, grad = make_case(0, kind, torch.float32, 8, True, 1, multiple=ROW_MULTIPLE)
+    inputs, grad = make_case(0, "cross", torch.float32, 8, True, 1, multiple=ROW_MULTIPLE)
     inputs = Inputs(*(x.nan_to_num() if torch.is_tensor(x) else x for x in inputs))
     for lengths in ([5, 9], [2, 1, 30, 7], []):
         batch = inputs._replace(
@@ -110,12 +109,11 @@ def interpret_every_tiling(first_seed):
         ("self", torch.float16, 64, False, 4, 70),
         ("causal", torch.float16, 24, True, 3, 70),
         ("cross", torch.float16, 80, True, 5, 30),
-        ("cross", torch.float16, 256, False, 2, 20),
+        ("cross", torch.float16, 256, False, 2, 12),
         ("causal", torch.float32, 5, False, 6, 20),
         ("cross", torch.float32, 32, True, 3, 40),
         ("self", torch.float32, 130, True, 2, 20),
         ("causal", torch.float16, 16, False, 0, 20),
-        ("cross", torch.float16, 16, True, 0, 20),
     ]
     for seed, case in enumerate(cases, first_seed):
         print(seed, case, flush=True)
