@@ -7,6 +7,7 @@ capture.
 
 import os
 from collections.abc import Callable
+from functools import cache
 from typing import Protocol
 
 import torch
@@ -40,11 +41,11 @@ class Recorder(Protocol):
 
 
 class _CudaRecorder:
-    """The `Recorder` of a GPU, with one stream and one memory pool."""
+    """The `Recorder` of a GPU, with a memory pool of its own."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)
+        self._stream = _capturing_stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
     def warm_up(self, work: Work) -> None:
@@ -67,6 +68,12 @@ class _CudaRecorder:
         ):
             work()
         return graph.replay
+
+
+@cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return the one stream that captures on a GPU, since cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream(device)
 
 
 def new_recorder(device: torch.device) -> Recorder | None:
