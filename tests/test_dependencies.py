@@ -24,6 +24,7 @@ DOCUMENTED = {
     "numpy.typing",
     "pyarrow.parquet",
     "pydantic.fields",
+    "rich.cells",
     "rich.columns",
     "rich.console",
     "rich.live",
@@ -56,6 +57,7 @@ PRIVATE = {
     "sacrebleu": [
         "_compute_score_from_stats",
         "_extract_corpus_statistics",
+        "sacrebleu.significance",
         "sacrebleu.tokenizers.tokenizer_re",
     ],
     "sentencepiece": ["sentencepiece.sentencepiece_model_pb2"],

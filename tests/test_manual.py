@@ -312,6 +312,11 @@ class Command:
         ranked = {line.split()[0] for line in self.outputs(result)}
         assert ranked == {line.split()[0] for line in read_lines(self.value("--queries"))}
 
+    def check_compare(self, result):
+        assert "bs:1000" in result.out and self.arguments[1] in result.out
+        if self.value("--html"):
+            assert "by sentence length" in Path(self.value("--html")).read_text("utf-8")
+
     def check_evaluate(self, result):
         assert {"loss", "perplexity"} <= json.loads(result.out).keys()
 

@@ -11,9 +11,12 @@ if TYPE_CHECKING:
     from seqmill.api import LinesError, Model, load
     from seqmill.core.task import Task
     from seqmill.nn.scalar_mix import ScalarMix
+    from seqmill.tools.compare.command import compare
+    from seqmill.tools.compare.result import Comparison
     from seqmill.training.run import Run, train
 
 __all__ = [
+    "Comparison",
     "InputError",
     "LinesError",
     "Model",
@@ -21,6 +24,7 @@ __all__ = [
     "ScalarMix",
     "Task",
     "TrainingError",
+    "compare",
     "extending",
     "load",
     "train",
@@ -33,6 +37,8 @@ _MODULE_OF = {
     "load": "api",
     "ScalarMix": "nn.scalar_mix",
     "Task": "core.task",
+    "Comparison": "tools.compare.result",
+    "compare": "tools.compare.command",
     "Run": "training.run",
     "train": "training.run",
 }

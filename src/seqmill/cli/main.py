@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import seqmill
-from seqmill.cli import convert_commands, inference_commands
+from seqmill.cli import compare_command, convert_commands, inference_commands
 from seqmill.cli.exits import explain_failure
 from seqmill.cli.numbers import whole_number_option
 from seqmill.cli.process import StrictCommand, unwinding_on_signals
@@ -183,6 +183,7 @@ for command in (
     inference_commands.embed,
     inference_commands.rerank,
     inference_commands.evaluate,
+    compare_command.compare,
     convert_commands.average,
     convert_commands.export,
 ):

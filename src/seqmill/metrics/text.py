@@ -206,7 +206,7 @@ class Rouge(Metric):
 
     def __init__(self, language: str | None = None) -> None:
         super().__init__(language)
-        self._library = require("rouge_score.rouge_scorer", "ROUGE", "rouge")
+        require("rouge_score.rouge_scorer", "ROUGE", "rouge")  # This is before any line is made.
 
     def result(self) -> dict[str, float]:
         """Return each score from 0 to 100, by its name in `ROUGES`."""
@@ -215,28 +215,37 @@ class Rouge(Metric):
 
     def _begin(self, conventions: Conventions) -> None:
         """Make the scorer."""
-        self._words = RougeWords(conventions)
-        self._scorer = self._library.RougeScorer(list(ROUGES), tokenizer=self._words)
-        self._sentence_language = conventions.sentence_language
+        self._scorer = LineRouge(conventions)
 
     def _statistics(self, lines: list[Line]) -> Any:
         """Return the number of some lines, and then the sum of each of their F-measures."""
-        rows = []
-        for line in lines:
-            self._words.note_references(line[1:])
-            output, *references = map(self._one_sentence_a_line, line)
-            scores = self._scorer.score_multi(references, output)
-            rows.append([1, *(scores[name].fmeasure for name in ROUGES)])
-        return np.sum(rows, 0)
-
-    def _one_sentence_a_line(self, text: str) -> str:
-        """Return a text with a line break after each sentence, by which ROUGE-Lsum finds them."""
-        return "\n".join(span.of(text) for span in sentence_spans(text, self._sentence_language))
+        return np.sum([[1, *self._scorer.f_measures(line)] for line in lines], 0)
 
     def _summary(self) -> str:
         """Return the scores on one line, with the name of their tokenizer."""
         scores = [f"ROUGE-{name[5:]} {score:.2f}" for name, score in self.result().items()]
-        return "  ".join([*scores, f"tok:{self._words.name}"])
+        return "  ".join([*scores, f"tok:{self._scorer.words.name}"])
+
+
+class LineRouge:
+    """The `ROUGES` of single lines."""
+
+    def __init__(self, conventions: Conventions) -> None:
+        library = require("rouge_score.rouge_scorer", "ROUGE", "rouge")
+        self.words = RougeWords(conventions)
+        self._scorer = library.RougeScorer(list(ROUGES), tokenizer=self.words)
+        self._sentence_language = conventions.sentence_language
+
+    def f_measures(self, line: Line) -> list[float]:
+        """Return a line's F-measures from 0 to 1, each against the reference that suits it best."""
+        self.words.note_references(line[1:])
+        output, *references = map(self._one_sentence_a_line, line)
+        scores = self._scorer.score_multi(references, output)
+        return [scores[name].fmeasure for name in ROUGES]
+
+    def _one_sentence_a_line(self, text: str) -> str:
+        """Return a text with a line break after each sentence, by which ROUGE-Lsum finds them."""
+        return "\n".join(span.of(text) for span in sentence_spans(text, self._sentence_language))
 
 
 class RougeWords:
