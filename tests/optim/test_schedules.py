@@ -64,8 +64,8 @@ def test_no_update_has_a_rate_of_zero_or_above_the_peak(name, total, warmup):
 
 @pytest.mark.parametrize(("name", "last"), [("wsd", 41), ("linear", 11), ("inverse_sqrt", 100)])
 def test_a_run_can_be_lengthened_until_its_decay_begins(name, last):
-    possible = [n for n in range(101) if schedule(name, 200).continues(schedule(name), n)]
-    assert possible == list(range(last + 1))
+    assert schedule(name, 200).shared_steps(schedule(name), 100) == last
+    assert schedule(name).step_before_decay == (40 if name == "wsd" else None)
 
 
 def test_one_cycle_is_pytorchs_and_can_repeat_each_epoch_with_a_lower_peak():

@@ -14,7 +14,7 @@ from seqmill.recipe.resolver import SOURCE_COMMENTS, DefaultSource
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import Settings, from_file, to_yaml
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import atomic_write, checksum, names_in, read_json, write_json
+from seqmill.utils.files import atomic_copy, atomic_write, checksum, names_in, read_json, write_json
 from seqmill.utils.locks import LockedError, is_locked, locked
 from seqmill.utils.numbers import Count
 from seqmill.utils.ownership import OWNER_FILE, check_owned, owning
@@ -33,6 +33,8 @@ class RunFolder:
         self.path = path
         self.cache = path / "cache"
         self.checkpoints = path / "checkpoints"
+        self.before_decay = path / "before-decay"
+        self.shorter = path / "shorter"
         self.model = path / "model"
         self.snapshots = path / "snapshots"
         self.validation = path / "validation"
@@ -60,7 +62,8 @@ class RunFolder:
 
     def holds(self, path: Path) -> bool:
         """Return whether this is a run's folder, in which `path` is one that the run keeps."""
-        folders = (self.cache, self.checkpoints, self.snapshots, self.validation, self.tensorboard)
+        models = (self.checkpoints, self.before_decay, self.shorter, self.snapshots)
+        folders = (*models, self.cache, self.validation, self.tensorboard)
         files = (self.metrics, self.recipe, self.events, self.statistics, self.samples, self.report)
         hidden = [self.path / name for name in (_MARKER, _MICRO_TOKEN_LIMITS, _LOCK, OWNER_FILE)]
         return any(map(path.is_relative_to, (*folders, *files, *hidden))) and self.is_marked()
@@ -106,6 +109,10 @@ class RunFolder:
         """Return the model folder in which `valid.snapshots` keeps the model of an update."""
         return self.snapshots / f"step-{step}"
 
+    def shorter_run(self, total_steps: int) -> "RunFolder":
+        """Return the folder with what a lengthened run had made when it had this many updates."""
+        return RunFolder(self.shorter / f"steps-{total_steps}")
+
     def write_validation_output(self, step: int, suffix: str, text: str) -> None:
         """Store a text that a validation made, as `validation/step-STEP.SUFFIX`."""
         self.validation.mkdir(exist_ok=True)
@@ -129,8 +136,7 @@ class RunFolder:
         for file in sorted(files, key=lambda file: file.name == WEIGHTS):
             copy = model / file.name
             if not copy.exists() or checksum(copy) != checksum(file):
-                with atomic_write(copy) as tmp_path:
-                    shutil.copy(file, tmp_path)
+                atomic_copy(file, copy)
 
 
 @contextmanager
@@ -160,7 +166,8 @@ def claim(path: Path) -> Iterator[RunFolder]:
                 run.mark()
             run.format_version()  # This refuses a later release's folder before it is changed.
             subfolders = (run.cache, run.checkpoints, run.model, run.snapshots, run.validation)
-            for folder in (path, *subfolders):
+            set_aside = (*run.shorter.glob("*"), *run.shorter.glob("*/*"))
+            for folder in (path, *subfolders, run.before_decay, *set_aside):
                 remove_temporaries(folder)
             yield run
         except InputError:

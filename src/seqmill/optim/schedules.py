@@ -70,15 +70,28 @@ class Schedule:
         anneal_factor = last_factor * self.shrink ** (epoch + 1 - len(factors_so_far))
         return lr * self.epoch_decay**epoch * anneal_factor
 
-    def continues(self, other: "Schedule", steps_done: int) -> bool:
-        """Return whether `other` gave the first `steps_done` updates the same learning rates."""
-        return self == other or (
-            steps_done <= self.total_steps
-            and all(
-                self.learning_rate(step) == other.learning_rate(step)
-                for step in range(1, steps_done + 1)
-            )
-        )
+    @property
+    def step_before_decay(self) -> int | None:
+        """The last update before `wsd` decays, which a longer run shares; None if there is none."""
+        if self.name != "wsd" or self.restarts:
+            return None
+        step = self.total_steps - self._decay_steps(self.total_steps)
+        return step if 0 < step < self.total_steps else None
+
+    def shared_steps(self, other: "Schedule", most: int) -> int:
+        """Return for how many updates, up to `most`, `other` has had the same learning rates."""
+        most = min(most, self.total_steps, other.total_steps)
+        for step in range(most):
+            if self.learning_rate(step + 1) != other.learning_rate(step + 1):
+                return step
+        return most
+
+    def _decay_steps(self, cycle_steps: int) -> int:
+        """Return over how many of a cycle's last updates the learning rate falls to zero."""
+        after_warmup = cycle_steps - self.warmup_steps
+        if self.name == "wsd":
+            return min(after_warmup, round(self.decay_share * cycle_steps))
+        return after_warmup
 
     def _compute_in_cycle(self, step: int, cycle_steps: int) -> float:
         """Return the learning rate at `step` of one warm-up and curve, before any epoch's factor.
@@ -95,9 +108,7 @@ class Schedule:
             return self.peak
         if self.name in ("inverse_sqrt", "noam"):
             return self.peak * math.sqrt(max(1, warmup_steps) / step)
-        decay_steps = cycle_steps - warmup_steps
-        if self.name == "wsd":
-            decay_steps = min(decay_steps, round(self.decay_share * cycle_steps))
+        decay_steps = self._decay_steps(cycle_steps)
         share_left = min(1.0, (cycle_steps - step + 1) / max(1, decay_steps))
         if self.name == "cosine":
             return self.peak * math.sin(share_left * math.pi / 2) ** 2

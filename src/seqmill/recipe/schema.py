@@ -48,6 +48,7 @@ ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt", "noam", "one_c
 # These schedules go by the whole run's validations or epochs, so a stage cannot have them.
 ShrinkingSchedule = Literal["plateau", "anneal"]
 Switch = Literal["auto"] | bool
+_FEW_EPOCHS = 2
 
 
 class TokenizerSection(Section):
@@ -103,7 +104,9 @@ class ModelSection(Section):
 class TrainSection(Section):
     """The `train.*` keys: the length of a run, its batches and its device."""
 
-    steps: Count | None = setting(None, "The length of the run, in updates.")
+    steps: Count | None = setting(
+        None, "The length of the run, in updates. Raise it to train a run for longer."
+    )
     epochs: Epochs | None = setting(
         None,
         "The length of the run, in epochs. With `train.steps` too, the shorter holds. "
@@ -167,6 +170,11 @@ class TrainSection(Section):
         "does so as for `train.fixed_shapes`, if the run is long enough to repay the wait.",
         free=True,
     )
+
+    @property
+    def has_few_epochs(self) -> bool:
+        """Whether the epochs are too few to learn the data by heart, and so to need dropout."""
+        return self.epochs is not None and self.epochs <= _FEW_EPOCHS
 
     @field_validator("fixed_shapes", "compile", mode="wrap")
     @classmethod
@@ -372,7 +380,11 @@ class CheckpointSection(Section):
         "The number of updates between checkpoints. Default: from the run's length.",
         free=True,
     )
-    keep: Count = setting(2, "The number of newest checkpoints to keep.", free=True)
+    keep: Count = setting(
+        2,
+        "The number of newest checkpoints to keep, beside the one in `OUT/before-decay`.",
+        free=True,
+    )
 
 
 class LogSection(Section):

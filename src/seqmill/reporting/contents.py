@@ -57,6 +57,9 @@ class Samples(BaseModel):
     """A few outputs of the best model, and the update that the model is from."""
 
     step: int | None = None
+    # The length of the shorter run whose model it is, if so. No row of the metrics is then its own.
+    shorter_run: int | None = None
+    shorter_metrics: MetricsRow = {}  # These stand in for that row.
     samples: list[Shown] = []
 
 

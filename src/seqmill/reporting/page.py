@@ -100,9 +100,17 @@ def _summarise(run: RunContents, recipe: dict[str, Any]) -> _Summary:
         epoch=last_row.get("epoch", 0),
         minutes=last_row.get("minutes", 0),
         speed=median(speeds) if speeds else 0,
-        best=next((row for row in reversed(run.valid) if row["step"] == run.samples.step), {}),
+        best=_best_row(run),
         start=next((row for row in reversed(run.valid) if row["step"] == 0), {}),
     )
+
+
+def _best_row(run: RunContents) -> dict[str, float]:
+    """Return the validation of the model that a run keeps, which may be a shorter run's."""
+    samples = run.samples
+    if samples.shorter_run is not None and samples.step is not None:
+        return samples.shorter_metrics | {"step": samples.step, "shorter_run": samples.shorter_run}
+    return next((row for row in reversed(run.valid) if row["step"] == samples.step), {})
 
 
 def _describe_state(run: RunContents) -> str:

@@ -7,19 +7,24 @@ from seqmill.core.model_folder import ModelFolder
 from seqmill.core.run_folder import RunFolder
 from seqmill.core.task import Task
 from seqmill.training.checkpoints import is_intact, read_checkpoint
+from seqmill.training.state import TrainState
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import log
 
 
-def repair_best_model(folder: RunFolder, task_type: type[Task], best_step: int) -> None:
-    """Restore a damaged or missing `model/` from the checkpoint or the snapshot of its update.
+def repair_best_model(folder: RunFolder, task_type: type[Task], state: TrainState) -> None:
+    """Restore a damaged or missing `model/` from a checkpoint, a snapshot or a shorter run.
 
-    If neither is left, a damaged folder is renamed, so that nothing takes it for the run's model.
+    If none is left, a damaged folder is renamed, so that nothing takes it for the run's model.
     """
     if _is_whole(folder.model, task_type):
         return
     was_damaged = folder.model.exists()
-    files = _find_model_files(folder, task_type, best_step)
+    best_step = state.step if state.best.step is None else state.best.step
+    if state.best.shorter_run is None:
+        files = _find_model_files(folder, task_type, best_step)
+    else:
+        files = _files_if_whole(folder.shorter_run(state.best.shorter_run).model, task_type)
     if files:
         folder.publish(files, folder.model)
         if was_damaged:
@@ -38,9 +43,12 @@ def _find_model_files(folder: RunFolder, task_type: type[Task], step: int) -> li
     checkpoint = folder.checkpoints / f"step-{step}"
     if checkpoint.is_dir() and is_intact(checkpoint):
         return read_checkpoint(checkpoint).model_files()
-    if _is_whole(folder.snapshot(step), task_type):
-        return [path for path in folder.snapshot(step).iterdir() if path.is_file()]
-    return []
+    return _files_if_whole(folder.snapshot(step), task_type)
+
+
+def _files_if_whole(model: Path, task_type: type[Task]) -> list[Path]:
+    """Return the files of a model folder, or none if it is missing or damaged."""
+    return sorted(filter(Path.is_file, model.iterdir())) if _is_whole(model, task_type) else []
 
 
 def _is_whole(path: Path, task_type: type[Task]) -> bool:

@@ -5,6 +5,7 @@ own. Every format keeps that envelope, so that damage is never mistaken for a ne
 """
 
 import re
+import shutil
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -45,6 +46,16 @@ class RunFingerprint(BaseModel):
     device_type: str
     processes: Count = 1
     metric_variants: list[str] = []  # Each `Evaluator.metric_variant` that is not empty.
+    # The share that the user gave as `optim.warmup`, once a new length has fixed it in updates.
+    warmup_share: float | None = None
+
+    @property
+    def warmup_steps(self) -> int | None:
+        """The updates of the run's warm-up, or None if each stage or epoch has its own."""
+        if self.recipe.get("stages") or self.recipe["optim.cycle"] != "run":
+            return None
+        warmup = self.recipe["optim.warmup"]
+        return int(round(warmup * self.total_steps) if warmup < 1 else warmup)
 
 
 class _Index(BaseModel):
@@ -77,6 +88,11 @@ class Checkpoint:
         strategy.restore(load_file(self.path / _OPTIMISER_STATE), process_states)
         if _STREAM_STATES in self.files:
             strategy.streams.states.copy_(load_file(self.path / _STREAM_STATES)["states"])
+
+
+def step_of(path: Path) -> int:
+    """Return the update that a `step-N` folder is named after."""
+    return int(path.name.removeprefix("step-"))
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -123,7 +139,7 @@ def _find_damaged_file(path: Path) -> str | None:
 
 
 class Checkpoints:
-    """The `checkpoints/` folder of a run. Every process calls `save`; the main one, the rest."""
+    """A run's folder of checkpoints. Every process calls `save`; the main one, the rest."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -135,7 +151,7 @@ class Checkpoints:
         paths = [
             path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)
         ]
-        return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
+        return sorted(paths, key=step_of)
 
     def find_newest(self) -> None:
         """Set `newest` to the latest intact checkpoint, and raise if all are damaged."""
@@ -185,6 +201,33 @@ class Checkpoints:
             _write_tensor_files(None, strategy, state.step)
         self.newest = Checkpoint(path, files, identity, state)
         return self.newest
+
+    def save_as_only(
+        self, identity: RunFingerprint, state: TrainState, strategy: Strategy, seen: SeenRecord
+    ) -> None:
+        """Write the checkpoint of the present update, and then delete all the folder's others."""
+        path = self._folder / f"step-{state.step}"
+        if strategy.group.is_main and self.newest is None and path.exists():
+            discard(path)  # An earlier command wrote it, and the run has come to it again.
+        self.save(identity, state, strategy, seen)
+        if strategy.group.is_main:
+            for other in set(self.all()) - {path}:
+                discard(other)
+
+    def reinstate(self, earlier: Checkpoint, identity: RunFingerprint, state: TrainState) -> None:
+        """Give the folder a checkpoint's tensors, wherever they are, with a new index."""
+        path = self._folder / earlier.path.name
+        if earlier.path == path:
+            with atomic_write(path / _INDEX) as tmp_path:
+                _write_index(tmp_path, earlier.files, identity, state)
+            return
+        if path.exists():  # It is damaged, or else the run would have gone back to it.
+            discard(path)
+        with atomic_write(path) as tmp_path:
+            tmp_path.mkdir()
+            for name in earlier.files:
+                shutil.copy(earlier.path / name, tmp_path)
+            _write_index(tmp_path / _INDEX, earlier.files, identity, state)
 
     def prune(self, keep: int) -> None:
         """Delete all but the newest `keep` checkpoints."""

@@ -42,6 +42,7 @@ class Loop:
         self._group = context.strategy.group
         self._folder = folder
         self._checkpoints = checkpoints
+        self._before_decay = Checkpoints(folder.before_decay)
         self._logger = logger
         self._higher_is_better = context.task.metrics.get(context.recipe.valid.metric, False)
 
@@ -52,12 +53,16 @@ class Loop:
             closing(Updater(self._context)) as updater,
             Tracer(self._recipe.log.trace, self._folder.trace, self._group) as tracer,
         ):
+            self._save_if_before_decay()
             while True:
                 if triggers.should_validate_start():
                     with suppress(Interrupted):
                         self._validate_start(stop)
                 else:
                     self._advance(updater, tracer, stop)
+                self._save_if_before_decay()
+                if triggers.is_finished() and self._state.best.step is None:
+                    self._state.best.shorter_run = None  # With no score, the longer run's is kept.
                 is_leaving = stop.requested() or triggers.is_finished()
                 if is_leaving or triggers.should_save():
                     self._save()
@@ -76,7 +81,7 @@ class Loop:
         if self.triggers.should_snapshot():
             self._folder.publish(checkpoint.model_files(), self._folder.snapshot(state.step))
         validated_stage = stages.stage_of(state.validated_step)
-        if state.best.step in (None, state.step):
+        if state.has_the_runs_model:
             self._publish_best(checkpoint.model_files(), stages.stage_of(state.step))
         elif state.best.step == 0 and validated_stage > 0:
             self._publish_best(sorted(self._folder.snapshot(0).iterdir()), validated_stage)
@@ -113,7 +118,7 @@ class Loop:
             self._logger.on_event("memory", text)
         if state.interval.skipped > skipped_before:
             self._logger.on_event("skipped", "Skipped a gradient that was not finite")
-        if not self._context.stages.stage_run_of(state.step).valid:
+        if self._recipe.stages and not self._context.stages.stage_run_of(state.step).valid:
             # An earlier stage's best model must not outlast this stage's training.
             state.best = BestValidation()
         if applied and (trained := self._positions_to_extend(state.step)):
@@ -211,16 +216,29 @@ class Loop:
         metric = self._recipe.valid.metric
         is_scheduled = self.triggers.is_scheduled_validation()
         stage = self._context.stages.stage_of(state.step)
-        if self._context.keeps_last:
+        # Where no metric chooses, a shorter run's model is kept until the longer run ends.
+        keeps_shorter = self._context.keeps_last and state.best.shorter_run is not None
+        keeps_shorter = keeps_shorter and not self.triggers.made_last_update()
+        if self._context.keeps_last and not keeps_shorter:
             state.best = BestValidation()
         elif self._context.stages.stage_of(state.validated_step) < stage:
             # Each stage is validated at its own length, so the metrics of two cannot be compared.
             self._begin_choosing(stage)
-        state.best.consider(state.step, metrics, metric, self._higher_is_better, is_scheduled)
+        if not keeps_shorter:
+            state.best.consider(state.step, metrics, metric, self._higher_is_better, is_scheduled)
         if is_scheduled and self._recipe.optim.schedule == "plateau":
             metric_as_loss = -metrics[metric] if self._higher_is_better else metrics[metric]
             state.plateau.consider(metrics.get("loss", metric_as_loss), self._recipe.optim.shrink)
         state.validated_step = state.step
+
+    def _save_if_before_decay(self) -> None:
+        """Keep the checkpoint from which a longer run would go on, if this is its update."""
+        if self.triggers.is_before_decay():
+            self._logger.before_save()
+            context = self._context
+            self._before_decay.save_as_only(
+                context.identity, self._state, context.strategy, context.seen
+            )
 
     def _save(self) -> None:
         """Write a checkpoint of the present update, once the logs that it counts on are safe."""

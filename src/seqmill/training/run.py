@@ -25,6 +25,7 @@ from seqmill.training.logs.fan_out import build_logger
 from seqmill.training.logs.logger import RunLogger
 from seqmill.training.loop import Loop
 from seqmill.training.setup.agreement import check_processes_agree
+from seqmill.training.setup.going_back import go_back
 from seqmill.training.setup.idle import refuse_idle_settings
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, prepare, start
 from seqmill.training.setup.request import Request, merge_settings, read_request, users_settings
@@ -103,7 +104,11 @@ def work(payload: dict[str, Any], rank_info: RankInfo | None) -> dict[str, Any]:
         stop = StopRequest(group, payload["deadline"])
         if checkpoints.newest is not None:
             checkpoints.drop_damaged()
-            group.run_on_main(lambda: _repair_best_model(context, folder))
+            if context.state.step < checkpoints.newest.state.step:
+                group.run_on_main(lambda: go_back(context, folder, checkpoints))
+                path = folder.checkpoints / f"step-{context.state.step}"
+                checkpoints.newest = read_checkpoint(path)
+            group.run_on_main(lambda: repair_best_model(folder, type(context.task), context.state))
             loop.after_save(checkpoints.newest)
         if not loop.triggers.is_finished():
             release_freed_memory()  # Learning a vocabulary alone leaves half a gigabyte.
@@ -189,14 +194,6 @@ def _recording_failures(
         if not isinstance(error, FolderLostError):
             logger.on_event("failed", f"Failed: {str(error) or type(error).__name__}")
         raise
-
-
-def _repair_best_model(context: TrainContext, folder: RunFolder) -> None:
-    """See that the folder of a resumed run holds no damaged model."""
-    best_step = context.state.best.step
-    repair_best_model(
-        folder, type(context.task), context.state.step if best_step is None else best_step
-    )
 
 
 def _set_up(

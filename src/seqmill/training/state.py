@@ -66,6 +66,13 @@ class BestValidation(BaseModel):
     # The score that a scheduled validation must beat, negated if a lower metric is better.
     bar: float | None = None
     stale: CountOrZero = 0  # The scheduled validations since one beat it.
+    # While the model is that of a shorter run, from which this one went back, that run's length.
+    # `step` then counts that run's updates, and is None if it did not validate.
+    shorter_run: Count | None = None
+
+    def is_at(self, step: int) -> bool:
+        """Return whether the best model is the one that the run has after update `step`."""
+        return self.step == step and self.shorter_run is None
 
     def consider(
         self,
@@ -78,8 +85,9 @@ class BestValidation(BaseModel):
         """Take in the validation after update `step`, which is judged by `metrics[metric]`.
 
         On a tie the later model wins, having trained for longer, but patience still drains. A tie
-        with the start goes by the loss. The extra validation at a run's end is not scheduled. It
-        leaves patience alone, so that the run stops where it would have done if it is lengthened.
+        with the start or with a shorter run goes by the loss. The extra validation at a run's end
+        is not scheduled. It leaves patience alone, so that the run stops where it would have done
+        if it is lengthened.
         """
         sign = 1 if higher_is_better else -1
         score = sign * metrics[metric]
@@ -90,10 +98,20 @@ class BestValidation(BaseModel):
             else:
                 self.stale += 1
         best_score = -math.inf if self.step is None else sign * self.metrics[metric]
-        wins_a_tie = self.step != 0 or metrics.get("loss", 0) < self.metrics.get("loss", 0)
+        is_own = self.step != 0 and self.shorter_run is None
+        wins_a_tie = is_own or metrics.get("loss", 0) < self.metrics.get("loss", 0)
         if math.isfinite(score) and (score > best_score or (score == best_score and wins_a_tie)):
             self.step = step
             self.metrics = metrics
+            self.shorter_run = None
+
+
+class ShorterRun(BaseModel):
+    """What a run was before it went back to train for longer."""
+
+    total_steps: Count  # Its length.
+    step: Count  # The updates that it had made.
+    went_back_to: Count  # The last of those that the longer run shares.
 
 
 class Plateau(BaseModel):
@@ -127,3 +145,14 @@ class TrainState(BaseModel):
     start: Start | None = None  # Runs of format 1 kept no record of it.
     best: BestValidation = BestValidation()  # The best of the stage that was validated last.
     plateau: Plateau = Plateau()
+    shorter_runs: list[ShorterRun] = []  # One for each time that the run went back, oldest first.
+
+    @property
+    def has_just_gone_back(self) -> bool:
+        """Whether the run stands at the update to which it last went back."""
+        return bool(self.shorter_runs) and self.shorter_runs[-1].went_back_to == self.step
+
+    @property
+    def has_the_runs_model(self) -> bool:
+        """Whether this update's weights belong in `model/`, as the best or else the latest."""
+        return self.best.step in (None, self.step) and self.best.shorter_run is None

@@ -20,7 +20,9 @@ class Triggers:
         later = copy(self)
         later._state = state.model_copy(update=counters)
         tests = (later.should_log, later.should_validate, later.should_save, later.made_last_update)
-        return not any(test() for test in tests) and not later.needs_parameter_norms()
+        return not any(
+            test() for test in (*tests, later.is_before_decay, later.needs_parameter_norms)
+        )
 
     def is_finished(self) -> bool:
         """Return whether the run has neither an update nor a validation left to make."""
@@ -91,9 +93,14 @@ class Triggers:
 
     def should_save(self) -> bool:
         """Return whether a checkpoint is due, on schedule or because this model is to be kept."""
-        is_kept = self._state.best.step == self._state.step or self.should_snapshot()
+        is_kept = self._state.best.is_at(self._state.step) or self.should_snapshot()
         ends_a_stage = self._state.step in self._stages.bounds[1:-1]
         return is_kept or ends_a_stage or self._is_multiple_of(self._recipe.checkpoint.every)
+
+    def is_before_decay(self) -> bool:
+        """Return whether this is the update from which a longer run would go on."""
+        schedule = self._stages.stage_runs[0].schedule
+        return not self._recipe.stages and self._state.step == schedule.step_before_decay
 
     def _is_multiple_of(self, interval: int | None) -> bool:
         """Return whether the updates made are a positive multiple of `interval`, if it is set."""

@@ -150,6 +150,23 @@ def discard(path: Path) -> None:
         _rename(path, tmp_path)
 
 
+def atomic_copy(source: Path, target: Path) -> None:
+    """Copy a file, so that `target` is at every moment whole or as it was."""
+    with atomic_write(target) as tmp_path:
+        shutil.copy(source, tmp_path)
+
+
+def move(source: Path, target: Path) -> None:
+    """Move a file or a folder, in one step and durably, in place of any other at `target`."""
+    check_owned(source)
+    target.parent.mkdir(exist_ok=True)
+    if target.is_dir():
+        discard(target)
+    _rename(source, target)
+    _flush_to_disk(target.parent)
+    _flush_to_disk(source.parent)
+
+
 def write_json(path: Path, content: Any, indent: int = 2) -> None:
     """Write `content` to a file as JSON. The write is not atomic by itself."""
     path.write_text(json.dumps(content, indent=indent) + "\n", encoding="utf-8")

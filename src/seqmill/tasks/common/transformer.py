@@ -1,6 +1,5 @@
 """What the tasks share whose model is a Transformer, ours or transformers', or a ConvS2S."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -30,7 +29,6 @@ from seqmill.utils.messages import log
 
 TaskRecipe = TypeVar("TaskRecipe", bound="TransformerRecipe")
 _LONGEST_DEFAULT_FOR_HUB_MODELS = 1024  # Some declare far more positions than fit in memory.
-_EPOCHS_WITHOUT_DROPOUT = 2  # So few cannot be learnt by heart, and dropout only slows them.
 
 
 class TransformerRecipe(Recipe):
@@ -162,7 +160,7 @@ class TransformerTask(Task):
         Returns the recipe with those keys filled in, and the fields of `TransformerSettings`.
         """
         max_length = cls._resolve_max_length(recipe, origin)
-        if origin is None and (recipe.train.epochs or math.inf) <= _EPOCHS_WITHOUT_DROPOUT:
+        if origin is None and recipe.train.has_few_epochs:
             recipe = recipe.filled({"model.dropout": 0.0})
         section = recipe.model.resolved(tokens, origin.config if origin else None)
         if origin is None:

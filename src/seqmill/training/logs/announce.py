@@ -4,6 +4,7 @@ from seqmill.core.run_folder import RunFolder
 from seqmill.inference.evaluation import NO_SLICE
 from seqmill.parallel.threaded import Threaded
 from seqmill.training.logs.progress import format_metrics
+from seqmill.training.setup.lengthening import kept_defaults
 from seqmill.training.setup.prepare import TrainContext
 from seqmill.training.stages import StageRun
 from seqmill.training.triggers import Triggers
@@ -23,6 +24,7 @@ def announce_start(context: TrainContext, folder: RunFolder) -> None:
     _describe_hardware(context)
     _describe_fast_paths(context)
     log.info(f"Every setting is in {folder.recipe}")
+    _describe_new_length(context, folder)
     if context.state.batches:
         log.info(f"Resuming after update {context.state.step:,}")
 
@@ -40,10 +42,40 @@ def announce_end(context: TrainContext, folder: RunFolder) -> None:
     elif triggers.is_out_of_patience():
         reason = f" early, as {context.recipe.valid.metric} stopped improving,"
     log.info(f"The run finished{reason} after update {step:,}")
+    section = context.recipe.train
+    if not reason and section.steps and section.epochs:
+        limit = "train.steps" if step == section.steps else "train.epochs"
+        log.info(f"Of train.steps and train.epochs the shorter holds, which is {limit}")
     log.info(f"Its report is {folder.report}")
     if len(context.stages.stage_runs) > 1 and context.state.start:
         log.info(f"The best model of each earlier stage is in {folder.snapshots / 'stage-N'}")
     _describe_kept_model(context, folder)
+
+
+def _describe_new_length(context: TrainContext, folder: RunFolder) -> None:
+    """Say where a run whose length has changed goes on from, and which unbroken run it equals."""
+    state = context.state
+    total_steps = context.stages.total_steps
+    if state.has_just_gone_back:
+        shorter = state.shorter_runs[-1]
+        log.info(
+            f"Training for longer: going back from update {shorter.step:,} to {state.step:,}, "
+            "before the learning rate decayed"
+        )
+        until = "the run ends" if context.keeps_last or not state.best.metrics else "it is beaten"
+        log.info(
+            f"The shorter run is in {folder.shorter_run(shorter.total_steps).path}, and its model "
+            f"stays in {folder.model} until {until}"
+        )
+    elif context.checkpoint is None or context.checkpoint.identity.total_steps == total_steps:
+        return
+    epoch_steps = context.stages.stage_runs[0].sampler.batches_per_epoch
+    if kept := kept_defaults(context.recipe, context.identity, epoch_steps, context.model):
+        settings = " ".join(f"{key}={value}" for key, value in kept.items())
+        log.info(
+            "The run keeps the values that it began with; "
+            f"an unbroken run of {total_steps:,} updates is the same with {settings}"
+        )
 
 
 def _describe_kept_model(context: TrainContext, folder: RunFolder) -> None:
@@ -62,6 +94,12 @@ def _describe_kept_model(context: TrainContext, folder: RunFolder) -> None:
         log.warning(
             f"No update beat the start by {context.recipe.valid.metric}, so {folder.model} keeps "
             "the weights of model.init, as they were at update 0"
+        )
+    elif best.shorter_run is not None:
+        log.warning(
+            f"No update beat the run of {best.shorter_run:,} updates by "
+            f"{context.recipe.valid.metric}, so {folder.model} keeps its model; the last weights "
+            f"are in {folder.checkpoints / f'step-{context.state.step}'}"
         )
     else:
         which = "last" if context.keeps_last else "best"

@@ -31,8 +31,8 @@ class ConsoleLogger(RunLogger):
         if row["split"] == "train":
             self._progress.print_row(row)
         else:
-            best_step = self._context.state.best.step
-            is_best = 0 < row["step"] == best_step and not self._context.keeps_last
+            is_best = row["step"] > 0 and self._context.state.best.is_at(row["step"])
+            is_best = is_best and not self._context.keeps_last
             log.info(validation_lines(row, is_best))
 
     def on_end(self) -> None:

@@ -1,5 +1,6 @@
 """The logger that keeps `report.html` current, along with the files that it is made from."""
 
+import math
 import time
 from datetime import datetime
 from pathlib import Path
@@ -39,6 +40,7 @@ class ReportLogger(RunLogger):
         if context.identity.processes > 1:
             hardware = f"{context.identity.processes} processes, each {hardware}"
         self._append_event(kind, f"{kind.capitalize()}: {hardware}")
+        self._record_going_back()
         _write_json_model(self._folder.statistics, statistics_of(context.stages.stage_runs[0]))
         self._drop_outdated_samples()
         # The last page may say that the run has stopped or failed.
@@ -55,7 +57,7 @@ class ReportLogger(RunLogger):
         state = self._context.state
         for suffix, text in validation.files.items():
             self._folder.write_validation_output(state.step, suffix, text)
-        if state.best.step == state.step:
+        if state.best.is_at(state.step):
             samples = [
                 Shown(set=name, texts=texts, attention=attention._asdict() if attention else None)
                 for name, set_samples in validation.samples.items()
@@ -89,9 +91,28 @@ class ReportLogger(RunLogger):
 
     def _drop_outdated_samples(self) -> None:
         """Empty `samples.json` if it is damaged, or is not of the best model."""
-        best_step = self._context.state.best.step
-        if read_samples(self._folder).step != best_step:
-            _write_json_model(self._folder.samples, Samples(step=best_step))
+        best = self._context.state.best
+        stored = read_samples(self._folder)
+        # Going back makes a model a shorter run's, and nothing makes it the run's own again.
+        is_current = stored.step == best.step and stored.shorter_run in (None, best.shorter_run)
+        samples = stored.samples if is_current else []
+        current = Samples(step=best.step, shorter_run=best.shorter_run, samples=samples)
+        if best.shorter_run is not None:
+            current.shorter_metrics = {n: x for n, x in best.metrics.items() if math.isfinite(x)}
+        if current != stored:
+            _write_json_model(self._folder.samples, current)
+
+    def _record_going_back(self) -> None:
+        """Add an event if the run has gone back, unless a command that was then killed did so."""
+        state = self._context.state
+        if state.has_just_gone_back:
+            shorter = state.shorter_runs[-1]
+            text = (
+                f"Lengthened from {shorter.total_steps:,} to {self._context.stages.total_steps:,} "
+                f"updates: went back from update {shorter.step:,}"
+            )
+            if all(event.text != text for event in read_events(self._folder)):
+                self._append_event("lengthened", text)
 
     def _append_event(self, kind: str, text: str) -> None:
         """Add a line to `events.jsonl`, which unlike a row outlasts a return to a checkpoint."""

@@ -35,6 +35,7 @@ _USUAL_WARMUP_SHARE = 0.1
 _MAX_WARMUP_STEPS = 4000
 _MIN_STEPS_BETWEEN_VALIDATIONS = 100
 _MAX_STEPS_BETWEEN_VALIDATIONS = 5000
+_MIN_ROUNDED_STEPS = 100
 _MIN_WIDTH_FOR_BF16 = 128  # In narrower layers, converting costs a CPU what the products save.
 
 
@@ -59,14 +60,15 @@ def default_optimiser(recipe: Recipe, steps: int, model: nn.Module) -> dict[str,
     section = recipe.optim.filled({"name": "adamw"} if recipe.model.init else {}).completed()
     optimiser = str(section.name)
     width = statistics.mode([layer.in_features for layer in _linear_layers(model)] or [256])
+    nominal_steps = _nominal_steps(recipe, steps)
     if recipe.model.init:
-        lr = _fine_tuning_lr(optimiser, width, steps)
+        lr = _fine_tuning_lr(optimiser, width, nominal_steps)
     else:
         lr = _usual_lr(optimiser, width)
     # The warm-up stays a share if each stage or epoch has its own, since their lengths differ.
     warmup = _MUON_WARMUP_SHARE if optimiser == "muon" else _USUAL_WARMUP_SHARE
     if not recipe.stages and section.cycle == "run":
-        warmup = min(round(warmup * steps), _MAX_WARMUP_STEPS)
+        warmup = min(round(warmup * nominal_steps), _MAX_WARMUP_STEPS)
     schedules = [section.schedule, *(stage.schedule for stage in recipe.stages or ())]
     return {
         "optim.name": optimiser,
@@ -77,6 +79,17 @@ def default_optimiser(recipe: Recipe, steps: int, model: nn.Module) -> dict[str,
         "optim.width": width if "noam" in schedules else None,
         **section.defaults_for_length(steps),
     }
+
+
+def _nominal_steps(recipe: Recipe, steps: int) -> int:
+    """Return the length that the defaults of a run of `steps` updates go by.
+
+    A `train.steps` of 100 to 999 counts as 200, one of 1,000 to 9,999 as 2,000, and so on. So a run
+    that is lengthened within such a range has chosen what an unbroken one would.
+    """
+    if steps != recipe.train.steps or steps < _MIN_ROUNDED_STEPS or recipe.stages:
+        return steps
+    return int(2 * 10 ** (len(str(steps)) - 1))
 
 
 def _usual_lr(optimiser: str, width: int) -> float:
@@ -106,7 +119,9 @@ def default_intervals(recipe: Recipe, steps: int, epoch_steps: int) -> dict[str,
     elif not section.at:
         interval = _MIN_STEPS_BETWEEN_VALIDATIONS
         if recipe.model.init:
-            interval = _clamp(steps // _MIN_FINE_TUNING_VALIDATIONS, 1, interval)
+            interval = _clamp(
+                _nominal_steps(recipe, steps) // _MIN_FINE_TUNING_VALIDATIONS, 1, interval
+            )
         epochs = math.ceil(interval / epoch_steps)
         defaults["valid.every"] = min(epochs * epoch_steps, _MAX_STEPS_BETWEEN_VALIDATIONS)
     return defaults

@@ -1,13 +1,14 @@
 """Assembling a run: resolve the recipe, build the data, build the model, then share the model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
 
 from seqmill.core.building import build_model
 from seqmill.core.examples import Batch
+from seqmill.core.model_folder import ModelFolder
 from seqmill.core.task import Task
 from seqmill.data.sampling.batch_sampler import make_micro_batches
 from seqmill.data.seen.record import SeenRecord
@@ -28,6 +29,7 @@ from seqmill.training.setup.fast_paths import FastPaths, choose_fast_paths
 from seqmill.training.setup.first_weights import set_first_weights
 from seqmill.training.setup.freezing import freeze
 from seqmill.training.setup.lanes import choose_lanes
+from seqmill.training.setup.lengthening import checkpoint_to_continue
 from seqmill.training.setup.request import Request
 from seqmill.training.setup.resolve import ResolvedRecipe, resolve_recipe
 from seqmill.training.stages import Stages, build_stages
@@ -101,10 +103,11 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
     if checkpoint is None:
         state = TrainState(micro_tokens=resolved.micro_tokens)
     else:
-        if resolved.history.corrects_validation:
-            checkpoint = resume.with_corrected_validation(resolved.recipe, identity, checkpoint)
-        resume.check_run(resolved.recipe, identity, checkpoint, resolved.sampler.batches_per_epoch)
-        checkpoint = resume.with_present_metric(resolved.recipe, identity, checkpoint)
+        newest = checkpoint
+        checkpoint = _checkpoint_to_resume(resolved, identity, newest)
+        if checkpoint.path != newest.path:
+            origin = ModelFolder.open(checkpoint.path, request.task_type)
+            resolved = replace(resolved, origin=origin)
         state = resume.resumed_state(identity, checkpoint)
     model = build_trainable_model(resolved, state, is_resuming=checkpoint is not None)
     return PreparedRun(
@@ -120,6 +123,19 @@ def prepare(request: Request, default_cache: Path, checkpoint: Checkpoint | None
         checkpoint=checkpoint,
         seen=resolved.history.record,
     )
+
+
+def _checkpoint_to_resume(
+    resolved: ResolvedRecipe, identity: RunFingerprint, newest: Checkpoint
+) -> Checkpoint:
+    """Return the checkpoint that this command goes on from, or raise if it asks for another run."""
+    recipe = resolved.recipe
+    if resolved.history.corrects_validation:
+        newest = resume.with_corrected_validation(recipe, identity, newest)
+    resume.check_run(recipe, identity, newest.identity)
+    epoch_steps = resolved.sampler.batches_per_epoch
+    checkpoint = checkpoint_to_continue(recipe, identity.total_steps, epoch_steps, newest)
+    return resume.with_present_metric(recipe, identity, checkpoint)
 
 
 def build_data(resolved: ResolvedRecipe) -> Stages:
@@ -216,10 +232,14 @@ def _fingerprint_run(
     """Return the record of a run's settings and data that its checkpoints will hold."""
     users_keys = sorted(request.given)
     chosen_by = resolved.chosen_by
+    warmup_share = None
     if checkpoint is not None:
         past = checkpoint.identity
         users_keys = resume.keys_set_by_user(request.given, resolved.recipe, past)
         chosen_by = resume.original_sources(resolved.recipe, chosen_by, users_keys, past)
+        asked_for = request.recipe.optim.warmup
+        is_replaced = asked_for not in (None, resolved.recipe.optim.warmup)
+        warmup_share = asked_for if is_replaced else past.warmup_share
     return RunFingerprint(
         recipe=resolved.recipe.flat(),
         given=users_keys,
@@ -229,4 +249,5 @@ def _fingerprint_run(
         device_type=resolved.hardware.device.type,
         processes=request.processes,
         metric_variants=stages.metric_variants(),
+        warmup_share=warmup_share,
     )

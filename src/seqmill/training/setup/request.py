@@ -54,7 +54,11 @@ def merge_settings(recipe: RecipeSource, overrides: Mapping[str, Any] | None) ->
 def _merge_stored_recipe(folder: RunFolder, overrides: Settings) -> Settings:
     """Return the settings of a run's own `recipe.yaml`, with the overrides laid over them."""
     # The run may have moved since it wrote the file.
-    settings = merged(folder.read_recipe() | {"out": str(folder.path)}, overrides)
+    stored = folder.read_recipe() | {"out": str(folder.path)}
+    lengths = ("train.steps", "train.epochs")
+    if any(overrides.get(key) and not stored.get(key) for key in lengths):
+        stored |= dict.fromkeys(lengths)  # A length in the other unit replaces the run's own.
+    settings = merged(stored, overrides)
     # The file lists every key, so one that has no effect there is no mistake of the user's.
     left_out = unused_keys(settings).keys() - overrides.keys()
     return {key: value for key, value in settings.items() if key not in left_out}

@@ -28,6 +28,7 @@ from seqmill.training.checkpoints import Checkpoint
 from seqmill.training.setup import defaults, resume
 from seqmill.training.setup.ancestry import inherited_record
 from seqmill.training.setup.freezing import freeze
+from seqmill.training.setup.lengthening import with_past_warmup
 from seqmill.training.setup.request import Request
 from seqmill.training.stages import build_sampler, defaults_from_stages
 from seqmill.utils.errors import InputError
@@ -83,6 +84,11 @@ def resolve_recipe(
     refuse_keys(resolver.recipe, keys_to_check, setup.unused)
 
     hardware, sampler, micro_tokens = _fill_engine_defaults(resolver, request, setup)
+
+    if checkpoint is not None:
+        steps = defaults.total_steps(resolver.recipe.train, sampler)
+        with_warmup = with_past_warmup(resolver.recipe, steps, checkpoint.identity)
+        resolver.adopt("checkpoint", with_warmup)
 
     # The optimiser and the length of an epoch are known only at this point.
     recipe = resolver.recipe

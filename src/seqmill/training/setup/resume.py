@@ -6,7 +6,6 @@ Throughout, `past` is the fingerprint in the checkpoint that the run would resum
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from seqmill.optim.schedules import Schedule
 from seqmill.recipe.parse import parse
 from seqmill.recipe.resolver import DefaultSource
 from seqmill.recipe.schema import Recipe
@@ -32,7 +31,10 @@ def inherit(user_settings: Settings, schema: type[Recipe], past: RunFingerprint)
         not_inherited |= _LENGTH_KEYS
     inherited_keys = {key for key, _ in schema.walk()} - not_inherited
     inherited = {key: value for key, value in past.recipe.items() if key in inherited_keys}
-    return inherited | user_settings
+    settings = inherited | user_settings
+    if past.warmup_share and parse(schema, settings).optim.warmup == past.warmup_share:
+        settings["optim.warmup"] = past.warmup_steps
+    return settings
 
 
 def keys_set_by_user(user_settings: Settings, recipe: Recipe, past: RunFingerprint) -> list[str]:
@@ -75,6 +77,8 @@ def check_settings(recipe: Recipe, past: RunFingerprint, *, resolved: bool) -> N
     Unless the recipe is `resolved`, the keys that are still open are left for a later call.
     """
     ignored = recipe.free_keys() | _LENGTH_KEYS
+    if recipe.optim.warmup is not None and recipe.optim.warmup == past.warmup_steps:
+        ignored |= {"optim.warmup"}  # A share may be replaced by the updates that it came to.
     before = type(recipe)().flat() | past.recipe
     changes = [
         f"{key} was {_format_value(before[key])} and is now {_format_value(value)}"
@@ -88,14 +92,8 @@ def check_settings(recipe: Recipe, past: RunFingerprint, *, resolved: bool) -> N
         )
 
 
-def check_run(
-    recipe: Recipe, identity: RunFingerprint, checkpoint: Checkpoint, epoch_steps: int
-) -> None:
-    """Raise on other settings, other data, or a length that changes a learning rate already used.
-
-    `recipe` and `identity` are this command's, and `epoch_steps` is the updates in an epoch.
-    """
-    past = checkpoint.identity
+def check_run(recipe: Recipe, identity: RunFingerprint, past: RunFingerprint) -> None:
+    """Raise if this command's `recipe` and `identity` have other settings or data than the run."""
     check_settings(recipe, past, resolved=True)
     advice = _ADVICE.format(out=recipe.out)
     # Training leaves out the examples of `data.valid`, and a slice is taken from `data.train`.
@@ -107,21 +105,6 @@ def check_run(
             raise InputError(
                 f"{key} has changed since the run in {recipe.out} began{cause}. {advice}"
             )
-    steps_done = checkpoint.state.step
-    past_optim = parse(type(recipe), past.recipe).optim
-    past_schedule = Schedule.of(past_optim, past.total_steps, epoch_steps)
-    schedule = Schedule.of(recipe.optim, identity.total_steps, epoch_steps)
-    if recipe.stages:
-        # Another length could move the bounds between the stages.
-        continues = schedule == past_schedule
-    else:
-        continues = schedule.continues(past_schedule, steps_done)
-    if not continues:
-        raise InputError(
-            f"the run in {recipe.out} has made {steps_done:,} of its {past.total_steps:,} updates; "
-            f"train.steps and train.epochs now ask for {identity.total_steps:,}, which would "
-            f"change updates already made. {advice}"
-        )
 
 
 def with_corrected_validation(
