@@ -188,17 +188,18 @@ def test_no_copy_of_a_weight_outlives_the_promise_that_it_is_constant(rule, half
             assert layer(x).equal(-before)
 
 
-def test_kept_copies_last_as_long_as_their_weight():
+def test_kept_copies_last_as_long_as_their_weight(rule):
     layer = Linear(16, 8)
     constants.keep_copies([layer])
-    copies = []
+    kept = []
     for _ in range(2):
-        with constant_weights([layer]):
-            copies.append(weakref.ref(products.cast_weight(layer.weight, torch.bfloat16)))
-    assert copies[0]() is copies[1]() is not None
+        with constant_weights([layer]), torch.inference_mode():
+            layer(torch.randn(400, 16))
+            kept += [weakref.ref(constants.find(weight)) for weight in layer.parameters()]
+    assert kept[0]() is kept[2]() is not None
     del layer
     gc.collect()
-    assert copies[0]() is None
+    assert [constant() for constant in kept] == [None] * 4
 
 
 def test_threads_share_the_copies_and_get_the_same_bits(rule):
@@ -206,6 +207,7 @@ def test_threads_share_the_copies_and_get_the_same_bits(rule):
     with constant_weights([layer]), ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(torch.inference_mode()(layer.forward), inputs)
     assert all(map(first.equal, others))
+    assert {out.data_ptr() % 64 for out in others} == {0}
 
 
 def test_the_copies_of_a_large_model_are_bounded(monkeypatch):

@@ -4,10 +4,12 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+T = TypeVar("T")
 _MAX_COPIED_BYTES = 2**30  # Weights beyond this total are multiplied as they are.
 
 
@@ -18,9 +20,9 @@ class Constant:
         self.promises = 0  # This many `promising` contexts are open.
         self.is_kept = False  # Whether the copies outlive those contexts.
         self._lock = threading.Lock()
-        self._copies: dict[Hashable, Tensor] = {}
+        self._copies: dict[Hashable, Any] = {}
 
-    def copy(self, weight: Tensor, kind: Hashable, make: Callable[[Tensor], Tensor]) -> Tensor:
+    def copy(self, weight: Tensor, kind: Hashable, make: Callable[[Tensor], T]) -> T:
         """Return `make(weight)`, which is called only once for each `kind`."""
         with self._lock:
             if kind not in self._copies:

@@ -14,8 +14,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
     if torch.is_autocast_enabled("cpu"):
         dtype = torch.get_autocast_dtype("cpu")
-    elif products.choose_route(len(x), weight) != "plain":
+    elif (route := products.choose_route(len(x), weight)) == "onednn":
         dtype = weight.dtype
+    elif route == "openblas":  # It is taken only without gradients, and needs no padding.
+        return products.multiply(x, weight, bias)
     else:
         return nn.functional.linear(x, weight, bias)
     if torch.is_grad_enabled():

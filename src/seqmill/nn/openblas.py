@@ -6,9 +6,13 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
+Array = NDArray[np.float32]
+_ALIGNMENT = 64  # PyTorch begins each tensor at a multiple of this many bytes.
 _lock = threading.Lock()
 _holders = 0  # This many `one_thread` contexts are open, on any threads.
 _limit = ExitStack()
@@ -44,18 +48,27 @@ def one_thread() -> Iterator[None]:
                 _limit.close()
 
 
-def multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return `left @ right + bias` for fp32 matrices on the CPU."""
-    out = left.new_empty(len(left), right.shape[1])
-    result = out.numpy()
+def multiply(x: Tensor, matrix: Array, bias: Array | None) -> Tensor:
+    """Return `x @ matrix + bias`. Gradients must be off.
+
+    Each call of PyTorch, and each tensor that is freed, hands the interpreter's lock to another
+    thread, and getting it back takes as long as a small product. So NumPy does all that it can.
+    """
+    out = _aligned_empty(x.shape[0], matrix.shape[1])
     with np.errstate(all="ignore"):  # As in PyTorch, a result may be infinite without a warning.
-        np.matmul(_as_blas_array(left), _as_blas_array(right), out=result)
+        np.matmul(as_array(x), matrix, out=out)
         if bias is not None:
-            result += bias.detach().numpy()
-    return out
+            out += bias
+    return torch.from_numpy(out)
 
 
-def _as_blas_array(matrix: Tensor) -> np.ndarray:
-    """Return a matrix as a dense array in either order, since NumPy is very slow with any other."""
-    array = matrix.detach().numpy()
-    return array if array.flags.f_contiguous else np.ascontiguousarray(array)
+def as_array(tensor: Tensor) -> Array:
+    """Return a tensor as a dense array, since NumPy multiplies any other very slowly."""
+    return np.ascontiguousarray(tensor.numpy())
+
+
+def _aligned_empty(rows: int, columns: int) -> Array:
+    """Return an array that is aligned as a tensor is, since MKL's rounding may depend on that."""
+    size = 4 * rows * columns
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray((rows, columns), np.float32, memory, -memory.ctypes.data % _ALIGNMENT)

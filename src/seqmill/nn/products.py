@@ -8,9 +8,9 @@ These functions record no gradients and ignore autocast: `nn/linear.py` adds bot
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ _TYPICAL_ROWS = 256  # oneDNN chooses a packed layout for this many rows, and it
 _FEW_ROWS = 320  # With so few rows, rearranging the weight is much of a product's time.
 _MAX_EXACT_ROWS = 8
 
+T = TypeVar("T")
 Route = Literal["plain", "onednn", "openblas"]
 
 
@@ -89,7 +90,8 @@ def choose_route(rows: int, weight: Tensor) -> Route:
     entries = weight.numel()
     if rows * entries >= RULE.onednn_multiplications:
         return "onednn"
-    if not torch.is_inference_mode_enabled() or constants.find(weight) is None:
+    is_inferring = torch.is_inference_mode_enabled() and not torch.is_grad_enabled()
+    if not is_inferring or constants.find(weight) is None:
         return "plain"
     if entries >= RULE.openblas_weights and torch.get_num_threads() == 1:
         return "openblas"
@@ -98,12 +100,7 @@ def choose_route(rows: int, weight: Tensor) -> Route:
 
 def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Return a weight in `dtype`. A constant one is cast only once."""
-    if weight.dtype == dtype:
-        return weight
-    constant = constants.find(weight)
-    if constant is None:
-        return weight.to(dtype)
-    return constant.copy(weight, dtype, lambda plain: plain.to(dtype))
+    return weight if weight.dtype == dtype else _converted(weight, dtype, lambda x: x.to(dtype))
 
 
 def round_up_rows(rows: int, weight: Tensor) -> int:
@@ -135,12 +132,15 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     route = choose_route(len(x), weight)
     if route == "plain":
         return nn.functional.linear(x, weight, bias)
-    constant = constants.find(weight)
     if route == "onednn":
+        constant = constants.find(weight)
         return _onednn(x, constant.copy(weight, "packed", _pack) if constant else weight, bias)
-    if constant and len(x) <= _FEW_ROWS:
-        return openblas.multiply(x, constant.copy(weight, "transposed", _transpose), bias)
-    return openblas.multiply(x, weight.T, bias)
+    if x.shape[0] <= _FEW_ROWS:
+        matrix = _converted(weight, "transposed", lambda plain: openblas.as_array(plain.T))
+    else:
+        matrix = _converted(weight, "array", openblas.as_array).T
+    shift = None if bias is None else _converted(bias, "array", openblas.as_array)
+    return openblas.multiply(x, matrix, shift)
 
 
 def multiply_reusing(x: Tensor, weight: Tensor, earlier: Tensor | None) -> Tensor:
@@ -168,7 +168,7 @@ def weight_gradient(
     if choose_route(len(grad), weight) == "onednn":
         # The operator copies a transposed first factor, so that should be the smaller of the two.
         is_smaller = grad.shape[1] <= x.shape[1]
-        product = _onednn(grad.T, x.T) if is_smaller else _transpose(_onednn(x.T, grad.T))
+        product = _onednn(grad.T, x.T) if is_smaller else _onednn(x.T, grad.T).T.contiguous()
     elif add_to is not None and grad.dtype.itemsize >= 4:
         return add_to.addmm_(grad.T, x)
     else:
@@ -183,9 +183,10 @@ def multiply_each(left: Tensor, right: Tensor) -> Tensor:
     return torch.stack([_onednn(a, b.T) for a, b in zip(left, right, strict=True)])
 
 
-def _transpose(matrix: Tensor) -> Tensor:
-    """Return a dense copy of a matrix's transpose."""
-    return matrix.T.contiguous()
+def _converted(weight: Tensor, kind: Hashable, convert: Callable[[Tensor], T]) -> T:
+    """Return `convert(weight)`, which for a constant weight is made only once for each `kind`."""
+    constant = constants.find(weight)
+    return convert(weight) if constant is None else constant.copy(weight, kind, convert)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
