@@ -19,7 +19,7 @@ from harness import SEQMILL, add_device, make_parser, read_lines, read_recipe, t
 from workloads import Workload
 
 from seqmill.reporting.charts import Line, chart
-from seqmill.reporting.page import templates
+from seqmill.reporting.rendering import templates
 
 GOAL = 33
 RECIPE = Path(__file__).parents[1] / "recipes/multi30k-quick.yaml"

@@ -69,6 +69,12 @@ def any_bytes(monkeypatch):
 
 
 @pytest.fixture
+def sweeps_in_process(monkeypatch):
+    """Has a sweep train its runs in this process, as on Windows, and spares each its imports."""
+    monkeypatch.setattr("seqmill.tools.sweep.processes.can_start_processes", lambda _: False)
+
+
+@pytest.fixture
 def unbroken(recipe, tmp_path):
     """Runs the recipe, as it then stands, in one go."""
     return lambda: seqmill.train(recipe, {"out": tmp_path / "unbroken"}).path

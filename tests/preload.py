@@ -4,12 +4,12 @@ import gc
 import importlib
 
 from seqmill.core.registry import BUILT_IN, task_named_by_user
-from seqmill.reporting.page import templates
+from seqmill.reporting.rendering import templates
 
 for name in (
     *("groups", "hypothesis", "ir_measures", "pytrec_eval", "torch._dynamo"),
     *("seqmill.api", "seqmill.cli.main", "seqmill.tools.verify", "seqmill.parallel.local_sgd"),
-    *("seqmill.parallel.pipeline", "seqmill.parallel.sharded"),
+    *("seqmill.parallel.pipeline", "seqmill.parallel.sharded", "seqmill.tools.sweep.command"),
 ):
     importlib.import_module(name)
 for name in BUILT_IN:

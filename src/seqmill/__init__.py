@@ -11,8 +11,11 @@ if TYPE_CHECKING:
     from seqmill.api import LinesError, Model, load
     from seqmill.core.task import Task
     from seqmill.nn.scalar_mix import ScalarMix
+    from seqmill.reporting.command import report
+    from seqmill.reporting.ranking import Ranking
     from seqmill.tools.compare.command import compare
     from seqmill.tools.compare.result import Comparison
+    from seqmill.tools.sweep.command import Sweep, sweep
     from seqmill.training.run import Run, train
 
 __all__ = [
@@ -20,13 +23,17 @@ __all__ = [
     "InputError",
     "LinesError",
     "Model",
+    "Ranking",
     "Run",
     "ScalarMix",
+    "Sweep",
     "Task",
     "TrainingError",
     "compare",
     "extending",
     "load",
+    "report",
+    "sweep",
     "train",
 ]
 
@@ -39,6 +46,10 @@ _MODULE_OF = {
     "Task": "core.task",
     "Comparison": "tools.compare.result",
     "compare": "tools.compare.command",
+    "Ranking": "reporting.ranking",
+    "report": "reporting.command",
+    "Sweep": "tools.sweep.command",
+    "sweep": "tools.sweep.command",
     "Run": "training.run",
     "train": "training.run",
 }

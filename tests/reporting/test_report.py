@@ -105,9 +105,10 @@ def test_several_runs_are_overlaid(recipe, tmp_path, cli, shown):
     assert result.status == 0
     texts = shown(tmp_path / "a.html")
     assert texts("#differences td") == ["optim.lr", "0.001", "0.01"]
+    assert texts("#ranking td:last-child") == [row[-4:] for row in result.out.split("\n")[1:3]]
     assert {"slow, training", "fast, validation"} <= {*texts("polyline title")}
     assert (
-        cli("report", tmp_path).status
+        cli("report", tmp_path / "slow/model").status
         == cli("report", tmp_path / "slow", "--output", tmp_path).status
         == 2
     )

@@ -9,10 +9,11 @@ from typing import Annotated
 import typer
 
 import seqmill
-from seqmill.cli import compare_command, convert_commands, inference_commands
+from seqmill.cli import compare_command, convert_commands, inference_commands, study_commands
 from seqmill.cli.exits import explain_failure
 from seqmill.cli.numbers import whole_number_option
 from seqmill.cli.process import StrictCommand, unwinding_on_signals
+from seqmill.cli.recipe_arguments import RecipeArguments, recipe_and_overrides
 from seqmill.cli.standard_streams import (
     discard_unwritten,
     fill_closed_streams,
@@ -31,14 +32,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-RecipeArguments = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[RECIPE.yaml] [KEY=VALUE ...]",
-        help="A recipe file, and keys that override it. Later settings win.",
-    ),
-]
 
 
 def _show_version(requested: bool) -> None:
@@ -79,7 +72,7 @@ def train(arguments: RecipeArguments = None) -> None:
         data.train.source=train.en data.train.target=train.de \\
         data.valid.source=val.en data.valid.target=val.de
     """
-    recipe, overrides = _recipe_and_overrides(arguments)
+    recipe, overrides = recipe_and_overrides(arguments)
     seqmill.train(recipe, overrides)
 
 
@@ -94,33 +87,9 @@ def check(arguments: RecipeArguments = None) -> None:
     from seqmill.training.setup.request import merge_settings
 
     require_stdout()
-    findings = check(merge_settings(*_recipe_and_overrides(arguments)))
+    findings = check(merge_settings(*recipe_and_overrides(arguments)))
     if findings:
         print_result(findings)
-
-
-@app.command(cls=StrictCommand)
-def report(
-    runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="One run folder, or several to compare.")
-    ],
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            help="Write the page to this file. By default it is report.html, in the run's folder "
-            "or, for several runs, in the current one."
-        ),
-    ] = None,
-) -> None:
-    """Write one HTML page about a run, or about several with their curves overlaid."""
-    from seqmill.reporting.page import check_report_path, write_report
-
-    if output:
-        check_report_path(output)
-    else:
-        output = (runs[0] if len(runs) == 1 else Path()) / "report.html"
-    write_report(runs, output)
-    print_result(str(output))
 
 
 @app.command(cls=StrictCommand)
@@ -136,7 +105,7 @@ def verify(
     from seqmill.training.setup.request import merge_settings
 
     require_stdout()
-    findings = verify(merge_settings(*_recipe_and_overrides(arguments)), updates)
+    findings = verify(merge_settings(*recipe_and_overrides(arguments)), updates)
     print_result(table(findings))
     raise typer.Exit(0 if all(finding.passed for finding in findings) else 1)
 
@@ -162,22 +131,14 @@ def profile(
     from seqmill.tools.profile.findings import table
     from seqmill.training.setup.request import merge_settings
 
-    timings = profile(merge_settings(*_recipe_and_overrides(arguments)), updates, synthetic)
+    timings = profile(merge_settings(*recipe_and_overrides(arguments)), updates, synthetic)
     if timings:
         print_result(table(timings))
 
 
-def _recipe_and_overrides(arguments: list[str] | None) -> tuple[str | None, dict[str, str | None]]:
-    """Split a command's arguments into the name of a recipe file, if any, and the settings."""
-    from seqmill.recipe.sources import from_arguments, is_setting
-
-    arguments = arguments or []
-    if arguments and not is_setting(arguments[0]):
-        return arguments[0], from_arguments(arguments[1:])
-    return None, from_arguments(arguments)
-
-
 for command in (
+    study_commands.sweep,
+    study_commands.report,
     inference_commands.generate,
     inference_commands.score,
     inference_commands.embed,

@@ -44,14 +44,7 @@ def launch(
     times in a row with no change in the value of `progress()`. A signal that asks to stop is passed
     to the workers, and then raised here.
     """
-    job = {
-        "function": f"{function.__module__}:{function.__name__}",
-        "payload": payload,
-        "world_size": processes,
-        "launcher_pid": os.getpid(),
-        "sys_path": sys.path,
-        "log_level": log.level,
-    }
+    job = describe_job(function, payload, processes)
     stop = StopRequest(ProcessGroup())
     failures = 0
     last_progress = progress()
@@ -73,6 +66,18 @@ def launch(
         if stop.signal or failures > restarts:
             raise TrainingError(f"{cause}; giving up after {counted(failures - 1, 'restart')}")
         log.warning("%s; restarting from the last checkpoint", cause)
+
+
+def describe_job(function: Callable[..., Any], payload: Any, processes: int) -> dict[str, Any]:
+    """Return the content of the `job.json` that tells this process's workers what to call."""
+    return {
+        "function": f"{function.__module__}:{function.__name__}",
+        "payload": payload,
+        "world_size": processes,
+        "launcher_pid": os.getpid(),
+        "sys_path": sys.path,
+        "log_level": log.level,
+    }
 
 
 def _run_workers(
@@ -128,7 +133,7 @@ def _wait_for_workers(workers: list[_Worker], stop: StopRequest) -> str:
         statuses = [worker.poll() for worker in workers]
         for rank, status in enumerate(statuses):
             if status and not first_failure:
-                first_failure = f"process {rank} {_describe_exit(status)}"
+                first_failure = f"process {rank} {describe_exit(status)}"
                 deadline = time.monotonic() + _GRACE_SECONDS
         if None not in statuses:
             break
@@ -139,7 +144,7 @@ def _wait_for_workers(workers: list[_Worker], stop: StopRequest) -> str:
     return first_failure
 
 
-def _describe_exit(status: int) -> str:
+def describe_exit(status: int) -> str:
     """Describe a subprocess's exit status, which is negative if a signal ended it."""
     if status > 0:
         return f"ended with status {status}"

@@ -1,1 +1,1 @@
-"""`report.html`: one page about one run or several, made from their folders alone."""
+"""The page about one run or several, and their ranked table, made from their folders alone."""

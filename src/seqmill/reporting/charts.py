@@ -20,6 +20,8 @@ TOP = 10
 BOTTOM = HEIGHT - 38
 # This is Okabe and Ito's palette, whose colours the colour-blind can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+# When the colours run out, they come again in the next of these styles, by CSS's name and SVG's.
+DASHES = {"solid": "none", "dashed": "7 3", "dotted": "2 2"}
 _MAX_POINTS = 300  # A longer line is averaged down to this many points.
 _MAX_DOTS = 40  # A line with more points is drawn without a dot on each.
 
@@ -38,6 +40,7 @@ class DrawnLine(NamedTuple):
 
     label: str
     colour: str
+    dashes: str  # This is a key of `DASHES`.
     faint: bool
     path: str  # This is the `points` attribute of a polyline.
     dots: list[tuple[float, float, str]]  # Each has its x, its y and the text to show on hovering.
@@ -90,8 +93,8 @@ def chart(
         ]
         path = " ".join(f"{x},{y}" for x, y, _ in dots)
         has_dots = len(dots) == 1 or (len(dots) <= _MAX_DOTS and not line.faint)
-        colour = pick_colour(line.colour)
-        return DrawnLine(line.label, colour, line.faint, path, dots if has_dots else [])
+        colour, dashes = pick_colour(line.colour), pick_dashes(line.colour)
+        return DrawnLine(line.label, colour, dashes, line.faint, path, dots if has_dots else [])
 
     return Chart(
         title=title,
@@ -106,6 +109,11 @@ def chart(
 def pick_colour(index: int) -> str:
     """Return the CSS colour of the series or run with this index."""
     return COLOURS[index % len(COLOURS)]
+
+
+def pick_dashes(index: int) -> str:
+    """Return the CSS style of the line of the series or run with this index."""
+    return list(DASHES)[index // len(COLOURS) % len(DASHES)]
 
 
 def format_number(value: float) -> str:

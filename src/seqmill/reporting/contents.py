@@ -30,11 +30,24 @@ class CorpusStatistics(BaseModel):
     histogram: list[CountOrZero]  # The bins are even, from no tokens to the maximum.
 
 
+class Conditions(BaseModel):
+    """What a run's scores rest on, which decides the runs that they can be compared with."""
+
+    given: list[str]  # The keys that the user set.
+    data: dict[str, str | None]  # The digests of the examples of `data.train` and `data.valid`.
+    # This is a digest of the validation texts, which is the same under every tokenizer.
+    valid_texts: str | None = None
+    metric_variants: list[str] = []
+    # This is None if no metric says which model is best, as for a GAN.
+    higher_is_better: bool | None = None
+
+
 class Statistics(BaseModel):
     """The statistics of all a run's data."""
 
     corpora: list[CorpusStatistics] = []
     notes: list[str] = []  # These say what was left out, truncated or unknown.
+    conditions: Conditions | None = None  # Runs of format 1 have them only in their checkpoints.
 
 
 class AttentionMap(BaseModel):
@@ -85,11 +98,25 @@ class RunContents:
     samples: Samples
     recipe: str  # This is the text of the run's recipe file.
 
+    @property
+    def best_row(self) -> MetricsRow:
+        """The validation of the model that the run keeps, which may be a shorter run's."""
+        step, shorter_run = self.samples.step, self.samples.shorter_run
+        if shorter_run is not None and step is not None:
+            return self.samples.shorter_metrics | {"step": step, "shorter_run": shorter_run}
+        return next((row for row in reversed(self.valid) if row["step"] == step), {})
+
+
+def has_begun(path: Path) -> bool:
+    """Return whether a path is the folder of a run that has got as far as training."""
+    folder = RunFolder(path)
+    return folder.is_marked() and folder.recipe.is_file()
+
 
 def read_run(path: Path, history: MetricsHistory) -> RunContents:
     """Read the folder of a run that has begun, and of its metrics what `history` still lacks."""
     folder = RunFolder(path)
-    if not (folder.is_marked() and folder.recipe.is_file()):
+    if not has_begun(path):
         raise InputError(f"{path} is not the folder of a run that has begun")
     samples = read_samples(folder)
     history.catch_up(folder.metrics, samples.step)

@@ -1,24 +1,25 @@
-"""Writing the page. It has no script and fetches nothing, and the template escapes every text."""
+"""Writing the page, which has no script and fetches nothing, and its charts as files."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-import jinja2
-
-from seqmill.recipe.sources import from_file
-from seqmill.reporting import charts, curves
+from seqmill.recipe.sources import Settings, from_file
+from seqmill.reporting import curves
 from seqmill.reporting.contents import RunContents, read_run
 from seqmill.reporting.history import MetricsHistory, MetricsRow
 from seqmill.reporting.paths import ShortNames, yaml_scalars
-from seqmill.utils.errors import InputError
+from seqmill.reporting.ranking import Ranking
+from seqmill.reporting.rendering import templates
+from seqmill.utils.escaping import printable
 from seqmill.utils.files import atomic_write, user_path
 
 UNDER_WAY = "under way"
+_NAME_CHARACTERS = 60
 
 
 class _Summary(NamedTuple):
@@ -34,25 +35,24 @@ class _Summary(NamedTuple):
     start: MetricsRow  # This is the validation row of update 0, which only fine-tuning has.
 
 
-def write_report(paths: Sequence[Path], out: Path, history: MetricsHistory | None = None) -> None:
-    """Write the HTML report of one or more run folders to `out`, with their curves overlaid.
+def write_report(
+    paths: Sequence[Path],
+    out: Path,
+    history: MetricsHistory | None = None,
+    ranking: Ranking | None = None,
+) -> None:
+    """Write the HTML report of some run folders to `out`, with their curves overlaid.
 
-    A single run that writes its report again and again passes the same `history` each time.
+    A single run that writes its report again and again passes the same `history` each time. The
+    page of several begins with their `ranking`.
     """
-    paths = list(dict.fromkeys(user_path(path).resolve() for path in paths))
-    run_names = ShortNames(map(str, paths))
-    runs = {run_names.of(str(path)): read_run(path, history or MetricsHistory()) for path in paths}
-    recipes = {name: from_file(run.folder.recipe) for name, run in runs.items()}
-    file_names = ShortNames(
-        scalar.value for run in runs.values() for scalar in yaml_scalars(run.recipe)
-    )
-    runs = {name: _with_short_names(run, file_names) for name, run in runs.items()}
-    first_recipe = next(iter(recipes.values()))
-    valid_metric = str(first_recipe.get("valid.metric", "loss"))
+    runs, recipes, file_names = _read_runs(paths, history)
+    valid_metric = _valid_metric(recipes)
     last_valid_rows = [run.valid[-1] for run in runs.values() if run.valid]
     template = templates().get_template("report.html")
     page = template.render(
         runs=runs,
+        ranking=ranking,
         summaries={name: _summarise(run, recipes[name]) for name, run in runs.items()},
         metrics=curves.list_task_metrics(last_valid_rows),
         chosen=valid_metric,
@@ -64,29 +64,36 @@ def write_report(paths: Sequence[Path], out: Path, history: MetricsHistory | Non
         tmp_path.write_text(page, "utf-8", "replace")
 
 
-def check_report_path(out: Path) -> None:
-    """Raise unless `out`, which the user gave as `--output`, can be the path of an HTML file."""
-    if out.suffix.lower() not in (".html", ".htm") or not out.parent.is_dir() or out.is_dir():
-        raise InputError(f"--output {out}: name an .html file in a folder that exists")
+def write_charts(paths: Sequence[Path], folder: Path) -> None:
+    """Write each chart of some runs' page to a folder, as an SVG file named after its title."""
+    runs, recipes, _ = _read_runs(paths, None)
+    folder.mkdir(parents=True, exist_ok=True)
+    template = templates().get_template("chart.svg")
+    for chart in curves.learning_charts(runs, _valid_metric(recipes)) + curves.engine_charts(runs):
+        name = "-".join(re.findall(r"[\w+]+", chart.title.lower()))[:_NAME_CHARACTERS]
+        with atomic_write(folder / f"{name}.svg") as tmp_path:
+            # XML has no way to write most control characters.
+            tmp_path.write_text(printable(template.render(chart=chart)), "utf-8")
 
 
-@cache
-def templates() -> jinja2.Environment:
-    """Return the Jinja environment of the report's templates, with their filters and globals."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("seqmill.reporting"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+def _read_runs(
+    paths: Sequence[Path], history: MetricsHistory | None
+) -> tuple[dict[str, RunContents], dict[str, Settings], ShortNames]:
+    """Return each run's contents and recipe by its short name, and the short names of files."""
+    paths = list(dict.fromkeys(user_path(path).resolve() for path in paths))
+    run_names = ShortNames(map(str, paths))
+    runs = {run_names.of(str(path)): read_run(path, history or MetricsHistory()) for path in paths}
+    recipes = {name: from_file(run.folder.recipe) for name, run in runs.items()}
+    file_names = ShortNames(
+        scalar.value for run in runs.values() for scalar in yaml_scalars(run.recipe)
     )
-    environment.filters |= {
-        "number": charts.format_number,
-        "label": curves.label_metric,
-        "colour": charts.pick_colour,
-    }
-    environment.globals |= {"frame": charts, "zip": zip}
-    return environment
+    runs = {name: _with_short_names(run, file_names) for name, run in runs.items()}
+    return runs, recipes, file_names
+
+
+def _valid_metric(recipes: dict[str, Settings]) -> str:
+    """Return the metric that chooses the first run's best model."""
+    return str(next(iter(recipes.values()), {}).get("valid.metric", "loss"))
 
 
 def _summarise(run: RunContents, recipe: dict[str, Any]) -> _Summary:
@@ -100,17 +107,9 @@ def _summarise(run: RunContents, recipe: dict[str, Any]) -> _Summary:
         epoch=last_row.get("epoch", 0),
         minutes=last_row.get("minutes", 0),
         speed=median(speeds) if speeds else 0,
-        best=_best_row(run),
+        best=run.best_row,
         start=next((row for row in reversed(run.valid) if row["step"] == 0), {}),
     )
-
-
-def _best_row(run: RunContents) -> dict[str, float]:
-    """Return the validation of the model that a run keeps, which may be a shorter run's."""
-    samples = run.samples
-    if samples.shorter_run is not None and samples.step is not None:
-        return samples.shorter_metrics | {"step": samples.step, "shorter_run": samples.shorter_run}
-    return next((row for row in reversed(run.valid) if row["step"] == samples.step), {})
 
 
 def _describe_state(run: RunContents) -> str:

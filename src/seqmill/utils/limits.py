@@ -33,6 +33,7 @@ SAMPLES = 10**4  # One input may have this many outputs.
 WORD_CHARACTERS = 2**10  # ELMo's character CNN may read this many of a word.
 DEPTH = 10**6  # A query may have this many candidates.
 PROCESSES = 2**10  # One machine may start this many.
+SWEEP_RUNS = 1000  # One command's grid may have this many.
 TIMEOUT_SECONDS = 10**7
 TRIAL_UPDATES = 5000  # `verify` and `profile` may make this many.
 SYNTHETIC_TOKENS = 2**24  # `profile --synthetic` makes up this many over all its batches.

@@ -52,6 +52,7 @@ TokenId = Annotated[RowsOrZero, AfterValidator(_in_vocabulary)]
 # The hypotheses, negatives or passes that are made for each input.
 Candidates = Annotated[Whole, Field(gt=0, le=limits.CANDIDATES)]
 Depth = Annotated[Whole, Field(gt=0, le=limits.DEPTH)]  # The documents for each query.
+Processes = Annotated[Whole, Field(gt=0, le=limits.PROCESSES)]  # Those of one machine.
 Updates = Annotated[Whole, Field(gt=0, le=limits.TRIAL_UPDATES)]  # Of `verify` or `profile`.
 
 Probability = Annotated[Real, Field(ge=0, le=1)]

@@ -15,7 +15,7 @@ from seqmill.reporting.page import UNDER_WAY, write_report
 from seqmill.training.logs.logger import RunLogger
 from seqmill.training.logs.metrics import drop_unfinished_line
 from seqmill.training.logs.rows import Row
-from seqmill.training.logs.statistics import statistics_of
+from seqmill.training.logs.statistics import conditions_of, statistics_of
 from seqmill.training.setup.prepare import TrainContext
 from seqmill.training.triggers import Triggers
 from seqmill.utils.files import atomic_write
@@ -41,7 +41,9 @@ class ReportLogger(RunLogger):
             hardware = f"{context.identity.processes} processes, each {hardware}"
         self._append_event(kind, f"{kind.capitalize()}: {hardware}")
         self._record_going_back()
-        _write_json_model(self._folder.statistics, statistics_of(context.stages.stage_runs[0]))
+        statistics = statistics_of(context.stages.stage_runs[0])
+        statistics.conditions = conditions_of(context)
+        _write_json_model(self._folder.statistics, statistics)
         self._drop_outdated_samples()
         # The last page may say that the run has stopped or failed.
         if self._folder.report.exists():

@@ -6,8 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqmill.core.examples import Examples
-from seqmill.reporting.contents import CorpusStatistics, Statistics
+from seqmill.reporting.contents import Conditions, CorpusStatistics, Statistics
+from seqmill.training.setup.prepare import PreparedRun
 from seqmill.training.stages import StageRun, corpus_shares
+from seqmill.utils.files import fingerprint
 
 _HISTOGRAM_BINS = 24
 
@@ -29,6 +31,21 @@ def statistics_of(stage_run: StageRun) -> Statistics:
         corpora.append(_describe_corpus("valid", name, examples.sizes, None))
         notes += _describe_problems(f"valid {name}".strip(), examples)
     return Statistics(corpora=corpora, notes=notes)
+
+
+def conditions_of(run: PreparedRun) -> Conditions:
+    """Return what the scores of a run's best model rest on, which is a model of its last stage."""
+    texts = [
+        examples.store.corpus.fingerprint if examples.store else examples.digest
+        for examples, _ in run.stages.stage_runs[-1].valid.values()
+    ]
+    return Conditions(
+        given=run.identity.given,
+        data=run.identity.data,
+        valid_texts=fingerprint(texts) if texts else None,
+        metric_variants=run.identity.metric_variants,
+        higher_is_better=run.task.metrics.get(run.recipe.valid.metric),
+    )
 
 
 def _describe_corpus(
