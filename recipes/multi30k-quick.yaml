@@ -7,6 +7,6 @@ data:
 tokenizer.vocab_size: 4000
 model: {layers: 3, decoder_layers: 2, width: 128, heads: 4, ffn: 384, dropout: 0}
 train: {steps: 1100, batch_tokens: 1024}
-optim: {lr: 0.007, momentum: 0.8, weight_decay: 0.1, decay_share: 0.9}
+optim: {lr: 0.007, warmup: 0.04, momentum: 0.8, weight_decay: 0.1, decay_share: 0.9}
 valid.every: 1100
 checkpoint.every: 250

@@ -9,4 +9,5 @@ loss.reward: chrf
 train:
   steps: 100
   batch_tokens: 1024
+optim.warmup: 0.1
 valid.metric: greedy_reward

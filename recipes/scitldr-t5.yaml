@@ -11,7 +11,7 @@ data:
 train:
   steps: 120
   batch_examples: 8
-optim.lr: 0.0005
+optim: {lr: 0.0005, warmup: 0.1}
 valid:
   metric: rougeL
   max_examples: 100

@@ -13,3 +13,4 @@ model:
 train:
   steps: 900
   batch_tokens: 4096
+optim.warmup: 0.04

@@ -6,7 +6,7 @@ data:
   train: data/sotu/train.txt
   valid: data/sotu/valid.txt
 mask.kind: span
-optim.discriminator_lr: 0.0003
+optim: {discriminator_lr: 0.0003, warmup: 0.1}
 train:
   steps: 150
   batch_tokens: 512

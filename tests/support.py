@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from seqmill import InputError
 from seqmill.core.model_folder import write_model
 from seqmill.hub.download import download
+from seqmill.metrics.text import Bleu, Chrf
 from seqmill.models.config import TransformerConfig
 from seqmill.models.transformer import Transformer
 from seqmill.nn.batch import PackedBatch, PackedSequences
@@ -343,6 +344,13 @@ def final_states(model, target, source=None, rows=None):
 
 def gradient(model):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def text_scores(outputs, references, language=None):
+    metrics = {"bleu": Bleu(language), "chrf": Chrf(language)}
+    for metric in metrics.values():
+        metric.add(outputs, references)
+    return {name: metric.result().score for name, metric in metrics.items()}
 
 
 def relative_error(found, expected):

@@ -45,7 +45,7 @@ NOT_RUN = ("benchmarks", "commands", "keys", "formats", "architecture", "contrib
 # These settings are added to every run, so that it takes a moment.
 SMALL = {"train.steps": 2, "train.batch_tokens": 64, "valid.max_examples": 2, "log.every": 1}
 SMALL |= {"log.tensorboard": "false"}
-COUNT_OPTIONS = {"profile": "--updates", "verify": "--updates", "average": "--last"}
+COUNT_OPTIONS = {"profile": "--updates", "verify": "--updates"}
 HUB_STAND_INS = {
     "google-bert/bert-base-uncased": "bert",
     "cross-encoder/ms-marco-MiniLM-L6-v2": "bert",

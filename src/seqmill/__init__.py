@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from seqmill.nn.scalar_mix import ScalarMix
     from seqmill.reporting.command import report
     from seqmill.reporting.ranking import Ranking
+    from seqmill.tools.average.command import Average, average
     from seqmill.tools.compare.command import compare
     from seqmill.tools.compare.result import Comparison
     from seqmill.tools.sweep.command import Sweep, sweep
     from seqmill.training.run import Run, train
 
 __all__ = [
+    "Average",
     "Comparison",
     "InputError",
     "LinesError",
@@ -29,6 +31,7 @@ __all__ = [
     "Sweep",
     "Task",
     "TrainingError",
+    "average",
     "compare",
     "extending",
     "load",
@@ -39,6 +42,8 @@ __all__ = [
 
 # These are imported on first use, since torch takes seconds and `--help` needs none of it.
 _MODULE_OF = {
+    "Average": "tools.average.command",
+    "average": "tools.average.command",
     "LinesError": "api",
     "Model": "api",
     "load": "api",

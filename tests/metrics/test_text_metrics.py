@@ -7,9 +7,10 @@ import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
 from sacrebleu.tokenizers.tokenizer_re import TokenizerRegexp
+from support import text_scores
 
 from seqmill.decode.text import join_subwords
-from seqmill.metrics.text import METRICS, ROUGES, text_scores
+from seqmill.metrics.text import METRICS, ROUGES
 from seqmill.tasks.seq2seq.rewards import BUILT_IN_REWARDS, reward_named
 
 OUTPUTS = ["die Feuerwehrleute löschen heute 🔥 .", "wir warten am Hauptbahnhof in 東京 .", "ja"]

@@ -13,11 +13,11 @@ import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 from sacrebleu.significance import PairedTest
-from support import ENGLISH, GERMAN, write_lines
+from support import ENGLISH, GERMAN, text_scores, write_lines
 
 import seqmill
 from seqmill.metrics.significance import bootstrap_means
-from seqmill.metrics.text import Rouge, text_scores
+from seqmill.metrics.text import Rouge
 from seqmill.tools.compare.differences import mark_differences, tokens_of
 
 CHINESE = "我们 今天 学校 喜欢 朋友 天气 时候 工作 问题 世界".split()  # noqa: SIM905

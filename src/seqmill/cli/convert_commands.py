@@ -12,18 +12,30 @@ Out = Annotated[Path, Option(help="Write the model to this new or empty folder."
 
 
 def average(
-    run: Annotated[
-        Path, Argument(metavar="RUN", help="The run folder whose checkpoints to average.")
-    ],
-    last: Annotated[
-        int, whole_number_option(Count, help="Number of the newest checkpoints to average.")
+    models: Annotated[
+        list[Path],
+        Argument(
+            metavar="MODEL...", help="One run folder, or two or more checkpoints or model folders."
+        ),
     ],
     out: Out,
+    last: Annotated[
+        int | None,
+        whole_number_option(
+            Count, help="Average the run's last N checkpoints. Default: all that it has kept."
+        ),
+    ] = None,
+    best: Annotated[
+        int | None,
+        whole_number_option(
+            Count, help="Average the N models with the best valid.metric that the run has kept."
+        ),
+    ] = None,
 ) -> None:
-    """Average the weights of a run's last checkpoints."""
-    from seqmill.tools.average import average_checkpoints
+    """Average the weights of some checkpoints, and validate the result."""
+    from seqmill.tools.average.command import average
 
-    average_checkpoints(run, last, out)
+    average(*models, out=out, last=last, best=best)
 
 
 def fairseq(

@@ -39,6 +39,7 @@ from seqmill.utils.tensors import LazyFullTensor, read_tensors, write_tensors
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 CHECKPOINT_INDEX = "checkpoint.json"  # A model folder that is also a checkpoint has this file.
+PROVENANCE = "provenance.json"
 Shapes = Mapping[str, torch.Size]
 NamedWeights = Iterable[tuple[str, Tensor]]
 

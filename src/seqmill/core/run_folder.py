@@ -9,7 +9,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from seqmill.core.migrations import RUN_FOLDER, pin_added_keys
-from seqmill.core.model_folder import WEIGHTS
+from seqmill.core.model_folder import CHECKPOINT_INDEX, PROVENANCE, WEIGHTS
+from seqmill.core.model_record import ModelRecord, read_record
 from seqmill.recipe.resolver import SOURCE_COMMENTS, DefaultSource
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import Settings, from_file, to_yaml
@@ -47,6 +48,7 @@ class RunFolder:
         self.statistics = path / "statistics.json"
         self.samples = path / "samples.json"
         self.report = path / "report.html"
+        self.provenance = path / PROVENANCE
 
     def is_marked(self) -> bool:
         """Return whether the folder is marked as a seqmill run."""
@@ -64,7 +66,9 @@ class RunFolder:
         """Return whether this is a run's folder, in which `path` is one that the run keeps."""
         models = (self.checkpoints, self.before_decay, self.shorter, self.snapshots)
         folders = (*models, self.cache, self.validation, self.tensorboard)
+        files: tuple[Path, ...]
         files = (self.metrics, self.recipe, self.events, self.statistics, self.samples, self.report)
+        files += (self.provenance,)
         hidden = [self.path / name for name in (_MARKER, _MICRO_TOKEN_LIMITS, _LOCK, OWNER_FILE)]
         return any(map(path.is_relative_to, (*folders, *files, *hidden))) and self.is_marked()
 
@@ -119,11 +123,12 @@ class RunFolder:
         with atomic_write(self.validation / f"step-{step}.{suffix}") as tmp_path:
             tmp_path.write_bytes(text.encode())
 
-    def publish(self, files: list[Path], model: Path) -> None:
+    def publish(self, files: list[Path], model: Path, record: ModelRecord | None = None) -> None:
         """Make the model folder `model` a copy of these files, which is usable at every moment.
 
         Replacing one file at a time is safe because, within a run, only the weights and the
-        format of `config.json` ever differ, and either format describes the same model.
+        format of `config.json` ever differ, and either format describes the same model. A `record`
+        names the weights that it is about.
         """
         check_owned(model)
         if not model.exists():
@@ -132,11 +137,36 @@ class RunFolder:
                 tmp_path.mkdir()
                 for file in files:
                     shutil.copy(file, tmp_path)
+                if record is not None:
+                    write_json(tmp_path / PROVENANCE, record.model_dump())
             return
         for file in sorted(files, key=lambda file: file.name == WEIGHTS):
             copy = model / file.name
             if not copy.exists() or checksum(copy) != checksum(file):
                 atomic_copy(file, copy)
+        if record is not None and not _has_record(model, record):
+            with atomic_write(model / PROVENANCE) as tmp_path:
+                write_json(tmp_path, record.model_dump())
+
+
+def _has_record(model: Path, record: ModelRecord) -> bool:
+    """Return whether a model folder has this record already, undamaged."""
+    try:
+        return read_record(model) == record
+    except InputError:
+        return False
+
+
+def recipe_of_model(folder: Path) -> Settings:
+    """Return the recipe of a checkpoint, of an average or of the run that holds a model, if any."""
+    if (folder / CHECKPOINT_INDEX).is_file():
+        match read_json(folder / CHECKPOINT_INDEX):
+            case {"identity": {"recipe": dict(recipe)}}:
+                return recipe
+    if (folder / RECIPE).is_file():
+        return from_file(folder / RECIPE)
+    runs = map(RunFolder, folder.resolve().parents[:2])
+    return next((run.read_recipe() for run in runs if run.is_marked()), {})
 
 
 @contextmanager

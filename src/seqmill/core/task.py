@@ -82,6 +82,8 @@ class Evaluator(ABC):
     # What else than its name and the data decides the value of `valid.metric`, such as a tokenizer
     # other than the usual one. A run that resumes with another chooses its best model afresh.
     metric_variant = ""
+    # The scorer's settings for each metric that has any, as `compute_metrics` last computed it.
+    signatures: Mapping[str, str] = {}
 
     @abstractmethod
     def predict(self, predictor: Any, ids: Ids) -> Sequence[Any]:

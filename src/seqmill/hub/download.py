@@ -13,6 +13,7 @@ from seqmill.utils.files import checksum
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
 # The manual keeps runs and models in folders of these names, and on the hub anyone may own them.
 _LOCAL_FOLDERS = ("runs", "models", "exports")
+_CACHED_MODEL = re.compile(r"/models--(?P<name>[\w.-]+)/snapshots/(?P<commit>[0-9a-f]{40})$")
 _SHA256 = re.compile("[0-9a-f]{64}")
 _CONFIG_AND_TOKENIZER_FILES = [
     "config.json",
@@ -65,6 +66,12 @@ def download(location: str) -> Path:
     if not (folder / "config.json").is_file():
         raise InputError(f"{location} has no config.json, so it is not a transformers model")
     return folder
+
+
+def hub_revision_of(folder: Path) -> tuple[str, str] | None:
+    """Return the hub id and the commit of a model, if its folder is in huggingface_hub's cache."""
+    match = _CACHED_MODEL.search(folder.absolute().as_posix())
+    return (match["name"].replace("--", "/"), match["commit"]) if match else None
 
 
 def check_download(path: Path) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from seqmill.core.run_folder import RunFolder
 from seqmill.data.seen.history import History
-from seqmill.inference.evaluation import Workers, evaluate, validation_sets
+from seqmill.inference.evaluation import Evaluation, Workers, evaluate, validation_sets
 from seqmill.inference.loading import LoadedModel
 from seqmill.recipe import sources
 from seqmill.recipe.parse import known_settings, parse
@@ -19,6 +19,11 @@ _DEFAULT_MICRO_TOKENS = 2048
 
 def evaluate_model(model: LoadedModel, settings: Mapping[str, Any]) -> dict[str, float]:
     """Return the task's metrics on `data.valid`. Keys that `settings` lacks come from the run."""
+    return run_evaluation(model, settings).metrics
+
+
+def run_evaluation(model: LoadedModel, settings: Mapping[str, Any]) -> Evaluation:
+    """Validate a model as `evaluate_model` does, and return all that comes of it."""
     if len(model.predictor.models) > 1:
         raise InputError("evaluate takes one model; for an ensemble, use generate or score")
     recipe = _evaluation_recipe(
@@ -39,7 +44,7 @@ def evaluate_model(model: LoadedModel, settings: Mapping[str, Any]) -> dict[str,
     micro_tokens = recipe.train.micro_tokens or _DEFAULT_MICRO_TOKENS
     # Validation is by seqmill's own search, whichever engine the model was loaded with.
     predictor = model.task.predictor(model.predictor.models, model.predictor.hardware)
-    return evaluate(Workers(model.task, predictor, micro_tokens), sets).metrics
+    return evaluate(Workers(model.task, predictor, micro_tokens), sets)
 
 
 def _evaluation_recipe(

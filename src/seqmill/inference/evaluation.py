@@ -43,6 +43,7 @@ class Evaluation(NamedTuple):
     metrics: dict[str, float]  # The means over the sets, and then each named set's `name/metric`.
     files: dict[str, str]  # Texts for the run to keep, by the ending of each file's name.
     samples: dict[str, list[Sample]]  # For the report, by the name of the set.
+    signatures: dict[str, str]  # The scorers' settings, by the names of each set's own metrics.
 
 
 class Workers:
@@ -93,7 +94,7 @@ def validation_sets(task: Task, recipe: Recipe, cache: Path | None = None) -> Va
 
 def evaluate(workers: Workers, sets: ValidationSets) -> Evaluation:
     """Score a model on some validation sets, which count alike in the means."""
-    evaluation = Evaluation({}, {}, {})
+    evaluation = Evaluation({}, {}, {}, {})
     by_set = {}
     for name, validation_set in sets.items():
         loss_metrics, outputs = _run_model(workers, validation_set)
@@ -155,4 +156,7 @@ def _score_outputs(
         return {}
     for ending, text in evaluator.files(outputs).items():
         evaluation.files[f"{name}.{ending}" if name else ending] = text
-    return evaluator.compute_metrics(outputs)
+    metrics = evaluator.compute_metrics(outputs)
+    for metric, signature in evaluator.signatures.items():
+        evaluation.signatures[f"{name}/{metric}" if name else metric] = signature
+    return metrics

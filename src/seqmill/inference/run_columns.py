@@ -4,12 +4,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from seqmill.core.model_folder import CHECKPOINT_INDEX, CONFIG
-from seqmill.core.run_folder import RunFolder
+from seqmill.core.model_folder import CONFIG
+from seqmill.core.run_folder import recipe_of_model
 from seqmill.core.table_layouts import StoredLayouts, TableLayout, table_layouts
 from seqmill.recipe.parse import explain
 from seqmill.recipe.schema import Recipe
-from seqmill.recipe.sources import Settings
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import read_json
 from seqmill.utils.messages import log
@@ -29,17 +28,7 @@ def read_table_layouts(folder: Path, schema: type[Recipe]) -> list[TableLayout]:
         except ValidationError as error:
             raise InputError(f"{folder / CONFIG}: {explain(error)}") from error
     try:
-        return table_layouts(schema, _stored_recipe(folder))
+        return table_layouts(schema, recipe_of_model(folder))
     except InputError as error:
         log.warning(f"the columns of this model's run are not known, since {error}")
         return table_layouts(schema, {})
-
-
-def _stored_recipe(folder: Path) -> Settings:
-    """Return the recipe of a checkpoint or of the run that holds a model, if there is either."""
-    if (folder / CHECKPOINT_INDEX).is_file():
-        match read_json(folder / CHECKPOINT_INDEX):
-            case {"identity": {"recipe": dict(recipe)}}:
-                return recipe
-    runs = map(RunFolder, folder.resolve().parents[:2])
-    return next((run.read_recipe() for run in runs if run.is_marked()), {})

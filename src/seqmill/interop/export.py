@@ -1,6 +1,7 @@
 """`seqmill export`: writing a model for another library, and checking it there."""
 
 import math
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,8 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from seqmill.core.migrations import pin_added_keys
 from seqmill.core.model_folder import ModelFolder
+from seqmill.core.model_record import ModelRecord, identify
 from seqmill.core.registry import UnknownTaskError
+from seqmill.core.run_folder import recipe_of_model
 from seqmill.core.task import Task
 from seqmill.data.tables.any_kind import is_table
 from seqmill.data.tables.columns import Keys, ReadOptions
@@ -24,17 +28,19 @@ from seqmill.interop.ct2.exporter import (
 from seqmill.interop.hf.base import TransformersExporter
 from seqmill.interop.hf.encoders import CrossEncoderExporter, MaskedLmExporter
 from seqmill.interop.hf.generators import CausalLmExporter, Seq2SeqExporter
+from seqmill.interop.local_paths import remove_paths_from_settings, remove_sentencepiece_history
+from seqmill.interop.model_card import model_card
 from seqmill.models.convs2s import ConvConfig
 from seqmill.models.hf_model import HeadKind
+from seqmill.recipe.parse import parse
+from seqmill.recipe.shareable import languages_of, shareable_settings
 from seqmill.tasks.common.transformer import HubTransformerTask
 from seqmill.tasks.seq2seq.task import Seq2Seq
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
-from seqmill.utils.escaping import as_markdown
 from seqmill.utils.files import check_new_folder, new_folder
 from seqmill.utils.messages import counted, log
 from seqmill.utils.text import read_lines
-from seqmill.utils.version import __version__
 
 _MAX_USER_LINES = 100
 _RANDOM_LINES = 12
@@ -42,26 +48,17 @@ _INT8_TOLERANCE = 0.05  # In nats, this is the most by which tokens may differ o
 
 
 class _ModelKind(NamedTuple):
-    """How the models with one kind of head are exported and described."""
+    """How the models with one kind of head are exported."""
 
     to_transformers: type[TransformersExporter]
     to_ctranslate2: type[Ctranslate2ModelExporter] | None
-    description: str  # This begins the model card.
-    hub_tag: str  # The Hugging Face hub's name for what such a model does.
 
 
 _MODEL_KINDS: dict[HeadKind, _ModelKind] = {
-    "seq2seq": _ModelKind(
-        Seq2SeqExporter,
-        Ctranslate2Exporter,
-        "An encoder-decoder Transformer",
-        "text2text-generation",
-    ),
-    "causal": _ModelKind(
-        CausalLmExporter, Ctranslate2LmExporter, "A causal language model", "text-generation"
-    ),
-    "masked": _ModelKind(MaskedLmExporter, None, "A masked language model", "fill-mask"),
-    "scoring": _ModelKind(CrossEncoderExporter, None, "A cross-encoder", "text-ranking"),
+    "seq2seq": _ModelKind(Seq2SeqExporter, Ctranslate2Exporter),
+    "causal": _ModelKind(CausalLmExporter, Ctranslate2LmExporter),
+    "masked": _ModelKind(MaskedLmExporter, None),
+    "scoring": _ModelKind(CrossEncoderExporter, None),
 }
 
 
@@ -87,13 +84,27 @@ def export(
     except ValueError as error:
         raise InputError(f"{location} cannot be exported to {library}: {error}") from error
     texts = _comparison_texts(task, lines)
+    identity, record = identify(folder.path)
+    record = record or _record_from_recipe(folder)
     with new_folder(out) as tmp_path, torch.no_grad():
         exporter.write(tmp_path)
+        remove_paths_from_settings(tmp_path)
+        if identity.base_model is None:  # A tokenizer from the hub is public, and stays as it is.
+            remove_sentencepiece_history(tmp_path)
         verdict = _verify(exporter, tmp_path, texts)
-        card = _model_card(exporter, out.resolve().name, verdict)
+        card = model_card(exporter, identity, record, out.resolve().name, verdict)
         (tmp_path / "README.md").write_text(card, "utf-8")
     log.info(verdict)
     log.info(f"The model is in {out}, and its README.md shows how to use it")
+
+
+def _record_from_recipe(folder: ModelFolder) -> ModelRecord:
+    """Return what its run's recipe says of a model that has no record, such as one of 0.1.0."""
+    with suppress(InputError):
+        if settings := recipe_of_model(folder.path):
+            recipe = parse(folder.task.recipe_type, pin_added_keys(settings))
+            return ModelRecord(recipe=shareable_settings(recipe), languages=languages_of(recipe))
+    return ModelRecord()
 
 
 def _require_exportable(task: Task, location: str, library: str) -> HubTransformerTask:
@@ -178,40 +189,3 @@ def _random_texts(tokenizer: Tokenizer, excluded: set[str]) -> list[str]:
         texts.append(tokenizer.join([pieces[draw % len(pieces)] for draw in draws]))
     texts[-1] += " " + tokenizer.join(pieces[-1:])  # If tokens were added, this is one of them.
     return texts
-
-
-def _model_card(exporter: Exporter, title: str, verdict: str) -> str:
-    """Return an export's `README.md`: what the model is, how to run it, and how well it agreed."""
-    config = exporter.task.config
-    kind = _MODEL_KINDS[exporter.task.hub_head]
-    parameters = sum(parameter.numel() for parameter in exporter.model.parameters())
-    quantised = "" if exporter.exact else " in int8"
-    takes = "raw text"
-    if exporter.tokenizer.is_pretokenized:
-        takes = "text that is cut into its dictionary's tokens"
-    summary = (
-        f"{kind.description} of {parameters:,} parameters{quantised}, with a width of "
-        f"{config.width} and a vocabulary of {config.vocab_size:,}. It takes {takes}, of up to "
-        f"{config.max_length:,} tokens, special tokens included. seqmill {__version__} exported "
-        "it, and is not needed to run it."
-    )
-    if isinstance(exporter.task, Seq2Seq) and exporter.task.stored.source_survey.single_sentences:
-        summary += " It translates one sentence at a time, so split a longer text first."
-    return f"""---
-library_name: {exporter.library.lower()}
-tags: [seqmill, {kind.hub_tag}]
----
-
-# {as_markdown(title)}
-
-{summary}
-
-```python
-folder, text = "path/to/this/folder", "Your text."
-
-{exporter.usage()}```
-
-{verdict}
-
-This card does not know the model's training data, licence or intended use. Add them before sharing.
-"""

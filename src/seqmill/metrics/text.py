@@ -124,11 +124,14 @@ class SacreBleuMetric(Metric):
 
     def _summary(self) -> str:
         """Return the score with sacreBLEU's signature."""
-        score = self.result().score
+        return f"{self.label} {self.result().score:.2f}  {self.signature()}"
+
+    def signature(self) -> str:
+        """Return sacreBLEU's signature of the last `result`."""
         signature = self._scorer.get_signature()
         if len(self._reference_counts) > 1:
             signature.update("nrefs", "var")
-        return f"{self.label} {score:.2f}  {signature}"
+        return str(signature)
 
 
 class Bleu(SacreBleuMetric):
@@ -283,16 +286,6 @@ METRICS: dict[str, Callable[[str | None], Metric]] = {
     "token-bleu": TokenBleu,
     "rouge": Rouge,
 }
-
-
-def text_scores(
-    outputs: Sequence[str], references: References, language: str | None = None
-) -> dict[str, float]:
-    """Return the `bleu` and `chrf` of a corpus."""
-    metrics = {"bleu": Bleu(language), "chrf": Chrf(language)}
-    for metric in metrics.values():
-        metric.add(outputs, references)
-    return {name: metric.result().score for name, metric in metrics.items()}
 
 
 def perplexity(nll: float) -> float:

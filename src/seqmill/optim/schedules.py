@@ -11,6 +11,11 @@ _ONE_CYCLE_START = 1 / 25
 _ONE_CYCLE_END = 1 / 250_000
 
 
+def warmup_in_updates(warmup: float, cycle_steps: int) -> int:
+    """Return the updates of an `optim.warmup`, which below 1 is a share of `cycle_steps`."""
+    return round(warmup * cycle_steps if warmup < 1 else warmup)
+
+
 @dataclass(frozen=True)
 class Schedule:
     """The learning rate of each update of a run or a stage: a warm-up, and then the curve `name`.
@@ -37,7 +42,7 @@ class Schedule:
         assert section.lr is not None and section.warmup is not None, "the recipe is not resolved"
         restarts = section.cycle == "epoch"
         cycle_steps = epoch_steps if restarts else total_steps
-        warmup_steps = round(section.warmup * cycle_steps if section.warmup < 1 else section.warmup)
+        warmup_steps = warmup_in_updates(section.warmup, cycle_steps)
         peak = section.lr
         if section.schedule == "noam":  # It is `inverse_sqrt`, with its peak given in other terms.
             assert section.width is not None, "the recipe is not resolved"

@@ -22,6 +22,7 @@ _RECIPE = {
     "task": "seq2seq",
     "model": {"preset": "tiny", "width": 96, "ffn": 256, "dropout": 0},
     "train": {"steps": 1500, "batch_tokens": 1024},
+    "optim": {"warmup": 0.04},
     "valid": {"every": 250, "metric": "loss"},
     "checkpoint": {"every": 250},
     "log": {"every": 50},

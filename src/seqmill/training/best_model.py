@@ -4,6 +4,7 @@ from itertools import count
 from pathlib import Path
 
 from seqmill.core.model_folder import ModelFolder
+from seqmill.core.model_record import identify
 from seqmill.core.run_folder import RunFolder
 from seqmill.core.task import Task
 from seqmill.training.checkpoints import is_intact, read_checkpoint
@@ -26,7 +27,7 @@ def repair_best_model(folder: RunFolder, task_type: type[Task], state: TrainStat
     else:
         files = _files_if_whole(folder.shorter_run(state.best.shorter_run).model, task_type)
     if files:
-        folder.publish(files, folder.model)
+        folder.publish(files, folder.model, identify(files[0].parent)[1])
         if was_damaged:
             log.warning(f"{folder.model} was damaged, and has been restored from {files[0].parent}")
     elif was_damaged:

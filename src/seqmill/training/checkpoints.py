@@ -6,10 +6,10 @@ own. Every format keeps that envelope, so that damage is never mistaken for a ne
 
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 from safetensors.torch import load_file
@@ -17,7 +17,9 @@ from torch import Tensor
 
 from seqmill.core.migrations import CHECKPOINT, pin_added_keys
 from seqmill.core.model_folder import WEIGHTS, write_description
+from seqmill.core.model_record import ModelRecord
 from seqmill.data.seen.record import SeenRecord
+from seqmill.optim.schedules import warmup_in_updates
 from seqmill.parallel.strategy import Strategy
 from seqmill.recipe.resolver import DefaultSource
 from seqmill.training.state import TrainState
@@ -54,8 +56,7 @@ class RunFingerprint(BaseModel):
         """The updates of the run's warm-up, or None if each stage or epoch has its own."""
         if self.recipe.get("stages") or self.recipe["optim.cycle"] != "run":
             return None
-        warmup = self.recipe["optim.warmup"]
-        return int(round(warmup * self.total_steps) if warmup < 1 else warmup)
+        return warmup_in_updates(self.recipe["optim.warmup"], self.total_steps)
 
 
 class _Index(BaseModel):
@@ -64,6 +65,7 @@ class _Index(BaseModel):
     files: dict[str, str]
     identity: RunFingerprint
     state: TrainState
+    provenance: ModelRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Checkpoint:
     files: dict[str, str]  # The checksum of each other file, by name.
     identity: RunFingerprint
     state: TrainState
+    record: ModelRecord | None  # The history of its weights. Format 1 has none.
 
     def model_files(self) -> list[Path]:
         """Return the files that make up a model folder, without those that only training needs."""
@@ -99,7 +102,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     """Return the checkpoint in a folder that is known to be intact, in the present format."""
     index = _read_index(read_json(path / _INDEX), path / _INDEX)
     identity = index.identity.model_copy(update={"recipe": pin_added_keys(index.identity.recipe)})
-    return Checkpoint(path, index.files, identity, index.state)
+    return Checkpoint(path, index.files, identity, index.state, index.provenance)
 
 
 def _read_index(content: dict[str, Any], path: Path) -> _Index:
@@ -138,6 +141,16 @@ def _find_damaged_file(path: Path) -> str | None:
     return None
 
 
+class Contents(NamedTuple):
+    """What a new checkpoint is made from."""
+
+    identity: RunFingerprint
+    state: TrainState
+    strategy: Strategy  # It holds the weights and the optimiser's state.
+    seen: SeenRecord
+    record: ModelRecord
+
+
 class Checkpoints:
     """A run's folder of checkpoints. Every process calls `save`; the main one, the rest."""
 
@@ -171,15 +184,19 @@ class Checkpoints:
         while self._damaged:
             discard(self._damaged.pop())
 
-    def save(
-        self, identity: RunFingerprint, state: TrainState, strategy: Strategy, seen: SeenRecord
-    ) -> Checkpoint:
+    def save(self, contents: Contents) -> Checkpoint:
         """Write the checkpoint of the present update, which becomes `newest`, and return it.
 
         Every process must call this: the main one writes, while the others send it their shards.
         """
+        identity, state, strategy, seen, record = contents
         path = self._folder / f"step-{state.step}"
-        state = state.model_copy(deep=True)
+
+        def checkpoint_of(files: dict[str, str]) -> Checkpoint:
+            """Return the checkpoint that has files with these checksums."""
+            own_record = record.model_copy(update={"sha256": files.get(WEIGHTS, "")})
+            return Checkpoint(path, files, identity, state.model_copy(deep=True), own_record)
+
         files = {}
         if self.newest is not None and self.newest.path == path:
             # The tensors are the same as long as the step is. The other files stay too, even in
@@ -187,7 +204,7 @@ class Checkpoints:
             files = self.newest.files
             if strategy.group.is_main:
                 with atomic_write(path / _INDEX) as tmp_path:
-                    _write_index(tmp_path, files, identity, state)
+                    _write_index(tmp_path, checkpoint_of(files))
         elif strategy.group.is_main:
             self._folder.mkdir(exist_ok=True)
             with atomic_write(path) as tmp_path:
@@ -196,30 +213,30 @@ class Checkpoints:
                 seen.save(tmp_path)
                 _write_tensor_files(tmp_path, strategy, state.step)
                 files = {file.name: checksum(file) for file in sorted(tmp_path.iterdir())}
-                _write_index(tmp_path / _INDEX, files, identity, state)
+                _write_index(tmp_path / _INDEX, checkpoint_of(files))
         else:
             _write_tensor_files(None, strategy, state.step)
-        self.newest = Checkpoint(path, files, identity, state)
+        self.newest = checkpoint_of(files)
         return self.newest
 
-    def save_as_only(
-        self, identity: RunFingerprint, state: TrainState, strategy: Strategy, seen: SeenRecord
-    ) -> None:
+    def save_as_only(self, contents: Contents) -> None:
         """Write the checkpoint of the present update, and then delete all the folder's others."""
-        path = self._folder / f"step-{state.step}"
-        if strategy.group.is_main and self.newest is None and path.exists():
+        path = self._folder / f"step-{contents.state.step}"
+        is_main = contents.strategy.group.is_main
+        if is_main and self.newest is None and path.exists():
             discard(path)  # An earlier command wrote it, and the run has come to it again.
-        self.save(identity, state, strategy, seen)
-        if strategy.group.is_main:
+        self.save(contents)
+        if is_main:
             for other in set(self.all()) - {path}:
                 discard(other)
 
     def reinstate(self, earlier: Checkpoint, identity: RunFingerprint, state: TrainState) -> None:
         """Give the folder a checkpoint's tensors, wherever they are, with a new index."""
         path = self._folder / earlier.path.name
+        reinstated = replace(earlier, identity=identity, state=state)
         if earlier.path == path:
             with atomic_write(path / _INDEX) as tmp_path:
-                _write_index(tmp_path, earlier.files, identity, state)
+                _write_index(tmp_path, reinstated)
             return
         if path.exists():  # It is damaged, or else the run would have gone back to it.
             discard(path)
@@ -227,7 +244,7 @@ class Checkpoints:
             tmp_path.mkdir()
             for name in earlier.files:
                 shutil.copy(earlier.path / name, tmp_path)
-            _write_index(tmp_path / _INDEX, earlier.files, identity, state)
+            _write_index(tmp_path / _INDEX, reinstated)
 
     def prune(self, keep: int) -> None:
         """Delete all but the newest `keep` checkpoints."""
@@ -235,15 +252,14 @@ class Checkpoints:
             discard(path)
 
 
-def _write_index(
-    path: Path, files: dict[str, str], identity: RunFingerprint, state: TrainState
-) -> None:
-    """Write `checkpoint.json` to `path`, given the checksums of the other files."""
+def _write_index(path: Path, checkpoint: Checkpoint) -> None:
+    """Write a checkpoint's `checkpoint.json` to `path`."""
     content = {
         "format": CHECKPOINT.version,
-        "files": files,
-        "identity": identity.model_dump(),
-        "state": state.model_dump(),
+        "files": checkpoint.files,
+        "identity": checkpoint.identity.model_dump(),
+        "state": checkpoint.state.model_dump(),
+        "provenance": checkpoint.record and checkpoint.record.model_dump(),
     }
     write_json(path, content | {"checksum": fingerprint(content)})
 

@@ -6,11 +6,13 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from seqmill.core.model_record import ModelRecord
 from seqmill.core.run_folder import RunFolder
 from seqmill.inference.evaluation import Evaluation, ValidationSets
 from seqmill.parallel.stopping import Interrupted, StopRequest
-from seqmill.training.checkpoints import Checkpoint, Checkpoints
+from seqmill.training.checkpoints import Checkpoint, Checkpoints, Contents
 from seqmill.training.logs.logger import RunLogger
+from seqmill.training.logs.provenance import Recorder
 from seqmill.training.logs.rows import training_row, validation_row
 from seqmill.training.logs.tracing import Tracer
 from seqmill.training.setup.prepare import TrainContext
@@ -43,6 +45,7 @@ class Loop:
         self._folder = folder
         self._checkpoints = checkpoints
         self._before_decay = Checkpoints(folder.before_decay)
+        self._recorder = Recorder(context)
         self._logger = logger
         self._higher_is_better = context.task.metrics.get(context.recipe.valid.metric, False)
 
@@ -78,20 +81,23 @@ class Loop:
             return
         state = self._state
         stages = self._context.stages
+        files = checkpoint.model_files()
         if self.triggers.should_snapshot():
-            self._folder.publish(checkpoint.model_files(), self._folder.snapshot(state.step))
+            self._folder.publish(files, self._folder.snapshot(state.step), checkpoint.record)
         validated_stage = stages.stage_of(state.validated_step)
         if state.has_the_runs_model:
-            self._publish_best(checkpoint.model_files(), stages.stage_of(state.step))
+            self._publish_best(files, stages.stage_of(state.step), checkpoint.record)
         elif state.best.step == 0 and validated_stage > 0:
             self._publish_best(sorted(self._folder.snapshot(0).iterdir()), validated_stage)
         self._checkpoints.prune(self._recipe.checkpoint.keep)
 
-    def _publish_best(self, files: list[Path], stage: int) -> None:
+    def _publish_best(
+        self, files: list[Path], stage: int, record: ModelRecord | None = None
+    ) -> None:
         """Make these files the run's model, and keep a copy if a later stage will replace it."""
-        self._folder.publish(files, self._folder.model)
+        self._folder.publish(files, self._folder.model, record)
         if stage + 1 < len(self._context.stages.stage_runs):
-            self._folder.publish(files, self._folder.snapshots / f"stage-{stage + 1}")
+            self._folder.publish(files, self._folder.snapshots / f"stage-{stage + 1}", record)
 
     def _advance(self, updater: Updater, tracer: Tracer, stop: StopRequest) -> None:
         """Make the next update or stretch of them, and then log and validate if those are due."""
@@ -195,8 +201,10 @@ class Loop:
         return _TimedValidation(evaluation, time.perf_counter() - started_at)
 
     def _log_validation(self, validation: _TimedValidation) -> None:
-        """Pass a validation's outputs, and then its row, to the logger."""
+        """Keep a validation's scores, and pass its outputs and then its row to the logger."""
         evaluation, seconds = validation
+        self._state.scores = evaluation.metrics
+        self._state.signatures = evaluation.signatures
         # The outputs may take longer to write than the other processes would wait in silence.
         self._group.run_on_main(lambda: self._logger.on_validation(evaluation))
         self._logger.on_row(validation_row(self._context, evaluation.metrics, seconds))
@@ -234,16 +242,15 @@ class Loop:
     def _save_if_before_decay(self) -> None:
         """Keep the checkpoint from which a longer run would go on, if this is its update."""
         if self.triggers.is_before_decay():
-            self._logger.before_save()
-            context = self._context
-            self._before_decay.save_as_only(
-                context.identity, self._state, context.strategy, context.seen
-            )
+            self._before_decay.save_as_only(self._contents_to_save())
 
     def _save(self) -> None:
-        """Write a checkpoint of the present update, once the logs that it counts on are safe."""
+        """Write a checkpoint of the present update, and publish its model if that is to be kept."""
+        self.after_save(self._checkpoints.save(self._contents_to_save()))
+
+    def _contents_to_save(self) -> Contents:
+        """Return what a checkpoint is to hold, once the logs that it counts on are safe."""
         self._logger.before_save()
         context = self._context
-        self.after_save(
-            self._checkpoints.save(context.identity, self._state, context.strategy, context.seen)
-        )
+        record = self._recorder.record()
+        return Contents(context.identity, self._state, context.strategy, context.seen, record)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
+from seqmill.core.model_record import Environment, ModelIdentity
 from seqmill.utils.numbers import Count, CountOrZero, Layers
 
 _PLATEAU_MARGIN = 1e-4  # A loss must fall by this share to count as better, as in fairseq.
@@ -56,6 +57,7 @@ class Start(BaseModel):
     positions: CountOrZero = 0  # The number of learnt positions that they had been trained on.
     # Their metrics on each stage's validation sets, once a run with `model.init` has them.
     metrics: list[dict[str, float]] = []
+    origin: ModelIdentity | None = None  # The model that `model.init` named.
 
 
 class BestValidation(BaseModel):
@@ -136,6 +138,9 @@ class TrainState(BaseModel):
     batches: CountOrZero = 0  # The batches drawn. A skipped update advances only this.
     skipped_in_a_row: CountOrZero = 0
     validated_step: CountOrZero = 0  # The update after which the latest validation was made.
+    scores: dict[str, float] = {}  # That validation's metrics.
+    signatures: dict[str, str] = {}  # Their scorers' settings, which only the main process has.
+    environments: list[Environment] = []  # Only the main process adds to these.
     micro_tokens: Count  # The micro-batch size, which falls when memory runs out.
     split: list[Layers] | None = None  # The number of layers in each pipeline stage.
     loss_scale: float = 2.0**14  # Only fp16 scales the loss.

@@ -6,7 +6,7 @@ from typing import Any
 from seqmill.core.task import SAMPLES, Attention, Evaluator, Sample
 from seqmill.data.sequences import Ids
 from seqmill.data.tokenizers.base import Tokenizer
-from seqmill.metrics.text import ROUGES, Rouge, RougeWords, conventions_of, text_scores
+from seqmill.metrics.text import ROUGES, Bleu, Chrf, Rouge, RougeWords, conventions_of
 from seqmill.tasks.seq2seq.pairs import ValidPairs
 from seqmill.tasks.seq2seq.predictor import Seq2SeqPredictor
 from seqmill.tasks.seq2seq.recipe import PairValidSection
@@ -30,10 +30,12 @@ class PairEvaluator(Evaluator):
         self.description = f"BLEU's tokenizer is {conventions.bleu_tokenizer}"
         if valid.metric == "bleu" and conventions.bleu_tokenizer != "13a":
             self.metric_variant = conventions.bleu_tokenizer
+        self._rouge_signatures = {}
         if self._wants_rouge:
             # This also finds a library missing before training, and not at the first validation.
             words = RougeWords(conventions)
             words.note_references([text for texts in pairs.references for text in texts])
+            self._rouge_signatures = dict.fromkeys(ROUGES, f"tok:{words.name}")
             self.description += f", and ROUGE's is {words.name}"
             self.metric_variant = "" if conventions.is_english else words.name
         if conventions.is_decomposed and valid.metric in ("bleu", "chrf", *ROUGES):
@@ -47,7 +49,12 @@ class PairEvaluator(Evaluator):
     def compute_metrics(self, outputs: list[list[str]]) -> dict[str, float]:
         """Return the best outputs' BLEU and chrF, and their ROUGE if it chooses the model."""
         best = [texts[0] for texts in outputs]
-        metrics = text_scores(best, self.pairs.references, self._language)
+        scorers = {"bleu": Bleu(self._language), "chrf": Chrf(self._language)}
+        for scorer in scorers.values():
+            scorer.add(best, self.pairs.references)
+        metrics = {name: scorer.result().score for name, scorer in scorers.items()}
+        self.signatures = {name: scorer.signature() for name, scorer in scorers.items()}
+        self.signatures |= self._rouge_signatures
         if self._wants_rouge:
             rouge = Rouge(self._language)
             rouge.add(best, self.pairs.references)

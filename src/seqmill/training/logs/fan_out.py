@@ -8,6 +8,7 @@ from seqmill.inference.evaluation import Evaluation
 from seqmill.training.logs.console import ConsoleLogger
 from seqmill.training.logs.logger import RunLogger
 from seqmill.training.logs.metrics import MetricsLogger
+from seqmill.training.logs.provenance import ProvenanceLogger
 from seqmill.training.logs.report import ReportLogger
 from seqmill.training.logs.rows import Row
 from seqmill.training.setup.prepare import TrainContext
@@ -22,6 +23,7 @@ def build_logger(context: TrainContext, folder: RunFolder) -> RunLogger:
     loggers: dict[str, RunLogger] = {
         str(folder.metrics): MetricsLogger(context.state, folder.metrics)
     }
+    loggers[str(folder.provenance)] = ProvenanceLogger(context, folder)
     if context.recipe.log.tensorboard:
         from seqmill.training.logs.tensorboard import TensorBoardLogger  # It is slow to import.
 

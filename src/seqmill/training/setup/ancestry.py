@@ -1,17 +1,35 @@
-"""Finding out what the model that a run starts from has seen, even if it has no record of that."""
+"""Finding out which model a run starts from and what it has seen, even if it has no records."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from seqmill.core.model_folder import ModelFolder
+from seqmill.core.model_folder import CHECKPOINT_INDEX, ModelFolder
+from seqmill.core.model_record import ModelIdentity, identify
 from seqmill.core.run_folder import RunFolder
 from seqmill.data.seen.history import History
 from seqmill.data.seen.record import SeenRecord
 from seqmill.recipe.data import CorpusSection
 from seqmill.recipe.parse import parse
-from seqmill.training.checkpoints import Checkpoints, RunFingerprint
+from seqmill.training.checkpoints import Checkpoints, RunFingerprint, read_checkpoint
 from seqmill.training.stages import set_up_stages, training_digest
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import log, quiet
+
+
+def identify_origin(origin: ModelFolder) -> ModelIdentity:
+    """Return which weights `model.init` has. Those of 0.1.0 have their update only in their run."""
+    identity, record = identify(origin.path)
+    if record is not None:
+        return identity
+    run = RunFolder(origin.path.parent)
+    with suppress(InputError):
+        if (origin.path / CHECKPOINT_INDEX).is_file():
+            identity.update = read_checkpoint(origin.path).state.step
+        elif run.is_marked() and origin.path == run.model:
+            for path in Checkpoints(run.checkpoints).all()[-1:]:
+                state = read_checkpoint(path).state
+                identity.update = state.step if state.best.step is None else state.best.step
+    return identity
 
 
 def inherited_record(origin: ModelFolder, cache: Path) -> SeenRecord | None:

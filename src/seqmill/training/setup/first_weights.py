@@ -8,6 +8,7 @@ from seqmill.core.model_folder import ModelFolder
 from seqmill.core.task import Task
 from seqmill.nn.learnt_positions import is_position_table
 from seqmill.recipe.schema import Recipe
+from seqmill.training.setup.ancestry import identify_origin
 from seqmill.training.state import Start
 
 
@@ -29,4 +30,8 @@ def set_first_weights(
     task.inherit(model, recorded_weights())
     table_lengths = [shape[0] for name, shape in shapes.items() if is_position_table(name)]
     has_new_head = not shapes.keys() >= model.state_dict().keys()
-    return Start(is_candidate=not has_new_head, positions=min(table_lengths, default=0))
+    return Start(
+        is_candidate=not has_new_head,
+        positions=min(table_lengths, default=0),
+        origin=identify_origin(origin),
+    )

@@ -23,7 +23,7 @@ def go_back(run: PreparedRun, folder: RunFolder, checkpoints: Checkpoints) -> No
     aside.path.mkdir(parents=True, exist_ok=True)
 
     if newest.state.has_the_runs_model:  # A crash may have kept it from being published.
-        folder.publish(newest.model_files(), folder.model)
+        folder.publish(newest.model_files(), folder.model, newest.record)
     repair_best_model(folder, type(run.task), newest.state)
     if folder.model.is_dir():
         folder.publish(sorted(filter(Path.is_file, folder.model.iterdir())), aside.model)

@@ -6,6 +6,7 @@ Throughout, `past` is the fingerprint in the checkpoint that the run would resum
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from seqmill.optim.schedules import warmup_in_updates
 from seqmill.recipe.parse import parse
 from seqmill.recipe.resolver import DefaultSource
 from seqmill.recipe.schema import Recipe
@@ -77,8 +78,9 @@ def check_settings(recipe: Recipe, past: RunFingerprint, *, resolved: bool) -> N
     Unless the recipe is `resolved`, the keys that are still open are left for a later call.
     """
     ignored = recipe.free_keys() | _LENGTH_KEYS
-    if recipe.optim.warmup is not None and recipe.optim.warmup == past.warmup_steps:
-        ignored |= {"optim.warmup"}  # A share may be replaced by the updates that it came to.
+    warmup = recipe.optim.warmup
+    if warmup is not None and warmup_in_updates(warmup, past.total_steps) == past.warmup_steps:
+        ignored |= {"optim.warmup"}  # A share and the updates that it came to are the same.
     before = type(recipe)().flat() | past.recipe
     changes = [
         f"{key} was {_format_value(before[key])} and is now {_format_value(value)}"
