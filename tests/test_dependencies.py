@@ -20,6 +20,7 @@ QUICK = [line.partition("#") for line in (ROOT / "tests/quick.txt").read_text().
 DOCUMENTED = {
     "huggingface_hub.utils",
     "icu4py.breakers",
+    "mlflow.entities",
     "numpy.lib",
     "numpy.typing",
     "pyarrow.parquet",

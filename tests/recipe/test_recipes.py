@@ -140,7 +140,7 @@ def test_a_numbered_corpus_joins_the_only_one_or_replaces_it(one, first):
 @pytest.mark.parametrize(
     ("key", "hint"),
     [
-        ("log.wandb", "log has only every, gradients, tensorboard, trace"),
+        ("log.wandb", "log has only every, gradients, tensorboard, trackers, trace"),
         ("checkpoint.best", "checkpoint has only every, keep"),
         ("model.name", "model has only init, "),
         ("wandb.project", "a recipe has only task, out, seed, data, "),

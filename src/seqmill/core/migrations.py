@@ -38,6 +38,7 @@ ADDED_KEYS: list[AddedKey] = [
     AddedKey("data.separator", None, tasks=("causal_lm", "bert", "songnet", "elmo", "maskgan")),
     AddedKey("train.fixed_shapes", "auto"),
     AddedKey("train.compile", "auto"),
+    AddedKey("log.trackers", None),
     AddedKey("data.strict", False, beside="data.deduplicate"),
     AddedKey("data.divide_train", False, tasks=("rerank",)),
     *(

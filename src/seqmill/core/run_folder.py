@@ -41,6 +41,7 @@ class RunFolder:
         self.validation = path / "validation"
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
+        self.trackers = path / "trackers"
         self.trace = path / "trace.json"
         self.profile_trace = path / "profile-trace.json"
         self.recipe = path / RECIPE
@@ -65,7 +66,7 @@ class RunFolder:
     def holds(self, path: Path) -> bool:
         """Return whether this is a run's folder, in which `path` is one that the run keeps."""
         models = (self.checkpoints, self.before_decay, self.shorter, self.snapshots)
-        folders = (*models, self.cache, self.validation, self.tensorboard)
+        folders = (*models, self.cache, self.validation, self.tensorboard, self.trackers)
         files: tuple[Path, ...]
         files = (self.metrics, self.recipe, self.events, self.statistics, self.samples, self.report)
         files += (self.provenance,)

@@ -24,6 +24,7 @@ from seqmill.recipe.section import (
     Numbers,
     Section,
     StepsOrShare,
+    Trackers,
     setting,
 )
 from seqmill.utils import limits
@@ -398,6 +399,12 @@ class LogSection(Section):
     )
     tensorboard: bool = setting(
         True, "Whether to write TensorBoard events, in `OUT/tensorboard`.", free=True
+    )
+    trackers: Trackers | None = setting(
+        None,
+        "The experiment trackers that get the recipe, metrics and samples: `wandb`, `mlflow` or "
+        "both.",
+        free=True,
     )
     trace: Annotated[Numbers, Field(max_length=2)] | None = setting(
         None,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
@@ -78,6 +78,7 @@ def check_language(tag: str) -> str:
 Language = Annotated[str, AfterValidator(check_language)]
 Names = Annotated[list[Name], BeforeValidator(_parse_list)]
 LearningRates = Annotated[list[Factor], BeforeValidator(_parse_list)]
+Trackers = Annotated[list[Literal["wandb", "mlflow"]], BeforeValidator(_parse_list)]
 Sizes = Annotated[list[Size], BeforeValidator(_parse_list)]
 Numbers = Annotated[list[Count], BeforeValidator(_parse_list)]
 

@@ -105,6 +105,7 @@ def _shorten_run(settings: Settings, steps: int, folder: Path) -> Settings:
         "checkpoint.keep": steps,
         "log.every": 1,
         "log.tensorboard": False,
+        "log.trackers": None,
     }
     overrides |= {key: None for key in _KEYS_OF_A_LONG_RUN if key in settings}
     if settings.get("optim.schedule") == "anneal":

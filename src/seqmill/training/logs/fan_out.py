@@ -11,6 +11,7 @@ from seqmill.training.logs.metrics import MetricsLogger
 from seqmill.training.logs.provenance import ProvenanceLogger
 from seqmill.training.logs.report import ReportLogger
 from seqmill.training.logs.rows import Row
+from seqmill.training.logs.trackers.logger import TrackerLogger
 from seqmill.training.setup.prepare import TrainContext
 from seqmill.utils.messages import log
 from seqmill.utils.ownership import check_owned
@@ -31,6 +32,8 @@ def build_logger(context: TrainContext, folder: RunFolder) -> RunLogger:
     # The report reads metrics.jsonl, and the console tells of files that are already written.
     loggers["the report"] = ReportLogger(context, folder)
     loggers["the console"] = ConsoleLogger(context, folder)
+    if context.recipe.log.trackers:  # These read metrics.jsonl too, and may be slow to close.
+        loggers[str(folder.trackers)] = TrackerLogger(context, folder)
     return FanOutLogger(loggers, folder)
 
 

@@ -17,6 +17,7 @@ from seqmill.recipe.parse import known_settings, parse
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import RecipeSource, Settings, from_file, from_mapping, merged
 from seqmill.recipe.unused import unused_keys
+from seqmill.training.logs.trackers.installed import check_installed
 from seqmill.utils.errors import InputError
 from seqmill.utils.escaping import shown
 from seqmill.utils.files import user_path
@@ -80,6 +81,7 @@ def read_request(settings: Settings, rank_info: RankInfo | None = None) -> Reque
         raise InputError(f"valid.metric={shown(recipe.valid.metric)}: should be one of {choices}")
     if recipe.valid.patience and not recipe.data.validation_sets():
         raise InputError("valid.patience needs data.valid")
+    check_installed(recipe.log.trackers or ())
     processes = rank_info.world_size if rank_info else recipe.parallel.processes
     _check_memory(recipe)
     hardware = _choose_hardware(recipe, rank_info, processes)
