@@ -18,6 +18,7 @@ QUICK = [line.partition("#") for line in (ROOT / "tests/quick.txt").read_text().
 
 # The libraries' own manuals show these modules.
 DOCUMENTED = {
+    "google.protobuf.message",
     "huggingface_hub.utils",
     "icu4py.breakers",
     "mlflow.entities",

@@ -8,8 +8,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import IO, Any
 
-from seqmill.core.model_folder import CONFIG
-from seqmill.core.run_folder import RunFolder
+from seqmill.core.model_folder import CONFIG, PROVENANCE
+from seqmill.core.run_folder import RECIPE, RunFolder
 from seqmill.utils.errors import InputError
 
 _WEIGHTS_PATTERNS = ("*.safetensors", "pytorch_model*.bin", "model.bin")
@@ -19,6 +19,7 @@ _MODEL_PATTERNS = (
     *("*config*.json", "*.index.json", "checkpoint.json", "modules.json", "chat_template.*"),
     *("tokenizer.*", "*vocab*.json", "vocab.txt", "merges.txt", "*.model", "*.spm"),
     *("added_tokens.json", "special_tokens_map.json", "words.json", "dict.*.txt", "seen.bin"),
+    *(PROVENANCE, RECIPE),
 )
 
 

@@ -107,6 +107,9 @@ def _score(run: RunFolder, model: Path, metric: str) -> float:
     try:
         with quiet():
             loaded = load_model([model])._replace(recipe=run.recipe)
-            return run_evaluation(loaded, {}).metrics[metric]
+            metrics = run_evaluation(loaded, {}).metrics
     except InputError as error:
         raise InputError(f"--best needs the validation data of {run.path}: {error}") from error
+    if metric not in metrics:
+        raise InputError(f"{model} has no {metric}; train with valid.snapshots=true, or use --last")
+    return metrics[metric]
