@@ -176,6 +176,13 @@ def write_chinese(folder):
     write_lines(folder / "test.zh", ["一二三四五"] * len(read_lines(folder / "test.en")))
 
 
+def write_mafand(folder):
+    for split, name in (("train", "train"), ("valid", "dev"), ("test", "test")):
+        pairs = zip(*(read_lines(folder / f"{split}.{side}") for side in ("en", "de")), strict=True)
+        lines = [json.dumps({"translation": {"en": en, "hau": de}}) for en, de in pairs]
+        write_lines(folder / f"en-hau.{name}.jsonl", lines)
+
+
 # What a page expects to find besides the files of `write_texts`.
 PREPARATIONS = {
     "songnet": write_poems,
@@ -185,6 +192,7 @@ PREPARATIONS = {
     "elmo": write_bilm_files,
     "extending": train_bert,
     "scripts": write_chinese,
+    "study": write_mafand,
 }
 
 
@@ -279,9 +287,21 @@ class Command:
         for name in ("profile.json", "time.json", "profile-trace.json"):
             assert json.loads((self.run_folder() / name).read_text())
 
-    def check_report(self, _):
-        page = Path(self.value("--output")).read_text("utf-8")
-        assert "<svg" in page and all(Path(run).name in page for run in self.arguments[1:3])
+    def check_sweep(self, result):
+        runs = [path.parent for path in self.run_folder().glob("*/model")]
+        assert len(runs) > 1 and all(
+            len(rows(run, "train")) == SMALL["train.steps"] for run in runs
+        )
+        assert result.out.startswith("Rank") and (self.run_folder() / "report.html").is_file()
+
+    def check_report(self, result):
+        assert "Best update" in result.out
+        if curves := self.value("--curves"):
+            assert Path("table.tex").read_text("utf-8").endswith("\\end{tabular}\n")
+            assert all(Path(curves, name).is_file() for name in ("chrf.svg", "loss.svg"))
+        else:
+            page = Path(self.value("--output")).read_text("utf-8")
+            assert "<svg" in page and all(Path(run).name in page for run in self.arguments[1:3])
 
     def check_generate(self, result):
         outputs = self.outputs(result)
@@ -377,6 +397,13 @@ def test_what_a_page_says_to_type_works(page, request, hub_stand_in, tmp_path, c
         return train(recipe, (overrides or {}) | SMALL)
 
     monkeypatch.setattr(seqmill, "train", train_briefly, raising=False)
+    request.getfixturevalue("sweeps_in_process")
+    sweep = seqmill.sweep
+
+    def sweep_briefly(recipe, overrides, **options):
+        return sweep(recipe, overrides | SMALL, **options)
+
+    monkeypatch.setattr(seqmill, "sweep", sweep_briefly, raising=False)
 
     for language, block in blocks(page, "sh|python|yaml"):
         if file_name(block):
