@@ -105,7 +105,7 @@ def run(command, input=None, stdin=None, text=False):
         return subprocess.CompletedProcess(command, child.returncode, out.read(), err.read())
 
 
-class _WorkerPopen(subprocess.Popen):
+class WorkerPopen(subprocess.Popen):
     """A `Popen` whose child runs a module of seqmill's at once, in place of a new interpreter."""
 
     def __init__(self, command, *arguments, **options):
@@ -118,7 +118,7 @@ def _command(command, ends, env, start_new_session, fresh_workers):
     if start_new_session:
         os.setsid()
     if not fresh_workers:
-        subprocess.Popen = _WorkerPopen
+        subprocess.Popen = WorkerPopen
     for number, (end, (name, mode)) in enumerate(zip(ends, _STREAMS, strict=True)):
         os.dup2(end.fileno(), number)
         end.close()

@@ -60,6 +60,7 @@ def test_docstrings_can_be_read_alone():
                 if isinstance(x, ast.ClassDef | ast.FunctionDef)
                 and not re.fullmatch(r"__\w+__", x.name)
                 and not ast.get_docstring(x)
+                and "overload" not in map(ast.unparse, x.decorator_list)
             ]
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
             text = ast.get_docstring(node)

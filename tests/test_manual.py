@@ -393,8 +393,8 @@ def test_what_a_page_says_to_type_works(page, request, hub_stand_in, tmp_path, c
         monkeypatch.setattr(f"seqmill.{module}.launch", launch_quickly)
     train = seqmill.train
 
-    def train_briefly(recipe, overrides=None):
-        return train(recipe, (overrides or {}) | SMALL)
+    def train_briefly(recipe, overrides=None, **options):
+        return train(recipe, (overrides or {}) | SMALL, **options)
 
     monkeypatch.setattr(seqmill, "train", train_briefly, raising=False)
     request.getfixturevalue("sweeps_in_process")

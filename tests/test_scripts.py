@@ -26,8 +26,12 @@ from seqmill.tasks.encoder.bert.words import WordStarts
 from seqmill.tasks.seq2seq.evaluation import PairEvaluator
 from seqmill.tasks.seq2seq.rewards import BUILT_IN_REWARDS, reward_named
 from seqmill.tasks.songnet.measures import distinct
-from seqmill.tools.check.command import _describe_data
+from seqmill.tools.check.command import _describe_stage
 from seqmill.utils.scripts import lacks_word_spaces
+
+
+def describe_data(recipe):
+    return str(_describe_stage(job_for(recipe).stages.stage_runs[0]))
 
 
 class Script(NamedTuple):
@@ -136,12 +140,12 @@ def check_run(script, folder):
     assert any(samples) and "\ufffd" not in "".join(samples)
     assert model.generate([unicodedata.normalize("NFD", x) for x in sources], **options) == samples
 
-    description = _describe_data(job_for(recipe | {"out": folder / "clean"}))
+    description = describe_data(recipe | {"out": folder / "clean"})
     assert "misaligned from" not in description and "garbled" not in description
     sources, targets = map(list, zip(*pairs[:120], strict=True))
     targets[2] = targets[2].encode().decode("latin-1").replace("\x85", "")[:20] + "\ufffd"
     recipe |= write_pairs(folder, "train", list(zip(sources[:-1], targets[1:], strict=True)))
-    description = _describe_data(job_for(recipe | {"out": folder / "damaged"}))
+    description = describe_data(recipe | {"out": folder / "damaged"})
     assert "likely misaligned" in description
     assert "1 text garbled" in description and "1 text with U+FFFD" in description
 

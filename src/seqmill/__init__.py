@@ -8,15 +8,20 @@ from seqmill.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from seqmill import extending
-    from seqmill.api import LinesError, Model, load
+    from seqmill.api import LinesError, Model, evaluate, load
     from seqmill.core.task import Task
     from seqmill.nn.scalar_mix import ScalarMix
     from seqmill.reporting.command import report
     from seqmill.reporting.ranking import Ranking
     from seqmill.tools.average.command import Average, average
+    from seqmill.tools.check.command import check
     from seqmill.tools.compare.command import compare
     from seqmill.tools.compare.result import Comparison
+    from seqmill.tools.convert import export, import_elmo, import_fairseq
+    from seqmill.tools.demo import demo
+    from seqmill.tools.profile.command import profile
     from seqmill.tools.sweep.command import Sweep, sweep
+    from seqmill.tools.verify import verify
     from seqmill.training.run import Run, train
 
 __all__ = [
@@ -32,12 +37,20 @@ __all__ = [
     "Task",
     "TrainingError",
     "average",
+    "check",
     "compare",
+    "demo",
+    "evaluate",
+    "export",
     "extending",
+    "import_elmo",
+    "import_fairseq",
     "load",
+    "profile",
     "report",
     "sweep",
     "train",
+    "verify",
 ]
 
 # These are imported on first use, since torch takes seconds and `--help` needs none of it.
@@ -47,6 +60,14 @@ _MODULE_OF = {
     "LinesError": "api",
     "Model": "api",
     "load": "api",
+    "check": "tools.check.command",
+    "demo": "tools.demo",
+    "evaluate": "api",
+    "export": "tools.convert",
+    "import_elmo": "tools.convert",
+    "import_fairseq": "tools.convert",
+    "profile": "tools.profile.command",
+    "verify": "tools.verify",
     "ScalarMix": "nn.scalar_mix",
     "Task": "core.task",
     "Comparison": "tools.compare.result",

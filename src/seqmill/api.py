@@ -2,21 +2,24 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from seqmill.core.pooling import EmbeddingOptions, Pooling
 from seqmill.core.results import Hypothesis, Prompt, Ranked, Result, Scored, best_text
+from seqmill.data.from_python import Tables, with_tables
 from seqmill.decode.options import Engine, GenerationOptions
-from seqmill.inference.candidates import TextCandidates
+from seqmill.inference.candidates import candidate_blocks
 from seqmill.inference.evaluate_command import evaluate_model
 from seqmill.inference.loading import LoadedModel, load_model
 from seqmill.inference.outcomes import Outcomes
-from seqmill.inference.texts import as_text, as_texts
+from seqmill.inference.texts import as_candidate_lists, as_text, as_texts
+from seqmill.recipe.sources import from_mapping
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Precision
 from seqmill.utils.messages import counted
+from seqmill.utils.numbers import Count, checked_number
 
 Output = TypeVar("Output")
 Answer = TypeVar("Answer")
@@ -118,19 +121,49 @@ class Model:
         vectors = _answers(results, lambda outputs: outputs[0].vectors)
         return vectors if pooling == "none" else np.array(vectors, np.float32)
 
-    def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
-        """Return the `index` and the `score` of each document, best first."""
-        texts = as_texts("documents", documents)
-        candidates = TextCandidates(as_text("the query", query), texts, self._predictor.tokenizer)
-        (ranking,) = _answers(self._predictor.rerank(candidates), list)
-        return ranking
+    @overload
+    def rerank(
+        self, query: str, documents: Iterable[str], *, top_k: int | None = None
+    ) -> list[Ranked]: ...
 
-    def evaluate(self, settings: Mapping[str, Any] | None = None) -> dict[str, float]:
-        """Return the task's validation metrics on the `data.valid` of `settings`.
+    @overload
+    def rerank(
+        self,
+        query: Iterable[str],
+        documents: Iterable[str] | Iterable[Iterable[str]],
+        *,
+        top_k: int | None = None,
+    ) -> list[list[Ranked]]: ...
+
+    def rerank(self, query: Any, documents: Any, *, top_k: int | None = None) -> Any:
+        """Return the `index` and the `score` of each document, or of the `top_k`, best first.
+
+        For a list of queries, the result has such a ranking for each. `documents` is then a list of
+        documents for each query, or one list that is ranked for them all.
+        """
+        if top_k is not None:
+            top_k = checked_number("top_k", Count, top_k)
+        is_single = isinstance(query, str | bytes) or not isinstance(query, Iterable)
+        if is_single:
+            queries, lists = [as_text("the query", query)], [as_texts("documents", documents)]
+        else:
+            queries = as_texts("queries", query)
+            lists = as_candidate_lists(documents, len(queries))
+        self._predictor.require("rerank")
+        rankings = []
+        for candidates in candidate_blocks(queries, lists, self._predictor.tokenizer):
+            rankings += _answers(self._predictor.rerank(candidates), lambda found: found[:top_k])
+        return rankings[0] if is_single else rankings
+
+    def evaluate(
+        self, settings: Mapping[str, Any] | None = None, *, data: Tables | None = None
+    ) -> dict[str, float]:
+        """Return the task's validation metrics on the `data.valid` of `settings`, or of `data`.
 
         A model that was loaded from a run folder falls back on that run's settings.
         """
-        return evaluate_model(self._loaded, {} if settings is None else settings)
+        with with_tables(from_mapping({} if settings is None else settings), data) as overrides:
+            return evaluate_model(self._loaded, overrides)
 
     def _search(
         self,
@@ -166,6 +199,21 @@ def load(
                 "give each model of an ensemble as an argument of its own"
             )
     return Model(load_model([path, *others], str(device), precision, task, engine))
+
+
+def evaluate(
+    model: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    data: Tables | None = None,
+    device: str = "auto",
+    task: str | None = None,
+) -> dict[str, float]:
+    """Load a model, and return its metrics on its run's validation data or on other data.
+
+    `overrides` are recipe keys such as `data.valid` or `valid.beam`, and `data` is as for `train`.
+    """
+    return load(model, device=device, task=task).evaluate(overrides, data=data)
 
 
 def _checked(options: Mapping[str, Any]) -> GenerationOptions:

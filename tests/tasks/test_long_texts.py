@@ -91,7 +91,7 @@ def test_every_token_is_in_a_window_and_no_score_depends_on_the_others(tmp_path,
     predictor = job.task.predictor([job.model.eval()], Hardware.choose("cpu", "fp32"))
     texts = [" ".join(words(count, count)) for count in (0, 70, 5, 31)]
     together, *alone = (
-        predictor.rerank_block(TextCandidates(" ".join(words(20, 0)), own, job.task.tokenizer))
+        predictor.rerank_block(TextCandidates([" ".join(words(20, 0))], [own], job.task.tokenizer))
         for own in (texts, *([text] for text in texts))
     )
     assert_close(together, np.concatenate(alone), 1e-4)

@@ -1,18 +1,20 @@
-import re
 import sys
 
 import pytest
 from support import snapshot
 
+import seqmill
 from seqmill import InputError
 from seqmill.tools import demo
-from seqmill.tools.demo import edit_distance, read_lexicon, run_demo
+from seqmill.tools.demo import edit_distance, read_lexicon
 
 
 def test_the_demo_learns_on_words_apart_from_those_it_is_judged_on(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "_HELD_OUT", {"test": 200, "valid": 50})
-    report = run_demo(tmp_path / "demo", steps=100)
-    assert float(re.search(r"([\d.]+)% phoneme error rate", report)[1]) < 70
+    monkeypatch.setitem(demo._RECIPE["train"], "steps", 100)
+    result = seqmill.demo(str(tmp_path / "demo"))
+    assert result.run.step == 100 and result.phoneme_error_rate < 0.7
+    assert f"{result.phoneme_error_rate:.1%} phoneme error rate" in str(result)
     train, valid, test = (
         {
             line.split("\t")[0]
@@ -28,7 +30,7 @@ def test_the_demo_learns_on_words_apart_from_those_it_is_judged_on(tmp_path, mon
 def test_it_leaves_other_peoples_folders_alone(tmp_path):
     (tmp_path / "thesis.tex").write_text("mine")
     with pytest.raises(InputError, match="not the demo's"):
-        run_demo(tmp_path)
+        seqmill.demo(tmp_path)
     assert list(snapshot(tmp_path).values()) == [b"mine"]
 
 

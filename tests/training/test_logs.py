@@ -5,6 +5,7 @@ from support import ONE_UPDATE, TOY_RECIPES, poison, rows, tamper
 
 import seqmill
 from seqmill.training import run
+from seqmill.training.logs.caller import Caller
 from seqmill.training.logs.fan_out import FanOutLogger, build_logger
 from seqmill.training.logs.logger import RunLogger
 from seqmill.training.logs.progress import ProgressDisplay
@@ -37,7 +38,7 @@ def test_the_figures_of_a_very_long_run_fit_too(capsys):
     row = {"split": "train", "step": 10**9, "epoch": 12345.678, "loss": -1.234e-5, "lr": 1e-5}
     row |= {"grad_norm": 1.2e11, "clipped": 1, "memory_mb": 1e6, "seconds": 1, "updates": 1}
     row |= {"tokens": 10**9, "examples": 10**6} | {f"metric_{n}": 1 / 3 for n in range(20)}
-    ProgressDisplay(0, 10**18).print_row(row)
+    ProgressDisplay(0, 10**18, Caller()).print_row(row)
     first, *others = capsys.readouterr().err.splitlines()
     assert first.startswith("update 1,000,000,000/") and all(x.startswith("  ") for x in others)
     assert max(map(len, [first, *others])) <= 100
@@ -71,8 +72,9 @@ def calls(monkeypatch):
     """What one more logger in the list hears."""
     listener = Listener()
 
-    def with_listener(context, folder):
-        return FanOutLogger({"all": build_logger(context, folder), "listener": listener}, folder)
+    def with_listener(context, folder, caller):
+        loggers = {"all": build_logger(context, folder, caller), "listener": listener}
+        return FanOutLogger(loggers, folder)
 
     monkeypatch.setattr(run, "build_logger", with_listener)
     return listener.calls

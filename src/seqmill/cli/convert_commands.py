@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+import seqmill
 from seqmill.cli.numbers import whole_number_option
 from seqmill.utils.numbers import Count
 
@@ -33,9 +34,7 @@ def average(
     ] = None,
 ) -> None:
     """Average the weights of some checkpoints, and validate the result."""
-    from seqmill.tools.average.command import average
-
-    average(*models, out=out, last=last, best=best)
+    seqmill.average(*models, out=out, last=last, best=best)
 
 
 def fairseq(
@@ -61,10 +60,10 @@ def fairseq(
     ] = None,
 ) -> None:
     """Import a fairseq checkpoint. Nothing that the file names is run."""
-    from seqmill.interop.fairseq.importer import import_fairseq
     from seqmill.recipe.sources import from_arguments
 
-    import_fairseq(checkpoint, dict_dir, spm, out, from_arguments(settings or []))
+    overrides = from_arguments(settings or [])
+    seqmill.import_fairseq(checkpoint, overrides, dict_dir=dict_dir, out=out, spm=spm)
 
 
 def elmo(
@@ -75,9 +74,7 @@ def elmo(
     out: Out,
 ) -> None:
     """Import an ELMo model from bilm-tf's files, such as the published ones."""
-    from seqmill.interop.bilm import import_elmo
-
-    import_elmo(weights, options, out)
+    seqmill.import_elmo(weights, options=options, out=out)
 
 
 def export(
@@ -103,9 +100,6 @@ def export(
     ] = None,
 ) -> None:
     """Write a model for another library, and check that it gives the same outputs there."""
-    from seqmill.decode.options import GenerationOptions
-    from seqmill.interop import export
-
-    export.export(
-        model, to, out, int8, input, GenerationOptions(source_tag=source_tag, target_tag=target_tag)
+    seqmill.export(
+        model, to=to, out=out, int8=int8, input=input, source_tag=source_tag, target_tag=target_tag
     )

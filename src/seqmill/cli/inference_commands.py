@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+import seqmill
 from seqmill.cli.numbers import whole_number_option
 from seqmill.cli.options import checked_options, with_generation_options
 from seqmill.cli.standard_streams import print_result, require_stdout
@@ -414,12 +415,10 @@ def evaluate(
     task: OutsideTask = None,
 ) -> None:
     """Print a model's metrics as JSON, on its run's validation data or on other data."""
-    from seqmill.inference.evaluate_command import evaluate_model
-    from seqmill.inference.loading import load_model
     from seqmill.recipe.sources import from_arguments
 
     require_stdout()
     overrides = from_arguments(settings or [])
-    metrics = evaluate_model(load_model([model], device, task=task), overrides)
+    metrics = seqmill.evaluate(model, overrides, device=device, task=task)
     finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
     print_result(json.dumps(finite))

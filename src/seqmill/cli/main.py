@@ -58,9 +58,7 @@ def demo(
     out: Annotated[Path, typer.Option(help="Run folder for the demo's model.")] = Path("runs/demo"),
 ) -> None:
     """Train a small model that pronounces English words, in about two minutes."""
-    from seqmill.tools.demo import run_demo
-
-    print_result(run_demo(out))
+    print_result(str(seqmill.demo(out)))
 
 
 @app.command(cls=StrictCommand)
@@ -83,13 +81,10 @@ def check(arguments: RecipeArguments = None) -> None:
     It takes the same arguments as `seqmill train`, and trains nothing. With `out`, it leaves the
     tokenised data there for the run.
     """
-    from seqmill.tools.check.command import check
-    from seqmill.training.setup.request import merge_settings
-
     require_stdout()
-    findings = check(merge_settings(*recipe_and_overrides(arguments)))
+    findings = seqmill.check(*recipe_and_overrides(arguments))
     if findings:
-        print_result(findings)
+        print_result(str(findings))
 
 
 @app.command(cls=StrictCommand)
@@ -101,13 +96,10 @@ def verify(
 
     Nothing is written to the recipe's `out`. It exits with 1 if a difference is too large.
     """
-    from seqmill.tools.verify import table, verify
-    from seqmill.training.setup.request import merge_settings
-
     require_stdout()
-    findings = verify(merge_settings(*recipe_and_overrides(arguments)), updates)
-    print_result(table(findings))
-    raise typer.Exit(0 if all(finding.passed for finding in findings) else 1)
+    verification = seqmill.verify(*recipe_and_overrides(arguments), updates=updates)
+    print_result(str(verification))
+    raise typer.Exit(0 if verification.passed else 1)
 
 
 @app.command(cls=StrictCommand)
@@ -127,13 +119,11 @@ def profile(
 
     It writes time.json, profile.json and profile-trace.json in `out`, and leaves a run there alone.
     """
-    from seqmill.tools.profile.command import profile
-    from seqmill.tools.profile.findings import table
-    from seqmill.training.setup.request import merge_settings
-
-    timings = profile(merge_settings(*recipe_and_overrides(arguments)), updates, synthetic)
+    timings = seqmill.profile(
+        *recipe_and_overrides(arguments), updates=updates, synthetic=synthetic
+    )
     if timings:
-        print_result(table(timings))
+        print_result(str(timings))
 
 
 for command in (

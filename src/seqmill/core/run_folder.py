@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from seqmill.core.migrations import RUN_FOLDER, pin_added_keys
 from seqmill.core.model_folder import CHECKPOINT_INDEX, PROVENANCE, WEIGHTS
 from seqmill.core.model_record import ModelRecord, read_record
+from seqmill.data.from_python import find_kept_tables, keep_tables
 from seqmill.recipe.resolver import SOURCE_COMMENTS, DefaultSource
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import Settings, from_file, to_yaml
@@ -33,6 +34,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.cache = path / "cache"
+        self.tables = path / "tables"
         self.checkpoints = path / "checkpoints"
         self.before_decay = path / "before-decay"
         self.shorter = path / "shorter"
@@ -71,7 +73,10 @@ class RunFolder:
         files = (self.metrics, self.recipe, self.events, self.statistics, self.samples, self.report)
         files += (self.provenance,)
         hidden = [self.path / name for name in (_MARKER, _MICRO_TOKEN_LIMITS, _LOCK, OWNER_FILE)]
-        return any(map(path.is_relative_to, (*folders, *files, *hidden))) and self.is_marked()
+        return (
+            any(map(path.is_relative_to, (*folders, self.tables, *files, *hidden)))
+            and self.is_marked()
+        )
 
     def mark(self) -> None:
         """Mark the folder as a run in the present format."""
@@ -86,13 +91,18 @@ class RunFolder:
     def read_recipe(self) -> Settings:
         """Return the settings in a marked folder's `recipe.yaml`, in the present format."""
         version = self.format_version()
-        return pin_added_keys(RUN_FOLDER.migrate(from_file(self.recipe), version))
+        settings = pin_added_keys(RUN_FOLDER.migrate(from_file(self.recipe), version))
+        return find_kept_tables(settings, self.tables)
 
     def write_recipe(self, recipe: Recipe, chosen_by: Mapping[str, DefaultSource]) -> None:
-        """Write `recipe.yaml`, with a comment on each value whose source is in `chosen_by`."""
+        """Write `recipe.yaml`, with a comment on each value whose source is in `chosen_by`.
+
+        Any tables that were given in Python are kept too, since the recipe would outlast them.
+        """
+        settings = keep_tables(recipe.model_dump(), self.tables)
         comments = {key: SOURCE_COMMENTS[source] for key, source in chosen_by.items()}
         with atomic_write(self.recipe) as tmp_path:
-            tmp_path.write_text(to_yaml(recipe.model_dump(), comments), encoding="utf-8")
+            tmp_path.write_text(to_yaml(settings, comments), encoding="utf-8")
         # The version comes second, so that a crash never leaves it beside an older recipe.
         if self.format_version() < RUN_FOLDER.version:
             self.mark()
@@ -163,7 +173,7 @@ def recipe_of_model(folder: Path) -> Settings:
     if (folder / CHECKPOINT_INDEX).is_file():
         match read_json(folder / CHECKPOINT_INDEX):
             case {"identity": {"recipe": dict(recipe)}}:
-                return recipe
+                return find_kept_tables(recipe, RunFolder(folder.resolve().parent.parent).tables)
     if (folder / RECIPE).is_file():
         return from_file(folder / RECIPE)
     runs = map(RunFolder, folder.resolve().parents[:2])

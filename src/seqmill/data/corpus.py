@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from seqmill.data.matching import COMMON_SOURCE, COMMON_TARGET, Commonness, KeyedExample, text_key
 from seqmill.data.tables.any_kind import kind_of, read_table
 from seqmill.data.tables.columns import Columns, Keys, ReadOptions, Rows
+from seqmill.data.tables.given import GivenTable, is_given, place
 from seqmill.data.tables.grid import is_numbered
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.watching import FileWatch
@@ -187,7 +188,7 @@ class Corpus:
     def where(self, part: int, line: int, column: int = 0) -> str:
         """Return the location of one cell as `file:line`, for messages."""
         paths = self.parts[part]
-        return f"{paths[min(column, len(paths) - 1)]}:{line}"
+        return place(paths[min(column, len(paths) - 1)], line)
 
     def lines_of(self, path: Path) -> Iterator[str]:
         """Return the lines of one of the corpus's text files."""
@@ -281,4 +282,4 @@ def expand_glob(key: str, pattern: str) -> list[Path]:
             raise InputError(f"{key}: {path} is {kind}; name a file or a glob")
         if path.stat().st_size == 0:
             raise InputError(f"{key}: {path} is empty")
-    return paths
+    return [GivenTable(path) if is_given(path) else path for path in paths]

@@ -16,6 +16,7 @@ from seqmill.data.sequences import Ids
 from seqmill.data.store import TokenStore
 from seqmill.data.tables.any_kind import is_table, read_table
 from seqmill.data.tables.columns import Rows
+from seqmill.data.tables.given import place
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint
 
@@ -160,7 +161,7 @@ class Documents(Corpus):
             if "<" in numbered[1] and (match := _END_OF_TEXT.search(numbered[1])):
                 token = match[match.lastindex or 0]
                 raise InputError(
-                    f"{path}:{numbered[0]}: {token} would be learnt as text; set "
+                    f"{place(path, numbered[0])}: {token} would be learnt as text; set "
                     f"data.separator='{token}' if it ends a document"
                     + self.reading.keys.or_leniently("learn it")
                 )

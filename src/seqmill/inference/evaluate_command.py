@@ -1,8 +1,7 @@
 """`seqmill evaluate`: a loaded model's validation metrics, on its run's data or on other data."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from seqmill.core.run_folder import RunFolder
 from seqmill.data.seen.history import History
@@ -17,18 +16,16 @@ from seqmill.utils.messages import log
 _DEFAULT_MICRO_TOKENS = 2048
 
 
-def evaluate_model(model: LoadedModel, settings: Mapping[str, Any]) -> dict[str, float]:
+def evaluate_model(model: LoadedModel, settings: sources.Settings) -> dict[str, float]:
     """Return the task's metrics on `data.valid`. Keys that `settings` lacks come from the run."""
     return run_evaluation(model, settings).metrics
 
 
-def run_evaluation(model: LoadedModel, settings: Mapping[str, Any]) -> Evaluation:
+def run_evaluation(model: LoadedModel, settings: sources.Settings) -> Evaluation:
     """Validate a model as `evaluate_model` does, and return all that comes of it."""
     if len(model.predictor.models) > 1:
         raise InputError("evaluate takes one model; for an ensemble, use generate or score")
-    recipe = _evaluation_recipe(
-        model.task.recipe_type, model.recipe, sources.from_mapping(settings)
-    )
+    recipe = _evaluation_recipe(model.task.recipe_type, model.recipe, settings)
     if "valid.metric" in settings and recipe.valid.metric not in model.task.metrics:
         choices = ", ".join(model.task.metrics)
         raise InputError(f"valid.metric={recipe.valid.metric}: should be one of {choices}")

@@ -5,11 +5,13 @@ from collections.abc import Iterable, KeysView, Mapping, Set
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import regex
 
 from seqmill.data.tables.any_kind import is_table
 from seqmill.data.tables.columns import ReadOptions
 from seqmill.utils.errors import InputError
+from seqmill.utils.messages import counted
 
 _SURROGATE = regex.compile(r"\p{Cs}")
 
@@ -28,6 +30,23 @@ def as_texts(name: str, values: Any) -> list[str]:
     elif hasattr(values, "to_pylist"):  # Arrow's arrays would give their own scalars.
         values = values.to_pylist()
     return [as_text(f"{name}[{index}]", value) for index, value in enumerate(values)]
+
+
+def as_candidate_lists(documents: Any, queries: int) -> list[list[str]]:
+    """Return the documents of each of so many queries, from a list for each or from one for all."""
+    if isinstance(documents, np.ndarray):
+        documents = documents.tolist()
+    if _mistake_in(documents) or isinstance(documents, io.TextIOBase):
+        return [as_texts("documents", documents)] * queries
+    items = documents.to_pylist() if hasattr(documents, "to_pylist") else list(documents)
+    if not items or isinstance(items[0], str):
+        return [as_texts("documents", items)] * queries
+    if len(items) != queries:
+        raise InputError(
+            f"documents has {counted(len(items), 'list')}, and should have one for each of the "
+            f"queries, of which there are {queries:,}"
+        )
+    return [as_texts(f"documents[{index}]", item) for index, item in enumerate(items)]
 
 
 def as_text(name: str, value: Any) -> str:

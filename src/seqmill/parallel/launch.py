@@ -13,13 +13,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.stopping import StopRequest
 from seqmill.utils.errors import InputError, TrainingError
 from seqmill.utils.files import read_json, scratch_folder, write_json
 from seqmill.utils.messages import counted, log
+from seqmill.utils.notebook import in_notebook
 
 # A restart would not cure these errors, so they are raised again in the launcher.
 _FINAL_ERRORS = {"InputError": InputError, "TrainingError": TrainingError, "OSError": OSError}
@@ -37,19 +38,20 @@ def launch(
     processes: int,
     restarts: int = 0,
     progress: Callable[[], object] = lambda: None,
+    poll: Callable[[], None] = lambda: None,
 ) -> Any:
     """Call `function(payload, rank_info)` in new processes, and return the main process's result.
 
     The payload and the result travel as JSON. If a worker dies, all are restarted, up to `restarts`
     times in a row with no change in the value of `progress()`. A signal that asks to stop is passed
-    to the workers, and then raised here.
+    to the workers, and then raised here. `poll` is called many times a second while they run.
     """
     job = describe_job(function, payload, processes)
     stop = StopRequest(ProcessGroup())
     failures = 0
     last_progress = progress()
     while True:
-        reports, first_failure = _run_workers(job, processes, stop)
+        reports, first_failure = _run_workers(job, processes, stop, poll)
         for report in reports:
             if report.get("error") in _FINAL_ERRORS:
                 raise _FINAL_ERRORS[report["error"]](report["message"])
@@ -81,19 +83,45 @@ def describe_job(function: Callable[..., Any], payload: Any, processes: int) -> 
 
 
 def _run_workers(
-    job: dict[str, Any], processes: int, stop: StopRequest
+    job: dict[str, Any], processes: int, stop: StopRequest, poll: Callable[[], None]
 ) -> tuple[list[_Report], str]:
     """Run the job once. Return the reports, oldest first, and how the first failed worker ended."""
     with scratch_folder() as folder:
         write_json(folder / "job.json", job)
-        with stop, _running_workers(folder, processes) as workers:
-            first_failure = _wait_for_workers(workers, stop)
+        with (
+            stop,
+            _workers_stderr(folder) as (stderr, echo),
+            _running_workers(folder, processes, stderr) as workers,
+        ):
+            first_failure = _wait_for_workers(workers, stop, [echo, poll])
         files = sorted(folder.glob("report-*.json"), key=lambda file: file.stat().st_mtime_ns)
         return [read_json(file) for file in files], first_failure
 
 
 @contextmanager
-def _running_workers(folder: Path, processes: int) -> Iterator[list[_Worker]]:
+def _workers_stderr(folder: Path) -> Iterator[tuple[IO[bytes] | None, Callable[[], None]]]:
+    """Yield the workers' stderr, or None for this process's, and a function that shows its news.
+
+    A notebook's cell shows `sys.stderr`, which is not the stream that a subprocess inherits.
+    """
+    if not in_notebook():
+        yield None, lambda: None
+        return
+    path = folder / "stderr"
+    with path.open("ab") as stderr, path.open(encoding="utf-8", errors="replace") as reader:
+
+        def echo() -> None:
+            """Print what the workers have written since the last call."""
+            if text := reader.read():
+                print(text, end="", file=sys.stderr, flush=True)
+
+        yield stderr, echo
+
+
+@contextmanager
+def _running_workers(
+    folder: Path, processes: int, stderr: IO[bytes] | None
+) -> Iterator[list[_Worker]]:
     """Start a worker for each rank, and on leaving kill those that are still running.
 
     Each has a session of its own, so that Ctrl-C at the terminal reaches the launcher alone.
@@ -107,7 +135,8 @@ def _running_workers(folder: Path, processes: int) -> Iterator[list[_Worker]]:
     try:
         for rank in range(processes):
             command = [sys.executable, "-P", "-m", "seqmill.parallel.worker", str(folder)]
-            workers.append(subprocess.Popen([*command, str(rank)], start_new_session=True))
+            command.append(str(rank))
+            workers.append(subprocess.Popen(command, stderr=stderr, start_new_session=True))
         yield workers
     finally:
         for worker in workers:
@@ -119,11 +148,13 @@ def _running_workers(folder: Path, processes: int) -> Iterator[list[_Worker]]:
                 worker.wait(_REAP_SECONDS)
 
 
-def _wait_for_workers(workers: list[_Worker], stop: StopRequest) -> str:
+def _wait_for_workers(
+    workers: list[_Worker], stop: StopRequest, chores: list[Callable[[], None]]
+) -> str:
     """Wait until all have ended, or one has failed and the others have had a moment to say why.
 
-    A signal to the launcher is passed on as SIGTERM. Return how the first worker to fail ended, or
-    an empty string if none failed.
+    A signal to the launcher is passed on as SIGTERM, and the `chores` are done at every turn.
+    Return how the first worker to fail ended, or an empty string if none failed.
     """
     first_failure = ""
     deadline = math.inf
@@ -131,6 +162,8 @@ def _wait_for_workers(workers: list[_Worker], stop: StopRequest) -> str:
     while time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
         statuses = [worker.poll() for worker in workers]
+        for chore in chores:
+            chore()
         for rank, status in enumerate(statuses):
             if status and not first_failure:
                 first_failure = f"process {rank} {describe_exit(status)}"

@@ -1,8 +1,9 @@
-"""Requests to save and stop: a signal, or the end of `train.minutes`."""
+"""Requests to save and stop: a signal, the end of `train.minutes`, or the caller's wish."""
 
 import signal
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
 
@@ -20,13 +21,20 @@ class Interrupted(Exception):  # noqa: N818
 class StopRequest:
     """A context in which SIGINT, SIGTERM and SIGUSR1 only request a stop.
 
-    A second Ctrl-C acts at once. `deadline`, a value of `time.time()`, requests a stop too. The
-    methods are collective, so all processes act on a request that any one has received.
+    A second Ctrl-C acts at once. `deadline`, a value of `time.time()`, requests a stop too, as does
+    `is_wanted` by returning true. The methods are collective, so all processes act on a request
+    that any one has received.
     """
 
-    def __init__(self, group: ProcessGroup, deadline: float | None = None) -> None:
+    def __init__(
+        self,
+        group: ProcessGroup,
+        deadline: float | None = None,
+        is_wanted: Callable[[], bool] = lambda: False,
+    ) -> None:
         self._group = group
         self._deadline = deadline
+        self._is_wanted = is_wanted
         self._previous_handlers: dict[int, Any] = {}
         self._interrupts = 0
         self.signal = 0  # The number of the signal that requested a stop, or 0.
@@ -48,7 +56,7 @@ class StopRequest:
             signal.signal(number, handler)
 
     def requested(self) -> bool:
-        """Return whether any process has been signalled or has passed the deadline."""
+        """Return whether any process has been signalled, is past the deadline or wants to stop."""
         signalled, late = self._gather_requests()
         return signalled or late
 
@@ -60,7 +68,7 @@ class StopRequest:
 
     def _gather_requests(self) -> tuple[bool, bool]:
         """Return whether any process was signalled and whether any is late, and share `signal`."""
-        late = self._deadline is not None and time.time() >= self._deadline
+        late = self._is_wanted() or (self._deadline is not None and time.time() >= self._deadline)
         gathered = self._group.all_gather_named({"signal": self.signal, "late": late})
         number = int(gathered["signal"].max())
         if number:

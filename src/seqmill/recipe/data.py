@@ -37,6 +37,7 @@ def _check_corpus_name(name: str) -> str:
 Encoding = Annotated[Name, AfterValidator(check_encoding)]
 Delimiter = Annotated[str, BeforeValidator(parse_delimiter)]
 Format = Literal["text", "csv", "tsv", "json", "parquet", "xlsx"]
+GIVEN_TABLE = ".from-python.jsonl"  # This ends the name of a table that was given as `data=`.
 
 
 class CorpusPaths(Section):

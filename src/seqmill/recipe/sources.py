@@ -137,7 +137,9 @@ def from_mapping(mapping: Mapping[Any, Any]) -> Settings:
     for key, value in mapping.items():
         values_left -= count_values(value, values_left)
         if values_left < 0:
-            raise InputError(f"{shown(key)}: the recipe is {_TOO_LARGE}; data goes in files")
+            raise InputError(
+                f"{shown(key)}: the recipe is {_TOO_LARGE}; data goes in files, or in data="
+            )
     return _flatten(mapping, "")
 
 

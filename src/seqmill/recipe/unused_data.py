@@ -2,12 +2,13 @@
 
 from pathlib import PurePath
 
-from seqmill.recipe.data import CorpusPaths, CorpusSection
+from seqmill.recipe.data import GIVEN_TABLE, CorpusPaths, CorpusSection
 from seqmill.recipe.schema import Recipe
 from seqmill.utils.text import COMPRESSED_SUFFIXES
 
 _LINES = "line files"
 _SHARDS = ".npz shards"
+_GIVEN = "tables from Python"
 # The kinds of file that a name is enough to tell. Any other file may be a table of any kind.
 _KINDS_BY_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines"),
@@ -17,14 +18,15 @@ _KINDS_BY_SUFFIX = {
     ".npz": _SHARDS,
 }
 _NOT_TABLES = (_LINES, _SHARDS)
-_NOT_DELIMITED = (*_NOT_TABLES, "JSON Lines", "Parquet", "workbooks")
+_NOT_DELIMITED = (*_NOT_TABLES, "JSON Lines", "Parquet", "workbooks", _GIVEN)
 _KINDS_THAT_IGNORE = {
     "data.columns.source": _NOT_TABLES,
     "data.columns.target": _NOT_TABLES,
     "data.columns.text": _NOT_TABLES,
     "data.delimiter": _NOT_DELIMITED,
     "data.quoted": _NOT_DELIMITED,
-    "data.encoding": ("Parquet", "workbooks", _SHARDS),
+    "data.encoding": ("Parquet", "workbooks", _SHARDS, _GIVEN),
+    "data.format": (_GIVEN,),
     "data.short_share": (_SHARDS,),
 }
 _TASKS_OF_TEXT = ("causal_lm", "bert", "songnet", "elmo", "maskgan")  # Their `.txt` is no table.
@@ -70,6 +72,8 @@ def _kind_of(corpus: CorpusPaths, data_format: str | None, task: str | None) -> 
     """Return the kind of a corpus's files, or None if their names do not tell."""
     if corpus.source:
         return _LINES
+    if str(corpus.path).endswith(GIVEN_TABLE):
+        return _GIVEN
     path = PurePath(str(corpus.path).lower())
     suffix = path.with_suffix("").suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix
     if named := getattr(corpus, "format", None) or data_format:

@@ -4,18 +4,20 @@ The data is the CMU Pronouncing Dictionary (Carnegie Mellon University, BSD lice
 marks removed, as is usual for this task.
 """
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from seqmill.api import load
 from seqmill.data.pronunciations import pronunciations
 from seqmill.data.tokenizers.learning import learn_tokenizer
-from seqmill.training.run import train
+from seqmill.training.run import Run, train
 from seqmill.utils import rng
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import atomic_write, names_in
+from seqmill.utils.files import atomic_write, names_in, user_path
 from seqmill.utils.messages import log
 
 _RECIPE = {
@@ -33,26 +35,47 @@ _EXAMPLES_SHOWN = 12
 Lexicon = dict[str, list[str]]  # Each word's pronunciations, as phonemes separated by spaces.
 
 
-def run_demo(out: Path, steps: int | None = None) -> str:
-    """Train into `out/run` on files written to `out/data`, and return a report of the result."""
+@dataclass(frozen=True, repr=False)
+class Demo:
+    """The result of `demo`. Its errors are against each held-out word's nearest pronunciation."""
+
+    run: Run
+    words: int  # The number of held-out words.
+    phoneme_error_rate: float
+    word_error_rate: float
+    examples: list[tuple[str, str, str]]  # Each is a word, its output and its reference.
+
+    def __repr__(self) -> str:
+        lines = [f"{'word':<16}{'predicted':<34}dictionary"]
+        for word, output, reference in self.examples:
+            is_right = output.split() == reference.split()
+            lines.append(f"{word:<15} {output:<33} {'(the same)' if is_right else reference}")
+        summary = (
+            f"On {self.words:,} held-out words: {self.phoneme_error_rate:.1%} phoneme error rate, "
+            f"{self.word_error_rate:.1%} word error rate"
+        )
+        advice = f"Try your own:  echo seqmill | seqmill generate {self.run.path}"
+        return "\n".join([*lines, "", summary, "", advice])
+
+
+def demo(out: str | os.PathLike[str] = "runs/demo") -> Demo:
+    """Train a model that pronounces English words, in `out/run`, and test it on unseen words."""
+    out = user_path(out)
     lexicon = read_lexicon()
     splits = _split_words(lexicon)
     data = out / "data"
     _write_data(data, splits, lexicon)
-    overrides: dict[str, Path | int] = {
+    overrides = {
         "data.train": data / "train.tsv",
         "data.valid": data / "valid.tsv",
         "tokenizer.path": data / "tokenizer.json",
         "out": out / "run",
     }
-    if steps:
-        overrides["train.steps"] = steps
     run = train(_RECIPE, overrides)
 
     log.info(f"Pronouncing {len(splits['test']):,} words that the model has never seen")
     hypotheses = load(run.path).generate(splits["test"], beam=3, batch_size=256)
-    report = _format_report(splits["test"], hypotheses, lexicon)
-    return f"{report}\n\nTry your own:  echo seqmill | seqmill generate {run.path}"
+    return _score(run, splits["test"], hypotheses, lexicon)
 
 
 def read_lexicon() -> Lexicon:
@@ -98,9 +121,9 @@ def _write_data(folder: Path, splits: dict[str, list[str]], lexicon: Lexicon) ->
         learn_tokenizer((lexicon[word][0] for word in splits["train"]), 500).save(tmp_path)
 
 
-def _format_report(words: list[str], hypotheses: list[str], lexicon: Lexicon) -> str:
+def _score(run: Run, words: list[str], hypotheses: list[str], lexicon: Lexicon) -> Demo:
     """Return a few examples and the error rates, against each word's nearest pronunciation."""
-    examples: list[str] = []
+    examples: list[tuple[str, str, str]] = []
     word_errors = 0
     phoneme_errors = 0
     phonemes = 0
@@ -114,13 +137,8 @@ def _format_report(words: list[str], hypotheses: list[str], lexicon: Lexicon) ->
         phoneme_errors += edits
         phonemes += len(reference.split())
         if len(examples) < _EXAMPLES_SHOWN:
-            examples.append(f"{word:<15} {hypothesis:<33} {reference if edits else '(the same)'}")
-    heading = f"{'word':<16}{'predicted':<34}dictionary"
-    summary = (
-        f"On {len(words):,} held-out words: {phoneme_errors / phonemes:.1%} phoneme error rate, "
-        f"{word_errors / len(words):.1%} word error rate"
-    )
-    return "\n".join([heading, *examples, "", summary])
+            examples.append((word, hypothesis, reference))
+    return Demo(run, len(words), phoneme_errors / phonemes, word_errors / len(words), examples)
 
 
 def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:

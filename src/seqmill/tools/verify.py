@@ -8,7 +8,7 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -20,20 +20,28 @@ import torch
 from safetensors.torch import load_file
 
 from seqmill.core.model_folder import WEIGHTS
+from seqmill.data.from_python import Tables, with_tables
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.launch import launch
 from seqmill.parallel.ranks import RankInfo, find_rank_info
 from seqmill.recipe.section import nest
-from seqmill.recipe.sources import Settings, merged, to_yaml
+from seqmill.recipe.sources import RecipeSource, Settings, merged, to_yaml
 from seqmill.training.checkpoints import read_checkpoint
 from seqmill.training.run import session, train
 from seqmill.training.setup.fast_paths import why_shapes_vary
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, prepare, start
-from seqmill.training.setup.request import Request, read_request, users_settings, without_validation
+from seqmill.training.setup.request import (
+    Request,
+    merge_settings,
+    read_request,
+    users_settings,
+    without_validation,
+)
 from seqmill.training.update import compute_gradient
 from seqmill.utils.errors import InputError, TrainingError
 from seqmill.utils.files import scratch_folder
 from seqmill.utils.messages import counted, log, quiet
+from seqmill.utils.numbers import Updates, checked_number
 from seqmill.utils.tensors import LazyFullTensor, Tensors, write_tensors
 
 # Rounding alone gives about 1e-7 in fp32. But if it carries one of n ReLU inputs across zero, the
@@ -65,6 +73,28 @@ class Finding:
         return all(value <= self.limit for value in differences if value is not None)
 
 
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """The result of `verify`, with a finding for each layout and one for the killed run."""
+
+    findings: list[Finding]
+
+    @property
+    def passed(self) -> bool:
+        """Whether every difference that was measured is within its limit."""
+        return all(finding.passed for finding in self.findings)
+
+    def __repr__(self) -> str:
+        width = max(len(finding.layout) for finding in self.findings)
+        headings = "".join(f"{name:>10}" for name in ("loss", "gradient", "weights", "limit"))
+        lines = [
+            "The largest differences, relative to the reference or to the unbroken run:\n",
+            " " * width + headings,
+        ]
+        lines += [row.layout.ljust(width) + _format_result(row) for row in self.findings]
+        return "\n".join(lines)
+
+
 class _Measurements(TypedDict):
     """What one layout computed from each checkpoint."""
 
@@ -72,14 +102,25 @@ class _Measurements(TypedDict):
     gradient_errors: list[float]  # Each is relative to the reference's gradient.
 
 
-def verify(settings: Settings, updates: int) -> list[Finding]:
+def verify(
+    recipe: RecipeSource = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    data: Tables | None = None,
+    updates: int = 3,
+) -> Verification:
     """Compare a recipe's updates across layouts, and a killed and resumed run with an unbroken one.
 
-    `updates` is the number of updates to compare. Nothing is written to the recipe's `out`.
+    `updates` is the number of updates to compare, and the other arguments are those of `train`.
+    Nothing is written to the recipe's `out`.
     """
+    updates = checked_number("updates", Updates, updates)
     if find_rank_info() is not None:
         raise InputError("verify starts its own processes; run it without torchrun, mpirun or srun")
-    with scratch_folder("seqmill-verify-") as folder:
+    with (
+        with_tables(merge_settings(recipe, overrides), data) as settings,
+        scratch_folder("seqmill-verify-") as folder,
+    ):
         # The first update is not compared, as blocks that start at zero hide most of its gradient.
         steps = updates + 1
         request = read_request(_shorten_run(settings, steps, folder))
@@ -91,7 +132,7 @@ def verify(settings: Settings, updates: int) -> list[Finding]:
             last_checkpoint = read_checkpoint(request.out / f"checkpoints/step-{steps}")
             prepared = prepare(request, folder, last_checkpoint)
         findings = list(_compare_layouts(settings, request, prepared, folder, updates))
-        return [*findings, _kill_and_resume(settings, prepared, folder)]
+        return Verification([*findings, _kill_and_resume(settings, prepared, folder)])
 
 
 def _shorten_run(settings: Settings, steps: int, folder: Path) -> Settings:
@@ -323,18 +364,6 @@ def _relative_error(tensors: Tensors, reference: Path) -> float:
 def _worst(errors: list[float]) -> float:
     """Return the largest error, counting NaN as infinite."""
     return max(math.inf if math.isnan(error) else error for error in errors)
-
-
-def table(findings: list[Finding]) -> str:
-    """Format the findings as the table that `seqmill verify` prints."""
-    width = max(len(finding.layout) for finding in findings)
-    headings = "".join(f"{name:>10}" for name in ("loss", "gradient", "weights", "limit"))
-    lines = [
-        "The largest differences, relative to the reference or to the unbroken run:\n",
-        " " * width + headings,
-    ]
-    lines += [finding.layout.ljust(width) + _format_result(finding) for finding in findings]
-    return "\n".join(lines)
 
 
 def _format_result(finding: Finding) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from seqmill.core.run_folder import RunFolder, claim
+from seqmill.data.from_python import Tables, with_tables
 from seqmill.parallel.cluster import join_process_group
 from seqmill.parallel.group import ProcessGroup
 from seqmill.parallel.launch import launch
@@ -21,6 +22,7 @@ from seqmill.recipe.sources import RecipeSource
 from seqmill.reporting.page import write_report
 from seqmill.training.best_model import repair_best_model
 from seqmill.training.checkpoints import Checkpoints, read_checkpoint
+from seqmill.training.logs.caller import Caller, LocalCaller, OnRow, RemoteCaller, relaying
 from seqmill.training.logs.fan_out import build_logger
 from seqmill.training.logs.logger import RunLogger
 from seqmill.training.loop import Loop
@@ -35,6 +37,7 @@ from seqmill.utils.files import is_full_disk
 from seqmill.utils.hardware import is_out_of_memory
 from seqmill.utils.memory import keep_freed_memory, release_freed_memory
 from seqmill.utils.messages import quiet
+from seqmill.utils.notebook import framed
 
 
 @dataclass(frozen=True)
@@ -46,49 +49,83 @@ class Run:
     finished: bool  # False if `train.minutes` stopped the run.
     metrics: dict[str, float]  # The best model's validation metrics; empty if there are none.
 
+    def _repr_html_(self) -> str | None:
+        """Return the run's report for a notebook to show, or None if there is none."""
+        try:
+            page = RunFolder(self.path).report.read_text("utf-8", "replace")
+        except OSError:
+            return None
+        return framed(page, f"The report of {self.path.name}")
 
-def train(recipe: RecipeSource = None, overrides: Mapping[str, Any] | None = None) -> Run:
+
+def train(
+    recipe: RecipeSource = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    data: Tables | None = None,
+    on_row: OnRow | None = None,
+) -> Run:
     """Train a model, or resume training it.
 
     `recipe` is a YAML file or a mapping, and `overrides` are laid over it. Mappings may be nested
     or use dotted keys. Raises `InputError`, before the first update, if anything cannot be used.
+
+    `data` has the splits `train` and `valid`, instead of files. Each is a dictionary of columns, a
+    list of rows, or a pandas, Arrow or `datasets` table. `on_row` is called in this process with
+    each new row of `metrics.jsonl`. If it raises, the run is saved before the error leaves.
     """
+    caller = LocalCaller(on_row)
     rank_info = find_rank_info()
-    request = read_request(merge_settings(recipe, overrides), rank_info)
-    minutes = request.recipe.train.minutes
-    payload = {
-        "settings": users_settings(request),
-        "deadline": time.time() + 60 * minutes if minutes else None,
-    }
-    if rank_info is not None or request.processes == 1:
-        outcome = work(payload, rank_info)
-    else:
-        folder = RunFolder(request.out)
-
-        def progress() -> object:
-            """Return the newest checkpoint and micro-batch limits, as signs of progress."""
-            return Checkpoints(folder.checkpoints).all()[-1:], folder.micro_token_limits()
-
-        restarts = request.recipe.parallel.restarts
-        try:
-            outcome = launch(work, payload, request.processes, restarts, progress)
-        except TrainingError:
-            # A main process that was killed has left a page that says "under way".
-            with suppress(InputError, OSError):
-                if folder.was_abandoned():
-                    write_report([folder.path], folder.report)
-            raise
+    with with_tables(merge_settings(recipe, overrides), data) as settings:
+        request = read_request(settings, rank_info)
+        minutes = request.recipe.train.minutes
+        payload = {
+            "settings": users_settings(request),
+            "deadline": time.time() + 60 * minutes if minutes else None,
+        }
+        if rank_info is not None or request.processes == 1:
+            outcome = work(payload, rank_info, caller)
+        else:
+            outcome = _launch_workers(request, payload, caller)
     if signal_number := outcome.pop("signal"):
         # Everything is saved, so the signal may do what it would have done.
         signal.raise_signal(signal_number)
+    if caller.error is not None:
+        raise caller.error
     return Run(request.out, **outcome)
 
 
-def work(payload: dict[str, Any], rank_info: RankInfo | None) -> dict[str, Any]:
+def _launch_workers(request: Request, payload: dict[str, Any], caller: Caller) -> dict[str, Any]:
+    """Do a run's `work` in several new processes, and return the main one's result."""
+    folder = RunFolder(request.out)
+
+    def progress() -> object:
+        """Return the newest checkpoint and micro-batch limits, as signs of progress."""
+        return Checkpoints(folder.checkpoints).all()[-1:], folder.micro_token_limits()
+
+    restarts = request.recipe.parallel.restarts
+    try:
+        with relaying(caller) as relay:
+            payload = payload | {"caller": relay.address}
+            return launch(work, payload, request.processes, restarts, progress, relay.poll)
+    except TrainingError:
+        # A main process that was killed has left a page that says "under way".
+        with suppress(InputError, OSError):
+            if folder.was_abandoned():
+                write_report([folder.path], folder.report)
+        raise
+
+
+def work(
+    payload: dict[str, Any], rank_info: RankInfo | None, caller: Caller | None = None
+) -> dict[str, Any]:
     """Do one process's part of a run, and return the fields of `Run` and any signal that came.
 
-    `payload` holds the user's `settings`, and the `deadline` in seconds since 1970 or None.
+    `payload` holds the user's `settings`, and the `deadline` in seconds since 1970 or None. For a
+    worker, it may hold the address of the `caller` too.
     """
+    if caller is None:
+        caller = RemoteCaller(**payload["caller"]) if payload.get("caller") else Caller()
     request = read_request(payload["settings"], rank_info)
     folder = RunFolder(request.out)
     checkpoints = Checkpoints(folder.checkpoints)
@@ -99,9 +136,9 @@ def work(payload: dict[str, Any], rank_info: RankInfo | None) -> dict[str, Any]:
     ):
         context = _set_up(request, group, folder, checkpoints, cleanup)
         cleanup.callback(context.strategy.close)
-        logger = cleanup.enter_context(closing(build_logger(context, folder)))
+        logger = cleanup.enter_context(closing(build_logger(context, folder, caller)))
         loop = Loop(context, folder, checkpoints, logger)
-        stop = StopRequest(group, payload["deadline"])
+        stop = StopRequest(group, payload["deadline"], caller.wants_stop)
         if checkpoints.newest is not None:
             checkpoints.drop_damaged()
             if context.state.step < checkpoints.newest.state.step:

@@ -6,9 +6,18 @@ Every numeric field of a pydantic model takes one of these types, or states its 
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+)
 
 from seqmill.utils import limits
+from seqmill.utils.errors import InputError
+from seqmill.utils.escaping import quoted
 
 _SCIENTIFIC = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)[eE][+-]?\d+")
 _GROUPED_BY_COMMAS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
@@ -26,6 +35,15 @@ def read_whole_number(value: Any) -> Any:
         if _SCIENTIFIC.fullmatch(text):
             value = float(text)
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def checked_number(name: str, kind: Any, value: object) -> int:
+    """Return a Python form's argument as a whole number of one of the kinds here, or raise."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Input ").removeprefix("Value error, ")
+        raise InputError(f"{name}={quoted(value)}: {reason}") from None
 
 
 def _in_vocabulary(token: int, info: ValidationInfo) -> int:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from seqmill.data.retrieval.records import RecordFiles
 from seqmill.data.retrieval.runs import Ranking, trec_order
+from seqmill.data.tables.given import place
 from seqmill.utils.errors import InputError
 from seqmill.utils.extras import require
 from seqmill.utils.messages import counted, log
@@ -47,8 +48,8 @@ def split_terms(text: str) -> list[str]:
         return split_words(text)
     terms = []
     for word in split_words(_OPTIONAL_ARABIC.sub("", text)):
-        for place, run in enumerate(_HANGUL_RUN.split(word.translate(_PLAIN_LETTERS))):
-            if place % 2 and len(run) > 2:
+        for index, run in enumerate(_HANGUL_RUN.split(word.translate(_PLAIN_LETTERS))):
+            if index % 2 and len(run) > 2:
                 terms += [run[start : start + 2] for start in range(len(run) - 1)]
             elif run:
                 terms.append(run)
@@ -110,7 +111,9 @@ def _read_documents(
             if is_new_query and terms_of(queries[name]) in (words, terms_of(" ".join(parts[1:]))):
                 own_rows[name] = len(documents)  # It is the query, with a title or without.
             if documents.setdefault(name, word_ids) != word_ids:
-                raise InputError(f"{path}:{number}: the document {name} has another text already")
+                raise InputError(
+                    f"{place(path, number)}: the document {name} has another text already"
+                )
     if not vocabulary:
         raise InputError(f"{files.paths[0]} holds no document with a word in it")
     return _Documents(vocabulary, documents, own_rows, any_unspaced)

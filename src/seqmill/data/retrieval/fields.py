@@ -7,6 +7,7 @@ from pathlib import Path
 
 from seqmill.data.tables.any_kind import find_header, kind_of, read_table, split_rows
 from seqmill.data.tables.columns import Column, ReadOptions, locate, plain
+from seqmill.data.tables.given import place
 from seqmill.data.tables.grid import HEAD_ROWS
 from seqmill.utils.errors import InputError
 from seqmill.utils.escaping import quoted
@@ -33,7 +34,9 @@ _TABBED_WORDS = re.compile(r'[^\s"]+(\t[^\s"]+)+')  # Splitting at white space i
 def checked_id(name: str, path: Path, number: int) -> str:
     """Return an id without the spaces around it, or raise if a TREC run could not hold it."""
     if not is_id(name := name.strip()):
-        raise InputError(f"{path}:{number}: the id {quoted(name)} is not one word, as runs need")
+        raise InputError(
+            f"{place(path, number)}: the id {quoted(name)} is not one word, as runs need"
+        )
     return name
 
 

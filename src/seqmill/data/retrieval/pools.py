@@ -169,7 +169,7 @@ class RetrievalDataset:
         """
         with scratch_folder() as temporary_folder:
             run = selection.run
-            source = str(run.paths[0]) if run else "BM25's run"
+            source = f"{run.paths[0]}" if run else "BM25's run"
             if run is None:
                 if selection.files:
                     log.info(f"{selection.files[0]} is read as a list of queries")

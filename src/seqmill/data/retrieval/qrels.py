@@ -5,6 +5,7 @@ from pathlib import Path
 
 from seqmill.data.retrieval.fields import checked_id, read_fields
 from seqmill.data.tables.columns import ReadOptions
+from seqmill.data.tables.given import place
 from seqmill.utils.errors import InputError
 from seqmill.utils.limits import GRADE
 
@@ -36,12 +37,12 @@ def read_qrels(paths: list[Path], reading: ReadOptions) -> Qrels:
             fits = len(fields) == last + 1 or (may_go_on and len(fields) > last)
             grade = whole_number(fields[last]) if fits else None
             if grade is None or abs(grade) > GRADE:
-                raise InputError(f"{path}:{number}: {_EXPECTED}")
+                raise InputError(f"{place(path, number)}: {_EXPECTED}")
             query, document = (checked_id(fields[x], path, number) for x in (0, column))
             if qrels.setdefault(query, {}).setdefault(document, grade) != grade:
                 raise InputError(
-                    f"{path}:{number}: the document {document} has another grade already for the "
-                    f"query {query}"
+                    f"{place(path, number)}: the document {document} has another grade already "
+                    f"for the query {query}"
                 )
     if not qrels:
         raise InputError(f"{paths[0]} holds no judgements")

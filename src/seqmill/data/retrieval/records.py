@@ -10,6 +10,7 @@ from seqmill.data.retrieval import fields
 from seqmill.data.retrieval.fields import DOCUMENT_IDS, PASSAGE_IDS, QUERY_IDS, Rows, has_digit
 from seqmill.data.tables.any_kind import find_header, read_table
 from seqmill.data.tables.columns import Column, ReadOptions, locate
+from seqmill.data.tables.given import place
 from seqmill.utils.errors import InputError
 from seqmill.utils.text import read_lines
 
@@ -40,14 +41,18 @@ class RecordFiles(NamedTuple):
         for path in self.paths:
             for number, name, text, _ in self.records(path):
                 if (wanted is None or name in wanted) and texts.setdefault(name, text) != text:
-                    raise InputError(f"{path}:{number}: the id {name} has another text already")
+                    raise InputError(
+                        f"{place(path, number)}: the id {name} has another text already"
+                    )
         return texts
 
     def records(self, path: Path) -> Iterator[tuple[int, str, str, list[str]]]:
         """Yield each record's line number, id and text, and the text's parts, a title first."""
         for number, (name, *parts) in self._rows(path):
             if self.kind == "query" and name.lstrip().startswith("#"):
-                raise InputError(f"{path}:{number}: a run would take the id {name} for a comment")
+                raise InputError(
+                    f"{place(path, number)}: a run would take the id {name} for a comment"
+                )
             yield (
                 number,
                 fields.checked_id(name, path, number),
@@ -113,8 +118,8 @@ def _read_headerless(path: Path, rows: Rows, kind: str, has_tabs: bool) -> Rows:
         is_uneven = is_lone_text or (len(cells) > 2 and not has_tabs)
         if is_uneven or (is_cedr and not (cells[0] in _KEYS and cells[1:])):
             raise InputError(
-                f"{path}:{number}: expected {'`query` or `doc`, ' * is_cedr}an id, a TAB and a "
-                "text, or a header with id and text"
+                f"{place(path, number)}: expected {'`query` or `doc`, ' * is_cedr}an id, a TAB "
+                "and a text, or a header with id and text"
             )
         if not is_cedr or cells[0] == kind:
             yield number, (cells[1], "\t".join(cells[2:])) if is_cedr else cells

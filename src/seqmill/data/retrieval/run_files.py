@@ -15,6 +15,7 @@ from seqmill.data.retrieval.runs import Candidates, Ranking, hash_of
 from seqmill.data.sequences import spans
 from seqmill.data.tables.any_kind import find_header
 from seqmill.data.tables.columns import ReadOptions
+from seqmill.data.tables.given import place
 from seqmill.utils.errors import InputError
 from seqmill.utils.messages import counted, log
 
@@ -33,7 +34,9 @@ class RunFiles(NamedTuple):
         """Return the queries' ids in the order of their first lines, and check any triples."""
         for path, number, (query, positive, *_) in self._rows() if "negative" in self.form else ():
             if query in qrels and qrels[query].get(positive, 0) < 1:
-                raise InputError(f"{path}:{number}: the judgements lack the positive {positive}")
+                raise InputError(
+                    f"{place(path, number)}: the judgements lack the positive {positive}"
+                )
         return list(dict.fromkeys(fields[0] for _, _, fields in self._rows()))
 
     def candidates(self) -> Candidates:
@@ -47,7 +50,7 @@ class RunFiles(NamedTuple):
             rank = _to_float(fields[ranked[0]]) if ranked else 0.0
             score = _to_float(fields[scored[0]]) if scored else -rank
             if math.isnan(score) or not (scored or (rank >= 0 and rank.is_integer())):
-                raise InputError(f"{path}:{number}: expected `{self.form}`; {_SETTLE}")
+                raise InputError(f"{place(path, number)}: expected `{self.form}`; {_SETTLE}")
             for column in columns:
                 add_owner(numbers.setdefault(fields[0], len(numbers)))
                 add_document(hash_of(fields[column]))
@@ -100,11 +103,11 @@ class RunFiles(NamedTuple):
         columns = self._find("document", "negative")
         mentions = ((path, n, fields[x]) for path, n, fields in self._rows() for x in columns)
         path, number, name = next(x for x in mentions if hash_of(x[2]) == document_hash)
-        return f"{path}:{number}: the document {name}"
+        return f"{place(path, number)}: the document {name}"
 
     def _find(self, *names: str) -> list[int]:
         """Return the places in a row of those of these fields that it has."""
-        return [place for place, name in enumerate(self.form.split()) if name in names]
+        return [index for index, name in enumerate(self.form.split()) if name in names]
 
     def _rows(self) -> Iterator[tuple[Path, int, Sequence[str]]]:
         """Yield the file, line and fields of each row, and raise at one of another form."""
@@ -113,7 +116,7 @@ class RunFiles(NamedTuple):
         for path in self.paths:
             for number, fields in read_fields(path, self.reading)[2]:
                 if not width <= len(fields) <= most:
-                    raise InputError(f"{path}:{number}: expected `{self.form}`")
+                    raise InputError(f"{place(path, number)}: expected `{self.form}`")
                 yield path, number, fields
 
 

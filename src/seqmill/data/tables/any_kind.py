@@ -6,8 +6,17 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple, get_args
 
 from seqmill.data.tables import binary, json_objects
-from seqmill.data.tables.columns import Columns, Kind, RawRows, ReadOptions, Rows, Selection
+from seqmill.data.tables.columns import (
+    Columns,
+    Kind,
+    RawRows,
+    ReadOptions,
+    Rows,
+    Selection,
+    as_text,
+)
 from seqmill.data.tables.delimited import Line
+from seqmill.data.tables.given import is_given, names_by_position, numbered_names, place
 from seqmill.data.tables.grid import Grid
 from seqmill.utils import text
 from seqmill.utils.errors import InputError
@@ -28,6 +37,8 @@ class WholeRow(NamedTuple):
 
 def kind_of(path: Source, reading: ReadOptions) -> Kind | None:
     """Return the format that `reading` names, or else that a file's ending does, if either does."""
+    if is_given(path):
+        return "json"
     name = PurePath(str(path).lower())
     suffix = name.with_suffix("").suffix if name.suffix in text.COMPRESSED_SUFFIXES else name.suffix
     return reading.format or _KINDS_BY_SUFFIX.get(suffix)
@@ -60,13 +71,19 @@ def read_whole_rows(path: Source, columns: Columns, reading: ReadOptions) -> Ite
 def find_header(path: Source, columns: Columns, reading: ReadOptions) -> list[str] | None:
     """Return the names of a table's columns, or None if no row of text names the wanted ones."""
     if _checked_kind(path, reading) in ("json", "parquet"):
-        return next((list(names) for _, names, _ in _raw_rows(path, columns, reading, True)), [])
+        header = next((names for _, names, _ in _raw_rows(path, {}, reading, True)), ())
+        return None if is_given(path) and header == numbered_names(len(header)) else list(header)
     return _open_grid(path, columns, reading).header
 
 
 def split_rows(path: Source, reading: ReadOptions) -> Iterator[Line]:
     """Return all the cells of each row that has any text, in a file that has no header."""
-    return (row for row in _open_grid(path, {}, reading).rows if any(map(str.strip, row[1])))
+    rows: Iterator[Line]
+    if is_given(path):
+        rows = ((n, list(map(as_text, x))) for n, _, x in _raw_rows(path, {}, reading, False))
+    else:
+        rows = _open_grid(path, {}, reading).rows
+    return (row for row in rows if any(map(str.strip, row[1])))
 
 
 def _checked_kind(path: Source, reading: ReadOptions) -> Kind | None:
@@ -93,13 +110,14 @@ def _select(path: Source, columns: Columns, reading: ReadOptions, is_whole: bool
     for line, names, values in _raw_rows(path, columns, reading, is_whole):
         rows += 1
         if names is not known_names and names != known_names:
-            known_names, selection = names, Selection(columns, names, reading.keys)
+            labels = names_by_position(names, columns) if is_given(path) else names
+            known_names, selection = names, Selection(columns, labels, reading.keys)
             if selection.missing:
-                raise selection.error(f"{path}:{line}")
+                raise selection.error(place(path, line))
         try:
             cells = selection.cells(values)
         except ValueError as error:
-            raise InputError(f"{path}:{line}: {error}") from None
+            raise InputError(f"{place(path, line)}: {error}") from None
         if is_whole:
             typed = values if isinstance(values, list) else values[len(values) - len(names) :]
             yield WholeRow(line, cells, dict(zip(names, typed, strict=False)))
@@ -117,7 +135,8 @@ def _raw_rows(path: Source, columns: Columns, reading: ReadOptions, is_whole: bo
     """Return a table's rows, which may lack the unwanted columns unless they are to be whole."""
     kind = _checked_kind(path, reading)
     if kind == "json":
-        pieces = text.read_text(path, reading.encoding, reading.keys.encoding)
+        encoding = "utf-8" if is_given(path) else reading.encoding
+        pieces = text.read_text(path, encoding, reading.keys.encoding)
         return json_objects.read(str(path), pieces, is_whole)
     if kind == "parquet":
         return binary.read_parquet(path, None if is_whole else columns)

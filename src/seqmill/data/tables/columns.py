@@ -17,6 +17,8 @@ Rows = Iterator[tuple[int, tuple[Any, ...]]]  # The line on which each row begin
 RawRows = Iterator[tuple[int, tuple[str, ...], Sequence[Any]]]
 _IGNORED_IN_A_NAME = re.compile(r"[\s_\ufeff\u061c\u200b-\u200f\u202a-\u202e\u2066-\u2069-]+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# In a table from Python, a value that JSON cannot hold is an object with its type under this key.
+FOREIGN_TYPE = "__python_type__"
 _Place = tuple[int, list[str]]  # A column's index, and the keys that lead into its nested fields.
 
 
@@ -70,7 +72,7 @@ def as_column(column: str | Column) -> Column:
     return Column((column,)) if isinstance(column, str) else column
 
 
-def _all_names(column: Column) -> list[str]:
+def all_names(column: Column) -> list[str]:
     """Return every name that a column may go by, in order of preference."""
     return [name for rank in column.names for name in ([rank] if isinstance(rank, str) else rank)]
 
@@ -81,7 +83,7 @@ def header_test(columns: Columns) -> Callable[[Sequence[str]], bool]:
     clues = []
     for column in map(as_column, columns.values()):
         if not column.optional:
-            parts = [part for name in _all_names(column) for part in (name, *name.split(","))]
+            parts = [part for name in all_names(column) for part in (name, *name.split(","))]
             clues.append({plain(text) for part in parts for text in (part, part.partition(".")[0])})
 
     def is_header(cells: Sequence[str]) -> bool:
@@ -121,7 +123,7 @@ class Selection:
 
     def error(self, where: str, more: str = "") -> InputError:
         """Return the error that some columns are `missing`, which ends with `more` advice."""
-        wanted = [name for field in self.missing for name in _all_names(self._columns[field])]
+        wanted = [name for field in self.missing for name in all_names(self._columns[field])]
         return InputError(
             f"{where}: has no column {quote(wanted, ' or ')}, only {quote(self._names)}; "
             f"{self._advise(self.missing)}{more}"
@@ -182,6 +184,8 @@ def _texts(value: Any, keys: list[str], name: str) -> list[str]:
         value = value and value[fields[places[0][0]]]
     items = value if isinstance(value, list) else [value]
     for item in items:
+        if isinstance(item, dict) and FOREIGN_TYPE in item:
+            raise ValueError(f"{quoted(name)} must be text, not {item[FOREIGN_TYPE]}")
         if isinstance(item, dict | list | tuple | bytes):
             inside = f" of {quote(list(item))}" if isinstance(item, dict) else ""
             raise ValueError(f"{quoted(name)} must be text, not {type(item).__name__}{inside}")

@@ -13,6 +13,7 @@ from seqmill.data.matching import Commonness, KeyedExample, text_key
 from seqmill.data.seen.history import current_history
 from seqmill.data.tables.any_kind import is_table, read_table
 from seqmill.data.tables.columns import Rows
+from seqmill.data.tables.given import place
 from seqmill.data.tokenizers.base import Tokenizer
 from seqmill.data.tokenizers.words import Unit, join_text, sort_by_count, split_text
 from seqmill.tasks.songnet.notation import NOTATIONS, Poem, parse_poem
@@ -134,7 +135,7 @@ def _parse_line(path: Path, number: int, line: str) -> Poem:
     try:
         return parse_poem(line)
     except ValueError as error:
-        raise InputError(f"{path}:{number}: {error}") from None
+        raise InputError(f"{place(path, number)}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -163,8 +164,8 @@ class Prose(Poems):
             markup = _POEM_MARKUP.search(line)
             if markup and not current_history().is_resuming:
                 raise InputError(
-                    f"{part[0]}:{number}: {markup[0]} is a poem's markup, which data.kind=text "
-                    "would learn as text; remove it, or use data.kind=poems"
+                    f"{place(part[0], number)}: {markup[0]} is a poem's markup, which "
+                    "data.kind=text would learn as text; remove it, or use data.kind=poems"
                 )
             for verses in self._group_into_poems(line):
                 yield number, ("\n".join(verses), "")

@@ -1,5 +1,6 @@
 """Timing a recipe's layers on one micro-batch, and then its first whole updates."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -9,13 +10,14 @@ import torch
 
 from seqmill.core.run_folder import RunFolder
 from seqmill.core.task import Phase, Sums
+from seqmill.data.from_python import Tables, with_tables
 from seqmill.nn.layered import Activations, PipelineLayer
 from seqmill.nn.products import constant_weights
 from seqmill.parallel.balance import partition
 from seqmill.parallel.layers import layers_with_losses, why_indivisible
 from seqmill.parallel.ranks import RankInfo
 from seqmill.parallel.timing import time_layers
-from seqmill.recipe.sources import Settings
+from seqmill.recipe.sources import RecipeSource
 from seqmill.tools.dry_run import Payload, dry_run, make_update, preparing_dry_run
 from seqmill.tools.profile.findings import (
     ACTIVITIES,
@@ -29,29 +31,44 @@ from seqmill.tools.profile.synthetic import with_synthetic_data
 from seqmill.training.logs.tracing import traced
 from seqmill.training.prefetch import Prefetcher
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, start
-from seqmill.training.setup.request import without_validation
+from seqmill.training.setup.request import merge_settings, without_validation
 from seqmill.training.state import LogWindow
 from seqmill.training.update import compute_gradient
-from seqmill.utils.errors import TrainingError
+from seqmill.utils.errors import InputError, TrainingError
 from seqmill.utils.files import atomic_write, scratch_folder, user_path, write_json
 from seqmill.utils.messages import log, quiet
+from seqmill.utils.numbers import Updates, checked_number
 from seqmill.utils.stopwatch import Stopwatch
 
 _WARM_UP_UPDATES = 2
 _USUAL_STAGE_COUNTS = (2, 4)  # Pipeline splits are suggested for these, and for the recipe's count.
 
 
-def profile(settings: Settings, updates: int, synthetic: str | None = None) -> Profile | None:
+def profile(
+    recipe: RecipeSource = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    data: Tables | None = None,
+    updates: int = 5,
+    synthetic: str | None = None,
+) -> Profile | None:
     """Time a recipe's layers and `updates` whole updates, and write the figures to its `out`.
 
-    `synthetic` is the shape of made-up data to use instead of the recipe's, such as `64x32`. Under
-    an outside launcher such as torchrun, all but the main process get None.
+    `recipe`, `overrides` and `data` are as for `train`. `synthetic` is the shape of made-up data to
+    use instead, such as `64x32`. Under an outside launcher such as torchrun, all but the main
+    process get None.
     """
-    settings = without_validation(settings)
-    with scratch_folder("seqmill-profile-") as folder:
+    updates = checked_number("updates", Updates, updates)
+    if data and synthetic is not None:
+        raise InputError("synthetic makes its data up; pass it or data, not both")
+    with (
+        with_tables(merge_settings(recipe, overrides), data) as settings,
+        scratch_folder("seqmill-profile-") as folder,
+    ):
+        settings = without_validation(settings)
         if synthetic is not None:
             batches = _WARM_UP_UPDATES + updates
-            settings = with_synthetic_data(settings, synthetic, batches, folder)
+            settings = with_synthetic_data(settings, str(synthetic), batches, folder)
             settings = without_validation(settings) | {"data.cache": str(folder)}
         result = dry_run(profile_on_rank, settings, updates=updates)
     return None if result is None else Profile.model_validate(result)

@@ -61,6 +61,12 @@ class Profile(BaseModel):
     layers: LayerProfile
     updates: UpdateProfile
 
+    def __str__(self) -> str:
+        return _table(self)
+
+    def __repr__(self) -> str:
+        return str(self)
+
 
 def times_by_position(layers: LayerProfile) -> dict[str, Any]:
     """Return the content of `time.json`: a mean time for each position of a sub-layer in a block.
@@ -86,7 +92,7 @@ def times_by_position(layers: LayerProfile) -> dict[str, Any]:
     return content
 
 
-def table(profile: Profile) -> str:
+def _table(profile: Profile) -> str:
     """Format a profile as the text that `seqmill profile` prints."""
     layers = profile.layers
     heading = f"{profile.parameters:,} parameters on {profile.hardware}"

@@ -2,12 +2,14 @@
 
 import signal
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from seqmill.data.from_python import Tables, with_tables
 from seqmill.parallel.ranks import find_rank_info
 from seqmill.recipe.sources import RecipeSource
 from seqmill.reporting.command import report
@@ -43,10 +45,11 @@ def sweep(
     *,
     vary: Mapping[str, Iterable[Any]],
     jobs: int | None = None,
+    data: Tables | None = None,
 ) -> Sweep:
     """Train a run for each combination of the values in `vary`, and return their ranked table.
 
-    `recipe` and `overrides` are as for `train`, except that `out` is the folder of all the runs.
+    `recipe`, `overrides` and `data` are as for `train`, but `out` is the folder of all the runs.
     `jobs` of them train at once. Calling it again resumes the sweep, and adds any new values. It
     raises `InputError` before any run trains; a run that fails later is in the result's `failed`.
     """
@@ -59,9 +62,10 @@ def sweep(
     settings = merge_settings(recipe, overrides)
     if settings.get("out") is None:
         raise InputError("out is missing; name a folder for the sweep's runs, as in out=runs/lr")
-    points = make_points(settings, vary)
     stop_signal = 0
-    with claim_sweep(points[0].request.out) as folder:
+    with ExitStack() as stack:
+        points = make_points(stack.enter_context(with_tables(settings, data)), vary)
+        folder = stack.enter_context(claim_sweep(points[0].request.out))
         record = folder.read()
         placed = place_points(points, record, folder.path)
         log.info(f"Checking the sweep's {counted(len(points), 'run')}")

@@ -20,6 +20,7 @@ from seqmill.reporting.summary import summarise
 from seqmill.reporting.sweep_folder import SweepFolder, SweepRecord
 from seqmill.tools.sweep.planning import Job
 from seqmill.utils.messages import log
+from seqmill.utils.notebook import LiveOutput, in_notebook, progress_bars
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 _TAIL_BYTES = 2**16  # This much of the end of `metrics.jsonl` is read.
@@ -29,7 +30,7 @@ _WARNING = "warning: "
 class SweepProgress:
     """A watcher that stores how each run ended, and shows the runs under way.
 
-    A terminal has a live bar for each, and anywhere else there is a line for each validation.
+    A terminal or a notebook has a live bar for each. Elsewhere each validation has a line.
     """
 
     def __init__(
@@ -44,12 +45,15 @@ class SweepProgress:
         self._running: dict[str, tuple[Job, str]] = {}  # Each has its last validation, as text.
         self._looked_at = 0.0
         self._live: Live | None = None
+        self._cell = LiveOutput() if in_notebook() and log.isEnabledFor(logging.INFO) else None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Give the terminal back."""
+        """Give the terminal back, or empty the notebook's bars."""
+        if self._cell is not None:
+            self._cell.show(progress_bars([]))
         if self._live is not None:
             self._live.stop()
 
@@ -68,15 +72,20 @@ class SweepProgress:
         self._looked_at = time.monotonic()
         self._live = self._live or _start_live_display()
         grid = Table.grid(padding=(0, 2))
+        bars = []
         for name, (job, last_validation) in self._running.items():
             step, validation = _latest(job)
             bar = ProgressBar(job.total_steps, step, width=16)
-            grid.add_row(name, f"update {step:,}/{job.total_steps:,}", bar, validation)
-            if self._live is None and validation not in ("", last_validation):
+            position = f"update {step:,}/{job.total_steps:,}"
+            grid.add_row(name, position, bar, validation)
+            bars.append((step, job.total_steps, f"{name}  {position}  {validation}"))
+            if not (self._live or self._cell) and validation not in ("", last_validation):
                 log.info(f"{name}: {validation}")
             self._running[name] = (job, validation)
         if self._live is not None:
             self._live.update(grid, refresh=True)
+        elif self._cell is not None:
+            self._cell.show(progress_bars(bars))
 
     def on_end(self, job: Job, failure: str | None, output: str) -> None:
         """Store the run's result or why it failed, pass its warnings on, and say how it ended."""

@@ -2,6 +2,7 @@
 
 from seqmill.core.run_folder import RunFolder
 from seqmill.training.logs.announce import announce_end, announce_start
+from seqmill.training.logs.caller import Caller
 from seqmill.training.logs.logger import RunLogger
 from seqmill.training.logs.progress import ProgressDisplay, validation_lines
 from seqmill.training.logs.rows import Row
@@ -12,10 +13,10 @@ from seqmill.utils.messages import log
 class ConsoleLogger(RunLogger):
     """A logger that describes the run, shows its progress, and says where its results are."""
 
-    def __init__(self, context: TrainContext, folder: RunFolder) -> None:
+    def __init__(self, context: TrainContext, folder: RunFolder, caller: Caller) -> None:
         self._context = context
         self._folder = folder
-        self._progress = ProgressDisplay(context.state.step, context.stages.total_steps)
+        self._progress = ProgressDisplay(context.state.step, context.stages.total_steps, caller)
 
     def on_start(self) -> None:
         """Describe the run, and start the progress display."""

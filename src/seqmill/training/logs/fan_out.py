@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from seqmill.core.run_folder import RunFolder
 from seqmill.inference.evaluation import Evaluation
+from seqmill.training.logs.caller import Caller, CallerLogger
 from seqmill.training.logs.console import ConsoleLogger
 from seqmill.training.logs.logger import RunLogger
 from seqmill.training.logs.metrics import MetricsLogger
@@ -17,7 +18,7 @@ from seqmill.utils.messages import log
 from seqmill.utils.ownership import check_owned
 
 
-def build_logger(context: TrainContext, folder: RunFolder) -> RunLogger:
+def build_logger(context: TrainContext, folder: RunFolder, caller: Caller) -> RunLogger:
     """Return this process's logger, which does nothing except on the main process."""
     if not context.strategy.group.is_main:
         return RunLogger()
@@ -31,9 +32,11 @@ def build_logger(context: TrainContext, folder: RunFolder) -> RunLogger:
         loggers[str(folder.tensorboard)] = TensorBoardLogger(context.state, folder.tensorboard)
     # The report reads metrics.jsonl, and the console tells of files that are already written.
     loggers["the report"] = ReportLogger(context, folder)
-    loggers["the console"] = ConsoleLogger(context, folder)
+    loggers["the console"] = ConsoleLogger(context, folder, caller)
     if context.recipe.log.trackers:  # These read metrics.jsonl too, and may be slow to close.
         loggers[str(folder.trackers)] = TrackerLogger(context, folder)
+    if caller.wants_rows:
+        loggers["the rows for on_row"] = CallerLogger(caller, folder.metrics)
     return FanOutLogger(loggers, folder)
 
 

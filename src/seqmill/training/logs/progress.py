@@ -1,6 +1,7 @@
-"""A run's progress on the console: a live display on a terminal, and plain lines anywhere else."""
+"""A run's progress on the console: live on a terminal or in a notebook, and otherwise as lines."""
 
 import logging
+import math
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -13,10 +14,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from seqmill.training.logs.caller import Caller
 from seqmill.training.logs.rows import Row, task_metrics
 from seqmill.utils.messages import log
+from seqmill.utils.notebook import progress_bars
 
 _MAX_COLUMNS = 100
+_REFRESHES_PER_SECOND = 2
 _MAX_SECONDS_SHOWN = 10**13  # A `timedelta` holds little more.
 _GAP = "  "  # This separates figures, and indents a continuation line.
 _METRIC_LABELS = {"bleu": "BLEU", "chrf": "chrF"}
@@ -28,24 +32,35 @@ _LIVE_ONLY_FIGURES = ("tokens/update", "examples/update", "clipped")
 class ProgressDisplay:
     """The training figures and the time left, for a command that begins after `first_step`."""
 
-    def __init__(self, first_step: int, total_steps: int) -> None:
+    def __init__(self, first_step: int, total_steps: int, caller: Caller) -> None:
+        self._caller = caller
         self._first_step = first_step
         self._total_steps = total_steps
         self._started_at = time.monotonic()
         self._live: Live | None = None
+        self._unshown: Row | None = None  # This row came too soon for the notebook to show it.
+        self._shown_at = -math.inf
 
     def start(self) -> None:
         """Start the clock, and the live display if stderr is a terminal."""
         self._started_at = time.monotonic()
+        if self._caller.wants_progress:
+            return
         if sys.stderr is None or sys.stderr.closed or not sys.stderr.isatty():
             return
         console = Console(file=sys.stderr, markup=False, emoji=False)
         if not console.is_dumb_terminal and log.isEnabledFor(logging.INFO):
-            self._live = Live(console=console, refresh_per_second=2, redirect_stdout=False)
+            self._live = Live(
+                console=console, refresh_per_second=_REFRESHES_PER_SECOND, redirect_stdout=False
+            )
             self._live.start()
 
     def refresh(self, row: Row) -> None:
         """Show a training row in the live display, if there is one."""
+        if self._caller.wants_progress and log.isEnabledFor(logging.INFO):
+            self._unshown = row
+            if time.monotonic() - self._shown_at >= 1 / _REFRESHES_PER_SECOND:
+                self._show_in_notebook()
         if self._live is None:
             return
         bar = ProgressBar(self._total_steps, row["step"], width=24)
@@ -57,7 +72,7 @@ class ProgressDisplay:
 
     def print_row(self, row: Row) -> None:
         """Print a training row as plain lines, unless the live display shows it."""
-        if self._live is not None:
+        if self._live is not None or self._caller.wants_progress:
             return
         figures = {name: f"{name} {value}" for name, value in _training_figures(row).items()}
         first_line = [figures.pop(name) for name in _FIRST_LINE_FIGURES if name in figures]
@@ -66,10 +81,21 @@ class ProgressDisplay:
         log.info(f"{heading}\n{_wrap(_GAP, others)}")
 
     def stop(self) -> None:
-        """Give the terminal back, leaving the last figures on it."""
+        """Give the terminal back, leaving the last figures on it or in the notebook."""
+        self._show_in_notebook()
         if self._live is not None:
             self._live.stop()
             self._live = None
+
+    def _show_in_notebook(self) -> None:
+        """Show the newest row in the notebook, as a bar and as text, unless it is shown already."""
+        row, self._unshown = self._unshown, None
+        if row is None:
+            return
+        self._shown_at = time.monotonic()
+        figures = [f"{name} {value}" for name, value in _training_figures(row).items()]
+        text = f"{self._position(row)}{_GAP}{self._time_left(row)}\n{_wrap('', figures)}"
+        self._caller.show_progress(progress_bars([(row["step"], self._total_steps, text)]))
 
     def _position(self, row: Row) -> str:
         """Return text such as `update 20/1,800  epoch 0.09`."""

@@ -83,6 +83,11 @@ def read_request(settings: Settings, rank_info: RankInfo | None = None) -> Reque
         raise InputError("valid.patience needs data.valid")
     check_installed(recipe.log.trackers or ())
     processes = rank_info.world_size if rank_info else recipe.parallel.processes
+    if rank_info is None and processes > 1 and task_name.startswith("__main__:"):
+        raise InputError(
+            f"task={task_name} is defined in this notebook or script, which the {processes} "
+            "processes cannot import; move it to a module, or leave parallel.processes out"
+        )
     _check_memory(recipe)
     hardware = _choose_hardware(recipe, rank_info, processes)
     return Request(task_type, user_settings, recipe, user_path(recipe.out), hardware, processes)
