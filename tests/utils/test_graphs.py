@@ -1,3 +1,7 @@
+from contextlib import contextmanager
+from itertools import cycle
+from unittest.mock import Mock
+
 import pytest
 import torch
 from replay import CpuRecorder, counting_reads
@@ -48,3 +52,44 @@ def test_only_a_gpu_that_has_passed_or_is_trusted_is_proven(monkeypatch):
     monkeypatch.delenv(graphs.TRUST_VARIABLE)
     monkeypatch.setattr(graphs, "PROVEN_CAPABILITIES", {(99, 0)})
     assert graphs.is_proven(gpu)
+
+
+@pytest.fixture
+def streams_used(monkeypatch):
+    """Imitate torch's four streams, and return the list of those that are made current."""
+    used, in_turn = [], cycle([Mock() for _ in range(4)])
+
+    @contextmanager
+    def on_stream(stream):
+        used.append(stream)
+        yield
+
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: next(in_turn))
+    monkeypatch.setattr(torch.cuda, "stream", on_stream)
+    monkeypatch.setattr(torch.cuda, "graph", lambda *args, **kwargs: on_stream(args[2]))
+    for name in ("CUDAGraph", "graph_pool_handle", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, Mock())
+    yield used
+    graphs._side_streams.cache_clear()
+
+
+def test_a_stream_that_captures_serves_nothing_else_while_its_graphs_live(streams_used):
+    # Freeing a graph frees its stream's cuBLAS workspace, which another's would still write to.
+    def recorded():
+        graph = Graph(lambda: None, graphs.new_recorder(torch.device("cuda:0")))
+        graph()
+        warmed_on = streams_used[-1]
+        graph()
+        return graph, warmed_on, streams_used[-1]
+
+    training, warm_up_stream, training_stream = recorded()
+    for _ in range(8):
+        validation, warmed_on, captured_on = recorded()
+        assert len({training_stream, warm_up_stream, captured_on}) == 3
+        assert warmed_on is warm_up_stream
+        validation.release()
+    others = [recorded(), recorded()]
+    assert others[0][2] is not others[1][2]
+    assert graphs.new_recorder(torch.device("cuda:0")) is None
+    training.release()
+    assert recorded()[2] is training_stream

@@ -6,9 +6,11 @@ capture.
 """
 
 import os
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -18,6 +20,8 @@ from seqmill.utils.messages import log
 # The compute capabilities on which all of benchmarks/gpu.py has passed.
 PROVEN_CAPABILITIES: frozenset[tuple[int, int]] = frozenset()
 TRUST_VARIABLE = "SEQMILL_TRUST_GPU"
+_SIDE_STREAMS = 16  # torch has 32 for each GPU, and gives some to NCCL.
+_capture_lock = threading.Lock()  # torch allows a process one capture at a time.
 
 Work = Callable[[], None]
 
@@ -41,28 +45,35 @@ class Recorder(Protocol):
 
 
 class _CudaRecorder:
-    """The `Recorder` of a GPU, with a memory pool of its own."""
+    """The `Recorder` of a GPU, with a memory pool and a capturing stream of its own.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = _capturing_stream(device)
+    cuBLAS has a workspace for each stream, and torch frees it along with any graph that was
+    captured there. Only this recorder's captures use its stream, so that workspace lies in its
+    pool, which lasts as long as any graph that could write to it.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream, warm_up_stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._warm_up_stream = warm_up_stream
         self._pool = torch.cuda.graph_pool_handle()
 
     def warm_up(self, work: Work) -> None:
-        """Do the work on the stream that will capture it, in order with the current stream."""
-        current = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(current)
+        """Do the work on a side stream, as torch asks, in order with the current stream."""
+        stream = self._warm_up_stream
+        current = torch.cuda.current_stream(stream.device)
+        stream.wait_stream(current)
         try:
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(stream):
                 work()
         finally:
-            current.wait_stream(self._stream)
+            current.wait_stream(stream)
 
     def capture(self, work: Work) -> Work:
         """Record the work as a CUDA graph. Other threads may go on pinning memory meanwhile."""
         graph = torch.cuda.CUDAGraph()
-        # The outer context restores the current stream, which a failed capture would not.
+        # The stream's context restores the current one, which a failed capture would not.
         with (
+            _capture_lock,
             torch.cuda.stream(self._stream),
             torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
         ):
@@ -70,15 +81,27 @@ class _CudaRecorder:
         return graph.replay
 
 
+_recorders: WeakValueDictionary[torch.cuda.Stream, _CudaRecorder] = WeakValueDictionary()
+_recorders_lock = threading.Lock()
+
+
 @cache
-def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
-    """Return the one stream that captures on a GPU, since cuBLAS keeps a workspace for each."""
-    return torch.cuda.Stream(device)
+def _side_streams(device: torch.device) -> list[torch.cuda.Stream]:
+    """Return distinct streams of a GPU. Asking torch each time would soon give one twice."""
+    return list(dict.fromkeys(torch.cuda.Stream(device) for _ in range(_SIDE_STREAMS)))
 
 
 def new_recorder(device: torch.device) -> Recorder | None:
-    """Return a recorder with a memory pool of its own, or None if the device has no graphs."""
-    return _CudaRecorder(device) if device.type == "cuda" else None
+    """Return a new recorder, or None if the device has no graphs or no stream is free."""
+    if device.type != "cuda":
+        return None
+    with _recorders_lock:
+        warm_up_stream, *streams = _side_streams(device)
+        for stream in streams:
+            if stream not in _recorders:
+                recorder = _recorders[stream] = _CudaRecorder(stream, warm_up_stream)
+                return recorder
+    return None
 
 
 class Graph:
@@ -112,6 +135,7 @@ class Graph:
     def release(self) -> None:
         """Free the graph now, whatever refers to this object. The work is then done plainly."""
         self._run = self._work
+        self._recorder = None
 
     def _capture(self, recorder: Recorder) -> Work:
         """Return the function that replays the work, or the work itself if any capture fails."""
