@@ -176,7 +176,12 @@ def test_a_finished_run_can_be_sent_afterwards(tracked):
     assert [figures for _, figures in mlflow_runs()] == [logged(out)]
 
 
-def test_mlflow_gets_names_that_it_takes_and_the_rest_of_a_step(tmp_path):
+@pytest.mark.parametrize("store", ["files", "sqlite"])
+def test_mlflow_gets_names_that_it_takes_and_the_rest_of_a_step(store, tmp_path, monkeypatch):
+    if store == "sqlite":
+        pytest.importorskip("alembic", reason="MLflow's default store needs the `mlflow` extra")
+        monkeypatch.delenv("MLFLOW_TRACKING_URI")
+        monkeypatch.chdir(tmp_path)
     fields = {"fixed": {}, "free": {}, "fingerprint": "", "times_lengthened": 0, "reached": 0}
     run = TrackedRun(id="a", name="a", **fields)
     for metrics in ({"valid/ndcg@20": 0.5}, {"valid/ndcg@20": 0.5, "valid/chrf++": 9}):

@@ -38,7 +38,7 @@ def count_words(tokens: Iterable[str]) -> int:
 def mark_differences(first: list[str], second: list[str]) -> tuple[Marked, Marked]:
     """Return two tokenised texts, with the stretches that they do not share marked."""
     words = [[token for token in tokens if not token.isspace()] for tokens in (first, second)]
-    blocks = SequenceMatcher(None, *words, autojunk=False).get_matching_blocks()
+    blocks = SequenceMatcher(None, words[0], words[1], autojunk=False).get_matching_blocks()
     shared_by_first = {block.a + offset for block in blocks for offset in range(block.size)}
     shared_by_second = {block.b + offset for block in blocks for offset in range(block.size)}
     return _marked(first, shared_by_first), _marked(second, shared_by_second)

@@ -46,7 +46,7 @@ class Ending(BaseModel):
 
     outcome: Outcome
     owes_validation: bool = False  # If so, the last step gets another row when the run resumes.
-    best: dict[str, float] = {}  # This has the kept model's update and validation metrics.
+    best: dict[str, int | float] = {}  # This has the kept model's update and validation metrics.
 
 
 class Receipt(BaseModel):

@@ -3,7 +3,7 @@
 import math
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -88,7 +88,7 @@ class TrackerLogger(RunLogger):
             for sender in self._senders:
                 sender.wait(deadline)
 
-    def _start_senders(self, trackers: list[str]) -> None:
+    def _start_senders(self, trackers: Sequence[str]) -> None:
         """Start a process for each of these trackers."""
         for name in trackers:
             self._senders.append(SenderProcess(name, self._files.path, self._folder.metrics))

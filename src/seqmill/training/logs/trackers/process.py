@@ -19,6 +19,8 @@ _LONGEST_RETRY_SECONDS = 1800.0
 class SenderProcess:
     """One tracker's process. Only `wait` ever waits for it."""
 
+    _process: subprocess.Popen[bytes]
+
     def __init__(self, tracker: str, folder: Path, metrics: Path) -> None:
         """Start the process, on `OUT/trackers` and `OUT/metrics.jsonl`."""
         self._tracker = tracker
