@@ -1,5 +1,7 @@
 """The all-reduce that overlaps the backward pass."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from groups import group_at, layout, outcomes, results, train_as
@@ -10,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from seqmill import TrainingError
 from seqmill.parallel import buckets
 from seqmill.parallel.gradients import GradientBuffer
+from seqmill.parallel.group import ProcessGroup
 from seqmill.tasks.seq2seq.task import Seq2Seq
 
 
@@ -64,6 +67,23 @@ def test_buckets_leave_during_the_pass_and_sum_to_the_same_bits():
     for rank in ranks:
         assert torch.equal(rank["overlapped"][1], ranks[0]["afterwards"][1])
         torch.testing.assert_close(rank["overlapped"][1], sum(x["local"][1] for x in ranks))
+
+
+def test_a_reduction_that_failed_part_way_leaves_nothing_behind(monkeypatch):
+    # Once a CUDA graph's capture has failed, so does every launch, and the pass is then redone.
+    all_reduce = Mock(side_effect=[Mock(), RuntimeError("capture"), RuntimeError("capture")])
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    monkeypatch.setattr(buckets, "_BUCKET_ELEMENTS", 20)
+    layers, buffer, reducer = chain(ProcessGroup(0, 2))
+    reducer.begin()
+    for work in (nn.Sequential(*layers)(torch.ones(4)).sum().backward, reducer.finish):
+        with pytest.raises(RuntimeError, match="capture"):
+            work()
+    all_reduce.reset_mock(side_effect=True)
+    reducer.begin()
+    nn.Sequential(*layers)(torch.ones(4)).sum().backward()
+    reducer.finish()
+    assert sum(len(call.args[0]) for call in all_reduce.call_args_list) == len(buffer.flat)
 
 
 def reentering(rank_info):

@@ -55,11 +55,13 @@ class BucketReducer:
         """
         while self._hooks:
             self._hooks.pop().remove()
-        while len(self._launched) < len(self._buckets):
-            self._launch_next()
-        launched, self._launched = self._launched, []
-        for work in launched:
-            work.wait()
+        try:
+            while len(self._launched) < len(self._buckets):
+                self._launch_next()
+            for work in self._launched:
+                work.wait()
+        finally:
+            self._launched = []  # A pass whose capture has failed is run again without a graph.
 
     def _mark_complete(self, index: int, parameter: Tensor) -> None:
         """Note that a parameter of bucket `index` has its gradient, and launch what is ready.
