@@ -73,7 +73,7 @@ def streams_used(monkeypatch):
     graphs._side_streams.cache_clear()
 
 
-def test_a_stream_that_captures_serves_nothing_else_while_its_graphs_live(streams_used):
+def test_a_stream_that_captures_serves_nothing_else_while_its_graphs_live(streams_used, capsys):
     # Freeing a graph frees its stream's cuBLAS workspace, which another's would still write to.
     def recorded():
         graph = Graph(lambda: None, graphs.new_recorder(torch.device("cuda:0")))
@@ -90,6 +90,7 @@ def test_a_stream_that_captures_serves_nothing_else_while_its_graphs_live(stream
         validation.release()
     others = [recorded(), recorded()]
     assert others[0][2] is not others[1][2]
-    assert graphs.new_recorder(torch.device("cuda:0")) is None
+    recorded()  # This fails as any capture may, which all processes then hear of.
+    assert "3 other models already have graphs" in capsys.readouterr().err
     training.release()
     assert recorded()[2] is training_stream

@@ -22,6 +22,7 @@ PROVEN_CAPABILITIES: frozenset[tuple[int, int]] = frozenset()
 TRUST_VARIABLE = "SEQMILL_TRUST_GPU"
 _SIDE_STREAMS = 16  # torch has 32 for each GPU, and gives some to NCCL.
 _capture_lock = threading.Lock()  # torch allows a process one capture at a time.
+_holders: WeakValueDictionary[torch.cuda.Stream, "Recorder"] = WeakValueDictionary()
 
 Work = Callable[[], None]
 
@@ -52,9 +53,9 @@ class _CudaRecorder:
     pool, which lasts as long as any graph that could write to it.
     """
 
-    def __init__(self, stream: torch.cuda.Stream, warm_up_stream: torch.cuda.Stream) -> None:
-        self._stream = stream
-        self._warm_up_stream = warm_up_stream
+    def __init__(self, device: torch.device) -> None:
+        self._warm_up_stream, *self._streams = _side_streams(device)
+        self._stream: torch.cuda.Stream | None = None
         self._pool = torch.cuda.graph_pool_handle()
 
     def warm_up(self, work: Work) -> None:
@@ -71,18 +72,24 @@ class _CudaRecorder:
     def capture(self, work: Work) -> Work:
         """Record the work as a CUDA graph. Other threads may go on pinning memory meanwhile."""
         graph = torch.cuda.CUDAGraph()
-        # The stream's context restores the current one, which a failed capture would not.
-        with (
-            _capture_lock,
-            torch.cuda.stream(self._stream),
-            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
-        ):
-            work()
+        with _capture_lock:
+            stream = self._claim_stream()
+            # The outer context restores the current stream, which a failed capture would not.
+            with (
+                torch.cuda.stream(stream),
+                torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"),
+            ):
+                work()
         return graph.replay
 
-
-_recorders: WeakValueDictionary[torch.cuda.Stream, _CudaRecorder] = WeakValueDictionary()
-_recorders_lock = threading.Lock()
+    def _claim_stream(self) -> torch.cuda.Stream:
+        """Return the stream that this recorder holds from its first capture until it is freed."""
+        if self._stream is None:
+            self._stream = next((each for each in self._streams if each not in _holders), None)
+            if self._stream is None:
+                raise RuntimeError(f"{len(self._streams)} other models already have graphs")
+            _holders[self._stream] = self
+        return self._stream
 
 
 @cache
@@ -92,16 +99,8 @@ def _side_streams(device: torch.device) -> list[torch.cuda.Stream]:
 
 
 def new_recorder(device: torch.device) -> Recorder | None:
-    """Return a new recorder, or None if the device has no graphs or no stream is free."""
-    if device.type != "cuda":
-        return None
-    with _recorders_lock:
-        warm_up_stream, *streams = _side_streams(device)
-        for stream in streams:
-            if stream not in _recorders:
-                recorder = _recorders[stream] = _CudaRecorder(stream, warm_up_stream)
-                return recorder
-    return None
+    """Return a recorder with a memory pool of its own, or None if the device has no graphs."""
+    return _CudaRecorder(device) if device.type == "cuda" else None
 
 
 class Graph:
