@@ -183,6 +183,11 @@ def write_mafand(folder):
         write_lines(folder / f"en-hau.{name}.jsonl", lines)
 
 
+def add_validation(folder):
+    with (folder / "recipe.yaml").open("a") as file:
+        file.write("data.valid: valid.tsv\n")
+
+
 # What a page expects to find besides the files of `write_texts`.
 PREPARATIONS = {
     "songnet": write_poems,
@@ -193,6 +198,7 @@ PREPARATIONS = {
     "extending": train_bert,
     "scripts": write_chinese,
     "study": write_mafand,
+    "sweeps": add_validation,
 }
 
 

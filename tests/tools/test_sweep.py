@@ -216,6 +216,7 @@ def test_a_sweep_keeps_its_threads(base, sweeps_in_process, monkeypatch):
     def threads_of(run):
         return re.search(r"\((\d+) thread", (run / "events.jsonl").read_text())[1]
 
+    base["train.steps"] = 1
     with monkeypatch.context() as patch:
         patch.setattr(
             "seqmill.tools.sweep.command.share_machine", lambda *_: sharing.Sharing(1, 2, False, [])

@@ -57,9 +57,9 @@ def report(
 
 def _as_paths(name: str, given: object) -> list[Path]:
     """Return an argument that is one path or several as a list, and raise if it is neither."""
-    is_several = isinstance(given, Iterable) and not isinstance(given, str)
-    paths = list(given) if is_several else [given]  # type: ignore[call-overload]
-    for path in paths:
+    paths = []
+    for path in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"{name} should be a path or a list of paths, not {quoted(path)}")
-    return [user_path(path) for path in paths]
+        paths.append(user_path(path))
+    return paths

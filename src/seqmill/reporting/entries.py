@@ -32,7 +32,7 @@ def find_entries(paths: Sequence[Path]) -> list[Entry]:
             found.setdefault(run.resolve(), run)
     if not found:
         raise InputError("there is no run to report on; name a run's folder, or a sweep's")
-    entries = []
+    entries: list[Entry] = []
     for resolved, path in found.items():
         record = record_in(resolved.parent)
         if swept := record.runs.get(resolved.name):

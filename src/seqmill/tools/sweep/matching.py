@@ -98,4 +98,4 @@ def _is_raised(key: str, point: Point, given: Texts, resolved: Texts) -> bool:
     """Return whether a key is a length, which the point sets higher than a run had it."""
     if key not in LENGTH_KEYS or key not in point.given:
         return False
-    return int(point.given[key]) > int(given.get(key) or resolved.get(key, 0))
+    return int(point.given[key]) > int(given.get(key) or resolved.get(key) or 0)

@@ -47,8 +47,9 @@ class Watcher(Protocol):
 
 
 def can_start_processes(jobs: Sequence[Job]) -> bool:
-    """Return whether other processes could find these jobs' tasks, and be asked to save."""
-    is_importable = all(job.request.task_type.__module__ != "__main__" for job in jobs)
+    """Return whether other processes could find these jobs' code, and be asked to save."""
+    values = (value for job in jobs for value in job.request.given.values())
+    is_importable = not any(str(value).startswith("__main__:") for value in values)
     return is_importable and sys.platform != "win32"
 
 
