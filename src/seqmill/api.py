@@ -122,7 +122,7 @@ class Model:
         return vectors if pooling == "none" else np.array(vectors, np.float32)
 
     @overload
-    def rerank(
+    def rerank(  # type: ignore[overload-overlap]  # A string is an iterable of strings too.
         self, query: str, documents: Iterable[str], *, top_k: int | None = None
     ) -> list[Ranked]: ...
 

@@ -96,7 +96,7 @@ def check_the_example(kernel):
     outputs = [output for cell in CELLS for output in kernel.run("".join(cell["source"]))]
     steps = kernel.value("run.step")
     assert last_progress(outputs).startswith(f"update {steps}/{steps}")
-    assert kernel.value("right") > 0.5
+    assert kernel.value("right") > 0.8
     pages = [x["data"].get("text/html") for x in of_type(outputs, "execute_result")]
     ((tag, attributes),) = elements("".join(filter(None, pages)))
     assert (tag, attributes["sandbox"]) == ("iframe", "")

@@ -35,7 +35,7 @@ class TableRows(NamedTuple):
     """A table's rows as its library gives them, with pandas' index if that is not 0, 1, 2..."""
 
     rows: Iterable[Any]
-    index: Sequence[Any] | None = None
+    labels: Sequence[Any] | None = None
 
 
 def table_rows(name: str, table: Any) -> TableRows:
