@@ -99,6 +99,14 @@ def test_what_is_over_the_capacity_is_halved_or_left_unfilled(recipe, tmp_path, 
     assert_close_runs(recipe["out"], seqmill.train(recipe, {"out": tmp_path / "usual"}).path, 1e-3)
 
 
+@pytest.mark.parametrize("long_pairs", [1, 40])
+def test_examples_over_micro_tokens_set_the_capacity_only_if_common(recipe, tmp_path, long_pairs):
+    long = [(" ".join(["one"] * (99 + n)), "eins " * 99) for n in range(long_pairs)]
+    recipe |= write_pairs(tmp_path, "train", [*number_pairs(80, 1, 5), *long])
+    job = job_for(recipe | FIXED | {"train.batch_tokens": 200})
+    assert (job.shapes.of_batch(0, 20).capacity.source > 99) == (long_pairs > 1)
+
+
 @pytest.mark.parametrize("task", SERVED)
 def test_a_run_resumes_bit_for_bit_and_may_switch_on_resuming(tmp_path, task):
     recipe = TOY_RECIPES[task](tmp_path) | {"model.dropout": 0.2, "train.steps": 4}

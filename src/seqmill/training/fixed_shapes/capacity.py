@@ -21,7 +21,7 @@ from seqmill.training.stages import Stages
 _SAMPLED_RUNS = 8
 _RUN_LENGTH = 8
 _MOST_SAMPLED_MICRO_BATCHES = 256
-_MOST = 0.9  # This share of the batches is cut into equally many micro-batches.
+_MOST = 0.9  # The shapes suit at least this share of the batches, and of their micro-batches.
 _MULTIPLES = Capacity(tokens=64, source=64, targets=16, labels=16)  # These suit a GPU's tiles.
 
 MicroBatch = tuple[Ids, Batch]
@@ -62,9 +62,15 @@ class FixedShapes:
         # A batch may have no targets or labels at all, but a kernel needs some rows.
         needs = [Capacity(0, 0, 1, 1), Capacity.of(shortest.inputs)]
         stride = math.ceil(len(batches) * parts / _MOST_SAMPLED_MICRO_BATCHES)
-        for key, batch_ids in enumerate(batches[::stride]):
-            share = share_of(batch_ids, min_count=parts)
-            needs += [Capacity.of(examples.batch(ids, key).inputs) for ids in share if len(ids)]
+        sampled = [
+            (int(examples.costs[ids].sum()), Capacity.of(examples.batch(ids, key).inputs))
+            for key, batch_ids in enumerate(batches[::stride])
+            for ids in share_of(batch_ids, min_count=parts)
+            if len(ids)
+        ]
+        # A rare example over `micro_tokens` would make every pass as large, whatever memory holds.
+        usual_cost = np.quantile([cost for cost, _ in sampled] or [0], _MOST, method="higher")
+        needs += [need for cost, need in sampled if cost <= max(micro_tokens, usual_cost)]
         largest = np.max(needs, 0)
         capacity = Capacity(*(largest + -largest % _MULTIPLES).tolist())
         compiler = Compiler() if self.compiles else None
