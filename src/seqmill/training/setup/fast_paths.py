@@ -69,7 +69,7 @@ def why_shapes_vary(recipe: Recipe, task: Task, model: nn.Module, hardware: Hard
 def _why_not_unasked(hardware: Hardware) -> str:
     """Return a clause that says why `auto` takes neither path on this device, or "" if it may."""
     if hardware.device.type != "cuda":
-        return "auto takes them only on a CUDA GPU"
+        return "auto needs a CUDA GPU"
     if not graphs.is_proven(hardware.device):
         return "benchmarks/gpu.py has not yet passed on this kind of GPU"
     return ""
