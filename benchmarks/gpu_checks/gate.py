@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -80,9 +81,11 @@ def taking(bench: Bench, path: str, is_short_of_memory: bool = False) -> Iterato
     def new_recorder(device: torch.device) -> graphs.Recorder | None:
         stands_in = on_cpu and has_graphs
         recorder = test_helper("replay").CpuRecorder() if stands_in else real_recorder(device)
-        if recorder is not None:
-            recorder.capture = partial(watcher.capture, recorder.capture)
-        return recorder
+        if recorder is None:
+            return None
+        # A recorder that referred to itself would hold its stream until a garbage collection.
+        capture = partial(watcher.capture, recorder.capture)
+        return SimpleNamespace(warm_up=recorder.warm_up, capture=capture)
 
     compiled_before = compiled_graphs()
     with ExitStack() as stack:
