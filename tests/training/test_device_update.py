@@ -124,7 +124,7 @@ def test_a_capture_that_fails_costs_only_a_warning(recipe, tmp_path, monkeypatch
 
 
 def test_a_signal_in_a_stretch_stops_a_run_that_then_resumes_exactly(recipe, unbroken, monkeypatch):
-    recipe |= LONGER | FIXED
+    recipe |= LONGER | FIXED | {"optim.decay_share": 0.3}  # A stretch ends where the decay begins.
     record_on_the_cpu(monkeypatch)
     with monkeypatch.context() as patch:
         begin = DeviceUpdate.begin
