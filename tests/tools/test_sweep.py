@@ -145,7 +145,7 @@ def test_a_run_that_was_trained_for_longer_keeps_its_place(base, sweeps_in_proce
 def test_corpora_and_stages_can_be_varied(base, sweeps_in_process):
     corpus = {side: base.pop(f"data.train.{side}") for side in ("source", "target")}
     base |= {"data.train": [corpus | {"weight": 1}] * 2, "stages": [{"steps": 1}, {"lr": 0.1}]}
-    vary = {"data.train.2.weight": [1, 3], "stages.2.lr": [0.002]}
+    vary = {"data.train.2.weight": [1, 3], "stages.2": [{"lr": 0.002}]}
     result = seqmill.sweep(base, vary=vary)
     assert result.runs[1].name == "data.train.2.weight=3.0,stages.2.lr=0.002"
     assert {row.settings["data.train.2.weight"] for row in result.rows} == {"1.0", "3.0"}
