@@ -6,8 +6,8 @@ lane ran a job, or when.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
 from typing import TypeVar
@@ -61,7 +61,7 @@ class Lanes:
                 for job in jobs:
                     job()
         else:
-            _results([self._pool.submit(job) for job in jobs])
+            _results(map(self._pool.submit, jobs))
 
     def fold(
         self, compute: Callable[[T], U], consume: Callable[[U], None], items: Sequence[T]
@@ -97,7 +97,7 @@ class Lanes:
         # Items that are `count` apart never overlap, so those can report to the caller's stopwatch.
         contexts = [Context() if i % self.count else copy_context() for i in range(len(items))]
         _results(
-            [self._pool.submit(context.run, take_turn, i) for i, context in enumerate(contexts)],
+            (self._pool.submit(context.run, take_turn, i) for i, context in enumerate(contexts)),
             on_interruption=abandoned.set,
         )
 
@@ -119,26 +119,33 @@ def _start_pool(workers: int, threads: int) -> ThreadPoolExecutor:
     pool = ThreadPoolExecutor(workers, "seqmill-lane", set_threads, (threads,))
     all_started = threading.Barrier(workers)
     with keeping_threads():  # A worker's setting also becomes the default for later threads.
-        try:
-            _results([pool.submit(all_started.wait) for _ in range(workers)], all_started.abort)
-        except RuntimeError:  # The system has refused a thread.
-            all_started.abort()
-            raise
+        _results((pool.submit(all_started.wait) for _ in range(workers)), all_started.abort)
     return pool
 
 
 def _results(
-    futures: list[Future[T]], on_interruption: Callable[[], None] = lambda: None
+    submissions: Iterable[Future[T]], on_interruption: Callable[[], None] = lambda: None
 ) -> list[T]:
-    """Wait for all the futures, even after a signal, and return their results or raise an error."""
+    """Wait for all the futures, even after a signal, and return their results or raise an error.
+
+    `submissions` should be lazy, since a signal may come while the first jobs are already running.
+    """
+    futures: list[Future[T]] = []
     try:
         try:
-            wait(futures)
+            futures.extend(submissions)
+            _wait_for(futures)
         except BaseException:
             on_interruption()
-            wait(futures)
+            _wait_for(futures)
             raise
         return list(map(Future.result, futures))
     finally:
         # A failed future and this frame refer to each other, which would keep the job's tensors.
         futures.clear()
+
+
+def _wait_for(futures: list[Future[T]]) -> None:
+    """Wait for the futures. A signal could leave `concurrent.futures.wait` holding locks."""
+    for future in futures:
+        future.exception()
