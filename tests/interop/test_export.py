@@ -19,7 +19,7 @@ SOURCES = [source for source, _ in number_pairs(4, 5)]
 
 def as_the_card_says(folder, text):
     """But greedily and briefly, since these models are hardly trained."""
-    code = re.search(r"```python\n.*?\n(.*)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    code = re.search(r"```python\n.*?\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
     code = re.sub(r"max_decoding_length=\d+", "max_decoding_length=10", code)
     code = code.replace("beam_size=5", "beam_size=1")
     code = code.replace('"pt"))', '"pt"), num_beams=1, max_length=11)')

@@ -34,7 +34,7 @@ def export(cli, tmp_path):
 
 
 def by_the_card(folder, text):
-    code = re.search(r"```python\n.*?\n(.*)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    code = re.search(r"```python\n.*?\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
     names = {"folder": str(folder), "text": text}
     exec(code, names)
     return names["output"]

@@ -81,7 +81,7 @@ def calls(monkeypatch):
 
 
 def test_one_more_logger_hears_of_a_stopped_a_resumed_and_a_finished_run(recipe, calls):
-    recipe |= {"train.steps": 3, "log.every": 2}
+    recipe |= {"train.steps": 3, "log.every": 2, "optim.schedule": "constant"}
     for overrides in (ONE_UPDATE, None, None):
         seqmill.train(recipe, overrides)
     assert calls == [

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from seqmill.core.migrations import MODEL_FOLDER
@@ -27,7 +26,6 @@ from seqmill.tools.average.choosing import choose_models
 from seqmill.training.checkpoints import read_checkpoint
 from seqmill.training.logs.progress import format_metrics
 from seqmill.utils.errors import InputError
-from seqmill.utils.escaping import shown
 from seqmill.utils.files import (
     atomic_write,
     check_new_folder,
@@ -39,7 +37,7 @@ from seqmill.utils.files import (
     write_json,
 )
 from seqmill.utils.messages import log, quiet
-from seqmill.utils.numbers import Count
+from seqmill.utils.numbers import Count, checked_number
 from seqmill.utils.tensors import LazyFullTensor, Tensors, read_tensors, write_tensors
 
 _NOT_OF_THE_TOKENIZER = (CONFIG, WEIGHTS, SEEN, PROVENANCE, RECIPE)
@@ -69,7 +67,9 @@ def average(
     out = user_path(out)
     check_new_folder(out)
     locations = [user_path(location) for location in (model, *others)]
-    models = choose_models(locations, _checked("last", last), _checked("best", best))
+    last = None if last is None else checked_number("last", Count, last)
+    best = None if best is None else checked_number("best", Count, best)
+    models = choose_models(locations, last, best)
     for other in models[:-1]:
         _check_alike(other, models[-1])
     means = _mean_weights(models)
@@ -83,14 +83,6 @@ def average(
     names = [path.name if len(locations) == 1 else str(path) for path in models]
     log.info(f"The mean of {', '.join(names)} is in {out}")
     return Average(out, tuple(models), _validate(out, record))
-
-
-def _checked(name: str, count: int | None) -> int | None:
-    """Return a number of models that a program has given, or raise if it is not one."""
-    try:
-        return None if count is None else TypeAdapter(Count).validate_python(count)
-    except ValidationError as error:
-        raise InputError(f"{name}={shown(count)}: {error.errors()[0]['msg']}") from None
 
 
 def _check_alike(first: Path, second: Path) -> None:
