@@ -3,6 +3,7 @@
 import re
 from itertools import groupby
 from pathlib import Path
+from typing import get_args
 
 import typer
 
@@ -41,6 +42,7 @@ def rows_of(schema, prefix=""):
         default = "" if field.default is None else f"`{str(field.default).lower()}`"
         meaning = field.description
         if choices := re.findall(r"'(\w+)'", str(field.annotation).partition("Literal")[2]):
+            choices += ["true", "false"] * (bool in get_args(field.annotation))
             meaning += f" One of {', '.join(f'`{name}`' for name in choices)}."
         if field.json_schema_extra["free"]:
             meaning += " *Free.*"
