@@ -20,7 +20,7 @@ from seqmill.reporting import tables
 from seqmill.reporting.contents import Conditions
 from seqmill.reporting.entries import Entry
 from seqmill.reporting.ranking import rank
-from seqmill.reporting.summary import RunSummary
+from seqmill.reporting.summary import RunSummary, as_texts
 from seqmill.utils.escaping import printable
 
 HOSTILE = r"""=1+1 <b>&amp; a|b *c* [d](e) \input{f} 5% $g_h^i #~ "j" --k 中文"""
@@ -190,3 +190,11 @@ def test_texts_stay_texts_in_markdown_and_csv(text):
     _, (cell, number) = csv.reader(io.StringIO(tables.as_csv(columns)))
     assert cell.removeprefix("'") == text and number == "-1.5"
     assert not re.match(r"[=@]|[+-](?![\d.e+-]+$)", cell)
+
+
+def test_each_runs_copy_of_a_table_from_python_is_no_difference():
+    entries = []
+    for rate in (1, 2):
+        texts = as_texts({"data.train.path": f"runs/{rate}/tables/train.from-python.jsonl"})
+        entries.append(entry(f"run-{rate}", rate, optim__lr=rate, **texts))
+    assert [row.settings for row in rank(entries).rows] == [{"optim.lr": "2"}, {"optim.lr": "1"}]

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from seqmill.core.migrations import CHECKPOINT
 from seqmill.core.registry import task_named_by_file
 from seqmill.core.run_folder import RunFolder
+from seqmill.data.tables.given import GivenTable, is_given
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import from_mapping
 from seqmill.reporting.contents import Conditions, RunContents, read_run
@@ -134,6 +135,8 @@ def _as_text(value: object) -> str:
     """Return a value as a command line would give it."""
     if isinstance(value, list):
         return f"[{','.join(map(_as_text, value))}]"
+    if is_given(value):  # Each call and each run has a copy of such a table in a place of its own.
+        return f"{GivenTable(str(value))}"
     if isinstance(value, str) and _YAML_FLOAT.fullmatch(value):
         return str(float(value))
     return str(value).lower() if isinstance(value, bool) else str(value)
