@@ -176,6 +176,16 @@ def test_a_finished_run_can_be_sent_afterwards(tracked):
     assert [figures for _, figures in mlflow_runs()] == [logged(out)]
 
 
+def test_a_finished_sweep_can_be_sent_afterwards(tracked, sweeps_in_process, capsys):
+    tracked["train.steps"] = 2
+    first = seqmill.sweep(tracked, {"log.trackers": None}, vary={"seed": [1]})
+    assert seqmill.sweep(tracked, vary={"seed": [1]}).rows == first.rows
+    assert [figures for _, figures in mlflow_runs()] == [logged(first.best)]
+    capsys.readouterr()
+    seqmill.sweep(tracked, vary={"seed": [1]})
+    assert "Done already: 1 of 1" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("store", ["files", "sqlite"])
 def test_mlflow_gets_names_that_it_takes_and_the_rest_of_a_step(store, tmp_path, monkeypatch):
     if store == "sqlite":

@@ -13,10 +13,11 @@ from pathlib import Path
 from seqmill.core.run_folder import RunFolder
 from seqmill.recipe.sources import Settings
 from seqmill.reporting.comparability import may_change_data
-from seqmill.reporting.summary import summarise
+from seqmill.reporting.summary import RunSummary, summarise
 from seqmill.reporting.sweep_folder import SweepFolder, SweepRecord, has_weights
 from seqmill.tools.sweep.grid import Point, naming_point
 from seqmill.training.checkpoints import Checkpoint, Checkpoints
+from seqmill.training.logs.trackers.files import TrackerFolder
 from seqmill.training.run import explaining_shortages
 from seqmill.training.setup.idle import refuse_idle_settings
 from seqmill.training.setup.prepare import prepare
@@ -28,7 +29,7 @@ from seqmill.utils.messages import log, quiet
 
 @dataclass(frozen=True)
 class Job:
-    """A run that has training left."""
+    """A run that has training left, or that a tracker has yet to be sent."""
 
     request: Request  # Its `out` is the run's own folder.
     total_steps: int  # With epochs, this is the length under one of the setting's seeds.
@@ -72,7 +73,7 @@ def plan_jobs(points: dict[str, Point], record: SweepRecord, folder: SweepFolder
             sizes[setting] = (prepared.stages.total_steps, prepared.parameters)
             del prepared
             release_freed_memory()
-        if not is_done:
+        if not is_done or _owes_trackers(request, swept.result):
             jobs.append(Job(request, *sizes[setting]))
     return jobs
 
@@ -102,6 +103,13 @@ def _run_settings(point: Point, path: Path, folder: SweepFolder) -> Settings:
     """Return the settings of a point's run, which keeps its tokens in the sweep's cache."""
     cache = {"data.cache": str(folder.cache)}
     return cache | users_settings(point.request) | {"out": str(path)}
+
+
+def _owes_trackers(request: Request, result: RunSummary | None) -> bool:
+    """Return whether some tracker lacks part of a finished run, which `train` then sends."""
+    files = TrackerFolder(RunFolder(request.out).trackers)
+    lacking = result and files.lacking(request.recipe.log.trackers or (), result.step)
+    return bool(lacking and _newest_checkpoint(request.out))
 
 
 def _newest_checkpoint(path: Path) -> Checkpoint | None:

@@ -1,5 +1,6 @@
 """What a run and its trackers' processes tell each other, most of it in `OUT/trackers`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -77,6 +78,13 @@ class TrackerFolder:
         """Return a tracker's receipt for a run, which is empty if it has none."""
         stored = read(self.receipt_file(tracker), Receipt)
         return stored if stored and stored.id == run.id else Receipt(id=run.id)
+
+    def lacking(self, trackers: Iterable[str], last_step: int) -> list[str]:
+        """Return those of the trackers that do not have all of a run that has finished."""
+        run = read(self.run, TrackedRun)
+        receipts = {name: run and self.receipt(name, run) for name in trackers}
+        whole = ("finished", last_step)
+        return [name for name, x in receipts.items() if not x or (x.outcome, x.step) != whole]
 
 
 def read(path: Path, kind: type[Stored]) -> Stored | None:

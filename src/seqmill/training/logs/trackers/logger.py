@@ -63,10 +63,8 @@ class TrackerLogger(RunLogger):
         """Note how the run ended. One that had finished goes to the trackers that lack some."""
         self._outcome = "finished" if Triggers(self._context).is_finished() else "stopped"
         if not self._has_started:
-            run = self._store_run()
-            receipts = {name: self._files.receipt(name, run) for name in self._trackers}
-            last = ("finished", self._reached)
-            self._start_senders([x for x, y in receipts.items() if (y.outcome, y.step) != last])
+            self._store_run()
+            self._start_senders(self._files.lacking(self._trackers, self._reached))
 
     def close(self) -> None:
         """Give the trackers some time to take the rest. A run that must leave gives them less."""
@@ -102,7 +100,7 @@ class TrackerLogger(RunLogger):
             return reader.last.number if reader.last else 0
         return 0
 
-    def _store_run(self) -> TrackedRun:
+    def _store_run(self) -> None:
         """Write the tracked run, which is a new one if steps that were sent would now differ."""
         context, step = self._context, self._context.state.step
         identity, free_keys = context.identity, context.recipe.free_keys()
@@ -128,7 +126,6 @@ class TrackerLogger(RunLogger):
                 run.follows, run.reached = past.id, step
         run.free |= {"seqmill.follows": run.follows} if run.follows else {}
         files.write(self._files.run, run)
-        return run
 
 
 def _texts_in(value: Any) -> Iterator[str]:
