@@ -142,6 +142,17 @@ def test_a_run_that_was_trained_for_longer_keeps_its_place(base, sweeps_in_proce
     assert snapshot(first.best) == before
 
 
+def test_new_runs_must_have_the_defaults_that_lengthened_ones_keep(base, sweeps_in_process):
+    base |= {"optim.name": "adamw", "optim.warmup": None}
+    seqmill.sweep(base, {"train.steps": 5}, vary={"seed": [1]})
+    base["train.steps"] = 6
+    with pytest.raises(InputError, match=r"add optim\.warmup=0$"):
+        seqmill.sweep(base, vary={"seed": [1, 2]})
+    result = seqmill.sweep(base, {"optim.warmup": 0}, vary={"seed": [1, 2]})
+    first, second = ([row["lr"] for row in rows(run, "train")] for run in result.runs)
+    assert first == second and len(result.rows) == 1
+
+
 def test_corpora_and_stages_can_be_varied(base, sweeps_in_process):
     corpus = {side: base.pop(f"data.train.{side}") for side in ("source", "target")}
     base |= {"data.train": [corpus | {"weight": 1}] * 2, "stages": [{"steps": 1}, {"lr": 0.1}]}

@@ -12,15 +12,16 @@ from pathlib import Path
 
 from seqmill.core.run_folder import RunFolder
 from seqmill.recipe.sources import Settings
-from seqmill.reporting.comparability import may_change_data
 from seqmill.reporting.summary import RunSummary, summarise
 from seqmill.reporting.sweep_folder import SweepFolder, SweepRecord, has_weights
 from seqmill.tools.sweep.grid import Point, naming_point
+from seqmill.tools.sweep.joining import check_same_data, check_same_defaults
 from seqmill.training.checkpoints import Checkpoint, Checkpoints
 from seqmill.training.logs.trackers.files import TrackerFolder
 from seqmill.training.run import explaining_shortages
 from seqmill.training.setup.idle import refuse_idle_settings
-from seqmill.training.setup.prepare import prepare
+from seqmill.training.setup.lengthening import kept_defaults
+from seqmill.training.setup.prepare import PreparedRun, prepare
 from seqmill.training.setup.request import Request, read_request, users_settings
 from seqmill.utils.errors import InputError
 from seqmill.utils.memory import release_freed_memory
@@ -49,6 +50,8 @@ def plan_jobs(points: dict[str, Point], record: SweepRecord, folder: SweepFolder
     """
     jobs = []
     sizes: dict[object, tuple[int, int]] = {}
+    chosen: list[Settings] = []  # The values that each new setting has chosen for itself.
+    kept: Settings = {}
     for name, point in points.items():
         swept = record.runs[name]
         path = folder.path / name
@@ -69,12 +72,17 @@ def plan_jobs(points: dict[str, Point], record: SweepRecord, folder: SweepFolder
                 prepared = prepare(request, folder.cache, checkpoint)
                 refuse_idle_settings(prepared)
             if checkpoint is None:
-                _check_same_data(point, prepared.identity.data, record, folder)
+                check_same_data(point, prepared.identity.data, record, folder)
+                values = prepared.recipe.flat()
+                chosen.append({key: x for key, x in values.items() if key not in point.given})
+            else:
+                kept |= _kept_defaults(prepared)
             sizes[setting] = (prepared.stages.total_steps, prepared.parameters)
             del prepared
             release_freed_memory()
         if not is_done or _owes_trackers(request, swept.result):
             jobs.append(Job(request, *sizes[setting]))
+    check_same_defaults(chosen, kept, folder)
     return jobs
 
 
@@ -105,6 +113,14 @@ def _run_settings(point: Point, path: Path, folder: SweepFolder) -> Settings:
     return cache | users_settings(point.request) | {"out": str(path)}
 
 
+def _kept_defaults(run: PreparedRun) -> Settings:
+    """Return the values that a resumed run keeps, and a new one of its length would not choose."""
+    if run.recipe.stages:  # Such a run cannot be lengthened.
+        return {}
+    epoch_steps = run.stages.stage_runs[0].sampler.batches_per_epoch
+    return kept_defaults(run.recipe, run.identity, epoch_steps, run.model)
+
+
 def _owes_trackers(request: Request, result: RunSummary | None) -> bool:
     """Return whether some tracker lacks part of a finished run, which `train` then sends."""
     files = TrackerFolder(RunFolder(request.out).trackers)
@@ -118,23 +134,3 @@ def _newest_checkpoint(path: Path) -> Checkpoint | None:
     with suppress(InputError), quiet():
         checkpoints.find_newest()
     return checkpoints.newest
-
-
-def _check_same_data(
-    point: Point, digests: dict[str, str | None], record: SweepRecord, folder: SweepFolder
-) -> None:
-    """Raise if a new run's data differs from a finished one's, and no varied key explains that."""
-    keys = list(filter(may_change_data, record.varied))
-    for swept in record.runs.values():
-        conditions = swept.result and swept.result.conditions
-        if conditions and all(swept.settings.get(key) == point.given.get(key) for key in keys):
-            # Training leaves out what validation has, so a change there changes both.
-            causes = (
-                ("data.valid", "data.train") if point.request.recipe.data.valid.given else digests
-            )
-            for split in causes:
-                if digests[split] != conditions.data.get(split):
-                    raise InputError(
-                        f"{split} has changed since the sweep in {folder.path} began, so new runs "
-                        "could not be compared with its others; choose a new out"
-                    )
