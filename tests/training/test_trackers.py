@@ -5,7 +5,8 @@ import os
 import signal
 import struct
 import sys
-from concurrent.futures import Future
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import forks
@@ -15,7 +16,7 @@ from support import ONE_UPDATE, assert_same_run, poison, tamper
 from tracking import train_until_killed
 
 import seqmill
-from seqmill.training.logs.trackers import logger, process
+from seqmill.training.logs.trackers import logger, process, to_mlflow
 from seqmill.training.logs.trackers.files import Receipt, Step, TrackedRun, TrackerFolder
 from seqmill.training.logs.trackers.sender import send
 from seqmill.training.logs.trackers.to_mlflow import MlflowTracker
@@ -197,6 +198,22 @@ def test_mlflow_gets_names_that_it_takes_and_the_rest_of_a_step(store, tmp_path,
     for metrics in ({"valid/ndcg@20": 0.5}, {"valid/ndcg@20": 0.5, "valid/chrf++": 9}):
         MlflowTracker(run, tmp_path, Receipt(id="a")).log([Step(3, metrics)])
     assert mlflow_runs()[0][1] == [("valid/chrf__", 3, 9), ("valid/ndcg_at_20", 3, 0.5)]
+
+
+def test_two_runs_never_create_one_mlflow_database_at_once(tmp_path, monkeypatch):
+    events = []
+
+    def create():
+        events.append("begins")
+        time.sleep(0.1)
+        events.append("ends")
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("mlflow.MlflowClient", create)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: to_mlflow._open_client(), range(2)))
+    assert events == ["begins", "ends"] * 2
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ another process may take over once it has lain untouched for a while.
 import errno
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, SoftFileLease, Timeout
@@ -36,6 +36,17 @@ def locked(path: Path) -> Iterator[None]:
     except Timeout:
         raise LockedError(path) from None
     with lock:
+        yield
+
+
+@contextmanager
+def locked_in_turn(path: Path) -> Iterator[None]:
+    """Hold the lock of this name, after waiting for as long as another process holds it."""
+    with ExitStack() as stack:
+        while True:
+            with suppress(LockedError):
+                stack.enter_context(locked(path))
+                break
         yield
 
 

@@ -29,7 +29,7 @@ from seqmill.training.logs.trackers.files import (
 from seqmill.training.logs.trackers.steps import StepReader
 from seqmill.training.logs.trackers.to_mlflow import MlflowTracker
 from seqmill.training.logs.trackers.to_wandb import WandbTracker
-from seqmill.utils.locks import LockedError, locked
+from seqmill.utils.locks import locked_in_turn
 
 _POLL_SECONDS = 1.0
 _SECRET_NAME = re.compile("KEY|TOKEN|PASSWORD|SECRET")
@@ -69,8 +69,8 @@ def send(
 
     run = TrackedRun.model_validate_json(folder.run.read_bytes())
     with ExitStack() as stack:
-        while not _take_lock(stack, folder.path / f".{name}-lock"):
-            pass  # The sender of a run that was killed is still closing its session.
+        # The sender of a run that was killed may still be closing its session.
+        stack.enter_context(locked_in_turn(folder.path / f".{name}-lock"))
         if was_killed():
             return
         reader = StepReader(stack.enter_context(metrics.open("rb")), folder)
@@ -99,14 +99,6 @@ def without_secrets(text: str) -> str:
         if _SECRET_NAME.search(name) and len(value) > 5:
             text = text.replace(value, "***")
     return _CREDENTIALS_IN_URL.sub("***@", text)
-
-
-def _take_lock(stack: ExitStack, path: Path) -> bool:
-    """Try for a moment to take a lock, and hold it until `stack` closes."""
-    with suppress(LockedError):
-        stack.enter_context(locked(path))
-        return True
-    return False
 
 
 def _await_ending(ending: Future[Ending | None]) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 
 from seqmill.training.logs.trackers.files import Ending, Receipt, Step, TrackedRun
 from seqmill.utils.extras import require
+from seqmill.utils.files import fingerprint
+from seqmill.utils.locks import locked_in_turn
 
 _ID_TAG = "seqmill.id"
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
@@ -22,7 +25,7 @@ class MlflowTracker:
     def __init__(self, run: TrackedRun, folder: Path, receipt: Receipt) -> None:
         """Begin or continue the run, in the store that MLflow's own settings name."""
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        self._client = require("mlflow", "log.trackers=mlflow", "mlflow").MlflowClient()
+        self._client = _open_client()
         self._entities = require("mlflow.entities", "log.trackers=mlflow", "mlflow")
         self._receipt = receipt
         experiment = self._experiment()
@@ -88,6 +91,18 @@ class MlflowTracker:
         """Set some tags, in place of any with the same names."""
         tags = [self._entities.RunTag(name, text) for name, text in _as_texts(values).items()]
         self._client.log_batch(self._id, tags=tags, synchronous=True)
+
+
+def _open_client() -> Any:
+    """Return MLflow's client. The first to open an SQLite store creates it, which takes seconds."""
+    mlflow = require("mlflow", "log.trackers=mlflow", "mlflow")
+    uri = mlflow.get_tracking_uri()
+    if not uri.startswith("sqlite"):
+        return mlflow.MlflowClient()
+    # MLflow would let a second process, such as another run of a sweep, migrate it meanwhile.
+    name = f"seqmill-mlflow-{fingerprint(uri, os.path.expanduser('~'))}"
+    with locked_in_turn(Path(tempfile.gettempdir(), name)):
+        return mlflow.MlflowClient()
 
 
 def _as_texts(values: Mapping[str, Any]) -> dict[str, str]:
