@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
 from seqmill.data.from_python import Tables, with_tables
 from seqmill.parallel.ranks import find_rank_info
 from seqmill.recipe.sources import RecipeSource
@@ -24,10 +22,8 @@ from seqmill.tools.sweep.progress import SweepProgress
 from seqmill.tools.sweep.sharing import share_machine
 from seqmill.training.setup.request import merge_settings
 from seqmill.utils.errors import InputError
-from seqmill.utils.escaping import quoted
 from seqmill.utils.messages import counted, log
-from seqmill.utils.numbers import Processes
-from seqmill.utils.problems import first_problem
+from seqmill.utils.numbers import Processes, checked_number
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +49,7 @@ def sweep(
     `jobs` of them train at once. Calling it again resumes the sweep, and adds any new values. It
     raises `InputError` before any run trains; a run that fails later is in the result's `failed`.
     """
-    at_once = _checked_jobs(jobs)
+    at_once = None if jobs is None else checked_number("jobs", Processes, jobs)
     if find_rank_info() is not None:
         raise InputError(
             "a sweep starts its own processes, so start it once, and not in every task of "
@@ -86,14 +82,6 @@ def sweep(
     failures = {job.request.out: record.runs[job.name].failure for job in planned}
     failed = {path: reason for path, reason in failures.items() if reason is not None}
     return Sweep(ranking.rows, ranking.notes, folder.path, runs, failed)
-
-
-def _checked_jobs(jobs: int | None) -> int | None:
-    """Return the number of runs to train at once, or raise if it cannot be one."""
-    try:
-        return None if jobs is None else TypeAdapter(Processes).validate_python(jobs)
-    except ValidationError as error:
-        raise InputError(f"jobs {first_problem(error).reason}, not {quoted(jobs)}") from None
 
 
 def _run(
