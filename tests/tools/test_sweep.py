@@ -153,6 +153,13 @@ def test_new_runs_must_have_the_defaults_that_lengthened_ones_keep(base, sweeps_
     assert first == second and len(result.rows) == 1
 
 
+def test_a_run_that_stopped_early_keeps_its_rank_when_the_sweep_is_raised(base, sweeps_in_process):
+    base |= {"valid.every": 1, "valid.patience": 1, "optim.lr": 1e-30}
+    for steps in (20, 40):
+        (row,) = seqmill.sweep(base, {"train.steps": steps}, vary={"seed": [1]}).rows
+        assert (row.state, row.updates) == ("finished", 2)
+
+
 def test_corpora_and_stages_can_be_varied(base, sweeps_in_process):
     corpus = {side: base.pop(f"data.train.{side}") for side in ("source", "target")}
     base |= {"data.train": [corpus | {"weight": 1}] * 2, "stages": [{"steps": 1}, {"lr": 0.1}]}

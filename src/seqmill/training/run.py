@@ -31,6 +31,7 @@ from seqmill.training.setup.going_back import go_back
 from seqmill.training.setup.idle import refuse_idle_settings
 from seqmill.training.setup.prepare import PreparedRun, TrainContext, prepare, start
 from seqmill.training.setup.request import Request, merge_settings, read_request, users_settings
+from seqmill.training.setup.resume import has_new_length
 from seqmill.training.update import MemoryRestart
 from seqmill.utils.errors import FolderLostError, InputError, TrainingError
 from seqmill.utils.files import is_full_disk
@@ -155,6 +156,9 @@ def work(
                     folder.write_recipe(context.recipe, context.identity.chosen_by)
                 logger.on_start()
                 loop.run(stop)
+        elif group.is_main and has_new_length(context.identity, checkpoints.newest):
+            # It ends here at this length too, as by early stopping, so it now counts as that long.
+            folder.write_recipe(context.recipe, context.identity.chosen_by)
         group.run_on_main(logger.on_end)  # No process leaves before the last save is whole.
     return {
         "step": context.state.step,

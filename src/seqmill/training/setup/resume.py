@@ -94,6 +94,12 @@ def check_settings(recipe: Recipe, past: RunFingerprint, *, resolved: bool) -> N
         )
 
 
+def has_new_length(identity: RunFingerprint, checkpoint: Checkpoint | None) -> bool:
+    """Return whether this command's `train.steps` or `train.epochs` is not its checkpoint's."""
+    past = checkpoint.identity if checkpoint else identity
+    return any(identity.recipe.get(key) != past.recipe.get(key) for key in _LENGTH_KEYS)
+
+
 def check_run(recipe: Recipe, identity: RunFingerprint, past: RunFingerprint) -> None:
     """Raise if this command's `recipe` and `identity` have other settings or data than the run."""
     check_settings(recipe, past, resolved=True)
