@@ -261,6 +261,17 @@ def test_a_sweep_takes_tables_and_is_given_more_values(recipe, tmp_path, monkeyp
         seqmill.sweep(recipe, vary={"seed": [3]}, data=SPLITS | {"train": PAIRS[1:]})
 
 
+def test_a_shorter_run_and_its_mean_are_scored_on_the_runs_tables(recipe, tmp_path):
+    recipe = without_files(recipe)
+    shorter = seqmill.train(recipe, {"train.steps": 4}, data=SPLITS)
+    seqmill.train(recipe, {"train.steps": 5}, data=SPLITS)
+    aside = shorter.path / "shorter/steps-4"
+    assert seqmill.evaluate(aside) == pytest.approx(shorter.metrics)
+    for number, model in enumerate(("model", "checkpoints/step-4")):
+        mean = seqmill.average(shorter.path, aside / model, out=tmp_path / f"mean-{number}")
+        assert mean.metrics.keys() == shorter.metrics.keys()
+
+
 def test_evaluating_on_a_table_is_evaluating_on_its_file(trained, tmp_path):
     pairs = unseen_pairs(5, 9, number_pairs(3000, 1))
     file = write_lines(tmp_path / "test.tsv", map("\t".join, [PAIR, *pairs]))

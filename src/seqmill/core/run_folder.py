@@ -88,10 +88,10 @@ class RunFolder:
         marker = self.path / _MARKER
         return RUN_FOLDER.check(read_json(marker).get("format"), marker)
 
-    def read_recipe(self) -> Settings:
-        """Return the settings in a marked folder's `recipe.yaml`, in the present format."""
+    def read_recipe(self, copy: Path | None = None) -> Settings:
+        """Return a marked folder's `recipe.yaml`, or an earlier `copy`, in the present format."""
         version = self.format_version()
-        settings = pin_added_keys(RUN_FOLDER.migrate(from_file(self.recipe), version))
+        settings = pin_added_keys(RUN_FOLDER.migrate(from_file(copy or self.recipe), version))
         return find_kept_tables(settings, self.tables)
 
     def write_recipe(self, recipe: Recipe, chosen_by: Mapping[str, DefaultSource]) -> None:
@@ -173,11 +173,23 @@ def recipe_of_model(folder: Path) -> Settings:
     if (folder / CHECKPOINT_INDEX).is_file():
         match read_json(folder / CHECKPOINT_INDEX):
             case {"identity": {"recipe": dict(recipe)}}:
-                return find_kept_tables(recipe, RunFolder(folder.resolve().parent.parent).tables)
-    if (folder / RECIPE).is_file():
+                return find_kept_tables(recipe, _whole_run(folder.resolve().parent.parent).tables)
+    runs = [path for path in folder.resolve().parents[:2] if _whole_run(path).is_marked()]
+    return next((recipe_in(path) for path in (folder, *runs) if (path / RECIPE).is_file()), {})
+
+
+def recipe_in(folder: Path) -> Settings:
+    """Return the `recipe.yaml` of a run, of a shorter run that it set aside, or of an average."""
+    run = _whole_run(folder)
+    if not run.is_marked():
         return from_file(folder / RECIPE)
-    runs = map(RunFolder, folder.resolve().parents[:2])
-    return next((run.read_recipe() for run in runs if run.is_marked()), {})
+    return run.read_recipe(folder / RECIPE)
+
+
+def _whole_run(folder: Path) -> RunFolder:
+    """Return the run that has set a folder aside as its shorter run, or else the folder itself."""
+    run = RunFolder(folder.resolve().parent.parent)
+    return run if folder.resolve().parent == run.shorter and run.is_marked() else RunFolder(folder)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from seqmill.core.run_folder import RunFolder
+from seqmill.core.run_folder import recipe_in
 from seqmill.data.seen.history import History
 from seqmill.inference.evaluation import Evaluation, Workers, evaluate, validation_sets
 from seqmill.inference.loading import LoadedModel
@@ -63,8 +63,7 @@ def _evaluation_recipe(
 
 def _stored_settings(schema: type[Recipe], path: Path) -> sources.Settings:
     """Return the keys of a run's recipe that bear on evaluation, and that name no code."""
-    run = RunFolder(path.parent)
-    stored = run.read_recipe() if run.is_marked() else sources.from_file(path)
+    stored = recipe_in(path.parent)
     stages = known_settings(schema, stored).get("stages")
     if stages and stages[-1].get("max_length"):
         stored["data.max_length"] = stages[-1]["max_length"]
