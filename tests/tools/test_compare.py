@@ -209,6 +209,17 @@ def test_a_programs_mistake_is_named(outputs, reference, message):
         seqmill.compare(outputs, reference)
 
 
+def test_pandas_columns_are_systems_and_must_have_one_order(few_resamples):
+    import pandas as pd
+
+    frame = pd.DataFrame({"a": ["x y", "z"], "b": ["x", "z w"], "r": ["x y", "z w"]})
+    lists = frame.to_dict("list")
+    expected = seqmill.compare({"a": lists["a"], "b": lists["b"]}, lists["r"])
+    assert seqmill.compare(frame[["a", "b"]], frame.r) == expected
+    with pytest.raises(seqmill.InputError, match="one index in two orders"):
+        seqmill.compare({"a": frame.a[::-1]}, frame.r)
+
+
 def test_too_many_lines_for_memory_are_refused(monkeypatch):
     monkeypatch.setattr("seqmill.tools.compare.command.process_bytes", lambda: 1e9)
     with pytest.raises(seqmill.InputError, match=r"10,000 lines needs about 1\.6 GB"):

@@ -40,12 +40,12 @@ class TableRows(NamedTuple):
 
 def table_rows(name: str, table: Any) -> TableRows:
     """Return the rows of any table, in order, or raise an error that calls it `name`."""
-    if _is_a(table, "pandas.DataFrame"):
+    if is_a(table, "pandas.DataFrame"):
         return TableRows(_zip_columns(name, _columns_of_frame(table)), _index_of(table))
-    if _is_a(table, "pyarrow.Table", "pyarrow.RecordBatch"):
+    if is_a(table, "pyarrow.Table", "pyarrow.RecordBatch"):
         columns = list(zip(table.schema.names, table.columns, strict=True))
         return TableRows(_zip_columns(name, columns))
-    if _is_a(table, "datasets.Dataset"):
+    if is_a(table, "datasets.Dataset"):
         # Only its own iteration follows `select`, `filter`, `shuffle` and a transform.
         plain = table if table.format["type"] in (None, "custom") else table.with_format(None)
         batches = (_zip_columns(name, list(batch.items())) for batch in plain.iter(_ROWS_AT_ONCE))
@@ -54,11 +54,11 @@ def table_rows(name: str, table: Any) -> TableRows:
         table = {column: table[column] for column in table.dtype.names}
     if isinstance(table, Mapping):
         columns = [(str(key), _checked_column(name, key, table[key])) for key in table]
-        return TableRows(_zip_columns(name, columns), _shared_index(name, columns))
+        return TableRows(_zip_columns(name, columns), shared_index(name, columns))
     if isinstance(table, str | PathLike):
         key = name.removeprefix("data['").removesuffix("']")
         raise InputError(f"{name} should be {_FORMS}; name a file in the recipe, as data.{key}")
-    if not _is_list(table):
+    if not is_list(table):
         raise InputError(f"{name} should be {_FORMS}, not {type(table).__name__}")
     return TableRows(_values_of(table), _index_of(table))
 
@@ -67,7 +67,7 @@ def json_object(row: Any) -> dict[str, Any]:
     """Return a row as a JSON object, or raise a ValueError that says what is wrong with it."""
     if isinstance(row, tuple) and hasattr(row, "_asdict"):
         row = row._asdict()
-    elif _is_a(row, "pandas.Series"):
+    elif is_a(row, "pandas.Series"):
         row = row.to_dict()
     if not isinstance(row, Mapping | list | tuple | np.ndarray):
         if isinstance(_json_value(row, 1), dict | list):
@@ -103,7 +103,7 @@ def _json_value(value: Any, depth: int) -> Any:
     return {FOREIGN_TYPE: type(value).__name__}
 
 
-def _is_a(value: object, *classes: str) -> bool:
+def is_a(value: object, *classes: str) -> bool:
     """Return whether a value is of one of these classes, each given as `library.Class`."""
     for library, _, name in (text.partition(".") for text in classes):
         if isinstance(value, getattr(sys.modules.get(library), name, ())):
@@ -111,7 +111,7 @@ def _is_a(value: object, *classes: str) -> bool:
     return False
 
 
-def _is_list(values: object) -> bool:
+def is_list(values: object) -> bool:
     """Return whether iterating over something gives its values, and always in the same order."""
     if isinstance(values, str | bytes | bytearray | Mapping | io.IOBase):
         return False
@@ -121,9 +121,9 @@ def _is_list(values: object) -> bool:
 
 def _checked_column(name: str, key: object, values: Any) -> Any:
     """Return the values of one column of a dictionary, as something that has a length."""
-    if _is_a(values, *_TABLES):
+    if is_a(values, *_TABLES):
         raise InputError(f"{name} holds several tables; pass one, such as its {quoted(key)}")
-    if not _is_list(values):
+    if not is_list(values):
         raise InputError(
             f"{name}: its column {quoted(key)} should be a list, not {type(values).__name__}; "
             "for a dictionary from one cell to another, pass list(dictionary.items())"
@@ -161,10 +161,10 @@ def _zip_columns(name: str, columns: _Columns) -> Iterator[dict[str, Any]]:
 
 def _values_of(column: Any) -> Iterable[Any]:
     """Return a column's values. Those of pandas and Arrow are converted a block at a time."""
-    if _is_a(column, "pyarrow.Array", "pyarrow.ChunkedArray"):
+    if is_a(column, "pyarrow.Array", "pyarrow.ChunkedArray"):
         starts = range(0, len(column), _ROWS_AT_ONCE)
         return chain.from_iterable(column.slice(n, _ROWS_AT_ONCE).to_pylist() for n in starts)
-    if _is_a(column, "pandas.Series"):
+    if is_a(column, "pandas.Series"):
         starts = range(0, len(column), _ROWS_AT_ONCE)
         return chain.from_iterable(column.iloc[n : n + _ROWS_AT_ONCE].tolist() for n in starts)
     return column
@@ -172,15 +172,15 @@ def _values_of(column: Any) -> Iterable[Any]:
 
 def _index_of(table: Any) -> Sequence[Any] | None:
     """Return the index of one of pandas' objects, unless it only numbers the rows from 0."""
-    if not _is_a(table, "pandas.DataFrame", "pandas.Series"):
+    if not is_a(table, "pandas.DataFrame", "pandas.Series"):
         return None
     is_plain = table.index.equals(sys.modules["pandas"].RangeIndex(len(table)))
     return None if is_plain else table.index
 
 
-def _shared_index(name: str, columns: _Columns) -> Sequence[Any] | None:
+def shared_index(name: str, columns: _Columns) -> Sequence[Any] | None:
     """Return the index of the first Series, and raise if another has its labels in other order."""
-    series = [(column, values) for column, values in columns if _is_a(values, "pandas.Series")]
+    series = [(column, values) for column, values in columns if is_a(values, "pandas.Series")]
     for column, values in series[1:]:
         first = series[0][1].index
         if not values.index.equals(first) and set(values.index) == set(first):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 from seqmill.data.tables.any_kind import (
     find_header,
@@ -16,6 +16,7 @@ from seqmill.data.tables.any_kind import (
     read_whole_rows,
 )
 from seqmill.data.tables.columns import Column, Keys, Kind, ReadOptions
+from seqmill.data.tables.objects import is_a, is_list, shared_index
 from seqmill.recipe.data import parse_delimiter
 from seqmill.utils.errors import InputError
 from seqmill.utils.escaping import quoted, shown
@@ -81,6 +82,12 @@ class Reader:
         self, outputs: Mapping[str, Output] | Iterable[Output], references: Sequence[Reference]
     ) -> Inputs:
         """Read everything, and raise unless it all pairs line for line."""
+        if is_a(outputs, "pandas.DataFrame"):
+            outputs = dict(cast(Mapping[str, Output], outputs).items())
+        if not (isinstance(outputs, Mapping) or is_list(outputs)):
+            raise InputError(
+                f"outputs should be a list or a dictionary of systems, not {type(outputs).__name__}"
+            )
         given = list(outputs.values() if isinstance(outputs, Mapping) else outputs)
         if not given or not references:
             raise InputError("there must be at least one output and one reference to compare")
@@ -88,6 +95,8 @@ class Reader:
         names = outputs if isinstance(outputs, Mapping) else (x.name for x in systems)
         systems = [x._replace(name=y) for x, y in zip(systems, _distinct(names), strict=True)]
         sets = [self._references(x, f"reference {n}") for n, x in enumerate(references, 1)]
+        labels = (texts.name for texts in (*systems, *sets))
+        shared_index("the test set", list(zip(labels, (*given, *references), strict=True)))
         self._refuse_idle_options(systems, sets)
         for texts in (*sets, *systems):
             _check_pairs(texts, sets[0])
@@ -164,21 +173,15 @@ class Reader:
 
 def _from_list(items: Any, name: str, may_be_several: bool) -> Texts:
     """Check a program's list of texts, in which each item may be a list itself if that is said."""
-    if not _is_list(items):
+    if not is_list(items) or hasattr(items, "columns"):
         raise InputError(f"{name} should be a file or a list of texts, not {type(items).__name__}")
     lines = []
     for index, item in enumerate(items):
-        texts = tuple(item) if may_be_several and _is_list(item) else (item,)
+        texts = tuple(item) if may_be_several and is_list(item) else (item,)
         if not all(isinstance(text, str) for text in texts):
             raise InputError(f"{name}: item {index} should be text, not {shown(item)}")
         lines.append(texts)
     return Texts(name, lines, "text")
-
-
-def _is_list(value: object) -> bool:
-    """Return whether a value is an ordered collection of items, such as a list or a column."""
-    is_other = isinstance(value, str | bytes | Mapping | set) or hasattr(value, "columns")
-    return isinstance(value, Iterable) and not is_other
 
 
 def _best_hypotheses(path: Path, reading: ReadOptions) -> list[tuple[str, ...]]:
