@@ -94,6 +94,16 @@ def test_a_failed_run_has_its_reason_and_is_tried_again(base, cli, sweeps_in_pro
     assert not again.failed and [row.rank for row in again.rows] == [1, 2]
 
 
+def test_a_new_value_of_a_data_key_does_not_hide_a_changed_file(base, sweeps_in_process):
+    seqmill.sweep(base, vary={"data.max_length": [40]})
+    assert len(seqmill.sweep(base, vary={"data.max_length": [50]}).rows) == 2
+    for side in ("source", "target"):
+        with open(base[f"data.train.{side}"], "a") as file:
+            file.write("one more\n")
+    with pytest.raises(InputError, match=r"data\.train has changed"):
+        seqmill.sweep(base, vary={"data.max_length": [30]})
+
+
 def test_values_and_keys_are_added_without_redoing_anything(base, sweeps_in_process, tmp_path):
     def sweep(vary, **changes):
         result = seqmill.sweep(base, changes, vary=vary)

@@ -1,9 +1,8 @@
 """The run folder: where each of its files is, and how a command takes it over."""
 
-import errno
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -15,17 +14,17 @@ from seqmill.data.from_python import find_kept_tables, keep_tables
 from seqmill.recipe.resolver import SOURCE_COMMENTS, DefaultSource
 from seqmill.recipe.schema import Recipe
 from seqmill.recipe.sources import Settings, from_file, to_yaml
+from seqmill.utils.claiming import LOCK_FILE, claiming
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import atomic_copy, atomic_write, checksum, names_in, read_json, write_json
-from seqmill.utils.locks import LockedError, is_locked, locked
+from seqmill.utils.locks import is_locked
 from seqmill.utils.numbers import Count
-from seqmill.utils.ownership import OWNER_FILE, check_owned, owning
+from seqmill.utils.ownership import OWNER_FILE, check_owned
 from seqmill.utils.temporaries import remove_temporaries
 
 RECIPE = "recipe.yaml"
 _MARKER = "seqmill-run.json"  # This file marks a folder as a run's, and states its format.
 _MICRO_TOKEN_LIMITS = "micro-tokens.json"
-_LOCK = ".seqmill-lock"
 
 
 class RunFolder:
@@ -59,7 +58,7 @@ class RunFolder:
 
     def is_in_use(self) -> bool:
         """Return whether a living process has claimed the folder."""
-        return (self.path / OWNER_FILE).exists() and is_locked(self.path / _LOCK)
+        return (self.path / OWNER_FILE).exists() and is_locked(self.path / LOCK_FILE)
 
     def was_abandoned(self) -> bool:
         """Return whether the last process to claim the folder was killed."""
@@ -72,7 +71,9 @@ class RunFolder:
         files: tuple[Path, ...]
         files = (self.metrics, self.recipe, self.events, self.statistics, self.samples, self.report)
         files += (self.provenance,)
-        hidden = [self.path / name for name in (_MARKER, _MICRO_TOKEN_LIMITS, _LOCK, OWNER_FILE)]
+        hidden = [
+            self.path / name for name in (_MARKER, _MICRO_TOKEN_LIMITS, LOCK_FILE, OWNER_FILE)
+        ]
         return (
             any(map(path.is_relative_to, (*folders, self.tables, *files, *hidden)))
             and self.is_marked()
@@ -199,19 +200,7 @@ def claim(path: Path) -> Iterator[RunFolder]:
     If the folder is moved or deleted meanwhile, the next write to it raises a `FolderLostError`.
     """
     new_folders = [folder for folder in (path, *path.parents) if not folder.exists()]
-    with ExitStack() as stack:
-        try:
-            _check_is_empty_or_a_run(path)
-            path.mkdir(parents=True, exist_ok=True)
-            after_unlocking = stack.enter_context(ExitStack())
-            stack.enter_context(locked(path / _LOCK))
-            stack.enter_context(owning(path))
-        except LockedError:
-            raise InputError(f"out={path} is in use by another seqmill command") from None
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            raise InputError(f"out={path} cannot be written: {error.strerror}") from error
+    with claiming(path, lambda: _check_is_empty_or_a_run(path)) as after_unlocking:
         run = RunFolder(path)
         is_new = not run.is_marked()
         try:
@@ -238,7 +227,7 @@ def _empty_refused_run(run: RunFolder) -> None:
     # Anything else, such as a `data.cache` in here, must not look like a stranger's.
     if _names_without_claim(run.path) == [_MARKER]:
         with suppress(OSError):
-            for name in (_MARKER, OWNER_FILE, _LOCK):
+            for name in (_MARKER, OWNER_FILE, LOCK_FILE):
                 (run.path / name).unlink()
 
 
@@ -251,7 +240,7 @@ def _remove_empty_folders(folders: list[Path]) -> None:
 
 def _names_without_claim(path: Path) -> list[str]:
     """Return the names of a folder's entries, without the files by which it is claimed."""
-    return [name for name in names_in(path) if not name.startswith((_LOCK, OWNER_FILE))]
+    return [name for name in names_in(path) if not name.startswith((LOCK_FILE, OWNER_FILE))]
 
 
 def _check_is_empty_or_a_run(path: Path) -> None:

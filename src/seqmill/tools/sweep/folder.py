@@ -2,16 +2,14 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from seqmill.reporting.sweep_folder import SweepFolder, SweepRecord
+from seqmill.utils.claiming import LOCK_FILE, claiming
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import is_full_disk, names_in
-from seqmill.utils.locks import LockedError, locked
-from seqmill.utils.ownership import OWNER_FILE, owning
-
-_LOCK = ".seqmill-lock"
+from seqmill.utils.files import names_in
+from seqmill.utils.ownership import OWNER_FILE
 
 
 @contextmanager
@@ -19,19 +17,7 @@ def claim_sweep(path: Path) -> Iterator[SweepFolder]:
     """Lock a new, empty or earlier sweep's folder. A new sweep that is refused leaves nothing."""
     folder = SweepFolder(path)
     new_folders = [each for each in (path, *path.parents) if not each.exists()]
-    with ExitStack() as stack:
-        try:
-            _check_is_empty_or_a_sweep(folder)
-            path.mkdir(parents=True, exist_ok=True)
-            after_unlocking = stack.enter_context(ExitStack())
-            stack.enter_context(locked(path / _LOCK))
-            stack.enter_context(owning(path))
-        except LockedError:
-            raise InputError(f"out={path} is in use by another seqmill command") from None
-        except OSError as error:
-            if is_full_disk(error):
-                raise
-            raise InputError(f"out={path} cannot be written: {error.strerror}") from error
+    with claiming(path, lambda: _check_is_empty_or_a_sweep(folder)) as after_unlocking:
         is_new = not folder.is_marked()
         if is_new:
             folder.write(SweepRecord())  # A sweep that is killed as it tokenises can then go on.
@@ -50,7 +36,7 @@ def _check_is_empty_or_a_sweep(folder: SweepFolder) -> None:
         return
     if not path.is_dir():
         raise InputError(f"out={path} is a file; name a new or empty folder")
-    if names := [name for name in names_in(path) if not name.startswith((_LOCK, OWNER_FILE))]:
+    if names := [name for name in names_in(path) if not name.startswith((LOCK_FILE, OWNER_FILE))]:
         raise InputError(
             f"out={path} holds files that are not a seqmill sweep, such as {names[0]}; "
             "name a new or empty folder"
@@ -61,7 +47,7 @@ def _remove_refused_sweep(folder: SweepFolder, new_folders: list[Path]) -> None:
     """Delete what a sweep that never began has made, down to the folders that were new."""
     shutil.rmtree(folder.cache, ignore_errors=True)
     with suppress(OSError):
-        (folder.path / _LOCK).unlink(missing_ok=True)
+        (folder.path / LOCK_FILE).unlink(missing_ok=True)
         # Anything else, such as a `data.cache` in here, must not look like a stranger's.
         if names_in(folder.path) == [folder.record.name]:
             folder.record.unlink()

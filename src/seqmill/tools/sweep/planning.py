@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seqmill.core.run_folder import RunFolder
-from seqmill.recipe.sources import Settings
+from seqmill.recipe.sources import Settings, merged
 from seqmill.reporting.summary import RunSummary, summarise
 from seqmill.reporting.sweep_folder import SweepFolder, SweepRecord, has_weights
 from seqmill.tools.sweep.grid import Point, naming_point
-from seqmill.tools.sweep.joining import check_same_data, check_same_defaults
+from seqmill.tools.sweep.joining import check_same_data, check_same_defaults, earlier_data_keys
 from seqmill.training.checkpoints import Checkpoint, Checkpoints
 from seqmill.training.logs.trackers.files import TrackerFolder
 from seqmill.training.run import explaining_shortages
@@ -72,7 +72,8 @@ def plan_jobs(points: dict[str, Point], record: SweepRecord, folder: SweepFolder
                 prepared = prepare(request, folder.cache, checkpoint)
                 refuse_idle_settings(prepared)
             if checkpoint is None:
-                check_same_data(point, prepared.identity.data, record, folder)
+                check_same_data(point.given, request.recipe, prepared.identity.data, record, folder)
+                _check_with_earlier_data_keys(point, request, record, folder)
                 values = prepared.recipe.flat()
                 chosen.append({key: x for key, x in values.items() if key not in point.given})
             else:
@@ -111,6 +112,21 @@ def _run_settings(point: Point, path: Path, folder: SweepFolder) -> Settings:
     """Return the settings of a point's run, which keeps its tokens in the sweep's cache."""
     cache = {"data.cache": str(folder.cache)}
     return cache | users_settings(point.request) | {"out": str(path)}
+
+
+def _check_with_earlier_data_keys(
+    point: Point, request: Request, record: SweepRecord, folder: SweepFolder
+) -> None:
+    """Raise if the files have changed, which a new value of a data key would otherwise hide."""
+    if earlier := earlier_data_keys(point.given, record):
+        try:
+            with quiet():
+                twin = read_request(merged(users_settings(request), earlier))
+                digests = prepare(twin, folder.cache, None).identity.data
+        except InputError:
+            return  # Those values may name files that are gone, and that no new run reads.
+        given = {key: x for key, x in (point.given | earlier).items() if x is not None}
+        check_same_data(given, twin.recipe, digests, record, folder)
 
 
 def _kept_defaults(run: PreparedRun) -> Settings:
