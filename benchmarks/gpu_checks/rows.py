@@ -178,6 +178,8 @@ ROWS = [
     Row("average", tools.average),
     Row("check", tools.check),
     Row("report", tools.report),
+    Row("sweep", tools.sweep),
+    Row("compare", tools.compare),
     # This takes 13 GB, so it waits until the large models have gone.
     Row("attention-64-bit", attention.reach_beyond_32_bits, is_fast=True),
     *(row._replace(is_fast=True) for row in _TIMED_ROWS),

@@ -20,6 +20,7 @@ from gpu_checks.toy_data import LEARNING
 
 # In per cent. On a CPU, the demo's model is better than this after a third of its updates.
 _WORST_PHONEME_ERROR_RATE = 25
+_LEAST_AGREEMENT = 0.9  # Rounding may turn a near tie, and so change a few outputs.
 
 
 def demo(bench: Bench) -> None:
@@ -81,6 +82,33 @@ def report(bench: Bench) -> None:
     html = page.read_text("utf-8")
     require("<svg" in html and run.name in html, "the page lacks the run or its charts")
     bench.note = "the page has the run and its charts"
+
+
+def sweep(bench: Bench) -> None:
+    """Sweep two seeds on the device, and compare one with the same run made alone on the CPU."""
+    out = bench.folder / "sweep"
+    recipe = bench.recipe("seq2seq")
+    settings = {key: x for key, x in (recipe | bench.on_device()).items() if key != "seed"}
+    seqmill("sweep", *as_arguments(settings | {"out": out}), "--vary", "seed=1,2")
+    alone = bench.train("alone", recipe | ON_CPU | {"seed": 2})
+    loss, expected = (
+        json.loads(seqmill("evaluate", run, "--device", "cpu"))["loss"]
+        for run in (out / "seed=2", alone)
+    )
+    bench.compare("loss", loss, expected, tolerances.LOSS["fp32"])
+
+
+def compare(bench: Bench) -> None:
+    """Compare one model's greedy outputs on the two devices, whose scores must agree."""
+    outputs = []
+    for name, device in (("expected", "cpu"), ("run", bench.machine.device)):
+        outputs.append(bench.folder / f"{name}.txt")
+        options = ["--input", bench.shared / "valid.en", "--beam", 1, "--output", outputs[-1]]
+        seqmill("generate", bench.cpu_run("seq2seq"), *options, "--device", device)
+    report = seqmill("compare", *outputs, "--reference", outputs[0], "--format", "json")
+    expected, run = (system["chrf"] for system in json.loads(report)["systems"])
+    require(run >= _LEAST_AGREEMENT * expected, f"their chrF is {run:.1f}, against {expected:.1f}")
+    bench.note = f"chrF {run:.1f} between the devices"
 
 
 def average(bench: Bench) -> None:

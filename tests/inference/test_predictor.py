@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from support import write_lines
 
 import seqmill
@@ -141,7 +142,7 @@ def test_vectors_that_were_not_pooled_are_refused():
         def embed_block(self, prompts, options, state):
             return [Embedded(["a", "b"], np.zeros((2, 4), np.float32)) for _ in prompts]
 
-    predictor = Unpooled([None], learn_tokenizer([], 260), Hardware.choose("cpu"))
+    predictor = Unpooled([torch.nn.Identity()], learn_tokenizer([], 260), Hardware.choose("cpu"))
     prompts = [Prompt(1, "a b")]
     assert predictor.embed(prompts, EmbeddingOptions("none"))[0].finish_reason == "stop"
     with pytest.raises(TypeError, match=r"Unpooled\.embed_block gave vectors of shape \(2, 4\)"):
