@@ -170,9 +170,8 @@ def test_each_head_learns_to_match_and_finds_an_answer_beyond_the_length_limit(t
     }
     recipe |= {"data.valid": None, "data.max_length": 7, "data.query_length": 2, "model.head": head}
     recipe |= {"model.width": 32, "model.layers": 2, "model.dropout": 0, "train.batch_tokens": 400}
-    if head == "drmm":
-        recipe["optim.lr"] = 0.004  # At the default, rounding decides what its histograms learn.
-    run = seqmill.train(recipe, {"train.steps": 200 if head == "plain" else 100, "log.every": 100})
+    steps = 200 if head in ("plain", "drmm") else 100
+    run = seqmill.train(recipe, {"train.steps": steps, "log.every": 100})
     long = "ant bee dog " * 10
     (best, *_) = seqmill.load(run.path).rerank(
         "cat", [long.strip(), long + "gnu cat hen", long + "fox gnu eel"]
