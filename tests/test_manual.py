@@ -395,6 +395,9 @@ def test_what_a_page_says_to_type_works(page, request, hub_stand_in, tmp_path, c
     monkeypatch.setattr("seqmill.tools.check.command._MOST_UPDATES", 2)
     monkeypatch.setattr("seqmill.tools.profile.command.matmul_rate", lambda _: 1e9)
     monkeypatch.setattr("seqmill.tools.verify.launch", launch_only_pairs)
+    # Compiling takes a minute, and has tests of its own.
+    monkeypatch.setattr("seqmill.nn.compiling.compile_whole", lambda function: function)
+    monkeypatch.setattr("seqmill.nn.compiling._choose_cache_folder", lambda: None)
     for module in ("training.run", "tools.dry_run"):
         monkeypatch.setattr(f"seqmill.{module}.launch", launch_quickly)
     train = seqmill.train
