@@ -225,7 +225,7 @@ def test_the_rule_follows_from_the_cpu_and_the_release():
     assert products.choose_rule(ZEN_3, "2.13.0+cpu") == products.AMD_AVX2
     assert products.choose_rule(zen_5, "2.11.0") == products.AMD_AVX512
     assert products.choose_rule(xeon, "2.13.0") == products.PLAIN
-    assert products.choose_rule(zen_5, "2.130.0") == Rule(openblas_weights=2**15)
+    assert products.choose_rule(zen_5, "2.130.0") == Rule(openblas_weights=2**17)
     assert products.choose_rule({"architecture": "arm64"}, "2.13.0") == products.PLAIN
 
 

@@ -39,7 +39,7 @@ class Rule(NamedTuple):
 
 PLAIN = Rule()
 # With AVX2 alone, MKL is as fast as any on the many rows of training.
-AMD_AVX2 = Rule(openblas_weights=2**15, packed_weights=2**20)
+AMD_AVX2 = Rule(openblas_weights=2**17, packed_weights=2**20)
 AMD_AVX512 = Rule(onednn_multiplications=2**20)
 
 
