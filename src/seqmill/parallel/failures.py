@@ -11,6 +11,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from seqmill.utils.background import running_beside
 from seqmill.utils.errors import GroupError, LostPeerError, TrainingError
 from seqmill.utils.hardware import is_out_of_memory
 from seqmill.utils.messages import print_message
@@ -82,14 +83,13 @@ def exiting_if_stuck(rank: int, timeout: timedelta, exchanged: threading.Event) 
     a collective in a CUDA graph. Exiting loses no more than being killed does.
     """
     watched = threading.get_ident()
-    done = threading.Event()
 
     def position() -> object:
         """Return the instruction that the watched thread is at."""
         frame = sys._current_frames()[watched]
         return frame.f_code, frame.f_lasti
 
-    def watch() -> None:
+    def watch(done: threading.Event) -> None:
         """Count ticks without progress. A clock would run on while Slurm suspends the job."""
         patience = math.ceil(timeout.total_seconds() / _TICK_SECONDS) + _GRACE_TICKS
         idle_ticks = 0
@@ -104,10 +104,5 @@ def exiting_if_stuck(rank: int, timeout: timedelta, exchanged: threading.Event) 
                 print_message(f"error: {_lost_contact(rank, timeout)} (its GPU is still waiting)")
                 os._exit(1)
 
-    thread = threading.Thread(target=watch, name="seqmill-watchdog", daemon=True)
-    thread.start()
-    try:
+    with running_beside(watch, "seqmill-watchdog"):
         yield
-    finally:
-        done.set()
-        thread.join()

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from seqmill.utils.background import running_beside
 from seqmill.utils.errors import InputError
 
 T = TypeVar("T")
@@ -158,22 +159,16 @@ class ProcessGroup:
     @contextmanager
     def _sending_heartbeats(self) -> Iterator[None]:
         """Broadcast a heartbeat of 1 from a thread inside this context, and a 0 on leaving it."""
-        done = threading.Event()
 
-        def send() -> None:
+        def send(done: threading.Event) -> None:
             """Broadcast heartbeats until the work is done, and then a final 0."""
             with suppress(RuntimeError):  # The main process's next collective reports a lost peer.
                 while not done.wait(_HEARTBEAT_SECONDS):
                     self.broadcast(torch.ones(1), 0)
                 self.broadcast(torch.zeros(1), 0)
 
-        thread = threading.Thread(target=send, name="seqmill-heartbeat", daemon=True)
-        thread.start()
-        try:
+        with running_beside(send, "seqmill-heartbeat"):
             yield
-        finally:
-            done.set()
-            thread.join()
 
     def _wait_for_last_heartbeat(self) -> None:
         """Receive the main process's heartbeats until the zero that ends them."""

@@ -6,18 +6,13 @@ import jinja2
 from rich.text import Text
 
 from seqmill.reporting import charts, curves
+from seqmill.utils.templates import escaping_environment
 
 
 @cache
 def templates() -> jinja2.Environment:
     """Return the Jinja environment of the report's templates, with their filters and globals."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("seqmill.reporting"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = escaping_environment("seqmill.reporting")
     environment.filters |= {
         "number": charts.format_number,
         "label": curves.label_metric,

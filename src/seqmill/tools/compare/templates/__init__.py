@@ -8,6 +8,7 @@ import jinja2
 from seqmill.metrics.significance import LABELS, LOWER_IS_BETTER
 from seqmill.reporting.charts import pick_colour
 from seqmill.utils.escaping import printable
+from seqmill.utils.templates import escaping_environment
 
 
 def render(template: str, **values: Any) -> str:
@@ -18,14 +19,8 @@ def render(template: str, **values: Any) -> str:
 @cache
 def _environment() -> jinja2.Environment:
     """Return the Jinja environment, in which no text can change the direction of what follows."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("seqmill.tools.compare"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
+    environment = escaping_environment("seqmill.tools.compare")
+    environment.finalize = lambda value: printable(value) if type(value) is str else value
     environment.filters["colour"] = pick_colour
     environment.globals |= {"labels": LABELS, "lower_is_better": LOWER_IS_BETTER}
     return environment
