@@ -24,9 +24,9 @@ from seqmill.models.sentence import (
     SentenceConfig,
 )
 from seqmill.nn.batch import PackedBatch, PackedSequences
-from seqmill.nn.grouped import GroupedAttention, length_groups, split_by_group
+from seqmill.nn.grouped import GroupedAttention, split_by_group
 from seqmill.nn.layered import Activations
-from seqmill.nn.layout import Layout
+from seqmill.nn.layout import Layout, length_groups
 from seqmill.nn.packed import EncoderOutput
 from seqmill.utils.extras import require
 from seqmill.utils.rng import Keys

@@ -3,29 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from seqmill.nn.attention import SelfAttention
 from seqmill.nn.layout import Layout
 from seqmill.nn.packed import PackedAttention, has_varlen_kernel
-
-# A group's longest sequence is at most this many times its shortest, and this many tokens more.
-_MOST_RATIO = 1.25
-_MOST_EXTRA_TOKENS = 16
-
-
-def length_groups(lengths: NDArray[np.integer]) -> list[slice]:
-    """Divide rising lengths into a few spans, within each of which padding wastes little."""
-    groups = []
-    start = 0
-    while start < len(lengths):
-        end = int(lengths.searchsorted(lengths[start] * _MOST_RATIO + _MOST_EXTRA_TOKENS, "right"))
-        groups.append(slice(start, end))
-        start = end
-    return groups
 
 
 def split_by_group(packed: Tensor, groups: Sequence[Layout]) -> list[tuple[Tensor, Layout]]:
@@ -36,7 +19,10 @@ def split_by_group(packed: Tensor, groups: Sequence[Layout]) -> list[tuple[Tenso
 
 @dataclass(frozen=True)
 class GroupedAttention(PackedAttention):
-    """A `PackedAttention` that pads each group of consecutive sequences only to its own longest."""
+    """A `PackedAttention` that pads each group of consecutive sequences only to its own longest.
+
+    A CPU does so for any batch. A GPU gains by it only where lengths differ this widely.
+    """
 
     groups: Sequence[Layout] = ()
 

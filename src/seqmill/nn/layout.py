@@ -9,6 +9,10 @@ from torch import Tensor
 
 from seqmill.utils import rng
 
+# A group's longest sequence is at most this many times its shortest, and this many tokens more.
+_MOST_RATIO = 1.25
+_MOST_EXTRA_TOKENS = 16
+
 
 class Layout(NamedTuple):
     """The description of `[tokens, ...]` tensors that hold several sequences back to back.
@@ -100,6 +104,17 @@ class Layout(NamedTuple):
         """Return the padded row of each packed row. `packed_rows` says what a row is."""
         head = torch.arange(heads, device=self.real.device)
         return self.cell_of_token[:, None].add(head, alpha=len(self.token_of_cell)).flatten()
+
+
+def length_groups(lengths: NDArray[np.integer]) -> list[slice]:
+    """Divide rising lengths into a few spans, within each of which padding wastes little."""
+    groups = []
+    start = 0
+    while start < len(lengths):
+        end = int(lengths.searchsorted(lengths[start] * _MOST_RATIO + _MOST_EXTRA_TOKENS, "right"))
+        groups.append(slice(start, end))
+        start = end
+    return groups
 
 
 class _Pad(torch.autograd.Function):

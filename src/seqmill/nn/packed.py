@@ -1,9 +1,10 @@
 """Attention over whole packed sequences: by FlashAttention where it can run, and else padded."""
 
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -11,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from seqmill.nn import short_attention
 from seqmill.nn.attention import CrossAttention, SelfAttention
 from seqmill.nn.dropout import Dropout
-from seqmill.nn.layout import Layout
+from seqmill.nn.layout import Layout, length_groups
 
 
 class EncoderOutput(NamedTuple):
@@ -122,6 +123,46 @@ def attend(
     `x` holds all three, as `[tokens, 3, heads, head_width]`. `layouts` are those of the queries and
     the keys. `dropout_masks` multiply the attention weights, and are `[tokens, heads, most keys]`.
     """
+    groups = _groups(*(tuple(side.bounds.tolist()) for side in layouts)) if x.is_cpu else []
+    if not groups:
+        return _attend_padded(x, kv, layouts, causal, dropout_masks)
+    queries, keys = ([len(group[side].positions) for group in groups] for side in (0, 1))
+    absent = [None] * len(groups)
+    parts = zip(
+        x.split(queries),
+        absent if kv is None else kv.split(keys),
+        groups,
+        absent if dropout_masks is None else dropout_masks.split(queries),
+        strict=True,
+    )
+    outputs = []
+    for own_x, own_kv, group, masks in parts:
+        own_masks = None if masks is None else masks[:, :, : group[1].longest]
+        outputs.append(_attend_padded(own_x, own_kv, group, causal, own_masks))
+    return torch.cat(outputs)
+
+
+@lru_cache(maxsize=16)  # Every block of a stack asks the same.
+def _groups(bounds: tuple[int, ...], key_bounds: tuple[int, ...]) -> list[tuple[Layout, Layout]]:
+    """Return the layouts of the groups of like length in a batch, or none if it is one group.
+
+    A CPU pays for all padding, whose share of attention grows with the square of the length.
+    """
+    lengths, key_lengths = np.diff(bounds), np.diff(key_bounds)
+    spans = length_groups(np.maximum.accumulate(np.maximum(lengths, key_lengths)))
+    if len(spans) == 1:
+        return []
+    return [(Layout.of(lengths[span]), Layout.of(key_lengths[span])) for span in spans]
+
+
+def _attend_padded(
+    x: Tensor,
+    kv: Tensor | None,
+    layouts: tuple[Layout, Layout],
+    causal: bool,
+    dropout_masks: Tensor | None,
+) -> Tensor:
+    """Return the result of `attend`, with all the sequences padded to the longest."""
     layout, key_layout = layouts
     if x.is_cpu and key_layout.longest <= short_attention.MAX_KEYS:
         return short_attention.attend_short(x, kv, layouts, causal, dropout_masks)

@@ -164,8 +164,10 @@ class Hardware:
             limit = 2**16
         else:
             free_bytes = 2**29
-            # More than a thousand rows for each thread only spill out of the cache.
-            limit = 2**10 * min(2, torch.get_num_threads())
+            # More than a thousand rows for each thread only spill out of the cache, unless the
+            # model is so small that the fixed cost of a pass matters more.
+            is_small = bytes_per_token < 2**16
+            limit = 2**11 if is_small or torch.get_num_threads() > 1 else 2**10
         tokens_that_fit = max(256, free_bytes // bytes_per_token)
         return min(limit, 1 << (tokens_that_fit.bit_length() - 1))
 
