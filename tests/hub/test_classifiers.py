@@ -127,6 +127,15 @@ def test_the_lowest_layers_are_frozen_unless_they_have_something_to_learn(tmp_pa
         assert job_for(recipe | settings).frozen == 0
 
 
+def test_for_pairs_only_the_tokens_embeddings_are_frozen(tmp_path):
+    write_stock("bert", folder := tmp_path / "stock")
+    rows = [(text, f"{number}", "ab"[number % 2]) for number, text in enumerate(SOURCES * 4)]
+    table = write_table(tmp_path / "pairs.tsv", ("text", "text_pair", "label"), rows)
+    job = job_for(from_hub(folder, tmp_path) | {"data.train": table, "data.valid": None})
+    frozen = [name for name, x in job.model.named_parameters() if not x.requires_grad]
+    assert frozen == ["embedding.weight"]
+
+
 @pytest.mark.parametrize("name", ["bert", "electra"])
 def test_only_the_output_layer_learns_at_the_heads_rate(name, tmp_path):
     write_stock(name, folder := tmp_path / "stock")

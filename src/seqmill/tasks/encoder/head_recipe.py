@@ -50,7 +50,11 @@ class FineTuning(NamedTuple):
     fewest_epochs: int
 
     def defaults(
-        self, recipe: HeadRecipe, origin: TransformerTask | None, train: Examples
+        self,
+        recipe: HeadRecipe,
+        origin: TransformerTask | None,
+        train: Examples,
+        has_pairs: bool = False,
     ) -> dict[str, Any]:
         """Return the defaults of a run with `model.init`. Any other's are the engine's."""
         if origin is None or not recipe.model.init:
@@ -60,7 +64,7 @@ class FineTuning(NamedTuple):
             **self._learning_rates(recipe.optim, origin.config.width),
             **self._batch_and_epochs(recipe.train, len(train), tokens),
             # Even an empty list is filled in, since a resumed run must not choose again.
-            "model.freeze": _frozen_layers(recipe, origin, tokens),
+            "model.freeze": _frozen_layers(recipe, origin, tokens, has_pairs),
         }
 
     def _learning_rates(self, section: HeadOptimSection, width: int) -> dict[str, Any]:
@@ -89,11 +93,15 @@ class FineTuning(NamedTuple):
         return defaults
 
 
-def _frozen_layers(recipe: HeadRecipe, origin: TransformerTask, tokens: int) -> list[str]:
+def _frozen_layers(
+    recipe: HeadRecipe, origin: TransformerTask, tokens: int, has_pairs: bool
+) -> list[str]:
     """Return the embeddings and the lowest third of a hub encoder's blocks, or else nothing.
 
     A small corpus teaches those little, and they cost a third of each update or more. They are
     left to learn from a large corpus, if the model gains tokens or positions, and under LoRA.
+    For pairs only the tokens' embeddings are frozen, since even the lowest blocks have to learn
+    to match one text with the other.
     """
     config = origin.config
     if not (origin.stored.hub and isinstance(config, TransformerConfig)):
@@ -101,6 +109,8 @@ def _frozen_layers(recipe: HeadRecipe, origin: TransformerTask, tokens: int) -> 
     grows = recipe.tokenizer.extends or (recipe.data.max_length or 0) > config.max_length
     if grows or recipe.model.lora.rank or tokens > _MOST_TOKENS_FOR_FREEZING:
         return []
+    if has_pairs:
+        return ["embedding"]
     tables = ["embedding", "encoder.positions", "encoder.embedding_norm"]
     tables += ["encoder.segments"] if config.segments else []
     return tables + [f"encoder.blocks.{number}" for number in range(config.encoder_layers // 3)]

@@ -23,4 +23,4 @@ def with_defaults(
             f"one of {', '.join(metrics)}"
         )
     defaults = {"data.label_type": label_type, "valid.metric": metrics[0]}
-    return recipe.filled(defaults | _FINE_TUNING.defaults(recipe, origin, train))
+    return recipe.filled(defaults | _FINE_TUNING.defaults(recipe, origin, train, train.has_pairs))

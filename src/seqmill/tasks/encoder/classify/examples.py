@@ -69,6 +69,7 @@ class LabelledExamples(Examples):
     def __init__(self, table: Table, rows: Ids, labelling: Labelling, framing: Framing) -> None:
         """Take these rows, and raise at the first whose label the model does not have."""
         self.store = table.store
+        self.has_pairs = table.has_pairs
         self.labelling = labelling
         self._framing = framing
         self._rows = rows
