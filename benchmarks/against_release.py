@@ -13,21 +13,19 @@ means that this checkout is faster. The defaults take about five minutes on two 
 """
 
 import json
-import os
 import re
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from harness import (
+    Checkout,
     add_device,
     make_parser,
     median_and_range,
     read_lines,
     read_recipe,
-    timed_lines,
     tokens_per_second,
     training_rows,
     with_random_start,
@@ -47,32 +45,15 @@ class Measurement(NamedTuple):
     outputs: list[str]
 
 
-class Checkout:
-    """A copy of seqmill, which runs its commands in this interpreter from its own source."""
+class Contender(Checkout):
+    """A checkout that trains and searches as the command line's arguments ask."""
 
     def __init__(self, root, folder, arguments):
         """`folder` is a new place for this checkout's runs and its tokenised data."""
-        self.root = root
+        super().__init__(root)
         self.folder = folder
         self.arguments = arguments
-        source = root.resolve() / "src"
-        self.environment = os.environ | {"PYTHONPATH": str(source)}
         folder.mkdir()
-        # An installed seqmill that took precedence would be measured against itself.
-        program = "import seqmill; print(seqmill.__file__)"
-        imported = subprocess.run(
-            [sys.executable, "-P", "-c", program],
-            env=self.environment,
-            capture_output=True,
-            text=True,
-        )
-        if not Path(imported.stdout.strip()).is_relative_to(source):
-            sys.exit(f"seqmill cannot be imported from {source}")
-
-    def run(self, *arguments):
-        """Run one of seqmill's commands, and return all that it prints."""
-        command = [sys.executable, "-P", "-m", "seqmill", *map(str, arguments)]
-        return "\n".join(line for _, line in timed_lines(command, self.environment))
 
     def train(self, name, updates):
         """Train the recipe without validation, and return the run's folder."""
@@ -173,8 +154,8 @@ def main():
     arguments = parse_arguments()
     pairs = []
     with tempfile.TemporaryDirectory() as scratch:
-        current = Checkout(HERE, Path(scratch, "current"), arguments)
-        baseline = Checkout(arguments.baseline, Path(scratch, "baseline"), arguments)
+        current = Contender(HERE, Path(scratch, "current"), arguments)
+        baseline = Contender(arguments.baseline, Path(scratch, "baseline"), arguments)
         model = arguments.model or baseline.train("model", arguments.model_updates)
         sources = Path(scratch, "sources.en")
         lines = read_lines(arguments.data / "test2016.en")[: arguments.lines]

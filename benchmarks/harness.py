@@ -142,6 +142,30 @@ def timed_lines(command, environment=None):
     return lines
 
 
+class Checkout:
+    """A copy of seqmill, which runs its commands in this interpreter from its own source."""
+
+    def __init__(self, root):
+        self.root = root.resolve()
+        source = self.root / "src"
+        self.environment = os.environ | {"PYTHONPATH": str(source)}
+        # An installed seqmill that took precedence would be measured against itself.
+        program = "import seqmill; print(seqmill.__file__)"
+        imported = subprocess.run(
+            [sys.executable, "-P", "-c", program],
+            env=self.environment,
+            capture_output=True,
+            text=True,
+        )
+        if not Path(imported.stdout.strip()).is_relative_to(source):
+            sys.exit(f"seqmill cannot be imported from {source}")
+
+    def run(self, *arguments):
+        """Run one of seqmill's commands, and return all that it prints."""
+        command = [sys.executable, "-P", "-m", "seqmill", *map(str, arguments)]
+        return "\n".join(line for _, line in timed_lines(command, self.environment))
+
+
 def with_random_start(settings, checkout):
     """Return settings under which the checkout in this folder draws its first weights at random.
 

@@ -64,8 +64,21 @@ def time_updates(folder, workload, count, pieces):
     return [(seconds, float(row["wpb"])) for seconds, row in rows]
 
 
-def tokenise(data, folder, workload, test):
-    """Learn a vocabulary, and write the training and test files into `folder` as its pieces."""
+def tokenise(data, folder, split):
+    """Write a split's two files into `folder`, as the pieces of the vocabulary that is there."""
+    import sentencepiece
+
+    tokenizer = sentencepiece.SentencePieceProcessor(f"{folder}/pieces.model")
+    for name in (f"{split}.en", f"{split}.de"):
+        pieces = tokenizer.encode(read_lines(data / name), out_type=str)
+        (folder / name).write_text("".join(" ".join(row) + "\n" for row in pieces), "utf-8")
+
+
+def translate(data, folder, workload, test, steps, learning_rate, warm_up_share):
+    """Train from raw text, and return the translations of `test`.en.
+
+    After the warm-up, the learning rate falls in a straight line to zero.
+    """
     import sentencepiece
 
     sentencepiece.SentencePieceTrainer.train(
@@ -76,18 +89,8 @@ def tokenise(data, folder, workload, test):
         character_coverage=1,
         minloglevel=2,
     )
-    tokenizer = sentencepiece.SentencePieceProcessor(f"{folder}/pieces.model")
-    for name in (f"{split}.{side}" for split in ("train", test) for side in ("en", "de")):
-        pieces = tokenizer.encode(read_lines(data / name), out_type=str)
-        (folder / name).write_text("".join(" ".join(row) + "\n" for row in pieces), "utf-8")
-
-
-def translate(data, folder, workload, test, steps, learning_rate, warm_up_share):
-    """Train from raw text, and return the translations of `test`.en.
-
-    After the warm-up, the learning rate falls in a straight line to zero.
-    """
-    tokenise(data, folder, workload, test)
+    for split in ("train", test):
+        tokenise(data, folder, split)
     binarise(folder, workload, f"--testpref {folder}/{test}")
     options = (
         f"--max-tokens {workload.batch_tokens} --required-batch-size-multiple 1 "
@@ -97,8 +100,22 @@ def translate(data, folder, workload, test, steps, learning_rate, warm_up_share)
         "--weight-decay 0.1"
     )
     train(folder, workload, options)
-    search = "--beam 5 --batch-size 64 --max-len-a 2 --max-len-b 10 --post-process sentencepiece"
-    options = f"{folder}/bin --path {folder}/fairseq/checkpoint_last.pt {search}"
+    return search(folder, workload, folder / "bin")
+
+
+def translate_again(data, folder, workload, split):
+    """Return the translations of `split`.en by the model that `translate` has left in `folder`."""
+    tokenise(data, folder, split)
+    binarised = folder / f"bin-{split}"
+    options = f"-s en -t de --joined-dictionary --srcdict {folder}/bin/dict.en.txt"
+    fairseq("preprocess", f"{options} --testpref {folder}/{split} --destdir {binarised}", workload)
+    return search(folder, workload, binarised)
+
+
+def search(folder, workload, binarised):
+    """Return the beam-5 translations of the test set in `binarised`, by the model in `folder`."""
+    beam = "--beam 5 --batch-size 64 --max-len-a 2 --max-len-b 10 --post-process sentencepiece"
+    options = f"{binarised} --path {folder}/fairseq/checkpoint_last.pt {beam}"
     translations = {}
     for _, line in fairseq("generate", options, workload):
         if line.startswith("H-"):
