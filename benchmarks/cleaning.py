@@ -1,6 +1,6 @@
 """What `seqmill clean` catches and loses, when a sixth of a corpus is spoilt.
 
-    python benchmarks/cleaning.py DATA [--corpus NAME ...] [--seed N] [--share 0] [--ways]
+    python benchmarks/cleaning.py DATA [--corpus NAME ...] [--seed N] [--share 0] [--only-cuts]
     python benchmarks/cleaning.py DATA --pairs 1000000
     python benchmarks/cleaning.py DATA --train [KEY=VALUE ...]
 
@@ -21,7 +21,7 @@ from collections import Counter
 from pathlib import Path
 
 from harness import make_parser, quiet, read_lines, recipe_command, train
-from spoiling import KINDS, spoil
+from spoiling import KINDS, cut_targets, spoil
 
 import seqmill
 from seqmill.data.tables.any_kind import read_table
@@ -138,6 +138,7 @@ def main():
     parser.add_argument("--seed", type=int, default=3, help="Spoil by this seed.")
     parser.add_argument("--share", type=float, default=1 / 6, help="Spoil this share of the pairs.")
     parser.add_argument("--ways", action="store_true", help="Show each way of spoiling.")
+    parser.add_argument("--only-cuts", action="store_true", help="Spoil only by cutting targets.")
     parser.add_argument("--pairs", type=int, help="Time the command on this many pairs.")
     parser.add_argument(
         "--train", nargs="*", metavar="KEY=VALUE", help="Train and compare, with these settings."
@@ -151,7 +152,10 @@ def main():
         pairs = read_pairs(arguments.data, corpus)
         pairs = grown(pairs, arguments.pairs, arguments.seed) if arguments.pairs else pairs
         foreign = foreign_texts(arguments.data, corpus)
-        pairs, labels = spoil(pairs, foreign, arguments.share, arguments.seed)
+        if arguments.only_cuts:
+            pairs, labels = cut_targets(pairs, arguments.share, arguments.seed)
+        else:
+            pairs, labels = spoil(pairs, foreign, arguments.share, arguments.seed)
         print(f"{corpus}: {len(pairs):,} pairs, seed {arguments.seed}", flush=True)
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)

@@ -123,3 +123,14 @@ def in_wrong_language(pair, side, by_length, draws):
         place = bisect.bisect(texts, size_of(pair[changed]), key=size_of)
         pair[changed] = draws.choice(texts[max(0, place - 100) : place + 100])
     return way, pair
+
+
+def cut_targets(pairs, share, seed):
+    """Return what `spoil` does, for a corpus whose one fault is that targets lack their ends."""
+    draws = random.Random(seed)
+    labels = [("cut", "end") if draws.random() < share else ("good", "") for _ in pairs]
+    cut = [
+        (source, target[: round(len(target) * draws.uniform(0.2, 0.7))] if way else target)
+        for (source, target), (_, way) in zip(pairs, labels, strict=True)
+    ]
+    return cut, labels

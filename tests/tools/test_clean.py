@@ -104,6 +104,20 @@ def test_each_fault_is_found_inside_and_outside_the_sample(
         assert clean(tmp_path / "b", pairs)[1] == reasons
 
 
+@pytest.mark.parametrize("step", [20, 7])
+def test_a_fault_is_found_even_if_it_is_common_and_the_only_one(step, tmp_path):
+    pairs = corpus(1000)
+    pairs[::step] = [(source, target[: len(target) // 2]) for source, target in pairs[::step]]
+    _, reasons = clean(tmp_path, pairs)
+    caught = sum(map(bool, reasons[::step]))
+    assert caught >= 0.9 * len(pairs[::step]) and sum(map(bool, reasons)) - caught <= 20
+
+
+def test_a_sound_pair_is_no_duplicate_of_a_copy_that_lost_its_spaces(tmp_path):
+    pairs = [("a dog", "unchien"), ("a dog", "un chien"), (" A  dog", "un\xa0chien ")]
+    assert clean(tmp_path, pairs)[1] == ["", "", "duplicate"]
+
+
 def close_languages():
     """Most words are the same on both sides, so that many pairs are rightly copies."""
     return [

@@ -21,6 +21,7 @@ from seqmill.utils import rng
 _CHARACTERS_AT_ONCE = 2**18
 _ROWS_AT_ONCE = 2**12
 _has_word = re.compile(r"[^\W_]").search
+_gaps_before_words = re.compile(r"\s\w").findall
 # The first pass settles these reasons, which it stores by their place here.
 _PLAIN_REASONS = ("", "empty", "garbled", "duplicate")
 _UNSETTLED, _EMPTY, _GARBLED, _DUPLICATE = range(len(_PLAIN_REASONS))
@@ -43,9 +44,9 @@ class Sorter:
         layout = array("I")  # Each pair has its two lengths, its part and its line.
         for row in corpus:
             source, *targets = row.cells
-            source_key = text_key(source)
+            source_key = _key_with_spacing(source)
             for target in targets:
-                target_key = text_key(target)
+                target_key = _key_with_spacing(target)
                 fault = _plain_fault(source, target) if source_key and target_key else _EMPTY
                 key = 0 if fault else (3 * source_key + target_key) % 2**64
                 if not fault and sample.wants(key):
@@ -87,6 +88,15 @@ class Sorter:
             describe_stretches(stretches, lambda row: self._corpus.where(*layout[row, 2:].tolist()))
         )
         return [f"{note}; mending the files there would save those pairs" for note in notes]
+
+
+def _key_with_spacing(text: str) -> int:
+    """Return a text's key, or 0 if it is blank. A copy that has lost its spaces has another.
+
+    Otherwise such a copy could be kept, and the sound pair rejected as its duplicate.
+    """
+    key = text_key(text)
+    return key and key + 2 * len(_gaps_before_words(text.lstrip()))
 
 
 def _plain_fault(source: str, target: str) -> int:

@@ -29,9 +29,12 @@ _DECOYS_IN_A_FOLD = 500  # Each fault has this many.
 # The first classifier learns only the broad shapes. With longer, it would take a fault that always
 # looks alike, such as a cut at one length, for a second kind of good pair.
 _FIRST_UPDATES, _SECOND_UPDATES = 60, 400
+_RELEARNINGS = 2
 _COST_OF_A_LOSS = 0.3  # Losing a good pair is taken to do this much of the harm of a bad one.
 _LEAST_ODDS = 3  # However common a fault is, a pair must fit it this many times as well as none.
-_SUSPECT_ODDS = 15  # From these odds, a pair is no example of a good one.
+# From these odds, a pair is no example of a good one. They are lower for a fault that seems to be
+# in over this share of the pairs.
+_SUSPECT_ODDS, _COMMON_SHARE = 15, 0.08
 _SURE_ODDS = 100  # From these, it counts towards a fault's share.
 _FEW_PAIRS = 800  # Odds that were learnt from this many pairs must be twice as high.
 # A fault rejects at most this many times its estimated share of the sample, and this share more.
@@ -82,7 +85,7 @@ class Detector:
         best = list(compress(sample, is_best))
         self.can_align = estimate.clear_share >= least_clear and _have_related_lengths(best)
         if self.can_align:
-            is_good = is_usable & ~self._find_suspects(estimate)
+            is_good = is_usable & ~self._find_suspects(measures, is_usable, estimate)
             estimate = self._classify_by_folds(measures, is_good, _SECOND_UPDATES)
         odds = estimate.odds[self._is_counted]
         self._thresholds = _thresholds(odds, estimate.shares)
@@ -121,14 +124,19 @@ class Detector:
         places: Ids = self._folds.argsort(kind="stable").argsort()
         return np.concatenate(measures)[places], decoys
 
-    def _find_suspects(self, estimate: _Estimate) -> Mask:
+    def _find_suspects(self, measures: Floats, is_usable: Mask, estimate: _Estimate) -> Mask:
         """Flag the pairs that are not to be learnt from as good, or a fault would hide among them.
 
-        They are those with high odds, and at least as many as each fault seems to have.
+        A common fault has lowered its own odds, by standing among the good pairs. So the pairs that
+        look faulty at all are set aside while the odds are learnt again.
         """
-        odds = estimate.odds[self._is_counted]
-        limits = [np.quantile(odds[:, n], 1 - share) for n, share in enumerate(estimate.shares)]
-        return self._is_counted & (estimate.odds > np.clip(limits, 0, np.log(_SUSPECT_ODDS))).any(1)
+        for _ in range(_RELEARNINGS):
+            looks_faulty = self._is_counted & (estimate.odds > 0).any(1)
+            estimate = self._classify_by_folds(measures, is_usable & ~looks_faulty, _FIRST_UPDATES)
+        fits = self._is_counted[:, None] & (estimate.odds > np.log(_LEAST_ODDS))
+        is_likeliest = estimate.odds == estimate.odds.max(1, keepdims=True)
+        is_common = (fits & is_likeliest).sum(0) > _COMMON_SHARE * self._is_counted.sum()
+        return (fits & (is_common | (estimate.odds > np.log(_SUSPECT_ODDS)))).any(1)
 
     def _classify_by_folds(self, measures: Floats, is_good: Mask, updates: int) -> _Estimate:
         """Learn to tell the good pairs from decoys, and estimate how common each fault is.
