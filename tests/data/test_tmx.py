@@ -74,7 +74,11 @@ def test_keys_name_the_format_and_the_encoding(read):
         ('<bpt i="1">&lt;b&gt;</bpt>Bo<ept i="1">&lt;/b&gt;</ept>ld <hi>text</hi>', "Bold text"),
         ('<it pos="begin">{\\b</it>a<ut>}</ut> <ph>img <sub>alt <hi>x</hi></sub></ph>.', "a ."),
         ("one.<ph>&lt;br&gt;</ph><ph/>Two", "one. Two"),
-        ("一<ph/>二", "一二"),
+        ("一<ph/>二<ph/>「三」", "一二「三」"),
+        ("पहली<ph/>है।<ph/>वह", "पहली है। वह"),
+        ("مرحبا،<ph/>عالم", "مرحبا، عالم"),
+        ("ሰላም።<ph/>ዓለም", "ሰላም። ዓለም"),
+        ("(oui)<ph/>«non»", "(oui) «non»"),
         ("<![CDATA[a < b]]> &#233;&amp;amp;<!-- no -->", "a < b é&amp;"),
     ],
 )

@@ -9,6 +9,8 @@ from itertools import chain
 from typing import NamedTuple, NoReturn
 from xml.parsers import expat
 
+import regex
+
 from seqmill.data.tables.columns import Columns, RawRows, ReadOptions, all_names, as_column, quote
 from seqmill.utils.errors import InputError
 from seqmill.utils.escaping import quoted, shown
@@ -20,7 +22,8 @@ _DECLARED_ENCODING = re.compile(r"""\s*<\?xml[^>]*\sencoding\s*=\s*["']([\w.:-]+
 # These hold the original document's own markup, and not text.
 _NATIVE_CODE = frozenset(("bpt", "ept", "it", "ph", "ut"))
 _PLACEHOLDER = "\0"  # XML cannot hold this character, so it can mark where a `<ph>` stood.
-_BETWEEN_WORDS = re.compile(r"(?<=[\w.,;:!?])\0+(?=\w)")
+# A word may end in a mark or in punctuation, and begin with a bracket or a quotation mark.
+_BETWEEN_WORDS = regex.compile(r"(?<=[\w\p{Pe}\p{Pf}\p{Term}])\0+(?=[\p{Ps}\p{Pi}¿¡]*(\w))")
 _SIDES = ("source", "target")
 
 
@@ -152,9 +155,9 @@ class _Parser:
 def _without_placeholders(text: str) -> str:
     """Drop a segment's placeholders. One that alone parts two words, as `<br>` may, is a space."""
 
-    def gap(match: re.Match[str]) -> str:
+    def gap(match: regex.Match[str]) -> str:
         """Return a space, unless the script has none."""
-        return "" if has_unspaced_script(text[match.end()]) else " "
+        return "" if has_unspaced_script(match[1]) else " "
 
     return _BETWEEN_WORDS.sub(gap, text).replace(_PLACEHOLDER, "") if _PLACEHOLDER in text else text
 
