@@ -1,5 +1,6 @@
 """`data.train.N.translate_with`: back-translation and distillation, through whole runs."""
 
+import itertools
 import json
 import re
 import shutil
@@ -215,6 +216,19 @@ def test_a_tag_follows_the_prefix_and_hides_no_validation_text(student, trained,
     assert pairs_of(run, "1")[0] == (f"say: {REAL[0][1]}", REAL[0][0])
 
 
+def test_a_validation_text_stays_out_in_however_many_ways_it_is_translated(
+    student, trained, tmp_path, monkeypatch
+):
+    leaked = Path(trained["data.valid.source"]).read_text().splitlines()[3]
+    write_lines(tmp_path / "news.en", [leaked, f" {leaked}", leaked.upper(), *ENGLISH])
+    numbers = itertools.count()
+    monkeypatch.setattr(
+        "seqmill.training.setup.teachers.teacher.best_text", lambda _: f"way {next(numbers)}"
+    )
+    run = prepared(student, {"data.strict": False})
+    assert [target for _, target in pairs_of(run)] == ENGLISH
+
+
 def test_a_model_does_not_expect_the_tag_however_many_sources_have_it(student, tmp_path):
     for name, text in zip(("real.en", "real.de"), REAL[1], strict=True):
         write_lines(tmp_path / name, [text])
@@ -274,6 +288,11 @@ def test_a_teacher_of_the_wrong_direction_is_refused(student, teacher, translate
     with pytest.raises(
         InputError, match=r"wrong way: it has chrF \d+ on 16 pairs.*targets to sources"
     ):
+        prepared(wrong)
+    assert not translated
+    prepared(wrong, {"data.strict": False})
+    translated.clear()
+    with pytest.raises(InputError, match="wrong way"):  # The cache now has all of its text.
         prepared(wrong)
 
     named = shutil.copytree(Path(teacher, "model"), tmp_path / "named")

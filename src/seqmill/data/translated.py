@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from seqmill.data.corpus import Corpus, Row, expand_glob, read_options
+from seqmill.data.matching import Commonness
 from seqmill.data.tables.any_kind import kind_of, read_table
 from seqmill.data.tables.columns import Column, Rows
 from seqmill.recipe.data import CorpusSection, ListedCorpus
@@ -111,6 +112,15 @@ class TranslatedCorpus(Corpus):
     def fingerprint(self) -> str:
         """A hash of the files, of which side they are, of the translations and of the prefix."""
         return fingerprint(self.given.fingerprint, self.given.side, self.digest, self.prefix)
+
+    @property
+    def commonness(self) -> tuple[Commonness | None, Commonness | None]:
+        """The usual rule for the teacher's side, and none for the given one.
+
+        A given text that a teacher has translated in several ways is still one example.
+        """
+        of_source, of_target = super().commonness
+        return (None, of_target) if self.given.side == "source" else (of_source, None)
 
     def __iter__(self) -> Iterator[Row]:
         order = 1 if self.given.side == "source" else -1

@@ -359,4 +359,7 @@ def _check_teachers(split: str, corpora: list[ListedCorpus], takes_teachers: boo
                 + (f"; a file of lines goes in {key}.target or {key}.source" if member.path else "")
             )
     if all(member.tag for member in corpora):
-        raise ValueError("every corpus has a tag, so the model would need one in every input")
+        raise ValueError(
+            "every corpus has a tag, so the model would need one in every input; take "
+            "data.train.N.tag off at least one, such as the real pairs"
+        )

@@ -15,7 +15,7 @@ from seqmill.data.cache import TRANSLATIONS, cached_json, is_intact
 from seqmill.data.corpus import Row
 from seqmill.data.translated import OneSide, TranslatedCorpus, Translation, texts_of
 from seqmill.recipe.pairs import PairDataSection
-from seqmill.training.setup.teachers.direction import check_direction
+from seqmill.training.setup.teachers.direction import check_direction, digest_of_trial
 from seqmill.training.setup.teachers.teacher import FAILED, Teacher, Translator
 from seqmill.utils.errors import InputError
 from seqmill.utils.files import fingerprint
@@ -74,6 +74,18 @@ class Assignment:
     def check_direction(self, translator: Translator) -> None:
         """Raise if the loaded teacher is known to translate the wrong way for this corpus."""
         check_direction(translator, self.given, self._data, self.name)
+        cached_json(self._cache, self._verdict_name, dict)
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether the teacher has passed `check_direction` for this side and these real pairs."""
+        return is_intact(self._cache / self._verdict_name)
+
+    @property
+    def _verdict_name(self) -> str:
+        """The name of the cache entry that records a passed `check_direction`."""
+        trial = digest_of_trial(self._data, self.name)
+        return f"direction-{fingerprint(self._folder.name, self._text_digest, trial)}"
 
     def store(self, texts: list[str], translations: list[Translation]) -> None:
         """Add one block's translations to the cache, unless it has that block."""
@@ -111,7 +123,7 @@ class Assignment:
             translations = translator.translate(texts_of(rows))
             return {"translations": translations, "seconds": time.perf_counter() - started}
 
-        name = f"sample-{fingerprint(self._folder.name, self.given.side, texts_of(rows))}"
+        name = f"sample-{fingerprint(self._verdict_name, texts_of(rows))}"
         stored = cached_json(self._cache, name, translate)
         sample = list(zip(rows, (Translation(*x) for x in stored["translations"]), strict=True))
         notes = self._describe(_count_faults(sample), len(sample), allows_loss)

@@ -12,7 +12,7 @@ from seqmill.recipe.pairs import PairDataSection
 from seqmill.recipe.shareable import code_in
 from seqmill.training.setup.teachers.teacher import Translator
 from seqmill.utils.errors import InputError
-from seqmill.utils.files import user_path
+from seqmill.utils.files import fingerprint, user_path
 from seqmill.utils.messages import counted, log
 
 _TRIAL_PAIRS = 16
@@ -42,6 +42,12 @@ def check_direction(
             f"{evidence}. The corpus has {given.side}s, so {_METHODS[given.side]} needs a model "
             f"from {given.side}s to {other}s; data.strict=false uses this one all the same"
         )
+
+
+def digest_of_trial(data: PairDataSection, name: str) -> str:
+    """Return a hash of what, beside the teacher and its text, decides `check_direction`."""
+    corpus = _real_pairs(data, name)
+    return fingerprint(data.strict, _short_pairs(corpus) if corpus else [])
 
 
 def _check_language_is_chosen(translator: Translator) -> None:

@@ -100,14 +100,17 @@ def _translate_missing(assignment: Assignment, hardware: Hardware, group: Proces
     """Translate the blocks that any process's cache lacks, and then free the teacher's memory."""
     with group.working_apart():
         own = assignment.missing()
+        # Another recipe may have filled the cache, and this one may use its text the wrong way.
+        needs_check = group.is_main and not assignment.is_checked
     missing = {name: lines for each in group.all_gather_json(own) for name, lines in each.items()}
-    if not missing:
-        return
     with group.working_apart():
-        translator = assignment.teacher.load(hardware)
-        if group.is_main:
+        translator = assignment.teacher.load(hardware) if missing or needs_check else None
+        if translator and needs_check:
             assignment.check_direction(translator)
-    _translate_in_rounds(assignment, translator, missing, group)
+    if translator is None:
+        return
+    if missing:
+        _translate_in_rounds(assignment, translator, missing, group)
     del translator
     gc.collect()
     release_freed_memory()
