@@ -83,6 +83,21 @@ def test_it_learns_faster_and_only_the_first_weights_differ(tmp_path):
     assert (corpus.path / config).read_text() == (random.path / config).read_text()
 
 
+def test_a_language_model_starts_with_interchangeable_words_alike(tmp_path):
+    verbs = ["see", "need", "have"]
+    lines = [f"we {verb} {digit} now" for verb in verbs for digit in ENGLISH]
+    recipe = TOY_RECIPES["causal_lm"](tmp_path) | WIDE | {"data.valid": None}
+    Path(recipe["data.train"]).write_text("\n\n".join(lines))
+
+    def likeness(settings):
+        job = job_for(recipe | settings)
+        ids = [index for (index,) in job.task.tokenizer.encode(verbs)]
+        vectors = job.model.embedding.weight.detach()[ids]
+        return (vectors @ vectors.T).triu(1).sum() / 3
+
+    assert likeness({}) > 0.7 and abs(likeness({"model.start": "random"})) < 0.3
+
+
 def test_the_weights_are_the_same_for_any_processes_and_threads(tmp_path):
     recipe = toy_recipe(tmp_path, train=300) | {"model.width": 256, "model.start_tokens": 999}
     alone = weight_bytes(job_for(recipe))
@@ -102,8 +117,9 @@ def test_resuming_counts_nothing_again(recipe, unbroken, monkeypatch):
     assert_same_run(seqmill.train(recipe).path, expected)
 
 
-def test_a_run_of_the_release_keeps_its_random_start(tmp_path, monkeypatch):
-    stored = Path(__file__).parents[1] / "stored/format-1/seq2seq"
+@pytest.mark.parametrize("task", ["seq2seq", "causal_lm"])
+def test_a_run_of_the_release_keeps_its_random_start(task, tmp_path, monkeypatch):
+    stored = Path(__file__).parents[1] / "stored/format-1" / task
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
     with pytest.raises(InputError, match=r"model\.start was random and is now corpus"):
         seqmill.train("run/recipe.yaml", {"model.start": "corpus"})

@@ -90,6 +90,9 @@ class Setup(NamedTuple):
     # The keys that have no effect on this data or origin, each with the end of the sentence "it has
     # no effect ...". A new run refuses any of them that the user gave.
     unused: Mapping[str, str] = {}
+    # Whether the model would learn its data by heart before it learnt the task. The engine's
+    # defaults then have a strong weight decay, and enough epochs to learn in spite of it.
+    overfits: bool = False
 
 
 class Evaluator(ABC):

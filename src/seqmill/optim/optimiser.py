@@ -43,6 +43,7 @@ class Optimiser:
         self._weights = weights
         self._sharding = sharding or ParameterSharding()
         section = section.completed()
+        assert section.weight_decay is not None
         lr_factors = section.lr_factors(list(weights))
         hidden = _find_hidden_matrices(model) if section.name == "muon" else set()
         # Muon has one learning rate, so a matrix that has its own goes to AdamW.

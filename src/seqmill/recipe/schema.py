@@ -49,6 +49,7 @@ ScheduleName = Literal["wsd", "linear", "cosine", "inverse_sqrt", "noam", "one_c
 # These schedules go by the whole run's validations or epochs, so a stage cannot have them.
 ShrinkingSchedule = Literal["plateau", "anneal"]
 Switch = Literal["auto"] | bool
+USUAL_WEIGHT_DECAY = 0.01
 _FEW_EPOCHS = 2
 
 
@@ -295,10 +296,11 @@ class OptimSection(Section):
     epoch_decay: Annotated[float, Field(gt=0, le=1)] = setting(
         1.0, "The factor by which the learning rate is multiplied after each epoch."
     )
-    weight_decay: FactorOrZero = setting(
-        0.01,
+    weight_decay: FactorOrZero | None = setting(
+        None,
         "The weight decay, which is decoupled except in SGD and NAG. Norms and biases never have "
-        "it, and neither does Adagrad.",
+        "it, and neither does Adagrad. Default: 0.01, or more for a new translation model of a "
+        "small corpus.",
     )
     beta1: Fraction = setting(
         0.9, "The decay of the first moment in AdamW (also beside Muon), BERTAdam and LAMB."
@@ -346,10 +348,11 @@ class OptimSection(Section):
         return {}
 
     def completed(self) -> Self:
-        """Return a copy in which `name`, `beta2` and `eps` have their defaults if they are open."""
+        """Return a copy in which the optimiser's name and constants have their usual values."""
+        usual = {"name": "muon", "beta2": 0.98, "eps": 1e-8, "weight_decay": USUAL_WEIGHT_DECAY}
         if self.name in ("bertadam", "lamb"):
-            return self.filled({"beta2": 0.999, "eps": 1e-6})
-        return self.filled({"name": "muon", "beta2": 0.98, "eps": 1e-8})
+            usual |= {"beta2": 0.999, "eps": 1e-6}
+        return self.filled(usual)
 
 
 class Stage(Section):

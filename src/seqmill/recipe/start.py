@@ -9,6 +9,8 @@ from seqmill.recipe.section import setting
 from seqmill.utils import limits
 from seqmill.utils.numbers import Whole
 
+_MOST_TOKENS = 10**7  # The start is not known to help a corpus of more target tokens than this.
+
 
 class StartSection(ModelSection):
     """The keys that say where a new model begins. The task chooses the default of `start`."""
@@ -16,8 +18,8 @@ class StartSection(ModelSection):
     start: Literal["corpus", "random"] | None = setting(
         None,
         "Where a new Transformer's embeddings begin: from the training corpus's co-occurrences and "
-        "word alignment, or at random. Default: `corpus` for translation with Muon, on up to ten "
-        "million target tokens.",
+        "any word alignment, or at random. Default: `corpus` with Muon, on up to ten million "
+        "target tokens, except for summarisation.",
     )
     start_tokens: Annotated[Whole, Field(gt=0, le=limits.START_TOKENS)] | None = setting(
         None,
@@ -29,3 +31,13 @@ class StartSection(ModelSection):
 def starts_from_corpus(recipe: Recipe) -> bool:
     """Return whether a recipe, with its task's defaults filled in, has `model.start=corpus`."""
     return isinstance(recipe.model, StartSection) and recipe.model.start == "corpus"
+
+
+def suits_start(recipe: Recipe, tokens: int) -> bool:
+    """Return whether the start helps this recipe's optimiser, on so many target tokens."""
+    return tokens <= _MOST_TOKENS and recipe.optim.name in (None, "muon")
+
+
+def with_default_start(recipe: Recipe, from_corpus: bool) -> Recipe:
+    """Fill in the `model.start` of a new Transformer."""
+    return recipe.filled({"model.start": "corpus" if from_corpus else "random"})

@@ -6,12 +6,13 @@ from typing import Any, ClassVar, Literal
 from seqmill.recipe.data import ChatColumnSection
 from seqmill.recipe.schema import Recipe, ValidSection
 from seqmill.recipe.section import Fraction, Name, setting
+from seqmill.recipe.start import StartSection
 from seqmill.tasks.common.documents import DocumentDataSection, TextColumnSection, synthetic_text
 from seqmill.tasks.common.shape import Preset, PresetName, TransformerSection
 from seqmill.tasks.common.transformer import TransformerRecipe
 
 
-class CausalModelSection(TransformerSection):
+class CausalModelSection(TransformerSection, StartSection):
     """The `model.*` keys of a decoder, whose default components are Llama's."""
 
     presets: ClassVar[Mapping[PresetName, Preset]] = {

@@ -1,13 +1,15 @@
 """`task=causal_lm`: a decoder that predicts each next token of a document or an answer."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from seqmill.core.examples import Examples
-from seqmill.core.task import Phase, Sample, Setup, Sums
+from seqmill.core.task import CorpusStartTask, Phase, Sample, Setup, Sums
 from seqmill.data.chat.chat_format import ChatFormat
 from seqmill.data.chat.corpus import as_plain_text, messages_of, tokenize_conversations
 from seqmill.data.chat.template import ChatTemplate
@@ -22,6 +24,7 @@ from seqmill.hub.pretrained import Pretrained
 from seqmill.metrics.text import perplexity
 from seqmill.models.protocols import DecoderModel
 from seqmill.nn.batch import PackedBatch
+from seqmill.recipe.start import suits_start, with_default_start
 from seqmill.tasks.causal_lm.answers import Answers
 from seqmill.tasks.causal_lm.chat_predictor import ChatHabits, ChatPredictor
 from seqmill.tasks.causal_lm.reading import (
@@ -34,6 +37,7 @@ from seqmill.tasks.causal_lm.recipe import CausalDataSection, CausalLmRecipe
 from seqmill.tasks.causal_lm.samples import sample_answers, sample_continuations
 from seqmill.tasks.causal_lm.validation import StridedWindows, Windowing, running_text
 from seqmill.tasks.causal_lm.windows import Windows
+from seqmill.tasks.common.context_vectors import first_embeddings
 from seqmill.tasks.common.documents import describe_texts
 from seqmill.tasks.common.shape import TransformerSection
 from seqmill.tasks.common.transformer import (
@@ -41,6 +45,7 @@ from seqmill.tasks.common.transformer import (
     TransformerSettings,
     describe_vocabulary,
 )
+from seqmill.utils import rng
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import log
 from seqmill.utils.numbers import (
@@ -64,7 +69,7 @@ class CausalLmSettings(TransformerSettings):
     chat_template: str | None = None  # The template that it was given, if its tokenizer has none.
 
 
-class CausalLm(HubTransformerTask):
+class CausalLm(HubTransformerTask, CorpusStartTask):
     """A left-to-right language model, such as GPT-2 or Llama."""
 
     recipe_type = CausalLmRecipe
@@ -83,7 +88,21 @@ class CausalLm(HubTransformerTask):
         set_up = cls._set_up_conversations if is_chat else cls._set_up_documents
         recipe, settings, tokenizer, train = set_up(recipe, corpus, cache, origin)
         task = cls(cls._inherited(origin, tokenizer) | settings, tokenizer)
-        return Setup(task._after_training_on(data_by_stage(recipe)[-1]), recipe, train, unused)
+        setup = Setup(task._after_training_on(data_by_stage(recipe)[-1]), recipe, train, unused)
+        if recipe.model.init or not cls._builds_plain_models():
+            return setup
+        suits = suits_start(recipe, int(train.costs.sum()))
+        return setup._replace(recipe=with_default_start(recipe, suits))
+
+    @torch.no_grad()
+    def start_from_corpus(
+        self, model: Any, recipe: CausalLmRecipe, inputs: Iterable[PackedBatch]
+    ) -> None:
+        """Give like embeddings to the tokens that have like neighbours in these batches."""
+        text = torch.cat([batch.tokens for batch in inputs]).numpy()
+        generator = torch.Generator().manual_seed(rng.key(recipe.seed, "start"))
+        table = model.embedding.weight
+        table.copy_(first_embeddings(text, len(table), table.shape[1], generator))
 
     @classmethod
     def _set_up_documents(

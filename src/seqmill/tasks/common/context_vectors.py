@@ -15,6 +15,7 @@ from seqmill.data.sequences import Ids
 
 _MOST_RANK = 256  # Further directions are mostly noise, and the work grows with their square.
 _POWER_ITERATIONS = 2
+_CONTEXT_WEIGHT = 3.0  # The length of a token's context vector, beside random noise of length 1.
 _CONTEXT_SMOOTHING = 0.75  # Without this power of their counts, rare neighbours would dominate.
 
 
@@ -37,6 +38,15 @@ class SparseRows:
             mode="sum",
             per_sample_weights=self._values,
         )
+
+
+def first_embeddings(
+    text: NDArray[np.integer], size: int, width: int, generator: torch.Generator
+) -> Tensor:
+    """Return `context_vectors` with some noise, so that every token has its own unit vector."""
+    noise = functional.normalize(torch.randn(size, width, generator=generator))
+    vectors = context_vectors(text, size, width, generator)
+    return functional.normalize(noise + _CONTEXT_WEIGHT * vectors)
 
 
 def context_vectors(

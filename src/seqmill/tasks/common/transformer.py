@@ -97,6 +97,11 @@ class TransformerTask(Task):
         return Transformer(config)
 
     @classmethod
+    def _builds_plain_models(cls) -> bool:
+        """Return whether the models are those that the defaults know, and no subclass's own."""
+        return cls.build_model is TransformerTask.build_model
+
+    @classmethod
     @abstractmethod
     def _architecture(cls, section: Any, tokenizer: Tokenizer) -> dict[str, Any]:
         """Return the fields of a new model's config that depend on the task, such as its stacks."""

@@ -19,26 +19,11 @@ from seqmill.models.transformer import Transformer
 from seqmill.nn.attention import CrossAttention
 from seqmill.nn.batch import PackedBatch
 from seqmill.nn.layout import Layout
-from seqmill.tasks.common.context_vectors import SparseRows, context_vectors
-from seqmill.tasks.seq2seq.pairs import Pairs
-from seqmill.tasks.seq2seq.recipe import Seq2SeqRecipe
+from seqmill.tasks.common.context_vectors import SparseRows, first_embeddings
 from seqmill.utils import rng
 
-_MOST_TOKENS = 10**7  # The start is not known to help a corpus of more target tokens than this.
-_MOST_LENGTH_RATIO = 4  # Sources that are this much longer than their targets are summarised.
-_CONTEXT_WEIGHT = 3.0  # The length of a token's context vector, beside random noise of length 1.
-_ALIGNMENT_WEIGHT = 2.5  # The length of what it translates, beside both of those together.
+_ALIGNMENT_WEIGHT = 2.5  # The length of what a token translates, beside its own unit vector.
 _CROSS_ATTENTION_GAIN = 0.7
-
-
-def with_default_start(recipe: Seq2SeqRecipe, pairs: Pairs) -> Seq2SeqRecipe:
-    """Fill in a new model's `model.start`, with `corpus` if it is to translate, by Muon."""
-    if recipe.model.init or recipe.model.architecture == "convs2s":
-        return recipe
-    tokens = int(pairs.sizes.sum())
-    is_translation = pairs.source_sizes().sum() < _MOST_LENGTH_RATIO * tokens
-    suits = is_translation and tokens <= _MOST_TOKENS and recipe.optim.name in (None, "muon")
-    return recipe.filled({"model.start": "corpus" if suits else "random"})
 
 
 @torch.no_grad()
@@ -51,10 +36,8 @@ def start_as_translator(model: Transformer, batches: Iterable[PackedBatch], seed
     sources, targets = _sides(batches, offset)
     generator = torch.Generator().manual_seed(rng.key(seed, "start"))
 
-    noise = normalize(torch.randn(size, config.width, generator=generator))
     text = np.concatenate((sources.tokens, targets.tokens))
-    vectors = context_vectors(text, size, config.width, generator)
-    vectors = normalize(noise + _CONTEXT_WEIGHT * vectors)
+    vectors = first_embeddings(text, size, config.width, generator)
     alignment = WordAlignment.learn(sources, targets, size, shares_vocabulary=not offset)
     vectors = normalize(vectors + _ALIGNMENT_WEIGHT * _what_each_translates(alignment, vectors))
 

@@ -13,6 +13,7 @@ from seqmill.metrics.text import ROUGES, perplexity
 from seqmill.models.protocols import EncoderDecoderModel
 from seqmill.nn.batch import PackedBatch
 from seqmill.tasks.common.transformer import HubTransformerTask
+from seqmill.tasks.seq2seq.defaults import with_small_corpus_defaults
 from seqmill.tasks.seq2seq.evaluation import PairEvaluator, attention_picture, pair_samples
 from seqmill.tasks.seq2seq.pair_task import LENGTH_RATIO, PairTask
 from seqmill.tasks.seq2seq.pairs import Pairs, ValidPairs
@@ -27,7 +28,7 @@ from seqmill.tasks.seq2seq.self_critical import (
     policy_metrics,
 )
 from seqmill.tasks.seq2seq.settings import Seq2SeqSettings
-from seqmill.tasks.seq2seq.start import start_as_translator, with_default_start
+from seqmill.tasks.seq2seq.start import start_as_translator
 from seqmill.tasks.seq2seq.template import hub_template_settings
 from seqmill.utils.errors import InputError
 from seqmill.utils.hardware import Hardware
@@ -57,8 +58,6 @@ class Seq2Seq(PairTask, HubTransformerTask, CorpusStartTask):
         recipe, settings, tokenizer, pairs = cls._read_training_pairs(
             recipe, cache, origin, pairs_type
         )
-        if cls.build_model is Seq2Seq.build_model:  # The start knows no subclass's own model.
-            recipe = with_default_start(recipe, pairs)
         if recipe.loss.reward in BUILT_IN_REWARDS:
             settings["reward"] = recipe.loss.reward
         if recipe.loss.reward == "bleu":
@@ -67,7 +66,10 @@ class Seq2Seq(PairTask, HubTransformerTask, CorpusStartTask):
         has_several_tags = task.stored.framing.target_tag is None and pairs.template.target_offset
         if recipe.loss.policy and has_several_tags:
             raise InputError("self-critical training takes one target_tag for all its corpora")
-        return Setup(task, recipe, pairs)
+        setup = Setup(task, recipe, pairs)
+        if not cls._builds_plain_models():
+            return setup
+        return with_small_corpus_defaults(setup, recipe, pairs)
 
     def validation(self, recipe: Seq2SeqRecipe) -> ValidPairs:
         """Return the validation pairs, tokenised with the model's tokenizer."""

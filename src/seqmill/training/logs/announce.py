@@ -4,6 +4,7 @@ from seqmill.core.lora.config import Lora
 from seqmill.core.run_folder import RunFolder
 from seqmill.inference.evaluation import NO_SLICE
 from seqmill.parallel.threaded import Threaded
+from seqmill.recipe.schema import USUAL_WEIGHT_DECAY
 from seqmill.training.logs.progress import format_metrics
 from seqmill.training.setup.lengthening import kept_defaults
 from seqmill.training.setup.prepare import TrainContext
@@ -157,9 +158,11 @@ def _describe_stage(name: str, stage_run: StageRun) -> None:
         f"{name}: {counted(schedule.total_steps, 'update')} of up to {batch_size} "
         f"({epochs:.3g} epochs)"
     )
+    is_usual = recipe.optim.weight_decay == USUAL_WEIGHT_DECAY
+    decay = "" if is_usual else f", weight decay {recipe.optim.weight_decay:g}"
     log.info(
         f"Optimiser: {recipe.optim.name}, learning rate {schedule.peak:g}, {schedule.name} "
-        f"schedule, {counted(schedule.warmup_steps, 'warm-up update')}"
+        f"schedule, {counted(schedule.warmup_steps, 'warm-up update')}{decay}"
     )
 
 

@@ -13,11 +13,11 @@ from typing import Any
 from torch import nn
 
 from seqmill.core.examples import Examples
-from seqmill.core.task import Phase
+from seqmill.core.task import Phase, Setup
 from seqmill.data.sampling.batch_sampler import BatchSampler
 from seqmill.nn.linear import Linear
 from seqmill.parallel.choose import weigh_parameters
-from seqmill.recipe.schema import Recipe, TrainSection
+from seqmill.recipe.schema import USUAL_WEIGHT_DECAY, Recipe, TrainSection
 from seqmill.recipe.start import starts_from_corpus
 from seqmill.utils.hardware import Hardware
 
@@ -47,23 +47,49 @@ _MIN_ROUNDED_STEPS = 100
 # a run of half its nominal length.
 _WORK_FOR_EACH_START_TOKEN = 2**23
 _START_TOKENS_EXPONENTS = (14, 19)  # The default sample is a power of two in this range.
+# Decoupled weight decay makes the weights a moving average of the last 1 / (lr * decay) updates
+# (Wang and Aitchison 2024). Where a model overfits, that is to span this many passes over its data.
+_REMEMBERED_PASSES = 2
+_MAX_WEIGHT_DECAY = 0.5
+_STEPS_UNDER_STRONG_DECAY = 2000
+_EPOCHS = (8, 40)
 _MIN_WIDTH_FOR_BF16 = 128  # In narrower layers, converting costs a CPU what the products save.
 
 
-def default_batch_and_epochs(recipe: Recipe, examples: Examples) -> dict[str, int]:
+def default_batch_and_epochs(recipe: Recipe, setup: Setup) -> dict[str, int]:
     """Return a batch size and a number of epochs that suit the amount of training data."""
     section = recipe.train
-    tokens = int(examples.sizes.sum())
+    tokens = int(setup.train.sizes.sum())
+    usual_batch_tokens = 2 ** _clamp(round(math.log2(3 * math.sqrt(tokens))), 8, 15)
     defaults = {}
     if section.batch_examples is None:
-        exponent = round(math.log2(3 * math.sqrt(tokens)))
-        defaults["train.batch_tokens"] = 2 ** _clamp(exponent, 8, 15)
+        defaults["train.batch_tokens"] = usual_batch_tokens
     if section.steps is None and recipe.model.init:
         defaults["train.epochs"] = _FINE_TUNING_EPOCHS
     elif section.steps is None:
         # Small corpora need more passes to make enough updates.
-        defaults["train.epochs"] = _clamp(round(5000 / math.sqrt(tokens)), 8, 40)
+        epochs = 5000 / math.sqrt(tokens)
+        if setup.overfits:
+            epochs = max(epochs, _STEPS_UNDER_STRONG_DECAY * usual_batch_tokens / tokens)
+        defaults["train.epochs"] = _clamp(round(epochs), *_EPOCHS)
     return defaults
+
+
+def default_weight_decay(recipe: Recipe, setup: Setup) -> dict[str, float]:
+    """Return the weight decay of a recipe whose batch size and learning rate are settled."""
+    decay = USUAL_WEIGHT_DECAY
+    # The `noam` schedule's `optim.lr` is a factor, and far above any rate that it gives.
+    if setup.overfits and recipe.optim.lr and recipe.optim.schedule != "noam":
+        steps_in_pass = len(setup.train) / _examples_in_batch(recipe.train, setup.train)
+        strong = 1 / (recipe.optim.lr * steps_in_pass * _REMEMBERED_PASSES)
+        decay = max(decay, float(f"{min(strong, _MAX_WEIGHT_DECAY):.2g}"))
+    return {"optim.weight_decay": decay}
+
+
+def _examples_in_batch(section: TrainSection, examples: Examples) -> float:
+    """Return about how many examples an update has."""
+    by_tokens = (section.batch_tokens or math.inf) / float(examples.sizes.mean())
+    return min(len(examples), section.batch_examples or math.inf, by_tokens)
 
 
 def default_lora(recipe: Recipe) -> dict[str, Any]:
@@ -147,11 +173,7 @@ def default_start(
     """Return the size of the sample for `model.start=corpus`, which is small beside the run."""
     if not starts_from_corpus(recipe):
         return {}
-    batch_examples = min(
-        len(examples),
-        recipe.train.batch_examples or math.inf,
-        (recipe.train.batch_tokens or math.inf) / examples.sizes.mean(),
-    )
+    batch_examples = _examples_in_batch(recipe.train, examples)
     tokens = _nominal_steps(recipe, steps) * batch_examples * examples.costs.mean()
     work = tokens * sum(weight.numel() for weight in model.parameters())
     affordable = math.floor(math.log2(work / _WORK_FOR_EACH_START_TOKEN))

@@ -154,7 +154,7 @@ def _fill_engine_defaults(
     model_share = check_layout(
         resolver.recipe.parallel, request.processes, phases, meta_model, hardware
     )
-    resolver.fill("engine", defaults.default_batch_and_epochs(resolver.recipe, setup.train))
+    resolver.fill("engine", defaults.default_batch_and_epochs(resolver.recipe, setup))
 
     recipe = resolver.recipe
     sampler = build_sampler(setup.train, recipe, recipe.seed)
@@ -163,6 +163,7 @@ def _fill_engine_defaults(
     if micro_tokens is None:
         micro_tokens = defaults.default_micro_tokens(meta_model, phases, hardware, model_share)
     resolver.fill("engine", defaults.default_optimiser(recipe, steps, meta_model))
+    resolver.fill("engine", defaults.default_weight_decay(resolver.recipe, setup))
     resolver.fill("engine", defaults.default_intervals(recipe, steps, sampler.batches_per_epoch))
     resolver.fill("engine", defaults.default_start(recipe, steps, setup.train, meta_model))
     resolver.fill("engine", {"train.micro_tokens": micro_tokens})
