@@ -60,6 +60,8 @@ def join_process_group(
         if device.type == "cuda":
             stack.enter_context(exiting_if_stuck(group.rank, timeout, group.exchanged))
         stack.enter_context(_closing(group, device))
+        # A process that left at once would break the connections that a slower one is still making.
+        group.all_gather_json(None)
         yield group
 
 
