@@ -173,8 +173,10 @@ def test_the_table_of_defaults_is_the_codes(tmp_path):
     factor, least, most = rules["train.batch_tokens"]
     batch_tokens = 2 ** round(math.log2(factor * math.sqrt(tokens)))
     assert least < chosen["train.batch_tokens"] == batch_tokens < most
-    factor, least, most = rules["train.epochs"]
-    assert least < chosen["train.epochs"] == round(factor / math.sqrt(tokens)) < most
+    factor, fewest_updates, least, most = rules["train.epochs"]
+    epochs = max(factor / math.sqrt(tokens), fewest_updates * batch_tokens / tokens)
+    assert least < chosen["train.epochs"] == min(round(epochs), most)
+    assert chosen["optim.weight_decay"] == rules["optim.weight_decay"][1]
     assert chosen["optim.name"] == "muon"
     assert chosen["optim.warmup"] == round(rules["optim.warmup"][0] / 100 * updates)
     epoch = updates // chosen["train.epochs"]

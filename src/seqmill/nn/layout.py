@@ -32,6 +32,7 @@ class Layout(NamedTuple):
     bounds: Tensor  # [sequences + 1], int32: FlashAttention's `cu_seqlens`
     positions: Tensor  # [tokens]: each token's position in its sequence
     longest: int  # The longest sequence has this many tokens.
+    lengths: bytes  # The sequences' lengths as int64, which stay on the host and can be hashed.
     real: Tensor  # [sequences, longest]: true for a token, and false for padding
     cell_of_token: Tensor  # [tokens]: each token's index in the flattened grid
     token_of_cell: Tensor  # [sequences * longest]: padding repeats its sequence's last token
@@ -58,6 +59,7 @@ class Layout(NamedTuple):
             bounds=torch.from_numpy(bounds.astype(np.int32)),
             positions=torch.from_numpy(positions),
             longest=longest,
+            lengths=lengths.tobytes(),
             real=torch.from_numpy(real),
             cell_of_token=torch.from_numpy(sequences * longest + positions),
             token_of_cell=torch.from_numpy(token_of_cell.ravel()),

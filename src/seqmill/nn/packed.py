@@ -123,7 +123,7 @@ def attend(
     `x` holds all three, as `[tokens, 3, heads, head_width]`. `layouts` are those of the queries and
     the keys. `dropout_masks` multiply the attention weights, and are `[tokens, heads, most keys]`.
     """
-    groups = _groups(*(side.bounds.numpy().tobytes() for side in layouts)) if x.is_cpu else []
+    groups = _groups(*(side.lengths for side in layouts)) if x.is_cpu else []
     if not groups:
         return _attend_padded(x, kv, layouts, causal, dropout_masks)
     queries, keys = ([len(group[side].positions) for group in groups] for side in (0, 1))
@@ -143,12 +143,12 @@ def attend(
 
 
 @lru_cache(maxsize=16)  # Every block of a stack asks the same.
-def _groups(bounds: bytes, key_bounds: bytes) -> list[tuple[Layout, Layout]]:
+def _groups(of_queries: bytes, of_keys: bytes) -> list[tuple[Layout, Layout]]:
     """Return the layouts of the groups of like length in a batch, or none if it is one group.
 
     A CPU pays for all padding, whose share of attention grows with the square of the length.
     """
-    lengths, key_lengths = (np.diff(np.frombuffer(x, np.int32)) for x in (bounds, key_bounds))
+    lengths, key_lengths = (np.frombuffer(x, np.int64) for x in (of_queries, of_keys))
     spans = length_groups(np.maximum.accumulate(np.maximum(lengths, key_lengths)))
     if len(spans) == 1:
         return []
