@@ -56,7 +56,10 @@ def test_nag_is_fairseqs():
     expected, velocity = model.weight.detach().clone(), 0
     optimiser = Optimiser(model, trained_parameters(model), section, ProcessGroup())
     for grad in torch.randn(4, 2, 3):
-        model.weight.grad, decayed = grad.clone(), grad + section.weight_decay * expected
+        model.weight.grad, decayed = (
+            grad.clone(),
+            grad + section.completed().weight_decay * expected,
+        )
         optimiser.step(0.25)
         expected += 0.99**2 * velocity - 1.99 * 0.25 * decayed
         velocity = 0.99 * velocity - 0.25 * decayed
