@@ -5,7 +5,7 @@
 Each checkout trains on one thread, told only where the training and validation data are, and then
 translates the test set with its default search. `seqmill compare` scores both outputs. Use
 `--split dev` for any choice of settings. With `--out`, a finished run and its time are used again,
-so delete this checkout's folders there after a change. The two MAFAND pairs take half an hour.
+so delete this checkout's folders there after a change. The three corpora take two hours.
 """
 
 import json
