@@ -10,6 +10,7 @@ from groups import all_gone, family, forked_training, layout, read_until, train_
 from support import assert_same_run, newest_checkpoint, run_forked, words
 
 import seqmill
+from seqmill.parallel import launch
 
 
 @pytest.fixture
@@ -88,3 +89,21 @@ def test_bad_input_is_said_once(long, tmp_path):
     result = run_forked("train", *words(long), text=True)
     assert result.returncode == 2 and not (tmp_path / "run").exists()
     assert result.stderr.count("error") == 1 and "valid.source:2" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("errors", "failed", "cause"),
+    [
+        (["LostPeerError", "GroupError"], {0: 1, 1: 1}, "GroupError in 1"),
+        (["LostPeerError"], {0: 1, 1: -signal.SIGKILL}, "process 1 was killed by SIGKILL"),
+        (["GroupError"], {0: 1, 1: 1, 2: -signal.SIGSEGV}, "process 2 was killed by SIGSEGV"),
+        (["LostPeerError"], {0: 1, 1: 1}, "process 1 ended with status 1"),
+        (["LostPeerError"], {0: 1}, "LostPeerError in 0"),
+    ],
+)
+def test_the_launcher_names_what_made_the_others_fail(errors, failed, cause):
+    reports = [
+        {"rank": rank, "error": error, "message": f"{error} in {rank}"}
+        for rank, error in enumerate(errors)
+    ]
+    assert launch._choose_cause(reports, failed) == cause

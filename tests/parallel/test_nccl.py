@@ -203,14 +203,6 @@ def test_cublas_can_run_out_of_memory():
     assert not is_out_of_memory(RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"))
 
 
-def test_the_launcher_names_the_error_that_made_the_others_lose_contact():
-    reports = [
-        {"error": "LostPeerError", "message": "lost contact"},
-        {"error": "GroupError", "message": "NCCL failed"},
-    ]
-    assert launch._choose_cause(reports, "process 0 ended with status 1") == "NCCL failed"
-
-
 @pytest.mark.parametrize("is_exchanging", [False, True])
 def test_a_process_that_waits_for_its_gpu_too_long_exits_with_1(monkeypatch, capsys, is_exchanging):
     exited, exchanged, statuses = threading.Event(), threading.Event(), []

@@ -51,17 +51,17 @@ def launch(
     failures = 0
     last_progress = progress()
     while True:
-        reports, first_failure = _run_workers(job, processes, stop, poll)
+        reports, failed = _run_workers(job, processes, stop, poll)
         for report in reports:
             if report.get("error") in _FINAL_ERRORS:
                 raise _FINAL_ERRORS[report["error"]](report["message"])
         if stop.signal:
             signal.raise_signal(stop.signal)
         for report in reports:
-            if report.get("is_main"):
+            if report["rank"] == 0 and "result" in report:
                 return report["result"]
 
-        cause = _choose_cause(reports, first_failure)
+        cause = _choose_cause(reports, failed)
         current_progress = progress()
         failures = failures + 1 if current_progress == last_progress else 1
         last_progress = current_progress
@@ -84,8 +84,8 @@ def describe_job(function: Callable[..., Any], payload: Any, processes: int) -> 
 
 def _run_workers(
     job: dict[str, Any], processes: int, stop: StopRequest, poll: Callable[[], None]
-) -> tuple[list[_Report], str]:
-    """Run the job once. Return the reports, oldest first, and how the first failed worker ended."""
+) -> tuple[list[_Report], dict[int, int]]:
+    """Run the job once. Return the reports, oldest first, and the failed ranks' exit statuses."""
     with scratch_folder() as folder:
         write_json(folder / "job.json", job)
         with (
@@ -93,9 +93,9 @@ def _run_workers(
             _workers_stderr(folder) as (stderr, echo),
             _running_workers(folder, processes, stderr) as workers,
         ):
-            first_failure = _wait_for_workers(workers, stop, [echo, poll])
+            failed = _wait_for_workers(workers, stop, [echo, poll])
         files = sorted(folder.glob("report-*.json"), key=lambda file: file.stat().st_mtime_ns)
-        return [read_json(file) for file in files], first_failure
+        return [read_json(file) for file in files], failed
 
 
 @contextmanager
@@ -150,13 +150,13 @@ def _running_workers(
 
 def _wait_for_workers(
     workers: list[_Worker], stop: StopRequest, chores: list[Callable[[], None]]
-) -> str:
+) -> dict[int, int]:
     """Wait until all have ended, or one has failed and the others have had a moment to say why.
 
     A signal to the launcher is passed on as SIGTERM, and the `chores` are done at every turn.
-    Return how the first worker to fail ended, or an empty string if none failed.
+    Return the exit status of each rank that failed.
     """
-    first_failure = ""
+    failed: dict[int, int] = {}
     deadline = math.inf
     signal_passed_on = False
     while time.monotonic() < deadline:
@@ -164,17 +164,16 @@ def _wait_for_workers(
         statuses = [worker.poll() for worker in workers]
         for chore in chores:
             chore()
-        for rank, status in enumerate(statuses):
-            if status and not first_failure:
-                first_failure = f"process {rank} {describe_exit(status)}"
-                deadline = time.monotonic() + _GRACE_SECONDS
+        failed = {rank: status for rank, status in enumerate(statuses) if status}
+        if failed:
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         if None not in statuses:
             break
         if stop.signal and not signal_passed_on:
             signal_passed_on = True
             for worker in workers:
                 worker.terminate()
-    return first_failure
+    return failed
 
 
 def describe_exit(status: int) -> str:
@@ -187,13 +186,14 @@ def describe_exit(status: int) -> str:
         return f"was killed by signal {-status}"
 
 
-def _choose_cause(reports: list[_Report], first_failure: str) -> str:
-    """Return the best explanation of a failed attempt, which is usually the oldest report's error.
+def _choose_cause(reports: list[_Report], failed: dict[int, int]) -> str:
+    """Return the best explanation of a failed attempt, whichever worker's end was seen first.
 
-    A lost contact comes last, since it follows from another worker's error. A worker that was
-    killed leaves no report at all.
+    A worker that was killed or crashed leaves no report, and the others' errors follow from its
+    end. Otherwise the oldest error is the cause, but a lost contact comes last.
     """
     errors = [report for report in reports if "error" in report]
-    if "was killed" in first_failure or not errors:
-        return first_failure
+    if unreported := sorted(failed.keys() - {report["rank"] for report in errors}):
+        rank = min(unreported, key=failed.__getitem__)  # The status of a signal is negative.
+        return f"process {rank} {describe_exit(failed[rank])}"
     return str(min(errors, key=lambda report: report["error"] == "LostPeerError")["message"])

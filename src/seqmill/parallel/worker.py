@@ -43,12 +43,12 @@ def main(folder: Path, rank: int) -> int:
     rank_info = RankInfo(rank, world_size, rank, world_size, file=str(folder / "store"))
     report: dict[str, Any]
     try:
-        report = {"result": function(job["payload"], rank_info), "is_main": rank == 0}
+        report = {"result": function(job["payload"], rank_info)}
     except _REPORTED_ERRORS as error:
         error_type = next(kind for kind in _REPORTED_ERRORS if isinstance(error, kind))
         report = {"error": error_type.__name__, "message": str(error)}
     with atomic_write(folder / f"report-{rank}.json") as tmp_path:
-        write_json(tmp_path, report)
+        write_json(tmp_path, report | {"rank": rank})
     return 1 if "error" in report else 0
 
 
