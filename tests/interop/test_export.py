@@ -69,7 +69,9 @@ def test_int8_is_smaller_and_close(trained, cli, tmp_path):
         *((name, {"positions": "learned"}, None) for name in LIBRARIES),
         ("ctranslate2", VARIANTS["post-learned-gelu"], None),
         ("ctranslate2", {"norm": "rms", "activation": "swiglu"}, None),
-        ("ctranslate2", {"positions": "rotary"}, "model.positions is rotary"),
+        ("ctranslate2", {"positions": "rotary"}, None),
+        ("ctranslate2", {"positions": "rotary", "norm_place": "post"}, None),
+        ("transformers", {"positions": "rotary"}, "no transformers class has .*positions=rotary"),
         (
             "transformers",
             VARIANTS["post-learned-gelu"],

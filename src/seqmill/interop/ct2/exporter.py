@@ -115,8 +115,6 @@ class Ctranslate2Exporter(Ctranslate2ModelExporter):
         self._in_transformers = None
         if not isinstance(task.config, TransformerConfig):
             self._in_transformers = Seq2SeqExporter(task, model)
-        elif task.config.positions == "rotary":
-            raise ValueError("its encoder always adds positions, and model.positions is rotary")
 
     def usage(self) -> str:
         """Return Python for the model card, which sets `output` from `text` and `folder`."""

@@ -42,7 +42,7 @@ def build_spec(specs: Any, model: Transformer) -> Any:
 
 def _stack_options(specs: Any, config: TransformerConfig) -> dict[str, Any]:
     """Return the arguments that the specs of an encoder and of a decoder both take."""
-    return {
+    options = {
         "num_heads": config.heads,
         "pre_norm": config.norm_place == "pre",
         "activation": specs.Activation[_ACTIVATIONS[config.activation]],
@@ -50,13 +50,18 @@ def _stack_options(specs: Any, config: TransformerConfig) -> dict[str, Any]:
         "ffn_glu": config.activation == "swiglu",
         "rms_norm": config.norm == "rms",
     }
+    if config.positions == "rotary":  # A `rotary_dim` of 0 stands for the whole head.
+        options |= {"rotary_dim": 0, "rotary_interleave": False, "rotary_base": config.rotary_base}
+    return options
 
 
 def _set_stack(spec: Any, stack: Stack, config: TransformerConfig) -> None:
     """Give the spec of an encoder or a decoder its positions, norms and blocks."""
-    assert stack.positions is not None
     spec.scale_embeddings = config.scale_embedding
-    spec.position_encodings.encodings = stack.positions(torch.arange(config.max_length))
+    if stack.positions is not None:
+        spec.position_encodings.encodings = stack.positions(torch.arange(config.max_length))
+    elif hasattr(spec, "position_encodings"):  # An encoder's spec has them even if it is rotary.
+        spec.position_encodings.encodings = torch.zeros(config.max_length, config.width)
     if config.norm_place == "pre":
         _set_norm(spec.layer_norm, stack.norm)
     if config.embedding_norm:
