@@ -78,12 +78,23 @@ def test_keys_name_the_format_and_the_encoding(read):
         ("पहली<ph/>है।<ph/>वह", "पहली है। वह"),
         ("مرحبا،<ph/>عالم", "مرحبا، عالم"),
         ("ሰላም።<ph/>ዓለም", "ሰላም። ዓለም"),
+        ("l<ph>&amp;rsquo;</ph>eau<ph>&amp;#160;</ph>!<ph>&amp;own;</ph>", "l’eau\xa0!"),
+        (
+            "un<ept>&lt;/li&gt;</ept><bpt>&lt;LI class=a&gt;</bpt>d<bpt>&lt;ph&gt;</bpt>eux",
+            "un deux",
+        ),
         ("(oui)<ph/>«non»", "(oui) «non»"),
         ("<![CDATA[a < b]]> &#233;&amp;amp;<!-- no -->", "a < b é&amp;"),
     ],
 )
 def test_native_code_is_not_text(read, segment, text):
     assert read(memory([("en", segment), ("fr", "b")])) == [(text, "b")]
+
+
+def test_the_first_source_language_that_a_unit_names_holds_for_all(read):
+    content = memory([("fr", "b"), ("en", "a")], [("en", "c"), ("fr", "d")], source="*all*")
+    content = content.replace("<tu>", '<tu srclang="en">', 1).replace("<tu>", '<tu srclang="fr">')
+    assert read(content) == [("a", "b"), ("c", "d")]
 
 
 def test_languages_are_chosen_by_their_codes(read):

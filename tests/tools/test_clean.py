@@ -113,6 +113,17 @@ def test_a_fault_is_found_even_if_it_is_common_and_the_only_one(step, tmp_path):
     assert caught >= 0.9 * len(pairs[::step]) and sum(map(bool, reasons)) - caught <= 20
 
 
+def test_a_symbol_is_a_word_and_shared_identifiers_make_no_copy(tmp_path):
+    code = "git log --no-merges --first-parent --since monday --format raw origin main"
+    pairs = [
+        ("Euro", "€"),
+        ("Euro", "..."),
+        (f"这条命令列出本周主分支上的所有提交 {code}", f"今週のコミットを一覧表示します {code}"),
+        ("Nobody has translated this short line", "Nobody has translated this short line"),
+    ]
+    assert clean(tmp_path, pairs + corpus(100))[1][:4] == ["", "empty", "", "copied"]
+
+
 def test_a_sound_pair_is_no_duplicate_of_a_copy_that_lost_its_spaces(tmp_path):
     pairs = [("a dog", "unchien"), ("a dog", "un chien"), (" A  dog", "un\xa0chien ")]
     assert clean(tmp_path, pairs)[1] == ["", "", "duplicate"]

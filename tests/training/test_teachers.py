@@ -307,6 +307,14 @@ def test_a_teacher_of_the_wrong_direction_is_refused(student, teacher, translate
     assert not translated
 
 
+def test_a_text_in_the_other_sides_language_is_refused(student, translated, tmp_path):
+    german = [german for _, german in unseen_pairs(30, 7, TAUGHT)]
+    student["data.train.2.target"] = write_lines(tmp_path / "news.txt", german)
+    with pytest.raises(InputError, match=r"news.txt is given as targets, but .* like the sources"):
+        prepared(student)
+    assert not translated
+
+
 def test_a_hub_model_teaches_and_must_be_told_its_language(student, tmp_path):
     folder = tmp_path / "t5"
     tasks = {"translation_en_to_de": {"prefix": "one: "}}
@@ -333,7 +341,7 @@ def test_a_hub_model_teaches_and_must_be_told_its_language(student, tmp_path):
         ("2.search.nbest=2", "unknown key data.train.2.search.nbest; the options are"),
         ("2.search.top_k=2", "turn data.train.2.search.sample on too"),
         ("2.search.passes=2", "passes is not for task=seq2seq"),
-        ("2.search.precision=int4", "data.train.2.translate_with: precision=int4"),
+        ("2.search.precision=int4", "data.train.2.search.precision=int4: should be"),
         ("2.search=2", "is a group of keys, such as data.train.2.search.beam"),
         ("1.tag=x", "data.train.1.tag has no effect without data.train.1.translate_with"),
         ("translate_with=x", "as in data.train.1.translate_with"),

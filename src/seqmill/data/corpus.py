@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
@@ -232,6 +232,19 @@ class Corpus:
                 raise InputError(f"{self.key}: {first} but {second}; they must pair line for line")
             last = cells
             yield line_number, cells
+
+
+def in_blocks(rows: Iterable[Row], most_rows: int, characters: int) -> Iterator[list[Row]]:
+    """Yield rows of text in lists that end at `most_rows`, or once they have `characters`."""
+    block, size = [], 0
+    for row in rows:
+        block.append(row)
+        size += sum(map(len, row.cells))
+        if len(block) == most_rows or size >= characters:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
 
 
 def read_options(data: CorpusSection) -> ReadOptions:

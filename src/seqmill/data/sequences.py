@@ -27,6 +27,12 @@ class Sequences:
         ends = np.cumsum([0, *map(len, sequences)], dtype=np.int64)
         return cls(np.fromiter(chain.from_iterable(sequences), np.int32, ends[-1]), ends)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Sequences"]) -> Self:
+        """Put the sequences of several arrays end to end."""
+        lengths = np.concatenate([[0], *(part.lengths() for part in parts)])
+        return cls(np.concatenate([part.tokens for part in parts]), lengths.cumsum())
+
     def __len__(self) -> int:
         """Return the number of sequences."""
         return len(self.ends) - 1

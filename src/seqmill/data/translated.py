@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from seqmill.data.corpus import Corpus, Row, expand_glob, read_options
+from seqmill.data.corpus import Corpus, Row, expand_glob, in_blocks, read_options
 from seqmill.data.matching import Commonness
 from seqmill.data.tables.any_kind import kind_of, read_table
 from seqmill.data.tables.columns import Column, Rows
@@ -57,16 +57,7 @@ class OneSide(Corpus):
 
     def blocks(self) -> Iterator[list[Row]]:
         """Yield the rows in blocks, whose bounds depend on nothing but the texts."""
-        rows: list[Row] = []
-        characters = 0
-        for row in self:
-            rows.append(row)
-            characters += len(row.cells[0])
-            if len(rows) == _BLOCK_LINES or characters >= _BLOCK_CHARACTERS:
-                yield rows
-                rows, characters = [], 0
-        if rows:
-            yield rows
+        return in_blocks(self, _BLOCK_LINES, _BLOCK_CHARACTERS)
 
     def _read(self, part: tuple[Path, ...]) -> Rows:
         """Return the texts of one file. Each of a target's several references is one."""

@@ -42,6 +42,14 @@ class LoadedModel(NamedTuple):
         return layouts
 
 
+def check_loading_options(precision: str, engine: str, prefix: str = "") -> None:
+    """Raise unless both options have known values. A message puts `prefix` before their names."""
+    for name, value, choices in (("precision", precision, Precision), ("engine", engine, Engine)):
+        if value not in get_args(choices):
+            known = ", ".join(get_args(choices))
+            raise InputError(f"{prefix}{name}={value}: should be one of {known}")
+
+
 def load_model(
     locations: Sequence[str | os.PathLike[str]],
     device: str = "auto",
@@ -53,9 +61,7 @@ def load_model(
 
     `task` is a user's own `module:Class`, for a model whose task is not installed.
     """
-    for name, value, choices in (("precision", precision, Precision), ("engine", engine, Engine)):
-        if value not in get_args(choices):
-            raise InputError(f"{name}={value}: should be one of {', '.join(get_args(choices))}")
+    check_loading_options(precision, engine)
     if engine != "seqmill" and len(locations) > 1:
         raise InputError("the CTranslate2 engine takes one model, and not an ensemble")
     hardware = Hardware.choose(device, precision)

@@ -3,6 +3,7 @@
 No entity is ever expanded or fetched, and the file is read a piece at a time.
 """
 
+import html
 import re
 from collections.abc import Iterator
 from itertools import chain
@@ -21,7 +22,9 @@ from seqmill.utils.text import Source, check_encoding, read_text
 _DECLARED_ENCODING = re.compile(r"""\s*<\?xml[^>]*\sencoding\s*=\s*["']([\w.:-]+)["']""")
 # These hold the original document's own markup, and not text.
 _NATIVE_CODE = frozenset(("bpt", "ept", "it", "ph", "ut"))
-_PLACEHOLDER = "\0"  # XML cannot hold this character, so it can mark where a `<ph>` stood.
+_CHARACTER_REFERENCE = re.compile(r"&#?\w+;")
+_BLOCK_TAG = re.compile(r"</?(?:br|d[dt]|div|h[1-6]|li|p|t[dhr])[\s/>]", re.IGNORECASE)
+_PLACEHOLDER = "\0"  # XML cannot hold this character, so it can mark where words may be parted.
 # A word may end in a mark or in punctuation, and begin with a bracket or a quotation mark.
 _BETWEEN_WORDS = regex.compile(r"(?<=[\w\p{Pe}\p{Pf}\p{Term}])\0+(?=[\p{Ps}\p{Pi}¿¡]*(\w))")
 _SIDES = ("source", "target")
@@ -72,13 +75,14 @@ class _Parser:
     """The state of reading one memory's XML."""
 
     def __init__(self, name: str) -> None:
-        self.source_language = ""  # This stays empty if any language may be the source.
+        self.source_language = ""  # The first that the header or a unit names holds for all.
         self._name = name
         self._open_tags: list[str] = []
         self._finished: list[_Unit] = []
         self._unit: _Unit | None = None
         self._language = ""
         self._segment: list[str] | None = None
+        self._code: list[str] = []  # The text of the native code that is open.
         self._pending_size = 0  # This many characters have come since the last unit ended.
         self._expat = expat.ParserCreate()
         self._expat.buffer_text = True
@@ -109,11 +113,10 @@ class _Parser:
         parent = self._open_tags[-1] if self._open_tags else ""
         self._open_tags.append(tag)
         if self._segment is not None:
-            if tag == "ph":
-                self._segment.append(_PLACEHOLDER)
-        elif tag == "header":
+            return
+        if tag in ("header", "tu") and not self.source_language:
             self.source_language = _plain_code(attributes.get("srclang", "")).replace("*all*", "")
-        elif tag == "tu" and self._unit is None:
+        if tag == "tu" and self._unit is None:
             self._unit = _Unit(self._expat.CurrentLineNumber, {})
         elif tag == "tuv" and parent == "tu":
             # Before version 1.3, the attribute was `lang`.
@@ -137,11 +140,18 @@ class _Parser:
             text = _without_placeholders("".join(self._segment))
             self._unit.texts.setdefault(self._language, []).append(text)
             self._segment = None
+        elif self._segment is not None and tag in _NATIVE_CODE and not self._is_in_code():
+            self._segment.append(_text_of_code(tag, "".join(self._code)))
+            self._code.clear()
 
     def _add_text(self, text: str) -> None:
-        """Keep the text that lies in a segment, outside native code."""
-        if self._segment is not None and _NATIVE_CODE.isdisjoint(self._open_tags):
-            self._segment.append(text)
+        """Keep the text that lies in a segment, and apart from it that of native code."""
+        if self._segment is not None:
+            (self._code if self._is_in_code() else self._segment).append(text)
+
+    def _is_in_code(self) -> bool:
+        """Return whether the parser is inside native code."""
+        return not _NATIVE_CODE.isdisjoint(self._open_tags)
 
     def _refuse_entity(self, name: str, *_: object) -> NoReturn:
         """Raise at an entity that is not one of XML's own five."""
@@ -150,6 +160,13 @@ class _Parser:
     def _refuse(self, problem: str) -> NoReturn:
         """Raise an error that names the present line."""
         raise InputError(f"{self._name}:{self._expat.CurrentLineNumber}: {problem}")
+
+
+def _text_of_code(tag: str, code: str) -> str:
+    """Return what native code leaves in its segment: a character, a placeholder or nothing."""
+    if _CHARACTER_REFERENCE.fullmatch(code) and (character := html.unescape(code)) != code:
+        return character
+    return _PLACEHOLDER if tag == "ph" or _BLOCK_TAG.match(code) else ""
 
 
 def _without_placeholders(text: str) -> str:
@@ -177,7 +194,7 @@ class _Languages:
     def choose(self, unit: _Unit, source_language: str) -> dict[str, list[str]]:
         """Return a unit's texts under the wanted columns' names. A language that it lacks has none.
 
-        `source_language` is the one that the header names, if it names one.
+        `source_language` is the one that the memory names, if it names one.
         """
         codes = tuple(unit.texts)
         if codes not in self._chosen:
@@ -218,7 +235,7 @@ class _Languages:
     def _codes_of_side(self, field: str, side: str, unit: _Unit, source_language: str) -> list[str]:
         """Return the languages that may be the `source` or the `target` of a unit.
 
-        The source is the header's, unless another column has that. Otherwise a side is the one
+        The source is the memory's, unless another column has that. Otherwise a side is the one
         language that is left, which must be the same throughout.
         """
         others = [_plain_code(x) for key in self._names if key != field for x in self._names[key]]

@@ -58,16 +58,14 @@ def _sides(batches: Iterable[PackedBatch], source_offset: int) -> tuple[Sequence
     sources, targets = [], []
     for batch in batches:
         assert batch.source is not None
-        sources.append((batch.source.tokens + source_offset, batch.source.layout))
-        targets.append((cast(Tensor, batch.targets), batch.layout))
-    return _joined(sources), _joined(targets)
+        sources.append(_unpacked(batch.source.tokens + source_offset, batch.source.layout))
+        targets.append(_unpacked(cast(Tensor, batch.targets), batch.layout))
+    return Sequences.joined(sources), Sequences.joined(targets)
 
 
-def _joined(parts: list[tuple[Tensor, Layout]]) -> Sequences:
-    """Return the sequences of several packed tensors as one ragged array."""
-    lengths = torch.cat([layout.bounds.diff() for _, layout in parts])
-    ends = np.concatenate(([0], lengths.cumsum(0).numpy()))
-    return Sequences(torch.cat([tokens for tokens, _ in parts]).numpy(), ends)
+def _unpacked(tokens: Tensor, layout: Layout) -> Sequences:
+    """Return a packed tensor's sequences as a ragged array."""
+    return Sequences(tokens.numpy(), layout.bounds.long().numpy())
 
 
 def _what_each_translates(alignment: WordAlignment, vectors: Tensor) -> Tensor:

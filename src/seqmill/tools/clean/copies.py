@@ -6,7 +6,7 @@ languages. So a copy is a fault only if the corpus shows that its words are usua
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from seqmill.tools.clean.sample import Pair, Words
 from seqmill.utils.scripts import has_unspaced_script
@@ -43,7 +43,7 @@ class Copies:
             return False
         surprise = count = 0.0
         for word in sorted(words.shared):
-            weight = max(1, len(word.encode()) / _WORD_BYTES)
+            weight = _weight(word)
             chance = (self._kept[word] + self._unseen) / (self._seen[word] + 1)
             surprise -= weight * math.log(chance)
             count += weight
@@ -53,6 +53,16 @@ class Copies:
 def _is_copy(pair: Words) -> bool:
     """Return whether the two sides of a pair have nearly the same words."""
     return bool(pair.shared) and all(
-        sum(map(pair.shared.__contains__, side)) >= _LEAST_SHARED * len(side)
+        _count(filter(pair.shared.__contains__, side)) >= _LEAST_SHARED * _count(side)
         for side in (pair.source, pair.target)
     )
+
+
+def _count(words: Iterable[str]) -> float:
+    """Return how many words some runs of letters stand for."""
+    return sum(1 if word.isascii() else _weight(word) for word in words)
+
+
+def _weight(word: str) -> float:
+    """Return how many words one run of letters stands for."""
+    return max(1, len(word.encode()) / _WORD_BYTES)

@@ -7,8 +7,9 @@ from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
-from seqmill.data.corpus import Corpus, Row
+from seqmill.data.corpus import Corpus, Row, in_blocks
 from seqmill.data.faults.garbled import is_garbled
 from seqmill.data.faults.repeats import flag_repeats
 from seqmill.data.faults.shifts import describe_stretches, find_stretches
@@ -20,7 +21,7 @@ from seqmill.utils import rng
 
 _CHARACTERS_AT_ONCE = 2**18
 _ROWS_AT_ONCE = 2**12
-_has_word = re.compile(r"[^\W_]").search
+_has_word = regex.compile(r"[\p{L}\p{N}\p{Sc}\p{So}]").search  # `€` and emoji stand for words.
 _gaps_before_words = re.compile(r"\s\w").findall
 # The first pass settles these reasons, which it stores by their place here.
 _PLAIN_REASONS = ("", "empty", "garbled", "duplicate")
@@ -66,7 +67,7 @@ class Sorter:
     def __iter__(self) -> Iterator[Verdicts]:
         """Read the corpus again, and yield each row with its verdicts, in order."""
         numbers = count()
-        for rows in _blocks(self._corpus):
+        for rows in in_blocks(self._corpus, _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE):
             pairs = [(row.cells[0], target) for row in rows for target in row.cells[1:]]
             known = [self._known_reason(next(numbers)) for _ in pairs]
             unknown = [as_judged(*x) for x, y in zip(pairs, known, strict=True) if y is None]
@@ -104,15 +105,3 @@ def _plain_fault(source: str, target: str) -> int:
     if (_has_word(source) is None) != (_has_word(target) is None):
         return _EMPTY  # A dash or some dots stand for the missing text.
     return _GARBLED if is_garbled(source) or is_garbled(target) else _UNSETTLED
-
-
-def _blocks(corpus: Corpus) -> Iterator[list[Row]]:
-    """Yield a corpus's rows in lists of a bounded size."""
-    rows, characters = [], 0
-    for row in corpus:
-        rows.append(row)
-        characters += sum(map(len, row.cells))
-        if characters >= _CHARACTERS_AT_ONCE or len(rows) >= _ROWS_AT_ONCE:
-            yield rows
-            rows, characters = [], 0
-    yield rows

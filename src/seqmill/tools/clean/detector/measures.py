@@ -68,7 +68,9 @@ class Norms:
     """What the pairs of a corpus are like."""
 
     def __init__(self, parts: Sequence[Texts], vocabulary_size: int) -> None:
-        sources, targets = (_joined([part.tokens[side] for part in parts]) for side in (0, 1))
+        sources, targets = (
+            Sequences.joined([part.tokens[side] for part in parts]) for side in (0, 1)
+        )
         self._alignment = WordAlignment.learn(sources, targets, vocabulary_size)
         self._spelling = [
             CharacterModel.of([part.characters[side] for part in parts]) for side in (0, 1)
@@ -119,9 +121,3 @@ def _spelling_measures(model: CharacterModel, text: Characters) -> list[np.ndarr
         in_context[text.ends - text.lengths],
         in_context[text.ends - 1],
     ]
-
-
-def _joined(parts: Sequence[Sequences]) -> Sequences:
-    """Return the sequences of several parts, end to end."""
-    lengths = np.concatenate([[0], *(part.lengths() for part in parts)])
-    return Sequences(np.concatenate([part.tokens for part in parts]), lengths.cumsum())

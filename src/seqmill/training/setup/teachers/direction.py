@@ -1,6 +1,6 @@
-"""Refusing a teacher that translates the wrong way, before it has written a corpus of nonsense."""
+"""Refusing a teacher or a text of the wrong side, before a corpus of nonsense is written."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 
 from seqmill.data.corpus import Corpus, read_options
@@ -22,6 +22,11 @@ _LONGEST_PAIR = 1000  # In characters.
 # of one script share up to 20, and a teacher of a thousand pairs may itself have less than 15.
 _LEAST_LEAD = 5
 _LEAST_RATIO = 1.5
+# Of a text's character trigrams that only one side of the real pairs has, and which must be this
+# many, the other side's may be up to this share.
+_FEWEST_TRIGRAMS = 100
+_MOST_OF_OTHER_SIDE = 0.8
+_SPELLING_PAIRS = 200
 _METHODS = {"source": "distillation", "target": "back-translation"}
 
 
@@ -30,13 +35,19 @@ def check_direction(
 ) -> None:
     """Raise if names or the recipe's real pairs show that a teacher cannot read the corpus `name`.
 
-    Nothing is refused unless the teacher is known to translate the other way.
+    Nothing is refused unless the teacher or the text is known to be of the other side.
     """
     _check_language_is_chosen(translator)
     pairs = _real_pairs(data, name)
+    other = "source" if given.side == "target" else "target"
+    if data.strict and pairs and _is_spelt_like_other_side(given, pairs):
+        raise InputError(
+            f"{given.key}: {given.parts[0][0]} is given as {given.side}s, but is spelt like the "
+            f"{other}s of the real pairs; {_METHODS[given.side]} takes text in the language of "
+            f"the {given.side}s, and data.strict=false uses this text all the same"
+        )
     evidence = data.strict and (_by_names(translator, given) or _by_trial(translator, given, pairs))
     if evidence:
-        other = "source" if given.side == "target" else "target"
         raise InputError(
             f"{given.key}.translate_with: {translator.teacher.name} translates the wrong way: "
             f"{evidence}. The corpus has {given.side}s, so {_METHODS[given.side]} needs a model "
@@ -47,7 +58,7 @@ def check_direction(
 def digest_of_trial(data: PairDataSection, name: str) -> str:
     """Return a hash of what, beside the teacher and its text, decides `check_direction`."""
     corpus = _real_pairs(data, name)
-    return fingerprint(data.strict, _short_pairs(corpus) if corpus else [])
+    return fingerprint(data.strict, _short_pairs(corpus, _SPELLING_PAIRS) if corpus else [])
 
 
 def _check_language_is_chosen(translator: Translator) -> None:
@@ -61,6 +72,23 @@ def _check_language_is_chosen(translator: Translator) -> None:
                         f"{key}.search.{option} is missing, by which {translator.teacher.name} "
                         f"chooses a language, such as '{example}'"
                     )
+
+
+def _is_spelt_like_other_side(given: OneSide, corpus: Corpus) -> bool:
+    """Return whether some texts are in the language of the real pairs' side that they lack."""
+    pairs = _short_pairs(corpus, _SPELLING_PAIRS)
+    sides = [_trigrams(pair[side] for pair in pairs) for side in (0, 1)]
+    size = min(map(len, sides))  # The longer side would otherwise have more of any text's.
+    own, other = (set(x[:size]) for x in (sides if given.side == "source" else sides[::-1]))
+    texts = (row.cells[0][:_LONGEST_PAIR] for row in islice(given, _SPELLING_PAIRS))
+    votes = [x in other for x in _trigrams(texts) if (x in own) != (x in other)]
+    return len(votes) >= _FEWEST_TRIGRAMS and sum(votes) > _MOST_OF_OTHER_SIDE * len(votes)
+
+
+def _trigrams(texts: Iterable[str]) -> list[str]:
+    """Return every run of three characters in some texts, in lower case."""
+    text = " ".join(texts).casefold()
+    return [text[start : start + 3] for start in range(len(text) - 2)]
 
 
 def _by_names(translator: Translator, given: OneSide) -> str | None:
@@ -96,7 +124,7 @@ def _languages(translator: Translator) -> tuple[set[str], set[str]]:
 
 def _by_trial(translator: Translator, given: OneSide, corpus: Corpus | None) -> str | None:
     """Translate a few real pairs in both directions, and say so if the wrong one is far better."""
-    pairs = _short_pairs(corpus) if corpus else []
+    pairs = _short_pairs(corpus, _TRIAL_PAIRS) if corpus else []
     if corpus is None or not pairs:
         return None
     sources, targets = zip(*pairs, strict=True)
@@ -109,11 +137,11 @@ def _by_trial(translator: Translator, given: OneSide, corpus: Corpus | None) -> 
     return None
 
 
-def _short_pairs(corpus: Corpus) -> list[tuple[str, ...]]:
+def _short_pairs(corpus: Corpus, count: int) -> list[tuple[str, ...]]:
     """Return the first few pairs of a corpus that have text on both sides and are not long."""
     pairs = (row.cells[:2] for row in islice(corpus, _ROWS_SEARCHED))
     usable = (x for x in pairs if all(map(str.strip, x)) and sum(map(len, x)) <= _LONGEST_PAIR)
-    return list(islice(usable, _TRIAL_PAIRS))
+    return list(islice(usable, count))
 
 
 def _chrf(translator: Translator, texts: tuple[str, ...], references: tuple[str, ...]) -> float:

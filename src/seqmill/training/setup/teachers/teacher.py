@@ -18,7 +18,7 @@ from seqmill.decode.options import (
     GenerationOptions,
 )
 from seqmill.decode.text import LINE_BREAKS, one_line
-from seqmill.inference.loading import load_model
+from seqmill.inference.loading import check_loading_options, load_model
 from seqmill.recipe.pairs import PairDataSection
 from seqmill.recipe.parse import suggestion
 from seqmill.utils.errors import InputError
@@ -52,6 +52,7 @@ class Teacher:
             hint = suggestion(unknown, known) or f"; the options are {', '.join(sorted(known))}"
             raise InputError(f"unknown key {key}.search.{shown(unknown)}{hint}")
         self._loading: dict[str, Any] = {x: search.get(x, y) for x, y in _LOADING_OPTIONS.items()}
+        check_loading_options(**self._loading, prefix=f"{key}.search.")
         self.options = GenerationOptions.checked(
             {name: value for name, value in search.items() if name in _SEARCH_OPTIONS},
             lambda name: f"{key}.search.{name}",
