@@ -30,8 +30,9 @@ from support import (
 import seqmill
 from seqmill import InputError
 from seqmill.tasks.common.context_vectors import SparseRows, context_vectors
+from seqmill.tasks.seq2seq.recipe import Seq2SeqModelSection
 from seqmill.tasks.seq2seq.task import Seq2Seq
-from seqmill.training.setup import defaults, first_weights
+from seqmill.training.setup import first_weights
 from seqmill.utils.hardware import keeping_threads, set_threads
 
 WIDE = {"model.width": 64, "model.heads": 4}
@@ -129,7 +130,7 @@ def test_a_run_of_the_release_keeps_its_random_start(task, tmp_path, monkeypatch
 
 
 def test_a_lengthened_run_names_the_sample_of_the_same_unbroken_run(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(defaults, "_WORK_FOR_EACH_START_TOKEN", 200)
+    monkeypatch.setattr(Seq2SeqModelSection, "work_for_each_start_token", 200)
     recipe = toy_recipe(tmp_path, train=4000) | {"optim.warmup": 1, "valid.metric": "loss"}
     seqmill.train(recipe, {"train.steps": 3})
     recipe["train.steps"] = 12

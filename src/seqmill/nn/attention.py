@@ -118,13 +118,14 @@ class SelfAttention(nn.Module):
     def _share_and_rotate(self, qkv: Tensor, positions: Tensor) -> Tensor:
         """Give every query head a key and a value, and rotate the queries and keys if need be."""
         if self.rotary is not None and lean.suits(qkv):
-            angles = positions[:, None] * self.rotary.frequencies
-            return lean.RotateAndShare.apply(qkv, angles, self.heads)
+            return lean.RotateAndShare.apply(qkv, self.rotary.angles(positions), self.heads)
         if self.key_heads < self.heads:
             # A gather would do, but on a GPU its backward pass adds in no fixed order.
             queries, kv = qkv.split([self.heads, 2 * self.key_heads], 1)
             qkv = torch.cat((queries, kv.repeat_interleave(self.heads // self.key_heads, 1)), 1)
         qkv = qkv.unflatten(1, (3, -1))  # [tokens, 3, heads, head_width]
+        if self.rotary is not None and lean.is_eager_cpu_training(qkv):
+            return lean.RotateInFp32.apply(qkv, self.rotary.angles(positions))
         return qkv if self.rotary is None else self.rotary(qkv, positions)
 
 

@@ -10,10 +10,15 @@ import torch
 from torch import Tensor, nn
 
 
-def suits(x: Tensor) -> bool:
-    """Return whether the functions here should take this input. A compiler does better itself."""
+def is_eager_cpu_training(x: Tensor) -> bool:
+    """Return whether a CPU will differentiate by `x`, with no compiler, which does better."""
     is_training = x.requires_grad and torch.is_grad_enabled()
-    return is_training and x.is_cpu and x.dtype.itemsize >= 4 and not torch.compiler.is_compiling()
+    return is_training and x.is_cpu and not torch.compiler.is_compiling()
+
+
+def suits(x: Tensor) -> bool:
+    """Return whether the functions here that compute in their input's type should take `x`."""
+    return is_eager_cpu_training(x) and x.dtype.itemsize >= 4
 
 
 class RmsNorm(nn.RMSNorm):
@@ -104,6 +109,31 @@ class RotateAndShare(torch.autograd.Function):
         _rotate(groups[:, 1].sum(2), cos, -sin, grad_k)
         torch.sum(groups[:, 2], 2, out=grad_v)
         return grad_qkv, None, None
+
+
+class RotateInFp32(torch.autograd.Function):
+    """Rotating queries and keys of half precision, with one rounding in each direction."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, angles: Tensor) -> Tensor:
+        """Rotate `[tokens, 3, heads, head_width]` by angles as `RotateAndShare` takes them."""
+        cos, sin = angles.cos().repeat(1, 2)[:, None, None], angles.sin()[:, None, None]
+        ctx.save_for_backward(cos, sin)
+        return _rotate_in_fp32(qkv, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        """Rotate the gradients of the queries and keys back."""
+        cos, sin = ctx.saved_tensors
+        return _rotate_in_fp32(grad, cos, -sin), None
+
+
+def _rotate_in_fp32(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Return a copy of `[tokens, 3, heads, head_width]` with its queries and keys rotated."""
+    out, wide = qkv.new_empty(qkv.shape), qkv[:, :2].float()
+    out[:, :2] = _rotate(wide, cos, sin, torch.empty_like(wide))
+    out[:, 2] = qkv[:, 2]
+    return out
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor) -> Tensor:

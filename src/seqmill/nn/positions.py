@@ -71,9 +71,13 @@ class Rotary(nn.Module):
             frequencies = torch.lerp(frequencies / stretch.factor, frequencies, unscaled_share)
         self.register_buffer("frequencies", frequencies, persistent=False)
 
+    def angles(self, positions: Tensor) -> Tensor:
+        """Return the `[tokens, head_width / 2]` angles of `[tokens]` positions."""
+        return positions[:, None] * self.frequencies
+
     def forward(self, qkv: Tensor, positions: Tensor) -> Tensor:
         """Rotate the queries and keys of `[tokens, 3, heads, head_width]`, but not the values."""
-        angles = positions[:, None, None, None] * self.frequencies  # [tokens, 1, 1, head_width / 2]
+        angles = self.angles(positions)[:, None, None]  # [tokens, 1, 1, head_width / 2]
         cos, sin = angles.cos(), angles.sin()
         first, second = qkv[:, :2].chunk(2, -1)
         rotated = torch.cat((first * cos - second * sin, second * cos + first * sin), -1)

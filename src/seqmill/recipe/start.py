@@ -1,6 +1,6 @@
 """The `model.*` keys of the tasks whose first weights can come from the training corpus."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -14,6 +14,11 @@ _MOST_TOKENS = 10**7  # The start is not known to help a corpus of more target t
 
 class StartSection(ModelSection):
     """The keys that say where a new model begins. The task chooses the default of `start`."""
+
+    # Training's work is its tokens times the model's weights. Two cores take about forty times as
+    # long for this much as the start takes for one token. That leaves room for a run of half its
+    # nominal length.
+    work_for_each_start_token: ClassVar[int]
 
     start: Literal["corpus", "random"] | None = setting(
         None,

@@ -18,7 +18,7 @@ from seqmill.data.sampling.batch_sampler import BatchSampler
 from seqmill.nn.linear import Linear
 from seqmill.parallel.choose import weigh_parameters
 from seqmill.recipe.schema import USUAL_WEIGHT_DECAY, Recipe, TrainSection
-from seqmill.recipe.start import starts_from_corpus
+from seqmill.recipe.start import StartSection, starts_from_corpus
 from seqmill.utils.hardware import Hardware
 
 _LR_AT_WIDTH_256 = {"muon": 6e-3, "adamw": 1e-3, "bertadam": 5e-4, "lamb": 1e-2, "sgd": 1e-2}
@@ -42,10 +42,6 @@ _MAX_WARMUP_STEPS = 4000
 _MIN_STEPS_BETWEEN_VALIDATIONS = 100
 _MAX_STEPS_BETWEEN_VALIDATIONS = 5000
 _MIN_ROUNDED_STEPS = 100
-# Training's work is its tokens times the model's weights. Two cores take about forty times as long
-# for this much as `model.start=corpus` takes for one token of a long sentence. That leaves room for
-# a run of half its nominal length.
-_WORK_FOR_EACH_START_TOKEN = 2**23
 _START_TOKENS_EXPONENTS = (14, 19)  # The default sample is a power of two in this range.
 # Decoupled weight decay makes the weights a moving average of the last 1 / (lr * decay) updates
 # (Wang and Aitchison 2024). Where a model overfits, that is to span this many passes over its data.
@@ -173,10 +169,11 @@ def default_start(
     """Return the size of the sample for `model.start=corpus`, which is small beside the run."""
     if not starts_from_corpus(recipe):
         return {}
+    assert isinstance(recipe.model, StartSection)
     batch_examples = _examples_in_batch(recipe.train, examples)
     tokens = _nominal_steps(recipe, steps) * batch_examples * examples.costs.mean()
     work = tokens * sum(weight.numel() for weight in model.parameters())
-    affordable = math.floor(math.log2(work / _WORK_FOR_EACH_START_TOKEN))
+    affordable = math.floor(math.log2(work / recipe.model.work_for_each_start_token))
     whole_corpus = math.ceil(math.log2(examples.costs.sum()))
     exponent = _clamp(min(affordable, whole_corpus), *_START_TOKENS_EXPONENTS)
     return {"model.start_tokens": 2**exponent}
