@@ -12,12 +12,10 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import settings
-from support import toy_recipe
+from support import toy_recipe, writing_any_bytes
 
 import seqmill
 from seqmill.cli.main import main
-from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
-from seqmill.decode.characters import whole_characters
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 # `--hypothesis-profile=long` tries other examples each time, and far more of them.
@@ -59,13 +57,9 @@ def recipe(tmp_path):
 
 
 @pytest.fixture
-def any_bytes(monkeypatch):
-    """Lets a barely trained model write bytes that make no character, as other libraries do."""
-    monkeypatch.setattr(JsonTokenizer, "fragments", property(lambda _: {}))
-    monkeypatch.setattr(JsonTokenizer, "without_broken_characters", lambda _, text, ids: text)
-    whole_characters.cache_clear()
-    yield
-    whole_characters.cache_clear()
+def any_bytes():
+    with writing_any_bytes():
+        yield
 
 
 @pytest.fixture

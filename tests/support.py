@@ -6,8 +6,9 @@ import re
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import forks
 import numpy as np
@@ -17,6 +18,8 @@ from safetensors.torch import load_file
 
 from seqmill import InputError
 from seqmill.core.model_folder import write_model
+from seqmill.data.tokenizers.json_tokenizer import JsonTokenizer
+from seqmill.decode.characters import whole_characters
 from seqmill.hub.download import download
 from seqmill.metrics.text import Bleu, Chrf
 from seqmill.models.config import TransformerConfig
@@ -486,3 +489,18 @@ def assert_close(found, expected, tolerance=1e-5):
     if finite.any():
         error, size = (found - expected)[finite].abs().max(), expected[finite].abs().max()
         assert error <= tolerance * size, f"off by {error:.2e}, among values up to {size:.2e}"
+
+
+@contextmanager
+def writing_any_bytes():
+    """Let a barely trained model write bytes that make no character, as other libraries do."""
+    unchecked = {
+        "fragments": property(lambda _: {}),
+        "without_broken_characters": lambda _, text, ids: text,
+    }
+    whole_characters.cache_clear()
+    try:
+        with mock.patch.multiple(JsonTokenizer, **unchecked):
+            yield
+    finally:
+        whole_characters.cache_clear()

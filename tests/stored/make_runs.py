@@ -16,7 +16,7 @@ TESTS = Path(__file__).resolve().parents[1]
 sys.path += [str(TESTS), str(TESTS / "stored/released")]
 
 from stored_outputs import outputs_of  # noqa: E402
-from support import ONE_UPDATE, TOY_RECIPES, number_pairs, rows, write_lines  # noqa: E402
+from support import ONE_UPDATE, TOY_RECIPES, number_pairs, rows, write_lines, writing_any_bytes  # noqa: E402
 
 import seqmill  # noqa: E402
 from seqmill.core.lora.config import Base  # noqa: E402
@@ -63,7 +63,8 @@ def store(name, make_recipe):
     model = seqmill.load(run.path, task=task if ":" in task else None)
     with tempfile.TemporaryDirectory() as scratch:
         unbroken = seqmill.train(recipe, {"out": scratch})
-        outputs = outputs_of(model, name if name == "lora" else task)
+        with writing_any_bytes():
+            outputs = outputs_of(model, name if name == "lora" else task)
         expected = {"task": task, "outputs": outputs, "rows": rows(unbroken.path)}
     Path("expected.json").write_text(json.dumps(expected, ensure_ascii=False) + "\n", "utf-8")
     shutil.rmtree(run.path / "cache")

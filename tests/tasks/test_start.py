@@ -84,10 +84,12 @@ def test_it_learns_faster_and_only_the_first_weights_differ(tmp_path):
     assert (corpus.path / config).read_text() == (random.path / config).read_text()
 
 
-def test_a_language_model_starts_with_interchangeable_words_alike(tmp_path):
+@pytest.mark.parametrize("task", ["causal_lm", "bert"])
+def test_a_language_model_starts_with_interchangeable_words_alike(task, tmp_path):
     verbs = ["see", "need", "have"]
     lines = [f"we {verb} {digit} now" for verb in verbs for digit in ENGLISH]
-    recipe = TOY_RECIPES["causal_lm"](tmp_path) | WIDE | {"data.valid": None}
+    recipe = TOY_RECIPES[task](tmp_path) | WIDE | {"data.valid": None}
+    recipe |= {"loss.next_sentence": False} if task == "bert" else {}  # It would split each line.
     Path(recipe["data.train"]).write_text("\n\n".join(lines))
 
     def likeness(settings):
@@ -118,7 +120,7 @@ def test_resuming_counts_nothing_again(recipe, unbroken, monkeypatch):
     assert_same_run(seqmill.train(recipe).path, expected)
 
 
-@pytest.mark.parametrize("task", ["seq2seq", "causal_lm"])
+@pytest.mark.parametrize("task", ["seq2seq", "causal_lm", "bert"])
 def test_a_run_of_the_release_keeps_its_random_start(task, tmp_path, monkeypatch):
     stored = Path(__file__).parents[1] / "stored/format-1" / task
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))

@@ -49,8 +49,8 @@ ADDED_KEYS: list[AddedKey] = [
     AddedKey("model.lora.base_precision", "auto"),
     AddedKey("data.strict", False, beside="data.deduplicate"),
     AddedKey("loss.distil", 0.0, tasks=("rerank",)),
-    AddedKey("model.start", "random", tasks=("seq2seq", "causal_lm")),
-    AddedKey("model.start_tokens", None, tasks=("seq2seq", "causal_lm")),
+    AddedKey("model.start", "random", tasks=("seq2seq", "causal_lm", "bert")),
+    AddedKey("model.start_tokens", None, tasks=("seq2seq", "causal_lm", "bert")),
     AddedKey("data.divide_train", False, tasks=("rerank",)),
     *(
         AddedKey(f"data.{key}", None, tasks=("rerank",))

@@ -18,7 +18,7 @@ class StartSection(ModelSection):
     # Training's work is its tokens times the model's weights. Two cores take about forty times as
     # long for this much as the start takes for one token. That leaves room for a run of half its
     # nominal length.
-    work_for_each_start_token: ClassVar[int]
+    work_for_each_start_token: ClassVar[int] = 2**18
 
     start: Literal["corpus", "random"] | None = setting(
         None,

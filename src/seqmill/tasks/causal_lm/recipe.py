@@ -15,7 +15,6 @@ from seqmill.tasks.common.transformer import TransformerRecipe
 class CausalModelSection(TransformerSection, StartSection):
     """The `model.*` keys of a decoder, whose default components are Llama's."""
 
-    work_for_each_start_token = 2**18  # It counts neighbours, and aligns nothing.
     presets: ClassVar[Mapping[PresetName, Preset]] = {
         "tiny": Preset(2, 128, 4, 384, 0),
         "small": Preset(4, 256, 4, 704, 5e5),

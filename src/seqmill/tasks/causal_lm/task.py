@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-
 from seqmill.core.examples import Examples
 from seqmill.core.task import CorpusStartTask, Phase, Sample, Setup, Sums
 from seqmill.data.chat.chat_format import ChatFormat
@@ -37,7 +35,7 @@ from seqmill.tasks.causal_lm.recipe import CausalDataSection, CausalLmRecipe
 from seqmill.tasks.causal_lm.samples import sample_answers, sample_continuations
 from seqmill.tasks.causal_lm.validation import StridedWindows, Windowing, running_text
 from seqmill.tasks.causal_lm.windows import Windows
-from seqmill.tasks.common.context_vectors import first_embeddings
+from seqmill.tasks.common.context_vectors import start_as_language_model
 from seqmill.tasks.common.documents import describe_texts
 from seqmill.tasks.common.shape import TransformerSection
 from seqmill.tasks.common.transformer import (
@@ -45,7 +43,6 @@ from seqmill.tasks.common.transformer import (
     TransformerSettings,
     describe_vocabulary,
 )
-from seqmill.utils import rng
 from seqmill.utils.hardware import Hardware
 from seqmill.utils.messages import log
 from seqmill.utils.numbers import (
@@ -94,15 +91,11 @@ class CausalLm(HubTransformerTask, CorpusStartTask):
         suits = suits_start(recipe, int(train.costs.sum()))
         return setup._replace(recipe=with_default_start(recipe, suits))
 
-    @torch.no_grad()
     def start_from_corpus(
         self, model: Any, recipe: CausalLmRecipe, inputs: Iterable[PackedBatch]
     ) -> None:
         """Give like embeddings to the tokens that have like neighbours in these batches."""
-        text = torch.cat([batch.tokens for batch in inputs]).numpy()
-        generator = torch.Generator().manual_seed(rng.key(recipe.seed, "start"))
-        table = model.embedding.weight
-        table.copy_(first_embeddings(text, len(table), table.shape[1], generator))
+        start_as_language_model(model.embedding.weight, (x.tokens for x in inputs), recipe.seed)
 
     @classmethod
     def _set_up_documents(

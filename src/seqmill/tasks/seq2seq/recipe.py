@@ -47,7 +47,7 @@ class PairModelSection(TransformerSection):
 class Seq2SeqModelSection(PairModelSection, StartSection):
     """The `model.*` keys of a Transformer or a ConvS2S."""
 
-    work_for_each_start_token = 2**23  # This is for the alignment of long sentences.
+    work_for_each_start_token = 2**23  # Aligning words costs far more than counting neighbours.
 
     architecture: Literal["transformer", "convs2s"] | None = setting(
         None, "The kind of encoder-decoder. Default: `transformer`, or that of `model.init`."

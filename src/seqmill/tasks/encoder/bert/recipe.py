@@ -7,6 +7,7 @@ from pydantic import Field
 
 from seqmill.recipe.schema import LogSection, Recipe, ValidSection
 from seqmill.recipe.section import Fraction, Name, Section, setting
+from seqmill.recipe.start import StartSection
 from seqmill.tasks.common.documents import DocumentDataSection, synthetic_text
 from seqmill.tasks.common.transformer import TransformerRecipe
 from seqmill.tasks.encoder.shape import EncoderModelSection
@@ -26,6 +27,10 @@ class BertDataSection(DocumentDataSection):
     vocabulary: Name | None = setting(
         None, "The vocabulary file that `.npz` shards were made with. Default: the model's."
     )
+
+
+class BertModelSection(EncoderModelSection, StartSection):
+    """The `model.*` keys of an encoder that is pre-trained."""
 
 
 class MaskSection(Section):
@@ -70,7 +75,7 @@ class BertRecipe(TransformerRecipe):
     """The recipe of `task=bert`."""
 
     data: BertDataSection = BertDataSection()
-    model: EncoderModelSection = EncoderModelSection()
+    model: BertModelSection = BertModelSection()
     valid: BertValidSection = BertValidSection()
     log: BertLogSection = BertLogSection()
     mask: MaskSection = MaskSection()

@@ -1,13 +1,14 @@
 """`task=bert`: an encoder that predicts masked tokens, and whether one text follows another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from torch import Tensor
 
-from seqmill.core.task import SAMPLES, Phase, Sample, Setup, Sums
+from seqmill.core.task import SAMPLES, CorpusStartTask, Phase, Sample, Setup, Sums
 from seqmill.data.documents import TokenizedDocuments
 from seqmill.data.shards import NpzShards
 from seqmill.data.splits import training_corpus, validation_corpus
@@ -18,7 +19,9 @@ from seqmill.models.config import TransformerConfig
 from seqmill.models.masked import MaskedLm
 from seqmill.models.protocols import EncoderModel
 from seqmill.nn.batch import PackedBatch
+from seqmill.recipe.start import suits_start, with_default_start
 from seqmill.tasks.common.blanks import bracket_tokens
+from seqmill.tasks.common.context_vectors import start_as_language_model
 from seqmill.tasks.common.documents import describe_texts
 from seqmill.tasks.common.transformer import TransformerSettings
 from seqmill.tasks.encoder.bert.examples import MaskedExamples
@@ -42,7 +45,7 @@ class BertSettings(TransformerSettings):
     has_head: bool = True  # A hub encoder without its MLM head can only embed, or be fine-tuned.
 
 
-class Bert(EncoderTask):
+class Bert(EncoderTask, CorpusStartTask):
     """Masked language modelling (MLM), with or without next-sentence prediction (NSP)."""
 
     recipe_type = BertRecipe
@@ -101,7 +104,15 @@ class Bert(EncoderTask):
         else:
             log.info(describe_texts(TokenizedDocuments(store), len(train), max_length, tokenizer))
         unused = {"data.short_share": "on shards, which are cut already"} if has_shards else {}
+        if not recipe.model.init and cls._builds_plain_models():
+            recipe = with_default_start(recipe, suits_start(recipe, int(train.costs.sum())))
         return Setup(task, recipe, train, unused)
+
+    def start_from_corpus(
+        self, model: Any, recipe: BertRecipe, inputs: Iterable[PackedBatch]
+    ) -> None:
+        """Give like embeddings to the tokens that have like neighbours in these batches."""
+        start_as_language_model(model.embedding.weight, map(_unmasked, inputs), recipe.seed)
 
     @property
     def predicts_tokens(self) -> bool:
@@ -186,6 +197,12 @@ class Bert(EncoderTask):
             ids = batch.tokens.index_put((rows,), filling).tolist()
             texts[heading] = bracket_tokens(self.tokenizer, ids, rows.tolist())
         return Sample(texts)
+
+
+def _unmasked(batch: PackedBatch) -> Tensor:
+    """Return a batch's tokens as they were before masking."""
+    assert batch.rows is not None and batch.targets is not None
+    return batch.tokens.index_put((batch.rows[: len(batch.targets)],), batch.targets)
 
 
 def _with_next_sentence(recipe: BertRecipe, origin: Bert | None) -> BertRecipe:

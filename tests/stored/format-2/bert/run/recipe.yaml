@@ -6,33 +6,45 @@ data:
     path: train.txt
     source: null
     target: null
+    encoding: null
     corpora: null
   valid:
     path: valid.txt
     source: null
     target: null
+    encoding: null
     corpora: null
   encoding: utf-8
   max_length: 24
   cache: null
   temperature: null
+  format: null
   delimiter: null
   quoted: null
+  strict: true
   deduplicate: false
   hold_out: 1000
   columns:
     text: text
+  separator: null
   document: block
   short_share: 0.1
   vocabulary: null
 tokenizer:
-  vocab_size: 326  # chosen by the task
+  vocab_size: 327  # chosen by the task
   path: null
   add_tokens: null
   add_tags: null
 model:
   init: null
   freeze: null
+  lora:
+    rank: null
+    alpha: null
+    targets: null
+    base_precision: auto
+  start: corpus  # chosen by the task
+  start_tokens: 16384  # chosen by the engine
   preset: tiny  # chosen by the task
   layers: 1
   width: 8
@@ -52,7 +64,7 @@ train:
   minutes: 1.0e-09
   batch_tokens: 100
   batch_examples: null
-  micro_tokens: 1024  # chosen by the engine
+  micro_tokens: 2048  # chosen by the engine
   recompute: false
   shuffle: true
   curriculum: 0
@@ -60,6 +72,8 @@ train:
   clip: 1.0
   precision: auto
   device: cpu
+  fixed_shapes: auto
+  compile: auto
 optim:
   name: muon  # chosen by the engine
   lr: 0.012  # chosen by the engine
@@ -73,7 +87,7 @@ optim:
   width: null
   cycle: run
   epoch_decay: 1.0
-  weight_decay: 0.01
+  weight_decay: 0.01  # chosen by the engine
   beta1: 0.9
   beta2: 0.98  # chosen by the engine
   eps: 1.0e-08  # chosen by the engine
@@ -105,6 +119,7 @@ log:
   every: 1
   gradients: false
   tensorboard: false
+  trackers: null
   trace: null
   accuracy: true
 stages: null

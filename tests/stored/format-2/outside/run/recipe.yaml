@@ -6,18 +6,22 @@ data:
     path: train.csv
     source: null
     target: null
+    encoding: null
     corpora: null
   valid:
     path: valid.csv
     source: null
     target: null
+    encoding: null
     corpora: null
   encoding: utf-8
   max_length: null
   cache: null
   temperature: null
+  format: null
   delimiter: null
   quoted: null
+  strict: true
   deduplicate: false
   hold_out: 1000
   columns:
@@ -31,13 +35,18 @@ tokenizer:
 model:
   init: ../bert/run
   freeze: null
+  lora:
+    rank: null
+    alpha: null
+    targets: null
+    base_precision: auto
 train:
   steps: 6
   epochs: null
   minutes: 1.0e-09
   batch_tokens: null
   batch_examples: 4
-  micro_tokens: 1024  # chosen by the engine
+  micro_tokens: 2048  # chosen by the engine
   recompute: false
   shuffle: true
   curriculum: 0
@@ -45,6 +54,8 @@ train:
   clip: 1.0
   precision: auto
   device: cpu
+  fixed_shapes: auto
+  compile: auto
 optim:
   name: adamw  # chosen by the task
   lr: 0.0001  # chosen by the task
@@ -58,7 +69,7 @@ optim:
   width: null
   cycle: run
   epoch_decay: 1.0
-  weight_decay: 0.01
+  weight_decay: 0.01  # chosen by the engine
   beta1: 0.9
   beta2: 0.98  # chosen by the engine
   eps: 1.0e-08  # chosen by the engine
@@ -90,5 +101,6 @@ log:
   every: 1
   gradients: false
   tensorboard: false
+  trackers: null
   trace: null
 stages: null
