@@ -82,9 +82,9 @@ def back_translation(experiment):
     settings["data.train.2.target"] = write_lines(out / "text.de", german[count:])
     settings["data.train.2.translate_with"] = teacher
     alone = experiment.valid | files("data.train.1", sources, targets) | {"data.train.2": None}
-    # The recipe's length overfits so few pairs, so its best model is sought at short intervals.
+    # The recipe's length may overfit so few pairs, so its best model is sought at short intervals.
     tuned = {key: x for key, x in experiment.overrides.items() if not key.startswith("data.train")}
-    tuned |= {"model.dropout": 0.3, "valid.every": 500}
+    tuned |= {"valid.every": 500}
     runs = {
         "defaults": experiment.train("defaults", {"task": "seq2seq"}, alone),
         "same-model": experiment.train("same-model", recipe, alone | tuned),

@@ -15,7 +15,7 @@ data:
     - {name: back-translated, target: few/text.de, translate_with: runs/multi30k-reverse, weight: 3}
   valid: {source: data/multi30k/val.en, target: data/multi30k/val.de}
 tokenizer.vocab_size: 4000
-model: {layers: 3, decoder_layers: 2, width: 128, heads: 4, ffn: 384, dropout: 0.1}
+model: {layers: 3, decoder_layers: 2, width: 128, heads: 4, ffn: 384, positions: rotary, dropout: 0.1}
 train: {steps: 3000, batch_tokens: 1024}
-optim: {lr: 0.007, weight_decay: 0.1, decay_share: 0.9}
+optim: {lr: 0.007, decay_share: 0.9}
 valid.every: 1000

@@ -7,8 +7,8 @@ data:
     - {name: real, source: data/multi30k/train.en, target: data/multi30k/train.de, weight: 1}
     - {name: distilled, source: data/multi30k/train.en, translate_with: runs/multi30k-best, weight: 2}
   valid: {source: data/multi30k/val.en, target: data/multi30k/val.de}
-tokenizer.vocab_size: 5000
-model: {layers: 4, decoder_layers: 1, width: 192, heads: 4, ffn: 512, dropout: 0.15}
-train: {epochs: 6, batch_tokens: 2048}
-optim: {weight_decay: 0.1, decay_share: 0.8}
-valid.every: 1000
+tokenizer.vocab_size: 6000
+model: {layers: 4, decoder_layers: 1, width: 192, heads: 4, ffn: 512, positions: rotary, dropout: 0.1}
+train: {epochs: 13, batch_tokens: 2048}
+optim.decay_share: 0.8
+valid.every: 2000
