@@ -99,6 +99,7 @@ def test_bad_input_is_said_once(long, tmp_path):
         (["GroupError"], {0: 1, 1: 1, 2: -signal.SIGSEGV}, "process 2 was killed by SIGSEGV"),
         (["LostPeerError"], {0: 1, 1: 1}, "process 1 ended with status 1"),
         (["LostPeerError"], {0: 1}, "LostPeerError in 0"),
+        ([], {}, "the processes ended without a result"),
     ],
 )
 def test_the_launcher_names_what_made_the_others_fail(errors, failed, cause):

@@ -2,10 +2,12 @@
 
 import itertools
 import json
+import random
 import re
 import shutil
 from itertools import chain
 from pathlib import Path
+from unittest.mock import MagicMock, Mock
 
 import pytest
 from groups import results, train_as
@@ -29,6 +31,7 @@ from seqmill.recipe.sources import from_mapping, merged
 from seqmill.tools.verify import _shorten_run
 from seqmill.training.setup.prepare import prepare
 from seqmill.training.setup.request import read_request
+from seqmill.training.setup.teachers.direction import _is_spelt_like_other_side
 from seqmill.training.setup.teachers.teacher import Translator
 
 BLOCK = "seqmill.data.translated._BLOCK_LINES"
@@ -313,6 +316,32 @@ def test_a_text_in_the_other_sides_language_is_refused(student, translated, tmp_
     with pytest.raises(InputError, match=r"news.txt is given as targets, but .* like the sources"):
         prepared(student)
     assert not translated
+
+
+def test_a_text_need_only_suit_one_corpus_of_real_pairs(student):
+    """In a run of both directions without tags, the first corpus may be the other way round."""
+    german, english = student["data.train.1.source"], student["data.train.1.target"]
+    student |= {"data.train.1.source": english, "data.train.1.target": german}
+    student |= {"data.train.3.source": german, "data.train.3.target": english}
+    assert len(prepared(student).stages.stage_runs[0].train) > 2 * len(REAL)
+
+
+def test_latin_words_do_not_make_chinese_text_english():
+    draw = random.Random(0)
+
+    def chinese():
+        return "".join(chr(0x4E00 + draw.randrange(3000)) for _ in range(60))
+
+    english = [english for english, _ in REAL]
+    real = [Mock(cells=(text, chinese())) for text in english]
+
+    def is_refused(texts):
+        given = MagicMock(side="target")
+        given.__iter__.return_value = [Mock(cells=(text,)) for text in texts]
+        return _is_spelt_like_other_side(given, real)
+
+    assert is_refused(english)
+    assert not is_refused(f"{chinese()} {text[:12]}" for text in english)
 
 
 def test_a_hub_model_teaches_and_must_be_told_its_language(student, tmp_path):

@@ -196,4 +196,6 @@ def _choose_cause(reports: list[_Report], failed: dict[int, int]) -> str:
     if unreported := sorted(failed.keys() - {report["rank"] for report in errors}):
         rank = min(unreported, key=failed.__getitem__)  # The status of a signal is negative.
         return f"process {rank} {describe_exit(failed[rank])}"
+    if not errors:
+        return "the processes ended without a result"
     return str(min(errors, key=lambda report: report["error"] == "LostPeerError")["message"])

@@ -6,6 +6,7 @@ No entity is ever expanded or fetched, and the file is read a piece at a time.
 import html
 import re
 from collections.abc import Iterator
+from html.entities import html5
 from itertools import chain
 from typing import NamedTuple, NoReturn
 from xml.parsers import expat
@@ -22,8 +23,11 @@ from seqmill.utils.text import Source, check_encoding, read_text
 _DECLARED_ENCODING = re.compile(r"""\s*<\?xml[^>]*\sencoding\s*=\s*["']([\w.:-]+)["']""")
 # These hold the original document's own markup, and not text.
 _NATIVE_CODE = frozenset(("bpt", "ept", "it", "ph", "ut"))
-_CHARACTER_REFERENCE = re.compile(r"&#?\w+;")
-_BLOCK_TAG = re.compile(r"</?(?:br|d[dt]|div|h[1-6]|li|p|t[dhr])[\s/>]", re.IGNORECASE)
+_TAG_OR_REFERENCE = re.compile(r"<[^<>]*>|&\w+;|&#[0-9]{1,7};|&#[xX][0-9a-fA-F]{1,6};")
+_BLOCK_TAG = re.compile(
+    r"</?(?:[bh]r|blockquote|caption|d[dlt]|div|h[1-6]|li|[ou]l|p|pre|section|table|t[dhr])[\s/>]",
+    re.IGNORECASE,
+)
 _PLACEHOLDER = "\0"  # XML cannot hold this character, so it can mark where words may be parted.
 # A word may end in a mark or in punctuation, and begin with a bracket or a quotation mark.
 _BETWEEN_WORDS = regex.compile(r"(?<=[\w\p{Pe}\p{Pf}\p{Term}])\0+(?=[\p{Ps}\p{Pi}¿¡]*(\w))")
@@ -163,10 +167,24 @@ class _Parser:
 
 
 def _text_of_code(tag: str, code: str) -> str:
-    """Return what native code leaves in its segment: a character, a placeholder or nothing."""
-    if _CHARACTER_REFERENCE.fullmatch(code) and (character := html.unescape(code)) != code:
-        return character
-    return _PLACEHOLDER if tag == "ph" or _BLOCK_TAG.match(code) else ""
+    """Return what native code leaves in its segment: characters, a placeholder or nothing."""
+    if any(map(_character_of, _TAG_OR_REFERENCE.findall(code))) and _is_only_markup(code):
+        return _TAG_OR_REFERENCE.sub(
+            lambda x: _PLACEHOLDER if _BLOCK_TAG.match(x[0]) else _character_of(x[0]), code
+        )
+    return _PLACEHOLDER if tag == "ph" or _BLOCK_TAG.search(code) else ""
+
+
+def _is_only_markup(code: str) -> bool:
+    """Return whether native code has nothing but tags, references and spaces."""
+    return not _TAG_OR_REFERENCE.sub("", code).strip()
+
+
+def _character_of(markup: str) -> str:
+    """Return what a reference such as `&rsquo;` stands for, or "" for any other markup."""
+    if markup.startswith("&#"):
+        return html.unescape(markup).replace("\N{REPLACEMENT CHARACTER}", "")
+    return html5.get(markup[1:], "")  # `html.unescape` would find `&copy` in `&copyright;`.
 
 
 def _without_placeholders(text: str) -> str:

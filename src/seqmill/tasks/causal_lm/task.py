@@ -22,7 +22,6 @@ from seqmill.hub.pretrained import Pretrained
 from seqmill.metrics.text import perplexity
 from seqmill.models.protocols import DecoderModel
 from seqmill.nn.batch import PackedBatch
-from seqmill.recipe.start import suits_start, with_default_start
 from seqmill.tasks.causal_lm.answers import Answers
 from seqmill.tasks.causal_lm.chat_predictor import ChatHabits, ChatPredictor
 from seqmill.tasks.causal_lm.reading import (
@@ -35,7 +34,7 @@ from seqmill.tasks.causal_lm.recipe import CausalDataSection, CausalLmRecipe
 from seqmill.tasks.causal_lm.samples import sample_answers, sample_continuations
 from seqmill.tasks.causal_lm.validation import StridedWindows, Windowing, running_text
 from seqmill.tasks.causal_lm.windows import Windows
-from seqmill.tasks.common.context_vectors import start_as_language_model
+from seqmill.tasks.common.context_vectors import start_as_language_model, with_language_model_start
 from seqmill.tasks.common.documents import describe_texts
 from seqmill.tasks.common.shape import TransformerSection
 from seqmill.tasks.common.transformer import (
@@ -86,10 +85,7 @@ class CausalLm(HubTransformerTask, CorpusStartTask):
         recipe, settings, tokenizer, train = set_up(recipe, corpus, cache, origin)
         task = cls(cls._inherited(origin, tokenizer) | settings, tokenizer)
         setup = Setup(task._after_training_on(data_by_stage(recipe)[-1]), recipe, train, unused)
-        if recipe.model.init or not cls._builds_plain_models():
-            return setup
-        suits = suits_start(recipe, int(train.costs.sum()))
-        return setup._replace(recipe=with_default_start(recipe, suits))
+        return with_language_model_start(setup) if cls._builds_plain_models() else setup
 
     def start_from_corpus(
         self, model: Any, recipe: CausalLmRecipe, inputs: Iterable[PackedBatch]

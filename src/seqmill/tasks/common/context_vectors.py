@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from seqmill.core.task import Setup
 from seqmill.data.sequences import Ids
+from seqmill.recipe.start import suits_start, with_default_start
 from seqmill.utils import rng
 
 _MOST_RANK = 256  # Further directions are mostly noise, and the work grows with their square.
@@ -41,6 +43,14 @@ class SparseRows:
             mode="sum",
             per_sample_weights=self._values,
         )
+
+
+def with_language_model_start(setup: Setup) -> Setup:
+    """Fill in the `model.start` of a language model, unless it has a `model.init`."""
+    if setup.recipe.model.init:
+        return setup
+    suits = suits_start(setup.recipe, int(setup.train.costs.sum()))
+    return setup._replace(recipe=with_default_start(setup.recipe, suits))
 
 
 @torch.no_grad()

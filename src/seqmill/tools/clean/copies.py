@@ -59,7 +59,7 @@ def _is_copy(pair: Words) -> bool:
 
 
 def _count(words: Iterable[str]) -> float:
-    """Return how many words some runs of letters stand for."""
+    """Return the length of a side in words. An identifier in ASCII is one, however long it is."""
     return sum(1 if word.isascii() else _weight(word) for word in words)
 
 

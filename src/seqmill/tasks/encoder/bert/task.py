@@ -19,9 +19,8 @@ from seqmill.models.config import TransformerConfig
 from seqmill.models.masked import MaskedLm
 from seqmill.models.protocols import EncoderModel
 from seqmill.nn.batch import PackedBatch
-from seqmill.recipe.start import suits_start, with_default_start
 from seqmill.tasks.common.blanks import bracket_tokens
-from seqmill.tasks.common.context_vectors import start_as_language_model
+from seqmill.tasks.common.context_vectors import start_as_language_model, with_language_model_start
 from seqmill.tasks.common.documents import describe_texts
 from seqmill.tasks.common.transformer import TransformerSettings
 from seqmill.tasks.encoder.bert.examples import MaskedExamples
@@ -104,9 +103,8 @@ class Bert(EncoderTask, CorpusStartTask):
         else:
             log.info(describe_texts(TokenizedDocuments(store), len(train), max_length, tokenizer))
         unused = {"data.short_share": "on shards, which are cut already"} if has_shards else {}
-        if not recipe.model.init and cls._builds_plain_models():
-            recipe = with_default_start(recipe, suits_start(recipe, int(train.costs.sum())))
-        return Setup(task, recipe, train, unused)
+        setup = Setup(task, recipe, train, unused)
+        return with_language_model_start(setup) if cls._builds_plain_models() else setup
 
     def start_from_corpus(
         self, model: Any, recipe: BertRecipe, inputs: Iterable[PackedBatch]

@@ -22,10 +22,10 @@ _LONGEST_PAIR = 1000  # In characters.
 # of one script share up to 20, and a teacher of a thousand pairs may itself have less than 15.
 _LEAST_LEAD = 5
 _LEAST_RATIO = 1.5
-# Of a text's character trigrams that only one side of the real pairs has, and which must be this
-# many, the other side's may be up to this share.
-_FEWEST_TRIGRAMS = 100
-_MOST_OF_OTHER_SIDE = 0.8
+# A text is of the other side if this many of its character trigrams stand on that side alone,
+_FEWEST_TRIGRAMS = 80
+_LEAST_SHARE = 0.25  # if they are this share of all, which the Latin words in Chinese are not,
+_LEAST_FACTOR = 4  # and if they are this many times those that stand on its own side alone.
 _SPELLING_PAIRS = 200
 _METHODS = {"source": "distillation", "target": "back-translation"}
 
@@ -38,16 +38,17 @@ def check_direction(
     Nothing is refused unless the teacher or the text is known to be of the other side.
     """
     _check_language_is_chosen(translator)
-    pairs = _real_pairs(data, name)
+    corpora = _real_pairs(data, name)
     other = "source" if given.side == "target" else "target"
-    if data.strict and pairs and _is_spelt_like_other_side(given, pairs):
+    if data.strict and corpora and all(_is_spelt_like_other_side(given, x) for x in corpora):
         raise InputError(
             f"{given.key}: {given.parts[0][0]} is given as {given.side}s, but is spelt like the "
-            f"{other}s of the real pairs; {_METHODS[given.side]} takes text in the language of "
-            f"the {given.side}s, and data.strict=false uses this text all the same"
+            f"{other}s of {corpora[0].parts[0][0]}; {_METHODS[given.side]} takes text in the "
+            f"language of the {given.side}s, and data.strict=false uses this text all the same"
         )
-    evidence = data.strict and (_by_names(translator, given) or _by_trial(translator, given, pairs))
-    if evidence:
+    if not data.strict:
+        return
+    if evidence := _by_names(translator, given) or _by_trials(translator, given, corpora):
         raise InputError(
             f"{given.key}.translate_with: {translator.teacher.name} translates the wrong way: "
             f"{evidence}. The corpus has {given.side}s, so {_METHODS[given.side]} needs a model "
@@ -57,8 +58,8 @@ def check_direction(
 
 def digest_of_trial(data: PairDataSection, name: str) -> str:
     """Return a hash of what, beside the teacher and its text, decides `check_direction`."""
-    corpus = _real_pairs(data, name)
-    return fingerprint(data.strict, _short_pairs(corpus, _SPELLING_PAIRS) if corpus else [])
+    pairs = [_short_pairs(corpus, _SPELLING_PAIRS) for corpus in _real_pairs(data, name)]
+    return fingerprint(data.strict, pairs)
 
 
 def _check_language_is_chosen(translator: Translator) -> None:
@@ -81,8 +82,9 @@ def _is_spelt_like_other_side(given: OneSide, corpus: Corpus) -> bool:
     size = min(map(len, sides))  # The longer side would otherwise have more of any text's.
     own, other = (set(x[:size]) for x in (sides if given.side == "source" else sides[::-1]))
     texts = (row.cells[0][:_LONGEST_PAIR] for row in islice(given, _SPELLING_PAIRS))
-    votes = [x in other for x in _trigrams(texts) if (x in own) != (x in other)]
-    return len(votes) >= _FEWEST_TRIGRAMS and sum(votes) > _MOST_OF_OTHER_SIDE * len(votes)
+    trigrams = _trigrams(texts)
+    theirs, ours = (sum(map(x.__contains__, trigrams)) for x in (other - own, own - other))
+    return theirs >= max(_FEWEST_TRIGRAMS, _LEAST_SHARE * len(trigrams), _LEAST_FACTOR * ours)
 
 
 def _trigrams(texts: Iterable[str]) -> list[str]:
@@ -122,10 +124,20 @@ def _languages(translator: Translator) -> tuple[set[str], set[str]]:
     return set(record.languages.source), set(record.languages.target)
 
 
-def _by_trial(translator: Translator, given: OneSide, corpus: Corpus | None) -> str | None:
+def _by_trials(translator: Translator, given: OneSide, corpora: list[Corpus]) -> str | None:
+    """Say so if the teacher is the wrong way round for every corpus, whose languages may differ."""
+    findings = []
+    for corpus in corpora:
+        findings.append(_by_trial(translator, given, corpus))
+        if not findings[-1]:
+            return None
+    return next(iter(findings), None)
+
+
+def _by_trial(translator: Translator, given: OneSide, corpus: Corpus) -> str | None:
     """Translate a few real pairs in both directions, and say so if the wrong one is far better."""
-    pairs = _short_pairs(corpus, _TRIAL_PAIRS) if corpus else []
-    if corpus is None or not pairs:
+    pairs = _short_pairs(corpus, _TRIAL_PAIRS)
+    if not pairs:
         return None
     sources, targets = zip(*pairs, strict=True)
     texts, references = (sources, targets) if given.side == "source" else (targets, sources)
@@ -152,14 +164,15 @@ def _chrf(translator: Translator, texts: tuple[str, ...], references: tuple[str,
     return float(metric.result().score)
 
 
-def _real_pairs(data: PairDataSection, name: str) -> Corpus | None:
-    """Return the first corpus of real pairs whose language tags are those of the corpus `name`.
+def _real_pairs(data: PairDataSection, name: str) -> list[Corpus]:
+    """Return the corpora of real pairs whose language tags are those of the corpus `name`.
 
-    The files of all are sought, so that a mistyped name is refused before hours of translating.
+    They are those of training, or if it has none, those of validation. The files of all are sought,
+    so that a mistyped name is refused before hours of translating.
     """
     own = data.members("train")[name]
-    alike = []
-    for split in ("train", "valid"):
+    alike: dict[str, list[Corpus]] = {"train": [], "valid": []}
+    for split, corpora in alike.items():
         for member_name, member in data.members(split).items():
             files = getattr(member, split)
             is_translated = split == "train" and member_name in data.translated()
@@ -168,5 +181,5 @@ def _real_pairs(data: PairDataSection, name: str) -> Corpus | None:
                 columns = member.columns.model_dump()
                 corpus = PairCorpus.find(f"data.{split}", files, columns, read_options(member))
                 if (member.source_tag, member.target_tag) == (own.source_tag, own.target_tag):
-                    alike.append(corpus)
-    return alike[0] if alike else None
+                    corpora.append(corpus)
+    return alike["train"] or alike["valid"]
