@@ -8,7 +8,7 @@ fairseq's learning rate and shape are first chosen on the validation set, which 
 
 A contender makes whole runs of several lengths, each with its own schedule, until one is below the
 score and the next above it. Its time is interpolated between those two. With a baseline, this takes
-about half an hour on two idle cores.
+20 to 40 minutes on two idle cores.
 """
 
 import math
