@@ -34,8 +34,11 @@ from seqmill.tasks.causal_lm.recipe import CausalDataSection, CausalLmRecipe
 from seqmill.tasks.causal_lm.samples import sample_answers, sample_continuations
 from seqmill.tasks.causal_lm.validation import StridedWindows, Windowing, running_text
 from seqmill.tasks.causal_lm.windows import Windows
-from seqmill.tasks.common.context_vectors import start_as_language_model, with_language_model_start
 from seqmill.tasks.common.documents import describe_texts
+from seqmill.tasks.common.language_model_start import (
+    start_as_language_model,
+    with_language_model_start,
+)
 from seqmill.tasks.common.shape import TransformerSection
 from seqmill.tasks.common.transformer import (
     HubTransformerTask,

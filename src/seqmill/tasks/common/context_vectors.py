@@ -5,18 +5,13 @@ and right neighbours (Levy et al. 2015). Only tokens that occur take part, and e
 tokens is sparse, so time and memory follow the length of the text and not the vocabulary.
 """
 
-from collections.abc import Iterable
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from seqmill.core.task import Setup
 from seqmill.data.sequences import Ids
-from seqmill.recipe.start import suits_start, with_default_start
-from seqmill.utils import rng
 
 _MOST_RANK = 256  # Further directions are mostly noise, and the work grows with their square.
 _POWER_ITERATIONS = 2
@@ -43,22 +38,6 @@ class SparseRows:
             mode="sum",
             per_sample_weights=self._values,
         )
-
-
-def with_language_model_start(setup: Setup) -> Setup:
-    """Fill in the `model.start` of a language model, unless it has a `model.init`."""
-    if setup.recipe.model.init:
-        return setup
-    suits = suits_start(setup.recipe, int(setup.train.costs.sum()))
-    return setup._replace(recipe=with_default_start(setup.recipe, suits))
-
-
-@torch.no_grad()
-def start_as_language_model(table: Tensor, texts: Iterable[Tensor], seed: int) -> None:
-    """Give like rows of an embedding table to the tokens that have like neighbours in `texts`."""
-    generator = torch.Generator().manual_seed(rng.key(seed, "start"))
-    size, width = table.shape
-    table.copy_(first_embeddings(torch.cat(list(texts)).numpy(), size, width, generator))
 
 
 def first_embeddings(

@@ -20,8 +20,11 @@ from seqmill.models.masked import MaskedLm
 from seqmill.models.protocols import EncoderModel
 from seqmill.nn.batch import PackedBatch
 from seqmill.tasks.common.blanks import bracket_tokens
-from seqmill.tasks.common.context_vectors import start_as_language_model, with_language_model_start
 from seqmill.tasks.common.documents import describe_texts
+from seqmill.tasks.common.language_model_start import (
+    start_as_language_model,
+    with_language_model_start,
+)
 from seqmill.tasks.common.transformer import TransformerSettings
 from seqmill.tasks.encoder.bert.examples import MaskedExamples
 from seqmill.tasks.encoder.bert.masking import Masker

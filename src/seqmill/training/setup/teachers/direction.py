@@ -39,15 +39,15 @@ def check_direction(
     """
     _check_language_is_chosen(translator)
     corpora = _real_pairs(data, name)
+    if not data.strict:
+        return
     other = "source" if given.side == "target" else "target"
-    if data.strict and corpora and all(_is_spelt_like_other_side(given, x) for x in corpora):
+    if corpora and all(_is_spelt_like_other_side(given, x) for x in corpora):
         raise InputError(
             f"{given.key}: {given.parts[0][0]} is given as {given.side}s, but is spelt like the "
             f"{other}s of {corpora[0].parts[0][0]}; {_METHODS[given.side]} takes text in the "
             f"language of the {given.side}s, and data.strict=false uses this text all the same"
         )
-    if not data.strict:
-        return
     if evidence := _by_names(translator, given) or _by_trials(translator, given, corpora):
         raise InputError(
             f"{given.key}.translate_with: {translator.teacher.name} translates the wrong way: "
@@ -83,8 +83,10 @@ def _is_spelt_like_other_side(given: OneSide, corpus: Corpus) -> bool:
     own, other = (set(x[:size]) for x in (sides if given.side == "source" else sides[::-1]))
     texts = (row.cells[0][:_LONGEST_PAIR] for row in islice(given, _SPELLING_PAIRS))
     trigrams = _trigrams(texts)
-    theirs, ours = (sum(map(x.__contains__, trigrams)) for x in (other - own, own - other))
-    return theirs >= max(_FEWEST_TRIGRAMS, _LEAST_SHARE * len(trigrams), _LEAST_FACTOR * ours)
+    only_other = sum(x in other and x not in own for x in trigrams)
+    only_own = sum(x in own and x not in other for x in trigrams)
+    needed = max(_FEWEST_TRIGRAMS, _LEAST_SHARE * len(trigrams), _LEAST_FACTOR * only_own)
+    return only_other >= needed
 
 
 def _trigrams(texts: Iterable[str]) -> list[str]:
